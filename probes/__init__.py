@@ -1,0 +1,45 @@
+"""Measures whether packed training examples are really kept apart."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "check": "diagnosis.check",
+    "assert_isolated": "diagnosis.check",
+    "survey": "diagnosis.survey",
+    "pack": "packing.modes",
+    "MODES": "packing.names",
+    "load": "models.loading",
+    "tiny_twin": "models.twins",
+    "Finding": "results",
+    "Result": "results",
+    "Report": "results",
+    "InputError": "errors",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from .diagnosis.check import assert_isolated as assert_isolated
+    from .diagnosis.check import check as check
+    from .diagnosis.survey import survey as survey
+    from .errors import InputError as InputError
+    from .models.loading import load as load
+    from .models.twins import tiny_twin as tiny_twin
+    from .packing.modes import pack as pack
+    from .packing.names import MODES as MODES
+    from .results import Finding as Finding
+    from .results import Report as Report
+    from .results import Result as Result
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'probes' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,136 @@
+"""What the commands share: their common flags, their output, and their exit status."""
+
+import argparse
+import os
+import shlex
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, out_of_memory, quote
+from .report.text import printable
+
+if TYPE_CHECKING:
+    from .packing.formats import Source
+
+Record = dict[str, Any]
+_COLUMNS = ("text", "prompt", "completion", "messages", "ids")
+_STARTED = time.monotonic()
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not lowest <= int(text) < 2**31:
+            raise argparse.ArgumentTypeError(f"must be from {lowest} to {2**31 - 1}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def new_parser(command: str, description: str | None, *, writes: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"python -m probes.{command}",
+        description=description,
+        epilog="Exit status: 0 fine; 1 a leak, a difference or another error; 2 bad input; 3 no answer.",
+        allow_abbrev=False,
+    )
+    if writes:
+        default = Path("probes-report", command)
+        parser.add_argument("--out", type=Path, default=default, metavar="DIR", help=f"default: {default}")
+        parser.add_argument("--json", action="store_true", help="print the record alone on standard output")
+    return parser
+
+
+def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    if weights:
+        backends = ["sdpa", "eager", "flash_attention_2", "flex_attention"]
+        parser.add_argument("--attn", choices=backends, help="the backend (default: the model's own)")
+        parser.add_argument(
+            "--dtype",
+            choices=["float32", "bfloat16", "float16", "float64"],
+            help="default: float32 on a CPU, the checkpoint's own on a GPU",
+        )
+        parser.add_argument("--device", help="cpu, cuda, cuda:1, or auto to spread and offload (default: a GPU if any)")
+
+
+def add_data(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    group = parser.add_argument_group("data")
+    group.add_argument(
+        "--data", required=required, metavar="FILE", help="JSONL, JSON, CSV, TSV, Parquet, a saved dataset or a Hub name"
+    )
+    group.add_argument("--split", help="default: train")
+    for name in _COLUMNS:
+        group.add_argument(f"--{name}-column", metavar="NAME", help=f"the column that holds the {name}")
+
+
+def data_source(args: argparse.Namespace) -> "Source":
+    from .packing.formats import Source
+
+    return Source(args.data, args.split, *(getattr(args, f"{name}_column") for name in _COLUMNS))
+
+
+def progress(message: str) -> None:
+    print(f"[{time.monotonic() - _STARTED:4.0f} s] {printable(message)}", file=sys.stderr, flush=True)
+
+
+def quiet_libraries() -> None:
+    """Their warnings about packing mislead either way, and bury the answer."""
+    import transformers
+
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+
+
+def guarded(work: Callable[[], int]) -> int:
+    """Run a command. A crash must not exit with 1, which would read as a leak."""
+    try:
+        return work()
+    except KeyboardInterrupt:
+        message, status = "interrupted", 130
+    except InputError as error:
+        message, status = str(error), 2
+    except Exception as error:
+        if os.environ.get("PROBES_DEBUG"):
+            raise
+        message, status = f"{quote(error)} (set PROBES_DEBUG=1 for a traceback)", 3
+        if out_of_memory(error):
+            message, status = "out of memory. Lower --length or --examples, or use --tiny.", 2
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def run(
+    parser: argparse.ArgumentParser,
+    work: Callable[[argparse.Namespace], tuple[Record, int]],
+    argv: Sequence[str] | None,
+) -> int:
+    """Parse, do the work, then write and show its record."""
+    argv = sys.argv[1:] if argv is None else list(argv)
+    args = parser.parse_args(argv)
+
+    def whole() -> int:
+        from .report.files import check_writable, write_report
+        from .report.secrets import without_secrets
+        from .report.terminal import show
+
+        args.out = args.out.absolute()  # A user's script may change directory.
+        check_writable(args.out)
+        with redirect_stdout(sys.stderr):
+            record, status = work(args)
+            if int(os.environ.get("RANK", 0)):
+                return status
+            record["environment"]["command"] = f"{parser.prog} {shlex.join(without_secrets(argv))}"
+            write_report(record, args.out)
+        if args.json:
+            print((args.out / "report.json").read_text(encoding="utf-8"))
+        else:
+            show(record, args.out)
+        return status
+
+    return guarded(whole)

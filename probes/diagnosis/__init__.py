@@ -1,0 +1,1 @@
+"""From evidence to a verdict, the leaking module, the cause and a tried fix."""

@@ -1,0 +1,90 @@
+"""One row of examples, packed in each mode and checked."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import exp
+from typing import Any
+
+from ..errors import InputError
+from ..models import anatomy, twins
+from ..models.loading import environment, input_device
+from ..models.subject import Subject
+from ..packing import crafted
+from ..packing.formats import Source, read_examples
+from ..packing.layout import within_limits
+from ..packing.modes import pack
+from ..packing.names import MODES
+from ..results import Report, Result
+from .causes import Trials
+from .check import examine
+
+#: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
+DATA_EXAMPLES, DATA_LENGTH = 3, 256
+
+
+def choose_examples(
+    config: Any,
+    tokenizer: Any,
+    *,
+    data: Source | None = None,
+    examples: int | None = None,
+    length: int | None = None,
+    seed: int = 0,
+) -> list[list[int]]:
+    """The first examples of `data`, else the crafted ones, else random ids. It needs no weights."""
+    within_limits(tokens=length or 0, examples=examples or 0)
+    context, vocabulary = anatomy.context_length(config), anatomy.setting(config, "vocab_size")
+
+    def refuse_past_context(size: int) -> None:
+        if context and size > context:
+            raise InputError(f"A row of {size:,} tokens is past the model's context of {context:,}. Pass --length {context} or less.")
+
+    refuse_past_context(length or 0)
+    if data is not None:
+        supply = crafted.token_lists(read_examples(data, tokenizer, chunk=32), vocabulary)
+        if not examples and not length:
+            examples, length = DATA_EXAMPLES, min(DATA_LENGTH, context or DATA_LENGTH)
+    elif tokenizer is not None:
+        supply = crafted.crafted(tokenizer)
+    else:
+        special = anatomy.token_ids(config)
+        supply = crafted.random_examples(twins.LENGTHS, min(vocabulary or 256, twins.VOCABULARY), special, seed)
+    row = crafted.fill_row(supply, examples or (None if length else len(twins.LENGTHS)), length)
+    refuse_past_context(sum(map(len, row)))
+    within_limits(tokens=sum(map(len, row)), examples=len(row))
+    return row
+
+
+def survey(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    examples: Sequence[list[int]] | None = None,
+    modes: Iterable[str] = MODES,
+    quick: bool = False,
+    explain: bool = True,
+    try_fixes: bool = True,
+    seed: int = 0,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Report:
+    """Check each mode on one row of tokenized `examples`: by default, the crafted ones."""
+    core = anatomy.find_core(model)
+    examples = examples or choose_examples(core.config, tokenizer, seed=seed)
+    fact = tokenizer and crafted.planted_fact(tokenizer, examples)
+    options = {"dtype": core.dtype, "device": input_device(model), "causal": bool(anatomy.declared_causal(core))}
+    modes, trials = list(dict.fromkeys(modes)), Trials()
+    results = {}
+    # The likely fixes go first, so that trying them later costs nothing.
+    for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
+        progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
+        subject = Subject(model, *pack(examples, mode, **options), tokenizer=tokenizer, seed=seed)
+        results[mode] = examine(subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, trials=trials)
+        if fact:
+            _add_planted_fact(results[mode], fact)
+    layout = [[len(example) for example in examples]]
+    return Report(environment(model, seed=seed, layout=layout), [results[mode] for mode in modes])
+
+
+def _add_planted_fact(result: Result, fact: crafted.PlantedFact) -> None:
+    if losses := result.evidence.get("losses", {}).get(str(fact.example + 1)):
+        chances = {how: exp(-sum(values[fact.start - 1 : fact.end - 1])) for how, values in losses.items()}
+        result.measures["planted_fact"] = {"question": crafted.QUESTION, "answer": crafted.ANSWER.strip(), **chances}

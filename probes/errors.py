@@ -1,0 +1,35 @@
+"""The errors that the toolkit raises, and how it quotes other people's."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """The caller's input cannot be used. The commands print the message and exit with 2."""
+
+
+def quote(error: BaseException, limit: int = 300) -> str:
+    """An exception as one line."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. On a CPU, torch raises a plain RuntimeError for that."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+
+
+def require(package: str, extra: str) -> ModuleType:
+    """Import an optional package, or name the extra that brings it."""
+    try:
+        return import_module(package)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {package}, which is not installed. In the probes checkout, run: "
+            f'pip install ".[{extra}]"'
+        ) from error
+
+
+class CannotProbe(Exception):
+    """The set-up is valid but out of the probes' reach. It gives `inconclusive`, with this reason."""

@@ -1,0 +1,1 @@
+"""The probes, one a file. They return data, and never print or draw."""

@@ -1,0 +1,120 @@
+"""Where attention goes under the real backend, summarised one layer at a time."""
+
+from math import ceil, isqrt
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models import anatomy
+from ..models.kernels import reference_kernels
+from ..models.subject import Subject
+from . import maps
+from .attention_calls import AttentionCall, WatchAttention
+from .labels import end_tokens
+
+#: Cells a side in the overall map, cells in all the per-head maps together, and forbidden cells kept exactly.
+SIDE, HEAD_CELLS, STRONGEST = 384, 1 << 20, 200
+
+
+def forbidden_cells(subject: Subject, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """[query, key] Booleans: in another example, and in the query's own future."""
+    owner = subject.layout.owner.flatten()
+    same, real = owner[queries, None] == owner[keys], (owner[queries] >= 0)[:, None]
+    return ~same & real, same & real & (keys > queries[:, None]) & bool(subject.causal)
+
+
+def intended_mask(subject: Subject) -> dict[str, Any]:
+    total = subject.layout.owner.numel()
+    step, tokens = ceil(total / SIDE), torch.arange(total)
+    pooled = torch.zeros(ceil(total / step), ceil(total / step))
+    for queries in tokens.split(512):
+        other, future = forbidden_cells(subject, queries, tokens)
+        allowed = ~(other | future) & subject.layout.real.flatten()[queries, None]
+        maps.pool_into(pooled, allowed.float(), queries, tokens, step)
+    return maps.to_json(maps.encode(pooled, torch.zeros_like(pooled)), step)
+
+
+class _Summary:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, layout = subject, subject.layout
+        self.total, self.real = layout.owner.numel(), layout.real.flatten()
+        self.sinks = (layout.real & (layout.offset == 0)).flatten()
+        if not subject.tokens.is_floating_point():
+            ends = torch.tensor(sorted(end_tokens(subject)), dtype=subject.tokens.dtype)
+            self.sinks |= torch.isin(subject.tokens.cpu().flatten(), ends)
+        self.step = ceil(self.total / SIDE)
+        self.overall = torch.zeros(2, ceil(self.total / self.step), ceil(self.total / self.step))
+        heads = (anatomy.setting(subject.config, "num_attention_heads") or 8) * (
+            anatomy.setting(subject.config, "num_hidden_layers") or 8
+        )
+        side = min(SIDE, max(8, isqrt(HEAD_CELLS // heads)))
+        self.head_step = 1 if self.total <= min(SIDE, 1.6 * side) else ceil(self.total / side)
+        self.layers: list[dict[str, Any]] = []
+        self.heads: list[np.ndarray] = []
+        self.by_token, self.uniform = torch.zeros(self.total), torch.zeros(self.total)
+        self.strongest: list[list[Any]] = []
+        self.error = 0.0
+
+    def __call__(self, call: AttentionCall) -> None:
+        count, side = call.output.shape[1], ceil(self.total / self.head_step)
+        pooled, sums = torch.zeros(2, count, side, side), torch.zeros(3, count)
+        for row, part, weights in call.weights():
+            keys = call.tokens[row]
+            queries = keys[part]
+            other, future = forbidden_cells(self.subject, queries, keys)
+            weights = weights * self.real[queries, None]
+            crossing = weights * other
+            sums += torch.stack([crossing.sum((1, 2)), crossing.sum(1) @ self.sinks[keys].float(), (weights * future).sum((1, 2))])
+            self.by_token[queries] += crossing.sum(2).mean(0)
+            forbidden = weights * (other | future)
+            for plane, values in enumerate((weights - forbidden, forbidden)):
+                maps.pool_into(pooled[plane], values, queries, keys, self.head_step)
+                # A mean over heads could round a faint cell to 0, so keep any that is not.
+                mean = torch.maximum(values.mean(0), (values.amax(0) > 0) * 1e-30)
+                maps.pool_into(self.overall[plane], mean, queries, keys, self.step)
+            self._keep_strongest(forbidden, queries, keys)
+            if not self.layers:
+                width = self.subject.layout.shape[1]
+                seen = (keys // width == queries[:, None] // width) & self.real[keys]
+                seen &= (keys <= queries[:, None]) | (not self.subject.causal)
+                self.uniform[queries] = (seen & other).sum(1) / seen.sum(1).clamp(min=1)
+        crossed, on_sinks, ahead = (rounded(values) for values in sums / self.real.sum())
+        self.layers.append({"module": self.subject.names[call.module], "crossing": crossed, "sinks": on_sinks, "future": ahead})
+        self.heads.append(maps.encode(pooled[0], pooled[1]))
+        self.error = max(self.error, call.error)
+
+    def _keep_strongest(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
+        largest = forbidden.amax(0).flatten()
+        for weight, cell in zip(*largest.topk(min(STRONGEST, len(largest))), strict=True) if largest.any() else ():
+            if weight > 0:
+                query, key = divmod(int(cell), len(keys))
+                head = int(forbidden[:, query, key].argmax())
+                self.strongest.append([int(queries[query]), int(keys[key]), float(f"{weight:.3g}"), len(self.layers), head])
+        best = {(q, k): [q, k, *rest] for q, k, *rest in sorted(self.strongest, key=lambda cell: cell[2])}
+        self.strongest = sorted(best.values(), key=lambda cell: -cell[2])[:STRONGEST]
+
+
+def rounded(values: Tensor) -> list[float]:
+    """Three digits are enough for a figure, and an exact 0 stays one."""
+    return [float(f"{value:.3g}") for value in values.nan_to_num(0, 0, 0).tolist()]
+
+
+def attention_summary(subject: Subject) -> dict[str, Any] | None:
+    """None if the model makes no attention call that can be matched with the tokens."""
+    summary = _Summary(subject)
+    # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
+    with reference_kernels(subject.backend, subject.tokens.device, force=True), WatchAttention(subject, summary):
+        subject.run()
+    if not summary.layers:
+        return None
+    return {
+        "layers": summary.layers,
+        "by_token": rounded(summary.by_token / len(summary.layers)),
+        "uniform_by_token": rounded(summary.uniform),
+        "map": maps.to_json(maps.encode(*summary.overall), summary.step),
+        "heads": maps.to_json(np.concatenate(summary.heads), summary.head_step),
+        "strongest": summary.strongest,
+        "capture_error": summary.error,
+    }

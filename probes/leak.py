@@ -1,0 +1,78 @@
+"""Which ways of packing keep examples apart on this model, and how much leaks where they do not?"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import cli
+from .packing.names import MODES
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.new_parser("leak", __doc__)
+    cli.add_model(parser)
+    modes = "; ".join(f"{name} ({meaning})" for name, meaning in MODES.items())
+    parser.add_argument("--mode", action="append", choices=MODES, metavar="M", help=f"repeatable (default: all): {modes}")
+    parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row")
+    parser.add_argument("--length", type=cli.at_least(4), metavar="T", help="tokens in the row")
+    parser.add_argument("--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type")
+    parser.add_argument("--quick", action="store_true", help="test neighbours only")
+    parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
+    parser.add_argument("--seed", type=cli.at_least(0), default=0)
+    cli.add_data(parser, required=False)
+    return cli.run(parser, _work, argv)
+
+
+def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+    cli.progress(f"loading {args.model}")
+    cli.quiet_libraries()
+    from .diagnosis.survey import survey
+
+    model, tokenizer, examples = _prepare(args)
+    report = survey(
+        model,
+        tokenizer,
+        examples=examples,
+        modes=args.mode or MODES,
+        quick=args.quick,
+        explain=not args.no_figures,
+        seed=args.seed,
+        progress=cli.progress,
+    )
+    report.environment |= {"model": args.model, "data": args.data}
+    return report.to_dict(), 0 if not args.mode and any(report.results) else report.status
+
+
+def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
+    """Whatever can be refused is refused before the weights are fetched."""
+    from .diagnosis.survey import choose_examples
+    from .models import loading, memory, twins
+
+    trust = {"trust_remote_code": args.trust_remote_code}
+    device = loading.choose_device(args.device)
+    config = loading.load_config(args.model, allow_type=args.tiny, **trust)
+    dtype, model, tokenizer = loading.choose_dtype(args.dtype, config, device), None, None
+    if not args.tiny or (args.data and not loading.is_model_type(args.model)):
+        tokenizer = loading.load_tokenizer(args.model, **trust)
+    if args.tiny:
+        options = {"attn": args.attn, "dtype": dtype, "seed": args.seed, "keep_vocabulary": bool(args.data)}
+        model = twins.tiny_twin(config, device=device, context=args.length, **options, **trust)
+        config = model.config
+    data = cli.data_source(args) if args.data else None
+    examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
+
+    tokens, backend = sum(map(len, examples)), model.config._attn_implementation if model else args.attn
+    needed = memory.activation_bytes(config, tokens, backend, dtype)
+    advice = "Lower --length" + (", or use --attn sdpa, which needs far less." if backend == "eager" else ".")
+    memory.refuse_if_too_large(needed, device, f"Probing {tokens:,} tokens under {backend or 'sdpa'}", advice)
+    if needed > 2 * memory.GIB:
+        extra = "; eager keeps every attention map, and sdpa needs far less" if backend == "eager" else ""
+        cli.progress(f"{tokens:,} tokens will take about {needed / memory.GIB:.1f} GiB{extra}")
+    if model is None:
+        model, tokenizer = loading.load(args.model, attn=args.attn, dtype=args.dtype, device=args.device, **trust)
+    return model, tokenizer, examples
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Loading models, building twins, and running them without changing them."""

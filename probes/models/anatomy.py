@@ -1,0 +1,105 @@
+"""What a model declares about itself: its parts, its limits, its special tokens."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model under data-parallel and torch.compile wrappers."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def find_core(model: nn.Module) -> Any:
+    """The outermost transformers model inside `model`, or None."""
+    from transformers import PreTrainedModel
+
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def text_config(config: Any) -> Any:
+    return None if config is None else config.get_text_config()
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The first of these that the text config sets. Settings that vary by layer count as unset."""
+    for name in names:
+        try:
+            value = getattr(text_config(config), name, None)
+        except RuntimeError:
+            continue
+        if value is not None:
+            return value
+    return None
+
+
+def declared_causal(core: Any) -> bool | None:
+    """Whether the head and config declare a causal model; None if there is neither."""
+    from transformers.models.auto import modeling_auto as auto
+
+    if core is None:
+        return None
+    config = text_config(core.config)
+    if getattr(config, "is_causal", None) is False or getattr(config, "causal", None) is False:
+        return False
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return False
+    if getattr(config, "attn_type", None) == "bi":
+        return False
+    if any(base.__name__.endswith("ForMaskedLM") for base in type(core).__mro__):
+        return False
+    if config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return bool(getattr(config, "is_decoder", False) or getattr(config, "causal", False))
+    if config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or core.can_generate():
+        return True
+    return True if type(core).__name__.endswith(("ForCausalLM", "LMHeadModel")) else None
+
+
+def backend(core: Any) -> str | None:
+    return None if core is None else setting(core.config, "_attn_implementation")
+
+
+def context_length(config: Any) -> int | None:
+    value = setting(config, "max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+    return value if isinstance(value, int) and value > 0 else None
+
+
+def thresholds(config: Any) -> dict[str, int]:
+    """Lengths past which the model behaves differently: windows, chunks and rope switches."""
+    names = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "index_topk")
+    found = {name: setting(config, name) for name in (*names, "chunk_size", "mamba_chunk_size")}
+    kinds = setting(config, "layer_types")
+    if setting(config, "use_sliding_window") is False or (kinds and set(kinds) == {"full_attention"}):
+        del found["sliding_window"]
+    rope = setting(config, "rope_parameters", "rope_scaling") or {}
+    kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+    if kind == "longrope":
+        name = "original_max_position_embeddings"
+        found[name] = rope.get(name) or setting(config, name)
+    elif kind == "dynamic":
+        found["max_position_embeddings"] = context_length(config)
+    return {name: value for name, value in found.items() if type(value) is int and value > 0}
+
+
+def token_ids(config: Any, pattern: str = r"token_(id|index)$") -> set[int]:
+    """The ids that the config names under settings matching `pattern`."""
+    if config is None:
+        return set()
+    values = [v for c in (config, text_config(config)) for k, v in vars(c).items() if re.search(pattern, k)]
+    return {i for value in values for i in (value if isinstance(value, list) else [value]) if type(i) is int}
+
+
+def part(model: Any, getter: str) -> nn.Module | None:
+    """`model.get_input_embeddings()` and the like, or None where the model has no such part."""
+    try:
+        module = getattr(model, getter)()
+    except (AttributeError, NotImplementedError):
+        return None
+    return module if isinstance(module, nn.Module) else None

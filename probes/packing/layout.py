@@ -1,0 +1,148 @@
+"""Which token belongs to which example. This truth comes from outside the batch."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+MAX_TOKENS = 1 << 20
+MAX_EXAMPLES = 1 << 15
+Lengths = Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray
+
+
+class Layout:
+    """`owner[row, column]` is the example a token belongs to, from 0, or -1 for padding."""
+
+    def __init__(self, owner: Tensor) -> None:
+        self.owner = owner
+        self.real = owner >= 0
+        self.shape = (owner.shape[0], owner.shape[1])
+        self.lengths: list[int] = torch.bincount(owner[self.real]).tolist()
+        self.count = len(self.lengths)
+
+    @classmethod
+    def parse(cls, lengths: Lengths, shape: Sequence[int]) -> "Layout":
+        """Read each row's example lengths, or a [rows, columns] tensor of example numbers."""
+        rows, columns = shape
+        within_limits(tokens=rows * columns)
+        if isinstance(lengths, Tensor | np.ndarray) and lengths.ndim == 2:
+            layout = cls(_renumber(torch.as_tensor(lengths).cpu(), rows, columns))
+        else:
+            layout = cls(_fill(_rows_of(lengths), rows, columns))
+        if not layout.count:
+            raise InputError("lengths names no example: every token is padding.")
+        within_limits(examples=layout.count)
+        return layout
+
+    @cached_property
+    def tokens(self) -> list[Tensor]:
+        """Each example's tokens, as indices into the flattened batch."""
+        order = self.owner.flatten().argsort(stable=True)
+        return list(order[len(order) - sum(self.lengths) :].split(self.lengths))
+
+    @cached_property
+    def offset(self) -> Tensor:
+        """Each token's place in its own example; 0 for padding."""
+        offset = torch.zeros(self.owner.numel(), dtype=torch.long)
+        for tokens in self.tokens:
+            offset[tokens] = torch.arange(len(tokens))
+        return offset.view(self.shape)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """True where a row, an example or a stretch of padding begins."""
+        return self.owner.diff(prepend=torch.full((self.shape[0], 1), -2)) != 0
+
+    @property
+    def row_lengths(self) -> list[list[int]]:
+        return [[self.lengths[e] for e in row[row >= 0].unique().tolist()] for row in self.owner]
+
+    def of(self, examples: Iterable[int]) -> Tensor:
+        """True at the tokens of these examples."""
+        return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
+
+    def place(self, token: int) -> list[int]:
+        """The [row, column] of an index into the flattened batch."""
+        return list(divmod(token, self.shape[1]))
+
+    def per_example(self, values: Tensor, reduce: str = "sum") -> Tensor:
+        """Reduce one value a token to one value an example."""
+        empty = values.new_zeros(self.count)
+        return empty.scatter_reduce(0, self.owner[self.real], values[self.real], reduce, include_self=False)
+
+    def allowed(self, *, causal: bool = True) -> Tensor:
+        """Which keys each query may see, as a [rows, query, key] Boolean. Padding sees itself.
+
+        Lengths [2, 3]:   x . . . .
+                          x x . . .
+                          . . x . .
+                          . . x x .
+                          . . x x x
+        """
+        same = (self.owner[:, :, None] == self.owner[:, None, :]) & self.real[:, :, None]
+        same.diagonal(dim1=1, dim2=2).fill_(True)
+        return same.tril_() if causal else same
+
+
+def within_limits(*, tokens: int = 0, examples: int = 0) -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(f"{tokens:,} tokens are past the limit of {MAX_TOKENS:,} a batch. Lower --length.")
+    if examples > MAX_EXAMPLES:
+        raise InputError(
+            f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples."
+        )
+
+
+def _rows_of(lengths: Any) -> list[list[int]]:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+
+    rows = plain(lengths)
+    if not isinstance(rows, list) or not rows:
+        raise InputError(f"lengths must list each row's example lengths, like [[9, 6], [4]]; got {rows!r}.")
+    if not all(isinstance(row, list) for row in rows):
+        rows = [rows]
+    for length in (length for row in rows for length in row):
+        if type(length) is not int or length < 1:
+            raise InputError(
+                f"lengths holds {length!r}; each length must be a whole number of 1 or more. "
+                "To give example numbers instead, pass a tensor."
+            )
+    return rows
+
+
+def _fill(lengths: list[list[int]], rows: int, columns: int) -> Tensor:
+    if len(lengths) != rows:
+        raise InputError(f"lengths describes {len(lengths)} row(s), but the batch has {rows}.")
+    owner, first = torch.full((rows, columns), -1), 0
+    for index, row in enumerate(lengths):
+        if sum(row) > columns:
+            raise InputError(f"The lengths of row {index} add up to {sum(row)}, but it has {columns} tokens.")
+        repeats = torch.tensor(row, dtype=torch.long)
+        owner[index, : sum(row)] = torch.arange(first, first + len(row)).repeat_interleave(repeats)
+        first += len(row)
+    return owner
+
+
+def _renumber(numbers: Tensor, rows: int, columns: int) -> Tensor:
+    """Number examples in reading order. The same number in two rows is two examples."""
+    if tuple(numbers.shape) != (rows, columns):
+        raise InputError(
+            f"A 2D lengths tensor holds one example number a token, so it must have the batch's shape "
+            f"{[rows, columns]}, not {list(numbers.shape)}. To give lengths, pass lists."
+        )
+    if numbers.is_floating_point() or numbers.dtype == torch.bool or int(numbers.min()) < -1:
+        raise InputError("A lengths tensor must hold whole example numbers, with -1 for padding.")
+    seen: dict[tuple[int, int], int] = {}
+    owner = [
+        [-1 if number < 0 else seen.setdefault((index, number), len(seen)) for number in row]
+        for index, row in enumerate(numbers.tolist())
+    ]
+    return torch.tensor(owner)

@@ -1,0 +1,1 @@
+"""Records as people read them: terminal, figures, page, summary."""

@@ -1,0 +1,30 @@
+"""A record as a short Markdown summary, ready to paste into a bug report."""
+
+import re
+
+from .summary import Record, summarize
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|$~&@#]|(?<!\w)_|_(?!\w))", r"\\\1", text)
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def markdown(record: Record) -> str:
+    summary = summarize(record)
+    rows = [summary.columns, ["---"] * len(summary.columns), *summary.rows]
+    parts = [
+        f"### {_escaped(summary.title)}",
+        f"**{_escaped(summary.conclusion)}**",
+        "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows),
+    ]
+    for name, lines in summary.details[:2]:
+        parts.append(_fenced("\n".join([name, *(f"{label:<8} {text}" for label, text in lines)])))
+    parts += [_escaped(note) for note in summary.notes] + [_escaped(summary.setting)]
+    if command := record["environment"].get("command"):
+        parts.append(f"To reproduce:\n\n{_fenced(command)}")
+    return "\n\n".join(filter(None, parts)) + "\n"

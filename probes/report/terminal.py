@@ -1,0 +1,51 @@
+"""A record in the terminal. Everything is printed as `Text`, so that no user's text is read as markup."""
+
+import os
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .summary import Record, summarize
+from .text import printable
+
+_STYLES = {"isolated": "bold blue", "leaks": "bold dark_orange", "differs": "bold magenta", "error": "bold"}
+#: A census has a column for each mode, which fits only in letters.
+_WIDE = 8
+
+
+def show(record: Record, folder: Path | None = None) -> None:
+    console, summary = Console(highlight=False), summarize(record)
+    if not console.is_terminal:
+        console.width = 120
+    console.print(Text(f"\n{summary.title}", "bold"))
+    console.print(Text(summary.setting, "dim"))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    brief = record.get("kind") == "census" and len(summary.columns) > _WIDE
+    for index, column in enumerate(summary.columns):
+        last = index == len(summary.columns) - 1
+        table.add_column(Text(str(index) if brief and index and not last else column), no_wrap=not index, overflow="fold")
+    for row in summary.rows:
+        cells = [cell[0].upper().replace("I", "?" if cell == "inconclusive" else "I") if brief and 0 < i < len(row) - 1 else cell for i, cell in enumerate(row)]
+        table.add_row(*(Text(cell, _STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
+    console.print(table)
+    if brief:
+        console.print(Text(", ".join(f"{i} {mode}" for i, mode in enumerate(summary.columns[1:-1], 1))))
+        console.print(Text("I isolated, L leaks, D differs, U unsupported, ? inconclusive"))
+    for name, lines in summary.details:
+        console.print(Text(name, "bold underline"))
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(no_wrap=True)
+        grid.add_column(overflow="fold")
+        for label, text in lines:
+            grid.add_row(Text(label, _STYLES.get(label.lower(), "dim")), Text(text))
+        console.print(grid)
+        console.print()
+    for note in summary.notes:
+        console.print(Text(note))
+    if folder is not None:
+        shown = os.path.relpath(folder) if folder.absolute().is_relative_to(Path.cwd()) else folder
+        console.print(Text(printable(f"Report: {Path(shown, 'report.html')}"), "dim"), soft_wrap=True)
+    console.print(Text(f"\n{summary.conclusion}", "bold"), soft_wrap=True)

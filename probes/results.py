@@ -1,0 +1,167 @@
+"""Finding, Result and Report: plain data that can be saved, loaded and shown."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from .errors import InputError, quote
+
+SCHEMA = 1
+Severity = Literal["error", "warning", "info"]
+Verdict = Literal["leaks", "differs", "unsupported", "inconclusive", "isolated"]
+#: Where several verdicts apply, the first of these stands.
+VERDICTS: tuple[Verdict, ...] = ("leaks", "differs", "unsupported", "inconclusive", "isolated")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that was seen. `tried` is the verdict of the batch with `fix` applied."""
+
+    code: str
+    severity: Severity
+    message: str
+    module: str | None = None
+    fix: str | None = None
+    tried: Verdict | None = None
+
+
+@dataclass(repr=False)
+class Result:
+    """The verdict on one batch. Examples are numbered from 1; rows and columns from 0."""
+
+    name: str
+    verdict: Verdict
+    findings: list[Finding] = field(default_factory=list)
+    measures: dict[str, Any] = field(default_factory=dict)
+    #: The data behind the figures.
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def status(self) -> int:
+        """0 fine; 1 a leak, a difference or another error; 3 no answer."""
+        if self.verdict in ("leaks", "differs") or any(f.severity == "error" for f in self.findings):
+            return 1
+        return 0 if self.verdict == "isolated" else 3
+
+    @property
+    def codes(self) -> list[str]:
+        return [finding.code for finding in self.findings]
+
+    def __bool__(self) -> bool:
+        """True only for `isolated` with no error, so that `assert check(...)` cannot pass on a leak."""
+        return self.status == 0
+
+    def __repr__(self) -> str:
+        from .report.text import describe
+
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        return Report({}, [self])._repr_html_()
+
+
+@dataclass(repr=False)
+class Report:
+    """Results with the environment that produced them. `report["train"]` picks one by name."""
+
+    environment: dict[str, Any]
+    results: list[Result]
+    kind: str = "leak"
+
+    def __getitem__(self, name: str) -> Result:
+        for result in self.results:
+            if result.name == name:
+                return result
+        raise KeyError(f"No result is named {name!r}; there are {[r.name for r in self.results]}.")
+
+    def __iter__(self) -> Any:
+        return iter(self.results)
+
+    def __bool__(self) -> bool:
+        return self.status == 0
+
+    @property
+    def status(self) -> int:
+        statuses = {result.status for result in self.results}
+        return 1 if 1 in statuses else 0 if statuses == {0} else 3
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record, as it is written to report.json."""
+        results = [
+            {
+                "name": result.name,
+                "verdict": result.verdict,
+                "findings": [asdict(finding) for finding in result.findings],
+                "measures": result.measures,
+            }
+            for result in self.results
+        ]
+        evidence = {result.name: result.evidence for result in self.results if result.evidence}
+        return new_record(self.kind, self.environment, results=results, evidence=evidence)
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Report":
+        known = {entry.name for entry in fields(Finding)}
+        results = [
+            Result(
+                entry["name"],
+                entry["verdict"],
+                [Finding(**{key: f[key] for key in known & set(f)}) for f in entry.get("findings", [])],
+                entry.get("measures", {}),
+                record.get("evidence", {}).get(entry["name"], {}),
+            )
+            for entry in record["results"]
+        ]
+        return cls(record["environment"], results, record.get("kind", "leak"))
+
+    def save(self, folder: str | Path) -> list[Path]:
+        """Write report.json, report.html, summary.md and the figures into `folder`."""
+        from .report.files import write_report
+
+        return write_report(self.to_dict(), Path(folder))
+
+    def __repr__(self) -> str:
+        from .report.text import describe
+
+        return "\n\n".join(describe(result) for result in self.results)
+
+    def _repr_html_(self) -> str:
+        from .report.page import notebook_view
+
+        return notebook_view(self.to_dict())
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=VERDICTS.index, default="isolated")
+
+
+def new_record(kind: str, environment: dict[str, Any], **body: Any) -> dict[str, Any]:
+    return {"schema": SCHEMA, "kind": kind, "environment": environment, **body}
+
+
+def read_record(path: str | Path) -> dict[str, Any]:
+    """A saved report.json, given the file or its folder."""
+    path = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}.") from error
+    if not isinstance(record, dict) or not isinstance(record.get("environment"), dict):
+        raise InputError(f'{path} is not a probes record: it has no "environment".')
+    if record.get("schema") != SCHEMA:
+        raise InputError(f"{path} has schema {record.get('schema')!r}; this version reads schema {SCHEMA}.")
+    kinds = {"results": "leak", "strategies": "data", "arms": "ab"}
+    body = next((key for key in kinds if isinstance(record.get(key), list) and record[key]), None)
+    if body is None:
+        raise InputError(f"{path} holds no results, strategies or arms.")
+    record.setdefault("kind", kinds[body])
+    if body == "results":
+        try:
+            worst(result.verdict for result in Report.from_dict(record))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{path} has a damaged result ({quote(error)}).") from error
+    return record
