@@ -85,6 +85,8 @@ def quiet_libraries() -> None:
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
 def guarded(work: Callable[[], int]) -> int:

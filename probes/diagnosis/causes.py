@@ -47,8 +47,6 @@ def fingerprint(batch: Batch) -> str:
 def find_causes(
     subject: Subject, found: Judgement, audit: list[Finding], modules: list[nn.Module], trials: Trials, quick: bool
 ) -> list[Finding]:
-    trials[fingerprint(subject.batch)] = found.verdict
-
     def tried(batch: Batch, layout: Layout | None = None) -> Verdict:
         key = fingerprint(batch)
         if key not in trials:
@@ -68,15 +66,16 @@ def find_causes(
     if len(suspects) > 1 and tried(together) == "isolated":
         return [finding(s.code, s.why, f"{s.fix}, with the other fixes here", "isolated") for s in suspects]
 
+    code, why, fix = _in_the_model(subject, found, modules)
     outcomes: dict[str, Verdict] = {}
     for mode, how in _HOW.items() if subject.core is not None else ():
         outcomes[mode] = tried(_repacked(subject, subject.batch, mode))
         if outcomes[mode] == "isolated":
-            first = suspects[0] if suspects else None
-            why = "The model does not act on the boundaries in the form that this batch gives them."
-            return [finding(first.code if first else "boundaries-ignored", first.why if first else why, how, "isolated")]
-
-    code, why, fix = _in_the_model(subject, found, modules)
+            if suspects and not positions_restart(subject):
+                code, why = suspects[0].code, suspects[0].why
+            elif code != "boundaries-lost":
+                code, why = "boundaries-ignored", "The model does not act on boundaries given in this form."
+            return [finding(code, why, how, "isolated")]
     if outcomes:
         why += " No batch fixes it: " + ", ".join(f"{mode} gives {v}" for mode, v in outcomes.items()) + "."
     unpacked = _one_example_a_row(subject) if subject.core is not None else None

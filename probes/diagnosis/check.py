@@ -1,7 +1,7 @@
 """`check` and `assert_isolated`: from a model and a batch to a result."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -71,6 +71,15 @@ def assert_isolated(model: nn.Module, batch: Mapping[str, Any], lengths: Lengths
     return result
 
 
+@dataclass
+class Shared:
+    """What one batch of a survey leaves for the next. Verdicts are never shared between unequal batches."""
+
+    trials: Trials = field(default_factory=dict)
+    #: The figures' data, by verdict and output. Modes that give the same bits have the same figures.
+    figures: dict[tuple[str, str], Result] = field(default_factory=dict)
+
+
 def examine(
     subject: Subject,
     name: str,
@@ -80,31 +89,35 @@ def examine(
     try_fixes: bool = True,
     explain: bool = False,
     whole_step: bool = True,
-    trials: Trials | None = None,
+    shared: Shared | None = None,
 ) -> Result:
-    """Everything that is known about one subject. `trials` shares verdicts among batches of one model."""
+    """Everything that is known about one subject."""
+    shared = shared or Shared()
+    pairs, modules, causes, trouble = None, [], [], []
     try:
         with subject.probing():
             audit = [*audit_batch(subject), *audit_labels(subject, whole_step=whole_step)]
             found = judge(subject, quick=quick)
-            result = Result(name, found.verdict, [], _described(subject) | found.measures)
-            pairs, modules, causes, trouble = None, [], [], []
-            if trials is not None:
-                trials[fingerprint(subject.batch)] = found.verdict
+            result = Result(name, found.verdict, [], described(subject) | found.measures)
+            shared.trials[fingerprint(subject.batch)] = found.verdict
             try:
                 if diagnose and found.verdict in ("leaks", "differs"):
                     modules = locate(subject, found)
                     if try_fixes:
                         pairs = find_pairs(subject, found) if found.gradient.crossed or found.swap.crossed else None
-                        causes = find_causes(subject, found, audit, modules, {} if trials is None else trials, quick)
+                        causes = find_causes(subject, found, audit, modules, shared.trials, quick)
+                explanations.add_pairs(subject, result, pairs)
                 if explain and found.verdict in ("leaks", "differs", "isolated"):
-                    explanations.add_figures(subject, result, pairs)
+                    key = (found.verdict, fingerprint({"output": found.output}))
+                    if key not in shared.figures:
+                        shared.figures[key] = explanations.figures(subject, found.verdict, pairs)
+                    result.measures |= shared.figures[key].measures
+                    result.evidence |= shared.figures[key].evidence
             except Exception as error:
                 message = f"The verdict stands, but its explanation is incomplete. {quote(error)}"
                 trouble = [Finding("explanation-failed", "warning", message)]
-            explanations.add_pairs(subject, result, pairs)
     except CannotProbe as reason:
-        return Result(name, "inconclusive", [Finding("cannot-probe", "warning", str(reason))], _described(subject))
+        return Result(name, "inconclusive", [Finding("cannot-probe", "warning", str(reason))], described(subject))
 
     where = [subject.names[module] for module in modules]
     headline = [*_leak_findings(subject, found, pairs), *found.findings]
@@ -120,7 +133,7 @@ def examine(
     return result
 
 
-def _described(subject: Subject) -> dict[str, Any]:
+def described(subject: Subject) -> dict[str, Any]:
     layout = subject.layout
     return {
         "examples": layout.count,

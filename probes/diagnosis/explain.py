@@ -7,7 +7,7 @@ import torch
 from ..evidence import influence
 from ..evidence.attention import attention_summary, intended_mask, rounded
 from ..models.subject import Subject
-from ..results import Result
+from ..results import Result, Verdict
 from .pairs import Pairs
 
 #: The most examples in the influence matrix; each costs a forward pass.
@@ -54,7 +54,9 @@ def _shown(subject: Subject, pairs: Pairs | None) -> list[int]:
     return sorted(nearest[:SHOWN])
 
 
-def add_figures(subject: Subject, result: Result, pairs: Pairs | None) -> None:
+def figures(subject: Subject, verdict: Verdict, pairs: Pairs | None) -> Result:
+    """A result that holds only the measures and evidence behind the figures."""
+    result = Result("", verdict)
     layout, evidence, measures = subject.layout, result.evidence, result.measures
     evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
     evidence |= {"tokens": _token_texts(subject), "intended": intended_mask(subject)}
@@ -73,7 +75,7 @@ def add_figures(subject: Subject, result: Result, pairs: Pairs | None) -> None:
             "unit": "nats a token" if influence.has_loss(subject) else "output units",
         }
         if not influence.has_loss(subject):
-            return
+            return result
         compared = list(influence.against_solo(subject, shown))
     evidence["losses"] = {
         str(example + 1): {key: rounded(entry[key]) for key in ("packed", "alone")}
@@ -87,6 +89,7 @@ def add_figures(subject: Subject, result: Result, pairs: Pairs | None) -> None:
             "source": pairs.source + 1,
             "values": rounded(influence.token_attributions(subject, pairs.reader, pairs.source)),
         }
+    return result
 
 
 def _token_texts(subject: Subject) -> list[str]:

@@ -5,7 +5,7 @@ from math import exp
 from typing import Any
 
 from ..errors import InputError
-from ..models import anatomy, twins
+from ..models import anatomy, shrinking, twins
 from ..models.loading import environment, input_device
 from ..models.subject import Subject
 from ..packing import crafted
@@ -14,8 +14,7 @@ from ..packing.layout import within_limits
 from ..packing.modes import pack
 from ..packing.names import MODES
 from ..results import Report, Result
-from .causes import Trials
-from .check import examine
+from .check import Shared, examine
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
 DATA_EXAMPLES, DATA_LENGTH = 3, 256
@@ -47,7 +46,7 @@ def choose_examples(
         supply = crafted.crafted(tokenizer)
     else:
         special = anatomy.token_ids(config)
-        supply = crafted.random_examples(twins.LENGTHS, min(vocabulary or 256, twins.VOCABULARY), special, seed)
+        supply = crafted.random_examples(twins.LENGTHS, min(vocabulary or 256, shrinking.VOCABULARY), special, seed)
     row = crafted.fill_row(supply, examples or (None if length else len(twins.LENGTHS)), length)
     refuse_past_context(sum(map(len, row)))
     within_limits(tokens=sum(map(len, row)), examples=len(row))
@@ -71,13 +70,13 @@ def survey(
     examples = examples or choose_examples(core.config, tokenizer, seed=seed)
     fact = tokenizer and crafted.planted_fact(tokenizer, examples)
     options = {"dtype": core.dtype, "device": input_device(model), "causal": bool(anatomy.declared_causal(core))}
-    modes, trials = list(dict.fromkeys(modes)), Trials()
+    modes, shared = list(dict.fromkeys(modes)), Shared()
     results = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
         subject = Subject(model, *pack(examples, mode, **options), tokenizer=tokenizer, seed=seed)
-        results[mode] = examine(subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, trials=trials)
+        results[mode] = examine(subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, shared=shared)
         if fact:
             _add_planted_fact(results[mode], fact)
     layout = [[len(example) for example in examples]]

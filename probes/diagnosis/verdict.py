@@ -35,6 +35,7 @@ class Judgement:
     swap: SwapEvidence = field(default_factory=SwapEvidence)
     solo: SoloEvidence = field(default_factory=SoloEvidence)
     plan: Plan | None = None
+    output: Tensor | None = None
     attention_modules: set[nn.Module] = field(default_factory=set)
 
     @property
@@ -74,6 +75,7 @@ def _probe(subject: Subject, found: Judgement, quick: bool, stop_early: bool) ->
     with nullcontext() if compiled else WatchAttention(subject, suspects):
         graph = Graph(subject, subject.run(leaf=True))
     found.attention_modules, packed = suspects.modules, graph.output.detach()
+    found.output = packed
     found.plan = plan = Plan(layout, 2 if quick else None)
     cuts = _cuts(subject, suspects, 1 if quick else max(1, min(4, 8 - len(plan.sets))))
     found.gradient = probe_gradient(graph, plan, cuts, stop_early=stop_early)

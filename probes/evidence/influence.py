@@ -32,7 +32,7 @@ def _states(subject: Subject, run: Run) -> Tensor:
     return (run.hidden if skipped and run.hidden is not None else run.output).flatten(0, -2)
 
 
-def token_losses(subject: Subject, states: Tensor, targets: Tensor) -> Tensor:
+def _token_losses(subject: Subject, states: Tensor, targets: Tensor) -> Tensor:
     def chunk_loss(part: Tensor, wanted: Tensor) -> Tensor:
         return -_log_probs(subject, part).gather(1, wanted.to(part.device).long()[:, None])[:, 0]
 
@@ -44,7 +44,8 @@ def _example_losses(subject: Subject, run: Run, examples: list[int]) -> Tensor:
     """Each example's mean loss on its own true tokens."""
     states, ids = _states(subject, run), subject.tokens.flatten()
     spans = [subject.layout.tokens[example] for example in examples]
-    return torch.stack([token_losses(subject, states[s[:-1]], ids[s[1:]]).sum() / max(len(s) - 1, 1) for s in spans])
+    losses = _token_losses(subject, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])])
+    return torch.stack([part.sum() / max(len(part), 1) for part in losses.split([len(s) - 1 for s in spans])])
 
 
 def influence_matrix(subject: Subject, examples: list[int]) -> Tensor:
@@ -92,12 +93,10 @@ def against_solo(subject: Subject, examples: list[int]) -> Iterator[dict[str, An
     for example in examples:
         span = subject.layout.tokens[example]
         here, there = packed[span[:-1]], _states(subject, solo.run(example))[:-1]
-        divergence = 0.0
-        for first, second in zip(there.split(CHUNK), here.split(CHUNK), strict=True):
-            alone = _log_probs(subject, first)
-            divergence += float((alone.exp() * (alone - _log_probs(subject, second))).nan_to_num(0).sum())
-        yield {
-            "packed": token_losses(subject, here, ids[span[1:]]).cpu(),
-            "alone": token_losses(subject, there, ids[span[1:]]).cpu(),
-            "kl": max(divergence, 0.0) / max(len(here), 1),
-        }
+        divergence, losses = 0.0, []
+        for part in torch.arange(len(here)).split(CHUNK):
+            both = _log_probs(subject, torch.stack([here[part], there[part]])).cpu()
+            divergence += float((both[1].exp() * (both[1] - both[0])).nan_to_num(0).sum())
+            losses.append(-both[:, torch.arange(len(part)), ids.cpu()[span[1:][part]]])
+        together, apart = torch.cat(losses, 1)
+        yield {"packed": together, "alone": apart, "kl": max(divergence, 0.0) / max(len(here), 1)}

@@ -25,7 +25,10 @@ def find_core(model: nn.Module) -> Any:
 
 
 def text_config(config: Any) -> Any:
-    return None if config is None else config.get_text_config()
+    try:
+        return None if config is None else config.get_text_config()
+    except ValueError:  # Both an encoder and a decoder read text.
+        return config.get_text_config(decoder=True)
 
 
 def setting(config: Any, *names: str) -> Any:

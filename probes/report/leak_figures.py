@@ -75,8 +75,8 @@ def lead_figure(report: Report) -> Figure:
     """A failing and an isolated result: the intended mask, the attention and the measured influence."""
     results = contrast(report)
     with styled():
-        figure = new_figure(11, 4.05 * len(results) + 0.8)
-        panels = figure.subfigures(len(results), 1, squeeze=False)[:, 0]
+        figure = new_figure(11, 4.2 * len(results) + 0.5)
+        *panels, footer = figure.subfigures(len(results) + 1, 1, height_ratios=[4.2] * len(results) + [0.4])
         for panel, result in zip(panels, results, strict=True):
             evidence, measures = result.evidence, result.measures
             said = {"isolated": "nothing crosses a boundary", "differs": "examples do not compute as they do alone"}
@@ -103,7 +103,7 @@ def lead_figure(report: Report) -> Figure:
             Patch(fc="white", ec=GREY, label="exactly 0"),
             Patch(fc="white", ec=INK, lw=1.5, label="true boundaries"),
         ]
-        panels[-1].legend(handles=keys, loc="outside lower center", ncols=4, fontsize=11)
+        footer.legend(handles=keys, loc="center", ncols=4, fontsize=11)
     return figure
 
 

@@ -1,0 +1,97 @@
+"""Tiny twins of many model types, each in a process of its own so that one failure stops no other."""
+
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from ..errors import InputError, quote
+from ..models.twins import tiny_twin
+from ..results import Finding, Result
+from .survey import survey
+
+_KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins")
+
+
+def causal_model_types() -> list[str]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
+    report = survey(tiny_twin(model_type), modes=modes, explain=False, try_fixes=False)
+    return [
+        replace(
+            result,
+            name=f"{model_type}/{result.name}",
+            findings=[finding for finding in result.findings if finding.code != "stand-in"],
+            measures={key: result.measures[key] for key in _KEPT if key in result.measures},
+        )
+        for result in report
+    ]
+
+
+Judge = Callable[[str, Sequence[str]], list[Result]]
+
+
+def _child(judge: Judge, model_type: str, modes: Sequence[str], pipe: Connection) -> None:
+    import transformers
+
+    sys.stdout = sys.stderr
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    try:
+        pipe.send(judge(model_type, modes))
+    except Exception as error:
+        pipe.send(str(error) if isinstance(error, InputError) else quote(error))
+
+
+def census(
+    model_types: Sequence[str],
+    modes: Sequence[str],
+    *,
+    jobs: int,
+    timeout: float,
+    judge: Judge = judge_type,
+    progress: Callable[[str], None] = lambda message: None,
+) -> list[Result]:
+    """One result for each type and mode. A type that fails, crashes or hangs is `inconclusive`."""
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    if sys.platform != "win32":  # Import once, in the server, instead of once a type.
+        context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
+    waiting, done = list(model_types), {}
+    running: dict[Any, tuple[str, Any, float]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_child, args=(judge, waiting[0], modes, sender), daemon=True)
+                process.start()
+                sender.close()
+                running[receiver] = (waiting.pop(0), process, time.monotonic() + timeout)
+            ready = wait(list(running), timeout=0.5)
+            for pipe, (name, process, deadline) in list(running.items()):
+                if pipe not in ready and time.monotonic() < deadline:
+                    continue
+                try:
+                    outcome = pipe.recv() if pipe in ready else f"It took over {timeout:g} s. Raise --timeout."
+                except EOFError:
+                    outcome = "Its process crashed."
+                process.kill()
+                process.join()
+                del running[pipe]
+                if isinstance(outcome, str):
+                    finding = Finding("not-judged", "warning", outcome)
+                    outcome = [Result(f"{name}/{mode}", "inconclusive", [finding]) for mode in modes]
+                done[name] = outcome
+                progress(f"{name} ({len(done)} of {len(model_types)})")
+    finally:
+        for _, process, _ in running.values():
+            process.kill()
+    return [result for name in model_types for result in done[name]]

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny Llama with a chat tokenizer, saved as a user's checkpoint would be."""
+    from fixtures.models import byte_tokenizer, tiny
+
+    folder = tmp_path_factory.mktemp("model")
+    tiny(max_position_embeddings=1024).save_pretrained(folder)
+    byte_tokenizer(chat=True).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,45 @@
+import pytest
+
+import probes
+from fixtures.cases import CLEAN, FAULTS
+
+
+def run(case, fault, **options):
+    setup = case.build(fault)
+    return probes.check(setup.model, setup.batch, setup.lengths, **setup.options, **options)
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+def test_planted_fault(case):
+    result = run(case, True)
+    assert result.verdict == case.verdict, result
+    assert case.code in result.codes, result
+    assert result.status != 0
+    assert "explanation-failed" not in result.codes, result
+    if case.modules is not None:
+        assert result.measures["modules"] == case.modules
+        assert result.findings[0].module == case.modules[0]
+    if case.tried:
+        assert case.tried in [finding.tried for finding in result.findings], result
+
+
+@pytest.mark.parametrize("case", FAULTS + CLEAN, ids=lambda case: case.name)
+def test_clean_case_raises_no_alarm(case):
+    result = run(case, False)
+    assert (result.verdict, result.status) == ("isolated", 0), result
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+def test_quick_misses_only_what_the_docs_say(case):
+    result = run(case, True, quick=True, diagnose=False)
+    assert (result.verdict != case.verdict) == case.quick_misses, result
+    assert result.measures["skipped"]
+
+
+@pytest.mark.parametrize("name", ["convolution (LFM2)", "recurrence (Qwen3.5)"])
+def test_hybrids_are_blamed_outside_attention(name):
+    result = run(next(case for case in FAULTS if case.name == name), True, explain=True)
+    assert result.measures["modules"]
+    assert all("conv" in module or "linear_attn" in module for module in result.measures["modules"])
+    assert result.measures["attention_crossing"] == 0
+    assert result.evidence["influence"]["matrix"][1][0] != 0
