@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "check": "diagnosis.check",
     "assert_isolated": "diagnosis.check",
+    "check_trainer": "training.audit",
+    "PackingGuard": "training.guard",
+    "PackingError": "training.guard",
+    "capture": "training.capture",
     "survey": "diagnosis.survey",
     "pack": "packing.modes",
     "MODES": "packing.names",
@@ -33,6 +37,10 @@ if TYPE_CHECKING:
     from .results import Finding as Finding
     from .results import Report as Report
     from .results import Result as Result
+    from .training.audit import check_trainer as check_trainer
+    from .training.capture import capture as capture
+    from .training.guard import PackingError as PackingError
+    from .training.guard import PackingGuard as PackingGuard
 
 
 def __getattr__(name: str) -> Any:

@@ -118,7 +118,6 @@ def run(
 
     def whole() -> int:
         from .report.files import check_writable, write_report
-        from .report.secrets import without_secrets
         from .report.terminal import show
 
         args.out = args.out.absolute()  # A user's script may change directory.
@@ -127,7 +126,7 @@ def run(
             record, status = work(args)
             if int(os.environ.get("RANK", 0)):
                 return status
-            record["environment"]["command"] = f"{parser.prog} {shlex.join(without_secrets(argv))}"
+            record["environment"].setdefault("command", f"{parser.prog} {shlex.join(argv)}")
             write_report(record, args.out)
         if args.json:
             print((args.out / "report.json").read_text(encoding="utf-8"))

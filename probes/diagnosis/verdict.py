@@ -119,7 +119,7 @@ def _cut_places(subject: Subject, prefix: Tensor) -> list[int]:
 
 def _weigh_controls(subject: Subject, found: Judgement) -> None:
     layout, swap = subject.layout, found.swap
-    if layout.count < 2:
+    if layout.count < 2 and not subject.known_unpacked:
         found.add("inconclusive", "one-example", "The batch holds one example, so nothing could have crossed.")
     if found.gradient.dead:
         hint = "" if len(found.gradient.dead) < layout.count else " If it is the wrong one, pass embedding=."

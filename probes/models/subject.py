@@ -73,6 +73,8 @@ class Subject:
         self.tap = OutputTap(self.core, may_skip_head=(known and not call) or "labels" not in batch)
         self.dtypes: set[torch.dtype] = set()
         self.passes: Counter[str] = Counter()
+        #: Set where the source data shows that nothing is packed, so that one example is a fair batch.
+        self.known_unpacked = False
         #: What ran in place of the real thing.
         self.stand_ins: list[str] = list(getattr(self.core, "probes_stand_ins", ()))
 
@@ -113,7 +115,7 @@ class Subject:
             stack.enter_context(frozen(self.model))
             stack.enter_context(without_dropout(self.model))
             self.stand_ins += stack.enter_context(reference_kernels(self.backend, self.tokens.device))
-            if any(_is_compiled(module) for module in self.names):
+            if any(is_compiled(module) for module in self.names):
                 # A compiled graph ignores hooks added later, and frees what a second backward pass needs.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 self.stand_ins.append("the model's own Python code in place of its compiled graph")
@@ -224,6 +226,6 @@ def _fresh(value: Any) -> Any:
     return copy.deepcopy(value) if hasattr(value, "get_seq_length") else value
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def is_compiled(module: nn.Module) -> bool:
     compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     return compiled_forward or "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -1,6 +1,7 @@
 """What each argument of a batch is for, under the names that frameworks give them."""
 
 import re
+from copy import copy
 from typing import Any
 
 import torch
@@ -77,6 +78,9 @@ def alone(batch: Batch, layout: Layout, example: int, *, drop: bool) -> Batch:
         elif kind in ("offsets", "lengths"):
             numbers = [0, size] if kind == "offsets" else [size]
             value = value.new_tensor(numbers) if isinstance(value, Tensor) else numbers
+        elif any(role(name, item, layout.shape) == "offsets" for name, item in _fields(value).items()):
+            value = copy(value)  # Offsets bundled in an object, as Megatron passes them.
+            vars(value).update(alone(vars(value), layout, example, drop=False))
         elif not isinstance(value, Tensor):
             pass
         elif kind == "positions":
@@ -92,3 +96,7 @@ def alone(batch: Batch, layout: Layout, example: int, *, drop: bool) -> Batch:
             value = value[row : row + 1]
         single[key] = value
     return single
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})

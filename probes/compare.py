@@ -1,0 +1,28 @@
+"""Name what changed between two records. Fails if a verdict got worse, or a new error appeared."""
+
+import sys
+from collections.abc import Sequence
+
+from . import cli
+from .report.changes import compare_records
+from .report.text import printable
+from .results import read_record
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.new_parser("compare", __doc__, writes=False)
+    parser.add_argument("old", metavar="OLD.json")
+    parser.add_argument("new", metavar="NEW.json")
+    args = parser.parse_args(argv)
+
+    def work() -> int:
+        lines, status = compare_records(read_record(args.old), read_record(args.new))
+        ending = {0: "Nothing got worse.", 1: "A result got worse.", 3: "A result no longer has an answer."}
+        print(*map(printable, lines), ending[status] if lines else "Nothing changed.", sep="\n")
+        return status
+
+    return cli.guarded(work)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,147 @@
+"""The true layout of a trainer's batch: where each dataset row went, and where its examples end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import CannotProbe
+from .sources import Examples
+
+SOURCE, ROWS = "the source examples", "the dataset's rows, each taken as one example"
+PACKER, EOS, CLAIMS = "the lengths that the packer wrote into the dataset", "the EOS tokens", "the batch's own positions and mask"
+
+
+@dataclass
+class Boundaries:
+    """Recovers layouts for one phase, and keeps track of what it had to trust."""
+
+    examples: Examples | None
+    #: Whether the trainer's settings say that it packs this phase.
+    packs: bool
+    #: Whether the trainer tokenized these rows itself, so that each is known to be one example.
+    from_text: bool
+    limit: int | None
+    eos: set[int]
+    pad: set[int]
+    #: Whether all rows of the dataset have one length, as chunks of a long stream do.
+    chunked: bool = False
+    #: The tokens that open a conversation, for a tokenizer with a chat template.
+    opening: list[int] | None = None
+    trusted: set[str] = field(default_factory=set)
+    #: Set when a row holds several EOS tokens, and nothing tells turns from examples.
+    ambiguous: bool = False
+
+    def owner(self, batch: Mapping[str, Any], features: list[Any]) -> Tensor:
+        """[rows, tokens] example numbers, with -1 for padding."""
+        if not isinstance(batch.get("input_ids"), Tensor):
+            raise CannotProbe("The model is not given input_ids. Use probes.capture, and pass the lengths.")
+        ids = batch["input_ids"].cpu()
+        rows = [_listed(f["input_ids"]) if isinstance(f, Mapping) and "input_ids" in f else [] for f in features]
+        placed = _place(rows, ids) if rows and all(rows) else None
+        if placed is None:
+            return self._claimed(batch, ids, len(features))
+        owner, count = torch.full((ids.numel(),), -1), 0
+        for feature, row, (start, size) in zip(features, rows, placed, strict=True):
+            lengths = torch.tensor(self._lengths(feature, row))
+            pieces = (torch.arange(len(lengths)) + count).repeat_interleave(lengths)[:size]
+            owner[start : start + len(pieces)] = pieces
+            count += len(lengths)
+        return self._with_added_tokens(owner.view(ids.shape), batch, ids)
+
+    def _padding(self, batch: Mapping[str, Any], ids: Tensor) -> Tensor:
+        mask, labels = batch.get("attention_mask"), batch.get("labels")
+        if isinstance(mask, Tensor) and mask.shape == ids.shape and not mask.all():
+            return mask.cpu() == 0
+        padding = torch.isin(ids, torch.tensor(sorted(self.pad), dtype=ids.dtype))
+        if isinstance(labels, Tensor) and labels.shape == ids.shape:
+            padding = labels.cpu() == -100
+        return padding.flip(1).cumprod(1).flip(1).bool()
+
+    def _with_added_tokens(self, owner: Tensor, batch: Mapping[str, Any], ids: Tensor) -> Tensor:
+        """A collator may add tokens: EOS goes with the example before, anything else with the one after."""
+        mask = batch.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.shape == ids.shape:
+            owner[mask.cpu() == 0] = -1
+        for row, column in ((owner < 0) & ~self._padding(batch, ids)).nonzero().tolist():
+            before, after = owner[row, :column], owner[row, column:]
+            before, after = before[before >= 0], after[after >= 0]
+            token = int(ids[row, column])
+            if token in self.pad and token not in self.eos:
+                continue
+            if len(before) and (token in self.eos or not len(after)):
+                owner[row, column] = before[-1]
+            elif len(after):
+                owner[row, column] = after[0]
+        return owner
+
+    def _lengths(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
+        kept = _listed(feature.get("attention_mask", []))
+        if 0 in kept and kept[0]:  # Padded before it reached the collator.
+            row = row[: len(kept) - kept[::-1].count(0)]
+        if self.from_text and not self.packs:
+            return self._trust(SOURCE, [len(row)])
+        if self.examples is not None and (pieces := self.examples.split(row, self.limit)):
+            # Token ids that a trainer was handed ready-made may be packed already, whatever it does to them.
+            doubtful = self.examples.ready_made and len(pieces) == 1 and not self.packs
+            if not doubtful:
+                return self._trust(SOURCE, pieces)
+        if "seq_lengths" in feature:
+            return self._trust(PACKER, _listed(feature["seq_lengths"]))
+        positions = _listed(feature.get("position_ids", []))[: len(row)]
+        if restarts := [index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]]:
+            return self._trust(PACKER, np.diff([0, *restarts, len(row)]).tolist())
+        ends = [i + 1 for i in range(1, len(row) - 2) if row[i] in self.eos and row[i + 1] not in self.eos | self.pad]
+        if self.packs or (ends and self.chunked and not self.opening):
+            return self._trust(EOS, np.diff([0, *ends, len(row)]).tolist())
+        opening = self.opening or []
+        repeats = sum(row[i : i + len(opening)] == opening for i in range(len(row)))
+        self.ambiguous |= bool(ends) and (not opening or row[: len(opening)] != opening or repeats > 1)
+        return self._trust(ROWS, [len(row)])
+
+    def _trust(self, what: str, lengths: list[int]) -> list[int]:
+        self.trusted.add(what)
+        return lengths
+
+    def _claimed(self, batch: Mapping[str, Any], ids: Tensor, expected: int) -> Tensor:
+        """The dataset's rows are not in the batch token for token, so only their number can be checked."""
+        real, positions = ~self._padding(batch, ids), batch.get("position_ids")
+        starts = torch.zeros_like(real)
+        if isinstance(positions, Tensor) and positions.shape == ids.shape:
+            starts[:, 1:] = positions.cpu().diff() <= 0
+            self.trusted.add(CLAIMS)
+        if not (starts & real).any() and (self.packs or expected > len(ids)):
+            starts[:, 1:] = torch.isin(ids[:, :-1], torch.tensor(sorted(self.eos), dtype=ids.dtype))
+            self.trusted.add(EOS)
+        self.trusted.add(CLAIMS)
+        found = int((starts & real).sum()) + len(ids)
+        self.ambiguous |= not self.packs and (found != expected if expected else found == len(ids))
+        return starts.cumsum(1).masked_fill(~real, -1)
+
+
+def _listed(values: Any) -> list[int]:
+    return torch.as_tensor(values).flatten().tolist()
+
+
+def _place(rows: list[list[int]], ids: Tensor) -> list[tuple[int, int]] | None:
+    """(start, size) of each dataset row in the flattened batch. A collator may reorder them, or cut them."""
+    width, free = ids.shape[1], ids.numpy().astype(np.int64).reshape(-1)
+    placed: dict[int, tuple[int, int]] = {}
+    for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
+        row = np.array(rows[index])
+        starts, size = np.flatnonzero(free == row[0]), 1
+        while size < len(row):
+            inside = starts[starts % width + size < width]
+            longer = inside[free[inside + size] == row[size]]
+            if not len(longer):
+                starts = starts[starts % width + size == width]
+                break
+            starts, size = longer, size + 1
+        if not len(starts):
+            return None
+        placed[index] = (int(starts[0]), size)
+        free[starts[0] : starts[0] + size] = -1
+    return [placed[index] for index in range(len(rows))]

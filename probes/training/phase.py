@@ -1,0 +1,175 @@
+"""The audit of one phase of a trainer, on one rank."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import numpy as np
+
+from ..diagnosis.check import examine
+from ..errors import quote
+from ..evidence.audit import positions_restart
+from ..evidence.labels import token_count
+from ..models import anatomy
+from ..models.subject import Subject
+from ..packing.roles import with_role
+from ..results import Finding, Result, worst
+from .boundaries import ROWS, SOURCE, Boundaries
+from .gap import explain_gap, measure_gap
+from .sources import Examples, find_examples, max_length, packs
+from .steps import Drawn, draw, take_step
+
+_TEXT_COLUMNS = {"text", "messages", "prompt", "conversations"}
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    found = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    return getattr(found, "tokenizer", found)
+
+
+def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quick: bool, explain: bool) -> Result:
+    """Every rank makes the same collective calls here, all of them before anything is probed."""
+    drawn, tokenizer, notes = draw(trainer, dataset, training=training), tokenizer_of(trainer), []
+    try:
+        examples = find_examples(trainer, dataset, source, training=training)
+    except Exception as error:
+        examples = None
+        notes.append(Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}"))
+    boundaries = _boundaries(trainer, dataset, examples, drawn, training)
+    first = next((index for index, entry in enumerate(drawn) if _is_packed(boundaries, entry)), 0)
+    window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
+    seen, counts = take_step(trainer, window, training=training)
+
+    with seen.replaying():
+        subject = seen.subject(boundaries.owner(seen.batch, window[0].features), tokenizer=tokenizer)
+        packed = max(map(len, subject.layout.row_lengths)) > 1
+        all_alone = examples is not None and examples.whole and len(examples.lengths) <= _size(dataset)
+        subject.known_unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
+        result = examine(subject, "train" if training else "eval", quick=quick, explain=explain, whole_step=False)
+        result.findings = [finding for finding in result.findings if finding.code != "token-count"]
+        result.findings += token_count(*counts) if counts else ()
+        if packed and not quick and result.verdict in ("isolated", "leaks", "differs"):
+            notes += _gap(subject, result, training)
+
+    result.measures |= {"packed": packed, "separation": _separation(subject), "boundaries": sorted(boundaries.trusted)}
+    notes.append(Finding("separation", "info", f"The model gets {result.measures['separation']}."))
+    result.findings += [*_trust(boundaries, subject, result), *_losses(trainer, dataset, examples, result), *notes]
+    result.findings = [_with_trainer_fix(trainer, finding, boundaries) for finding in result.findings]
+    return result
+
+
+def _size(dataset: Any) -> int:
+    return len(dataset) if hasattr(dataset, "__len__") else 0
+
+
+def _boundaries(trainer: Any, dataset: Any, examples: Examples | None, drawn: list[Drawn], training: bool) -> Boundaries:
+    tokenizer, config = tokenizer_of(trainer), getattr(anatomy.find_core(trainer.model), "config", None)
+
+    def ids_of(kind: str) -> set[int]:
+        own = getattr(tokenizer, f"{kind}_token_id", None)
+        return anatomy.token_ids(config, f"^{kind}_token_id$") if own is None else {own}
+
+    opening = None
+    if getattr(tokenizer, "chat_template", None):
+        turns = [tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False) for text in "AB"]
+        first, second = (tokenizer(turn, add_special_tokens=False)["input_ids"] for turn in turns)
+        opening = first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)]
+    features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
+    columns = set(getattr(dataset, "column_names", None) or ())
+    return Boundaries(
+        examples,
+        packs(trainer, training=training),
+        from_text=hasattr(trainer, "_prepare_dataset") and bool(_TEXT_COLUMNS & columns),
+        limit=max_length(trainer.args),
+        eos=ids_of("eos"),
+        pad=ids_of("pad"),
+        chunked=len(features) > 1 and len({len(feature["input_ids"]) for feature in features}) == 1,
+        opening=opening,
+    )
+
+
+def _is_packed(boundaries: Boundaries, entry: Drawn) -> bool:
+    try:
+        return any(len(row[row >= 0].unique()) > 1 for row in boundaries.owner(entry.inputs, entry.features))
+    except Exception:
+        return False  # If the step's own batch fails in the same way, that is reported.
+
+
+def _gap(subject: Subject, result: Result, training: bool) -> list[Finding]:
+    try:
+        gap = measure_gap(subject, gradients=training)
+    except Exception as error:
+        return [Finding("loss-gap", "info", f"The loss could not be compared with unpacked. {quote(error)}")]
+    result.measures |= gap or {}
+    return [explain_gap(subject, gap, result)] if gap else []
+
+
+def _separation(subject: Subject) -> str:
+    """How this batch tells the model of its boundaries, in plain words."""
+    batch, shape = subject.batch, subject.layout.shape
+    if max(map(len, subject.layout.row_lengths)) < 2:
+        return "one example a row"
+    marks = {
+        "positions that restart at each example": positions_restart(subject),
+        "offsets for varlen kernels": with_role(batch, "offsets", shape),
+        "a 4D mask": with_role(batch, "square-mask", shape),
+    }
+    cache = batch.get("use_cache")
+    cache = anatomy.setting(subject.config, "use_cache") if cache is None else cache
+    checkpointed = subject.model.training and getattr(subject.core, "is_gradient_checkpointing", False)
+    parts = [" and ".join(name for name, present in marks.items() if present) or "no mark of the boundaries"]
+    parts += ["a 2D mask"] * bool(with_role(batch, "padding-mask", shape))
+    return ", ".join([*parts, f"cache {'on' if cache and not checkpointed else 'off'}"])
+
+
+def _trust(boundaries: Boundaries, subject: Subject, result: Result) -> Iterator[Finding]:
+    fix = "Pass the unpacked examples as source=."
+    if guessed := sorted(boundaries.trusted - {SOURCE}):
+        message = f"The boundaries come from {' and '.join(guessed)}, not from separate source examples."
+        mild = guessed == [ROWS]
+        yield Finding("boundaries-trusted", "info" if mild else "warning", message, fix=None if mild else fix)
+    if subject.known_unpacked:
+        yield Finding("not-packed", "info", "This phase is not packed: each row holds one example.")
+    elif boundaries.ambiguous or not result.measures["packed"]:
+        result.verdict = worst([result.verdict, "inconclusive"])
+        message = "No row that was drawn holds two known examples, although the trainer packs."
+        if boundaries.ambiguous:
+            message = "A row may hold several examples (it has EOS inside), and nothing shows where they end."
+        result.findings.insert(0, Finding("boundaries-unknown", "warning", message, fix=fix))
+
+
+def _losses(trainer: Any, dataset: Any, examples: Examples | None, result: Result) -> Iterator[Finding]:
+    """What became of the examples that did not fit, over the whole dataset."""
+    limit = max_length(trainer.args)
+    if examples is None or not limit:
+        return
+    over = int((examples.lengths > limit).sum())
+    if not examples.whole or not isinstance(dataset, datasets.Dataset):
+        if over:
+            message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
+            yield Finding("examples-truncated", "warning", message + " They are cut or split.")
+        return
+    rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
+    lost = int(examples.lengths.sum() - rows.lengths.sum())
+    cut = over if lost and lost >= (examples.lengths - limit).clip(0).sum() else 0
+    split = over - cut
+    if result.measures["packed"] and not {"seq_lengths", "position_ids"} & set(dataset.column_names) and len(rows.lengths) != len(examples.lengths):
+        inside = rows.ends[~np.isin(rows.ends, examples.ends)]
+        cut, split = 0, len(np.unique(np.searchsorted(examples.ends, inside)))
+    result.measures |= {"truncated": cut, "split": split, "tokens_lost": lost}
+    total = f"of {len(examples.lengths):,} examples"
+    if lost > 0:
+        message = f"{cut} {total} are cut at {limit} tokens, and {lost:,} tokens are never trained on."
+        yield Finding("examples-truncated", "warning", message, fix="Raise max_length.")
+    if split:
+        message = f"{split} {total} are split across rows, so their later parts lose their beginning."
+        yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")
+
+
+def _with_trainer_fix(trainer: Any, finding: Finding, boundaries: Boundaries) -> Finding:
+    """Say where the tried change to the batch is made in a trainer."""
+    hint = {"cache-hides-positions": "In a trainer, set model.config.use_cache = False."}.get(finding.code)
+    if finding.code == "no-boundaries" and boundaries.packs:
+        hint = "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
+    return replace(finding, fix=f"{finding.fix} {hint}") if hint else finding

@@ -1,0 +1,164 @@
+"""The source examples behind a trainer's packed rows.
+
+TRL keeps only the packed dataset. The source is taken from the caller, from a stream's own lineage, or
+from the datasets still in memory, of which one counts only if preparing it gives the trainer's very rows.
+"""
+
+import copy
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import numpy as np
+import torch
+from accelerate import PartialState
+
+#: The examples read from a stream, and the largest dataset that is prepared again on a guess.
+STREAMED, LARGEST_GUESS = 5000, 200_000
+
+
+class Examples:
+    """Tokenized source examples, end to end in one array."""
+
+    def __init__(self, rows: Any, *, whole: bool = True, ready_made: bool = False) -> None:
+        arrays = [np.asarray(row["input_ids"], dtype=np.int32) for row in rows]
+        arrays = [array for array in arrays if len(array)]
+        #: Whether these are all of them, and whether they came as token ids that nobody vouched for.
+        self.whole, self.ready_made = whole, ready_made
+        self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
+        self.ends = self.lengths.cumsum()
+        self.starts = self.ends - self.lengths
+        self.tokens = np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
+
+    def split(self, row: list[int], limit: int | None) -> list[int] | None:
+        """The lengths of the pieces of examples that make up `row`, or None if these examples do not.
+
+        A piece runs to the end of its example or of the row. It begins where its example does, at a
+        multiple of `limit` into it (a split example), or, for the row's first piece, anywhere.
+        """
+        cuts = [self.starts[self.lengths > at] + at for at in range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)]
+        starts, pieces, done = np.concatenate(cuts), [], 0
+        while done < len(row):
+            places = starts if done else np.flatnonzero(self.tokens == row[0])
+            ends, best = self.ends[np.searchsorted(self.ends, places, side="right")], 0
+            for size, token in enumerate(row[done:], 1):
+                fits = self.tokens[places + size - 1] == token
+                places, ends = places[fits], ends[fits]
+                finished = places + size == ends
+                if finished.any() or (len(places) and done + size == len(row)):
+                    best = size
+                places, ends = places[~finished], ends[~finished]
+                if not len(places):
+                    break
+            if not best:
+                return None
+            pieces.append(best)
+            done += best
+        return pieces
+
+
+def max_length(args: Any) -> int | None:
+    return getattr(args, "max_length", None) or getattr(args, "max_seq_length", None)
+
+
+def packs(trainer: Any, *, training: bool) -> bool:
+    """Whether the trainer itself packs this phase's dataset."""
+    args = trainer.args
+    if (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"):
+        return False
+    own = None if training else getattr(args, "eval_packing", None)
+    return bool(getattr(args, "packing", False) if own is None else own)
+
+
+@contextmanager
+def remembering_sources() -> Iterator[None]:
+    """Make each SFTTrainer built in the block keep what it was given."""
+    try:
+        from trl import SFTTrainer
+    except ImportError:
+        yield
+        return
+    prepare = SFTTrainer._prepare_dataset
+
+    def remember(self: Any, dataset: Any, tokenizer: Any, args: Any, packing: Any, formatting_func: Any, name: str) -> Any:
+        prepared = prepare(self, dataset, tokenizer, args, packing, formatting_func, name)
+        vars(self).setdefault("_probes_sources", []).append((prepared, dataset))
+        self._formatting_func = formatting_func
+        return prepared
+
+    with patch.object(SFTTrainer, "_prepare_dataset", remember):
+        yield
+
+
+def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) -> Examples | None:
+    vouched = given is not None
+    if given is None:
+        given = next((raw for made, raw in getattr(trainer, "_probes_sources", ()) if made is prepared), None)
+    if given is None and isinstance(prepared, datasets.IterableDataset):
+        return _before_packing(prepared)
+    if given is None and hasattr(trainer, "_prepare_dataset") and isinstance(prepared, datasets.Dataset):
+        given = _still_in_memory(trainer, prepared, packs(trainer, training=training))
+    if given is None:
+        return None
+    if isinstance(given, list | tuple):
+        given = datasets.Dataset.from_list([row if isinstance(row, dict) else {"input_ids": row} for row in given])
+    ready_made = not vouched and "input_ids" in (given.column_names or ())
+    if hasattr(trainer, "_prepare_dataset"):
+        given = _prepare(trainer, given, packing=False, cut=False)
+    streamed = not hasattr(given, "__len__")
+    return Examples(islice(given, STREAMED) if streamed else given, whole=not streamed, ready_made=ready_made)
+
+
+def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> Any:
+    """The trainer's own preparation, on this rank alone."""
+    args = copy.copy(trainer.args)
+    args.dataset_num_proc = None
+    if not cut:
+        args.max_length = args.max_seq_length = None
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(PartialState, "wait_for_everyone", lambda _: None))
+        stack.enter_context(patch.object(torch.distributed, "barrier", lambda *_, **__: None, create=True))
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        formatting_func = getattr(trainer, "_formatting_func", None)
+        return trainer._prepare_dataset(dataset, trainer.processing_class, args, packing, formatting_func, "probes")
+
+
+def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) -> datasets.Dataset | None:
+    if "input_ids" not in prepared.column_names or len(prepared) > LARGEST_GUESS:
+        return None
+    live = [item for item in gc.get_objects() if type(item) is datasets.Dataset and item is not prepared]
+    live = [item for item in live if "_data" in vars(item) and 0 < len(item) <= LARGEST_GUESS]
+    rows = Examples(prepared.select_columns("input_ids").with_format("numpy"))
+    text = rows.tokens.tobytes()
+    verified = []
+    for candidate in live:
+        with suppress(Exception):  # Most of them have nothing to do with this trainer.
+            head = Examples(_prepare(trainer, candidate.select(range(min(4, len(candidate)))), packing=packing))
+            if head.tokens[: min(32, head.lengths[0]) // 2].tobytes() not in text or "seq_lengths" in candidate.column_names:
+                continue
+            again = Examples(_prepare(trainer, candidate, packing=packing))
+            if np.array_equal(again.lengths, rows.lengths) and np.array_equal(again.tokens, rows.tokens):
+                verified.append(candidate)
+    # Packing rows that are packed already changes nothing, so such a dataset would pass for its own source.
+    verified = [item for item in verified if "input_ids" not in item.column_names or not _same_rows(item, rows, packing)]
+    return max(verified, key=lambda item: ("input_ids" not in item.column_names, len(item)), default=None)
+
+
+def _same_rows(candidate: datasets.Dataset, rows: Examples, packing: bool) -> bool:
+    return packing and np.array_equal(Examples(candidate).lengths, rows.lengths)
+
+
+def _before_packing(stream: datasets.IterableDataset) -> Examples | None:
+    """A stream is a chain of lazy steps, so the one before TRL's packing step is still there."""
+    step = stream._ex_iterable
+    while step is not None:
+        if "pack" in getattr(getattr(step, "function", None), "__name__", ""):
+            return Examples(islice(datasets.IterableDataset(step.ex_iterable), STREAMED), whole=False)
+        step = getattr(step, "ex_iterable", None)
+    return None
