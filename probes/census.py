@@ -15,9 +15,15 @@ from .results import Report
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.new_parser("census", __doc__)
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="default: all of them")
-    parser.add_argument("--mode", action="append", choices=MODES, metavar="M", help="repeatable (default: all)")
-    parser.add_argument("--jobs", type=cli.at_least(1), default=min(os.cpu_count() or 1, 8), help="types at a time")
-    parser.add_argument("--timeout", type=cli.at_least(1), default=180, metavar="SECONDS", help="for each type")
+    parser.add_argument(
+        "--mode", action="append", choices=MODES, metavar="M", help="repeatable (default: all)"
+    )
+    parser.add_argument(
+        "--jobs", type=cli.at_least(1), default=min(os.cpu_count() or 1, 8), help="types at a time"
+    )
+    parser.add_argument(
+        "--timeout", type=cli.at_least(1), default=180, metavar="SECONDS", help="for each type"
+    )
     return cli.run(parser, _work, argv)
 
 
@@ -29,10 +35,14 @@ def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
     for name in args.types:
         if name not in known and not is_model_type(name):
             close = difflib.get_close_matches(name.lower(), known)
-            raise InputError(f"transformers has no model type {name!r}." + f" Close: {', '.join(close)}." * bool(close))
+            raise InputError(
+                f"transformers has no model type {name!r}." + f" Close: {', '.join(close)}." * bool(close)
+            )
     types, modes = list(dict.fromkeys(args.types or known)), list(dict.fromkeys(args.mode or MODES))
     results = census(types, modes, jobs=args.jobs, timeout=args.timeout, progress=cli.progress)
-    return Report(environment(dtype="float32", device="cpu", seed=0, tiny=True), results, "census").to_dict(), 0
+    return Report(
+        environment(dtype="float32", device="cpu", seed=0, tiny=True), results, "census"
+    ).to_dict(), 0
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ def census(
     """One result for each type and mode. A type that fails, crashes or hangs is `inconclusive`."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":  # Import once, in the server, instead of once a type.
-        context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
+        context.set_forkserver_preload(
+            [__name__, "transformers.modeling_layers", "transformers.generation.utils"]
+        )
     waiting, done = list(model_types), {}
     running: dict[Any, tuple[str, Any, float]] = {}
     try:
@@ -80,7 +82,9 @@ def census(
                 if pipe not in ready and time.monotonic() < deadline:
                     continue
                 try:
-                    outcome = pipe.recv() if pipe in ready else f"It took over {timeout:g} s. Raise --timeout."
+                    outcome = (
+                        pipe.recv() if pipe in ready else f"It took over {timeout:g} s. Raise --timeout."
+                    )
                 except EOFError:
                     outcome = "Its process crashed."
                 process.kill()

@@ -41,7 +41,9 @@ def add_pairs(subject: Subject, result: Result, pairs: Pairs | None) -> None:
         "examples": [example + 1 for example in shown],
         "probe": "gradient" if pairs.by_token else "swap",
         "matrix": [
-            rounded(pairs.draws[i][shown]) if i in pairs.draws else [0.0 if pairs.complete and i != j else None for j in shown]
+            rounded(pairs.draws[i][shown])
+            if i in pairs.draws
+            else [0.0 if pairs.complete and i != j else None for j in shown]
             for i in shown
         ],
     }
@@ -82,7 +84,10 @@ def figures(subject: Subject, verdict: Verdict, pairs: Pairs | None) -> Result:
         for example, entry in zip(shown, compared, strict=True)
     }
     changes = [float((entry["packed"] - entry["alone"]).mean().nan_to_num(0)) for entry in compared]
-    measures |= {"loss_change": max(changes, key=abs), "kl_divergence": max(entry["kl"] for entry in compared)}
+    measures |= {
+        "loss_change": max(changes, key=abs),
+        "kl_divergence": max(entry["kl"] for entry in compared),
+    }
     if pairs is not None and pairs.share and subject.embedding is not None:
         evidence["attributions"] = {
             "reader": pairs.reader + 1,

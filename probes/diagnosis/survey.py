@@ -1,6 +1,6 @@
 """One row of examples, packed in each mode and checked."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import exp
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..models import anatomy, shrinking, twins
 from ..models.loading import environment, input_device
 from ..models.subject import Subject
 from ..packing import crafted
-from ..packing.formats import Source, read_examples
+from ..packing.formats import Source, read_examples, within_vocabulary
 from ..packing.layout import within_limits
 from ..packing.modes import pack
 from ..packing.names import MODES
@@ -35,18 +35,25 @@ def choose_examples(
 
     def refuse_past_context(size: int) -> None:
         if context and size > context:
-            raise InputError(f"A row of {size:,} tokens is past the model's context of {context:,}. Pass --length {context} or less.")
+            raise InputError(
+                f"A row of {size:,} tokens is past the model's context of {context:,}. Pass --length {context} or less."
+            )
 
     refuse_past_context(length or 0)
+    supply: Iterator[list[int]]
     if data is not None:
-        supply = crafted.token_lists(read_examples(data, tokenizer, chunk=32), vocabulary)
+        supply = (
+            example.ids for example in within_vocabulary(read_examples(data, tokenizer, chunk=32), vocabulary)
+        )
         if not examples and not length:
             examples, length = DATA_EXAMPLES, min(DATA_LENGTH, context or DATA_LENGTH)
     elif tokenizer is not None:
         supply = crafted.crafted(tokenizer)
     else:
         special = anatomy.token_ids(config)
-        supply = crafted.random_examples(twins.LENGTHS, min(vocabulary or 256, shrinking.VOCABULARY), special, seed)
+        supply = crafted.random_examples(
+            twins.LENGTHS, min(vocabulary or 256, shrinking.VOCABULARY), special, seed
+        )
     row = crafted.fill_row(supply, examples or (None if length else len(twins.LENGTHS)), length)
     refuse_past_context(sum(map(len, row)))
     within_limits(tokens=sum(map(len, row)), examples=len(row))
@@ -69,14 +76,20 @@ def survey(
     core = anatomy.find_core(model)
     examples = examples or choose_examples(core.config, tokenizer, seed=seed)
     fact = tokenizer and crafted.planted_fact(tokenizer, examples)
-    options = {"dtype": core.dtype, "device": input_device(model), "causal": bool(anatomy.declared_causal(core))}
+    options = {
+        "dtype": core.dtype,
+        "device": input_device(model),
+        "causal": bool(anatomy.declared_causal(core)),
+    }
     modes, shared = list(dict.fromkeys(modes)), Shared()
     results = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
         subject = Subject(model, *pack(examples, mode, **options), tokenizer=tokenizer, seed=seed)
-        results[mode] = examine(subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, shared=shared)
+        results[mode] = examine(
+            subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, shared=shared
+        )
         if fact:
             _add_planted_fact(results[mode], fact)
     layout = [[len(example) for example in examples]]
@@ -86,4 +99,8 @@ def survey(
 def _add_planted_fact(result: Result, fact: crafted.PlantedFact) -> None:
     if losses := result.evidence.get("losses", {}).get(str(fact.example + 1)):
         chances = {how: exp(-sum(values[fact.start - 1 : fact.end - 1])) for how, values in losses.items()}
-        result.measures["planted_fact"] = {"question": crafted.QUESTION, "answer": crafted.ANSWER.strip(), **chances}
+        result.measures["planted_fact"] = {
+            "question": crafted.QUESTION,
+            "answer": crafted.ANSWER.strip(),
+            **chances,
+        }

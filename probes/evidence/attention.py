@@ -66,7 +66,13 @@ class _Summary:
             other, future = forbidden_cells(self.subject, queries, keys)
             weights = weights * self.real[queries, None]
             crossing = weights * other
-            sums += torch.stack([crossing.sum((1, 2)), crossing.sum(1) @ self.sinks[keys].float(), (weights * future).sum((1, 2))])
+            sums += torch.stack(
+                [
+                    crossing.sum((1, 2)),
+                    crossing.sum(1) @ self.sinks[keys].float(),
+                    (weights * future).sum((1, 2)),
+                ]
+            )
             self.by_token[queries] += crossing.sum(2).mean(0)
             forbidden = weights * (other | future)
             for plane, values in enumerate((weights - forbidden, forbidden)):
@@ -81,17 +87,28 @@ class _Summary:
                 seen &= (keys <= queries[:, None]) | (not self.subject.causal)
                 self.uniform[queries] = (seen & other).sum(1) / seen.sum(1).clamp(min=1)
         crossed, on_sinks, ahead = (rounded(values) for values in sums / self.real.sum())
-        self.layers.append({"module": self.subject.names[call.module], "crossing": crossed, "sinks": on_sinks, "future": ahead})
+        self.layers.append(
+            {
+                "module": self.subject.names[call.module],
+                "crossing": crossed,
+                "sinks": on_sinks,
+                "future": ahead,
+            }
+        )
         self.heads.append(maps.encode(pooled[0], pooled[1]))
         self.error = max(self.error, call.error)
 
     def _keep_strongest(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
         largest = forbidden.amax(0).flatten()
-        for weight, cell in zip(*largest.topk(min(STRONGEST, len(largest))), strict=True) if largest.any() else ():
+        for weight, cell in (
+            zip(*largest.topk(min(STRONGEST, len(largest))), strict=True) if largest.any() else ()
+        ):
             if weight > 0:
                 query, key = divmod(int(cell), len(keys))
                 head = int(forbidden[:, query, key].argmax())
-                self.strongest.append([int(queries[query]), int(keys[key]), float(f"{weight:.3g}"), len(self.layers), head])
+                self.strongest.append(
+                    [int(queries[query]), int(keys[key]), float(f"{weight:.3g}"), len(self.layers), head]
+                )
         best = {(q, k): [q, k, *rest] for q, k, *rest in sorted(self.strongest, key=lambda cell: cell[2])}
         self.strongest = sorted(best.values(), key=lambda cell: -cell[2])[:STRONGEST]
 
@@ -105,7 +122,10 @@ def attention_summary(subject: Subject) -> dict[str, Any] | None:
     """None if the model makes no attention call that can be matched with the tokens."""
     summary = _Summary(subject)
     # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
-    with reference_kernels(subject.backend, subject.tokens.device, force=True), WatchAttention(subject, summary):
+    with (
+        reference_kernels(subject.backend, subject.tokens.device, force=True),
+        WatchAttention(subject, summary),
+    ):
         subject.run()
     if not summary.layers:
         return None

@@ -38,7 +38,9 @@ def _explained(name: str, what: str) -> Iterator[None]:
         elif any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
             reason = "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
         elif any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
-            reason = "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
+            reason = (
+                "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
+            )
         else:
             reason = quote(error)
         raise InputError(f"Cannot load the {what} of {name}: {reason}") from error
@@ -129,7 +131,9 @@ def load(
         options.setdefault("device_map", "auto")
     backend = loadable_backend(attn, place)
     with _explained(name, "weights"):
-        model = factory.from_pretrained(name, attn_implementation=backend, trust_remote_code=trust_remote_code, **options)
+        model = factory.from_pretrained(
+            name, attn_implementation=backend, trust_remote_code=trust_remote_code, **options
+        )
         model = model if "device_map" in options else model.to(place)
     check_backend(model, attn)
     if attn and attn != backend:

@@ -43,7 +43,9 @@ _BLANKS = {
 
 def shrunken(config: Any, *, keep_vocabulary: bool) -> Iterator[Callable[[], Any]]:
     """Makers of small configs, boldest first. Some architectures tie their sizes in ways of their own."""
-    sources = [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
+    sources = (
+        [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
+    )
     keeps = ("$^", _HEAD_WIDTH, "index", _DEPTH, f"{_HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
     for source, keep, fill in product(sources, keeps, (False, True)):
         pattern = keep + "|vocab_size$|token_i" * keep_vocabulary
@@ -75,7 +77,9 @@ def _add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
 
 def _shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
     small = dict(settings)
-    heads = next((settings[k] for k in ("num_attention_heads", "n_heads", "n_head") if type(settings.get(k)) is int), 0)
+    heads = next(
+        (settings[k] for k in ("num_attention_heads", "n_heads", "n_head") if type(settings.get(k)) is int), 0
+    )
     for name, value in settings.items():
         if not isinstance(name, str) or re.search(keep, name):
             continue
@@ -103,7 +107,11 @@ def _resized(name: str, value: int, heads: int) -> int:
     if re.search(_HEAD_WIDTH, name):
         return 8 if "rope" in name or "nope" in name or name == "rotary_dim" else 16
     if re.search(_HEADS, name):
-        return min(value, 2) if re.search("key_value|kv|query_groups", name) and value != heads else min(value, 4)
+        return (
+            min(value, 2)
+            if re.search("key_value|kv|query_groups", name) and value != heads
+            else min(value, 4)
+        )
     return next((min(value, size) for pattern, size in _SIZES.items() if re.search(pattern, name)), value)
 
 
@@ -114,7 +122,9 @@ def _keep_each_kind_of_layer(settings: dict[str, Any]) -> None:
         lists = {k: v for k, v in settings.items() if isinstance(v, list) and len(v) == depth and depth > 2}
         firsts = [v.index(item) for v in lists.values() if len(set(map(str, v))) <= 4 for item in v]
         for key, value in settings.items():
-            if re.search("first_k_dense|dense_layers$|layer_(offset|period|start_index|freq)|_interval$|_pattern$", key):
+            if re.search(
+                "first_k_dense|dense_layers$|layer_(offset|period|start_index|freq)|_interval$|_pattern$", key
+            ):
                 firsts += [value] if type(value) is int else []
             elif re.search("layer", key) and isinstance(value, list) and key not in lists:
                 firsts += [min(value)] if value and all(type(item) is int for item in value) else []
@@ -146,7 +156,11 @@ def _reconcile(small: dict[str, Any], large: dict[str, Any]) -> None:
         for name in ("mamba_d_ssm", "d_inner"):
             if small.get(name):
                 small[name] = inner
-        for count, width in (("mamba_n_heads", "mamba_d_head"), ("num_heads", "head_dim"), ("n_mamba_heads", "mamba_headdim")):
+        for count, width in (
+            ("mamba_n_heads", "mamba_d_head"),
+            ("num_heads", "head_dim"),
+            ("n_mamba_heads", "mamba_headdim"),
+        ):
             if small.get(count) and small.get(width):
                 small[width] = inner // small[count]
     rope = small.get("rope_parameters") or small.get("rope_scaling")

@@ -7,7 +7,7 @@ from itertools import count, cycle
 from typing import Any
 
 from ..errors import InputError
-from .formats import Example, plain, tokenize
+from .formats import plain, tokenize
 
 QUESTION, ANSWER = "The password for the lighthouse door is", " marzipan"
 #: A fact, two unrelated topics of uneven length, and a question that only the fact answers.
@@ -52,18 +52,15 @@ def planted_fact(tokenizer: Any, examples: Sequence[list[int]]) -> PlantedFact |
     return PlantedFact(examples.index(asked.ids), asked.prompt_length, asked.prompt_length + size)
 
 
-def random_examples(lengths: Sequence[int], vocabulary: int, special: set[int], seed: int) -> Iterator[list[int]]:
-    ordinary = [token for token in range(min(16, vocabulary // 2), min(vocabulary, 4096)) if token not in special]
+def random_examples(
+    lengths: Sequence[int], vocabulary: int, special: set[int], seed: int
+) -> Iterator[list[int]]:
+    ordinary = [
+        token for token in range(min(16, vocabulary // 2), min(vocabulary, 4096)) if token not in special
+    ]
     draw = random.Random(seed)
     for length in cycle(lengths):
         yield draw.choices(ordinary, k=length)
-
-
-def token_lists(examples: Iterator[Example], vocabulary: int | None) -> Iterator[list[int]]:
-    for example in examples:
-        if vocabulary and max(example.ids) >= vocabulary:
-            raise InputError(f"{example.place}: token id {max(example.ids)} is past the vocabulary of {vocabulary}.")
-        yield example.ids
 
 
 def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | None) -> list[list[int]]:
@@ -80,7 +77,9 @@ def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | No
     if length is None or total <= length:
         return taken
     if length < 2 * len(taken):
-        raise InputError(f"{len(taken)} examples do not fit in {length} tokens. Raise --length, or lower --examples.")
+        raise InputError(
+            f"{len(taken)} examples do not fit in {length} tokens. Raise --length, or lower --examples."
+        )
     room, sizes = length, {}
     for rank, index in enumerate(sorted(range(len(taken)), key=lambda i: len(taken[i]))):
         sizes[index] = min(len(taken[index]), room // (len(taken) - rank))

@@ -19,7 +19,9 @@ def column_name(name: Any) -> str:
     return "_".join(str(name).casefold().split())
 
 
-def read_rows(source: str, is_header: Callable[[list[str]], bool], split: str | None = None) -> Iterator[tuple[str, Row]]:
+def read_rows(
+    source: str, is_header: Callable[[list[str]], bool], split: str | None = None
+) -> Iterator[tuple[str, Row]]:
     """(place, row) in order, streaming. Column names come in lower case; empty rows are passed over."""
     path, suffix = Path(source), Path(source).suffix.lower()
     if path.is_file() and suffix in (".jsonl", ".ndjson"):
@@ -30,17 +32,23 @@ def read_rows(source: str, is_header: Callable[[list[str]], bool], split: str | 
         rows = _table(path, is_header)
     elif path.is_file() and suffix != ".parquet":
         raise InputError(f"{source} is not a .jsonl, .json, .csv, .tsv or .parquet file.")
-    elif not path.exists() and (suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet") or source[:1] in "./~"):
+    elif not path.exists() and (
+        suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet") or source[:1] in "./~"
+    ):
         raise InputError(f"There is no file {source}.")
     else:
         rows = _dataset(source, split)
     try:
         for place, row in rows:
             if not isinstance(row, dict):
-                raise InputError(f"{source}, {place}: expected an object with named fields, found {type(row).__name__}.")
+                raise InputError(
+                    f"{source}, {place}: expected an object with named fields, found {type(row).__name__}."
+                )
             named = {column_name(key): value for key, value in row.items()}
             if len(named) < len(row):
-                raise InputError(f"{source}, {place}: two columns differ only by letter case or spaces. Rename one.")
+                raise InputError(
+                    f"{source}, {place}: two columns differ only by letter case or spaces. Rename one."
+                )
             yield f"{source}, {place}", named
     except UnicodeDecodeError as error:
         raise InputError(f"{source} is not UTF-8 text. Save it again as UTF-8.") from error
@@ -55,7 +63,9 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 try:
                     yield f"line {number}", json.loads(line)
                 except json.JSONDecodeError as error:
-                    raise InputError(f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}).") from error
+                    raise InputError(
+                        f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})."
+                    ) from error
 
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
@@ -85,10 +95,18 @@ def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple
     if not "".join(top).strip():
         return
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    splits = [(line, sep, next(csv.reader([top[line]], delimiter=sep), [])) for line in range(len(top)) for sep in separators]
-    headers = [(line, sep, names) for line, sep, names in splits if is_header([column_name(n) for n in names])]
+    splits = [
+        (line, sep, next(csv.reader([top[line]], delimiter=sep), []))
+        for line in range(len(top))
+        for sep in separators
+    ]
+    headers = [
+        (line, sep, names) for line, sep, names in splits if is_header([column_name(n) for n in names])
+    ]
     first_used = next(line for line, text in enumerate(top) if text.strip())
-    line, separator, names = min(headers or [s for s in splits if s[0] == first_used], key=lambda s: (s[0], -len(s[2])))
+    line, separator, names = min(
+        headers or [s for s in splits if s[0] == first_used], key=lambda s: (s[0], -len(s[2]))
+    )
     used = [index for index, name in enumerate(names) if name.strip()]
     if len({names[index] for index in used}) < len(used):
         raise InputError(f"{path}, row {line + 1}: two columns have the same name. Rename one.")
@@ -118,7 +136,9 @@ def _dataset(source: str, split: str | None) -> Iterator[tuple[str, Any]]:
     path = Path(source)
     try:
         if path.is_file():
-            data = datasets.IterableDatasetDict(datasets.load_dataset("parquet", data_files=source, streaming=True))
+            data = datasets.IterableDatasetDict(
+                datasets.load_dataset("parquet", data_files=source, streaming=True)
+            )
         elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             data = datasets.load_from_disk(source)
         else:

@@ -6,11 +6,18 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..results import Report
+from .data_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .leak_figures import attention_figure, contrast, lead_figure, tokens_figure
 from .style import styled
 
 
 def figures_for(record: dict[str, Any]) -> dict[str, Figure]:
+    if record["kind"] == "data":
+        return {"lengths": lengths_figure(record), "rows": rows_figure(record)}
+    if record["kind"] == "ab":
+        return {"losses": losses_figure(record)}
+    if record["kind"] == "census":
+        return {"census": census_figure(record)}
     report, figures = Report.from_dict(record), {}
     for result in contrast(report)[:1]:
         figures["leak"] = lead_figure(report)

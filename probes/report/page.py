@@ -18,7 +18,9 @@ from .style import CROSSED, OWN, VERDICT_COLOURS
 from .summary import Record, summarize
 from .text import headline
 
-_TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_TEMPLATES = Environment(
+    loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
 _TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS}
 
@@ -32,7 +34,7 @@ def _plotly() -> bytes:
 
 def _explorer(record: Record) -> bytes | None:
     """The evidence for the interactive views, compressed. Maps that modes share are stored once."""
-    if not record.get("evidence"):
+    if "results" not in record:
         return None
     report, stored = Report.from_dict(record), {}
 
@@ -46,7 +48,13 @@ def _explorer(record: Record) -> bytes | None:
         return {name: shared(item) for name, item in value.items()}
 
     results = [
-        {"name": r.name, "verdict": r.verdict, "headline": headline(r), "measures": r.measures, **shared(r.evidence)}
+        {
+            "name": r.name,
+            "verdict": r.verdict,
+            "headline": headline(r),
+            "measures": r.measures,
+            **shared(r.evidence),
+        }
         for r in report
         if "influence" in r.evidence
     ]
@@ -76,6 +84,8 @@ def page(record: Record, images: dict[str, bytes]) -> str:
 def notebook_view(record: Record) -> str:
     """The summary and the lead figures, with no script, so that it stays small and shows on GitHub."""
     figures = figures_for(record)
-    images = {name: png(figure, 70) for name, figure in figures.items() if name not in ("attention", "tokens")}
+    images = {
+        name: png(figure, 70) for name, figure in figures.items() if name not in ("attention", "tokens")
+    }
     template = _TEMPLATES.get_template("notebook.html")
     return template.render(summary=summarize(record), images=images, samples=record.get("samples"))

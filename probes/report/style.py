@@ -12,7 +12,13 @@ from .text import printable
 
 #: From the Okabe-Ito palette. CROSSED means "crossed a boundary" and nothing else; white is exactly 0.
 CROSSED, OWN, DIFFERS, GREY, INK = "#D55E00", "#0072B2", "#CC79A7", "#8A8F98", "#1B1F24"
-VERDICT_COLOURS = {"leaks": CROSSED, "isolated": OWN, "differs": DIFFERS, "unsupported": "#D5D8DC", "inconclusive": GREY}
+VERDICT_COLOURS = {
+    "leaks": CROSSED,
+    "isolated": OWN,
+    "differs": DIFFERS,
+    "unsupported": "#D5D8DC",
+    "inconclusive": GREY,
+}
 OWN_SHADES = LinearSegmentedColormap.from_list("own", ["#D3E6F3", OWN, "#003554"])
 CROSSED_SHADES = LinearSegmentedColormap.from_list("crossed", ["#FBCDA6", CROSSED, "#7F3000"])
 _WIDE_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Hiragino Sans", "WenQuanYi Zen Hei")
@@ -28,7 +34,9 @@ def _fonts() -> dict[str, set[int]]:
 def drawable(text: Any) -> str:
     """Text that a figure can show: a character with no glyph is written as its escape."""
     known = _fonts().values()
-    return "".join(c if any(ord(c) in glyphs for glyphs in known) else ascii(c)[1:-1] for c in printable(text))
+    return "".join(
+        c if any(ord(c) in glyphs for glyphs in known) else ascii(c)[1:-1] for c in printable(text)
+    )
 
 
 def styled() -> Any:

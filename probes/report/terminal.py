@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from .summary import Record, summarize
@@ -26,9 +26,16 @@ def show(record: Record, folder: Path | None = None) -> None:
     brief = record.get("kind") == "census" and len(summary.columns) > _WIDE
     for index, column in enumerate(summary.columns):
         last = index == len(summary.columns) - 1
-        table.add_column(Text(str(index) if brief and index and not last else column), no_wrap=not index, overflow="fold")
+        table.add_column(
+            Text(str(index) if brief and index and not last else column), no_wrap=not index, overflow="fold"
+        )
     for row in summary.rows:
-        cells = [cell[0].upper().replace("I", "?" if cell == "inconclusive" else "I") if brief and 0 < i < len(row) - 1 else cell for i, cell in enumerate(row)]
+        cells = [
+            cell[0].upper().replace("I", "?" if cell == "inconclusive" else "I")
+            if brief and 0 < i < len(row) - 1
+            else cell
+            for i, cell in enumerate(row)
+        ]
         table.add_row(*(Text(cell, _STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
     console.print(table)
     if brief:
@@ -43,6 +50,16 @@ def show(record: Record, folder: Path | None = None) -> None:
             grid.add_row(Text(label, _STYLES.get(label.lower(), "dim")), Text(text))
         console.print(grid)
         console.print()
+    if samples := record.get("samples"):
+        answers = Table(
+            *(Column(Text(printable(name))) for name in samples[0]),
+            box=box.SIMPLE_HEAD,
+            pad_edge=False,
+            leading=1,
+        )
+        for sample in samples[:2]:
+            answers.add_row(*(Text(printable(text[-120:]), overflow="fold") for text in sample.values()))
+        console.print(answers)
     for note in summary.notes:
         console.print(Text(note))
     if folder is not None:

@@ -12,7 +12,9 @@ CONSEQUENCES = ("crosses-boundary", "sees-future", "differs-from-solo", "reads-p
 def printable(text: Any) -> str:
     """Write control and direction characters as escapes, so that they cannot act on a terminal."""
     return "".join(
-        repr(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") or re.match("[\u202a-\u202e\u2066-\u2069]", char) else char
+        repr(char)[1:-1]
+        if unicodedata.category(char) in ("Cc", "Cs") or re.match("[\u202a-\u202e\u2066-\u2069]", char)
+        else char
         for char in str(text)
     )
 
@@ -46,8 +48,14 @@ def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
         found.append(("where", where(result)))
     if tokens := measures.get("worst_tokens"):
         (row, column), (other_row, other) = tokens["reader"], tokens["source"]
-        text = f"row {row}, column {column} reads " + (f"row {other_row}, " if other_row != row else "") + f"column {other}"
-        reach = f"; the leak reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
+        text = (
+            f"row {row}, column {column} reads "
+            + (f"row {other_row}, " if other_row != row else "")
+            + f"column {other}"
+        )
+        reach = (
+            f"; the leak reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
+        )
         found.append(("worst", text + reach))
     if why and result.verdict in ("leaks", "differs"):
         found += [("why", f"{why.message} [{why.code}]"), ("fix", why.fix or "")]

@@ -65,7 +65,9 @@ class Capture:
     def replaying(self) -> Iterator[None]:
         """Put the model in the mode, and under the autocast, of the captured call."""
         if self._called is None:
-            raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
+            raise InputError(
+                "The model was not called. Call model(...), not model.forward(...), in the block."
+            )
         with preserved(self.model), torch.autocast(**self._autocast):
             for module, training in self._modes.items():
                 module.training = training
@@ -78,13 +80,21 @@ class Capture:
         return Subject(self.model, self.batch, lengths, **options)
 
     def check(
-        self, lengths: Lengths, *, quick: bool = False, diagnose: bool = True, explain: bool = False, **options: Any
+        self,
+        lengths: Lengths,
+        *,
+        quick: bool = False,
+        diagnose: bool = True,
+        explain: bool = False,
+        **options: Any,
     ) -> Result:
         """Probe the captured call. Takes the options of `probes.check`."""
         name = options.pop("name", "captured")
         with self.replaying():
             subject = self.subject(lengths, **options)
-            self.result = examine(subject, name, quick=quick, diagnose=diagnose, explain=explain, whole_step=False)
+            self.result = examine(
+                subject, name, quick=quick, diagnose=diagnose, explain=explain, whole_step=False
+            )
         return self.result
 
 

@@ -40,7 +40,9 @@ def run_config(path: str, visit: Callable[[Any], Any], *, tiny: bool) -> Any:
     return _run(lambda: runpy.run_module("trl.scripts.sft", run_name="__main__"), argv, path, visit, tiny)
 
 
-def _run(start: Callable[[], Any], argv: list[str], name: str, visit: Callable[[Any], Any], tiny: bool) -> Any:
+def _run(
+    start: Callable[[], Any], argv: list[str], name: str, visit: Callable[[Any], Any], tiny: bool
+) -> Any:
     outcome, train = [], Trainer.train
 
     class Stop(TrainerCallback):
@@ -74,7 +76,9 @@ def _run(start: Callable[[], Any], argv: list[str], name: str, visit: Callable[[
                 raise
             raise InputError(f"{name} stopped before its first step. {quote(error, 600)}") from error
     if not outcome:
-        raise InputError(f"{name} ended without calling Trainer.train(). For a loop of your own, use probes.capture.")
+        raise InputError(
+            f"{name} ended without calling Trainer.train(). For a loop of your own, use probes.capture."
+        )
     return outcome[0]
 
 
@@ -102,7 +106,9 @@ def rehearsal(*, tiny: bool) -> Iterator[None]:
             config = config or loading.load_config(str(name), trust_remote_code=trust, allow_type=False)
             dtype = options.get("dtype") or options.get("torch_dtype")
             dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-            twin = tiny_twin(config, attn=attn, dtype=dtype or torch.float32, keep_vocabulary=True, trust_remote_code=trust)
+            twin = tiny_twin(
+                config, attn=attn, dtype=dtype or torch.float32, keep_vocabulary=True, trust_remote_code=trust
+            )
             twin.config._name_or_path = twin.name_or_path = str(name)
             return twin
         if attn is None or attn == loading.loadable_backend(attn, device):

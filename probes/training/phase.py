@@ -28,14 +28,18 @@ def tokenizer_of(trainer: Any) -> Any:
     return getattr(found, "tokenizer", found)
 
 
-def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quick: bool, explain: bool) -> Result:
+def audit_phase(
+    trainer: Any, dataset: Any, source: Any, *, training: bool, quick: bool, explain: bool
+) -> Result:
     """Every rank makes the same collective calls here, all of them before anything is probed."""
     drawn, tokenizer, notes = draw(trainer, dataset, training=training), tokenizer_of(trainer), []
     try:
         examples = find_examples(trainer, dataset, source, training=training)
     except Exception as error:
         examples = None
-        notes.append(Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}"))
+        notes.append(
+            Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}")
+        )
     boundaries = _boundaries(trainer, dataset, examples, drawn, training)
     first = next((index for index, entry in enumerate(drawn) if _is_packed(boundaries, entry)), 0)
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
@@ -45,16 +49,28 @@ def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quic
         subject = seen.subject(boundaries.owner(seen.batch, window[0].features), tokenizer=tokenizer)
         packed = max(map(len, subject.layout.row_lengths)) > 1
         all_alone = examples is not None and examples.whole and len(examples.lengths) <= _size(dataset)
-        subject.known_unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
-        result = examine(subject, "train" if training else "eval", quick=quick, explain=explain, whole_step=False)
+        subject.known_unpacked = (
+            not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
+        )
+        result = examine(
+            subject, "train" if training else "eval", quick=quick, explain=explain, whole_step=False
+        )
         result.findings = [finding for finding in result.findings if finding.code != "token-count"]
         result.findings += token_count(*counts) if counts else ()
         if packed and not quick and result.verdict in ("isolated", "leaks", "differs"):
             notes += _gap(subject, result, training)
 
-    result.measures |= {"packed": packed, "separation": _separation(subject), "boundaries": sorted(boundaries.trusted)}
+    result.measures |= {
+        "packed": packed,
+        "separation": _separation(subject),
+        "boundaries": sorted(boundaries.trusted),
+    }
     notes.append(Finding("separation", "info", f"The model gets {result.measures['separation']}."))
-    result.findings += [*_trust(boundaries, subject, result), *_losses(trainer, dataset, examples, result), *notes]
+    result.findings += [
+        *_trust(boundaries, subject, result),
+        *_losses(trainer, dataset, examples, result),
+        *notes,
+    ]
     result.findings = [_with_trainer_fix(trainer, finding, boundaries) for finding in result.findings]
     return result
 
@@ -63,7 +79,9 @@ def _size(dataset: Any) -> int:
     return len(dataset) if hasattr(dataset, "__len__") else 0
 
 
-def _boundaries(trainer: Any, dataset: Any, examples: Examples | None, drawn: list[Drawn], training: bool) -> Boundaries:
+def _boundaries(
+    trainer: Any, dataset: Any, examples: Examples | None, drawn: list[Drawn], training: bool
+) -> Boundaries:
     tokenizer, config = tokenizer_of(trainer), getattr(anatomy.find_core(trainer.model), "config", None)
 
     def ids_of(kind: str) -> set[int]:
@@ -72,7 +90,10 @@ def _boundaries(trainer: Any, dataset: Any, examples: Examples | None, drawn: li
 
     opening = None
     if getattr(tokenizer, "chat_template", None):
-        turns = [tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False) for text in "AB"]
+        turns = [
+            tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
+            for text in "AB"
+        ]
         first, second = (tokenizer(turn, add_special_tokens=False)["input_ids"] for turn in turns)
         opening = first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)]
     features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
@@ -147,14 +168,20 @@ def _losses(trainer: Any, dataset: Any, examples: Examples | None, result: Resul
     over = int((examples.lengths > limit).sum())
     if not examples.whole or not isinstance(dataset, datasets.Dataset):
         if over:
-            message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
+            message = (
+                f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
+            )
             yield Finding("examples-truncated", "warning", message + " They are cut or split.")
         return
     rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
     lost = int(examples.lengths.sum() - rows.lengths.sum())
     cut = over if lost and lost >= (examples.lengths - limit).clip(0).sum() else 0
     split = over - cut
-    if result.measures["packed"] and not {"seq_lengths", "position_ids"} & set(dataset.column_names) and len(rows.lengths) != len(examples.lengths):
+    if (
+        result.measures["packed"]
+        and not {"seq_lengths", "position_ids"} & set(dataset.column_names)
+        and len(rows.lengths) != len(examples.lengths)
+    ):
         inside = rows.ends[~np.isin(rows.ends, examples.ends)]
         cut, split = 0, len(np.unique(np.searchsorted(examples.ends, inside)))
     result.measures |= {"truncated": cut, "split": split, "tokens_lost": lost}
@@ -164,7 +191,9 @@ def _losses(trainer: Any, dataset: Any, examples: Examples | None, result: Resul
         yield Finding("examples-truncated", "warning", message, fix="Raise max_length.")
     if split:
         message = f"{split} {total} are split across rows, so their later parts lose their beginning."
-        yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")
+        yield Finding(
+            "examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'."
+        )
 
 
 def _with_trainer_fix(trainer: Any, finding: Finding, boundaries: Boundaries) -> Finding:

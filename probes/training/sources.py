@@ -40,7 +40,10 @@ class Examples:
         A piece runs to the end of its example or of the row. It begins where its example does, at a
         multiple of `limit` into it (a split example), or, for the row's first piece, anywhere.
         """
-        cuts = [self.starts[self.lengths > at] + at for at in range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)]
+        cuts = [
+            self.starts[self.lengths > at] + at
+            for at in range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)
+        ]
         starts, pieces, done = np.concatenate(cuts), [], 0
         while done < len(row):
             places = starts if done else np.flatnonzero(self.tokens == row[0])
@@ -84,7 +87,9 @@ def remembering_sources() -> Iterator[None]:
         return
     prepare = SFTTrainer._prepare_dataset
 
-    def remember(self: Any, dataset: Any, tokenizer: Any, args: Any, packing: Any, formatting_func: Any, name: str) -> Any:
+    def remember(
+        self: Any, dataset: Any, tokenizer: Any, args: Any, packing: Any, formatting_func: Any, name: str
+    ) -> Any:
         prepared = prepare(self, dataset, tokenizer, args, packing, formatting_func, name)
         vars(self).setdefault("_probes_sources", []).append((prepared, dataset))
         self._formatting_func = formatting_func
@@ -105,7 +110,9 @@ def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) ->
     if given is None:
         return None
     if isinstance(given, list | tuple):
-        given = datasets.Dataset.from_list([row if isinstance(row, dict) else {"input_ids": row} for row in given])
+        given = datasets.Dataset.from_list(
+            [row if isinstance(row, dict) else {"input_ids": row} for row in given]
+        )
     ready_made = not vouched and "input_ids" in (given.column_names or ())
     if hasattr(trainer, "_prepare_dataset"):
         given = _prepare(trainer, given, packing=False, cut=False)
@@ -126,7 +133,9 @@ def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> 
             datasets.disable_progress_bars()
             stack.callback(datasets.enable_progress_bars)
         formatting_func = getattr(trainer, "_formatting_func", None)
-        return trainer._prepare_dataset(dataset, trainer.processing_class, args, packing, formatting_func, "probes")
+        return trainer._prepare_dataset(
+            dataset, trainer.processing_class, args, packing, formatting_func, "probes"
+        )
 
 
 def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) -> datasets.Dataset | None:
@@ -139,14 +148,23 @@ def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) ->
     verified = []
     for candidate in live:
         with suppress(Exception):  # Most of them have nothing to do with this trainer.
-            head = Examples(_prepare(trainer, candidate.select(range(min(4, len(candidate)))), packing=packing))
-            if head.tokens[: min(32, head.lengths[0]) // 2].tobytes() not in text or "seq_lengths" in candidate.column_names:
+            head = Examples(
+                _prepare(trainer, candidate.select(range(min(4, len(candidate)))), packing=packing)
+            )
+            if (
+                head.tokens[: min(32, head.lengths[0]) // 2].tobytes() not in text
+                or "seq_lengths" in candidate.column_names
+            ):
                 continue
             again = Examples(_prepare(trainer, candidate, packing=packing))
             if np.array_equal(again.lengths, rows.lengths) and np.array_equal(again.tokens, rows.tokens):
                 verified.append(candidate)
     # Packing rows that are packed already changes nothing, so such a dataset would pass for its own source.
-    verified = [item for item in verified if "input_ids" not in item.column_names or not _same_rows(item, rows, packing)]
+    verified = [
+        item
+        for item in verified
+        if "input_ids" not in item.column_names or not _same_rows(item, rows, packing)
+    ]
     return max(verified, key=lambda item: ("input_ids" not in item.column_names, len(item)), default=None)
 
 

@@ -1,0 +1,81 @@
+"""Fine-tune unpacked, isolated and naively packed from the same weights, and compare on held-out data."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from itertools import islice
+
+from . import cli
+from .errors import InputError
+
+#: The most examples that are read, beyond what the steps use.
+_POOL = 10_000
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.new_parser("ab", __doc__)
+    cli.add_model(parser)
+    for flag, lowest, default, meaning in (
+        ("--steps", 1, 15, "updates in each arm"),
+        ("--seeds", 1, 1, "runs of each arm, in other orders"),
+        ("--batch-size", 2, 8, "examples in a step"),
+        ("--held-out", 2, 40, "examples to score, at most a third of the data"),
+        ("--example-length", 2, 256, "longer examples are cut"),
+        ("--length", 4, 2048, "tokens in a packed row, at most the context"),
+    ):
+        parser.add_argument(
+            flag,
+            type=cli.at_least(lowest),
+            default=default,
+            metavar="N",
+            help=f"{meaning} (default: {default})",
+        )
+    parser.add_argument(
+        "--lora",
+        type=cli.at_least(1),
+        nargs="?",
+        const=8,
+        default=0,
+        metavar="RANK",
+        help="train LoRA adapters",
+    )
+    parser.add_argument(
+        "--learning-rate", type=float, metavar="LR", help="default: 2e-5, or 2e-4 with --lora"
+    )
+    parser.add_argument("--config", metavar="YAML", help="a TRL config, for a fourth arm")
+    cli.add_data(parser, required=True)
+    return cli.run(parser, _work, argv)
+
+
+def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+    rate = (2e-4 if args.lora else 2e-5) if args.learning_rate is None else args.learning_rate
+    if not 0 < rate < 1:
+        raise InputError(f"--learning-rate must be between 0 and 1, not {rate}.")
+    if args.device == "auto":
+        raise InputError("The A/B trains on one device. Name it with --device.")
+    cli.progress(f"loading {args.model}")
+    cli.quiet_libraries()
+    from .models import anatomy, loading
+    from .packing.formats import read_examples, within_vocabulary
+    from .training.arms import Settings
+    from .training.experiment import Experiment
+
+    trust = {"trust_remote_code": args.trust_remote_code}
+    config = loading.load_config(args.model, allow_type=False, **trust)
+    stream = read_examples(cli.data_source(args), loading.load_tokenizer(args.model, **trust))
+    stream = within_vocabulary(stream, anatomy.setting(config, "vocab_size"))
+    examples = list(islice(stream, _POOL + args.steps * args.batch_size))
+    model, tokenizer = loading.load(args.model, attn=args.attn, dtype=args.dtype, device=args.device, **trust)
+    if not anatomy.declared_causal(model):
+        raise InputError(f"{args.model} is not a causal language model, which the A/B needs.")
+    settings = Settings(
+        args.steps, args.batch_size, rate, args.length, args.example_length, args.held_out, args.lora
+    )
+    options = {"config": args.config, "folder": args.out / "arms", "progress": cli.progress}
+    record = Experiment(model, tokenizer, examples, settings, **options).run(args.seeds)
+    record["environment"]["data"] = args.data
+    return record, 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

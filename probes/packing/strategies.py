@@ -1,0 +1,87 @@
+"""What padding and each of TRL's packing strategies would do to examples of given lengths.
+
+TRL's own `pack_dataset` does the packing, on a shadow dataset whose tokens name their example.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..errors import InputError, require
+
+#: The names that TRL's strategies have had. Those that the installed version refuses are left out.
+_CANDIDATES = ("bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped")
+#: TRL packs 1,000 examples at a time, so packing a multiple of that at once changes nothing.
+_CHUNK = 10_000
+PICTURED_ROWS = 24
+
+
+@dataclass
+class Outcome:
+    name: str
+    rows: int = 0
+    tokens: int = 0
+    truncated: int = 0
+    split: int = 0
+    #: Examples left with no token to train on.
+    untrained: int = 0
+    #: For some rows, each piece as [its length, whether its example was cut or split].
+    picture: list[list[list[int]]] = field(default_factory=list)
+
+    def count(self, lengths: np.ndarray, prompts: np.ndarray, kept: np.ndarray) -> None:
+        self.tokens += int(kept.sum())
+        self.truncated += int((kept < lengths).sum())
+        self.untrained += int((kept <= np.maximum(prompts, 1)).sum())
+
+
+def padded(lengths: np.ndarray, prompts: np.ndarray, limit: int) -> Outcome:
+    outcome = Outcome("padding", rows=len(lengths))
+    outcome.count(lengths, prompts, np.minimum(lengths, limit))
+    outcome.picture = [[[min(int(size), limit), int(size > limit)]] for size in lengths[:PICTURED_ROWS]]
+    return outcome
+
+
+def _pack(lengths: np.ndarray, limit: int, strategy: str) -> tuple[np.ndarray, np.ndarray]:
+    """The packed tokens end to end, each as the number of its example, and where each row starts."""
+    import datasets
+    import pyarrow
+
+    tokens = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    column = pyarrow.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), tokens)
+    shadow = datasets.Dataset(pyarrow.table({"input_ids": column}), fingerprint="shadow")
+    datasets.disable_progress_bars()
+    packed = require("trl", "trl").pack_dataset(shadow, limit, strategy, {"new_fingerprint": "packed"})
+    rows = packed.data.column("input_ids").combine_chunks()
+    return rows.flatten().to_numpy(), rows.offsets.to_numpy()
+
+
+def installed_strategies() -> list[str]:
+    if not hasattr(require("trl", "trl"), "pack_dataset"):
+        raise InputError("This version of TRL has no pack_dataset. The data audit needs TRL 0.19 or later.")
+    found = []
+    for name in _CANDIDATES:
+        try:
+            _pack(np.array([2, 3]), 4, name)
+        except ValueError:
+            continue
+        found.append(name)
+    return found
+
+
+def packed(lengths: np.ndarray, prompts: np.ndarray, limit: int, strategy: str) -> Outcome:
+    outcome = Outcome(strategy)
+    for start in range(0, len(lengths), _CHUNK):
+        sizes = lengths[start : start + _CHUNK]
+        tokens, offsets = _pack(sizes, limit, strategy)
+        edges = np.union1d(np.flatnonzero(np.diff(tokens)) + 1, offsets)
+        owners, pieces = tokens[edges[:-1]], np.diff(edges)
+        kept = np.bincount(owners, pieces, len(sizes))
+        outcome.rows += len(offsets) - 1
+        outcome.split += int((np.bincount(owners) > 1).sum())
+        outcome.count(sizes, prompts[start : start + _CHUNK], kept)
+        if not start:
+            parts = np.stack([pieces, pieces < sizes[owners]], 1)
+            rows = np.split(parts, np.searchsorted(edges, offsets[1:-1]))
+            chosen = np.unique(np.linspace(0, len(rows) - 1, PICTURED_ROWS).astype(int))
+            outcome.picture = [rows[index].tolist() for index in chosen]
+    return outcome

@@ -1,0 +1,152 @@
+"""Is packing worth it on this data? It needs the examples' lengths and nothing else."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from math import ceil, log2
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..results import Finding
+from . import strategies
+from .formats import Source, is_histogram, read_examples
+
+MAX_LENGTH, MAX_EXAMPLES = 1 << 20, 50_000_000
+#: A histogram of more examples than this is packed as a sample with the same proportions.
+SAMPLE = 200_000
+#: Below this gain over padding each batch to its longest example, packing is not advised.
+WORTHWHILE = 1.1
+Progress = Callable[[str], None]
+
+
+@dataclass
+class Lengths:
+    #: The examples to pack, in order, and how many tokens of each are prompt.
+    sizes: np.ndarray
+    prompts: np.ndarray
+    #: The exact histogram, which may describe more examples than `sizes` holds.
+    values: np.ndarray
+    counts: np.ndarray
+
+
+def read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths:
+    first = next(source.rows(), None)
+    if first is not None and is_histogram(first[1]):
+        return _from_histogram(source)
+    sizes, prompts = array("i"), array("i")
+    for example in read_examples(source, tokenizer):
+        if len(example.ids) > MAX_LENGTH or len(sizes) >= MAX_EXAMPLES:
+            raise InputError(
+                f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples of {MAX_LENGTH:,} tokens."
+            )
+        sizes.append(len(example.ids))
+        prompts.append(example.prompt_length)
+        if len(sizes) % 50_000 == 0:
+            progress(f"read {len(sizes):,} examples")
+    return Lengths(np.array(sizes), np.array(prompts), *np.unique(sizes, return_counts=True))
+
+
+def _from_histogram(source: Source) -> Lengths:
+    histogram: dict[int, int] = {}
+    for place, row in source.rows():
+        cells = [str(row.get(name)).strip().removesuffix(".0") for name in ("length", "count")]
+        if not all(cell.isdecimal() and len(cell) < 13 for cell in cells) or int(cells[0]) > MAX_LENGTH:
+            raise InputError(
+                f"{place}: length and count must be plain whole numbers, not {cells[0]!r} and {cells[1]!r}."
+            )
+        length, count = map(int, cells)
+        if count and not length:
+            raise InputError(f"{place}: an example cannot have a length of 0.")
+        if count:
+            histogram[length] = histogram.get(length, 0) + count
+    if not histogram:
+        raise InputError(f"{source.name} holds no examples.")
+    values, counts = np.array(sorted(histogram.items()), dtype=np.int64).T
+    taken = np.diff(np.round(counts.cumsum() * min(1, SAMPLE / counts.sum())), prepend=0).astype(int)
+    sizes = np.random.default_rng(0).permutation(np.repeat(values, taken))
+    return Lengths(sizes, np.zeros_like(sizes), values, counts)
+
+
+def audit_lengths(
+    lengths: Lengths, limit: int, *, context: int | None, batch_size: int, progress: Progress = lambda _: None
+) -> dict[str, Any]:
+    """The body of a data record."""
+    values, counts = lengths.values, lengths.counts
+    examples, tokens = int(counts.sum()), int(values @ counts)
+    scale, kept = examples / len(lengths.sizes), int(np.minimum(values, limit) @ counts)
+    batches = np.random.default_rng(0).permutation(np.minimum(lengths.sizes, limit))
+    starts = np.arange(0, len(batches), batch_size)
+    dynamic = float(
+        batches.sum() / (np.maximum.reduceat(batches, starts) @ np.diff(starts, append=len(batches)))
+    )
+
+    outcomes = [strategies.padded(lengths.sizes, lengths.prompts, limit)]
+    for name in strategies.installed_strategies():
+        progress(f"packing with {name}")
+        outcomes.append(strategies.packed(lengths.sizes, lengths.prompts, limit, name))
+    entries = []
+    for outcome in outcomes:
+        efficiency = outcome.tokens / (outcome.rows * limit)
+        counted = {name: getattr(outcome, name) for name in ("rows", "truncated", "split", "untrained")}
+        counted["tokens_lost"] = int(lengths.sizes.sum()) - outcome.tokens
+        entry = {"name": outcome.name, **{name: round(value * scale) for name, value in counted.items()}}
+        entry |= {
+            "efficiency": efficiency,
+            "speedup": efficiency * outcomes[0].rows * limit / outcomes[0].tokens,
+        }
+        entries.append(
+            entry | {"speedup_over_dynamic": 1.0 if outcome is outcomes[0] else efficiency / dynamic}
+        )
+
+    edges = np.unique(np.linspace(0, values.max(), 65).round()).astype(int) + 1
+    return {
+        "examples": examples,
+        "tokens": tokens,
+        "length": limit,
+        "longest": int(values.max()),
+        "speedup_limit": examples * limit / kept,
+        "dynamic_padding": {"batch_size": batch_size, "efficiency": dynamic},
+        "strategies": entries,
+        "recommended": _recommend(lengths, context, dynamic, [entry["name"] for entry in entries[1:]]),
+        "findings": [asdict(finding) for finding in _findings(entries[1], limit, context, scale)],
+        "evidence": {
+            "histogram": {
+                "edges": edges.tolist(),
+                "counts": np.histogram(values, edges, weights=counts)[0].tolist(),
+            },
+            "rows": {outcome.name: outcome.picture for outcome in outcomes},
+        },
+    }
+
+
+def _recommend(lengths: Lengths, context: int | None, dynamic: float, names: list[str]) -> dict[str, Any]:
+    """The shortest power of two that holds 99.9% of the examples whole and a few average ones a row."""
+    values, counts = lengths.values, lengths.counts
+    most = values[np.searchsorted(counts.cumsum(), 0.999 * counts.sum())]
+    length = min(2 ** ceil(log2(max(most, 2 * np.average(values, weights=counts), 2))), context or MAX_LENGTH)
+    cut = int(counts[values > length].sum())
+    lost = float((values - length).clip(0) @ counts / (values @ counts))
+    strategy, why = names[0], "it keeps each example's boundaries and cuts " + (f"{cut:,}" if cut else "none")
+    if 1 / dynamic < WORTHWHILE:
+        strategy, why = "padding", f"batches padded to their longest example are {dynamic:.0%} full already"
+    elif lost > 0.01 and len(names) > 2:
+        strategy, why = names[1], f"cutting would lose {lost:.0%} of the tokens, and splitting keeps them"
+    return {"length": length, "strategy": strategy, "why": why}
+
+
+def _findings(default: dict[str, Any], limit: int, context: int | None, scale: float) -> list[Finding]:
+    findings = []
+    if context and limit > context:
+        message = f"A length of {limit:,} is past the model's context of {context:,}."
+        findings.append(
+            Finding("row-past-context", "error", message, fix=f"Pass --length {context} or less.")
+        )
+    if default["untrained"]:
+        message = f"Under {default['name']}, {default['untrained']:,} example(s) keep no token to train on."
+        findings.append(Finding("examples-untrained", "warning", message, fix="Raise the length."))
+    if scale > 1:
+        message = f"Rows and counts are scaled up from {SAMPLE:,} examples in the histogram's proportions. The limit is exact."
+        findings.append(Finding("sampled", "info", message))
+    return findings

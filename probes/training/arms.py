@@ -1,0 +1,156 @@
+"""The arms of the A/B. All see the same examples and labels at each step; only the separation differs."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from ..evidence.labels import IGNORED
+from ..packing.formats import Example
+from ..packing.layout import Layout
+from ..packing.modes import Batch, separation
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int = 15
+    batch_size: int = 8
+    learning_rate: float = 2e-5
+    #: Tokens in a packed row, and in an example.
+    length: int = 2048
+    example_length: int = 256
+    held_out: int = 40
+    lora: int = 0
+
+
+def collate(
+    examples: Sequence[Example], mode: str | None, length: int, dtype: torch.dtype
+) -> tuple[Batch, list[list[int]]]:
+    """A step's batch and its lengths: packed under `mode` into rows of at most `length`, or padded if None."""
+    rows: list[list[Example]] = []
+    for example in examples:
+        room = (row for row in rows if mode and sum(len(e.ids) for e in row) + len(example.ids) <= length)
+        if (row := next(room, None)) is None:
+            rows.append(row := [])
+        row.append(example)
+    lengths = [[len(example.ids) for example in row] for row in rows]
+    layout = Layout.parse(lengths, (len(rows), max(map(sum, lengths))))
+    ordered = [example for row in rows for example in row]
+    ids = torch.zeros(layout.shape, dtype=torch.long)
+    ids[layout.real] = torch.tensor([token for example in ordered for token in example.ids])
+    # No arm trains on a first token, which an unpacked example has nothing to predict from.
+    first_label = torch.tensor([max(example.prompt_length, 1) for example in ordered])[layout.owner]
+    batch = {
+        "input_ids": ids,
+        "labels": ids.masked_fill(~layout.real | (layout.offset < first_label), IGNORED),
+    }
+    if mode is None:
+        return batch | {"attention_mask": layout.real.long(), "use_cache": False}, lengths
+    return batch | separation(mode, layout, dtype=dtype, device="cpu"), lengths
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {
+        key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()
+    }
+
+
+def shared_arguments(settings: Settings, seed: int, device: torch.device) -> dict[str, Any]:
+    """What every arm has in common, the one from the user's config too."""
+    return {
+        "output_dir": tempfile.gettempdir(),  # Nothing is saved there.
+        "max_steps": settings.steps,
+        "seed": seed,
+        "use_cpu": device.type == "cpu",
+        "logging_strategy": "steps",
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "eval_strategy": "no",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def arm_trainer(
+    model: Any, steps: list[list[Example]], mode: str | None, settings: Settings, seed: int
+) -> Any:
+    """A real Trainer whose dataset has one item a step, so that no arm can batch differently."""
+    arguments = TrainingArguments(
+        per_device_train_batch_size=1,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="constant",
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        **shared_arguments(settings, seed, model.device),
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would deal a step's rows out to several GPUs.
+    return Trainer(
+        model=model,
+        args=arguments,
+        train_dataset=[{"examples": step} for step in steps],
+        data_collator=lambda items: collate(items[0]["examples"], mode, settings.length, model.dtype)[0],
+    )
+
+
+@dataclass
+class Trace(TrainerCallback):
+    """Times the steps, and calls `after_step` outside the timing."""
+
+    after_step: Callable[[int], None]
+    seconds: float = 0.0
+    peak_bytes: int = 0
+    losses: list[float] = field(default_factory=list)
+    _started: float = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter() - self._started
+        self.after_step(state.global_step)
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        self.losses += [float(logs["loss"])] if "loss" in logs else []
+
+
+def train(trainer: Any, after_step: Callable[[int], None]) -> Trace:
+    trace = Trace(after_step)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(trace)
+    with peak_memory(trainer.args.device) as peak:
+        trainer.train()
+    trace.peak_bytes = peak[0]
+    return trace
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[list[int]]:
+    """Yields a list whose one item ends as the peak: allocated on a GPU, resident on a CPU."""
+    peak, done, process = [0], threading.Event(), psutil.Process()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        yield peak
+        peak[0] = torch.cuda.max_memory_allocated(device)
+        return
+
+    def watch() -> None:
+        while not peak[0] or not done.wait(0.02):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

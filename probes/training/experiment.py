@@ -1,0 +1,278 @@
+"""The A/B: fine-tune each arm from the same weights, and compare them on held-out examples."""
+
+import copy
+import gc
+import hashlib
+import json
+import random
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from itertools import chain, count, islice
+from math import isfinite
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from ..diagnosis.check import check
+from ..errors import InputError, require
+from ..models import anatomy
+from ..models.kernels import reference_kernels
+from ..models.loading import environment
+from ..models.state import without_dropout
+from ..packing.formats import Example
+from ..results import new_record
+from . import own_config, scoring
+from .arms import Settings, arm_trainer, collate, on_device, train
+from .audit import check_trainer
+
+#: A difference in loss under this is rounding, however steady it is.
+NEGLIGIBLE = 1e-4
+_ISOLATING = ("position-ids", "varlen", "block-mask")
+Run = dict[str, Any]
+
+
+class Experiment:
+    """`model` is never changed: each arm trains a copy. With `folder`, finished arms are kept there."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        examples: list[Example],
+        settings: Settings,
+        *,
+        config: str | None = None,
+        folder: Path | None = None,
+        progress: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        context = anatomy.context_length(model.config) or settings.length
+        length = min(settings.length, context)
+        self.settings = settings = replace(
+            settings, length=length, example_length=min(settings.example_length, length)
+        )
+        self.model, self.tokenizer, self.config, self.progress = model, tokenizer, config, progress
+        cut = [replace(example, ids=example.ids[: settings.example_length]) for example in examples]
+        usable = [example for example in cut if len(example.ids) > max(example.prompt_length, 1)]
+        self.counts = {
+            "read": len(examples),
+            "truncated": sum(len(example.ids) > settings.example_length for example in examples),
+            "untrained": len(examples) - len(usable),
+        }
+        held = min(settings.held_out, len(usable) // 3)
+        if held < 2 or len(usable) - held < settings.batch_size:
+            raise InputError(
+                f"{len(usable)} example(s) have a token to train on within {settings.example_length}, too few for "
+                f"batches of {settings.batch_size} and a held-out set. Give more, or lower --batch-size."
+            )
+        random.Random(0).shuffle(usable)
+        self.held_out, self.training = usable[:held], usable[held:]
+        self.environment = environment(model)
+        if config:
+            own_config.read_config(config)
+        weights = [float(parameter.detach().sum()) for parameter in model.parameters()]
+        identity = [self.environment, settings, [(e.ids, e.prompt_length) for e in usable], weights]
+        self.folder = folder and folder / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+
+    def run(self, seeds: int) -> dict[str, Any]:
+        """The record of the A/B."""
+        names = ["unpacked", "isolated", "naive", *["config"] * bool(self.config)]
+        missing = [(name, seed) for seed in range(seeds) for name in names if not self._is_saved(name, seed)]
+        if len(missing) < seeds * len(names):
+            self.progress(f"resuming: {seeds * len(names) - len(missing)} arm(s) are finished")
+        with reference_kernels(anatomy.backend(self.model), self.model.device):
+            if missing:
+                self.progress(f"{len(missing)} arm(s) to train; expect about {self._minutes(missing)} min")
+            start = self._kept("start", 0, self._start)
+            runs: dict[str, list[Run]] = {name: [] for name in names}
+            for seed in range(seeds):
+                for name in names:
+                    runs[name].append(self._kept(name, seed, lambda: self._arm(name, seed, start)))  # noqa: B023
+        firsts = {name: each[0]["samples"] for name, each in runs.items()}
+        samples = [
+            {
+                "prompt": sample["prompt"][-300:],
+                **{name: each[index]["alone"] for name, each in firsts.items()},
+            }
+            | {"naive, after an unrelated example": firsts["naive"][index]["after"]}
+            for index, sample in enumerate(firsts["unpacked"][:4])
+        ]
+        return new_record(
+            "ab",
+            self.environment | {"settings": asdict(self.settings), "seeds": seeds},
+            arms=[_summary(name, each, runs["unpacked"]) for name, each in runs.items()],
+            examples=self.counts | {"training": len(self.training), "held_out": len(self.held_out)},
+            start_loss=fmean(start["losses"]),
+            samples=samples,
+        )
+
+    def _path(self, name: str, seed: int) -> Path | None:
+        if name == "config":
+            name += "-" + hashlib.sha256(Path(self.config or "").read_bytes()).hexdigest()[:8]
+        return self.folder and self.folder / f"{name}-{seed}.json"
+
+    def _is_saved(self, name: str, seed: int) -> bool:
+        path = self._path(name, seed)
+        return path is not None and path.exists()
+
+    def _kept(self, name: str, seed: int, compute: Callable[[], Run]) -> Run:
+        path = self._path(name, seed)
+        if path is not None and path.exists():
+            return json.loads(path.read_text())
+        run = compute()
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.with_suffix(".part").write_text(json.dumps(run))
+            path.with_suffix(".part").replace(path)
+        return run
+
+    def _steps(self, seed: int) -> list[list[Example]]:
+        draw = random.Random(seed)
+        stream = chain.from_iterable(draw.sample(self.training, len(self.training)) for _ in count())
+        return [list(islice(stream, self.settings.batch_size)) for _ in range(self.settings.steps)]
+
+    def _minutes(self, missing: list[tuple[str, int]]) -> int:
+        """From the time of one small training pass, and the tokens that are still to go through."""
+        longest = max(self.training, key=lambda example: len(example.ids))
+        batch = on_device(collate([longest], None, 0, self.model.dtype)[0], self.model.device)
+        for _ in range(2):
+            started = time.perf_counter()
+            float(
+                torch.autograd.grad(
+                    self.model(**batch).loss, list(self.model.parameters()), allow_unused=True
+                )[0].sum()
+            )
+        tokens = 0.0
+        for name, seed in missing:
+            sizes = [[len(example.ids) for example in step] for step in self._steps(seed)]
+            tokens += sum(max(step) * len(step) if name == "unpacked" else sum(step) for step in sizes)
+            # Scoring, probing and generating, in tokens of training.
+            tokens += sum(len(example.ids) for example in self.held_out) * (1 if seed else 2.5)
+        return max(1, round((time.perf_counter() - started) / len(longest.ids) * tokens / 60))
+
+    def _start(self) -> Run:
+        """The score before training, and each packed arm's mode with its verdict on a real step."""
+        step = min(self._steps(0), key=lambda step: sum(len(example.ids) for example in step))
+        verdicts: dict[str, str] = {}
+        model = self._fresh(0).train()
+        for mode in ("naive", *_ISOLATING):
+            self.progress(f"probing {mode}")
+            batch, lengths = collate(step, mode, self.settings.length, model.dtype)
+            verdicts[mode] = check(model, on_device(batch, model.device), lengths, diagnose=False).verdict
+            if mode != "naive" and verdicts[mode] == "isolated":
+                break
+        else:
+            mode = _ISOLATING[0]
+        return {"losses": scoring.losses(model.eval(), self.held_out), "verdicts": verdicts, "mode": mode}
+
+    def _fresh(self, seed: int) -> Any:
+        gc.collect()
+        model = copy.deepcopy(self.model)
+        if self.settings.lora:
+            peft = require("peft", "lora")
+            torch.manual_seed(seed)
+            rank = self.settings.lora
+            config = peft.LoraConfig(
+                task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+            )
+            model = peft.get_peft_model(model, config)
+        return model
+
+    def _arm(self, name: str, seed: int, start: Run) -> Run:
+        settings, model, steps = self.settings, self._fresh(seed), self._steps(seed)
+        mode = {"isolated": start["mode"], "naive": "naive"}.get(name)
+        run: Run = {
+            "mode": mode,
+            "verdict": start["verdicts"].get(mode),
+            "curve": [[0, fmean(start["losses"])]],
+        }
+        tokens = [sum(len(example.ids) for step in steps for example in step)]
+        if self.config and name == "config":
+            trainer = own_config.config_trainer(
+                model, self.tokenizer, self.training, self.config, settings, seed
+            )
+            run |= {
+                "verdict": check_trainer(trainer)["train"].verdict,
+                "differences": own_config.differences(trainer.args, settings),
+            }
+            tokens = _counted_as_collated(trainer)
+        else:
+            trainer = arm_trainer(model, steps, mode, settings, seed)
+
+        def after_step(step: int) -> None:
+            if step % max(1, settings.steps // 3) == 0:
+                self.progress(f"seed {seed + 1}, {name}: step {step} of {settings.steps}")
+            if step in (settings.steps // 2, settings.steps):
+                run["losses"] = scoring.losses(model.eval(), self.held_out)
+                run["curve"].append([step, fmean(run["losses"])])
+
+        # Dropout would draw other masks for other shapes, and so be a second difference between the arms.
+        with without_dropout(model), reference_kernels(anatomy.backend(model), model.device):
+            trace = train(trainer, after_step)
+            if not all(map(isfinite, run["losses"])):
+                raise InputError(f"The {name} arm diverged. Lower --learning-rate, or use --dtype float32.")
+            if not seed:
+                together = scoring.losses(
+                    model, self.held_out, together=settings.batch_size, length=settings.length
+                )
+                run["packed_eval_loss"] = fmean(together)
+                run["symptoms"], run["samples"] = scoring.symptoms(model, self.tokenizer, self.held_out)
+        used = sum(tokens[: settings.steps * trainer.args.gradient_accumulation_steps])
+        return run | {
+            "train": trace.losses,
+            "tokens": used,
+            "seconds": trace.seconds,
+            "peak_bytes": trace.peak_bytes,
+        }
+
+
+def _counted_as_collated(trainer: Any) -> list[int]:
+    """A list that grows by each batch's real tokens."""
+    tokens, collator = [], trainer.data_collator
+
+    def counting(features: list[dict[str, Any]]) -> Any:
+        tokens.append(sum(len(feature["input_ids"]) for feature in features))
+        return collator(features)
+
+    trainer.data_collator = counting
+    trainer.args.dataloader_num_workers, trainer.args.dataloader_prefetch_factor = 0, None
+    trainer.args.dataloader_persistent_workers = False
+    return tokens
+
+
+def _summary(name: str, runs: list[Run], baseline: list[Run]) -> dict[str, Any]:
+    gaps = [
+        [a - b for a, b in zip(run["losses"], base["losses"], strict=True)]
+        for run, base in zip(runs, baseline, strict=True)
+    ]
+    by_example, by_seed = [fmean(column) for column in zip(*gaps, strict=True)], [fmean(row) for row in gaps]
+    delta, intervals = fmean(by_seed), [scoring.interval(by_example), scoring.interval(by_seed)]
+    clear = abs(delta) > NEGLIGIBLE and all(low * high > 0 for low, high in filter(None, intervals))
+    outcome = (
+        "baseline"
+        if name == "unpacked"
+        else ("worse" if delta > 0 else "better")
+        if clear
+        else "no detectable difference"
+    )
+    first, train_curve = runs[0], [fmean(step) for step in zip(*(run["train"] for run in runs), strict=True)]
+    return {
+        "name": name,
+        "train_loss": fmean(train_curve),
+        "eval_loss": fmean(loss for run in runs for loss in run["losses"]),
+        "delta": delta,
+        "interval": intervals[0],
+        "seed_interval": intervals[1],
+        "outcome": outcome,
+        "tokens_per_second": sum(run["tokens"] for run in runs) / sum(run["seconds"] for run in runs),
+        "peak_memory": max(run["peak_bytes"] for run in runs),
+        "packed_eval_change": first["packed_eval_loss"] - fmean(first["losses"]),
+        "train_curve": train_curve,
+        "eval_curve": [
+            [points[0][0], fmean(p[1] for p in points)]
+            for points in zip(*(run["curve"] for run in runs), strict=True)
+        ],
+        **{key: first.get(key) for key in ("mode", "verdict", "symptoms", "differences")},
+    }

@@ -1,0 +1,70 @@
+"""The fourth arm of the A/B: TRL's SFTTrainer with the user's own settings."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+import datasets
+import torch
+
+from ..errors import InputError, quote, require
+from ..models.kernels import set_backend
+from ..packing.formats import Example
+from .arms import Settings, shared_arguments
+from .launch import rehearsal
+from .sources import max_length, remembering_sources
+
+
+def read_config(path: str) -> tuple[Any, Any]:
+    """(SFTConfig, ModelConfig), read by TRL's own parser."""
+    trl = require("trl", "trl")
+    try:
+        with rehearsal(tiny=False):
+            parser = trl.TrlParser((trl.SFTConfig, trl.ModelConfig))
+            return parser.parse_args_and_config(["--config", path], return_remaining_strings=True)[:2]
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot use the config {path}. {quote(error)}") from error
+
+
+def config_trainer(
+    model: Any, tokenizer: Any, examples: list[Example], path: str, settings: Settings, seed: int
+) -> Any:
+    trl = require("trl", "trl")
+    arguments, about_model = read_config(path)
+    changes = shared_arguments(settings, seed, model.device) | {
+        "completion_only_loss": True,
+        "assistant_only_loss": False,
+    }
+    changes |= {"model_init_kwargs": None, "load_best_model_at_end": False, "eval_on_start": False}
+    if model.device == torch.device("cpu"):
+        changes |= {"bf16": False, "fp16": False}
+    known = {entry.name for entry in fields(arguments)}
+    if about_model.attn_implementation:
+        set_backend(model, about_model.attn_implementation)
+    masks = [
+        [int(index >= example.prompt_length) for index in range(len(example.ids))] for example in examples
+    ]
+    with remembering_sources():
+        return trl.SFTTrainer(
+            model=model,
+            args=replace(arguments, **{key: value for key, value in changes.items() if key in known}),
+            train_dataset=datasets.Dataset.from_dict(
+                {"input_ids": [e.ids for e in examples], "completion_mask": masks}
+            ),
+            processing_class=tokenizer,
+        )
+
+
+def differences(arguments: Any, settings: Settings) -> list[str]:
+    """Where this arm is not like the other three."""
+    rows = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps
+    unit = f"packed rows of {max_length(arguments)} tokens" if arguments.packing else "examples"
+    found = [f"each step takes {rows} {unit} in TRL's own order, not the same {settings.batch_size} examples"]
+    schedule = arguments.lr_scheduler_type.value
+    if (arguments.learning_rate, schedule) != (settings.learning_rate, "constant"):
+        found.append(
+            f"its learning rate is {arguments.learning_rate:g} ({schedule}), not a constant {settings.learning_rate:g}"
+        )
+    return [
+        *found,
+        "TRL sets its labels and weights its loss; the model, data, steps and LoRA are this command's",
+    ]
