@@ -26,9 +26,7 @@ def build(trl, transformers):
         wanted = [f"trl=={trl}", f"transformers=={transformers}"]
         if transformers.startswith("4."):  # Their newest releases need a newer huggingface_hub.
             wanted += ["peft<0.18", "datasets<4.5", "kernels<0.11"]
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", "--no-compile", *wanted], check=True, stdout=sys.stderr
-        )
+        subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *wanted], check=True, stdout=sys.stderr)
         (folder / "ready").touch()
     return python
 
@@ -61,9 +59,7 @@ def main():
     wrong = 0
     for row, (name, backend, cells) in enumerate(TABLE):
         wrong += sum(found[row] != cells[index] for index, found in columns.items())
-        shown = [
-            (f[row] or "-") + f" (EXPECTED {cells[i]})" * (f[row] != cells[i]) for i, f in columns.items()
-        ]
+        shown = [(f[row] or "-") + f" (EXPECTED {cells[i]})" * (f[row] != cells[i]) for i, f in columns.items()]
         print("|", " | ".join([name, backend.split("_")[0], *shown]), "|")
     print(f"\n{wrong} cells disagree.")
     return int(wrong > 0)

@@ -14,6 +14,9 @@ _HOMES = {
     "PackingError": "training.guard",
     "capture": "training.capture",
     "survey": "diagnosis.survey",
+    "take_census": "diagnosis.census",
+    "audit_data": "diagnosis.worth",
+    "run_ab": "training.experiment",
     "pack": "packing.modes",
     "MODES": "packing.names",
     "load": "models.loading",
@@ -21,24 +24,31 @@ _HOMES = {
     "Finding": "results",
     "Result": "results",
     "Report": "results",
+    "Record": "results",
+    "read_record": "results",
     "InputError": "errors",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from .diagnosis.census import take_census as take_census
     from .diagnosis.check import assert_isolated as assert_isolated
     from .diagnosis.check import check as check
     from .diagnosis.survey import survey as survey
+    from .diagnosis.worth import audit_data as audit_data
     from .errors import InputError as InputError
     from .models.loading import load as load
     from .models.twins import tiny_twin as tiny_twin
     from .packing.modes import pack as pack
     from .packing.names import MODES as MODES
     from .results import Finding as Finding
+    from .results import Record as Record
     from .results import Report as Report
     from .results import Result as Result
+    from .results import read_record as read_record
     from .training.audit import check_trainer as check_trainer
     from .training.capture import capture as capture
+    from .training.experiment import run_ab as run_ab
     from .training.guard import PackingError as PackingError
     from .training.guard import PackingGuard as PackingGuard
 

@@ -3,13 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from itertools import islice
 
 from . import cli
 from .errors import InputError
-
-#: The most examples that are read, beyond what the steps use.
-_POOL = 10_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,9 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="RANK",
         help="train LoRA adapters",
     )
-    parser.add_argument(
-        "--learning-rate", type=float, metavar="LR", help="default: 2e-5, or 2e-4 with --lora"
-    )
+    parser.add_argument("--learning-rate", type=float, metavar="LR", help="default: 2e-5, or 2e-4 with --lora")
     parser.add_argument("--config", metavar="YAML", help="a TRL config, for a fourth arm")
     cli.add_data(parser, required=True)
     return cli.run(parser, _work, argv)
@@ -55,26 +49,17 @@ def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
         raise InputError("The A/B trains on one device. Name it with --device.")
     cli.progress(f"loading {args.model}")
     cli.quiet_libraries()
-    from .models import anatomy, loading
-    from .packing.formats import read_examples, within_vocabulary
-    from .training.arms import Settings
-    from .training.experiment import Experiment
+    from .models.loading import load
+    from .training.experiment import run_ab
 
-    trust = {"trust_remote_code": args.trust_remote_code}
-    config = loading.load_config(args.model, allow_type=False, **trust)
-    stream = read_examples(cli.data_source(args), loading.load_tokenizer(args.model, **trust))
-    stream = within_vocabulary(stream, anatomy.setting(config, "vocab_size"))
-    examples = list(islice(stream, _POOL + args.steps * args.batch_size))
-    model, tokenizer = loading.load(args.model, attn=args.attn, dtype=args.dtype, device=args.device, **trust)
-    if not anatomy.declared_causal(model):
-        raise InputError(f"{args.model} is not a causal language model, which the A/B needs.")
-    settings = Settings(
-        args.steps, args.batch_size, rate, args.length, args.example_length, args.held_out, args.lora
+    source = cli.data_source(args)
+    next(source.rows(), None)  # A missing file is refused before the weights are fetched.
+    loaded = load(
+        args.model, attn=args.attn, dtype=args.dtype, device=args.device, trust_remote_code=args.trust_remote_code
     )
-    options = {"config": args.config, "folder": args.out / "arms", "progress": cli.progress}
-    record = Experiment(model, tokenizer, examples, settings, **options).run(args.seeds)
-    record["environment"]["data"] = args.data
-    return record, 0
+    names = ("seeds", "config", "steps", "batch_size", "length", "example_length", "held_out", "lora")
+    options = {name: getattr(args, name) for name in names}
+    return run_ab(*loaded, source, learning_rate=rate, folder=args.out / "arms", progress=cli.progress, **options), 0
 
 
 if __name__ == "__main__":

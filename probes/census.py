@@ -9,40 +9,28 @@ from collections.abc import Sequence
 from . import cli
 from .errors import InputError
 from .packing.names import MODES
-from .results import Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.new_parser("census", __doc__)
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="default: all of them")
-    parser.add_argument(
-        "--mode", action="append", choices=MODES, metavar="M", help="repeatable (default: all)"
-    )
-    parser.add_argument(
-        "--jobs", type=cli.at_least(1), default=min(os.cpu_count() or 1, 8), help="types at a time"
-    )
-    parser.add_argument(
-        "--timeout", type=cli.at_least(1), default=180, metavar="SECONDS", help="for each type"
-    )
+    parser.add_argument("--mode", action="append", choices=MODES, metavar="M", help="repeatable (default: all)")
+    parser.add_argument("--jobs", type=cli.at_least(1), default=min(os.cpu_count() or 1, 8), help="types at a time")
+    parser.add_argument("--timeout", type=cli.at_least(1), default=180, metavar="SECONDS", help="for each type")
     return cli.run(parser, _work, argv)
 
 
 def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
-    from .diagnosis.census import causal_model_types, census
-    from .models.loading import environment, is_model_type
+    from .diagnosis.census import causal_model_types, take_census
+    from .models.loading import is_model_type
 
     known = causal_model_types()
     for name in args.types:
         if name not in known and not is_model_type(name):
             close = difflib.get_close_matches(name.lower(), known)
-            raise InputError(
-                f"transformers has no model type {name!r}." + f" Close: {', '.join(close)}." * bool(close)
-            )
-    types, modes = list(dict.fromkeys(args.types or known)), list(dict.fromkeys(args.mode or MODES))
-    results = census(types, modes, jobs=args.jobs, timeout=args.timeout, progress=cli.progress)
-    return Report(
-        environment(dtype="float32", device="cpu", seed=0, tiny=True), results, "census"
-    ).to_dict(), 0
+            raise InputError(f"transformers has no model type {name!r}." + f" Close: {', '.join(close)}." * bool(close))
+    options = {"jobs": args.jobs, "timeout": args.timeout, "progress": cli.progress}
+    return take_census(args.types, args.mode or list(MODES), **options).to_dict(), 0
 
 
 if __name__ == "__main__":

@@ -56,9 +56,7 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
             choices=["float32", "bfloat16", "float16", "float64"],
             help="default: float32 on a CPU, the checkpoint's own on a GPU",
         )
-        parser.add_argument(
-            "--device", help="cpu, cuda, cuda:1, or auto to spread and offload (default: a GPU if any)"
-        )
+        parser.add_argument("--device", help="cpu, cuda, cuda:1, or auto to spread and offload (default: a GPU if any)")
 
 
 def add_data(parser: argparse.ArgumentParser, *, required: bool) -> None:

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Sequence
 
 from . import cli
-from .errors import InputError, require
-from .results import new_record
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,25 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
-    from .packing import worth
-
-    if args.length > worth.MAX_LENGTH:
-        raise InputError(f"--length {args.length:,} is past the limit of {worth.MAX_LENGTH:,}.")
     cli.progress(f"reading {args.data}")
     cli.quiet_libraries()
-    require("trl", "trl")
-    from .models import anatomy, loading
+    from .diagnosis.worth import audit_data
 
-    config = loading.load_config(args.model, trust_remote_code=args.trust_remote_code, allow_type=False)
-    tokenizer = loading.load_tokenizer(args.model, trust_remote_code=args.trust_remote_code)
-    lengths = worth.read_lengths(cli.data_source(args), tokenizer, cli.progress)
-    context = anatomy.context_length(config)
-    body = worth.audit_lengths(
-        lengths, args.length, context=context, batch_size=args.batch_size, progress=cli.progress
-    )
-    record = new_record("data", loading.environment(data=args.data, context=context), **body)
-    record["environment"]["model"] = args.model
-    return record, int(any(finding["severity"] == "error" for finding in body["findings"]))
+    options = {"batch_size": args.batch_size, "trust_remote_code": args.trust_remote_code}
+    record = audit_data(args.model, cli.data_source(args), args.length, progress=cli.progress, **options)
+    return record, int(any(finding["severity"] == "error" for finding in record["findings"]))
 
 
 if __name__ == "__main__":

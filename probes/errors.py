@@ -26,8 +26,7 @@ def require(package: str, extra: str) -> ModuleType:
         return import_module(package)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {package}, which is not installed. In the probes checkout, run: "
-            f'pip install ".[{extra}]"'
+            f'This needs {package}, which is not installed. In the probes checkout, run: pip install ".[{extra}]"'
         ) from error
 
 

@@ -18,9 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row")
     parser.add_argument("--length", type=cli.at_least(4), metavar="T", help="tokens in the row")
-    parser.add_argument(
-        "--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type"
-    )
+    parser.add_argument("--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type")
     parser.add_argument("--quick", action="store_true", help="test neighbours only")
     parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
     parser.add_argument("--seed", type=cli.at_least(0), default=0)
@@ -64,9 +62,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
         model = twins.tiny_twin(config, device=device, context=args.length, **options, **trust)
         config = model.config
     data = cli.data_source(args) if args.data else None
-    examples = choose_examples(
-        config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed
-    )
+    examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
 
     tokens, backend = sum(map(len, examples)), model.config._attn_implementation if model else args.attn
     needed = memory.activation_bytes(config, tokens, backend, dtype)
@@ -76,9 +72,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
         extra = "; eager keeps every attention map, and sdpa needs far less" if backend == "eager" else ""
         cli.progress(f"{tokens:,} tokens will take about {needed / memory.GIB:.1f} GiB{extra}")
     if model is None:
-        model, tokenizer = loading.load(
-            args.model, attn=args.attn, dtype=args.dtype, device=args.device, **trust
-        )
+        model, tokenizer = loading.load(args.model, attn=args.attn, dtype=args.dtype, device=args.device, **trust)
     return model, tokenizer, examples
 
 

@@ -15,6 +15,32 @@ Verdict = Literal["leaks", "differs", "unsupported", "inconclusive", "isolated"]
 VERDICTS: tuple[Verdict, ...] = ("leaks", "differs", "unsupported", "inconclusive", "isolated")
 
 
+class Record(dict[str, Any]):
+    """What report.json holds, for any command."""
+
+    def save(self, folder: str | Path) -> list[Path]:
+        """Write report.json, report.html, summary.md and the figures into `folder`."""
+        from .report.files import write_report
+
+        return write_report(self, Path(folder))
+
+    def figures(self) -> dict[str, Any]:
+        """The matplotlib figures, by name."""
+        from .report.figures import figures_for
+
+        return figures_for(self)
+
+    def __repr__(self) -> str:
+        from .report.markdown import markdown
+
+        return markdown(self)
+
+    def _repr_html_(self) -> str:
+        from .report.page import notebook_view
+
+        return notebook_view(self)
+
+
 @dataclass(frozen=True)
 class Finding:
     """One thing that was seen. `tried` is the verdict of the batch with `fix` applied."""
@@ -87,7 +113,7 @@ class Report:
         statuses = {result.status for result in self.results}
         return 1 if 1 in statuses else 0 if statuses == {0} else 3
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         """The record, as it is written to report.json."""
         results = [
             {
@@ -117,31 +143,31 @@ class Report:
         return cls(record["environment"], results, record.get("kind", "leak"))
 
     def save(self, folder: str | Path) -> list[Path]:
-        """Write report.json, report.html, summary.md and the figures into `folder`."""
-        from .report.files import write_report
+        return self.to_dict().save(folder)
 
-        return write_report(self.to_dict(), Path(folder))
+    def figures(self) -> dict[str, Any]:
+        return self.to_dict().figures()
 
     def __repr__(self) -> str:
         from .report.text import describe
 
+        if self.kind == "census":
+            return repr(self.to_dict())
         return "\n\n".join(describe(result) for result in self.results)
 
     def _repr_html_(self) -> str:
-        from .report.page import notebook_view
-
-        return notebook_view(self.to_dict())
+        return self.to_dict()._repr_html_()
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=VERDICTS.index, default="isolated")
 
 
-def new_record(kind: str, environment: dict[str, Any], **body: Any) -> dict[str, Any]:
-    return {"schema": SCHEMA, "kind": kind, "environment": environment, **body}
+def new_record(kind: str, environment: dict[str, Any], **body: Any) -> Record:
+    return Record(schema=SCHEMA, kind=kind, environment=environment, **body)
 
 
-def read_record(path: str | Path) -> dict[str, Any]:
+def read_record(path: str | Path) -> Record:
     """A saved report.json, given the file or its folder."""
     path = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
     try:
@@ -164,4 +190,4 @@ def read_record(path: str | Path) -> dict[str, Any]:
             worst(result.verdict for result in Report.from_dict(record))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path} has a damaged result ({quote(error)}).") from error
-    return record
+    return Record(record)

@@ -16,12 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--config", metavar="YAML", help="a config for `trl sft`")
     parser.add_argument("--tiny", action="store_true", help="put a small random twin in place of the model")
     parser.add_argument("--quick", action="store_true", help="test neighbours only")
-    parser.add_argument(
-        "--no-figures", action="store_true", help="skip the figures, so that no example is quoted"
-    )
-    parser.add_argument(
-        "script", nargs=argparse.REMAINDER, metavar="train.py ARGS", help="our flags go before it"
-    )
+    parser.add_argument("--no-figures", action="store_true", help="skip the figures, so that no example is quoted")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="train.py ARGS", help="our flags go before it")
     return cli.run(parser, _work, argv)
 
 
@@ -42,12 +38,7 @@ def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
     else:
         report = run_script(args.script[0], args.script[1:], audit, tiny=args.tiny)
         # A script's arguments may hold credentials, so the record leaves them out.
-        ours = (
-            ["--tiny"] * args.tiny
-            + ["--quick"] * args.quick
-            + args.script[:1]
-            + ["ARGS..."] * bool(args.script[1:])
-        )
+        ours = ["--tiny"] * args.tiny + ["--quick"] * args.quick + args.script[:1] + ["ARGS..."] * bool(args.script[1:])
         report.environment["command"] = f"python -m probes.trainer {shlex.join(ours)}"
     return report.to_dict(), report.status
 

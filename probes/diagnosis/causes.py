@@ -60,9 +60,7 @@ def find_causes(
 
     def finding(code: str, why: str, fix: str, verdict: Verdict | None) -> Finding:
         where = subject.names[modules[0]] if modules else None
-        return Finding(
-            code, "error", why, where, f"{fix}.  Tried: {verdict}." if verdict else f"{fix}.", verdict
-        )
+        return Finding(code, "error", why, where, f"{fix}.  Tried: {verdict}." if verdict else f"{fix}.", verdict)
 
     suspects = list(_suspects(subject, found, {f.code for f in audit})) if subject.core is not None else []
     together = subject.batch
@@ -93,9 +91,7 @@ def find_causes(
 
 def _extras(subject: Subject, mode: str) -> Batch:
     dtype = next((p.dtype for p in subject.model.parameters() if p.is_floating_point()), torch.float32)
-    return separation(
-        mode, subject.layout, dtype=dtype, device=subject.tokens.device, causal=bool(subject.causal)
-    )
+    return separation(mode, subject.layout, dtype=dtype, device=subject.tokens.device, causal=bool(subject.causal))
 
 
 def _without(batch: Batch, *keys: str) -> Batch:
@@ -144,9 +140,7 @@ def _suspects(subject: Subject, found: Judgement, audit: set[str]) -> Iterator[S
     cache = anatomy.setting(subject.config, "use_cache") if cache is None else cache
     if leaks and has_positions and cache and not square and not flash:
         why = "transformers ignores restarting position_ids while the cache is on, as it is by default."
-        yield Suspect(
-            "cache-hides-positions", why, "Pass use_cache=False", lambda b: b | {"use_cache": False}
-        )
+        yield Suspect("cache-hides-positions", why, "Pass use_cache=False", lambda b: b | {"use_cache": False})
     if leaks and flash and has_positions and layout.shape[0] > 1 and "cu_seq_lens_q" not in batch:
         why = "Flash attention reads boundaries from position_ids only when the batch has one row."
         yield Suspect("flash-needs-offsets", why, "Add cu_seq_lens_q/k and max_length_q/k", varlen)
@@ -174,9 +168,7 @@ def _in_the_model(subject: Subject, found: Judgement, modules: list[nn.Module]) 
     others = [module for module in modules if module not in found.attention_modules]
     kinds = ", ".join(dict.fromkeys(type(module).__name__ for module in others or modules)) or "The model"
     if found.verdict != "leaks":
-        why = (
-            f"{kinds} computes an example differently depending on its place in the row, or the row's length."
-        )
+        why = f"{kinds} computes an example differently depending on its place in the row, or the row's length."
         return "depends-on-row", why, "Make that module count from each example's start"
     if not found.gradient.leaks:
         why = f"{kinds} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
@@ -208,9 +200,7 @@ def _one_example_a_row(subject: Subject) -> tuple[Batch, Layout] | None:
     real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     picks = torch.stack([t[torch.arange(max(lengths)).clamp(max=len(t) - 1)] for t in layout.tokens[:4]])
     batch = {
-        key: value.flatten(0, 1)[picks]
-        if isinstance(value, Tensor) and value.shape[:2] == layout.shape
-        else value
+        key: value.flatten(0, 1)[picks] if isinstance(value, Tensor) and value.shape[:2] == layout.shape else value
         for key, value in _without(subject.batch, *SEPARATION_KEYS).items()
     }
     batch["attention_mask"] = real.long().to(subject.tokens.device)

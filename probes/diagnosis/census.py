@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from ..errors import InputError, quote
+from ..models.loading import environment
 from ..models.twins import tiny_twin
-from ..results import Finding, Result
+from ..packing.names import MODES
+from ..results import Finding, Report, Result
 from .survey import survey
 
 _KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins")
@@ -52,21 +54,20 @@ def _child(judge: Judge, model_type: str, modes: Sequence[str], pipe: Connection
         pipe.send(str(error) if isinstance(error, InputError) else quote(error))
 
 
-def census(
-    model_types: Sequence[str],
-    modes: Sequence[str],
+def take_census(
+    model_types: Sequence[str] = (),
+    modes: Sequence[str] = tuple(MODES),
     *,
-    jobs: int,
-    timeout: float,
+    jobs: int = 2,
+    timeout: float = 180,
     judge: Judge = judge_type,
     progress: Callable[[str], None] = lambda message: None,
-) -> list[Result]:
-    """One result for each type and mode. A type that fails, crashes or hangs is `inconclusive`."""
+) -> Report:
+    """One result for each type (by default, all) and mode. One that fails, crashes or hangs is `inconclusive`."""
+    model_types, modes = list(dict.fromkeys(model_types or causal_model_types())), list(dict.fromkeys(modes))
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":  # Import once, in the server, instead of once a type.
-        context.set_forkserver_preload(
-            [__name__, "transformers.modeling_layers", "transformers.generation.utils"]
-        )
+        context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
     waiting, done = list(model_types), {}
     running: dict[Any, tuple[str, Any, float]] = {}
     try:
@@ -82,9 +83,7 @@ def census(
                 if pipe not in ready and time.monotonic() < deadline:
                     continue
                 try:
-                    outcome = (
-                        pipe.recv() if pipe in ready else f"It took over {timeout:g} s. Raise --timeout."
-                    )
+                    outcome = pipe.recv() if pipe in ready else f"It took over {timeout:g} s. Raise --timeout."
                 except EOFError:
                     outcome = "Its process crashed."
                 process.kill()
@@ -98,4 +97,5 @@ def census(
     finally:
         for _, process, _ in running.values():
             process.kill()
-    return [result for name in model_types for result in done[name]]
+    results = [result for name in model_types for result in done[name]]
+    return Report(environment(dtype="float32", device="cpu", seed=0, tiny=True), results, "census")

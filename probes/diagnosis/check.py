@@ -104,11 +104,7 @@ def examine(
                 if diagnose and found.verdict in ("leaks", "differs"):
                     modules = locate(subject, found)
                     if try_fixes:
-                        pairs = (
-                            find_pairs(subject, found)
-                            if found.gradient.crossed or found.swap.crossed
-                            else None
-                        )
+                        pairs = find_pairs(subject, found) if found.gradient.crossed or found.swap.crossed else None
                         causes = find_causes(subject, found, audit, modules, shared.trials, quick)
                 explanations.add_pairs(subject, result, pairs)
                 if explain and found.verdict in ("leaks", "differs", "isolated"):
@@ -121,9 +117,7 @@ def examine(
                 message = f"The verdict stands, but its explanation is incomplete. {quote(error)}"
                 trouble = [Finding("explanation-failed", "warning", message)]
     except CannotProbe as reason:
-        return Result(
-            name, "inconclusive", [Finding("cannot-probe", "warning", str(reason))], described(subject)
-        )
+        return Result(name, "inconclusive", [Finding("cannot-probe", "warning", str(reason))], described(subject))
 
     where = [subject.names[module] for module in modules]
     headline = [*_leak_findings(subject, found, pairs), *found.findings]
@@ -133,9 +127,7 @@ def examine(
     causes = [replace(f, message=told.get(f.code, f.message)) for f in causes]
     audit = [finding for finding in audit if finding.code not in {cause.code for cause in causes}]
     findings = [*headline, *causes, *audit, *trouble, *_coverage(subject, found, quick)]
-    result.findings = sorted(
-        findings, key=lambda finding: ("error", "warning", "info").index(finding.severity)
-    )
+    result.findings = sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity))
     result.measures |= {"modules": where, "stand_ins": list(dict.fromkeys(subject.stand_ins))}
     result.measures |= {"dtype": str(subject.dtype).removeprefix("torch."), "skipped": QUICK_SKIPS * quick}
     return result
@@ -157,9 +149,7 @@ def described(subject: Subject) -> dict[str, Any]:
 
 def _leak_findings(subject: Subject, found: Judgement, pairs: Pairs | None) -> Iterator[Finding]:
     if pairs is not None:
-        sources = numbered(
-            [source for reader, source in pairs.leaking if reader == pairs.reader] or [pairs.source]
-        )
+        sources = numbered([source for reader, source in pairs.leaking if reader == pairs.reader] or [pairs.source])
         size = f"swapping their tokens moves its outputs by up to {percent(found.swap.largest)}"
         if pairs.share is not None:
             size = f"{percent(pairs.share)} of its gradient lands there"
@@ -168,11 +158,7 @@ def _leak_findings(subject: Subject, found: Judgement, pairs: Pairs | None) -> I
         yield Finding("crosses-boundary", "error", "Some example's outputs depend on another's tokens.")
     if found.gradient.future or found.swap.future:
         share = found.gradient.future_share
-        size = (
-            f": {percent(share)} of the gradient lands past the cut"
-            if share
-            else ", by a path with no gradient"
-        )
+        size = f": {percent(share)} of the gradient lands past the cut" if share else ", by a path with no gradient"
         yield Finding("sees-future", "error", f"Tokens of a causal model depend on later tokens{size}.")
 
 
@@ -185,9 +171,7 @@ def _coverage(subject: Subject, found: Judgement, quick: bool) -> Iterator[Findi
     for stand_in in dict.fromkeys(subject.stand_ins):
         yield Finding("stand-in", "info", f"Probed with {stand_in}.")
     if subject.tap.has_aux_loss or anatomy.setting(subject.config, "output_router_logits"):
-        message = (
-            "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
-        )
+        message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
         yield Finding("auxiliary-loss", "info", message)
     if quick:
         yield Finding("quick", "info", f"The quick check skipped: {'; '.join(QUICK_SKIPS)}.")
@@ -205,7 +189,5 @@ def _coverage(subject: Subject, found: Judgement, quick: bool) -> Iterator[Findi
     longest = max(subject.layout.lengths)
     for setting, size in anatomy.thresholds(subject.config).items():
         if longest <= size:
-            message = (
-                f"The longest example has {longest} tokens, so nothing past {setting}={size} was probed."
-            )
+            message = f"The longest example has {longest} tokens, so nothing past {setting}={size} was probed."
             yield Finding("under-threshold", "warning", message)

@@ -61,9 +61,7 @@ def _tracing(model: nn.Module, shape: tuple[int, int], visit: Visit, *, backward
     stack, calls = [_Call(model, None)], Counter[nn.Module]()
 
     def through(call: _Call, values: Any, output: bool) -> Any:
-        tensors = [
-            t for t in tree_leaves(values) if isinstance(t, Tensor) and (output or t.is_floating_point())
-        ]
+        tensors = [t for t in tree_leaves(values) if isinstance(t, Tensor) and (output or t.is_floating_point())]
         views = {id(t): (t, _by_token(t.shape, shape, call.module, output)) for t in tensors}
         matched = [(t, view) for t, view in views.values() if view]
         if output == backward:

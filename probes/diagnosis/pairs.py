@@ -83,14 +83,10 @@ def find_pairs(subject: Subject, found: Judgement) -> Pairs:
         (swapped & swapper.movable).flatten().nonzero()[:, 0],
     )
     while len(read) > 1:
-        read = max(
-            read.tensor_split(2), key=lambda part: float(moved_by(_marked(subject, part)).flatten()[reading])
-        )
+        read = max(read.tensor_split(2), key=lambda part: float(moved_by(_marked(subject, part)).flatten()[reading]))
     pairs.source, pairs.tokens = int(layout.owner.flatten()[read]), (reading, int(read))
     pairs.complete = layout.count <= MOST
-    sources = (
-        range(layout.count) if pairs.complete else {pairs.source, *_spread(list(range(layout.count)), 6)}
-    )
+    sources = range(layout.count) if pairs.complete else {pairs.source, *_spread(list(range(layout.count)), 6)}
     pairs.draws = {reader: torch.zeros(layout.count, dtype=torch.double) for reader in range(layout.count)}
     for example in sources:
         moved = moved_by(layout.of([example]))

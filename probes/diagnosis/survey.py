@@ -42,18 +42,14 @@ def choose_examples(
     refuse_past_context(length or 0)
     supply: Iterator[list[int]]
     if data is not None:
-        supply = (
-            example.ids for example in within_vocabulary(read_examples(data, tokenizer, chunk=32), vocabulary)
-        )
+        supply = (example.ids for example in within_vocabulary(read_examples(data, tokenizer, chunk=32), vocabulary))
         if not examples and not length:
             examples, length = DATA_EXAMPLES, min(DATA_LENGTH, context or DATA_LENGTH)
     elif tokenizer is not None:
         supply = crafted.crafted(tokenizer)
     else:
         special = anatomy.token_ids(config)
-        supply = crafted.random_examples(
-            twins.LENGTHS, min(vocabulary or 256, shrinking.VOCABULARY), special, seed
-        )
+        supply = crafted.random_examples(twins.LENGTHS, min(vocabulary or 256, shrinking.VOCABULARY), special, seed)
     row = crafted.fill_row(supply, examples or (None if length else len(twins.LENGTHS)), length)
     refuse_past_context(sum(map(len, row)))
     within_limits(tokens=sum(map(len, row)), examples=len(row))
@@ -87,9 +83,7 @@ def survey(
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
         subject = Subject(model, *pack(examples, mode, **options), tokenizer=tokenizer, seed=seed)
-        results[mode] = examine(
-            subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, shared=shared
-        )
+        results[mode] = examine(subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, shared=shared)
         if fact:
             _add_planted_fact(results[mode], fact)
     layout = [[len(example) for example in examples]]

@@ -71,9 +71,7 @@ def judge(subject: Subject, *, quick: bool = False, stop_early: bool = False) ->
 
 def _probe(subject: Subject, found: Judgement, quick: bool, stop_early: bool) -> None:
     layout, suspects = subject.layout, FutureCells(subject)
-    compiled = subject.backend == "flex_attention" and not needs_reference(
-        subject.backend, subject.tokens.device
-    )
+    compiled = subject.backend == "flex_attention" and not needs_reference(subject.backend, subject.tokens.device)
     with nullcontext() if compiled else WatchAttention(subject, suspects):
         graph = Graph(subject, subject.run(leaf=True))
     found.attention_modules, packed = suspects.modules, graph.output.detach()
@@ -122,14 +120,10 @@ def _cut_places(subject: Subject, prefix: Tensor) -> list[int]:
 def _weigh_controls(subject: Subject, found: Judgement) -> None:
     layout, swap = subject.layout, found.swap
     if layout.count < 2 and not subject.known_unpacked:
-        found.add(
-            "inconclusive", "one-example", "The batch holds one example, so nothing could have crossed."
-        )
+        found.add("inconclusive", "one-example", "The batch holds one example, so nothing could have crossed.")
     if found.gradient.dead:
         hint = "" if len(found.gradient.dead) < layout.count else " If it is the wrong one, pass embedding=."
-        message = (
-            f"No gradient reaches the embedding of {numbered(found.gradient.dead)} from its own outputs."
-        )
+        message = f"No gradient reaches the embedding of {numbered(found.gradient.dead)} from its own outputs."
         found.add("inconclusive", "dead-gradient", message + hint)
     if swap.dead or len(swap.fixed) == layout.count:
         message = f"Swapping tokens does not move the outputs of {numbered(swap.dead or swap.fixed)}."
@@ -144,9 +138,7 @@ def _weigh_controls(subject: Subject, found: Judgement) -> None:
             f"against a rounding floor of {swap.floor:.1e}; a leak with no gradient could hide under that."
         )
         blind = swap.unclear or swap.floor > BLIND
-        found.add(
-            "inconclusive" if blind else "isolated", "swap-noise", message, "warning" if blind else "info"
-        )
+        found.add("inconclusive" if blind else "isolated", "swap-noise", message, "warning" if blind else "info")
 
 
 def _weigh_solo(subject: Subject, found: Judgement, packed: Tensor) -> None:
@@ -174,13 +166,9 @@ def _weigh_solo(subject: Subject, found: Judgement, packed: Tensor) -> None:
     elif solo.ratio > DIFFERENT:
         found.add("differs", "differs-from-solo", size, "error")
     elif solo.ratio > (CLEAN / 4 if coarse else CLEAN):
-        found.add(
-            "inconclusive", "solo-unclear", size + " That is too much for rounding, too little for proof."
-        )
+        found.add("inconclusive", "solo-unclear", size + " That is too much for rounding, too little for proof.")
     elif coarse:
-        message = (
-            f"The model cannot run in float32, so solo misses changes under {solo.floor * CLEAN / 4:.0%}."
-        )
+        message = f"The model cannot run in float32, so solo misses changes under {solo.floor * CLEAN / 4:.0%}."
         found.add("isolated", "solo-coarse", message)
     elif solo.floor > BLIND:
         message = f"Outputs move by {solo.floor:.0%} between equal runs, which would hide a real difference."

@@ -100,9 +100,7 @@ class _Summary:
 
     def _keep_strongest(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
         largest = forbidden.amax(0).flatten()
-        for weight, cell in (
-            zip(*largest.topk(min(STRONGEST, len(largest))), strict=True) if largest.any() else ()
-        ):
+        for weight, cell in zip(*largest.topk(min(STRONGEST, len(largest))), strict=True) if largest.any() else ():
             if weight > 0:
                 query, key = divmod(int(cell), len(keys))
                 head = int(forbidden[:, query, key].argmax())

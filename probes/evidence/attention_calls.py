@@ -46,9 +46,7 @@ class AttentionCall:
         for row in range(rows):
             for start in range(0, size, step):
                 queries = slice(start, min(start + step, size))
-                found = (
-                    self.output[row, :, queries] if self.arguments is None else self._softmax(row, queries)
-                )
+                found = self.output[row, :, queries] if self.arguments is None else self._softmax(row, queries)
                 yield row, queries, found.float().nan_to_num(0).cpu()
 
     def _softmax(self, row: int, queries: slice) -> Tensor:
@@ -93,9 +91,7 @@ class WatchAttention(TorchFunctionMode):
             handle.remove()
         super().__exit__(*error)
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name == "scaled_dot_product_attention" and result.ndim == 4:
@@ -114,11 +110,7 @@ class WatchAttention(TorchFunctionMode):
         layout, shape = self.subject.layout, (output.shape[0], output.shape[2])
         tokens, mask = torch.arange(layout.owner.numel()), self.subject.batch.get("attention_mask")
         if shape not in (layout.shape, (1, len(tokens))):
-            if (
-                not isinstance(mask, Tensor)
-                or mask.shape != layout.shape
-                or shape != (1, int(mask.bool().sum()))
-            ):
+            if not isinstance(mask, Tensor) or mask.shape != layout.shape or shape != (1, int(mask.bool().sum())):
                 return
             tokens = tokens[mask.bool().flatten().cpu()]  # Flash attention drops the padding.
         with torch.no_grad(), torch.autocast(output.device.type, enabled=False):

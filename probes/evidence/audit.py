@@ -63,9 +63,7 @@ def _padding_masks(subject: Subject) -> Iterator[Finding]:
         kept = mask.cpu() != 0
         hidden = int((real & ~kept).sum())
         if hidden and not torch.equal(kept, ~real) and key == "attention_mask":
-            yield Finding(
-                "mask-hides-tokens", "warning", f"{key} is 0 at {hidden} token(s) of real examples."
-            )
+            yield Finding("mask-hides-tokens", "warning", f"{key} is 0 at {hidden} token(s) of real examples.")
 
 
 def read_mask(mask: Tensor, layout: Layout) -> tuple[str, Tensor]:
@@ -113,9 +111,7 @@ def _square_masks(subject: Subject) -> Iterator[Finding]:
             )
         if convention != "additive":
             continue
-        values = (
-            mask.detach().cpu().reshape(len(cells) if len(mask) == len(cells) else 1, -1, *cells.shape[1:])
-        )
+        values = mask.detach().cpu().reshape(len(cells) if len(mask) == len(cells) else 1, -1, *cells.shape[1:])
         highest = values[:, 0] if values.shape[1] == 1 else values.amax(1)
         weak = (highest >= BLOCKED) & (highest < 0) & forbidden
         if weak.any():
@@ -157,9 +153,7 @@ def _offsets(subject: Subject) -> Iterator[Finding]:
         yield Finding("offsets-disagree", "warning", message)
     for key, value in with_role(batch, "segments", layout.shape).items():
         if tuple(value.shape) == layout.shape:
-            wrong = (
-                ((value.cpu().diff() != 0) != layout.starts[:, 1:]) & layout.real[:, 1:] & layout.real[:, :-1]
-            )
+            wrong = ((value.cpu().diff() != 0) != layout.starts[:, 1:]) & layout.real[:, 1:] & layout.real[:, :-1]
             if wrong.any():
                 row, column = wrong.nonzero()[0].tolist()
                 message = f"{key} disagrees with the true boundaries at row {row}, column {column + 1}."

@@ -44,9 +44,7 @@ def _example_losses(subject: Subject, run: Run, examples: list[int]) -> Tensor:
     """Each example's mean loss on its own true tokens."""
     states, ids = _states(subject, run), subject.tokens.flatten()
     spans = [subject.layout.tokens[example] for example in examples]
-    losses = _token_losses(
-        subject, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])]
-    )
+    losses = _token_losses(subject, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])])
     return torch.stack([part.sum() / max(len(part), 1) for part in losses.split([len(s) - 1 for s in spans])])
 
 
@@ -70,9 +68,7 @@ def influence_matrix(subject: Subject, examples: list[int]) -> Tensor:
         features[layout.of([example])] = index
     swapped = Swapper(subject).batch(layout.of(examples))[key]
     features = features.view(*layout.shape, *[1] * (swapped.ndim - 2)).to(swapped.device)
-    effect = FeatureAblation(scores).attribute(
-        subject.tokens[None], swapped[None], feature_mask=features[None]
-    )
+    effect = FeatureAblation(scores).attribute(subject.tokens[None], swapped[None], feature_mask=features[None])
     effect = effect.reshape(len(examples), layout.owner.numel(), -1)[..., 0]
     return -effect[:, [int(layout.tokens[example][0]) for example in examples]].cpu() + 0.0
 

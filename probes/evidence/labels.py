@@ -73,13 +73,9 @@ def audit_labels(subject: Subject, *, whole_step: bool = True) -> Iterator[Findi
 def token_count(claimed: float, counted: float, unshifted: float) -> Iterator[Finding]:
     if claimed == counted:
         return
-    message = (
-        f"num_items_in_batch is {claimed:g}, but {counted:g} labels count, so the loss is scaled wrongly."
-    )
+    message = f"num_items_in_batch is {claimed:g}, but {counted:g} labels count, so the loss is scaled wrongly."
     if claimed == unshifted:
         reason = " It includes each row's first label, which is never predicted; unpacked runs do the same."
         yield Finding("token-count", "warning", message + reason)
     else:
-        yield Finding(
-            "token-count", "error", message, fix="Count the labels other than -100, after the shift."
-        )
+        yield Finding("token-count", "error", message, fix="Count the labels other than -100, after the shift.")

@@ -74,9 +74,7 @@ class Solo:
 
     @property
     def stackable(self) -> bool:
-        others = [
-            role(k, v, self.layout.shape) for k, v in self.subject.batch.items() if k not in SEPARATION_KEYS
-        ]
+        others = [role(k, v, self.layout.shape) for k, v in self.subject.batch.items() if k not in SEPARATION_KEYS]
         return self.drop and self.layout.count > FEW and set(others) <= {None, "labels"}
 
 

@@ -23,9 +23,7 @@ def _live(gradient: Tensor, axes: tuple[int, ...]) -> Tensor:
 class SkipZeroRows(TorchDispatchMode):
     """Runs the same CPU kernels on fewer rows. It hides 0 × NaN, so one pass must run without it."""
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten.mm.default and args[0].numel() * args[1].shape[1] >= _WORTHWHILE:
             gradient, weight = args

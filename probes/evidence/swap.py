@@ -142,14 +142,10 @@ class _MatrixShapes(TorchDispatchMode):
         super().__init__()
         self.seen: list[Any] = []
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(word in func.__name__ for word in ("mm", "matmul", "linear", "addmv")):
             tensors = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, Tensor)]
-            self.seen.append(
-                [t.tolist() if t.ndim == 1 and t.dtype in _OFFSETS else t.shape for t in tensors]
-            )
+            self.seen.append([t.tolist() if t.ndim == 1 and t.dtype in _OFFSETS else t.shape for t in tensors])
         return func(*args, **(kwargs or {}))
 
 

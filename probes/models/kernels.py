@@ -29,9 +29,7 @@ def needs_reference(backend: str | None, device: torch.device) -> bool:
 
 
 @contextmanager
-def reference_kernels(
-    backend: str | None, device: torch.device, *, force: bool = False
-) -> Iterator[list[str]]:
+def reference_kernels(backend: str | None, device: torch.device, *, force: bool = False) -> Iterator[list[str]]:
     """Put reference kernels under `backend` if it needs them. Yields the names of the stand-ins."""
     flex = backend == "flex_attention"
     if not needs_reference(backend, device) and not (force and (flex or "flash" in (backend or ""))):
@@ -115,9 +113,7 @@ def _dense(
     **_: Any,
 ) -> Tensor:
     """flash_attn_func, over [rows, tokens, heads, width]."""
-    band = (
-        torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device) if allowed is None else allowed
-    )
+    band = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device) if allowed is None else allowed
     shift, (left, right) = k.shape[1] - q.shape[1], window_size
     if causal or right >= 0:
         band = band.tril(shift + (0 if causal else right))
@@ -154,9 +150,7 @@ def _varlen(
             skipped |= tokens - offsets[segment - 1] >= longest
         return segment.masked_fill(skipped, outside)
 
-    same = segments(cu_seqlens_q, len(q), max_seqlen_q, -1)[:, None] == segments(
-        cu_seqlens_k, len(k), None, -2
-    )
+    same = segments(cu_seqlens_q, len(q), max_seqlen_q, -1)[:, None] == segments(cu_seqlens_k, len(k), None, -2)
     return _dense(q[None], k[None], v[None], 0.0, softmax_scale, causal, window_size, softcap, s_aux, same)[0]
 
 
@@ -170,9 +164,7 @@ def _pad(states: Tensor, kept: Tensor, rows: int, width: int) -> Tensor:
     return padded.index_copy(0, kept, states).unflatten(0, (rows, width))
 
 
-def _flex(
-    q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None, block_mask: Any = None, **options: Any
-) -> Any:
+def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None, block_mask: Any = None, **options: Any) -> Any:
     """flex_attention, with the real mask_mod and score_mod evaluated at every cell."""
     indices = [torch.arange(size, device=q.device) for size in (*q.shape[:3], k.shape[2])]
 

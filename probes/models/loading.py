@@ -38,9 +38,7 @@ def _explained(name: str, what: str) -> Iterator[None]:
         elif any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
             reason = "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
         elif any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
-            reason = (
-                "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
-            )
+            reason = "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
         else:
             reason = quote(error)
         raise InputError(f"Cannot load the {what} of {name}: {reason}") from error

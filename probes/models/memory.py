@@ -45,6 +45,4 @@ def activation_bytes(config: Any, tokens: int, backend: str | None, dtype: torch
 def refuse_if_too_large(needed: int, device: torch.device, what: str, advice: str) -> None:
     free = available_bytes(device)
     if needed > free:
-        raise InputError(
-            f"{what} needs about {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free. {advice}"
-        )
+        raise InputError(f"{what} needs about {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free. {advice}")

@@ -43,9 +43,7 @@ _BLANKS = {
 
 def shrunken(config: Any, *, keep_vocabulary: bool) -> Iterator[Callable[[], Any]]:
     """Makers of small configs, boldest first. Some architectures tie their sizes in ways of their own."""
-    sources = (
-        [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
-    )
+    sources = [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
     keeps = ("$^", _HEAD_WIDTH, "index", _DEPTH, f"{_HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
     for source, keep, fill in product(sources, keeps, (False, True)):
         pattern = keep + "|vocab_size$|token_i" * keep_vocabulary
@@ -77,9 +75,7 @@ def _add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
 
 def _shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
     small = dict(settings)
-    heads = next(
-        (settings[k] for k in ("num_attention_heads", "n_heads", "n_head") if type(settings.get(k)) is int), 0
-    )
+    heads = next((settings[k] for k in ("num_attention_heads", "n_heads", "n_head") if type(settings.get(k)) is int), 0)
     for name, value in settings.items():
         if not isinstance(name, str) or re.search(keep, name):
             continue
@@ -107,11 +103,7 @@ def _resized(name: str, value: int, heads: int) -> int:
     if re.search(_HEAD_WIDTH, name):
         return 8 if "rope" in name or "nope" in name or name == "rotary_dim" else 16
     if re.search(_HEADS, name):
-        return (
-            min(value, 2)
-            if re.search("key_value|kv|query_groups", name) and value != heads
-            else min(value, 4)
-        )
+        return min(value, 2) if re.search("key_value|kv|query_groups", name) and value != heads else min(value, 4)
     return next((min(value, size) for pattern, size in _SIZES.items() if re.search(pattern, name)), value)
 
 

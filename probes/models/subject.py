@@ -52,9 +52,7 @@ class Subject:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         if not isinstance(batch, Mapping):
-            raise InputError(
-                f"batch must map the forward's arguments by name, not be a {type(batch).__name__}."
-            )
+            raise InputError(f"batch must map the forward's arguments by name, not be a {type(batch).__name__}.")
         self.names = {module: name for name, module in model.named_modules()}
         self.model = anatomy.unwrap(model)
         self.core = anatomy.find_core(self.model)

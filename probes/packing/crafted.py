@@ -52,12 +52,8 @@ def planted_fact(tokenizer: Any, examples: Sequence[list[int]]) -> PlantedFact |
     return PlantedFact(examples.index(asked.ids), asked.prompt_length, asked.prompt_length + size)
 
 
-def random_examples(
-    lengths: Sequence[int], vocabulary: int, special: set[int], seed: int
-) -> Iterator[list[int]]:
-    ordinary = [
-        token for token in range(min(16, vocabulary // 2), min(vocabulary, 4096)) if token not in special
-    ]
+def random_examples(lengths: Sequence[int], vocabulary: int, special: set[int], seed: int) -> Iterator[list[int]]:
+    ordinary = [token for token in range(min(16, vocabulary // 2), min(vocabulary, 4096)) if token not in special]
     draw = random.Random(seed)
     for length in cycle(lengths):
         yield draw.choices(ordinary, k=length)
@@ -77,9 +73,7 @@ def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | No
     if length is None or total <= length:
         return taken
     if length < 2 * len(taken):
-        raise InputError(
-            f"{len(taken)} examples do not fit in {length} tokens. Raise --length, or lower --examples."
-        )
+        raise InputError(f"{len(taken)} examples do not fit in {length} tokens. Raise --length, or lower --examples.")
     room, sizes = length, {}
     for rank, index in enumerate(sorted(range(len(taken)), key=lambda i: len(taken[i]))):
         sizes[index] = min(len(taken[index]), room // (len(taken) - rank))

@@ -52,9 +52,7 @@ class Source:
         return next((entry for entry in chosen or _FORMATS if present >= set(entry[1])), None)
 
     def rows(self) -> Iterator[tuple[str, Row]]:
-        return read_rows(
-            self.name, lambda names: bool(self.format_of(names)) or is_histogram(names), self.split
-        )
+        return read_rows(self.name, lambda names: bool(self.format_of(names)) or is_histogram(names), self.split)
 
 
 @dataclass
@@ -93,9 +91,7 @@ def read_examples(source: Source, tokenizer: Any, *, chunk: int = 1000) -> Itera
 def within_vocabulary(examples: Iterator[Example], size: int | None) -> Iterator[Example]:
     for example in examples:
         if size and max(example.ids) >= size:
-            raise InputError(
-                f"{example.place}: token id {max(example.ids)} is past the vocabulary of {size}."
-            )
+            raise InputError(f"{example.place}: token id {max(example.ids)} is past the vocabulary of {size}.")
         yield example
 
 
@@ -112,9 +108,7 @@ def tokenize(texts: list[Text], tokenizer: Any) -> list[Example]:
         return tokenizer(strings, **options)["input_ids"]
 
     wholes = encode([text.whole for text in texts])
-    prompts = (
-        encode([text.prompt for text in texts]) if any(text.prompt for text in texts) else [[]] * len(texts)
-    )
+    prompts = encode([text.prompt for text in texts]) if any(text.prompt for text in texts) else [[]] * len(texts)
     return [
         Example(
             whole,
@@ -161,9 +155,7 @@ def _parse(source: Source, tokenizer: Any) -> Iterator[Text | Example]:
         try:
             items = _items(kind, [row[name] for name in columns], row, tokenizer)
         except Exception as error:
-            raise InputError(
-                f"{place}: {error if isinstance(error, InputError) else quote(error)}"
-            ) from error
+            raise InputError(f"{place}: {error if isinstance(error, InputError) else quote(error)}") from error
         for item in items:
             item.place = place
             yield item
@@ -193,11 +185,7 @@ def _items(kind: str, values: list[Any], row: Row, tokenizer: Any) -> list[Any]:
         cases = [{column_name(key): value for key, value in case.items()} for case in _listed(values[1])]
     texts = []
     for case in cases:
-        extra = (
-            _string(case.get("input") or case.get("context") or "")
-            if row.get("instruction") is values[0]
-            else ""
-        )
+        extra = _string(case.get("input") or case.get("context") or "") if row.get("instruction") is values[0] else ""
         question = "\n\n".join(filter(None, [_string(values[0]), extra]))
         answer = [{"role": "assistant", "content": _string(case.get("output"))}]
         texts.append(_chat([{"role": "user", "content": question}], answer, tokenizer))

@@ -93,9 +93,7 @@ def within_limits(*, tokens: int = 0, examples: int = 0) -> None:
     if tokens > MAX_TOKENS:
         raise InputError(f"{tokens:,} tokens are past the limit of {MAX_TOKENS:,} a batch. Lower --length.")
     if examples > MAX_EXAMPLES:
-        raise InputError(
-            f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples."
-        )
+        raise InputError(f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples.")
 
 
 def _rows_of(lengths: Any) -> list[list[int]]:

@@ -32,9 +32,7 @@ def read_rows(
         rows = _table(path, is_header)
     elif path.is_file() and suffix != ".parquet":
         raise InputError(f"{source} is not a .jsonl, .json, .csv, .tsv or .parquet file.")
-    elif not path.exists() and (
-        suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet") or source[:1] in "./~"
-    ):
+    elif not path.exists() and (suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet") or source[:1] in "./~"):
         raise InputError(f"There is no file {source}.")
     else:
         rows = _dataset(source, split)
@@ -46,9 +44,7 @@ def read_rows(
                 )
             named = {column_name(key): value for key, value in row.items()}
             if len(named) < len(row):
-                raise InputError(
-                    f"{source}, {place}: two columns differ only by letter case or spaces. Rename one."
-                )
+                raise InputError(f"{source}, {place}: two columns differ only by letter case or spaces. Rename one.")
             yield f"{source}, {place}", named
     except UnicodeDecodeError as error:
         raise InputError(f"{source} is not UTF-8 text. Save it again as UTF-8.") from error
@@ -63,9 +59,7 @@ def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                 try:
                     yield f"line {number}", json.loads(line)
                 except json.JSONDecodeError as error:
-                    raise InputError(
-                        f"{path}, line {number}: not JSON ({error.msg}, column {error.colno})."
-                    ) from error
+                    raise InputError(f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}).") from error
 
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
@@ -96,17 +90,11 @@ def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple
         return
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     splits = [
-        (line, sep, next(csv.reader([top[line]], delimiter=sep), []))
-        for line in range(len(top))
-        for sep in separators
+        (line, sep, next(csv.reader([top[line]], delimiter=sep), [])) for line in range(len(top)) for sep in separators
     ]
-    headers = [
-        (line, sep, names) for line, sep, names in splits if is_header([column_name(n) for n in names])
-    ]
+    headers = [(line, sep, names) for line, sep, names in splits if is_header([column_name(n) for n in names])]
     first_used = next(line for line, text in enumerate(top) if text.strip())
-    line, separator, names = min(
-        headers or [s for s in splits if s[0] == first_used], key=lambda s: (s[0], -len(s[2]))
-    )
+    line, separator, names = min(headers or [s for s in splits if s[0] == first_used], key=lambda s: (s[0], -len(s[2])))
     used = [index for index, name in enumerate(names) if name.strip()]
     if len({names[index] for index in used}) < len(used):
         raise InputError(f"{path}, row {line + 1}: two columns have the same name. Rename one.")
@@ -123,7 +111,7 @@ def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple
                     number += 1
                     cells = [cell.replace("\r\n", "\n") if isinstance(cell, str) else None for cell in cells]
                     if cells != names and any(cell and cell.strip() for cell in cells):
-                        yield f"row {number}", {names[index]: cells[index] for index in used}
+                        yield f"row {number}", {names[index]: cells[index] or None for index in used}
         except (csv.Error, pandas.errors.ParserError) as error:
             problem = re.sub(r"in line (\d+)", lambda found: f"in row {int(found[1]) + line}", str(error))
             hint = f"Text that holds {separator!r} or a quote must be in quotes, and each quote closed."
@@ -136,9 +124,7 @@ def _dataset(source: str, split: str | None) -> Iterator[tuple[str, Any]]:
     path = Path(source)
     try:
         if path.is_file():
-            data = datasets.IterableDatasetDict(
-                datasets.load_dataset("parquet", data_files=source, streaming=True)
-            )
+            data = datasets.IterableDatasetDict(datasets.load_dataset("parquet", data_files=source, streaming=True))
         elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             data = datasets.load_from_disk(source)
         else:

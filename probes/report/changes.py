@@ -46,9 +46,7 @@ def _result_changes(old: Result, new: Result) -> tuple[list[str], int]:
     lines += [f"ERROR   {new.name}: {errors(new)[code]} [{code}]" for code in sorted(added)]
     lines += [f"MENDED  {new.name}: {code}" for code in sorted(errors(old).keys() - errors(new).keys())]
     watched = ("separation", "arguments", "truncated", "split", "tokens_lost")
-    lines += _differences(
-        f"{new.name}.", *({key: r.measures.get(key) for key in watched} for r in (old, new))
-    )
+    lines += _differences(f"{new.name}.", *({key: r.measures.get(key) for key in watched} for r in (old, new)))
     flipped = old.verdict != new.verdict and new.verdict != "isolated"
     return lines, new.status if added or flipped else 0
 

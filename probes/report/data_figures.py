@@ -41,9 +41,7 @@ def rows_figure(record: Record) -> Figure:
             rows = record["evidence"]["rows"][entry["name"]]
             for index, row in enumerate(rows):
                 sizes = np.array([size for size, _ in row])
-                colours = [
-                    DIFFERS if cut else (OWN, "#7DB7DB")[place % 2] for place, (_, cut) in enumerate(row)
-                ]
+                colours = [DIFFERS if cut else (OWN, "#7DB7DB")[place % 2] for place, (_, cut) in enumerate(row)]
                 axes.broken_barh(
                     list(zip(sizes.cumsum() - sizes, sizes, strict=True)),
                     (index + 0.1, 0.8),
@@ -95,8 +93,7 @@ def losses_figure(record: Record) -> Figure:
         gaps.set_yticks(range(len(names)), names)
         gaps.set(title="Held-out loss minus unpacked", ylim=(len(names) - 0.5, -0.5))
         gaps.set_xlabel(
-            "95% interval over examples"
-            + " (thick) and seeds (thin)" * bool(record["arms"][0]["seed_interval"])
+            "95% interval over examples" + " (thick) and seeds (thin)" * bool(record["arms"][0]["seed_interval"])
         )
         gaps.xaxis.set_major_locator(MaxNLocator(5))
         training.set(title="Training loss", xlabel="step", ylabel="nats a token")

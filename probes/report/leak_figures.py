@@ -21,7 +21,7 @@ from .style import (
     new_figure,
     styled,
 )
-from .summary import share
+from .wording import share
 
 
 def contrast(report: Report) -> list[Result]:
@@ -41,11 +41,7 @@ def _spans(owner: list[int]) -> list[tuple[int, int, int]]:
 
 def _token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, flat: bool = False) -> None:
     cells = maps.from_json(stored)
-    depth = (
-        np.full(cells.shape, 0.5)
-        if flat
-        else ((cells % maps.CROSSED - 21) / (maps.LEVELS - 21)).astype(float)
-    )
+    depth = np.full(cells.shape, 0.5) if flat else ((cells % maps.CROSSED - 21) / (maps.LEVELS - 21)).astype(float)
     depth = np.where(cells % maps.CROSSED < 21, 0.0, depth)
     colours = np.where((cells > maps.CROSSED)[..., None], CROSSED_SHADES(depth), OWN_SHADES(depth))
     colours[cells == 0] = 1
@@ -82,9 +78,7 @@ def _influence(axes: Axes, influence: dict[str, Any]) -> None:
     for (row, column), value in np.ndenumerate(matrix):
         text = "0" if value == 0 else f"{value:+.2f}" if abs(value) >= 0.005 else f"{value:.0e}"
         colour = GREY if value == 0 else "white" if row == column or depth[row, column] > 0.35 else INK
-        axes.text(
-            column, row, text, ha="center", va="center", color=colour, size=11 if len(matrix) < 6 else 7
-        )
+        axes.text(column, row, text, ha="center", va="center", color=colour, size=11 if len(matrix) < 6 else 7)
     _square(axes, range(len(matrix)), influence["examples"])
 
 
@@ -101,13 +95,9 @@ def lead_figure(report: Report) -> Figure:
                 "differs": "examples do not compute as they do alone",
             }
             size = measures.get("gradient_share")
-            leak = (
-                f"{share(size)} of an example's gradient lands on others" if size else "information crosses"
-            )
+            leak = f"{share(size)} of an example's gradient lands on others" if size else "information crosses"
             title = f"{result.verdict.upper()}   {drawable(result.name)}: {said.get(result.verdict, leak)}"
-            panel.suptitle(
-                title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left"
-            )
+            panel.suptitle(title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left")
             mask, attention, influence = panel.subplots(1, 3)
             _token_map(mask, evidence["intended"], evidence["owner"], flat=True)
             mask.set_title("Intended mask")
@@ -138,9 +128,7 @@ def attention_figure(result: Result) -> Figure:
     crossing, sinks = (np.array([np.mean(layer[key]) for layer in layers]) for key in ("crossing", "sinks"))
     with styled():
         figure = new_figure(12, 4.2)
-        figure.suptitle(
-            f"{drawable(result.name)}: the share of attention that crosses a boundary", weight="bold"
-        )
+        figure.suptitle(f"{drawable(result.name)}: the share of attention that crosses a boundary", weight="bold")
         heads, depth, position = figure.subplots(1, 3, width_ratios=[1, 1.2, 1.5])
         grid = np.array([layer["crossing"] + [0] * (most - len(layer["crossing"])) for layer in layers])
         image = heads.imshow(
@@ -156,9 +144,7 @@ def attention_figure(result: Result) -> Figure:
             fc="#FBCDA6",
             label="on their first tokens and EOS",
         )
-        depth.axhline(
-            result.measures["attention_if_uniform"], color=INK, ls="--", label="if attention were uniform"
-        )
+        depth.axhline(result.measures["attention_if_uniform"], color=INK, ls="--", label="if attention were uniform")
         depth.set(title="By layer", xlabel="attention layer", ylim=(0, 1.1), yticks=np.linspace(0, 1, 6))
         depth.legend(loc="upper left", fontsize=9)
         position.plot(attention["by_token"], color=CROSSED, label="measured")
@@ -176,9 +162,7 @@ def tokens_figure(result: Result) -> Figure:
     """The tokens of one example that move another's loss most."""
     evidence, found = result.evidence, result.evidence["attributions"]
     tokens = [
-        text
-        for text, owner in zip(evidence["tokens"], evidence["owner"], strict=True)
-        if owner == found["source"]
+        text for text, owner in zip(evidence["tokens"], evidence["owner"], strict=True) if owner == found["source"]
     ]
     values = np.array(found["values"])
     kept = np.sort(np.argsort(-np.abs(values))[:30])
@@ -187,9 +171,7 @@ def tokens_figure(result: Result) -> Figure:
         axes = figure.subplots()
         axes.bar(range(len(kept)), values[kept], color=CROSSED)
         labels = [drawable(tokens[index].strip(" "))[:20] for index in kept]
-        axes.set_xticks(
-            range(len(kept)), labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False
-        )
+        axes.set_xticks(range(len(kept)), labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
         axes.axhline(0, color=INK, lw=0.8)
         axes.set_ylabel("nats a token (below 0: it helps)")
         axes.set_title(

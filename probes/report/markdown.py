@@ -2,7 +2,8 @@
 
 import re
 
-from .summary import Record, summarize
+from .summary import summarize
+from .wording import Record
 
 
 def _escaped(text: str) -> str:

@@ -15,12 +15,11 @@ from .files import to_json
 from .leak_figures import contrast
 from .markdown import markdown
 from .style import CROSSED, OWN, VERDICT_COLOURS
-from .summary import Record, summarize
+from .summary import summarize
 from .text import headline
+from .wording import Record
 
-_TEMPLATES = Environment(
-    loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-)
+_TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
 _TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS}
 
@@ -84,8 +83,6 @@ def page(record: Record, images: dict[str, bytes]) -> str:
 def notebook_view(record: Record) -> str:
     """The summary and the lead figures, with no script, so that it stays small and shows on GitHub."""
     figures = figures_for(record)
-    images = {
-        name: png(figure, 70) for name, figure in figures.items() if name not in ("attention", "tokens")
-    }
+    images = {name: png(figure, 70) for name, figure in figures.items() if name not in ("attention", "tokens")}
     template = _TEMPLATES.get_template("notebook.html")
     return template.render(summary=summarize(record), images=images, samples=record.get("samples"))

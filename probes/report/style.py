@@ -34,9 +34,7 @@ def _fonts() -> dict[str, set[int]]:
 def drawable(text: Any) -> str:
     """Text that a figure can show: a character with no glyph is written as its escape."""
     known = _fonts().values()
-    return "".join(
-        c if any(ord(c) in glyphs for glyphs in known) else ascii(c)[1:-1] for c in printable(text)
-    )
+    return "".join(c if any(ord(c) in glyphs for glyphs in known) else ascii(c)[1:-1] for c in printable(text))
 
 
 def styled() -> Any:

@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from .summary import Record, summarize
+from .summary import summarize
 from .text import printable
+from .wording import Record
 
 _STYLES = {"isolated": "bold blue", "leaks": "bold dark_orange", "differs": "bold magenta", "error": "bold"}
 #: A census has a column for each mode, which fits only in letters.

@@ -53,9 +53,7 @@ def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
             + (f"row {other_row}, " if other_row != row else "")
             + f"column {other}"
         )
-        reach = (
-            f"; the leak reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
-        )
+        reach = f"; the leak reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
         found.append(("worst", text + reach))
     if why and result.verdict in ("leaks", "differs"):
         found += [("why", f"{why.message} [{why.code}]"), ("fix", why.fix or "")]

@@ -57,9 +57,7 @@ def collate(
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {
-        key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()
-    }
+    return {key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
 
 
 def shared_arguments(settings: Settings, seed: int, device: torch.device) -> dict[str, Any]:
@@ -79,9 +77,7 @@ def shared_arguments(settings: Settings, seed: int, device: torch.device) -> dic
     }
 
 
-def arm_trainer(
-    model: Any, steps: list[list[Example]], mode: str | None, settings: Settings, seed: int
-) -> Any:
+def arm_trainer(model: Any, steps: list[list[Example]], mode: str | None, settings: Settings, seed: int) -> Any:
     """A real Trainer whose dataset has one item a step, so that no arm can batch differently."""
     arguments = TrainingArguments(
         per_device_train_batch_size=1,

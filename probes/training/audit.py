@@ -49,9 +49,7 @@ def check_trainer(trainer: Any, *, source: Any = None, quick: bool = False, expl
     if not hasattr(trainer, "training_step") or not hasattr(trainer, "accelerator"):
         raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
     sources = source if isinstance(source, Mapping) else {"train": source}
-    evaluated = (
-        trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
-    )
+    evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
     phases = {"train": {"train": trainer.train_dataset}, "eval": evaluated}
     if trainer.train_dataset is None and trainer.eval_dataset is None:
         raise InputError("The trainer has no dataset to train or evaluate on.")
@@ -82,9 +80,7 @@ def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, **options: boo
 
 
 def _worst_of(found: list[tuple[str, int, Result]]) -> Result:
-    name, rank, result = min(
-        found, key=lambda entry: (entry[2].status != 1, VERDICTS.index(entry[2].verdict))
-    )
+    name, rank, result = min(found, key=lambda entry: (entry[2].status != 1, VERDICTS.index(entry[2].verdict)))
     if len(found) > 1:
         every = [{"dataset": each, "rank": number, "verdict": other.verdict} for each, number, other in found]
         result.measures |= {"dataset": name, "rank": rank, "probed": every}
@@ -98,6 +94,4 @@ def _compare_phases(results: list[Result]) -> None:
     if len(ways) == 2 and all(ways) and ways[0] != ways[1]:
         message = f"Evaluation is packed differently from training. Training gets {ways[0]}; evaluation gets {ways[1]}."
         harmless = results[0].verdict == results[1].verdict == "isolated"
-        results[1].findings.append(
-            Finding("eval-packed-differently", "info" if harmless else "warning", message)
-        )
+        results[1].findings.append(Finding("eval-packed-differently", "info" if harmless else "warning", message))

@@ -44,9 +44,7 @@ class Boundaries:
         if not isinstance(batch.get("input_ids"), Tensor):
             raise CannotProbe("The model is not given input_ids. Use probes.capture, and pass the lengths.")
         ids = batch["input_ids"].cpu()
-        rows = [
-            _listed(f["input_ids"]) if isinstance(f, Mapping) and "input_ids" in f else [] for f in features
-        ]
+        rows = [_listed(f["input_ids"]) if isinstance(f, Mapping) and "input_ids" in f else [] for f in features]
         placed = _place(rows, ids) if rows and all(rows) else None
         if placed is None:
             return self._claimed(batch, ids, len(features))
@@ -98,15 +96,9 @@ class Boundaries:
         if "seq_lengths" in feature:
             return self._trust(PACKER, _listed(feature["seq_lengths"]))
         positions = _listed(feature.get("position_ids", []))[: len(row)]
-        if restarts := [
-            index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]
-        ]:
+        if restarts := [index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]]:
             return self._trust(PACKER, np.diff([0, *restarts, len(row)]).tolist())
-        ends = [
-            i + 1
-            for i in range(1, len(row) - 2)
-            if row[i] in self.eos and row[i + 1] not in self.eos | self.pad
-        ]
+        ends = [i + 1 for i in range(1, len(row) - 2) if row[i] in self.eos and row[i + 1] not in self.eos | self.pad]
         if self.packs or (ends and self.chunked and not self.opening):
             return self._trust(EOS, np.diff([0, *ends, len(row)]).tolist())
         opening = self.opening or []

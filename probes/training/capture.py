@@ -65,9 +65,7 @@ class Capture:
     def replaying(self) -> Iterator[None]:
         """Put the model in the mode, and under the autocast, of the captured call."""
         if self._called is None:
-            raise InputError(
-                "The model was not called. Call model(...), not model.forward(...), in the block."
-            )
+            raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
         with preserved(self.model), torch.autocast(**self._autocast):
             for module, training in self._modes.items():
                 module.training = training
@@ -92,9 +90,7 @@ class Capture:
         name = options.pop("name", "captured")
         with self.replaying():
             subject = self.subject(lengths, **options)
-            self.result = examine(
-                subject, name, quick=quick, diagnose=diagnose, explain=explain, whole_step=False
-            )
+            self.result = examine(subject, name, quick=quick, diagnose=diagnose, explain=explain, whole_step=False)
         return self.result
 
 

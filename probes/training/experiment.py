@@ -22,16 +22,38 @@ from ..models import anatomy
 from ..models.kernels import reference_kernels
 from ..models.loading import environment
 from ..models.state import without_dropout
-from ..packing.formats import Example
-from ..results import new_record
+from ..packing.formats import Example, Source, read_examples, within_vocabulary
+from ..results import Record, new_record
 from . import own_config, scoring
 from .arms import Settings, arm_trainer, collate, on_device, train
 from .audit import check_trainer
+from .scoring import Run
 
-#: A difference in loss under this is rounding, however steady it is.
-NEGLIGIBLE = 1e-4
+#: The most examples that are read, beyond those that the steps use.
+POOL = 10_000
 _ISOLATING = ("position-ids", "varlen", "block-mask")
-Run = dict[str, Any]
+
+
+def run_ab(
+    model: Any,
+    tokenizer: Any,
+    data: str | Source,
+    *,
+    seeds: int = 1,
+    config: str | None = None,
+    folder: Path | None = None,
+    progress: Callable[[str], None] = lambda message: None,
+    **settings: Any,
+) -> Record:
+    """Fine-tune copies of `model` unpacked, isolated and naively packed. `settings` are those of `Settings`."""
+    if not anatomy.declared_causal(model):
+        raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
+    source, chosen = data if isinstance(data, Source) else Source(str(data)), Settings(**settings)
+    stream = within_vocabulary(read_examples(source, tokenizer), anatomy.setting(model.config, "vocab_size"))
+    examples = list(islice(stream, POOL + chosen.steps * chosen.batch_size))
+    record = Experiment(model, tokenizer, examples, chosen, config=config, folder=folder, progress=progress).run(seeds)
+    record["environment"]["data"] = source.name
+    return record
 
 
 class Experiment:
@@ -50,9 +72,7 @@ class Experiment:
     ) -> None:
         context = anatomy.context_length(model.config) or settings.length
         length = min(settings.length, context)
-        self.settings = settings = replace(
-            settings, length=length, example_length=min(settings.example_length, length)
-        )
+        self.settings = settings = replace(settings, length=length, example_length=min(settings.example_length, length))
         self.model, self.tokenizer, self.config, self.progress = model, tokenizer, config, progress
         cut = [replace(example, ids=example.ids[: settings.example_length]) for example in examples]
         usable = [example for example in cut if len(example.ids) > max(example.prompt_length, 1)]
@@ -76,7 +96,7 @@ class Experiment:
         identity = [self.environment, settings, [(e.ids, e.prompt_length) for e in usable], weights]
         self.folder = folder and folder / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
-    def run(self, seeds: int) -> dict[str, Any]:
+    def run(self, seeds: int) -> Record:
         """The record of the A/B."""
         names = ["unpacked", "isolated", "naive", *["config"] * bool(self.config)]
         missing = [(name, seed) for seed in range(seeds) for name in names if not self._is_saved(name, seed)]
@@ -102,7 +122,7 @@ class Experiment:
         return new_record(
             "ab",
             self.environment | {"settings": asdict(self.settings), "seeds": seeds},
-            arms=[_summary(name, each, runs["unpacked"]) for name, each in runs.items()],
+            arms=[scoring.compare(name, each, runs["unpacked"]) for name, each in runs.items()],
             examples=self.counts | {"training": len(self.training), "held_out": len(self.held_out)},
             start_loss=fmean(start["losses"]),
             samples=samples,
@@ -140,9 +160,7 @@ class Experiment:
         for _ in range(2):
             started = time.perf_counter()
             float(
-                torch.autograd.grad(
-                    self.model(**batch).loss, list(self.model.parameters()), allow_unused=True
-                )[0].sum()
+                torch.autograd.grad(self.model(**batch).loss, list(self.model.parameters()), allow_unused=True)[0].sum()
             )
         tokens = 0.0
         for name, seed in missing:
@@ -174,9 +192,7 @@ class Experiment:
             peft = require("peft", "lora")
             torch.manual_seed(seed)
             rank = self.settings.lora
-            config = peft.LoraConfig(
-                task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
-            )
+            config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
             model = peft.get_peft_model(model, config)
         return model
 
@@ -190,14 +206,12 @@ class Experiment:
         }
         tokens = [sum(len(example.ids) for step in steps for example in step)]
         if self.config and name == "config":
-            trainer = own_config.config_trainer(
-                model, self.tokenizer, self.training, self.config, settings, seed
-            )
+            trainer = own_config.config_trainer(model, self.tokenizer, self.training, self.config, settings, seed)
             run |= {
                 "verdict": check_trainer(trainer)["train"].verdict,
                 "differences": own_config.differences(trainer.args, settings),
             }
-            tokens = _counted_as_collated(trainer)
+            tokens = own_config.counted_as_collated(trainer)
         else:
             trainer = arm_trainer(model, steps, mode, settings, seed)
 
@@ -214,9 +228,7 @@ class Experiment:
             if not all(map(isfinite, run["losses"])):
                 raise InputError(f"The {name} arm diverged. Lower --learning-rate, or use --dtype float32.")
             if not seed:
-                together = scoring.losses(
-                    model, self.held_out, together=settings.batch_size, length=settings.length
-                )
+                together = scoring.losses(model, self.held_out, together=settings.batch_size, length=settings.length)
                 run["packed_eval_loss"] = fmean(together)
                 run["symptoms"], run["samples"] = scoring.symptoms(model, self.tokenizer, self.held_out)
         used = sum(tokens[: settings.steps * trainer.args.gradient_accumulation_steps])
@@ -226,53 +238,3 @@ class Experiment:
             "seconds": trace.seconds,
             "peak_bytes": trace.peak_bytes,
         }
-
-
-def _counted_as_collated(trainer: Any) -> list[int]:
-    """A list that grows by each batch's real tokens."""
-    tokens, collator = [], trainer.data_collator
-
-    def counting(features: list[dict[str, Any]]) -> Any:
-        tokens.append(sum(len(feature["input_ids"]) for feature in features))
-        return collator(features)
-
-    trainer.data_collator = counting
-    trainer.args.dataloader_num_workers, trainer.args.dataloader_prefetch_factor = 0, None
-    trainer.args.dataloader_persistent_workers = False
-    return tokens
-
-
-def _summary(name: str, runs: list[Run], baseline: list[Run]) -> dict[str, Any]:
-    gaps = [
-        [a - b for a, b in zip(run["losses"], base["losses"], strict=True)]
-        for run, base in zip(runs, baseline, strict=True)
-    ]
-    by_example, by_seed = [fmean(column) for column in zip(*gaps, strict=True)], [fmean(row) for row in gaps]
-    delta, intervals = fmean(by_seed), [scoring.interval(by_example), scoring.interval(by_seed)]
-    clear = abs(delta) > NEGLIGIBLE and all(low * high > 0 for low, high in filter(None, intervals))
-    outcome = (
-        "baseline"
-        if name == "unpacked"
-        else ("worse" if delta > 0 else "better")
-        if clear
-        else "no detectable difference"
-    )
-    first, train_curve = runs[0], [fmean(step) for step in zip(*(run["train"] for run in runs), strict=True)]
-    return {
-        "name": name,
-        "train_loss": fmean(train_curve),
-        "eval_loss": fmean(loss for run in runs for loss in run["losses"]),
-        "delta": delta,
-        "interval": intervals[0],
-        "seed_interval": intervals[1],
-        "outcome": outcome,
-        "tokens_per_second": sum(run["tokens"] for run in runs) / sum(run["seconds"] for run in runs),
-        "peak_memory": max(run["peak_bytes"] for run in runs),
-        "packed_eval_change": first["packed_eval_loss"] - fmean(first["losses"]),
-        "train_curve": train_curve,
-        "eval_curve": [
-            [points[0][0], fmean(p[1] for p in points)]
-            for points in zip(*(run["curve"] for run in runs), strict=True)
-        ],
-        **{key: first.get(key) for key in ("mode", "verdict", "symptoms", "differences")},
-    }

@@ -43,9 +43,7 @@ class PackingGuard(TrainerCallback):
         options: those of `check_trainer`: `source`, `quick` and `explain`.
     """
 
-    def __init__(
-        self, *, warn: bool = False, source: Any = None, quick: bool = False, explain: bool = False
-    ) -> None:
+    def __init__(self, *, warn: bool = False, source: Any = None, quick: bool = False, explain: bool = False) -> None:
         self.warn, self.options = warn, {"source": source, "quick": quick, "explain": explain}
         self.report: Report | None = None
 
@@ -60,13 +58,9 @@ class PackingGuard(TrainerCallback):
                 warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
         logs = {f"probes/{result.name}_isolated": float(result.verdict == "isolated") for result in report}
-        logs |= {
-            f"probes/{r.name}_{key}": r.measures[key] for r in report for key in _LOGGED if key in r.measures
-        }
+        logs |= {f"probes/{r.name}_{key}": r.measures[key] for r in report for key in _LOGGED if key in r.measures}
         trainer.log(logs)
         if report.status == 1 and not self.warn:
-            raise PackingError(
-                f"Stopped before the first update. The record is in {folder}.\n\n{report!r}", report
-            )
+            raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{report!r}", report)
         if report.status:
             warnings.warn(f"Packed examples are not shown to be isolated.\n\n{report!r}", stacklevel=2)

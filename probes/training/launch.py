@@ -40,9 +40,7 @@ def run_config(path: str, visit: Callable[[Any], Any], *, tiny: bool) -> Any:
     return _run(lambda: runpy.run_module("trl.scripts.sft", run_name="__main__"), argv, path, visit, tiny)
 
 
-def _run(
-    start: Callable[[], Any], argv: list[str], name: str, visit: Callable[[Any], Any], tiny: bool
-) -> Any:
+def _run(start: Callable[[], Any], argv: list[str], name: str, visit: Callable[[Any], Any], tiny: bool) -> Any:
     outcome, train = [], Trainer.train
 
     class Stop(TrainerCallback):
@@ -76,9 +74,7 @@ def _run(
                 raise
             raise InputError(f"{name} stopped before its first step. {quote(error, 600)}") from error
     if not outcome:
-        raise InputError(
-            f"{name} ended without calling Trainer.train(). For a loop of your own, use probes.capture."
-        )
+        raise InputError(f"{name} ended without calling Trainer.train(). For a loop of your own, use probes.capture.")
     return outcome[0]
 
 

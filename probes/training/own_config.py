@@ -40,9 +40,7 @@ def config_trainer(
     known = {entry.name for entry in fields(arguments)}
     if about_model.attn_implementation:
         set_backend(model, about_model.attn_implementation)
-    masks = [
-        [int(index >= example.prompt_length) for index in range(len(example.ids))] for example in examples
-    ]
+    masks = [[int(index >= example.prompt_length) for index in range(len(example.ids))] for example in examples]
     with remembering_sources():
         return trl.SFTTrainer(
             model=model,
@@ -68,3 +66,17 @@ def differences(arguments: Any, settings: Settings) -> list[str]:
         *found,
         "TRL sets its labels and weights its loss; the model, data, steps and LoRA are this command's",
     ]
+
+
+def counted_as_collated(trainer: Any) -> list[int]:
+    """A list that grows by each batch's real tokens."""
+    tokens, collator = [], trainer.data_collator
+
+    def counting(features: list[dict[str, Any]]) -> Any:
+        tokens.append(sum(len(feature["input_ids"]) for feature in features))
+        return collator(features)
+
+    trainer.data_collator = counting
+    trainer.args.dataloader_num_workers, trainer.args.dataloader_prefetch_factor = 0, None
+    trainer.args.dataloader_persistent_workers = False
+    return tokens

@@ -28,18 +28,14 @@ def tokenizer_of(trainer: Any) -> Any:
     return getattr(found, "tokenizer", found)
 
 
-def audit_phase(
-    trainer: Any, dataset: Any, source: Any, *, training: bool, quick: bool, explain: bool
-) -> Result:
+def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quick: bool, explain: bool) -> Result:
     """Every rank makes the same collective calls here, all of them before anything is probed."""
     drawn, tokenizer, notes = draw(trainer, dataset, training=training), tokenizer_of(trainer), []
     try:
         examples = find_examples(trainer, dataset, source, training=training)
     except Exception as error:
         examples = None
-        notes.append(
-            Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}")
-        )
+        notes.append(Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}"))
     boundaries = _boundaries(trainer, dataset, examples, drawn, training)
     first = next((index for index, entry in enumerate(drawn) if _is_packed(boundaries, entry)), 0)
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
@@ -49,12 +45,8 @@ def audit_phase(
         subject = seen.subject(boundaries.owner(seen.batch, window[0].features), tokenizer=tokenizer)
         packed = max(map(len, subject.layout.row_lengths)) > 1
         all_alone = examples is not None and examples.whole and len(examples.lengths) <= _size(dataset)
-        subject.known_unpacked = (
-            not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
-        )
-        result = examine(
-            subject, "train" if training else "eval", quick=quick, explain=explain, whole_step=False
-        )
+        subject.known_unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
+        result = examine(subject, "train" if training else "eval", quick=quick, explain=explain, whole_step=False)
         result.findings = [finding for finding in result.findings if finding.code != "token-count"]
         result.findings += token_count(*counts) if counts else ()
         if packed and not quick and result.verdict in ("isolated", "leaks", "differs"):
@@ -90,10 +82,7 @@ def _boundaries(
 
     opening = None
     if getattr(tokenizer, "chat_template", None):
-        turns = [
-            tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
-            for text in "AB"
-        ]
+        turns = [tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False) for text in "AB"]
         first, second = (tokenizer(turn, add_special_tokens=False)["input_ids"] for turn in turns)
         opening = first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)]
     features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
@@ -168,9 +157,7 @@ def _losses(trainer: Any, dataset: Any, examples: Examples | None, result: Resul
     over = int((examples.lengths > limit).sum())
     if not examples.whole or not isinstance(dataset, datasets.Dataset):
         if over:
-            message = (
-                f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
-            )
+            message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
             yield Finding("examples-truncated", "warning", message + " They are cut or split.")
         return
     rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
@@ -191,9 +178,7 @@ def _losses(trainer: Any, dataset: Any, examples: Examples | None, result: Resul
         yield Finding("examples-truncated", "warning", message, fix="Raise max_length.")
     if split:
         message = f"{split} {total} are split across rows, so their later parts lose their beginning."
-        yield Finding(
-            "examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'."
-        )
+        yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")
 
 
 def _with_trainer_fix(trainer: Any, finding: Finding, boundaries: Boundaries) -> Finding:

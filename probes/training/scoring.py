@@ -16,6 +16,10 @@ from .arms import collate, on_device
 PROMPTS, NEW_TOKENS = 8, 24
 #: A continuation is on another topic if under this share of its longer words occur in the example.
 ON_TOPIC = 0.25
+#: A difference in loss under this is rounding, however steady it is.
+NEGLIGIBLE = 1e-4
+#: What one arm gave under one seed.
+Run = dict[str, Any]
 #: Student's t at 97.5% for 1 to 5 degrees of freedom. A series is close enough above that.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571)
 
@@ -25,11 +29,7 @@ def interval(values: list[float]) -> list[float] | None:
     freedom = len(values) - 1
     if freedom < 1:
         return None
-    t = (
-        _T[freedom - 1]
-        if freedom <= len(_T)
-        else 1.96 + 2.373 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
-    )
+    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.373 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
     half = t * stdev(values) / sqrt(len(values))
     return [fmean(values) - half, fmean(values) + half]
 
@@ -103,3 +103,39 @@ def symptoms(
         "changes_after_unrelated": fmean(changed),
     }
     return shares, samples
+
+
+def compare(name: str, runs: list[Run], baseline: list[Run]) -> dict[str, Any]:
+    """An arm's entry in the record: its runs, one a seed, paired with those of `unpacked`."""
+    gaps = [
+        [a - b for a, b in zip(run["losses"], base["losses"], strict=True)]
+        for run, base in zip(runs, baseline, strict=True)
+    ]
+    by_example, by_seed = [fmean(column) for column in zip(*gaps, strict=True)], [fmean(row) for row in gaps]
+    delta, intervals = fmean(by_seed), [interval(by_example), interval(by_seed)]
+    clear = abs(delta) > NEGLIGIBLE and all(low * high > 0 for low, high in filter(None, intervals))
+    outcome = (
+        "baseline"
+        if name == "unpacked"
+        else ("worse" if delta > 0 else "better")
+        if clear
+        else "no detectable difference"
+    )
+    first, train_curve = runs[0], [fmean(step) for step in zip(*(run["train"] for run in runs), strict=True)]
+    return {
+        "name": name,
+        "train_loss": fmean(train_curve),
+        "eval_loss": fmean(loss for run in runs for loss in run["losses"]),
+        "delta": delta,
+        "interval": intervals[0],
+        "seed_interval": intervals[1],
+        "outcome": outcome,
+        "tokens_per_second": sum(run["tokens"] for run in runs) / sum(run["seconds"] for run in runs),
+        "peak_memory": max(run["peak_bytes"] for run in runs),
+        "packed_eval_change": first["packed_eval_loss"] - fmean(first["losses"]),
+        "train_curve": train_curve,
+        "eval_curve": [
+            [points[0][0], fmean(p[1] for p in points)] for points in zip(*(run["curve"] for run in runs), strict=True)
+        ],
+        **{key: first.get(key) for key in ("mode", "verdict", "symptoms", "differences")},
+    }

@@ -41,8 +41,7 @@ class Examples:
         multiple of `limit` into it (a split example), or, for the row's first piece, anywhere.
         """
         cuts = [
-            self.starts[self.lengths > at] + at
-            for at in range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)
+            self.starts[self.lengths > at] + at for at in range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)
         ]
         starts, pieces, done = np.concatenate(cuts), [], 0
         while done < len(row):
@@ -110,9 +109,7 @@ def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) ->
     if given is None:
         return None
     if isinstance(given, list | tuple):
-        given = datasets.Dataset.from_list(
-            [row if isinstance(row, dict) else {"input_ids": row} for row in given]
-        )
+        given = datasets.Dataset.from_list([row if isinstance(row, dict) else {"input_ids": row} for row in given])
     ready_made = not vouched and "input_ids" in (given.column_names or ())
     if hasattr(trainer, "_prepare_dataset"):
         given = _prepare(trainer, given, packing=False, cut=False)
@@ -133,9 +130,7 @@ def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> 
             datasets.disable_progress_bars()
             stack.callback(datasets.enable_progress_bars)
         formatting_func = getattr(trainer, "_formatting_func", None)
-        return trainer._prepare_dataset(
-            dataset, trainer.processing_class, args, packing, formatting_func, "probes"
-        )
+        return trainer._prepare_dataset(dataset, trainer.processing_class, args, packing, formatting_func, "probes")
 
 
 def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) -> datasets.Dataset | None:
@@ -148,9 +143,7 @@ def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) ->
     verified = []
     for candidate in live:
         with suppress(Exception):  # Most of them have nothing to do with this trainer.
-            head = Examples(
-                _prepare(trainer, candidate.select(range(min(4, len(candidate)))), packing=packing)
-            )
+            head = Examples(_prepare(trainer, candidate.select(range(min(4, len(candidate)))), packing=packing))
             if (
                 head.tokens[: min(32, head.lengths[0]) // 2].tobytes() not in text
                 or "seq_lengths" in candidate.column_names
@@ -161,9 +154,7 @@ def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) ->
                 verified.append(candidate)
     # Packing rows that are packed already changes nothing, so such a dataset would pass for its own source.
     verified = [
-        item
-        for item in verified
-        if "input_ids" not in item.column_names or not _same_rows(item, rows, packing)
+        item for item in verified if "input_ids" not in item.column_names or not _same_rows(item, rows, packing)
     ]
     return max(verified, key=lambda item: ("input_ids" not in item.column_names, len(item)), default=None)
 

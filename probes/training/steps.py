@@ -33,9 +33,7 @@ class Drawn:
 def undisturbed(trainer: Any) -> Iterator[None]:
     """Set the trainer up as `train()` does, and undo that and all that a step changes."""
     model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
-    configs = {
-        id(m.config): m.config for m in model.modules() if hasattr(m, "config") and m.config is not None
-    }
+    configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config") and m.config is not None}
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(accelerators(model)))
         kept = [trainer, args, trainer.state, accelerator, accelerator.gradient_state, *configs.values()]
@@ -48,9 +46,7 @@ def undisturbed(trainer: Any) -> Iterator[None]:
         kind = "activation" if hasattr(args, "activation_checkpointing") else "gradient"
         if getattr(args, f"{kind}_checkpointing") and not trainer.is_in_train:
             options = dict(getattr(args, f"{kind}_checkpointing_kwargs") or {})
-            options = {
-                key: value for key, value in options.items() if key not in ("every_n_layers", "offload")
-            }
+            options = {key: value for key, value in options.items() if key not in ("every_n_layers", "offload")}
             getattr(model, f"{kind}_checkpointing_enable")(options or None)
         stack.enter_context(accelerator.autocast())
         yield
@@ -72,15 +68,9 @@ def draw(trainer: Any, dataset: Any, *, training: bool) -> list[Drawn]:
                 return calls[-1].inputs
 
             trainer.data_collator, trainer.train_dataset = watched, _unspent(dataset)
-            loader = (
-                trainer.get_train_dataloader()
-                if training
-                else trainer.get_eval_dataloader(trainer.train_dataset)
-            )
+            loader = trainer.get_train_dataloader() if training else trainer.get_eval_dataloader(trainer.train_dataset)
             batches = list(islice(loader, max(LOOK_AHEAD, trainer.args.gradient_accumulation_steps)))
-            drawn = [
-                Drawn(inputs, _features_of(inputs, calls, index)) for index, inputs in enumerate(batches)
-            ]
+            drawn = [Drawn(inputs, _features_of(inputs, calls, index)) for index, inputs in enumerate(batches)]
             problem = None if drawn else "The dataloader gives no batch."
         except CannotProbe as error:
             problem = str(error)
@@ -100,9 +90,7 @@ def _unspent(dataset: Any) -> Any:
     try:
         return copy.deepcopy(dataset)
     except Exception as error:
-        raise CannotProbe(
-            "The dataset is a stream that cannot be copied. Use probes.capture on a step."
-        ) from error
+        raise CannotProbe("The dataset is a stream that cannot be copied. Use probes.capture on a step.") from error
 
 
 def _features_of(inputs: Any, calls: list[Drawn], index: int) -> list[Any]:
@@ -115,9 +103,7 @@ def _features_of(inputs: Any, calls: list[Drawn], index: int) -> list[Any]:
     return calls[index].features
 
 
-def take_step(
-    trainer: Any, window: list[Drawn], *, training: bool
-) -> tuple[Capture, tuple[float, ...] | None]:
+def take_step(trainer: Any, window: list[Drawn], *, training: bool) -> tuple[Capture, tuple[float, ...] | None]:
     """Run the step on the first batch of `window` until it calls the model. Every rank must call this.
 
     Also returns the step's token count: (claimed, labels that count, labels before the shift).
@@ -127,9 +113,7 @@ def take_step(
     seen = Capture(model)
     if training:
         arity = trainer.get_batch_samples.__code__.co_argcount
-        claimed = trainer.get_batch_samples(*(iter(batches), len(batches), trainer.args.device)[: arity - 1])[
-            1
-        ]
+        claimed = trainer.get_batch_samples(*(iter(batches), len(batches), trainer.args.device)[: arity - 1])[1]
         labels = [batch["labels"] != IGNORED for batch in batches if "labels" in batch]
         mine = (sum(int(each[..., 1:].sum()) for each in labels), sum(int(each.sum()) for each in labels))
         everyone = from_every_rank(mine) if trainer.args.average_tokens_across_devices else [mine]

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..results import Finding
-from . import strategies
-from .formats import Source, is_histogram, read_examples
+from ..errors import InputError, require
+from ..models import anatomy, loading
+from ..packing import strategies
+from ..packing.formats import Source, is_histogram, read_examples
+from ..results import Finding, Record, new_record
 
 MAX_LENGTH, MAX_EXAMPLES = 1 << 20, 50_000_000
 #: A histogram of more examples than this is packed as a sample with the same proportions.
@@ -31,16 +32,35 @@ class Lengths:
     counts: np.ndarray
 
 
-def read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths:
+def audit_data(
+    model: str,
+    data: str | Source,
+    length: int,
+    *,
+    batch_size: int = 8,
+    trust_remote_code: bool = False,
+    progress: Progress = lambda message: None,
+) -> Record:
+    """What padding and each of TRL's strategies do to `data` in rows of `length`. It loads no weights."""
+    if not 2 <= length <= MAX_LENGTH:
+        raise InputError(f"--length must be from 2 to {MAX_LENGTH:,}, not {length:,}.")
+    require("trl", "trl")
+    source = data if isinstance(data, Source) else Source(str(data))
+    config = loading.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
+    lengths = _read_lengths(source, loading.load_tokenizer(model, trust_remote_code=trust_remote_code), progress)
+    context = anatomy.context_length(config)
+    environment = loading.environment(data=source.name, context=context) | {"model": model}
+    return new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
+
+
+def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths:
     first = next(source.rows(), None)
     if first is not None and is_histogram(first[1]):
         return _from_histogram(source)
     sizes, prompts = array("i"), array("i")
     for example in read_examples(source, tokenizer):
         if len(example.ids) > MAX_LENGTH or len(sizes) >= MAX_EXAMPLES:
-            raise InputError(
-                f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples of {MAX_LENGTH:,} tokens."
-            )
+            raise InputError(f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples of {MAX_LENGTH:,} tokens.")
         sizes.append(len(example.ids))
         prompts.append(example.prompt_length)
         if len(sizes) % 50_000 == 0:
@@ -69,18 +89,15 @@ def _from_histogram(source: Source) -> Lengths:
     return Lengths(sizes, np.zeros_like(sizes), values, counts)
 
 
-def audit_lengths(
-    lengths: Lengths, limit: int, *, context: int | None, batch_size: int, progress: Progress = lambda _: None
+def _audit_lengths(
+    lengths: Lengths, limit: int, context: int | None, batch_size: int, progress: Progress
 ) -> dict[str, Any]:
-    """The body of a data record."""
     values, counts = lengths.values, lengths.counts
     examples, tokens = int(counts.sum()), int(values @ counts)
     scale, kept = examples / len(lengths.sizes), int(np.minimum(values, limit) @ counts)
     batches = np.random.default_rng(0).permutation(np.minimum(lengths.sizes, limit))
     starts = np.arange(0, len(batches), batch_size)
-    dynamic = float(
-        batches.sum() / (np.maximum.reduceat(batches, starts) @ np.diff(starts, append=len(batches)))
-    )
+    dynamic = float(batches.sum() / (np.maximum.reduceat(batches, starts) @ np.diff(starts, append=len(batches))))
 
     outcomes = [strategies.padded(lengths.sizes, lengths.prompts, limit)]
     for name in strategies.installed_strategies():
@@ -96,9 +113,7 @@ def audit_lengths(
             "efficiency": efficiency,
             "speedup": efficiency * outcomes[0].rows * limit / outcomes[0].tokens,
         }
-        entries.append(
-            entry | {"speedup_over_dynamic": 1.0 if outcome is outcomes[0] else efficiency / dynamic}
-        )
+        entries.append(entry | {"speedup_over_dynamic": 1.0 if outcome is outcomes[0] else efficiency / dynamic})
 
     edges = np.unique(np.linspace(0, values.max(), 65).round()).astype(int) + 1
     return {
@@ -140,9 +155,7 @@ def _findings(default: dict[str, Any], limit: int, context: int | None, scale: f
     findings = []
     if context and limit > context:
         message = f"A length of {limit:,} is past the model's context of {context:,}."
-        findings.append(
-            Finding("row-past-context", "error", message, fix=f"Pass --length {context} or less.")
-        )
+        findings.append(Finding("row-past-context", "error", message, fix=f"Pass --length {context} or less."))
     if default["untrained"]:
         message = f"Under {default['name']}, {default['untrained']:,} example(s) keep no token to train on."
         findings.append(Finding("examples-untrained", "warning", message, fix="Raise the length."))

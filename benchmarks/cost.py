@@ -1,0 +1,97 @@
+"""The time and peak memory of a clean check, in training steps of the same row.
+
+A step is one forward and backward pass with the loss, and no optimizer. Each job runs in a fresh process,
+so that its peak is its own, and the step runs first and last.
+"""
+
+import argparse
+import multiprocessing
+import random
+import time
+
+import torch
+import transformers
+
+import probes
+from probes.evidence.gradient import Graph
+from probes.models.subject import Subject
+from probes.training.arms import peak_memory
+
+from .detection import usual_check
+
+
+def step(model, batch, lengths):
+    model.train()(**batch, labels=batch["input_ids"]).loss.backward()
+
+
+def check(model, batch, lengths, quick=False):
+    result = probes.assert_isolated(model.train(), batch, lengths, quick=quick)
+    return "{forward} forward, {backward} backward".format(**result.measures["passes"])
+
+
+def quick_check(model, batch, lengths):
+    return check(model, batch, lengths, quick=True)
+
+
+def usual(model, batch, lengths):
+    usual_check(model, batch, lengths)
+
+
+def one_backward_each(model, batch, lengths):
+    subject = Subject(model, batch, lengths)
+    with subject.probing():
+        graph = Graph(subject, subject.run(leaf=True))
+        for example in range(len(lengths)):
+            graph.may_skip_rows = False
+            graph.pull(subject.layout.of([example]))
+
+
+def row(count, length):
+    draw = random.Random(0)
+    cuts = [
+        0,
+        *sorted(
+            i * length // count + draw.randint(-1, 1) * draw.randrange(length // count // 3) for i in range(1, count)
+        ),
+        length,
+    ]
+    return [draw.choices(range(100, 20000), k=end - start) for start, end in zip(cuts, cuts[1:], strict=False)]
+
+
+def measure(job, name, count, length):
+    transformers.logging.disable_progress_bar()
+    model, _ = probes.load(name)
+    job(model, *probes.pack(row(2, 12), "position-ids", device=model.device))  # Imports, and pages the weights in.
+    model.zero_grad()
+    batch = probes.pack(row(count, length), "position-ids", device=model.device)
+    with peak_memory(model.device) as peak:
+        started = time.perf_counter()
+        passes = job(model, *batch)
+        if model.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - started
+    return seconds, peak[0], passes or ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--short", action="store_true", help="only the step and the two checks")
+    args = parser.parse_args()
+    jobs = [("Training step", step, 64), ("`check`", check, 64), ("`check`, `quick=True`", quick_check, 64)]
+    if not args.short:
+        jobs += [("`check`", check, 8), ("`check`", check, 640), ("Packed against solo logits", usual, 64)]
+        jobs += [("One backward pass an example", one_backward_each, 64)]
+    jobs.append(("Training step, again", step, 64))
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        found = [pool.apply(measure, (job, args.model, count, args.length)) for _, job, count in jobs]
+    seconds, peak = ((found[0][index] + found[-1][index]) / 2 for index in (0, 1))
+    print("| | Examples | Time, in steps | Peak memory, in steps | Passes |\n|---|---|---|---|---|")
+    for (title, _, count), (took, most, passes) in zip(jobs, found, strict=True):
+        print(f"| {title} | {count} | {took / seconds:.2f} | {most / peak:.2f} | {passes} |")
+    print(f"\nA step: {seconds:.1f} s and {peak / 2**30:.1f} GiB.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+# conda env create -f environment.yml, from the checkout.
+# The libraries come from pip, because conda-forge's Captum is too old.
+name: probes
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - -c constraints.txt
+      - -e .[trl,lora]
+      - ipykernel

@@ -1,0 +1,106 @@
+"""Summaries of the records that hold verdicts: modes, trainer phases and the census."""
+
+from ..packing.names import MODES
+from ..results import Report, Result
+from .text import cause, lines, printable
+from .wording import Record, Summary, setting_of, share
+
+
+def _size(result: Result) -> str:
+    measures = result.measures
+    if result.verdict != "leaks":
+        return "none" if result.verdict in ("isolated", "differs") else ""
+    if measures.get("gradient_share"):
+        return f"{share(measures['gradient_share'])} of gradient"
+    return f"{share(measures['swap_change'])} of output" if measures.get("swap_change") else "the future"
+
+
+def results_summary(record: Record) -> Summary:
+    report = Report.from_dict(record)
+    by_mode = all(result.name in MODES for result in report)
+    rows = []
+    for result in report:
+        change = result.measures.get("loss_change")
+        about = MODES[result.name] if by_mode else ", ".join(result.measures.get("arguments", []))
+        shown = "" if change is None else f"{change:+.3f}" if abs(change) >= 5e-4 else "0.000"
+        rows.append([result.name, result.verdict, _size(result), shown, result.measures.get("separation", about)])
+    columns = ["Mode" if by_mode else "Batch", "Verdict", "Leak", "Loss change", "What the model gets"]
+    if not any(row[3] for row in rows):
+        columns, rows = columns[:3] + columns[4:], [row[:3] + row[4:] for row in rows]
+    details = [(printable(r.name), lines(r, notes=not by_mode)) for r in report if r.status or not by_mode]
+    notes = [f.message for r in report for f in r.findings if by_mode and f.severity != "error" and not r.status]
+    notes += [f.message for r in report for f in r.findings if by_mode and f.code in ("stand-in", "quick")]
+    if any(result.measures.get("gradient_share") for result in report):
+        notes.insert(0, "Leak: how much of the worst example's gradient lands on other examples.")
+    if "Loss change" in columns:
+        notes.insert(0, "Loss change: packed minus alone, in nats a token, for the example that moves most.")
+    facts = [(r.name, r.measures["planted_fact"]) for r in report if "planted_fact" in r.measures]
+    for name, fact in sorted(facts, key=lambda entry: entry[0] != "naive")[:1]:
+        notes.append(
+            f'Planted fact: example 1 gives a password. In a later example, after EOS, "{fact["question"]}" is '
+            f'followed by "{fact["answer"]}" with probability {share(fact["packed"])} under {name}, '
+            f"and {share(fact['alone'])} alone."
+        )
+    model = report.environment.get("model")
+    title = "Are packed examples kept apart" + (f" on {model}?" if model else "?")
+    conclusion = _which_mode(report) if by_mode else _overall(report)
+    return Summary(
+        title, setting_of(report.environment), columns, rows, conclusion, details, list(dict.fromkeys(notes))
+    )
+
+
+def _which_mode(report: Report) -> str:
+    good = sorted((result.name for result in report if not result.status), key=list(MODES).index)
+    if good:
+        cache = "" if good[0] == "position-ids-cached" else ", with use_cache=False"
+        return f"Use {good[0]}: {MODES[good[0]]}{cache}."
+    fixes = [why for result in report if (why := cause(result)) and why.tried == "isolated"]
+    if fixes:
+        return f"No mode probed here is isolated. {fixes[0].fix}"
+    return "No mode probed here is shown to be isolated. Put one example in each row."
+
+
+def _overall(report: Report) -> str:
+    def state(result: Result) -> str:
+        errors = [finding.code for finding in result.findings if finding.severity == "error"]
+        if result.verdict == "isolated" and errors:
+            return f"isolated, but with {', '.join(errors)}"
+        return "not packed" if "not-packed" in result.codes and not result.status else result.verdict
+
+    return "; ".join(f"{result.name}: {state(result)}" for result in report) + "."
+
+
+def census_summary(record: Record) -> Summary:
+    types: dict[str, dict[str, Result]] = {}
+    for result in Report.from_dict(record):
+        name, _, mode = result.name.rpartition("/")
+        types.setdefault(name, {})[mode] = result
+    modes = list(next(iter(types.values())))
+    rows, judged = [], 0
+    for name, results in types.items():
+        judged += any(result.verdict in ("isolated", "leaks", "differs") for result in results.values())
+        rows.append([name, *(results[mode].verdict for mode in modes), _census_remark(results)])
+    safe = sum(any(result.verdict == "isolated" for result in results.values()) for results in types.values())
+    conclusion = f"Judged {judged} of {len(types)} model types; {safe} have a mode that is isolated."
+    notes = ["Each verdict is for a tiny random twin of the type's default config."]
+    columns = ["Model type", *modes, "Where"]
+    return Summary(
+        "Which architectures keep packed examples apart?",
+        setting_of(record["environment"]),
+        columns,
+        rows,
+        conclusion,
+        notes=notes,
+    )
+
+
+def _census_remark(results: dict[str, Result]) -> str:
+    """The modules that fail even when the batch is right, or why there is no answer."""
+    sound = [results[mode] for mode in ("block-mask", "position-ids", "varlen") if mode in results]
+    sound = sound or list(results.values())
+    for verdict in ("leaks", "differs"):
+        for result in sound:
+            if result.verdict == verdict and (modules := result.measures.get("modules")):
+                kinds = {"".join("*" if c.isdigit() else c for c in name).replace("**", "*") for name in modules}
+                return f"{result.name.rpartition('/')[2]}: {', '.join(sorted(kind or 'forward' for kind in kinds))}"
+    return next((r.findings[0].message[:160] for r in sound if r.verdict == "inconclusive" and r.findings), "")

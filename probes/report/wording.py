@@ -1,0 +1,33 @@
+"""The shape of a summary, and the phrases that every kind of record shares."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Summary:
+    title: str
+    setting: str
+    columns: list[str]
+    rows: list[list[str]]
+    conclusion: str
+    #: (name, [(label, text)]) for each result that has something to explain.
+    details: list[tuple[str, list[tuple[str, str]]]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def share(value: float | None) -> str:
+    """A fraction, with an exact zero told apart from a small one."""
+    return "" if value is None else "0%" if value == 0 else f"{value:.0%}" if value >= 0.01 else f"{value:.1e}"
+
+
+def setting_of(environment: Record) -> str:
+    versions = environment.get("versions", {})
+    parts = [environment.get(key) for key in ("backend", "dtype", "device")]
+    parts += [f"{name} {versions[name]}" for name in ("transformers", "torch") if name in versions]
+    parts += [f"trl {versions['trl']}"] if "trl" in versions and "layout" not in environment else []
+    if layout := environment.get("layout"):
+        parts.insert(0, f"{sum(map(len, layout))} examples in {sum(map(sum, layout)):,} tokens")
+    return ", ".join(str(part) for part in parts if part)

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import torch
+
+from fixtures.models import tiny
+from fixtures.trainers import token_data
+from probes import ab
+from probes.packing.formats import Example
+from probes.training import experiment, scoring
+from probes.training.arms import Settings, arm_trainer, collate
+
+EXAMPLES = [Example(ids, index % 4) for index, ids in enumerate(token_data(12)["input_ids"])]
+
+
+@pytest.mark.parametrize("length", [48, 512])
+def test_isolated_matches_unpacked_and_naive_does_not(length):
+    found = {}
+    for mode in (None, "position-ids", "naive"):
+        trainer = arm_trainer(tiny().double(), [EXAMPLES[:6]], mode, Settings(steps=1, length=length), 0)
+        trainer.current_gradient_accumulation_steps = 1
+        (batch,), items = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
+        loss = trainer.training_step(trainer.model, batch, items)
+        found[mode] = torch.cat([loss.view(1), *(p.grad.flatten() for p in trainer.model.parameters())])
+    torch.testing.assert_close(found["position-ids"], found[None], rtol=1e-5, atol=1e-6)
+    assert (found["naive"] - found[None])[0].abs() > 1e-3
+    assert (found["naive"] - found[None])[1:].norm() > 0.1 * found[None][1:].norm()
+
+
+def test_examples_are_scored_one_at_a_time():
+    model = tiny()
+    expected = [model(**collate([example], None, 0, model.dtype)[0]).loss.item() for example in EXAMPLES]
+    assert scoring.losses(model, EXAMPLES) == pytest.approx(expected)
+    together = scoring.losses(model, EXAMPLES, together=4, length=512)
+    assert [abs(a - b) < 1e-5 for a, b in zip(together, expected, strict=True)] == [True, False, False, False] * 3
+
+
+def test_intervals():
+    assert scoring.interval([1.0]) is None
+    assert scoring.interval([1.0, 2.0, 3.0]) == pytest.approx([2 - 2.484, 2 + 2.484], abs=1e-3)
+    assert scoring.interval([-1.0, 1.0] * 20)[1] == pytest.approx(2.0227 / 39**0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora", "--config", "fixtures/sft.yaml"]])
+def test_command_resumes_after_an_interruption(model_folder, tmp_path, capsys, monkeypatch, flags):
+    argv = [model_folder, "--data", "fixtures/chat/train.jsonl", "--steps", "2", "--seeds", "2", "--batch-size", "4"]
+    argv += ["--held-out", "3", "--learning-rate", "0.01", "--out", str(tmp_path), "--json", *flags]
+    train, trained = experiment.train, []
+
+    def interrupted_once(*args):
+        trained.append(1)
+        if len(trained) == 3:
+            raise KeyboardInterrupt
+        return train(*args)
+
+    monkeypatch.setattr(experiment, "train", interrupted_once)
+    assert ab.main(argv) == 130
+    assert "expect about" in capsys.readouterr().err
+    assert ab.main(argv) == 0
+    arms = {arm["name"]: arm for arm in json.loads(capsys.readouterr().out)["arms"]}
+    assert list(arms) == ["unpacked", "isolated", "naive", *["config"] * bool(flags)]
+    assert len(trained) == 2 * len(arms) + 1
+    assert (arms["isolated"]["verdict"], arms["naive"]["verdict"]) == ("isolated", "leaks")
+    assert arms["isolated"]["outcome"] == "no detectable difference"
+    assert abs(arms["isolated"]["delta"]) < 1e-4 < abs(arms["naive"]["delta"])
+    assert arms["naive"]["seed_interval"] and arms["naive"]["tokens_per_second"] > 0
+    assert not flags or (arms["config"]["verdict"] == "isolated" and arms["config"]["differences"])
+    assert (tmp_path / "losses.png").exists()

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+import transformers
+
+import probes
+from probes import census as command
+from probes.diagnosis.census import judge_type, take_census
+
+WINDOWED = ("isolated", "differs")
+
+
+@pytest.mark.parametrize(
+    "model_type, expected",
+    [
+        *(
+            (name, ("isolated", "isolated"))
+            for name in ("llama", "qwen3", "mixtral", "deepseek_v3", "gpt2", "param2moe")
+        ),
+        *((name, WINDOWED) for name in ("gemma3_text", "gpt_oss", "mistral", "gemma3")),
+        ("mpt", ("leaks", "isolated")),
+        *((name, ("leaks", "unsupported")) for name in ("bloom", "mamba")),
+        *((name, ("leaks", "leaks")) for name in ("lfm2", "qwen3_5_text", "jamba", "falcon_h1")),
+        ("roberta", ("differs", "differs")),
+    ],
+)
+def test_architectures(model_type, expected):
+    results = judge_type(model_type, ["position-ids", "block-mask"])
+    assert tuple(result.verdict for result in results) == expected
+    assert all(result.measures["modules"] for result in results if result.verdict in ("leaks", "differs"))
+    assert not any("under-threshold" in result.codes for result in results)
+
+
+def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
+    kinds = ["full_attention"] * 9 + ["conv"] + ["full_attention"] * 6
+    transformers.AutoConfig.for_model("lfm2", num_hidden_layers=16, layer_types=kinds).save_pretrained(tmp_path)
+    twin = probes.tiny_twin(str(tmp_path))
+    assert set(twin.config.layer_types) == set(kinds)
+    assert probes.survey(twin, modes=["block-mask"]).results[0].measures["modules"] == ["model.layers.9.conv"]
+
+
+def test_failures_do_not_stop_the_rest():
+    from fixtures.faults import unruly_judge
+
+    results = take_census(["crash", "hang", "raise", "fine"], ["naive"], jobs=4, timeout=12, judge=unruly_judge)
+    assert [result.verdict for result in results] == ["inconclusive"] * 3 + ["leaks"]
+    for result, reason in zip(results, ["crashed", "took over", "no such layer"], strict=False):
+        assert reason in result.findings[0].message
+
+
+def test_command(tmp_path, capsys):
+    assert command.main(["gpt2", "vit", "--out", str(tmp_path), "--json"]) == 0
+    results = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)["results"]}
+    assert len(results) == 18 and results["gpt2/block-mask-only"]["verdict"] == "differs"
+    assert results["vit/naive"]["verdict"] == "inconclusive" and results["vit/naive"]["findings"]
+    assert command.main(["lama", "--out", str(tmp_path)]) == 2
+    assert "llama" in capsys.readouterr().err

@@ -1,0 +1,281 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import probes
+from fixtures import faults
+from fixtures.cases import MANY, checkpointed, half, with_lora
+from fixtures.models import LENGTHS, Plain, batch_for, tiny
+from probes.evidence import sparse_backward
+from probes.evidence.passes import separating_codes
+from probes.packing.layout import Layout
+
+MODEL = tiny(num_hidden_layers=2)
+layouts = st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=4), min_size=1, max_size=3)
+
+
+def one_backward_pass_each(model, batch, layout):
+    """The plain way: every (reader, source) with a gradient between them, numbered from 1."""
+    embeddings = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
+    logits = model(inputs_embeds=embeddings, **{k: v for k, v in batch.items() if k != "input_ids"}).logits
+    pairs = []
+    for reader in range(layout.count):
+        (gradient,) = torch.autograd.grad(logits[layout.of([reader])].square().sum(), embeddings, retain_graph=True)
+        sources = layout.owner[gradient.abs().sum(-1) > 0].unique().tolist()
+        pairs += [[reader + 1, source + 1] for source in sources if source not in (reader, -1)]
+    return pairs
+
+
+@given(layouts.filter(lambda rows: sum(map(len, rows)) > 1), st.data())
+def test_all_pairs_probe_agrees_with_one_backward_pass_each(lengths, data):
+    batch = batch_for("block-mask", lengths)
+    layout = Layout.parse(lengths, batch["input_ids"].shape)
+    cells = (layout.real[:, :, None] & layout.real[:, None] & ~layout.allowed(causal=False)).nonzero().tolist()
+    for row, query, key in data.draw(st.lists(st.sampled_from(cells), max_size=3)) if cells else ():
+        batch["attention_mask"][row, 0, query, key] = 0
+    expected = one_backward_pass_each(MODEL, batch, layout)
+    result = probes.check(MODEL, batch, lengths)
+    assert result.verdict == ("leaks" if expected else "isolated")
+    assert result.measures.get("leaking_pairs", []) == expected
+
+
+@given(st.integers(2, 300))
+def test_some_pass_separates_every_ordered_pair(examples):
+    codes = separating_codes(examples)
+    separated = (codes[:, None] & ~codes[None]).any(-1)
+    assert separated.sum() == examples * (examples - 1)
+
+
+def test_passes_grow_with_the_logarithm_of_the_examples():
+    passes = []
+    for count in (8, 64, 640):
+        result = probes.check(MODEL, batch_for(lengths=[3] * count), [3] * count)
+        assert (result.verdict, result.measures["gradient_pairs"]) == ("isolated", count * (count - 1))
+        passes.append(sum(result.measures["passes"].values()))
+    assert passes[2] - passes[1] <= 10 and max(passes) < 36
+
+
+def test_a_stray_cell_among_many_examples_is_named():
+    batch = batch_for("block-mask", MANY)
+    batch["attention_mask"][0, 0, 100, 13] = 0
+    measures = probes.check(tiny(num_hidden_layers=1), batch, MANY).measures
+    assert measures["leaking_pairs"] == [[26, 4]]
+    assert measures["worst_tokens"] == {"reader": [0, 100], "source": [0, 13]}
+    assert measures["reach"] == 2
+
+
+def test_a_wide_leak_takes_few_passes_and_says_its_pairs_are_partial():
+    measures = probes.check(MODEL, batch_for("naive", MANY), MANY).measures
+    assert not measures["leaking_pairs_complete"]
+    assert all(source < reader for reader, source in measures["leaking_pairs"])
+
+
+def test_a_detached_leak_is_traced_to_its_tokens():
+    model = faults.after_mlp(tiny(), faults.copy_token(4, 17), layer=2)
+    measures = probes.check(model, batch_for(), LENGTHS).measures
+    assert measures["leaking_pairs"] == [[3, 1]]
+    assert measures["worst_tokens"]["reader"] == [0, 17]
+
+
+@pytest.mark.parametrize("blocked", [None, 0, -30])
+def test_skipping_zero_rows_changes_no_gradient(monkeypatch, blocked):
+    from probes.evidence.gradient import Graph
+    from probes.models.subject import Subject
+
+    monkeypatch.setattr(sparse_backward, "_WORTHWHILE", 0)
+    batch = batch_for("block-mask")
+    if blocked is not None:
+        batch["attention_mask"][0, 0, 12, 3] = blocked
+    subject = Subject(MODEL, batch, LENGTHS)
+    with subject.probing():
+        graph = Graph(subject, subject.run(leaf=True))
+        plain = graph.pull(subject.layout.of([1]))
+        assert graph.may_skip_rows
+        torch.testing.assert_close(graph.pull(subject.layout.of([1])), plain, rtol=1e-4, atol=0)
+
+
+def snapshot(model):
+    return (
+        {name: value.clone() for name, value in [*model.named_parameters(), *model.named_buffers()]},
+        [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in model.parameters()],
+        [
+            (m.training, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), getattr(m, "p", 0))
+            for m in model.modules()
+        ],
+        copy.deepcopy(model.config.to_dict()),
+        (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        (torch.nn.functional.dropout, torch.nn.functional.cross_entropy),
+    )
+
+
+class Normalised(torch.nn.BatchNorm1d):
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+@pytest.mark.parametrize("build", [with_lora, checkpointed, lambda: faults.after_mlp(tiny(), Normalised(48)).train()])
+@pytest.mark.parametrize("interrupt", [False, True])
+def test_everything_is_left_as_found(build, interrupt):
+    model, batch, calls = build(), batch_for("naive"), []
+    model(**batch).logits.sum().backward()
+    before, ids = snapshot(model), batch["input_ids"].clone()
+
+    def call(model, batch):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return model(**batch)
+
+    if interrupt:
+        with pytest.raises(KeyboardInterrupt):
+            probes.check(model, batch, LENGTHS, call=call)
+    else:
+        assert "explanation-failed" not in probes.check(model, batch, LENGTHS, explain=True).codes
+    after = snapshot(model)
+    torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
+    assert after[1:] == before[1:]
+    assert torch.equal(batch["input_ids"], ids)
+
+
+@pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
+class TestAnyBatchAsItStands:
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    def test_autocast(self, mode, verdict, dtype):
+        with torch.autocast("cpu", dtype=dtype):
+            result = probes.check(MODEL, batch_for(mode), LENGTHS)
+        assert (result.verdict, result.measures["dtype"]) == (verdict, str(dtype).removeprefix("torch."))
+
+    @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+    def test_gradients_switched_off(self, mode, verdict, context):
+        with context():
+            assert probes.check(MODEL, batch_for(mode), LENGTHS).verdict == verdict
+
+    def test_embeddings_in_place_of_ids(self, mode, verdict):
+        batch = batch_for(mode)
+        batch["inputs_embeds"] = MODEL.get_input_embeddings()(batch.pop("input_ids"))
+        result = probes.check(MODEL, batch, LENGTHS, explain=True)
+        assert result.verdict == verdict and "explanation-failed" not in result.codes
+
+    def test_rows_with_padding(self, mode, verdict):
+        lengths = [[9, 6, 11], [4, 12]]
+        result = probes.check(MODEL, batch_for(mode, lengths), lengths, explain=True)
+        assert result.verdict == verdict and "explanation-failed" not in result.codes
+
+    def test_backbone_without_a_head(self, mode, verdict):
+        assert probes.check(MODEL.model, batch_for(mode), LENGTHS, explain=True).verdict == verdict
+
+    @pytest.mark.parametrize("how", ["wrapper", "in place", "forward"])
+    def test_compiled(self, mode, verdict, how):
+        model, batch = tiny(num_hidden_layers=1), batch_for(mode)
+        if how == "wrapper":
+            model = torch.compile(model, backend="aot_eager")
+        elif how == "in place":
+            model.compile(backend="aot_eager")
+        else:
+            model.forward = torch.compile(model.forward, backend="aot_eager")
+        expected = model(**batch).logits
+        result = probes.check(model, batch, LENGTHS)
+        assert result.verdict == verdict and "stand-in" in result.codes
+        assert set(result.measures["modules"]) <= dict(model.named_modules()).keys()
+        assert torch.equal(model(**batch).logits, expected)
+
+    @pytest.mark.parametrize("where", ["cpu", "disk"])
+    def test_offloaded(self, mode, verdict, where, model_folder, tmp_path):
+        if where == "cpu":
+            from accelerate import cpu_offload
+
+            model = cpu_offload(tiny(), torch.device("cpu"))
+        else:
+            places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.norm": "cpu"}
+            places |= {"model.layers": "disk", "lm_head": "disk"}
+            model, _ = probes.load(model_folder, device="auto", device_map=places, offload_folder=tmp_path)
+        assert any(parameter.is_meta for parameter in model.parameters())
+        (result,) = probes.survey(model, modes=[mode])
+        assert result.verdict == verdict and "explanation-failed" not in result.codes, result
+        assert all(parameter.requires_grad for parameter in model.parameters())
+
+    def test_float16_gradients_that_overflow(self, mode, verdict):
+        model = half(torch.float16)()
+        model.model.embed_tokens.weight.data *= 0.02
+        model.model.norm.weight.data *= 300
+        assert probes.check(model, batch_for(mode), LENGTHS).verdict == verdict
+
+
+def test_float16_outputs_that_overflow_give_no_verdict():
+    model = faults.after_mlp(half(torch.float16)(), lambda hidden: hidden * 1e4 * 1e4)
+    result = probes.check(model, batch_for(), LENGTHS)
+    assert (result.verdict, result.status) == ("inconclusive", 1)
+
+
+def test_interior_padding_by_example_numbers():
+    owner = torch.tensor([[-1, 5, 5, 5, -1, -1, 2, 2, 2, 2]])
+    layout = Layout.parse(owner, owner.shape)
+    batch = {"input_ids": torch.arange(30, 40)[None], "position_ids": layout.offset}
+    assert probes.check(MODEL, batch | {"attention_mask": layout.allowed()[:, None]}, owner).verdict == "isolated"
+
+
+def test_plain_module_with_its_embedding_and_call_named():
+    given = batch_for("bool-mask")
+    batch = {"x": given["input_ids"], "pos": given["position_ids"], "mask": given["attention_mask"]}
+    options = {"embedding": "words", "call": lambda model, b: model(b["x"], b["pos"], b["mask"])}
+    result = probes.check(Plain(), batch, LENGTHS, **options)
+    assert result.verdict == "isolated" and "causality-undeclared" in result.codes
+    running_on = batch | {"pos": torch.arange(40)[None]}
+    assert probes.check(Plain(), running_on, LENGTHS, **options).measures["modules"] == ["positions"]
+
+
+def test_causal_overrides_what_the_model_declares():
+    model, batch = tiny("bert"), batch_for("block-mask", causal=False)
+    assert "sees-future" in probes.check(model, batch, LENGTHS, causal=True).codes
+    assert probes.check(model, batch, LENGTHS).measures["causal"] is False
+
+
+def test_a_check_that_could_not_have_failed_is_inconclusive():
+    assert probes.check(MODEL, batch_for(lengths=[12]), [12]).verdict == "inconclusive"
+    only_eos = batch_for() | {"input_ids": torch.full((1, 40), 2)}
+    assert "dead-swap" in probes.check(MODEL, only_eos, LENGTHS).codes
+    constant = faults.after_mlp(tiny(), lambda hidden: hidden + torch.randn_like(hidden))
+    assert probes.check(constant, batch_for(), LENGTHS).verdict == "inconclusive"
+
+
+def test_lengths_under_a_window_are_warned_of():
+    assert "under-threshold" in probes.check(tiny("mistral", sliding_window=64), batch_for(), LENGTHS).codes
+
+
+def test_a_refusal_is_quoted():
+    result = probes.check(tiny("bloom", attn="eager"), batch_for("block-mask"), LENGTHS)
+    assert (result.verdict, result.status) == ("unsupported", 3)
+    assert "Error" in result.findings[0].message
+
+
+def test_assert_isolated():
+    assert probes.assert_isolated(MODEL, batch_for(), LENGTHS).verdict == "isolated"
+    with pytest.raises(AssertionError, match="(?s)LEAKS.*self_attn.*Tried: isolated"):
+        probes.assert_isolated(MODEL, batch_for("naive"), LENGTHS)
+    batch = batch_for()
+    with pytest.raises(AssertionError, match="labels-cross-boundary"):
+        probes.assert_isolated(MODEL, batch | {"labels": batch["input_ids"]}, LENGTHS)
+    with pytest.raises(AssertionError, match="one example"):
+        probes.assert_isolated(MODEL, batch, [40])
+
+
+@pytest.mark.parametrize(
+    "lengths, message",
+    [
+        ([30, 30], "add up to 60"),
+        ([[9], [6]], "2 row"),
+        ([9, 0], "1 or more"),
+        ([4.5], "whole number"),
+        ([], "must list"),
+        (torch.zeros(2, 3, dtype=torch.long), "batch's shape"),
+        (torch.full((1, 40), -1), "every token is padding"),
+    ],
+)
+def test_bad_lengths_are_refused(lengths, message):
+    with pytest.raises(probes.InputError, match=message):
+        probes.check(MODEL, batch_for(), lengths)

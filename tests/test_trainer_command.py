@@ -1,0 +1,83 @@
+import json
+import sys
+
+import pytest
+
+from probes import compare, trainer
+
+
+def run(capsys, *argv):
+    return trainer.main(list(map(str, argv))), *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, status",
+    [
+        ([], [], 0),
+        (["--tiny"], ["--strategy", "wrapped"], 1),
+        ([], ["--attn", "flash_attention_2"], 0),
+        (["--tiny"], ["--attn", "flash_attention_2"], 0),
+    ],
+)
+def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, status):
+    script = ["fixtures/train.py", model_folder, tmp_path / "run", "--api-key", "s3cret", *theirs]
+    found, out, _ = run(capsys, "--out", tmp_path / "out", "--json", *ours, *script)
+    record = json.loads(out)
+    assert found == status and "s3cret" not in out
+    assert record["results"][0]["measures"]["boundaries"] == ["the source examples"]
+    assert record["environment"]["tiny"] == bool(ours)
+    assert record["environment"]["backend"] == (theirs[1] if "--attn" in theirs else "sdpa")
+    assert not list((tmp_path / "run").rglob("*"))
+
+
+def test_a_config_and_an_upgrade_that_flips_its_verdict(capsys, model_folder, tmp_path):
+    for strategy, status in (("bfd", 0), ("wrapped", 1)):
+        (tmp_path / "sft.yaml").write_text(
+            f"\ufeffmodel_name_or_path: {model_folder}\r\ndataset_name: fixtures/chat\r\noutput_dir: {tmp_path}/run\r\n"
+            f"packing: true\r\npacking_strategy: {strategy}\r\nmax_length: 200\r\nlearning_rate: 2e-5\r\n"
+            "per_device_train_batch_size: 2\r\nbf16: true\r\nuse_peft: true\r\nlora_target_modules: all-linear\r\n"
+            "push_to_hub: true\r\nreport_to: wandb\r\neval_strategy: epoch\r\ndataset_test_split: train\r\n"
+        )
+        found, out, err = run(capsys, "--config", tmp_path / "sft.yaml", "--out", tmp_path / strategy)
+        assert found == status, out + err
+        assert "explanation-failed" not in out
+    old, new = (str(tmp_path / name / "report.json") for name in ("bfd", "wrapped"))
+    assert compare.main([old, new]) == 1
+    out = capsys.readouterr().out
+    assert "train: isolated -> leaks" in out and "packing.packing_strategy: bfd -> wrapped" in out
+    assert [compare.main([new, old]), compare.main([new, new])] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [("print('hello')", "without calling Trainer.train"), ("1 / 0", "ZeroDivisionError"), ("exit(4)", "stopped")],
+)
+def test_a_script_that_never_trains(capsys, tmp_path, text, message):
+    (tmp_path / "train.py").write_text(text)
+    status, _, err = run(capsys, "--out", tmp_path, tmp_path / "train.py")
+    assert status == 2 and message in err
+
+
+def test_missing_trl_names_the_extra(capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    status, _, err = run(capsys, "--out", tmp_path, "--config", "fixtures/sft.yaml")
+    assert status == 2 and '".[trl]"' in err
+
+
+@pytest.mark.parametrize(
+    "new, status",
+    [
+        ([{"name": "train", "verdict": "inconclusive"}], 3),
+        ([{"name": "eval", "verdict": "isolated"}], 3),
+        (
+            [{"name": "train", "verdict": "isolated", "findings": [{"code": "c", "severity": "error", "message": ""}]}],
+            1,
+        ),
+        ([{"name": "train", "verdict": "great"}], 2),
+        ([], 2),
+    ],
+)
+def test_compare_status(tmp_path, new, status):
+    for name, results in (("old", [{"name": "train", "verdict": "isolated"}]), ("new", new)):
+        (tmp_path / name).write_text(json.dumps({"schema": 1, "environment": {}, "results": results}))
+    assert compare.main([str(tmp_path / "old"), str(tmp_path / "new")]) == status
