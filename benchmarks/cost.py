@@ -41,8 +41,8 @@ def one_backward_each(model, batch, lengths):
     subject = Subject(model, batch, lengths)
     with subject.probing():
         graph = Graph(subject, subject.run(leaf=True))
+        graph.skip_zeros = False
         for example in range(len(lengths)):
-            graph.may_skip_rows = False
             graph.pull(subject.layout.of([example]))
 
 

@@ -34,10 +34,10 @@ def main():
             for mode in ("position-ids", "naive"):
                 run(f"SmolLM2-135M, 4,096 tokens, `{mode}`", folder, "leak", MODEL, "--length", 4096, "--mode", mode)
                 run(
-                    f"`llama --tiny`, 16,384 tokens, `{mode}`",
+                    f"SmolLM2-135M `--tiny`, 16,384 tokens, `{mode}`",
                     folder,
                     "leak",
-                    "llama",
+                    MODEL,
                     "--tiny",
                     "--length",
                     16384,

@@ -59,7 +59,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
         tokenizer = loading.load_tokenizer(args.model, **trust)
     if args.tiny:
         options = {"attn": args.attn, "dtype": dtype, "seed": args.seed, "keep_vocabulary": bool(args.data)}
-        model = twins.tiny_twin(config, device=device, context=args.length, **options, **trust)
+        model = twins.tiny_twin(args.model, device=device, context=args.length, **options, **trust)
         config = model.config
     data = cli.data_source(args) if args.data else None
     examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)

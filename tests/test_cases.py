@@ -2,6 +2,7 @@ import pytest
 
 import probes
 from fixtures.cases import CLEAN, FAULTS
+from probes.evidence import sparse_backward
 
 
 def run(case, fault, **options):
@@ -21,6 +22,12 @@ def test_planted_fault(case):
         assert result.findings[0].module == case.modules[0]
     if case.tried:
         assert case.tried in [finding.tried for finding in result.findings], result
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+def test_no_fault_is_lost_by_skipping_zeros(case, monkeypatch):
+    monkeypatch.setattr(sparse_backward, "_WORTHWHILE", 0)
+    assert run(case, True, diagnose=False).verdict == case.verdict
 
 
 @pytest.mark.parametrize("case", FAULTS + CLEAN, ids=lambda case: case.name)

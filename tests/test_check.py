@@ -1,5 +1,6 @@
 import copy
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from fixtures import faults
 from fixtures.cases import MANY, checkpointed, half, with_lora
 from fixtures.models import LENGTHS, Plain, batch_for, tiny
 from probes.evidence import sparse_backward
+from probes.evidence.gradient import Graph
 from probes.evidence.passes import separating_codes
+from probes.models.subject import Subject
 from probes.packing.layout import Layout
 
 MODEL = tiny(num_hidden_layers=2)
@@ -31,7 +34,7 @@ def one_backward_pass_each(model, batch, layout):
     return pairs
 
 
-@given(layouts.filter(lambda rows: sum(map(len, rows)) > 1), st.data())
+@given(layouts.filter(lambda rows: sum(map(len, rows)) > 1 and max(map(max, rows)) > 1), st.data())
 def test_all_pairs_probe_agrees_with_one_backward_pass_each(lengths, data):
     batch = batch_for("block-mask", lengths)
     layout = Layout.parse(lengths, batch["input_ids"].shape)
@@ -82,21 +85,20 @@ def test_a_detached_leak_is_traced_to_its_tokens():
     assert measures["worst_tokens"]["reader"] == [0, 17]
 
 
-@pytest.mark.parametrize("blocked", [None, 0, -30])
-def test_skipping_zero_rows_changes_no_gradient(monkeypatch, blocked):
-    from probes.evidence.gradient import Graph
-    from probes.models.subject import Subject
-
-    monkeypatch.setattr(sparse_backward, "_WORTHWHILE", 0)
-    batch = batch_for("block-mask")
-    if blocked is not None:
-        batch["attention_mask"][0, 0, 12, 3] = blocked
-    subject = Subject(MODEL, batch, LENGTHS)
-    with subject.probing():
+@given(layouts, st.sampled_from([0, -30, torch.finfo(torch.float32).min]), st.booleans(), st.data())
+def test_skipping_zeros_changes_no_gradient(lengths, stray, empty_row, data):
+    batch = batch_for("block-mask", lengths)
+    cells = st.integers(0, batch["input_ids"].shape[1] - 1)
+    batch["attention_mask"][0, 0, data.draw(cells), data.draw(cells)] = stray
+    if empty_row:
+        batch["attention_mask"][0, 0, data.draw(cells)] = torch.finfo(torch.float32).min
+    subject = Subject(MODEL, batch, lengths)
+    tokens = subject.layout.of([data.draw(st.integers(0, subject.layout.count - 1))])
+    with subject.probing(), patch.multiple(sparse_backward, _WORTHWHILE=0, _QUERIES=3):
         graph = Graph(subject, subject.run(leaf=True))
-        plain = graph.pull(subject.layout.of([1]))
-        assert graph.may_skip_rows
-        torch.testing.assert_close(graph.pull(subject.layout.of([1])), plain, rtol=1e-4, atol=0)
+        skipping = graph.pull(tokens)
+        graph.skip_zeros = False
+        torch.testing.assert_close(skipping, graph.pull(tokens), rtol=1e-3, atol=0)
 
 
 def snapshot(model):

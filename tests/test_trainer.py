@@ -40,7 +40,9 @@ def test_training_isolated_while_evaluation_leaks():
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize("data", [text_data, chat_data])
 def test_an_unpacked_phase_is_no_error(batch_size, data):
-    report = probes.check_trainer(sft_trainer(data=data(), per_device_train_batch_size=batch_size))
+    report = probes.check_trainer(
+        sft_trainer(data=data(), tokenizer=byte_tokenizer(chat=True), per_device_train_batch_size=batch_size)
+    )
     assert [result.name for result in report] == ["train"]
     assert report.status == 0 and "not-packed" in report["train"].codes
 
@@ -117,6 +119,15 @@ def test_examples_cut_or_split_are_counted(strategy, counts):
     ]
     assert tuple(result.measures[key] for key in ("truncated", "split", "tokens_lost")) == counts
     assert result.verdict == "isolated"
+
+
+@pytest.mark.parametrize("packing, message", [(True, "At least 1 example"), (False, "41 tokens are never trained")])
+def test_a_cut_is_reported_after_the_source_is_gone(packing, message):
+    trainer = sft_trainer(
+        data=datasets.Dataset.from_dict({"text": [*sentences(11), "y" * 104]}), packing=packing, max_length=64
+    )
+    gc.collect()
+    assert message in repr(probes.check_trainer(trainer))
 
 
 def test_lost_eos_labels():

@@ -77,14 +77,14 @@ def find_pairs(subject: Subject, found: Judgement) -> Pairs:
         return pairs
 
     swapped, moved = max(found.swap.crossed, key=lambda entry: float(entry[1].max()))
-    reading = int(moved.argmax())
+    token = int(moved.argmax())
     pairs.reader, read = (
-        int(layout.owner.flatten()[reading]),
+        int(layout.owner.flatten()[token]),
         (swapped & swapper.movable).flatten().nonzero()[:, 0],
     )
     while len(read) > 1:
-        read = max(read.tensor_split(2), key=lambda part: float(moved_by(_marked(subject, part)).flatten()[reading]))
-    pairs.source, pairs.tokens = int(layout.owner.flatten()[read]), (reading, int(read))
+        read = max(read.tensor_split(2), key=lambda part: float(moved_by(_marked(subject, part)).flatten()[token]))
+    pairs.source, pairs.tokens = int(layout.owner.flatten()[read]), (token, int(read))
     pairs.complete = layout.count <= MOST
     sources = range(layout.count) if pairs.complete else {pairs.source, *_spread(list(range(layout.count)), 6)}
     pairs.draws = {reader: torch.zeros(layout.count, dtype=torch.double) for reader in range(layout.count)}

@@ -78,7 +78,7 @@ def survey(
         "causal": bool(anatomy.declared_causal(core)),
     }
     modes, shared = list(dict.fromkeys(modes)), Shared()
-    results = {}
+    results: dict[str, Result] = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")

@@ -124,7 +124,7 @@ def _audit_lengths(
         "speedup_limit": examples * limit / kept,
         "dynamic_padding": {"batch_size": batch_size, "efficiency": dynamic},
         "strategies": entries,
-        "recommended": _recommend(lengths, context, dynamic, [entry["name"] for entry in entries[1:]]),
+        "recommended": _recommend(lengths, context, dynamic, [outcome.name for outcome in outcomes[1:]]),
         "findings": [asdict(finding) for finding in _findings(entries[1], limit, context, scale)],
         "evidence": {
             "histogram": {
@@ -160,6 +160,6 @@ def _findings(default: dict[str, Any], limit: int, context: int | None, scale: f
         message = f"Under {default['name']}, {default['untrained']:,} example(s) keep no token to train on."
         findings.append(Finding("examples-untrained", "warning", message, fix="Raise the length."))
     if scale > 1:
-        message = f"Rows and counts are scaled up from {SAMPLE:,} examples in the histogram's proportions. The limit is exact."
+        message = f"Rows and counts are scaled up from a proportional sample of {SAMPLE:,}. The limit is exact."
         findings.append(Finding("sampled", "info", message))
     return findings

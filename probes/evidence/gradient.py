@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..models.subject import Run, Subject
 from .passes import Plan
-from .sparse_backward import SkipZeroRows, worthwhile
+from .sparse_backward import SkipZeros, worthwhile
 
 
 class Graph:
@@ -24,7 +24,7 @@ class Graph:
         self.cotangent = torch.randn(run.output.shape, generator=generator).clamp_(-4, 4).to(run.output)
         # float16 rounds small gradients to 0, so start as high as it goes and back off on overflow.
         self.scale = 2.0**13 if torch.float16 in subject.dtypes else 1.0
-        self.may_skip_rows = False
+        self.skip_zeros = worthwhile(run.output)
 
     def pull(self, tokens: Tensor) -> Tensor:
         """The size of the gradient at every token, when `tokens` send the cotangent."""
@@ -35,7 +35,7 @@ class Graph:
             self.subject.passes["backward"] += 1
             with (
                 torch.autocast(self.output.device.type, enabled=False),
-                SkipZeroRows() if self.may_skip_rows else nullcontext(),
+                SkipZeros() if self.skip_zeros else nullcontext(),
             ):
                 # Not autograd.grad, which reentrant checkpointing refuses.
                 self.output.backward(cotangent * self.scale, retain_graph=True)
@@ -43,7 +43,6 @@ class Graph:
             size = gradient.cpu().double().abs().sum(-1) / self.scale
             finite = bool(size.isfinite().all())
             if finite or torch.float16 not in self.subject.dtypes or self.scale < 2.0**-10:
-                self.may_skip_rows = finite and worthwhile(self.output)
                 return size
             self.scale /= 8
 

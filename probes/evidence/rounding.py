@@ -15,9 +15,11 @@ BLIND = 0.02
 
 def change(output: Tensor, reference: Tensor) -> Tensor:
     """How far each token's vector moved, relative to its length. Exactly 0 where it is bit-identical."""
-    output, reference = output.detach().cpu().double(), reference.detach().cpu().double()
-    size = torch.maximum(reference.norm(dim=-1), output.norm(dim=-1))
-    return (output - reference).norm(dim=-1) / size.clamp(min=1e-300)
+    parts = []
+    for new, old in zip(output.split(256, -2), reference.split(256, -2), strict=True):
+        new, old = new.detach().cpu().double(), old.detach().cpu().double()
+        parts.append((new - old).norm(dim=-1) / torch.maximum(new.norm(dim=-1), old.norm(dim=-1)).clamp(min=1e-300))
+    return torch.cat(parts, -1)
 
 
 def rounding_floor(

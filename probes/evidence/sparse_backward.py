@@ -1,8 +1,8 @@
-"""A backward pass that skips rows whose gradient is exactly zero.
+"""A backward pass on a CPU that leaves out products with an exact zero.
 
-Half of the examples in a pass get no cotangent. Where nothing leaks, their rows stay zero all the way
-down, and multiplying them is half of the work. Rows are tested afresh at every operation, so one that
-picks up any gradient at all is computed in full from there on.
+Half of the examples in a pass get no cotangent, and most cells of a packed mask are blocked. Zeros are
+looked for afresh in the tensors of every operation, and the same kernels run on the rest. So a row that
+picks up any gradient, or a cell that is open at all, is computed in full.
 """
 
 from typing import Any
@@ -12,17 +12,22 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
-#: Below this many multiplications, finding the zero rows costs more than it saves.
+#: Below this many multiplications, finding the zeros costs more than it saves.
 _WORTHWHILE = 1 << 26
+_QUERIES = 128
+#: A cell this far under the best of its row has a weight of exactly 0, whatever the scores.
+_BLOCKED = 1e30
+
+
+def worthwhile(output: Tensor) -> bool:
+    return output.device.type == "cpu" and output.numel() * output.shape[-1] >= _WORTHWHILE
 
 
 def _live(gradient: Tensor, axes: tuple[int, ...]) -> Tensor:
     return ((gradient.amax(axes) != 0) | (gradient.amin(axes) != 0)).nonzero()[:, 0]
 
 
-class SkipZeroRows(TorchDispatchMode):
-    """Runs the same CPU kernels on fewer rows. It hides 0 × NaN, so one pass must run without it."""
-
+class SkipZeros(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten.mm.default and args[0].numel() * args[1].shape[1] >= _WORTHWHILE:
@@ -32,16 +37,25 @@ class SkipZeroRows(TorchDispatchMode):
                 result = gradient.new_zeros(len(gradient), weight.shape[1])
                 return result.index_copy_(0, live, func(gradient.index_select(0, live), weight))
         elif func is _aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
-            gradient, query, key, value, output, lse, dropout, causal = args
-            mask, tokens = kwargs.get("attn_mask"), query.shape[2]
-            live = _live(gradient, (0, 1, 3))
-            if not causal and mask is not None and mask.shape[-2] == tokens and 0 < len(live) < 0.8 * tokens:
-                gradient, few, output, lse = (x.index_select(2, live) for x in (gradient, query, output, lse))
-                kwargs = {**kwargs, "attn_mask": mask.index_select(-2, live)}
-                to_query, *others = func(gradient, few, key, value, output, lse, dropout, causal, **kwargs)
-                return torch.zeros_like(query).index_copy_(2, live, to_query), *others
+            mask, (_, query, key, _, output, lse, _, causal) = kwargs.get("attn_mask"), args
+            square = mask is not None and mask.shape[-2:] == (query.shape[2], key.shape[2])
+            # 0 × NaN is NaN, and training would meet it, so a pass that holds any is run whole.
+            if square and not causal and (output.sum() + lse.sum()).isfinite():
+                return _attention(func, args, kwargs)
         return func(*args, **kwargs)
 
 
-def worthwhile(output: Tensor) -> bool:
-    return output.device.type == "cpu" and output.numel() * output.shape[-1] >= _WORTHWHILE
+def _attention(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+    gradient, query, key, value, output, lse, *rest = args
+    totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+    live = _live(gradient, (0, 1, 3))
+    for queries in live.split(_QUERIES) if len(live) else ():
+        mask = kwargs["attn_mask"].index_select(-2, queries)
+        above = (mask - mask.amax(-1, keepdim=True)).flatten(0, -2).amax(0)
+        keys = (~(above < -_BLOCKED)).nonzero()[:, 0]
+        few = [tensor.index_select(2, queries) for tensor in (gradient, query, output, lse)]
+        seen = [tensor.index_select(2, keys) for tensor in (key, value)]
+        parts = kernel(*few[:2], *seen, *few[2:], *rest, **{**kwargs, "attn_mask": mask.index_select(-1, keys)})
+        for total, places, part in zip(totals, (queries, keys, keys), parts, strict=True):
+            total.index_add_(2, places, part)
+    return tuple(totals)

@@ -93,7 +93,9 @@ def probe_swap(
         if not checked and change(output, baseline)[layout.real & ~where].any():
             # The first pass kept a graph, and kernels may differ for that reason alone.
             baseline, checked = subject.run(wide=wide).output, True
-        moved.append(change(output, baseline).nan_to_num(0))
+        moved.append(change(output, baseline).masked_fill(~layout.real, 0))
+        if not moved[-1].isfinite().all():
+            raise FloatingPointError("with other tokens, the outputs hold NaN or infinity")
     own = sum(layout.per_example(size * where) for where, size in zip(swaps, moved, strict=True)) > 0
     movable = layout.per_example(swapper.movable.long()) > 0
     found.dead, found.fixed = (movable & ~own).nonzero()[:, 0].tolist(), (~movable).nonzero()[:, 0].tolist()

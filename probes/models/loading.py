@@ -1,11 +1,14 @@
 """Loading a model, its config and its tokenizer by name, with errors that say what to do."""
 
+import atexit
 import platform
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,11 +25,10 @@ def _explained(name: str, what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        causes, cause = [], error
-        while cause is not None and len(causes) < 8:
-            causes.append(f"{type(cause).__name__} {cause}")
-            cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
-        text = " ".join(causes)
+        text, cause = "", cast(BaseException | None, error)
+        while cause is not None:
+            text += f" {type(cause).__name__} {cause}"
+            cause = cause.__cause__ or cause.__context__
         if out_of_memory(error):
             reason = "it does not fit in memory. Try --tiny, or --device auto."
         elif "trust_remote_code" in text:
@@ -34,7 +36,7 @@ def _explained(name: str, what: str) -> Iterator[None]:
         elif Path(name).exists():
             reason = quote(error)
         elif "GatedRepo" in text:
-            reason = "it is gated. Ask for access on its Hub page and run `hf auth login`, or pass its model type with --tiny."
+            reason = "it is gated. Ask for access and run `hf auth login`, or pass its model type with --tiny."
         elif any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
             reason = "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
         elif any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
@@ -126,7 +128,9 @@ def load(
     renamed = hasattr(transformers.PretrainedConfig(), "dtype")
     options |= {"dtype" if renamed else "torch_dtype": choose_dtype(dtype, config, place)}
     if device == "auto":
-        options.setdefault("device_map", "auto")
+        scratch = tempfile.mkdtemp(prefix="probes-offload-")
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        options = {"device_map": "auto", "offload_folder": scratch} | options
     backend = loadable_backend(attn, place)
     with _explained(name, "weights"):
         model = factory.from_pretrained(

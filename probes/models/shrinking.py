@@ -41,13 +41,13 @@ _BLANKS = {
 }
 
 
-def shrunken(config: Any, *, keep_vocabulary: bool) -> Iterator[Callable[[], Any]]:
+def shrunken(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterator[Callable[[], Any]]:
     """Makers of small configs, boldest first. Some architectures tie their sizes in ways of their own."""
     sources = [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
     keeps = ("$^", _HEAD_WIDTH, "index", _DEPTH, f"{_HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
     for source, keep, fill in product(sources, keeps, (False, True)):
         pattern = keep + "|vocab_size$|token_i" * keep_vocabulary
-        yield partial(_shrunk, source, pattern, fill=fill, is_default=not config._name_or_path)
+        yield partial(_shrunk, source, pattern, fill=fill, is_default=is_default)
 
 
 def _shrunk(config: Any, keep: str, *, fill: bool, is_default: bool) -> Any:

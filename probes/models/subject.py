@@ -68,6 +68,7 @@ class Subject:
         self.special = anatomy.token_ids(self.config) | set(keep_tokens)
         self.special |= set(getattr(tokenizer, "all_special_ids", ()))
         self.devices = accelerators(self.model)
+        self.offloaded = any(parameter.is_meta for parameter in self.model.parameters())
         # Unknown code that indexes stand-in logits by label would be fatal on a GPU, not a mere exception.
         known = self.model is self.core or hasattr(self.model, "peft_config")
         self.tap = OutputTap(self.core, may_skip_head=(known and not call) or "labels" not in batch)
@@ -164,6 +165,8 @@ class Subject:
             stack.enter_context(random_state_kept(self.devices, seed=self.seed + nudge))
             # Models read the grad mode: checkpointing turns the cache off only while it is on.
             stack.enter_context(torch.set_grad_enabled(leaf or grad or self.model.training))
+            if self.offloaded:  # The graph keeps each weight that it used, and would gather them all on the GPU.
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
             if wide:
                 stack.enter_context(InFloat32(tokens.device))
             if tokens.is_floating_point():

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..errors import InputError, quote
-from .anatomy import context_length, text_config
+from .anatomy import context_length, setting, text_config
 from .kernels import set_backend
-from .loading import check_backend, load_config, loadable_backend
+from .loading import check_backend, is_model_type, load_config, loadable_backend
 from .shrinking import shrunken
 from .state import random_state_kept
 
@@ -30,15 +30,18 @@ def tiny_twin(
 ) -> Any:
     """A small random model with every kind of layer that `source` has.
 
-    `source` is a Hub name, a folder, a model type such as "qwen3_5_text", or a config. `context`
-    lengthens the context of a model type, whose default config speaks for no real model.
+    `source` is a Hub name, a folder, a model type such as "qwen3_5_text", or a config. A rotary model has
+    no table of positions, so its twin's context can be lengthened to `context`.
     """
+    is_default = isinstance(source, str) and is_model_type(source)
     config = load_config(source, trust_remote_code=trust_remote_code) if isinstance(source, str) else source
-    if context and not config._name_or_path and context > (context_length(config) or context):
+    stand_ins, own = [f"a tiny random twin of {config.model_type}, not its real weights"], context_length(config)
+    if context and own and context > own and setting(config, "rope_parameters", "rope_theta"):
         config = copy.deepcopy(config)
         text_config(config).max_position_embeddings = context
+        stand_ins.append(f"a context of {context:,} tokens, past the model's own {own:,}")
     failures = []
-    for candidate in shrunken(config, keep_vocabulary=keep_vocabulary):
+    for candidate in shrunken(config, keep_vocabulary=keep_vocabulary, is_default=is_default):
         try:
             with random_state_kept([], seed=seed):
                 model = _build(candidate(), attn, trust_remote_code)
@@ -51,7 +54,7 @@ def tiny_twin(
         raise InputError(f"No tiny twin of {config.model_type} could be built. {failures[0]}")
     if attn and attn != loadable_backend(attn, torch.device("cpu")):
         set_backend(model, attn)
-    model.probes_stand_ins = [f"a tiny random twin of {config.model_type}, not its real weights"]
+    model.probes_stand_ins = stand_ins
     for parameter in model.parameters():  # As in loading a checkpoint, buffers such as rope's stay float32.
         parameter.data = parameter.data.to(dtype)
     return model.to(device).eval()

@@ -80,7 +80,7 @@ def alone(batch: Batch, layout: Layout, example: int, *, drop: bool) -> Batch:
             value = value.new_tensor(numbers) if isinstance(value, Tensor) else numbers
         elif any(role(name, item, layout.shape) == "offsets" for name, item in _fields(value).items()):
             value = copy(value)  # Offsets bundled in an object, as Megatron passes them.
-            vars(value).update(alone(vars(value), layout, example, drop=False))
+            _fields(value).update(alone(_fields(value), layout, example, drop=False))
         elif not isinstance(value, Tensor):
             pass
         elif kind == "positions":

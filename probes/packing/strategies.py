@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..errors import InputError, require
+from .reading import no_progress_bars
 
 #: The names that TRL's strategies have had. Those that the installed version refuses are left out.
 _CANDIDATES = ("bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped")
@@ -49,8 +50,8 @@ def _pack(lengths: np.ndarray, limit: int, strategy: str) -> tuple[np.ndarray, n
     tokens = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     column = pyarrow.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), tokens)
     shadow = datasets.Dataset(pyarrow.table({"input_ids": column}), fingerprint="shadow")
-    datasets.disable_progress_bars()
-    packed = require("trl", "trl").pack_dataset(shadow, limit, strategy, {"new_fingerprint": "packed"})
+    with no_progress_bars():
+        packed = require("trl", "trl").pack_dataset(shadow, limit, strategy, {"new_fingerprint": "packed"})
     rows = packed.data.column("input_ids").combine_chunks()
     return rows.flatten().to_numpy(), rows.offsets.to_numpy()
 

@@ -66,7 +66,8 @@ def ab_summary(record: Record) -> Summary:
             ),
             (
                 "stopping",
-                f"fails to stop after {seen['fails_to_stop']} of answers; runs on to another topic after {seen['runs_off_topic']}",
+                f"fails to stop after {seen['fails_to_stop']} of answers; "
+                f"runs on to another topic after {seen['runs_off_topic']}",
             ),
             (
                 "context",
@@ -94,7 +95,7 @@ def ab_summary(record: Record) -> Summary:
         f"{settings['steps']} steps of {settings['batch_size']} examples, {seeds} seed(s). Held-out loss began at "
         f"{record['start_loss']:.3f}. Intervals are 95%, paired, over {counts['held_out']} held-out examples"
         + (" and over seeds. Symptoms are from the first seed." if seeds > 1 else "; --seeds 3 adds one over seeds."),
-        f"Of {counts['read']:,} examples read, {counts['truncated']:,} were cut to {settings['example_length']} tokens, "
+        f"Of {counts['read']:,} examples, {counts['truncated']:,} were cut to {settings['example_length']} tokens, "
         f"and {counts['untrained']:,} were left out for having no token to train on.",
     ]
     if arms[1]["verdict"] != "isolated":

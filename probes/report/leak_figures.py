@@ -87,7 +87,8 @@ def lead_figure(report: Report) -> Figure:
     results = contrast(report)
     with styled():
         figure = new_figure(11, 4.2 * len(results) + 0.5)
-        *panels, footer = figure.subfigures(len(results) + 1, 1, height_ratios=[4.2] * len(results) + [0.4])
+        heights = [4.2] * len(results) + [0.4]
+        *panels, footer = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
         for panel, result in zip(panels, results, strict=True):
             evidence, measures = result.evidence, result.measures
             said = {
@@ -175,6 +176,6 @@ def tokens_figure(result: Result) -> Figure:
         axes.axhline(0, color=INK, lw=0.8)
         axes.set_ylabel("nats a token (below 0: it helps)")
         axes.set_title(
-            f"{drawable(result.name)}: what tokens of example {found['source']} add to the loss of example {found['reader']}"
+            f"{drawable(result.name)}: what example {found['source']} adds to the loss of example {found['reader']}"
         )
     return figure

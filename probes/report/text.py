@@ -6,8 +6,6 @@ from typing import Any
 
 from ..results import Finding, Result
 
-CONSEQUENCES = ("crosses-boundary", "sees-future", "differs-from-solo", "reads-padding")
-
 
 def printable(text: Any) -> str:
     """Write control and direction characters as escapes, so that they cannot act on a terminal."""
@@ -26,7 +24,8 @@ def headline(result: Result) -> str:
     if "not-packed" in result.codes:
         return "Nothing is packed here, and the rows do not affect each other."
     count = result.measures.get("examples")
-    return f"No example{f' of {count}' if count else ''} affects another, and each computes as it does alone."
+    which = f"None of the {count} examples" if count else "No example"
+    return f"{which} affects another, and each computes as it does alone."
 
 
 def cause(result: Result) -> Finding | None:
@@ -40,6 +39,12 @@ def where(result: Result) -> str:
     return "".join(modules[:1]) + (f", and {len(modules) - 1} more" if len(modules) > 1 else "")
 
 
+def _token(result: Result, row: int, column: int) -> str:
+    place = f"row {row}, " * (result.measures["shape"][0] > 1) + f"column {column}"
+    texts = result.evidence.get("tokens")
+    return f'{place} ("{texts[row * result.evidence["width"] + column].strip(" ")}")' if texts else place
+
+
 def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
     """(label, text) for everything worth saying about a result, the verdict first."""
     first, why, measures = headline(result), cause(result), result.measures
@@ -47,14 +52,8 @@ def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
     if where(result):
         found.append(("where", where(result)))
     if tokens := measures.get("worst_tokens"):
-        (row, column), (other_row, other) = tokens["reader"], tokens["source"]
-        text = (
-            f"row {row}, column {column} reads "
-            + (f"row {other_row}, " if other_row != row else "")
-            + f"column {other}"
-        )
-        reach = f"; the leak reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
-        found.append(("worst", text + reach))
+        reach = f"; it reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
+        found.append(("worst", f"{_token(result, *tokens['reader'])} reads {_token(result, *tokens['source'])}{reach}"))
     if why and result.verdict in ("leaks", "differs"):
         found += [("why", f"{why.message} [{why.code}]"), ("fix", why.fix or "")]
     for finding in result.findings:

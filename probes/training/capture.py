@@ -55,7 +55,7 @@ class Capture:
 
         with ExitStack() as stack:
             # A loop with a fused loss may call the backbone and never the model.
-            for module in {self.model, inner, core, getattr(core, "base_model", None)} - {None}:
+            for module in {self.model, inner, *([] if core is None else [core, core.base_model])}:
                 stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True, prepend=True))
             if any(is_compiled(module) for module in self.model.modules()):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))

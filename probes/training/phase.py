@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import datasets
-import numpy as np
-
 from ..diagnosis.check import examine
 from ..errors import quote
 from ..evidence.audit import positions_restart
@@ -17,10 +14,9 @@ from ..packing.roles import with_role
 from ..results import Finding, Result, worst
 from .boundaries import ROWS, SOURCE, Boundaries
 from .gap import explain_gap, measure_gap
-from .sources import Examples, find_examples, max_length, packs
+from .overflow import count_overflow
+from .sources import Examples, find_examples, max_length, packs, tokenized_by
 from .steps import Drawn, draw, take_step
-
-_TEXT_COLUMNS = {"text", "messages", "prompt", "conversations"}
 
 
 def tokenizer_of(trainer: Any) -> Any:
@@ -60,7 +56,7 @@ def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quic
     notes.append(Finding("separation", "info", f"The model gets {result.measures['separation']}."))
     result.findings += [
         *_trust(boundaries, subject, result),
-        *_losses(trainer, dataset, examples, result),
+        *count_overflow(boundaries, dataset, result),
         *notes,
     ]
     result.findings = [_with_trainer_fix(trainer, finding, boundaries) for finding in result.findings]
@@ -86,11 +82,10 @@ def _boundaries(
         first, second = (tokenizer(turn, add_special_tokens=False)["input_ids"] for turn in turns)
         opening = first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)]
     features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
-    columns = set(getattr(dataset, "column_names", None) or ())
     return Boundaries(
         examples,
         packs(trainer, training=training),
-        from_text=hasattr(trainer, "_prepare_dataset") and bool(_TEXT_COLUMNS & columns),
+        from_text=tokenized_by(trainer, dataset),
         limit=max_length(trainer.args),
         eos=ids_of("eos"),
         pad=ids_of("pad"),
@@ -147,38 +142,6 @@ def _trust(boundaries: Boundaries, subject: Subject, result: Result) -> Iterator
         if boundaries.ambiguous:
             message = "A row may hold several examples (it has EOS inside), and nothing shows where they end."
         result.findings.insert(0, Finding("boundaries-unknown", "warning", message, fix=fix))
-
-
-def _losses(trainer: Any, dataset: Any, examples: Examples | None, result: Result) -> Iterator[Finding]:
-    """What became of the examples that did not fit, over the whole dataset."""
-    limit = max_length(trainer.args)
-    if examples is None or not limit:
-        return
-    over = int((examples.lengths > limit).sum())
-    if not examples.whole or not isinstance(dataset, datasets.Dataset):
-        if over:
-            message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
-            yield Finding("examples-truncated", "warning", message + " They are cut or split.")
-        return
-    rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
-    lost = int(examples.lengths.sum() - rows.lengths.sum())
-    cut = over if lost and lost >= (examples.lengths - limit).clip(0).sum() else 0
-    split = over - cut
-    if (
-        result.measures["packed"]
-        and not {"seq_lengths", "position_ids"} & set(dataset.column_names)
-        and len(rows.lengths) != len(examples.lengths)
-    ):
-        inside = rows.ends[~np.isin(rows.ends, examples.ends)]
-        cut, split = 0, len(np.unique(np.searchsorted(examples.ends, inside)))
-    result.measures |= {"truncated": cut, "split": split, "tokens_lost": lost}
-    total = f"of {len(examples.lengths):,} examples"
-    if lost > 0:
-        message = f"{cut} {total} are cut at {limit} tokens, and {lost:,} tokens are never trained on."
-        yield Finding("examples-truncated", "warning", message, fix="Raise max_length.")
-    if split:
-        message = f"{split} {total} are split across rows, so their later parts lose their beginning."
-        yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")
 
 
 def _with_trainer_fix(trainer: Any, finding: Finding, boundaries: Boundaries) -> Finding:

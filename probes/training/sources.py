@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
+from ..packing.reading import no_progress_bars
+
 #: The examples read from a stream, and the largest dataset that is prepared again on a guess.
 STREAMED, LARGEST_GUESS = 5000, 200_000
 
@@ -76,6 +78,12 @@ def packs(trainer: Any, *, training: bool) -> bool:
     return bool(getattr(args, "packing", False) if own is None else own)
 
 
+def tokenized_by(trainer: Any, prepared: Any) -> bool:
+    """Whether the trainer made these rows from text that they still hold, so that each is one example."""
+    columns = set(getattr(prepared, "column_names", None) or ())
+    return hasattr(trainer, "_prepare_dataset") and bool(columns & {"text", "messages", "prompt", "conversations"})
+
+
 @contextmanager
 def remembering_sources() -> Iterator[None]:
     """Make each SFTTrainer built in the block keep what it was given."""
@@ -106,6 +114,9 @@ def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) ->
         return _before_packing(prepared)
     if given is None and hasattr(trainer, "_prepare_dataset") and isinstance(prepared, datasets.Dataset):
         given = _still_in_memory(trainer, prepared, packs(trainer, training=training))
+        if given is None and tokenized_by(trainer, prepared) and len(prepared) <= LARGEST_GUESS:
+            made = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}
+            given = prepared.remove_columns(sorted(made & set(prepared.column_names)))
     if given is None:
         return None
     if isinstance(given, list | tuple):
@@ -126,9 +137,7 @@ def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> 
     with ExitStack() as stack:
         stack.enter_context(patch.object(PartialState, "wait_for_everyone", lambda _: None))
         stack.enter_context(patch.object(torch.distributed, "barrier", lambda *_, **__: None, create=True))
-        if not datasets.are_progress_bars_disabled():
-            datasets.disable_progress_bars()
-            stack.callback(datasets.enable_progress_bars)
+        stack.enter_context(no_progress_bars())
         formatting_func = getattr(trainer, "_formatting_func", None)
         return trainer._prepare_dataset(dataset, trainer.processing_class, args, packing, formatting_func, "probes")
 

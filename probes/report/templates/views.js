@@ -65,6 +65,7 @@ const headsView = needsAttention(async (box, result, choice, choose) => {
 const depthView = needsAttention((box, result) => {
   const { layers } = result.attention, sinks = layers.map((each) => mean(each.sinks));
   const uniform = result.measures.attention_if_uniform;
+  say(box, `${result.measures.attention_crossing ? "The" : "Exactly 0 in every layer: the"} share of attention that lands on other examples.`);
   return plot(box, [
     { type: "bar", name: "others' content", y: layers.map((each, i) => mean(each.crossing) - sinks[i]), marker: { color: CROSSED } },
     { type: "bar", name: "their first tokens and EOS", y: sinks, marker: { color: PALE } },

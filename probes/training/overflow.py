@@ -1,0 +1,61 @@
+"""What became of the examples that did not fit in a row."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import datasets
+import numpy as np
+
+from ..results import Finding, Result
+from .boundaries import Boundaries
+from .sources import STREAMED, Examples
+
+
+def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iterator[Finding]:
+    """Counts over the whole dataset, which also go into the result's measures."""
+    examples, limit = boundaries.examples, boundaries.limit
+    if not limit:
+        return
+    if examples is None:
+        yield from _without_source(boundaries, dataset, limit)
+        return
+    over = int((examples.lengths > limit).sum())
+    if not examples.whole or not isinstance(dataset, datasets.Dataset):
+        if over:
+            message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
+            yield Finding("examples-truncated", "warning", message + " They are cut or split.")
+        return
+    rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
+    lost = int(examples.lengths.sum() - rows.lengths.sum())
+    cut = over if lost and lost >= (examples.lengths - limit).clip(0).sum() else 0
+    split = over - cut
+    if (
+        result.measures["packed"]
+        and not {"seq_lengths", "position_ids"} & set(dataset.column_names)
+        and len(rows.lengths) != len(examples.lengths)
+    ):
+        inside = rows.ends[~np.isin(rows.ends, examples.ends)]
+        cut, split = 0, len(np.unique(np.searchsorted(examples.ends, inside)))
+    result.measures |= {"truncated": cut, "split": split, "tokens_lost": lost}
+    total = f"of {len(examples.lengths):,} examples"
+    if lost > 0:
+        message = f"{cut} {total} are cut at {limit} tokens, and {lost:,} tokens are never trained on."
+        yield Finding("examples-truncated", "warning", message, fix="Raise max_length.")
+    if split:
+        message = f"{split} {total} are split across rows, so their later parts lose their beginning."
+        yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")
+
+
+def _without_source(boundaries: Boundaries, dataset: Any, limit: int) -> Iterator[Finding]:
+    """An example that fills a whole row and has no EOS near its end did not fit."""
+    if isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names:
+        rows = islice(dataset, STREAMED)
+        full = sum(
+            list(row["seq_lengths"]) == [limit] and not boundaries.eos & set(row["input_ids"][-2:]) for row in rows
+        )
+        if full:
+            message = (
+                f"At least {full} example(s) fill a row of {limit} tokens without ending, so they were cut or split."
+            )
+            yield Finding("examples-truncated", "warning", message, fix="Pass source= to count the tokens lost.")
