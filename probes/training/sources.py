@@ -161,15 +161,13 @@ def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) ->
             again = Examples(_prepare(trainer, candidate, packing=packing))
             if np.array_equal(again.lengths, rows.lengths) and np.array_equal(again.tokens, rows.tokens):
                 verified.append(candidate)
-    # Packing rows that are packed already changes nothing, so such a dataset would pass for its own source.
-    verified = [
-        item for item in verified if "input_ids" not in item.column_names or not _same_rows(item, rows, packing)
-    ]
+    # Preparing prepared rows changes nothing, so a copy of them would pass for their source.
+    verified = [item for item in verified if not _same_rows(item, rows)]
     return max(verified, key=lambda item: ("input_ids" not in item.column_names, len(item)), default=None)
 
 
-def _same_rows(candidate: datasets.Dataset, rows: Examples, packing: bool) -> bool:
-    return packing and np.array_equal(Examples(candidate).lengths, rows.lengths)
+def _same_rows(candidate: datasets.Dataset, rows: Examples) -> bool:
+    return "input_ids" in candidate.column_names and np.array_equal(Examples(candidate).lengths, rows.lengths)
 
 
 def _before_packing(stream: datasets.IterableDataset) -> Examples | None:
