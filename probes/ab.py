@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from . import cli
 from .errors import InputError
+from .results import Record
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(parser, _work, argv)
 
 
-def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+def _work(args: argparse.Namespace) -> tuple[Record, int]:
     rate = (2e-4 if args.lora else 2e-5) if args.learning_rate is None else args.learning_rate
     if not 0 < rate < 1:
         raise InputError(f"--learning-rate must be between 0 and 1, not {rate}.")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from . import cli
 from .errors import InputError
 from .packing.names import MODES
+from .results import Record
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(parser, _work, argv)
 
 
-def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+def _work(args: argparse.Namespace) -> tuple[Record, int]:
     from .diagnosis.census import causal_model_types, take_census
     from .models.loading import is_model_type
 

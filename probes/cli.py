@@ -1,6 +1,7 @@
 """What the commands share: their common flags, their output, and their exit status."""
 
 import argparse
+import io
 import os
 import shlex
 import sys
@@ -9,15 +10,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import InputError, out_of_memory, quote
 from .report.text import printable
+from .results import Record
 
 if TYPE_CHECKING:
     from .packing.formats import Source
 
-Record = dict[str, Any]
 _COLUMNS = ("text", "prompt", "completion", "messages", "ids")
 _STARTED = time.monotonic()
 
@@ -94,6 +95,8 @@ def quiet_libraries() -> None:
 
 def guarded(work: Callable[[], int]) -> int:
     """Run a command. A crash must not exit with 1, which would read as a leak."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return work()
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from . import cli
+from .results import Record
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(parser, _work, argv)
 
 
-def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+def _work(args: argparse.Namespace) -> tuple[Record, int]:
     cli.progress(f"reading {args.data}")
     cli.quiet_libraries()
     from .diagnosis.worth import audit_data

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import cli
 from .packing.names import MODES
+from .results import Record
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(parser, _work, argv)
 
 
-def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+def _work(args: argparse.Namespace) -> tuple[Record, int]:
     cli.progress(f"loading {args.model}")
     cli.quiet_libraries()
     from .diagnosis.survey import survey

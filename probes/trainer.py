@@ -8,7 +8,7 @@ from typing import Any
 
 from . import cli
 from .errors import InputError
-from .results import Report
+from .results import Record, Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(parser, _work, argv)
 
 
-def _work(args: argparse.Namespace) -> tuple[cli.Record, int]:
+def _work(args: argparse.Namespace) -> tuple[Record, int]:
     if bool(args.config) == bool(args.script):
         raise InputError("Pass either --config sft.yaml, or a training script with its arguments.")
     cli.progress(f"starting {args.config or args.script[0]}")

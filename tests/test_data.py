@@ -47,6 +47,7 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
         ("a.csv", "\ufeff" + table(";", (" QUESTION", "Answer "), "\r\n") + ";\r\n\r\n"),
         ("a.csv", "My data, March\n\n" + table()),
         ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", 'question, answer\n"Say ""hi"", twice; now", "hi\nhi"\nNA, 007\n'),
         ("a.tsv", table("\t")),
     ],
 )
@@ -167,6 +168,7 @@ def test_command(capsys, tmp_path, model_folder):
     }
     assert record["strategies"][1]["speedup"] == pytest.approx(3) and record["recommended"]["length"] == 128
     assert (tmp_path / "lengths.png").exists() and (tmp_path / "rows.png").exists()
+    assert audit(capsys, tmp_path, model_folder, tmp_path / "a.json", 8)[1]["recommended"] == record["recommended"]
     status, record = audit(capsys, tmp_path, model_folder, tmp_path / "a.json", 1100)
     assert (status, record["findings"][0]["code"]) == (1, "row-past-context")
 

@@ -130,6 +130,20 @@ def test_a_cut_is_reported_after_the_source_is_gone(packing, message):
     assert message in repr(probes.check_trainer(trainer))
 
 
+def test_a_leak_in_padded_batches_only_is_found():
+    calls = []
+
+    def now_and_then_padded(features):
+        calls.append(1)
+        batch, extra = transformers.DataCollatorWithFlattening()(features), int(len(calls) % 8 == 5)
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+        fills = {"input_ids": 1, "labels": -100, "position_ids": 0, "attention_mask": 0}
+        return {key: torch.nn.functional.pad(batch[key], (0, extra), value=fill) for key, fill in fills.items()}
+
+    trainer = plain_trainer(tiny(attn="flash_attention_2"), collator=now_and_then_padded)
+    assert "mask-hides-positions" in probes.check_trainer(trainer)["train"].codes
+
+
 def test_lost_eos_labels():
     for pad, lost in (("</s>", True), ("<pad>", False)):
         collator = transformers.DataCollatorForLanguageModeling(byte_tokenizer(pad=pad), mlm=False)

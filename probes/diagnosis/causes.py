@@ -98,6 +98,10 @@ def _without(batch: Batch, *keys: str) -> Batch:
     return {key: value for key, value in batch.items() if key not in keys}
 
 
+def _setting(**changes: object) -> Callable[[Batch], Batch]:
+    return lambda batch: batch | changes
+
+
 def _repacked(subject: Subject, batch: Batch, mode: str) -> Batch:
     return _without(batch, *SEPARATION_KEYS) | _extras(subject, mode)
 
@@ -131,16 +135,14 @@ def _suspects(subject: Subject, found: Judgement, audit: set[str]) -> Iterator[S
     elif not positions_restart(subject):
         why = "Positions do not start afresh, from the same number, at each example."
         fix = "Pass position_ids that restart at 0 for each example"
-        yield Suspect("positions-run-on", why, fix, lambda b: b | {"position_ids": restarting})
+        yield Suspect("positions-run-on", why, fix, _setting(position_ids=restarting))
     if leaks and has_positions and flat:
         why = "transformers ignores restarting position_ids when it is given an attention_mask."
         fix = "Remove attention_mask from the batch"
         yield Suspect("mask-hides-positions", why, fix, lambda b: _without(b, "attention_mask"))
-    cache = batch.get("use_cache")
-    cache = anatomy.setting(subject.config, "use_cache") if cache is None else cache
-    if leaks and has_positions and cache and not square and not flash:
+    if leaks and has_positions and subject.asks_for_cache and not square and not flash:
         why = "transformers ignores restarting position_ids while the cache is on, as it is by default."
-        yield Suspect("cache-hides-positions", why, "Pass use_cache=False", lambda b: b | {"use_cache": False})
+        yield Suspect("cache-hides-positions", why, "Pass use_cache=False", _setting(use_cache=False))
     if leaks and flash and has_positions and layout.shape[0] > 1 and "cu_seq_lens_q" not in batch:
         why = "Flash attention reads boundaries from position_ids only when the batch has one row."
         yield Suspect("flash-needs-offsets", why, "Add cu_seq_lens_q/k and max_length_q/k", varlen)
@@ -154,13 +156,12 @@ def _suspects(subject: Subject, found: Judgement, audit: set[str]) -> Iterator[S
         name, size = next(iter(windows.items()))
         why = f"A 4D mask replaces the model's own, and with it the {name} of {size} tokens."
         yield Suspect("mask-erases-window", why, _HOW["position-ids"], as_positions)
-    pad = anatomy.setting(subject.config, "pad_token_id")
-    for start in {0, pad + 1} if has_positions and isinstance(pad, int) and 0 <= pad < 4 else {0}:
-        shifted = {"position_ids": restarting + start}
-        why = f"By itself, the model numbers an example's positions from {start}."
-        fix = f"Restart position_ids at {start}"
-        if has_positions and not torch.equal(given_positions(subject), shifted["position_ids"].cpu()):  # type: ignore[arg-type]
-            yield Suspect("positions-start-wrong", why, fix, lambda b, shifted=shifted: b | shifted)  # type: ignore[misc]
+    given, pad = given_positions(subject), anatomy.setting(subject.config, "pad_token_id")
+    for start in {0, pad + 1} if isinstance(pad, int) and 0 <= pad < 4 else {0}:
+        if given is not None and not torch.equal(given, restarting.cpu() + start):
+            why = f"By itself, the model numbers an example's positions from {start}."
+            fix = f"Restart position_ids at {start}"
+            yield Suspect("positions-start-wrong", why, fix, _setting(position_ids=restarting + start))
 
 
 def _in_the_model(subject: Subject, found: Judgement, modules: list[nn.Module]) -> tuple[str, str, str]:

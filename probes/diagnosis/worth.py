@@ -95,9 +95,7 @@ def _audit_lengths(
     values, counts = lengths.values, lengths.counts
     examples, tokens = int(counts.sum()), int(values @ counts)
     scale, kept = examples / len(lengths.sizes), int(np.minimum(values, limit) @ counts)
-    batches = np.random.default_rng(0).permutation(np.minimum(lengths.sizes, limit))
-    starts = np.arange(0, len(batches), batch_size)
-    dynamic = float(batches.sum() / (np.maximum.reduceat(batches, starts) @ np.diff(starts, append=len(batches))))
+    dynamic = _dynamic_efficiency(lengths, limit, batch_size)
 
     outcomes = [strategies.padded(lengths.sizes, lengths.prompts, limit)]
     for name in strategies.installed_strategies():
@@ -124,7 +122,7 @@ def _audit_lengths(
         "speedup_limit": examples * limit / kept,
         "dynamic_padding": {"batch_size": batch_size, "efficiency": dynamic},
         "strategies": entries,
-        "recommended": _recommend(lengths, context, dynamic, [outcome.name for outcome in outcomes[1:]]),
+        "recommended": _recommend(lengths, context, batch_size, [outcome.name for outcome in outcomes[1:]]),
         "findings": [asdict(finding) for finding in _findings(entries[1], limit, context, scale)],
         "evidence": {
             "histogram": {
@@ -136,7 +134,14 @@ def _audit_lengths(
     }
 
 
-def _recommend(lengths: Lengths, context: int | None, dynamic: float, names: list[str]) -> dict[str, Any]:
+def _dynamic_efficiency(lengths: Lengths, limit: int, batch_size: int) -> float:
+    """How full shuffled batches are, when each is padded to its longest example."""
+    sizes = np.random.default_rng(0).permutation(np.minimum(lengths.sizes, limit)).astype(np.int64)
+    starts = np.arange(0, len(sizes), batch_size)
+    return float(sizes.sum() / (np.maximum.reduceat(sizes, starts) @ np.diff(starts, append=len(sizes))))
+
+
+def _recommend(lengths: Lengths, context: int | None, batch_size: int, names: list[str]) -> dict[str, Any]:
     """The shortest power of two that holds 99.9% of the examples whole and a few average ones a row."""
     values, counts = lengths.values, lengths.counts
     most = values[np.searchsorted(counts.cumsum(), 0.999 * counts.sum())]
@@ -144,6 +149,7 @@ def _recommend(lengths: Lengths, context: int | None, dynamic: float, names: lis
     cut = int(counts[values > length].sum())
     lost = float((values - length).clip(0) @ counts / (values @ counts))
     strategy, why = names[0], "it keeps each example's boundaries and cuts " + (f"{cut:,}" if cut else "none")
+    dynamic = _dynamic_efficiency(lengths, length, batch_size)
     if 1 / dynamic < WORTHWHILE:
         strategy, why = "padding", f"batches padded to their longest example are {dynamic:.0%} full already"
     elif lost > 0.01 and len(names) > 2:

@@ -79,8 +79,10 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
     def quiet_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
         if len(args) > 4:
-            return attention(*args[:4], 0.0, *args[5:], **kwargs)  # type: ignore[call-arg]
-        return attention(*args, **{**kwargs, "dropout_p": 0.0})
+            args = (*args[:4], 0.0, *args[5:])
+        elif "dropout_p" in kwargs:
+            kwargs["dropout_p"] = 0.0
+        return attention(*args, **kwargs)
 
     with ExitStack() as stack:
         # A rate may be written into the call itself, where no attribute holds it.

@@ -92,6 +92,12 @@ class Subject:
     def half(self) -> bool:
         return self.dtype in HALF
 
+    @property
+    def asks_for_cache(self) -> bool:
+        """Whether the batch, or else the config, turns the cache on."""
+        given = self.batch.get("use_cache")
+        return bool(anatomy.setting(self.config, "use_cache") if given is None else given)
+
     def epsilon(self, *, wide: bool = False) -> float:
         if self.half and not wide:
             return torch.finfo(self.dtype).eps

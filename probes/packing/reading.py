@@ -118,6 +118,7 @@ def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple
         for _ in range(line):
             file.readline()
         options = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "engine": "python"}
+        options["skipinitialspace"] = len(used) > 1 and all(names[index][0] == " " for index in used[1:])
         number = line
         try:
             # With no header given, the first line fixes the width and a longer row is an error.
@@ -125,7 +126,7 @@ def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[tuple
                 for cells in chunk.itertuples(index=False):
                     number += 1
                     cells = [cell.replace("\r\n", "\n") if isinstance(cell, str) else None for cell in cells]
-                    if cells != names and any(cell and cell.strip() for cell in cells):
+                    if number > line + 1 and cells != names and any(cell and cell.strip() for cell in cells):
                         yield f"row {number}", {names[index]: cells[index] or None for index in used}
         except (csv.Error, pandas.errors.ParserError) as error:
             problem = re.sub(r"in line (\d+)", lambda found: f"in row {int(found[1]) + line}", str(error))

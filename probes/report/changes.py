@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import InputError
-from ..results import Report, Result
+from ..results import Record, Report, Result
 from .text import headline
-
-Record = dict[str, Any]
 
 
 def compare_records(old: Record, new: Record) -> tuple[list[str], int]:
@@ -51,7 +49,7 @@ def _result_changes(old: Result, new: Result) -> tuple[list[str], int]:
     return lines, new.status if added or flipped else 0
 
 
-def _differences(prefix: str, old: Record, new: Record) -> Iterator[str]:
+def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for key in old | new:
         before, after = old.get(key), new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):

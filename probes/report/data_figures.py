@@ -1,16 +1,13 @@
 """The figures of the data audit, the A/B and the census."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ..results import VERDICTS
+from ..results import VERDICTS, Record
 from .style import CROSSED, DIFFERS, GREY, INK, OWN, VERDICT_COLOURS, drawable, new_figure, styled
 
-Record = dict[str, Any]
 _ARMS = {"unpacked": (INK, "-"), "isolated": (OWN, "--"), "naive": (CROSSED, "-"), "config": ("#009E73", ":")}
 
 

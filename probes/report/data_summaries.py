@@ -1,7 +1,8 @@
 """Summaries of the data audit and the A/B."""
 
+from ..results import Record
 from .text import printable
-from .wording import Record, Summary, setting_of, share
+from .wording import Summary, setting_of, share
 
 
 def data_summary(record: Record) -> Summary:
@@ -33,7 +34,7 @@ def data_summary(record: Record) -> Summary:
         f"Speed-up: over padding every row to {record['length']:,} tokens. Its limit is {record['speedup_limit']:.4f}.",
         f"Over dynamic: over padding each batch of {dynamic['batch_size']} to its longest example, which is "
         f"{dynamic['efficiency']:.0%} full. Both count tokens, and leave out attention's cost in a longer row.",
-        "wrapped hands the model no boundaries, so it leaks on any model.",
+        "wrapped keeps no boundaries for the model to use. Check any strategy with probes.trainer.",
         *(f"{f['severity'].upper()}: {f['message']} {f['fix'] or ''}" for f in record["findings"]),
     ]
     title = f"Is packing worth it on {record['environment'].get('data', 'this data')}?"

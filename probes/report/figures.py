@@ -1,17 +1,16 @@
 """Which figures a record gets."""
 
 from io import BytesIO
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..results import Report
+from ..results import Record, Report
 from .data_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .leak_figures import attention_figure, contrast, lead_figure, tokens_figure
 from .style import styled
 
 
-def figures_for(record: dict[str, Any]) -> dict[str, Figure]:
+def figures_for(record: Record) -> dict[str, Figure]:
     if record["kind"] == "data":
         return {"lengths": lengths_figure(record), "rows": rows_figure(record)}
     if record["kind"] == "ab":

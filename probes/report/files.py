@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..results import Record
 
-Record = dict[str, Any]
 #: Every figure that a report may hold. One left from an earlier report would contradict the new one.
 FIGURES = ("leak", "attention", "tokens", "census", "lengths", "rows", "losses")
 
@@ -41,7 +41,7 @@ def write_report(record: Record, folder: Path, *, with_json: bool = True) -> lis
     from .page import page
 
     text = to_json(record)
-    record = json.loads(text)
+    record = Record(json.loads(text))
     files = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
     files |= {"report.html": page(record, files).encode(), "summary.md": markdown(record).encode()}
     if with_json:

@@ -175,6 +175,9 @@ def tokens_figure(result: Result) -> Figure:
         axes.set_xticks(range(len(kept)), labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
         axes.axhline(0, color=INK, lw=0.8)
         axes.set_ylabel("nats a token (below 0: it helps)")
+        reader, source = (evidence["influence"]["examples"].index(found[key]) for key in ("reader", "source"))
+        exact = -evidence["influence"]["matrix"][reader][source]
+        axes.set_xlabel(f"A ranking only: these sum to {values.sum():+.2g}; a swap measures {exact:+.2g}.")
         axes.set_title(
             f"{drawable(result.name)}: what example {found['source']} adds to the loss of example {found['reader']}"
         )

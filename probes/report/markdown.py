@@ -2,8 +2,8 @@
 
 import re
 
+from ..results import Record
 from .summary import summarize
-from .wording import Record
 
 
 def _escaped(text: str) -> str:

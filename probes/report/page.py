@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from ..evidence import maps
-from ..results import VERDICTS, Report
+from ..results import VERDICTS, Record, Report
 from .figures import figures_for, png
 from .files import to_json
 from .leak_figures import contrast
@@ -17,7 +17,6 @@ from .markdown import markdown
 from .style import CROSSED, OWN, VERDICT_COLOURS
 from .summary import summarize
 from .text import headline
-from .wording import Record
 
 _TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()

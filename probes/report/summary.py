@@ -1,9 +1,10 @@
 """A record as a table and a few sentences. The terminal, the page and the Markdown all show this."""
 
+from ..results import Record
 from .data_summaries import ab_summary, data_summary
 from .text import printable
 from .verdict_summaries import census_summary, results_summary
-from .wording import Record, Summary
+from .wording import Summary
 
 _BY_KIND = {"census": census_summary, "data": data_summary, "ab": ab_summary}
 

@@ -8,13 +8,14 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..results import Record
 from .summary import summarize
 from .text import printable
-from .wording import Record
 
 _STYLES = {"isolated": "bold blue", "leaks": "bold dark_orange", "differs": "bold magenta", "error": "bold"}
 #: A census has a column for each mode, which fits only in letters.
 _WIDE = 8
+_LETTERS = {"isolated": "I", "leaks": "L", "differs": "D", "unsupported": "U", "inconclusive": "?"}
 
 
 def show(record: Record, folder: Path | None = None) -> None:
@@ -31,17 +32,12 @@ def show(record: Record, folder: Path | None = None) -> None:
             Text(str(index) if brief and index and not last else column), no_wrap=not index, overflow="fold"
         )
     for row in summary.rows:
-        cells = [
-            cell[0].upper().replace("I", "?" if cell == "inconclusive" else "I")
-            if brief and 0 < i < len(row) - 1
-            else cell
-            for i, cell in enumerate(row)
-        ]
+        cells = [_LETTERS[cell] if brief and 0 < i < len(row) - 1 else cell for i, cell in enumerate(row)]
         table.add_row(*(Text(cell, _STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
     console.print(table)
     if brief:
         console.print(Text(", ".join(f"{i} {mode}" for i, mode in enumerate(summary.columns[1:-1], 1))))
-        console.print(Text("I isolated, L leaks, D differs, U unsupported, ? inconclusive"))
+        console.print(Text(", ".join(f"{letter} {verdict}" for verdict, letter in _LETTERS.items())))
     for name, lines in summary.details:
         console.print(Text(name, "bold underline"))
         grid = Table.grid(padding=(0, 2))

@@ -24,8 +24,7 @@ def headline(result: Result) -> str:
     if "not-packed" in result.codes:
         return "Nothing is packed here, and the rows do not affect each other."
     count = result.measures.get("examples")
-    which = f"None of the {count} examples" if count else "No example"
-    return f"{which} affects another, and each computes as it does alone."
+    return f"The {count or 'packed'} examples do not affect each other, and each computes as it does alone."
 
 
 def cause(result: Result) -> Finding | None:

@@ -1,9 +1,9 @@
 """Summaries of the records that hold verdicts: modes, trainer phases and the census."""
 
 from ..packing.names import MODES
-from ..results import Report, Result
+from ..results import Record, Report, Result
 from .text import cause, lines, printable
-from .wording import Record, Summary, setting_of, share
+from .wording import Summary, setting_of, share
 
 
 def _size(result: Result) -> str:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-Record = dict[str, Any]
-
 
 @dataclass
 class Summary:
@@ -23,7 +21,7 @@ def share(value: float | None) -> str:
     return "" if value is None else "0%" if value == 0 else f"{value:.0%}" if value >= 0.01 else f"{value:.1e}"
 
 
-def setting_of(environment: Record) -> str:
+def setting_of(environment: dict[str, Any]) -> str:
     versions = environment.get("versions", {})
     parts = [environment.get(key) for key in ("backend", "dtype", "device")]
     parts += [f"{name} {versions[name]}" for name in ("transformers", "torch") if name in versions]

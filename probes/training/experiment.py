@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain, count, islice
 from math import isfinite
 from pathlib import Path
@@ -109,7 +110,7 @@ class Experiment:
             runs: dict[str, list[Run]] = {name: [] for name in names}
             for seed in range(seeds):
                 for name in names:
-                    runs[name].append(self._kept(name, seed, lambda: self._arm(name, seed, start)))  # noqa: B023
+                    runs[name].append(self._kept(name, seed, partial(self._arm, name, seed, start)))
         firsts = {name: each[0]["samples"] for name, each in runs.items()}
         samples = [
             {

@@ -33,7 +33,8 @@ def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quic
         examples = None
         notes.append(Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}"))
     boundaries = _boundaries(trainer, dataset, examples, drawn, training)
-    first = next((index for index, entry in enumerate(drawn) if _is_packed(boundaries, entry)), 0)
+    order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
+    first = next((index for index in order if _is_packed(boundaries, drawn[index])), order[0])
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
     seen, counts = take_step(trainer, window, training=training)
 
@@ -94,6 +95,12 @@ def _boundaries(
     )
 
 
+def _masks_padding(entry: Drawn) -> bool:
+    """Such a batch is the harder test: one masked token makes flash attention ignore the positions."""
+    mask = entry.inputs.get("attention_mask")
+    return getattr(mask, "ndim", 0) == 2 and not mask.all()
+
+
 def _is_packed(boundaries: Boundaries, entry: Drawn) -> bool:
     try:
         return any(len(row[row >= 0].unique()) > 1 for row in boundaries.owner(entry.inputs, entry.features))
@@ -120,12 +127,10 @@ def _separation(subject: Subject) -> str:
         "offsets for varlen kernels": with_role(batch, "offsets", shape),
         "a 4D mask": with_role(batch, "square-mask", shape),
     }
-    cache = batch.get("use_cache")
-    cache = anatomy.setting(subject.config, "use_cache") if cache is None else cache
     checkpointed = subject.model.training and getattr(subject.core, "is_gradient_checkpointing", False)
     parts = [" and ".join(name for name, present in marks.items() if present) or "no mark of the boundaries"]
     parts += ["a 2D mask"] * bool(with_role(batch, "padding-mask", shape))
-    return ", ".join([*parts, f"cache {'on' if cache and not checkpointed else 'off'}"])
+    return ", ".join([*parts, f"cache {'on' if subject.asks_for_cache and not checkpointed else 'off'}"])
 
 
 def _trust(boundaries: Boundaries, subject: Subject, result: Result) -> Iterator[Finding]:
