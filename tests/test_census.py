@@ -55,3 +55,10 @@ def test_command(tmp_path, capsys):
     assert results["vit/naive"]["verdict"] == "inconclusive" and results["vit/naive"]["findings"]
     assert command.main(["lama", "--out", str(tmp_path)]) == 2
     assert "llama" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model_type", ["bert", "distilbert"])
+def test_the_twin_of_a_saved_encoder_is_an_encoder(model_type, tmp_path):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    (result,) = probes.survey(probes.tiny_twin(str(tmp_path)), modes=["block-mask"])
+    assert (result.verdict, result.measures["causal"]) == ("isolated", False)

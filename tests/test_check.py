@@ -281,3 +281,63 @@ def test_assert_isolated():
 def test_bad_lengths_are_refused(lengths, message):
     with pytest.raises(probes.InputError, match=message):
         probes.check(MODEL, batch_for(), lengths)
+
+
+class WithHead(torch.nn.Module):
+    """A backbone and a value head, which is recurrent or not. `returns` picks what the forward gives back."""
+
+    def __init__(self, recurrent, returns):
+        super().__init__()
+        self.backbone, self.returns = tiny(num_hidden_layers=1).model, returns
+        self.head = torch.nn.GRU(48, 1, batch_first=True) if recurrent else torch.nn.Linear(48, 1)
+
+    def forward(self, **batch):
+        hidden = self.backbone(**batch).last_hidden_state
+        values = self.head(hidden)
+        return self.returns(hidden, values[0] if isinstance(values, tuple) else values)
+
+
+@pytest.mark.parametrize(
+    "returns",
+    [
+        lambda h, v: v,
+        lambda h, v: v[..., 0],
+        lambda h, v: (h, v),
+        lambda h, v: {"logits": h, "v": v},
+        lambda h, v: v.sum(),
+    ],
+    ids=["one wide", "no width", "second", "named", "loss only"],
+)
+def test_a_leak_in_a_head_above_the_backbone(returns):
+    assert probes.check(WithHead(False, returns), batch_for(), LENGTHS).verdict == "isolated"
+    result = probes.check(WithHead(True, returns), batch_for(), LENGTHS)
+    assert (result.verdict, result.measures["modules"]) == ("leaks", ["head"])
+
+
+def test_prompt_tuning():
+    from peft import PromptTuningConfig, get_peft_model
+
+    model = get_peft_model(tiny(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    for lengths, verdict in (([[9], [6]], "isolated"), ([[4, 5], [6]], "leaks")):
+        ids = batch_for(lengths=lengths)["input_ids"]
+        result = probes.check(model, {"input_ids": ids, "attention_mask": (ids != 1).long()}, lengths, explain=True)
+        assert result.verdict == verdict and "explanation-failed" not in result.codes, result
+
+
+def test_torchs_own_encoder_gets_its_mask_mended():
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.layer = (
+                torch.nn.Embedding(260, 16),
+                torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
+            )
+
+        def forward(self, ids, mask):
+            return self.layer(self.words(ids), mask)
+
+    batch = {"ids": batch_for()["input_ids"], "mask": torch.ones(40, 40, dtype=torch.bool).triu(1)}
+    result = probes.check(Encoder(), batch, LENGTHS, causal=True)
+    assert [(f.code, f.module, f.tried) for f in result.findings if f.fix] == [
+        ("mask-open-cells", "layer.self_attn", "isolated")
+    ]

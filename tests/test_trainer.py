@@ -100,6 +100,49 @@ def test_rows_packed_beforehand_are_never_called_isolated(build, even, verdict):
     assert probes.check_trainer(trainer, source=source)["train"].verdict == "leaks"
 
 
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("columns", [["text"], ["input_ids"], ["text", "input_ids"]])
+def test_examples_joined_before_trl_sees_them(packing, columns):
+    texts = ["</s>".join(sentences()[i : i + 2]) + "</s>" for i in range(0, 24, 2)]
+    data = {"text": texts, "input_ids": byte_tokenizer()(texts)["input_ids"]}
+    data = datasets.Dataset.from_dict({name: data[name] for name in columns})
+    trainer = sft_trainer(data=data, packing=packing, max_length=160)
+    assert probes.check_trainer(trainer)["train"].verdict == "inconclusive"
+    assert probes.check_trainer(trainer, source=list(token_data()["input_ids"]))["train"].verdict == "leaks"
+
+
+@pytest.mark.parametrize("how", ["streamed", "tokenized", "padded"])
+def test_unpacked_chats_are_single_examples(how):
+    tokenizer, data = byte_tokenizer(chat=True), chat_data()
+    if how == "streamed":
+        trainer = sft_trainer(data=data.to_iterable_dataset(), tokenizer=tokenizer)
+    else:
+        system = [{"role": "system", "content": "Be brief."}]
+        texts = [tokenizer.apply_chat_template(system + turns, tokenize=False) for turns in data["messages"]]
+        rows = tokenizer(texts, padding="max_length" if how == "padded" else False, max_length=120)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        trainer = plain_trainer(data=datasets.Dataset.from_dict(dict(rows)), collator=collator)
+        trainer.processing_class = tokenizer
+    report = probes.check_trainer(trainer)
+    assert report["train"].status == 0 and "not-packed" in report["train"].codes, report
+
+
+def test_the_trained_call_is_probed_and_not_a_reference_pass():
+    class WithReference(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                model(**inputs)
+            return model(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
+
+    assert probes.check_trainer(plain_trainer(kind=WithReference))["train"].verdict == "leaks"
+
+
+@pytest.mark.parametrize("source", [{"training": []}, "data.jsonl"])
+def test_a_source_that_would_be_ignored_is_refused(source):
+    with pytest.raises(probes.InputError, match="source"):
+        probes.check_trainer(plain_trainer(), source=source)
+
+
 def test_a_collator_that_joins_and_reorders():
     def join(features):
         ids = [token for feature in features[::-1] for token in [*feature["input_ids"], EOS]]

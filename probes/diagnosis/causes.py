@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..evidence.audit import given_positions, positions_restart
+from ..evidence.audit import given_positions, positions_restart, read_mask
 from ..models import anatomy
 from ..models.subject import Subject
 from ..packing.layout import Layout
@@ -23,6 +23,7 @@ _HOW = {
     "block-mask": "Pass restarting position_ids and an additive 4D mask that is block-diagonal",
     "varlen": "Pass restarting position_ids, cu_seq_lens_q/k, max_length_q/k and seq_idx, and no attention_mask",
 }
+_RUN_ON = "Positions do not start afresh, from the same number, at each example."
 _MASK_FAULTS = ("mask-convention", "mask-too-weak", "mask-open-cells", "mask-empty-rows")
 
 
@@ -62,7 +63,8 @@ def find_causes(
         where = subject.names[modules[0]] if modules else None
         return Finding(code, "error", why, where, f"{fix}.  Tried: {verdict}." if verdict else f"{fix}.", verdict)
 
-    suspects = list(_suspects(subject, found, {f.code for f in audit})) if subject.core is not None else []
+    codes = {f.code for f in audit}
+    suspects = list(_suspects(subject, found, codes) if subject.core is not None else _plain_suspects(subject, codes))
     together = subject.batch
     for suspect in suspects:
         if tried(suspect.apply(subject.batch)) == "isolated":
@@ -133,9 +135,8 @@ def _suspects(subject: Subject, found: Judgement, audit: set[str]) -> Iterator[S
         why = "Nothing that this backend reads marks where an example ends. EOS is a token like any other."
         yield Suspect("no-boundaries", why, _HOW["position-ids"], as_positions)
     elif not positions_restart(subject):
-        why = "Positions do not start afresh, from the same number, at each example."
         fix = "Pass position_ids that restart at 0 for each example"
-        yield Suspect("positions-run-on", why, fix, _setting(position_ids=restarting))
+        yield Suspect("positions-run-on", _RUN_ON, fix, _setting(position_ids=restarting))
     if leaks and has_positions and flat:
         why = "transformers ignores restarting position_ids when it is given an attention_mask."
         fix = "Remove attention_mask from the batch"
@@ -162,6 +163,24 @@ def _suspects(subject: Subject, found: Judgement, audit: set[str]) -> Iterator[S
             why = f"By itself, the model numbers an example's positions from {start}."
             fix = f"Restart position_ids at {start}"
             yield Suspect("positions-start-wrong", why, fix, _setting(position_ids=restarting + start))
+
+
+def _plain_suspects(subject: Subject, audit: set[str]) -> Iterator[Suspect]:
+    """A model that is not transformers' has conventions of its own, which a fix must keep."""
+    layout, changes = subject.layout, {}
+    forbidden = ~layout.allowed(causal=bool(subject.causal))[:, None]
+    for key, mask in with_role(subject.batch, "square-mask", layout.shape).items():
+        convention, _ = read_mask(mask, layout)
+        if (mask.ndim > 2 and len(mask) % len(forbidden) == 0) or len(forbidden) == 1:
+            blocked = torch.finfo(mask.dtype).min if convention == "additive" else "inverted" in convention
+            by_row = mask.reshape(len(forbidden), -1, *mask.shape[-2:])
+            changes[key] = by_row.masked_fill(forbidden.to(mask.device), blocked).view_as(mask)
+    if changes and (fault := next((code for code in ("mask-open-cells", "mask-too-weak") if code in audit), None)):
+        yield Suspect(fault, "", "Block every cell between two examples", _setting(**changes))
+    for key, given in with_role(subject.batch, "positions", layout.shape).items():
+        if "positions-disagree" in audit and given.shape == layout.shape:
+            restarted = _setting(**{key: positions(layout).to(given) + given.min()})
+            yield Suspect("positions-run-on", _RUN_ON, f"Restart {key} at each example", restarted)
 
 
 def _in_the_model(subject: Subject, found: Judgement, modules: list[nn.Module]) -> tuple[str, str, str]:

@@ -183,6 +183,9 @@ def _coverage(subject: Subject, found: Judgement, quick: bool) -> Iterator[Findi
             f"Swap covered {found.measures['swap_pairs']:,}, among them all that are up to five places apart."
         )
         yield Finding("swap-coverage", "info", message)
+    if not subject.tap.returns_tokens and not subject.standard:
+        message = "The model returns nothing for each token, so what its own forward does last was not probed."
+        yield Finding("head-not-probed", "warning", message, fix="Pass call= to return one vector a token.")
     if subject.causal is None:
         message = "The model does not say whether it is causal, so future leaks were not sought."
         yield Finding("causality-undeclared", "warning", message, fix="Pass causal=True or causal=False.")

@@ -126,7 +126,8 @@ class FutureCells:
     def __init__(self, subject: Subject) -> None:
         self.layout = subject.layout
         self.queries = torch.zeros(self.layout.shape, dtype=torch.bool)
-        self.modules: set[nn.Module] = set()
+        # torch's own attention module makes its call where no watcher sees it.
+        self.modules: set[nn.Module] = {m for m in subject.names if isinstance(m, nn.MultiheadAttention)}
         self.causal, self.last_mask = subject.causal, None
 
     def __call__(self, call: AttentionCall) -> None:

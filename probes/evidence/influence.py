@@ -23,13 +23,7 @@ def has_loss(subject: Subject) -> bool:
 
 
 def _log_probs(subject: Subject, states: Tensor) -> Tensor:
-    skipped = subject.tap.skip_head or subject.tap.stop_at_backbone
-    return (subject.tap.logits(states) if skipped else states.float()).log_softmax(-1)
-
-
-def _states(subject: Subject, run: Run) -> Tensor:
-    skipped = subject.tap.skip_head or subject.tap.stop_at_backbone
-    return (run.hidden if skipped and run.hidden is not None else run.output).flatten(0, -2)
+    return (subject.tap.logits(states) if subject.tap.gives_hidden else states.float()).log_softmax(-1)
 
 
 def _token_losses(subject: Subject, states: Tensor, targets: Tensor) -> Tensor:
@@ -42,7 +36,7 @@ def _token_losses(subject: Subject, states: Tensor, targets: Tensor) -> Tensor:
 
 def _example_losses(subject: Subject, run: Run, examples: list[int]) -> Tensor:
     """Each example's mean loss on its own true tokens."""
-    states, ids = _states(subject, run), subject.tokens.flatten()
+    states, ids = run.hidden.flatten(0, -2), subject.tokens.flatten()
     spans = [subject.layout.tokens[example] for example in examples]
     losses = _token_losses(subject, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])])
     return torch.stack([part.sum() / max(len(part), 1) for part in losses.split([len(s) - 1 for s in spans])])
@@ -89,10 +83,10 @@ def token_attributions(subject: Subject, reader: int, source: int) -> Tensor:
 
 def against_solo(subject: Subject, examples: list[int]) -> Iterator[dict[str, Any]]:
     """For each example: its tokens' losses packed and alone, and the mean KL(alone ‖ packed)."""
-    packed, ids, solo = _states(subject, subject.run()), subject.tokens.flatten(), Solo(subject)
+    packed, ids, solo = subject.run().hidden.flatten(0, -2), subject.tokens.flatten(), Solo(subject)
     for example in examples:
         span = subject.layout.tokens[example]
-        here, there = packed[span[:-1]], _states(subject, solo.run(example))[:-1]
+        here, there = packed[span[:-1]], solo.run(example).hidden.flatten(0, -2)[:-1]
         divergence, losses = 0.0, []
         for part in torch.arange(len(here)).split(CHUNK):
             both = _log_probs(subject, torch.stack([here[part], there[part]])).cpu()

@@ -106,6 +106,15 @@ def check_backend(model: Any, attn: str | None) -> None:
         raise InputError(f"{type(model).__name__} does not support {attn}. Choose another --attn.")
 
 
+def auto_class(config: Any) -> Any:
+    """The head that the config declares: masked for an encoder, else causal."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, AutoModelForMaskedLM
+
+    decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
+    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decoder
+    return AutoModelForMaskedLM if masked else AutoModelForCausalLM
+
+
 def load(
     name: str,
     *,
@@ -121,8 +130,6 @@ def load(
     place = choose_device(device)
     config = load_config(name, trust_remote_code=trust_remote_code, allow_type=False)
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code)
-    masked = any(head.endswith("ForMaskedLM") for head in config.architectures or ())
-    factory = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
         raise InputError(f"{name} is an encoder-decoder model. The commands take decoders and encoders.")
     renamed = hasattr(transformers.PretrainedConfig(), "dtype")
@@ -133,7 +140,7 @@ def load(
         options = {"device_map": "auto", "offload_folder": scratch} | options
     backend = loadable_backend(attn, place)
     with _explained(name, "weights"):
-        model = factory.from_pretrained(
+        model = auto_class(config).from_pretrained(
             name, attn_implementation=backend, trust_remote_code=trust_remote_code, **options
         )
         model = model if "device_map" in options else model.to(place)

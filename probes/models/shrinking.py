@@ -8,6 +8,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
 from .anatomy import text_config
 
 #: Every window, chunk and top-k of a twin is this many tokens.
@@ -55,6 +57,8 @@ def _shrunk(config: Any, keep: str, *, fill: bool, is_default: bool) -> Any:
     settings = config.to_dict()
     if is_default:
         _add_unused_kinds(settings, type(config))
+        if "is_decoder" in settings and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            settings["is_decoder"] = True
     settings = _shrink(settings, keep)
     for name in [name for name, value in settings.items() if value is None and fill]:
         settings[name] = next((size for pattern, size in _BLANKS.items() if re.search(pattern, name)), None)
@@ -85,8 +89,6 @@ def _shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
             small[name] = [_resized(name, item, heads) for item in value]
         elif type(value) is int:
             small[name] = _resized(name, value, heads)
-    if "is_decoder" in settings:
-        small["is_decoder"] = True
     if not re.search(keep, "num_hidden_layers"):
         _keep_each_kind_of_layer(small)
     _reconcile(small, settings)

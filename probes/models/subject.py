@@ -30,9 +30,10 @@ class Run:
     """One forward pass. Every tensor is [rows, tokens, width]."""
 
     output: Tensor
+    #: What the loss is computed from: the head's input where the head is skipped, else the logits.
+    hidden: Tensor
     #: Zeros added to the embeddings, which collect their gradient. None if they were never reached.
     leaf: Tensor | None = None
-    hidden: Tensor | None = None
 
 
 class Subject:
@@ -69,9 +70,10 @@ class Subject:
         self.special |= set(getattr(tokenizer, "all_special_ids", ()))
         self.devices = accelerators(self.model)
         self.offloaded = any(parameter.is_meta for parameter in self.model.parameters())
+        #: Whether the model is transformers' own, perhaps under PEFT, with no other code around it.
+        self.standard = self.model is self.core or hasattr(self.model, "peft_config")
         # Unknown code that indexes stand-in logits by label would be fatal on a GPU, not a mere exception.
-        known = self.model is self.core or hasattr(self.model, "peft_config")
-        self.tap = OutputTap(self.core, may_skip_head=(known and not call) or "labels" not in batch)
+        self.tap = OutputTap(self.model, self.core, may_skip_head=(self.standard and not call) or "labels" not in batch)
         self.dtypes: set[torch.dtype] = set()
         self.passes: Counter[str] = Counter()
         #: Set where the source data shows that nothing is packed, so that one example is a fair batch.
@@ -185,9 +187,10 @@ class Subject:
                         module.register_forward_hook(self._note_dtype)
             output = self.tap(forward, shape)
         hidden, self.tap.hidden = self.tap.hidden, None
+        assert hidden is not None
         if leaf or grad:
-            return Run(output, leaves[0] if leaves else None, hidden)
-        return Run(output.detach(), None, None if hidden is None else hidden.detach())
+            return Run(output, hidden, leaves[0] if leaves else None)
+        return Run(output.detach(), hidden.detach())
 
     def _note_dtype(self, module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.is_floating_point():

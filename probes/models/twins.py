@@ -8,7 +8,7 @@ import torch
 from ..errors import InputError, quote
 from .anatomy import context_length, setting, text_config
 from .kernels import set_backend
-from .loading import check_backend, is_model_type, load_config, loadable_backend
+from .loading import auto_class, check_backend, is_model_type, load_config, loadable_backend
 from .shrinking import shrunken
 from .state import random_state_kept
 
@@ -61,12 +61,10 @@ def tiny_twin(
 
 
 def _build(config: Any, attn: str | None, trust_remote_code: bool) -> Any:
-    from transformers import AutoModelForCausalLM
-
     def create() -> Any:
         backend = loadable_backend(attn, torch.device("cpu"))
         options = {"attn_implementation": backend, "trust_remote_code": trust_remote_code}
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).float()
+        return auto_class(config).from_config(copy.deepcopy(config), **options).float()
 
     with torch.device("meta"):
         outline = create()

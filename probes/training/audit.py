@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from os import PathLike
 from typing import Any
 
 from ..errors import CannotProbe, InputError, quote
@@ -53,6 +54,10 @@ def check_trainer(trainer: Any, *, source: Any = None, quick: bool = False, expl
     phases = {"train": {"train": trainer.train_dataset}, "eval": evaluated}
     if trainer.train_dataset is None and trainer.eval_dataset is None:
         raise InputError("The trainer has no dataset to train or evaluate on.")
+    if unknown := set(sources) - {"train", *evaluated}:
+        raise InputError(f"source names {sorted(unknown)}, but the trainer's datasets are {['train', *evaluated]}.")
+    if any(isinstance(given, str | PathLike) for given in sources.values()):
+        raise InputError("source takes a dataset or a list of token lists, not a name or a path.")
     results = []
     for phase, named in phases.items():
         found = []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CannotProbe
+from .chats import ChatShape
 from .sources import Examples
 
 SOURCE, ROWS = "the source examples", "the dataset's rows, each taken as one example"
@@ -26,15 +27,13 @@ class Boundaries:
     examples: Examples | None
     #: Whether the trainer's settings say that it packs this phase.
     packs: bool
-    #: Whether the trainer tokenized these rows itself, so that each is known to be one example.
-    from_text: bool
     limit: int | None
     eos: set[int]
     pad: set[int]
+    chats: ChatShape
+    causal: bool
     #: Whether all rows of the dataset have one length, as chunks of a long stream do.
-    chunked: bool = False
-    #: The tokens that open a conversation, for a tokenizer with a chat template.
-    opening: list[int] | None = None
+    chunked: bool
     trusted: set[str] = field(default_factory=set)
     #: Set when a row holds several EOS tokens, and nothing tells turns from examples.
     ambiguous: bool = False
@@ -83,28 +82,43 @@ class Boundaries:
         return owner
 
     def _lengths(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
-        kept = _listed(feature.get("attention_mask", []))
-        if 0 in kept and kept[0]:  # Padded before it reached the collator.
-            row = row[: len(kept) - kept[::-1].count(0)]
-        if self.from_text and not self.packs:
-            return self._trust(SOURCE, [len(row)])
-        if self.examples is not None and (pieces := self.examples.split(row, self.limit)):
-            # Token ids that a trainer was handed ready-made may be packed already, whatever it does to them.
-            doubtful = self.examples.ready_made and len(pieces) == 1 and not self.packs
-            if not doubtful:
-                return self._trust(SOURCE, pieces)
-        if "seq_lengths" in feature:
-            return self._trust(PACKER, _listed(feature["seq_lengths"]))
+        """The lengths of the examples in `row`. Its padding goes with the example next to it, until masked."""
+        start, end = unpadded_span(feature, self.pad)
+        lengths = self._examples_in(feature, row[start:end])
+        lengths[0] += start
+        lengths[-1] += len(row) - end
+        return lengths
+
+    def _examples_in(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
         positions = _listed(feature.get("position_ids", []))[: len(row)]
-        if restarts := [index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]]:
-            return self._trust(PACKER, np.diff([0, *restarts, len(row)]).tolist())
+        restarts = [index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]]
+        if self.examples is not None and (lengths := self.examples.split(row, self.limit)):
+            if self.examples.sure:
+                return self._trust(SOURCE, lengths)
+            origin = SOURCE
+        elif "seq_lengths" in feature:
+            origin, lengths = PACKER, _listed(feature["seq_lengths"])
+        elif self.packs:
+            return self._trust(EOS, self._cut_at_eos(row))
+        else:
+            origin, lengths = ROWS, [len(row)]
+        if restarts and len(lengths) == 1:
+            origin, lengths = PACKER, np.diff([0, *restarts, len(row)]).tolist()
+
+        # What came as one example may have been joined from several before the trainer saw it.
+        pieces = [piece.tolist() for piece in np.split(row, np.cumsum(lengths)[:-1])]
+        several = [piece for piece in pieces if len(self._cut_at_eos(piece)) > 1]
+        chats = [self.chats.is_one_chat(piece) for piece in several]
+        if several and self.chunked and not self.packs and len(pieces) == 1:
+            if not chats[0]:
+                return self._trust(EOS, self._cut_at_eos(row))
+            self.ambiguous = True
+        self.ambiguous |= self.causal and not all(chats)  # An encoder's pair of texts has EOS between them.
+        return self._trust(origin, lengths)
+
+    def _cut_at_eos(self, row: list[int]) -> list[int]:
         ends = [i + 1 for i in range(1, len(row) - 2) if row[i] in self.eos and row[i + 1] not in self.eos | self.pad]
-        if self.packs or (ends and self.chunked and not self.opening):
-            return self._trust(EOS, np.diff([0, *ends, len(row)]).tolist())
-        opening = self.opening or []
-        repeats = sum(row[i : i + len(opening)] == opening for i in range(len(row)))
-        self.ambiguous |= bool(ends) and (not opening or row[: len(opening)] != opening or repeats > 1)
-        return self._trust(ROWS, [len(row)])
+        return np.diff([0, *ends, len(row)]).tolist()
 
     def _trust(self, what: str, lengths: list[int]) -> list[int]:
         self.trusted.add(what)
@@ -124,6 +138,16 @@ class Boundaries:
         found = int((starts & real).sum()) + len(ids)
         self.ambiguous |= not self.packs and (found != expected if expected else found == len(ids))
         return starts.cumsum(1).masked_fill(~real, -1)
+
+
+def unpadded_span(feature: Mapping[str, Any], pad: set[int]) -> tuple[int, int]:
+    """Where the real tokens lie in a dataset row that was padded before it reached the collator."""
+    row = _listed(feature["input_ids"])
+    kept = _listed(feature.get("attention_mask", []))
+    if len(kept) != len(row):
+        kept = [token not in pad or index == 0 or row[index - 1] not in pad for index, token in enumerate(row)]
+    real = np.flatnonzero(kept)
+    return (int(real[0]), int(real[-1]) + 1) if len(real) else (0, len(row))
 
 
 def _listed(values: Any) -> list[int]:

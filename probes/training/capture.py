@@ -1,7 +1,7 @@
 """Capturing a real forward call, with the mode and autocast that it ran under."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -25,23 +25,25 @@ class Captured(BaseException):
 
 
 class Capture:
-    """The first call that reached the model."""
+    """The first call that reached the model with gradients on, or failing that the first of all."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.batch: dict[str, Any] = {}
         self.result: Result | None = None
         self._called: nn.Module | None = None
+        self._trained = False
         self._modes: dict[nn.Module, bool] = {}
         self._autocast: dict[str, Any] = {}
 
     @contextmanager
-    def listening(self, *, stop: bool) -> Iterator[None]:
+    def listening(self, *, stop: Callable[[], bool] = lambda: False) -> Iterator[None]:
         inner = anatomy.unwrap(self.model)
         core = anatomy.find_core(inner)
 
         def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if self._called is None:
+            if self._called is None or (torch.is_grad_enabled() and not self._trained):
+                self._trained = torch.is_grad_enabled()
                 self._called = anatomy.unwrap(module)
                 names = inspect.signature(self._called.forward).parameters
                 batch = dict(zip(names, args, strict=False)) | kwargs
@@ -50,10 +52,11 @@ class Capture:
                 kind = input_device(self.model).type
                 enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
                 self._autocast = {"device_type": kind, "enabled": enabled, "dtype": dtype}
-            if stop:
+            if stop():
                 raise Captured
 
         with ExitStack() as stack:
+            stack.enter_context(reference_kernels(anatomy.backend(core), input_device(self.model)))
             # A loop with a fused loss may call the backbone and never the model.
             for module in {self.model, inner, *([] if core is None else [core, core.base_model])}:
                 stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True, prepend=True))
@@ -96,7 +99,7 @@ class Capture:
 
 @contextmanager
 def capture(model: nn.Module, lengths: Lengths | None = None, **options: Any) -> Iterator[Capture]:
-    """Capture the first forward call made in the block, which runs as usual, and probe it afterwards.
+    """Capture the forward call made in the block, which runs as usual, and probe it afterwards.
 
         with probes.capture(model, lengths) as seen:
             loss = training_step(batch)
@@ -105,8 +108,7 @@ def capture(model: nn.Module, lengths: Lengths | None = None, **options: Any) ->
     Without `lengths`, call `seen.check(lengths)` later.
     """
     seen = Capture(model)
-    backend = anatomy.backend(anatomy.find_core(model))
-    with seen.listening(stop=False), reference_kernels(backend, input_device(model)):
+    with seen.listening():
         yield seen
     if lengths is not None:
         seen.check(lengths, **options)

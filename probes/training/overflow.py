@@ -41,7 +41,8 @@ def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iter
     total = f"of {len(examples.lengths):,} examples"
     if lost > 0:
         message = f"{cut} {total} are cut at {limit} tokens, and {lost:,} tokens are never trained on."
-        yield Finding("examples-truncated", "warning", message, fix="Raise max_length.")
+        message = message if cut else f"{lost:,} tokens of the source examples are in no row, and never trained on."
+        yield Finding("examples-truncated", "warning", message, fix="Raise max_length." if cut else None)
     if split:
         message = f"{split} {total} are split across rows, so their later parts lose their beginning."
         yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")

@@ -12,10 +12,11 @@ from ..models import anatomy
 from ..models.subject import Subject
 from ..packing.roles import with_role
 from ..results import Finding, Result, worst
-from .boundaries import ROWS, SOURCE, Boundaries
+from .boundaries import ROWS, SOURCE, Boundaries, unpadded_span
+from .chats import ChatShape
 from .gap import explain_gap, measure_gap
 from .overflow import count_overflow
-from .sources import Examples, find_examples, max_length, packs, tokenized_by
+from .sources import Examples, find_examples, max_length, packs
 from .steps import Drawn, draw, take_step
 
 
@@ -32,7 +33,7 @@ def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quic
     except Exception as error:
         examples = None
         notes.append(Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}"))
-    boundaries = _boundaries(trainer, dataset, examples, drawn, training)
+    boundaries = _boundaries(trainer, examples, drawn, training)
     order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
     first = next((index for index in order if _is_packed(boundaries, drawn[index])), order[0])
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
@@ -68,30 +69,26 @@ def _size(dataset: Any) -> int:
     return len(dataset) if hasattr(dataset, "__len__") else 0
 
 
-def _boundaries(
-    trainer: Any, dataset: Any, examples: Examples | None, drawn: list[Drawn], training: bool
-) -> Boundaries:
+def _boundaries(trainer: Any, examples: Examples | None, drawn: list[Drawn], training: bool) -> Boundaries:
     tokenizer, config = tokenizer_of(trainer), getattr(anatomy.find_core(trainer.model), "config", None)
 
     def ids_of(kind: str) -> set[int]:
         own = getattr(tokenizer, f"{kind}_token_id", None)
         return anatomy.token_ids(config, f"^{kind}_token_id$") if own is None else {own}
 
-    opening = None
-    if getattr(tokenizer, "chat_template", None):
-        turns = [tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False) for text in "AB"]
-        first, second = (tokenizer(turn, add_special_tokens=False)["input_ids"] for turn in turns)
-        opening = first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)]
     features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
+    spans = [unpadded_span(feature, ids_of("pad")) for feature in features[:64]]
+    sizes = [end - start for start, end in spans]
     return Boundaries(
         examples,
         packs(trainer, training=training),
-        from_text=tokenized_by(trainer, dataset),
         limit=max_length(trainer.args),
         eos=ids_of("eos"),
         pad=ids_of("pad"),
-        chunked=len(features) > 1 and len({len(feature["input_ids"]) for feature in features}) == 1,
-        opening=opening,
+        chats=ChatShape(tokenizer),
+        causal=bool(anatomy.declared_causal(anatomy.find_core(trainer.model))),
+        # The last chunk of a stream may be short.
+        chunked=len(sizes) > 1 and sizes.count(max(sizes)) >= max(2, len(sizes) - 1),
     )
 
 

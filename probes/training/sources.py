@@ -17,20 +17,22 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
+from ..errors import InputError
 from ..packing.reading import no_progress_bars
 
 #: The examples read from a stream, and the largest dataset that is prepared again on a guess.
 STREAMED, LARGEST_GUESS = 5000, 200_000
+_STRUCTURED = {"messages", "conversations", "prompt"}
 
 
 class Examples:
     """Tokenized source examples, end to end in one array."""
 
-    def __init__(self, rows: Any, *, whole: bool = True, ready_made: bool = False) -> None:
+    def __init__(self, rows: Any, *, whole: bool = True, sure: bool = False) -> None:
         arrays = [np.asarray(row["input_ids"], dtype=np.int32) for row in rows]
         arrays = [array for array in arrays if len(array)]
-        #: Whether these are all of them, and whether they came as token ids that nobody vouched for.
-        self.whole, self.ready_made = whole, ready_made
+        #: Whether these are all of them, and whether each is known to be one example, whatever EOS it holds.
+        self.whole, self.sure = whole, sure
         self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
         self.ends = self.lengths.cumsum()
         self.starts = self.ends - self.lengths
@@ -78,12 +80,6 @@ def packs(trainer: Any, *, training: bool) -> bool:
     return bool(getattr(args, "packing", False) if own is None else own)
 
 
-def tokenized_by(trainer: Any, prepared: Any) -> bool:
-    """Whether the trainer made these rows from text that they still hold, so that each is one example."""
-    columns = set(getattr(prepared, "column_names", None) or ())
-    return hasattr(trainer, "_prepare_dataset") and bool(columns & {"text", "messages", "prompt", "conversations"})
-
-
 @contextmanager
 def remembering_sources() -> Iterator[None]:
     """Make each SFTTrainer built in the block keep what it was given."""
@@ -114,18 +110,21 @@ def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) ->
         return _before_packing(prepared)
     if given is None and hasattr(trainer, "_prepare_dataset") and isinstance(prepared, datasets.Dataset):
         given = _still_in_memory(trainer, prepared, packs(trainer, training=training))
-        if given is None and tokenized_by(trainer, prepared) and len(prepared) <= LARGEST_GUESS:
+        if given is None and {"text", *_STRUCTURED} & set(prepared.column_names) and len(prepared) <= LARGEST_GUESS:
             made = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}
             given = prepared.remove_columns(sorted(made & set(prepared.column_names)))
     if given is None:
         return None
     if isinstance(given, list | tuple):
         given = datasets.Dataset.from_list([row if isinstance(row, dict) else {"input_ids": row} for row in given])
-    ready_made = not vouched and "input_ids" in (given.column_names or ())
+    columns = set(next(iter(given)))
+    sure = vouched or ("input_ids" not in columns and bool(columns & _STRUCTURED))
+    if not hasattr(trainer, "_prepare_dataset") and "input_ids" not in columns:
+        raise InputError("A plain Trainer does not tokenize, so source= needs an input_ids column.")
     if hasattr(trainer, "_prepare_dataset"):
         given = _prepare(trainer, given, packing=False, cut=False)
     streamed = not hasattr(given, "__len__")
-    return Examples(islice(given, STREAMED) if streamed else given, whole=not streamed, ready_made=ready_made)
+    return Examples(islice(given, STREAMED) if streamed else given, whole=not streamed, sure=sure)
 
 
 def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> Any:

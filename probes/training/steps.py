@@ -118,7 +118,8 @@ def take_step(trainer: Any, window: list[Drawn], *, training: bool) -> tuple[Cap
         mine = (sum(int(each[..., 1:].sum()) for each in labels), sum(int(each.sum()) for each in labels))
         everyone = from_every_rank(mine) if trainer.args.average_tokens_across_devices else [mine]
     try:
-        with seen.listening(stop=True):
+        # A step may first make a reference pass without gradients, which is not what gets trained.
+        with torch.enable_grad(), seen.listening(stop=lambda: torch.is_grad_enabled() or not training):
             if training:
                 trainer.training_step(model, batches[0], claimed)
             else:
