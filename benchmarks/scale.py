@@ -27,23 +27,14 @@ def run(title, folder, command, *argv):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["data", "context"])
-    what = parser.parse_args().what
+    parser.add_argument("--mode", default="position-ids", help="for `context`")
+    args = parser.parse_args()
     print("| Run | Time | Peak memory | report.html | Exit |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        if what == "context":
-            for mode in ("position-ids", "naive"):
-                run(f"SmolLM2-135M, 4,096 tokens, `{mode}`", folder, "leak", MODEL, "--length", 4096, "--mode", mode)
-                run(
-                    f"SmolLM2-135M `--tiny`, 16,384 tokens, `{mode}`",
-                    folder,
-                    "leak",
-                    MODEL,
-                    "--tiny",
-                    "--length",
-                    16384,
-                    "--mode",
-                    mode,
-                )
+        if args.what == "context":
+            for flags in (["--length", "4096"], ["--length", "16384", "--tiny"]):
+                flags += ["--mode", args.mode]
+                run(f"SmolLM2-135M `{' '.join(flags)}`", folder, "leak", MODEL, *flags)
             return
         draw, words = random.Random(0), __doc__.split()
         for count in (100_000, 1_000_000):

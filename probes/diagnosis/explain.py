@@ -53,7 +53,7 @@ def _shown(subject: Subject, pairs: Pairs | None) -> list[int]:
     """The worst pair, and the examples nearest to its reader."""
     centre, wanted = (pairs.reader, {pairs.reader, pairs.source}) if pairs else (0, set())
     nearest = sorted(range(subject.layout.count), key=lambda e: (e not in wanted, abs(e - centre)))
-    return sorted(nearest[:SHOWN])
+    return sorted(nearest[: SHOWN // 2 if subject.is_large else SHOWN])
 
 
 def figures(subject: Subject, verdict: Verdict, pairs: Pairs | None) -> Result:
@@ -88,7 +88,7 @@ def figures(subject: Subject, verdict: Verdict, pairs: Pairs | None) -> Result:
         "loss_change": max(changes, key=abs),
         "kl_divergence": max(entry["kl"] for entry in compared),
     }
-    if pairs is not None and pairs.share and subject.embedding is not None:
+    if pairs is not None and pairs.share and subject.embedding is not None and not subject.is_large:
         evidence["attributions"] = {
             "reader": pairs.reader + 1,
             "source": pairs.source + 1,

@@ -159,7 +159,8 @@ def _by_comparison(
 def locate(subject: Subject, found: Judgement) -> list[nn.Module]:
     """The modules that make the batch leak or differ, in the order of `named_modules()`."""
     layout, gradient, swap = subject.layout, found.gradient, found.swap
-    passes = [(tokens, layout.real & ~tokens) for tokens in gradient.crossed + gradient.future]
+    crossed = gradient.crossed[-3:] if subject.is_large else gradient.crossed
+    passes = [(tokens, layout.real & ~tokens) for tokens in crossed + gradient.future]
     if found.verdict == "differs":
         passes = [(tokens, ~layout.real) for tokens in gradient.padding[:1]]
     blamed = _by_gradient(subject, passes) if passes else set()

@@ -53,13 +53,16 @@ def find_pairs(subject: Subject, found: Judgement) -> Pairs:
         graph = Graph(subject, subject.run(leaf=True))
         candidates = _candidate_readers(found)
         pairs.complete = len(candidates) <= MOST
-        if not pairs.complete:
-            sure = _bisect(graph, found.gradient.crossed[0])
-            candidates = sorted({sure, *_spread(candidates, MOST // 2)})
-        for reader in candidates:
+
+        def reads_another(reader: int) -> bool:
             pairs.by_token[reader] = graph.pull(layout.of([reader])).nan_to_num(0, 0)
             drawn = layout.per_example(pairs.by_token[reader])
             pairs.draws[reader] = drawn / drawn.sum().clamp(min=1e-300)
+            return int(drawn.count_nonzero()) > bool(drawn[reader])
+
+        chosen = candidates if pairs.complete else _spread(candidates, 3 if subject.is_large else MOST // 2)
+        if not sum(map(reads_another, chosen)):
+            reads_another(_bisect(graph, found.gradient.crossed[0]))
         shares = {i: float(row.index_fill(0, torch.tensor(i), 0).sum()) for i, row in pairs.draws.items()}
         pairs.reader = max(shares, key=shares.__getitem__)
         pairs.share, pairs.source = shares[pairs.reader], worst_source()

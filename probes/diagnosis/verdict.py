@@ -89,8 +89,12 @@ def _probe(subject: Subject, found: Judgement, quick: bool, stop_early: bool) ->
     if found.gradient.leaks and stop_early:
         return
 
-    work = sum(layout.lengths) * sum(parameter.numel() for parameter in subject.model.parameters())
-    swaps = plan if quick or layout.count <= SWAP_ALL or work < CHEAP else Plan(layout, SWAP_COLOURS)
+    work = subject.work
+    swaps = (
+        plan
+        if quick or layout.count <= SWAP_ALL or (work < CHEAP and not subject.is_large)
+        else Plan(layout, SWAP_COLOURS)
+    )
     swap_cuts = [] if quick or found.gradient.leaks else cuts if work < CHEAP / 10 else cuts[:1]
     found.swap = probe_swap(subject, swaps, swap_cuts, packed, settle=not found.gradient.leaks)
     found.measures |= {"swap_pairs": swaps.pairs, "swap_change": found.swap.largest}

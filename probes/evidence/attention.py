@@ -45,7 +45,7 @@ class _Summary:
             ends = torch.tensor(sorted(end_tokens(subject)), dtype=subject.tokens.dtype)
             self.sinks |= torch.isin(subject.tokens.cpu().flatten(), ends)
         self.step = ceil(self.total / SIDE)
-        self.overall = torch.zeros(2, ceil(self.total / self.step), ceil(self.total / self.step))
+        self.overall = torch.zeros(2, ceil(self.total / self.step), ceil(self.total / self.step)).double()
         heads = (anatomy.setting(subject.config, "num_attention_heads") or 8) * (
             anatomy.setting(subject.config, "num_hidden_layers") or 8
         )
@@ -53,40 +53,32 @@ class _Summary:
         self.head_step = 1 if self.total <= min(SIDE, 1.6 * side) else ceil(self.total / side)
         self.layers: list[dict[str, Any]] = []
         self.heads: list[np.ndarray] = []
-        self.by_token, self.uniform = torch.zeros(self.total), torch.zeros(self.total)
+        self.by_token = torch.zeros(self.total)
         self.strongest: list[list[Any]] = []
         self.error = 0.0
 
     def __call__(self, call: AttentionCall) -> None:
         count, side = call.output.shape[1], ceil(self.total / self.head_step)
         pooled, sums = torch.zeros(2, count, side, side), torch.zeros(3, count)
-        for row, part, weights in call.weights():
-            keys = call.tokens[row]
-            queries = keys[part]
+        for row, asking, asked, weights in call.weights():
+            queries, keys = call.tokens[row, asking], call.tokens[row, asked]
             other, future = forbidden_cells(self.subject, queries, keys)
-            weights = weights * self.real[queries, None]
+            own = ~(other | future) & self.real[queries, None]
             crossing = weights * other
-            sums += torch.stack(
-                [
-                    crossing.sum((1, 2)),
-                    crossing.sum(1) @ self.sinks[keys].float(),
-                    (weights * future).sum((1, 2)),
-                ]
-            )
+            by_key, forbidden = crossing.sum(1), crossing
+            sums[0] += by_key.sum(1)
+            sums[1] += by_key @ self.sinks[keys].float()
             self.by_token[queries] += crossing.sum(2).mean(0)
-            forbidden = weights * (other | future)
-            for plane, values in enumerate((weights - forbidden, forbidden)):
+            if future.any():
+                ahead = weights * future
+                sums[2] += ahead.sum((1, 2))
+                forbidden = ahead.add_(crossing)
+            for plane, values in enumerate((weights * own, forbidden)):
                 maps.pool_into(pooled[plane], values, queries, keys, self.head_step)
-                # A mean over heads could round a faint cell to 0, so keep any that is not.
-                mean = torch.maximum(values.mean(0), (values.amax(0) > 0) * 1e-30)
-                maps.pool_into(self.overall[plane], mean, queries, keys, self.step)
+                # In float32, dividing could round a faint cell to 0.
+                maps.pool_into(self.overall[plane], values.sum(0).double() / count, queries, keys, self.step)
             self._keep_strongest(forbidden, queries, keys)
-            if not self.layers:
-                width = self.subject.layout.shape[1]
-                seen = (keys // width == queries[:, None] // width) & self.real[keys]
-                seen &= (keys <= queries[:, None]) | (not self.subject.causal)
-                self.uniform[queries] = (seen & other).sum(1) / seen.sum(1).clamp(min=1)
-        crossed, on_sinks, ahead = (rounded(values) for values in sums / self.real.sum())
+        crossed, on_sinks, on_future = (rounded(values) for values in sums / self.real.sum())
         self.layers.append(
             {
                 "module": self.subject.names[call.module],
@@ -100,8 +92,11 @@ class _Summary:
 
     def _keep_strongest(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
         largest = forbidden.amax(0).flatten()
-        for weight, cell in zip(*largest.topk(min(STRONGEST, len(largest))), strict=True) if largest.any() else ():
-            if weight > 0:
+        least = self.strongest[-1][2] if len(self.strongest) == STRONGEST else 0
+        if largest.max() <= least:
+            return
+        for weight, cell in zip(*largest.topk(min(STRONGEST, len(largest))), strict=True):
+            if weight > least:
                 query, key = divmod(int(cell), len(keys))
                 head = int(forbidden[:, query, key].argmax())
                 self.strongest.append(
@@ -109,6 +104,16 @@ class _Summary:
                 )
         best = {(q, k): [q, k, *rest] for q, k, *rest in sorted(self.strongest, key=lambda cell: cell[2])}
         self.strongest = sorted(best.values(), key=lambda cell: -cell[2])[:STRONGEST]
+
+
+def _if_uniform(subject: Subject) -> Tensor:
+    """For each token, the share of the tokens open to it, with no boundaries, that belong to other examples."""
+    layout = subject.layout
+    if subject.causal:
+        seen, own = layout.real.cumsum(1), layout.offset + 1
+    else:
+        seen, own = layout.real.sum(1, keepdim=True), torch.tensor(layout.lengths)[layout.owner]
+    return (1 - own / seen.clamp(min=1)) * layout.real
 
 
 def rounded(values: Tensor) -> list[float]:
@@ -130,7 +135,7 @@ def attention_summary(subject: Subject) -> dict[str, Any] | None:
     return {
         "layers": summary.layers,
         "by_token": rounded(summary.by_token / len(summary.layers)),
-        "uniform_by_token": rounded(summary.uniform),
+        "uniform_by_token": rounded(_if_uniform(subject).flatten()),
         "map": maps.to_json(maps.encode(*summary.overall), summary.step),
         "heads": maps.to_json(np.concatenate(summary.heads), summary.head_step),
         "strongest": summary.strongest,

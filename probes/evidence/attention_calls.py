@@ -12,7 +12,7 @@ from ..models.subject import Subject
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 #: The most cells of a softmax that are recomputed at once.
-_CELLS = 1 << 23
+_CELLS = 1 << 21
 
 
 @dataclass
@@ -39,32 +39,42 @@ class AttentionCall:
         mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
         return mask[:, 0] if mask.shape[1] == 1 else mask.any(1)
 
-    def weights(self) -> Iterator[tuple[int, slice, Tensor]]:
-        """(row, queries, [heads, query, key]) in slices, so that a whole layer is never held."""
+    def weights(self) -> Iterator[tuple[int, slice, slice, Tensor]]:
+        """(row, queries, keys, [heads, query, key]) in slices, so that a whole layer is never held.
+
+        Keys outside the slice are blocked outright, and have a weight of exactly 0.
+        """
         rows, heads, size = self.output.shape[:3]
-        step = max(1, _CELLS // (heads * size))
+        step = max(1, min(256, _CELLS // (heads * size)))
         for row in range(rows):
             for start in range(0, size, step):
                 queries = slice(start, min(start + step, size))
-                found = self.output[row, :, queries] if self.arguments is None else self._softmax(row, queries)
-                yield row, queries, found.float().nan_to_num(0).cpu()
+                if self.arguments is None:
+                    keys, found = slice(0, size), self.output[row, :, queries].float().nan_to_num(0)
+                else:
+                    keys, found = self._softmax(self.arguments, row, queries)
+                yield row, queries, keys, found.cpu()
 
-    def _softmax(self, row: int, queries: slice) -> Tensor:
-        given = self.arguments or {}
-        query, key, value = (given[name][row].float() for name in _SDPA[:3])
+    def _softmax(self, given: dict[str, Any], row: int, queries: slice) -> tuple[slice, Tensor]:
+        size, device = self.output.shape[2], self.output.device
+        mask = given.get("attn_mask")
+        if mask is None:
+            columns = torch.arange(size, device=device)
+            mask = ((columns <= columns[queries, None]) | (not given.get("is_causal")))[None]
+        else:
+            mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+            mask = mask.expand(len(self.output), -1, size, size)[row, :, queries]
+        usable = mask if mask.dtype == torch.bool else ~(mask - mask.amax(-1, keepdim=True) < -1e30)
+        used = usable.flatten(0, 1).any(0).nonzero()[:, 0].tolist() or [0]
+        keys = slice(used[0], used[-1] + 1)
+        query = given["query"][row, :, queries].float() * (given.get("scale") or given["query"].shape[-1] ** -0.5)
+        key, value = (given[name][row, :, keys].float() for name in ("key", "value"))
         key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
-        scores = query[:, queries] @ key.mT * (given.get("scale") or query.shape[-1] ** -0.5)
-        mask, size = given.get("attn_mask"), key.shape[1]
-        if given.get("is_causal"):
-            columns = torch.arange(size, device=scores.device)
-            scores.masked_fill_(columns > columns[queries, None], -torch.inf)
-        if mask is not None:
-            mask = mask.expand(*self.output.shape[:3], size)[row, :, queries]
-            scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
-        weights = scores.softmax(-1).nan_to_num_(0)
-        real = self.output[row, :, queries].float()
+        scores, mask = query @ key.mT, mask[..., keys]
+        scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
+        weights, real = scores.softmax(-1).nan_to_num_(0), self.output[row, :, queries].float()
         self.error = max(self.error, float(((weights @ value - real).norm() / real.norm()).nan_to_num(0)))
-        return weights
+        return keys, weights
 
 
 class WatchAttention(TorchFunctionMode):

@@ -26,9 +26,11 @@ def encode(allowed: Tensor, forbidden: Tensor) -> np.ndarray:
 
 def pool_into(target: Tensor, values: Tensor, queries: Tensor, keys: Tensor, step: int) -> None:
     """Max-pool [..., query, key] values into `target`, whose cells span `step` tokens."""
-    across = values.new_zeros(*values.shape[:-1], target.shape[-1])
-    across.scatter_reduce_(-1, (keys // step).expand_as(values), values, "amax")
-    target.scatter_reduce_(-2, (queries // step)[:, None].expand_as(across), across, "amax")
+    # Queries first: a slice of them spans few cells, which leaves little to scatter along the keys.
+    cells, counts = (queries // step).unique_consecutive(return_counts=True)
+    down = torch.stack([part.amax(-2) for part in values.split(counts.tolist(), -2)], -2)
+    rows = target.index_select(-2, cells).scatter_reduce_(-1, (keys // step).expand_as(down), down, "amax")
+    target.index_copy_(-2, cells, rows)
 
 
 def to_json(cells: np.ndarray, step: int) -> dict[str, Any]:

@@ -100,6 +100,16 @@ class Subject:
         given = self.batch.get("use_cache")
         return bool(anatomy.setting(self.config, "use_cache") if given is None else given)
 
+    @property
+    def work(self) -> int:
+        """Tokens × parameters: roughly what one pass costs."""
+        return self.layout.owner.numel() * sum(parameter.numel() for parameter in self.model.parameters())
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a pass is costly enough that explanations should make do with fewer of them."""
+        return self.work > 2e11 or self.layout.shape[1] > 4096
+
     def epsilon(self, *, wide: bool = False) -> float:
         if self.half and not wide:
             return torch.finfo(self.dtype).eps
