@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -73,6 +75,8 @@ def test_attention_shares_match_the_models_own_maps(backend):
     uniform = (other.tril().sum(1) / torch.arange(1, 41)).mean()
     assert result.measures["attention_if_uniform"] == pytest.approx(float(uniform), rel=0.01)
     assert attention["capture_error"] < 1e-5
+    assert [layer["future"] for layer in attention["layers"]] == [[0.0] * 4] * 3
+    assert json.loads(json.dumps(result.evidence)) == result.evidence
 
 
 def test_one_leaking_cell_survives_shrinking():

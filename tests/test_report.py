@@ -148,6 +148,7 @@ def test_changing_head_and_mode_and_hovering(open_page, report):
 @pytest.mark.browser
 def test_a_hybrid_shows_spotless_attention_beside_its_leak(open_page):
     page = open_page(probes.survey(twin("lfm2"), modes=["block-mask"]))
+    assert "sees the future: exactly 0" in point_at(page, "heads-0", 1, 0)
     assert "spotless" in page.inner_text("#attention-0")
     assert "exactly 0" not in point_at(page, "influence-0", 0, 1)
 

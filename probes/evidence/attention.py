@@ -84,7 +84,7 @@ class _Summary:
                 "module": self.subject.names[call.module],
                 "crossing": crossed,
                 "sinks": on_sinks,
-                "future": ahead,
+                "future": on_future,
             }
         )
         self.heads.append(maps.encode(pooled[0], pooled[1]))
