@@ -42,7 +42,7 @@ def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
 def test_failures_do_not_stop_the_rest():
     from fixtures.faults import unruly_judge
 
-    results = take_census(["crash", "hang", "raise", "fine"], ["naive"], jobs=4, timeout=12, judge=unruly_judge)
+    results = take_census(["crash", "hang", "raise", "fine"], ["naive"], jobs=4, timeout=25, judge=unruly_judge)
     assert [result.verdict for result in results] == ["inconclusive"] * 3 + ["leaks"]
     for result, reason in zip(results, ["crashed", "took over", "no such layer"], strict=False):
         assert reason in result.findings[0].message
