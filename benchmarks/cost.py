@@ -15,7 +15,7 @@ import transformers
 import probes
 from probes.evidence.gradient import Graph
 from probes.models.subject import Subject
-from probes.training.arms import peak_memory
+from probes.studies.ab.arms import peak_memory
 
 from .detection import usual_check
 

@@ -9,14 +9,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "check": "diagnosis.check",
     "assert_isolated": "diagnosis.check",
-    "check_trainer": "training.audit",
+    "check_trainer": "training.trainer_check",
     "PackingGuard": "training.guard",
     "PackingError": "training.guard",
     "capture": "training.capture",
-    "survey": "diagnosis.survey",
-    "take_census": "diagnosis.census",
-    "audit_data": "diagnosis.worth",
-    "run_ab": "training.experiment",
+    "survey": "studies.survey",
+    "take_census": "studies.architectures",
+    "audit_data": "studies.data_audit",
+    "run_ab": "studies.ab.experiment",
     "pack": "packing.modes",
     "MODES": "packing.names",
     "load": "models.loading",
@@ -31,11 +31,8 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from .diagnosis.census import take_census as take_census
     from .diagnosis.check import assert_isolated as assert_isolated
     from .diagnosis.check import check as check
-    from .diagnosis.survey import survey as survey
-    from .diagnosis.worth import audit_data as audit_data
     from .errors import InputError as InputError
     from .models.loading import load as load
     from .models.twins import tiny_twin as tiny_twin
@@ -46,11 +43,14 @@ if TYPE_CHECKING:
     from .results import Report as Report
     from .results import Result as Result
     from .results import read_record as read_record
-    from .training.audit import check_trainer as check_trainer
+    from .studies.ab.experiment import run_ab as run_ab
+    from .studies.architectures import take_census as take_census
+    from .studies.data_audit import audit_data as audit_data
+    from .studies.survey import survey as survey
     from .training.capture import capture as capture
-    from .training.experiment import run_ab as run_ab
     from .training.guard import PackingError as PackingError
     from .training.guard import PackingGuard as PackingGuard
+    from .training.trainer_check import check_trainer as check_trainer
 
 
 def __getattr__(name: str) -> Any:

@@ -51,7 +51,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     cli.progress(f"loading {args.model}")
     cli.quiet_libraries()
     from .models.loading import load
-    from .training.experiment import run_ab
+    from .studies.ab.experiment import run_ab
 
     source = cli.data_source(args)
     next(source.rows(), None)  # A missing file is refused before the weights are fetched.

@@ -22,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    from .diagnosis.census import causal_model_types, take_census
     from .models.loading import is_model_type
+    from .studies.architectures import causal_model_types, take_census
 
     known = causal_model_types()
     for name in args.types:

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
     cli.progress(f"reading {args.data}")
     cli.quiet_libraries()
-    from .diagnosis.worth import audit_data
+    from .studies.data_audit import audit_data
 
     options = {"batch_size": args.batch_size, "trust_remote_code": args.trust_remote_code}
     record = audit_data(args.model, cli.data_source(args), args.length, progress=cli.progress, **options)

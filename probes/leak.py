@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
     cli.progress(f"loading {args.model}")
     cli.quiet_libraries()
-    from .diagnosis.survey import survey
+    from .studies.survey import survey
 
     model, tokenizer, examples = _prepare(args)
     report = survey(
@@ -49,8 +49,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
 
 def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
     """Whatever can be refused is refused before the weights are fetched."""
-    from .diagnosis.survey import choose_examples
     from .models import loading, memory, twins
+    from .studies.survey import choose_examples
 
     trust = {"trust_remote_code": args.trust_remote_code}
     device = loading.choose_device(args.device)

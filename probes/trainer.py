@@ -25,8 +25,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     if bool(args.config) == bool(args.script):
         raise InputError("Pass either --config sft.yaml, or a training script with its arguments.")
     cli.progress(f"starting {args.config or args.script[0]}")
-    from .training.audit import check_trainer
     from .training.launch import run_config, run_script
+    from .training.trainer_check import check_trainer
 
     def audit(trainer: Any) -> Report:
         cli.progress("probing the first step")

@@ -11,7 +11,7 @@ import probes
 from fixtures import faults
 from fixtures.cases import half
 from fixtures.models import batch_for
-from probes.training.arms import on_device
+from probes.studies.ab.arms import on_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])]
 LENGTHS = [72, 40, 120, 24]

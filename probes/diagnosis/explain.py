@@ -4,8 +4,8 @@ from statistics import fmean
 
 import torch
 
-from ..evidence import influence
-from ..evidence.attention import attention_summary, intended_mask, rounded
+from ..explain import influence
+from ..explain.attention import attention_summary, intended_mask, rounded
 from ..models.subject import Subject
 from ..results import Result, Verdict
 from .pairs import Pairs

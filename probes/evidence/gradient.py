@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..models.sparse_backward import SkipZeros, worthwhile
 from ..models.subject import Run, Subject
 from .passes import Plan
-from .sparse_backward import SkipZeros, worthwhile
 
 
 class Graph:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from ..evidence import maps
+from ..explain import maps
 from ..results import Report, Result
 from .style import (
     CROSSED,

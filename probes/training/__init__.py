@@ -1,1 +1,1 @@
-"""Watching a real trainer or training loop, and the A/B fine-tune."""
+"""Watching a real trainer or training loop."""

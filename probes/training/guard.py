@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback
 from ..errors import InputError
 from ..models.sharding import from_every_rank
 from ..results import Report
-from .audit import check_trainer
+from .trainer_check import check_trainer
 
 _LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
 

@@ -16,7 +16,7 @@ from ..models import loading
 from ..models.kernels import set_backend
 from ..models.twins import tiny_twin
 from .guard import calling_trainer
-from .sources import remembering_sources
+from .truth.sources import remembering_sources
 
 
 class _Reached(BaseException):

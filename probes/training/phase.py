@@ -12,12 +12,12 @@ from ..models import anatomy
 from ..models.subject import Subject
 from ..packing.roles import with_role
 from ..results import Finding, Result, worst
-from .boundaries import ROWS, SOURCE, Boundaries, unpadded_span
-from .chats import ChatShape
-from .gap import explain_gap, measure_gap
-from .overflow import count_overflow
-from .sources import Examples, find_examples, max_length, packs
+from .loss_gap import explain_gap, measure_gap
 from .steps import Drawn, draw, take_step
+from .truth.boundaries import ROWS, SOURCE, Boundaries, unpadded_span
+from .truth.chats import ChatShape
+from .truth.overflow import count_overflow
+from .truth.sources import Examples, find_examples, max_length, packs
 
 
 def tokenizer_of(trainer: Any) -> Any:

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
-from ..errors import InputError
-from ..packing.reading import no_progress_bars
+from ...errors import InputError
+from ...packing.reading import no_progress_bars
 
 #: The examples read from a stream, and the largest dataset that is prepared again on a guess.
 STREAMED, LARGEST_GUESS = 5000, 200_000

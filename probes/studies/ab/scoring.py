@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..evidence.labels import IGNORED
-from ..packing.formats import Example
-from ..packing.layout import Layout
+from ...evidence.labels import IGNORED
+from ...packing.formats import Example
+from ...packing.layout import Layout
 from .arms import collate, on_device
 
 #: Held-out examples that are generated from, and the new tokens for each.

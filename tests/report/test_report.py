@@ -14,7 +14,7 @@ from probes.report.figures import figures_for, png
 from probes.report.style import drawable
 from probes.results import read_record
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "$5 or $\\frac{", "[/INST]", "\x1b[2J\x00\x07", "漢字", "🙂"]
 
 

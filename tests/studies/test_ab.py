@@ -7,8 +7,8 @@ from fixtures.models import tiny
 from fixtures.trainers import token_data
 from probes import ab
 from probes.packing.formats import Example
-from probes.training import experiment, scoring
-from probes.training.arms import Settings, arm_trainer, collate
+from probes.studies.ab import experiment, scoring
+from probes.studies.ab.arms import Settings, arm_trainer, collate
 
 EXAMPLES = [Example(ids, index % 4) for index, ids in enumerate(token_data(12)["input_ids"])]
 

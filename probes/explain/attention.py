@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..evidence.attention_calls import AttentionCall, WatchAttention
+from ..evidence.labels import end_tokens
 from ..models import anatomy
 from ..models.kernels import reference_kernels
 from ..models.subject import Subject
 from . import maps
-from .attention_calls import AttentionCall, WatchAttention
-from .labels import end_tokens
 
 #: Cells a side in the overall map, cells in all the per-head maps together, and forbidden cells kept exactly.
 SIDE, HEAD_CELLS, STRONGEST = 384, 1 << 20, 200

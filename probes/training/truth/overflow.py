@@ -7,7 +7,7 @@ from typing import Any
 import datasets
 import numpy as np
 
-from ..results import Finding, Result
+from ...results import Finding, Result
 from .boundaries import Boundaries
 from .sources import STREAMED, Examples
 

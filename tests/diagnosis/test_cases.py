@@ -2,7 +2,7 @@ import pytest
 
 import probes
 from fixtures.cases import CLEAN, FAULTS
-from probes.evidence import sparse_backward
+from probes.models import sparse_backward
 
 
 def run(case, fault, **options):

@@ -5,7 +5,7 @@ import transformers
 
 import probes
 from probes import census as command
-from probes.diagnosis.census import judge_type, take_census
+from probes.studies.architectures import judge_type, take_census
 
 WINDOWED = ("isolated", "differs")
 

@@ -12,10 +12,10 @@ import psutil
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from ..evidence.labels import IGNORED
-from ..packing.formats import Example
-from ..packing.layout import Layout
-from ..packing.modes import Batch, separation
+from ...evidence.labels import IGNORED
+from ...packing.formats import Example
+from ...packing.layout import Layout
+from ...packing.modes import Batch, separation
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pytest
 
 import probes
-from probes.diagnosis.survey import choose_examples
+from probes.studies.survey import choose_examples
 
 pytestmark = pytest.mark.hub
 ISOLATED = {"position-ids", "varlen", "block-mask"}

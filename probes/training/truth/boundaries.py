@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import CannotProbe
+from ...errors import CannotProbe
 from .chats import ChatShape
 from .sources import Examples
 

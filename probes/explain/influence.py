@@ -8,9 +8,9 @@ from captum.attr import FeatureAblation, LayerIntegratedGradients
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..evidence.solo import Solo
+from ..evidence.swap import Swapper
 from ..models.subject import Run, Subject
-from .solo import Solo
-from .swap import Swapper
 
 #: Tokens whose logits exist at one time.
 CHUNK = 128

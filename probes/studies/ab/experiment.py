@@ -17,17 +17,17 @@ from typing import Any
 
 import torch
 
-from ..diagnosis.check import check
-from ..errors import InputError, require
-from ..models import anatomy
-from ..models.kernels import reference_kernels
-from ..models.loading import environment
-from ..models.state import without_dropout
-from ..packing.formats import Example, Source, read_examples, within_vocabulary
-from ..results import Record, new_record
-from . import own_config, scoring
+from ...diagnosis.check import check
+from ...errors import InputError, require
+from ...models import anatomy
+from ...models.kernels import reference_kernels
+from ...models.loading import environment
+from ...models.state import without_dropout
+from ...packing.formats import Example, Source, read_examples, within_vocabulary
+from ...results import Record, new_record
+from ...training.trainer_check import check_trainer
+from . import scoring, trl_config
 from .arms import Settings, arm_trainer, collate, on_device, train
-from .audit import check_trainer
 from .scoring import Run
 
 #: The most examples that are read, beyond those that the steps use.
@@ -92,7 +92,7 @@ class Experiment:
         self.held_out, self.training = usable[:held], usable[held:]
         self.environment = environment(model)
         if config:
-            own_config.read_config(config)
+            trl_config.read_config(config)
         weights = [float(parameter.detach().sum()) for parameter in model.parameters()]
         identity = [self.environment, settings, [(e.ids, e.prompt_length) for e in usable], weights]
         self.folder = folder and folder / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
@@ -207,12 +207,12 @@ class Experiment:
         }
         tokens = [sum(len(example.ids) for step in steps for example in step)]
         if self.config and name == "config":
-            trainer = own_config.config_trainer(model, self.tokenizer, self.training, self.config, settings, seed)
+            trainer = trl_config.config_trainer(model, self.tokenizer, self.training, self.config, settings, seed)
             run |= {
                 "verdict": check_trainer(trainer)["train"].verdict,
-                "differences": own_config.differences(trainer.args, settings),
+                "differences": trl_config.differences(trainer.args, settings),
             }
-            tokens = own_config.counted_as_collated(trainer)
+            tokens = trl_config.counted_as_collated(trainer)
         else:
             trainer = arm_trainer(model, steps, mode, settings, seed)
 

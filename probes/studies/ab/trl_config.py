@@ -6,12 +6,12 @@ from typing import Any
 import datasets
 import torch
 
-from ..errors import InputError, quote, require
-from ..models.kernels import set_backend
-from ..packing.formats import Example
+from ...errors import InputError, quote, require
+from ...models.kernels import set_backend
+from ...packing.formats import Example
+from ...training.launch import rehearsal
+from ...training.truth.sources import max_length, remembering_sources
 from .arms import Settings, shared_arguments
-from .launch import rehearsal
-from .sources import max_length, remembering_sources
 
 
 def read_config(path: str) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import exp
 from typing import Any
 
+from ..diagnosis.check import Shared, examine
 from ..errors import InputError
 from ..models import anatomy, shrinking, twins
 from ..models.loading import environment, input_device
@@ -14,7 +15,6 @@ from ..packing.layout import within_limits
 from ..packing.modes import pack
 from ..packing.names import MODES
 from ..results import Report, Result
-from .check import Shared, examine
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
 DATA_EXAMPLES, DATA_LENGTH = 3, 256

@@ -7,7 +7,7 @@ import torch
 import probes
 from fixtures import faults
 from fixtures.models import LENGTHS, batch_for, tiny, twin
-from probes.evidence import maps
+from probes.explain import maps
 from probes.models.kernels import reference_kernels
 
 FLASH, FLEX, TWO_ROWS = "flash_attention_2", "flex_attention", [[9, 6], [4, 11]]

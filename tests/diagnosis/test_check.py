@@ -12,9 +12,9 @@ import probes
 from fixtures import faults
 from fixtures.cases import MANY, checkpointed, half, with_lora
 from fixtures.models import LENGTHS, Plain, batch_for, tiny
-from probes.evidence import sparse_backward
 from probes.evidence.gradient import Graph
 from probes.evidence.passes import separating_codes
+from probes.models import sparse_backward
 from probes.models.subject import Subject
 from probes.packing.layout import Layout
 

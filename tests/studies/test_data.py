@@ -15,7 +15,7 @@ from probes import InputError, data
 from probes.packing import strategies
 from probes.packing.formats import Source, read_examples
 
-SHARED = Path(__file__).parents[2] / "shared" / "data"
+SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT, PLAIN = byte_tokenizer(chat=True), byte_tokenizer()
 ROWS = [{"question": 'Say "hi", twice; now', "answer": "hi\nhi"}, {"question": "NA", "answer": "007"}]
 TEXTS = ['<user>Say "hi", twice; now</s><assistant>hi\nhi</s>', "<user>NA</s><assistant>007</s>"]

@@ -1,0 +1,1 @@
+"""Attention maps and influence, for the figures. Nothing here changes a verdict."""

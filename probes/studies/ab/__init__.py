@@ -1,0 +1,1 @@
+"""The same fine-tuning run unpacked, packed in isolation and packed naively."""

@@ -1,0 +1,1 @@
+"""Where the true examples behind a trainer's rows come from."""
