@@ -13,8 +13,9 @@ import torch
 import transformers
 
 import probes
-from probes.evidence.gradient import Graph
-from probes.models.subject import Subject
+from probes.models.call import new_call
+from probes.models.outputs import open_call
+from probes.models.runner import Runner
 from probes.studies.ab.arms import peak_memory
 
 from .detection import usual_check
@@ -38,15 +39,17 @@ def usual(model, batch, lengths):
 
 
 def one_backward_each(model, batch, lengths):
-    subject = Subject(model, batch, lengths)
-    with subject.probing():
-        graph = Graph(subject, subject.run(leaf=True))
-        graph.skip_zeros = False
+    call = new_call(model, batch, lengths)
+
+    def work():
+        graph, _ = open_call(runner := Runner(call, 0, skips_head=True))
         started = time.perf_counter()
         for example in range(timed := min(4, len(lengths))):
-            graph.pull(subject.layout.of([example]))
+            runner.pull(graph, call.layout.of([example]), skip_zeros=False)
         # Each pass does the same work, so the rest are counted without being run.
         return f"1 forward, {len(lengths)} backward", (time.perf_counter() - started) * (len(lengths) / timed - 1)
+
+    return call.borrowing(work)
 
 
 def row(count, length):

@@ -1,66 +1,77 @@
-"""Catches and false alarms on the planted faults: the usual check of logits against ours."""
+"""Catches, misses and false alarms on the planted faults: the usual check of logits against ours.
+
+Each distinct set-up counts once, and a check that gives no answer has neither caught nor passed it.
+"""
 
 import warnings
+from collections import defaultdict
 
 import torch
 import transformers
 
 import probes
-from fixtures.cases import CLEAN, FAULTS
-from probes.models.kernels import reference_kernels
-from probes.models.state import preserved
-from probes.models.subject import Subject
-from probes.packing.roles import alone
+from fixtures.table import CLEAN, FAULTS, distinct
+from probes.models.call import new_call
+from probes.packing.modes import SEPARATION_KEYS
+from probes.packing.ports import tensors_in
+from probes.packing.unpacking import alone
 
 TOLERANCE = 0.0078
+ALARM, PASS, NO_ANSWER = "alarm", "pass", "no answer"
 
 
 def usual_check(model, batch, lengths):
     """True if packed and solo logits differ by more than the tolerance. As people run it: eval, no gradients."""
-    subject = Subject(model, batch, lengths)
+    call = new_call(model, batch, lengths)
+    without = SEPARATION_KEYS if call.core is not None else ()
 
     def logits(batch):
-        output = model(**batch)
-        return getattr(output, "logits", output).flatten(0, 1).float()
+        outputs = [tensor for tensor in tensors_in(model(**batch)).values() if tensor.ndim]
+        return outputs[0].flatten(0, 1).float()
 
-    with preserved(model), torch.no_grad(), reference_kernels(subject.backend, subject.tokens.device):
+    @torch.no_grad()
+    def differs():
         model.eval()
         packed = logits(batch)
-        for example, tokens in enumerate(subject.layout.tokens):
-            single = alone(batch, subject.layout, example, drop=subject.core is not None)
-            if not (packed[tokens] - logits(single)).abs().max() <= TOLERANCE:
-                return True
-    return False
+        gaps = (packed[at] - logits(alone(batch, call.layout, at, without=without)) for at in call.layout.tokens)
+        return not all(gap.abs().max() <= TOLERANCE for gap in gaps)
+
+    return call.borrowing(differs)
 
 
-def alarms(case, fault):
-    setup = case.build(fault)
-    arguments = (setup.model, setup.batch, setup.lengths)
+def usual(setup):
     try:
-        usual = usual_check(*arguments)
-    except IndexError:  # A crash is an alarm too.
-        usual = True
-    ours = [probes.check(*arguments, **setup.options, quick=quick, diagnose=False) for quick in (False, True)]
-    return [usual, *(result.status != 0 for result in ours)]
+        return ALARM if usual_check(setup.model, setup.batch, setup.lengths) else PASS
+    except (IndexError, RuntimeError):  # The outputs have no entry a token, or the model refused.
+        return NO_ANSWER
+
+
+def ours(setup, quick=False):
+    result = probes.check(setup.model, setup.batch, setup.lengths, **setup.options, quick=quick, diagnose=False)
+    if result.verdict in ("inconclusive", "unsupported"):
+        return NO_ANSWER
+    return ALARM if result.status else PASS
+
+
+CHECKS = {f"Logits within {TOLERANCE}": usual, "`check`": ours, "`quick=True`": lambda setup: ours(setup, True)}
 
 
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    groups = {
-        "Leaks caught": [(case, True) for case in FAULTS if case.verdict == "leaks"],
-        "Differences caught": [(case, True) for case in FAULTS if case.verdict == "differs"],
-        "Other faults caught": [(case, True) for case in FAULTS if case.verdict not in ("leaks", "differs")],
-        "False alarms": [(case, False) for case in FAULTS + CLEAN],
-    }
-    print(f"| | Cases | Logits within {TOLERANCE} | `check` | `quick=True` |\n|---|---|---|---|---|")
+    groups = {"Faulty": (distinct(FAULTS, True), True), "Clean": (distinct(FAULTS + CLEAN, False), False)}
+    print("| Set-ups | Check | Alarm | Passed | No answer |\n|---|---|---|---|---|")
     wrong = []
-    for title, cases in groups.items():
-        found = [alarms(*case) for case in cases]
-        print(f"| {title} | {len(cases)} |", " | ".join(str(sum(column)) for column in zip(*found, strict=True)), "|")
-        for index, name in ((0, "usual"), (2, "quick")):
-            names = [case.name for (case, fault), row in zip(cases, found, strict=True) if row[index] != fault]
-            wrong += [f"{title}, wrong under {name}: {'; '.join(names)}"] * bool(names)
+    for title, (cases, fault) in groups.items():
+        for name, run in CHECKS.items():
+            outcomes = defaultdict(list)
+            for case in cases:
+                outcomes[run(case.build(fault))].append(case.name)
+            counts = " | ".join(str(len(outcomes[outcome])) for outcome in (ALARM, PASS, NO_ANSWER))
+            print(f"| {len(cases)} {title.lower()} | {name} | {counts} |")
+            for outcome in (PASS if fault else ALARM, NO_ANSWER):
+                if outcomes[outcome]:
+                    wrong.append(f"{title}, {name}, {outcome}: {'; '.join(outcomes[outcome])}")
     print("", *wrong, sep="\n")
 
 

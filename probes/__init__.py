@@ -26,19 +26,23 @@ _HOMES = {
     "Report": "results",
     "Record": "results",
     "read_record": "results",
+    "IsolationError": "results",
     "InputError": "errors",
+    "CoverageWarning": "errors",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from .diagnosis.check import assert_isolated as assert_isolated
     from .diagnosis.check import check as check
+    from .errors import CoverageWarning as CoverageWarning
     from .errors import InputError as InputError
     from .models.loading import load as load
     from .models.twins import tiny_twin as tiny_twin
     from .packing.modes import pack as pack
     from .packing.names import MODES as MODES
     from .results import Finding as Finding
+    from .results import IsolationError as IsolationError
     from .results import Record as Record
     from .results import Report as Report
     from .results import Result as Result

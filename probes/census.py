@@ -29,7 +29,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     for name in args.types:
         if name not in known and not is_model_type(name):
             close = difflib.get_close_matches(name.lower(), known)
-            raise InputError(f"transformers has no model type {name!r}." + f" Close: {', '.join(close)}." * bool(close))
+            hint = f" Close: {', '.join(close)}." if close else ""
+            raise InputError(f"transformers has no model type {name!r}.{hint}")
     options = {"jobs": args.jobs, "timeout": args.timeout, "progress": cli.progress}
     return take_census(args.types, args.mode or list(MODES), **options).to_dict(), 0
 

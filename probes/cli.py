@@ -60,6 +60,11 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
         parser.add_argument("--device", help="cpu, cuda, cuda:1, or auto to spread and offload (default: a GPU if any)")
 
 
+def add_effort(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="test neighbours only")
+    parser.add_argument("--strict", action="store_true", help="exit with 3 if any part of the step is not covered")
+
+
 def add_data(parser: argparse.ArgumentParser, *, required: bool) -> None:
     group = parser.add_argument_group("data")
     group.add_argument(

@@ -1,11 +1,22 @@
 """The errors that the toolkit raises, and how it quotes other people's."""
 
+from collections.abc import Hashable
 from importlib import import_module
 from types import ModuleType
 
 
 class InputError(ValueError):
     """The caller's input cannot be used. The commands print the message and exit with 2."""
+
+
+class CoverageWarning(UserWarning):
+    """A verdict of `isolated` does not speak for some part of the training step."""
+
+
+def require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None and not (isinstance(value, Hashable) and value in (True, False)):
+            raise InputError(f"{name} must be True or False, not {value!r}.")
 
 
 def quote(error: BaseException, limit: int = 300) -> str:

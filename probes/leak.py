@@ -7,7 +7,7 @@ from typing import Any
 
 from . import cli
 from .packing.names import MODES
-from .results import Record
+from .results import Record, Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row")
     parser.add_argument("--length", type=cli.at_least(4), metavar="T", help="tokens in the row")
     parser.add_argument("--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type")
-    parser.add_argument("--quick", action="store_true", help="test neighbours only")
+    cli.add_effort(parser)
     parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
     parser.add_argument("--seed", type=cli.at_least(0), default=0)
     cli.add_data(parser, required=False)
@@ -39,12 +39,20 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
         examples=examples,
         modes=args.mode or MODES,
         quick=args.quick,
+        strict=args.strict,
         explain=not args.no_figures,
         seed=args.seed,
         progress=cli.progress,
     )
     report.environment |= {"model": args.model, "data": args.data}
-    return report.to_dict(), 0 if not args.mode and any(report.results) else report.status
+    return report.to_dict(), report.status if args.mode else _status_of_best_mode(report)
+
+
+def _status_of_best_mode(report: Report) -> int:
+    """A survey has modes that are bound to leak, so it asks only for one that does not."""
+    if any(report.results):
+        return 0
+    return 3 if any("not-covered" in result.codes for result in report) else report.status
 
 
 def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:

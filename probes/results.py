@@ -1,12 +1,16 @@
 """Finding, Result and Report: plain data that can be saved, loaded and shown."""
 
+import contextlib
 import json
+import traceback
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from .errors import InputError, quote
+from .errors import CoverageWarning, InputError, quote
+from .measures import Measures
 
 SCHEMA = 1
 Severity = Literal["error", "warning", "info"]
@@ -60,7 +64,7 @@ class Result:
     name: str
     verdict: Verdict
     findings: list[Finding] = field(default_factory=list)
-    measures: dict[str, Any] = field(default_factory=dict)
+    measures: Measures = field(default_factory=Measures)
     #: The data behind the figures.
     evidence: dict[str, Any] = field(default_factory=dict)
 
@@ -74,6 +78,11 @@ class Result:
     @property
     def codes(self) -> list[str]:
         return [finding.code for finding in self.findings]
+
+    @property
+    def not_covered(self) -> list[str]:
+        """The parts of the step that the verdict does not speak for."""
+        return [entry["part"] for entry in self.measures.get("coverage", []) if entry["state"] == "not-covered"]
 
     def __bool__(self) -> bool:
         """True only for `isolated` with no error, so that `assert check(...)` cannot pass on a leak."""
@@ -159,8 +168,29 @@ class Report:
         return self.to_dict()._repr_html_()
 
 
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=VERDICTS.index, default="isolated")
+class IsolationError(AssertionError):
+    """What `assert_isolated` raises. `result` says why."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def warn_of_gaps(results: Iterable[Result]) -> None:
+    """Warn once of all that these results call isolated without having covered it."""
+    from .report.text import printable
+
+    parts = dict.fromkeys(part for result in results if not result.status for part in result.not_covered)
+    if parts:
+        message = printable(f"Isolated as far as was probed. Not covered: {'; '.join(parts)}.")
+        warnings.warn(message, CoverageWarning, stacklevel=_levels_to_caller())
+
+
+def _levels_to_caller() -> int:
+    """The `stacklevel` at which a warning from our caller points at the user's own line."""
+    ours = (str(Path(__file__).parent), contextlib.__file__)
+    files = [frame.filename for frame in reversed(traceback.extract_stack()[:-1])]
+    return 1 + next((level for level, file in enumerate(files) if not file.startswith(ours)), 0)
 
 
 def new_record(kind: str, environment: dict[str, Any], **body: Any) -> Record:
@@ -187,7 +217,8 @@ def read_record(path: str | Path) -> Record:
     record.setdefault("kind", kinds[body])
     if body == "results":
         try:
-            worst(result.verdict for result in Report.from_dict(record))
+            for result in Report.from_dict(record):
+                VERDICTS.index(result.verdict)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path} has a damaged result ({quote(error)}).") from error
     return Record(record)

@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.new_parser("trainer", __doc__)
     parser.add_argument("--config", metavar="YAML", help="a config for `trl sft`")
     parser.add_argument("--tiny", action="store_true", help="put a small random twin in place of the model")
-    parser.add_argument("--quick", action="store_true", help="test neighbours only")
+    cli.add_effort(parser)
     parser.add_argument("--no-figures", action="store_true", help="skip the figures, so that no example is quoted")
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="train.py ARGS", help="our flags go before it")
     return cli.run(parser, _work, argv)
@@ -31,14 +31,16 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     def audit(trainer: Any) -> Report:
         cli.progress("probing the first step")
         cli.quiet_libraries()
-        return check_trainer(trainer, quick=args.quick, explain=not args.no_figures)
+        return check_trainer(trainer, quick=args.quick, strict=args.strict, explain=not args.no_figures)
 
     if args.config:
         report = run_config(args.config, audit, tiny=args.tiny)
     else:
         report = run_script(args.script[0], args.script[1:], audit, tiny=args.tiny)
         # A script's arguments may hold credentials, so the record leaves them out.
-        ours = ["--tiny"] * args.tiny + ["--quick"] * args.quick + args.script[:1] + ["ARGS..."] * bool(args.script[1:])
+        ours = [f"--{flag}" for flag in ("tiny", "quick", "strict") if getattr(args, flag)] + args.script[:1]
+        if args.script[1:]:
+            ours.append("ARGS...")
         report.environment["command"] = f"python -m probes.trainer {shlex.join(ours)}"
     return report.to_dict(), report.status
 

@@ -11,7 +11,7 @@ import probes
 PACKAGE = Path(probes.__file__).parent
 COMMANDS = ["leak", "trainer", "data", "ab", "census", "compare", "render"]
 FOLDERS = ["studies", "training", "report", "diagnosis", "explain", "evidence", "models", "packing"]
-ORDER = ["__init__", *COMMANDS, "cli", *FOLDERS, "codes", "results", "errors"]
+ORDER = ["__init__", *COMMANDS, "cli", *FOLDERS, "codes", "results", "measures", "errors"]
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 
 

@@ -1,227 +1,202 @@
-"""Naming the cause. A cause is a suspicion whose fix was applied to the batch and probed again."""
+"""Naming the cause. A cause is shown, by a fix that was probed or by watching the module, or it is not given."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
 
-from ..evidence.audit import given_positions, positions_restart, read_mask
-from ..models import anatomy
-from ..models.subject import Subject
-from ..packing.layout import Layout
-from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
-from ..packing.roles import with_role
+from ..codes import finding
+from ..evidence.attention_calls import AttentionCall, WatchAttention
+from ..evidence.audit import positions_restart
+from ..evidence.rounding import DIFFERENT
+from ..models.call import Call
+from ..models.kernels import reference_kernels
+from ..models.runner import Runner
+from ..models.solo_runs import SoloRuns
+from ..packing.modes import Batch
+from ..packing.unpacking import alone
 from ..results import Finding, Verdict
-from .verdict import Judgement, judge
-
-#: Verdicts of batches already probed on this model, by fingerprint.
-Trials = dict[str, Verdict]
-_HOW = {
-    "position-ids": "Pass position_ids that restart at each example, no attention_mask, and use_cache=False",
-    "block-mask": "Pass restarting position_ids and an additive 4D mask that is block-diagonal",
-    "varlen": "Pass restarting position_ids, cu_seq_lens_q/k, max_length_q/k and seq_idx, and no attention_mask",
-}
-_RUN_ON = "Positions do not start afresh, from the same number, at each example."
-_MASK_FAULTS = ("mask-convention", "mask-too-weak", "mask-open-cells", "mask-empty-rows")
+from .decide import decide
+from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, one_example_a_row
+from .options import Options
+from .probing import Probed, probe
 
 
-@dataclass
-class Suspect:
+@dataclass(frozen=True)
+class Trial:
+    verdict: Verdict
+    #: Whether both probes for leaks passed. An `inconclusive` trial may still show that much.
+    nothing_crosses: bool
+
+    @classmethod
+    def of(cls, found: Probed) -> "Trial":
+        saw_nothing = {each.probe for each in found.evidence if each.outcome in ("clean", "differs")}
+        return cls(decide(found.evidence), not found.leaks and {"gradient", "swap"} <= saw_nothing)
+
+
+@dataclass(frozen=True)
+class _Cause:
     code: str
     why: str
-    fix: str
-    apply: Callable[[Batch], Batch]
+    how: str | None
 
 
 def fingerprint(batch: Batch) -> str:
-    digest = hashlib.sha256()
-    for key, value in sorted(batch.items()):
-        if isinstance(value, Tensor):
-            digest.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-            value = (value.shape, value.dtype)
-        digest.update(f"{key}={value!r}".encode())
+    leaves, structure = tree_flatten(dict(sorted(batch.items())))
+    digest = hashlib.sha256(repr(structure).encode())
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            leaf = (leaf.shape, leaf.dtype)
+        digest.update(repr(leaf).encode())
     return digest.hexdigest()
 
 
 def find_causes(
-    subject: Subject,
-    found: Judgement,
-    audit: list[Finding],
-    modules: list[nn.Module],
-    trials: Trials,
-    quick: bool,
+    found: Probed, audit: Sequence[Finding], modules: list[nn.Module], trials: dict[str, Trial], options: Options
 ) -> list[Finding]:
-    def tried(batch: Batch, layout: Layout | None = None) -> Verdict:
-        key = fingerprint(batch)
+    call = found.runner.call
+    padding = bool(found.sightings("gradient", "padding"))
+    symptoms = Symptoms(call, found.leaks, padding, frozenset(each.code for each in audit))
+
+    def tried(changed: Call) -> Trial:
+        key = fingerprint(changed.batch)
         if key not in trials:
-            trials[key] = judge(subject.with_batch(batch, layout), quick=quick, stop_early=True).verdict
+            trials[key] = Trial.of(probe(changed, options, stop_early=True))
         return trials[key]
 
-    def finding(code: str, why: str, fix: str, verdict: Verdict | None) -> Finding:
-        where = subject.names[modules[0]] if modules else None
-        return Finding(code, "error", why, where, f"{fix}.  Tried: {verdict}." if verdict else f"{fix}.", verdict)
+    def told(cause: Fix | _Cause, verdict: Verdict | None, more: str = "") -> Finding:
+        why, how = cause.why, cause.how
+        if isinstance(cause, Fix):
+            why, how = cause.why.format(**symptoms.words), cause.how.format(**symptoms.words)
+        fix = how and (f"{how}{more}.  Tried: {verdict}." if verdict else f"{how}.")
+        return finding(cause.code, why, module=call.names[modules[0]] if modules else None, fix=fix, tried=verdict)
 
-    codes = {f.code for f in audit}
-    suspects = list(_suspects(subject, found, codes) if subject.core is not None else _plain_suspects(subject, codes))
-    together = subject.batch
-    for suspect in suspects:
-        if tried(suspect.apply(subject.batch)) == "isolated":
-            return [finding(suspect.code, suspect.why, suspect.fix, "isolated")]
-        together = suspect.apply(together)
-    if len(suspects) > 1 and tried(together) == "isolated":
-        return [finding(s.code, s.why, f"{s.fix}, with the other fixes here", "isolated") for s in suspects]
+    table = FOR_TRANSFORMERS if call.core is not None else FOR_OTHER_MODELS
+    by_how = {fix.how: fix for fix in reversed(table) if fix.applies(symptoms)}
+    suspects = [fix for fix in table if fix in by_how.values()]
+    outcomes: list[tuple[str, Fix, Trial]] = []
+    for fix in suspects:
+        outcomes.append((f"the fix for {fix.code}", fix, tried(fix.apply(call))))
+        if outcomes[-1][2].verdict == "isolated":
+            return [told(fix, "isolated")]
+    if len(suspects) > 1 and tried(reduce(lambda c, fix: fix.apply(c), suspects, call)).verdict == "isolated":
+        return [told(fix, "isolated", ", with the other fixes here") for fix in suspects]
 
-    code, why, fix = _in_the_model(subject, found, modules)
-    outcomes: dict[str, Verdict] = {}
-    for mode, how in _HOW.items() if subject.core is not None else ():
-        outcomes[mode] = tried(_repacked(subject, subject.batch, mode))
-        if outcomes[mode] == "isolated":
-            if suspects and not positions_restart(subject):
-                code, why = suspects[0].code, suspects[0].why
-            elif code != "boundaries-lost":
-                code, why = "boundaries-ignored", "The model does not act on boundaries given in this form."
-            return [finding(code, why, how, "isolated")]
-    if outcomes:
-        why += " No batch fixes it: " + ", ".join(f"{mode} gives {v}" for mode, v in outcomes.items()) + "."
-    unpacked = _one_example_a_row(subject) if subject.core is not None else None
-    if unpacked is None:
-        return [finding(code, why, fix, None)]
-    return [finding(code, why, f"{fix}. Until then, put one example in each row", tried(*unpacked))]
-
-
-def _extras(subject: Subject, mode: str) -> Batch:
-    dtype = next((p.dtype for p in subject.model.parameters() if p.is_floating_point()), torch.float32)
-    return separation(mode, subject.layout, dtype=dtype, device=subject.tokens.device, causal=bool(subject.causal))
-
-
-def _without(batch: Batch, *keys: str) -> Batch:
-    return {key: value for key, value in batch.items() if key not in keys}
+    inside = _in_the_model(found, modules)
+    for name, fix in REPACKINGS.items():
+        if call.core is None or not fix.applies(symptoms):
+            continue
+        if suspects and not positions_restart(call):
+            fix = replace(fix, code=suspects[0].code, why=suspects[0].why)
+        elif inside.code == "boundaries-lost":
+            fix = replace(fix, code=inside.code, why=inside.why)
+        outcomes.append((name, fix, tried(fix.apply(call))))
+        if outcomes[-1][2].verdict == "isolated":
+            return [told(fix, "isolated")]
+    for _, fix, trial in outcomes:
+        if found.leaks and trial.nothing_crosses:
+            return [told(fix, trial.verdict, ". That stops the leak, but is not shown to be enough")]
+    cause, verdict = _after_trials(inside, {name: trial.verdict for name, _, trial in outcomes}, call, tried)
+    return [told(cause, verdict)]
 
 
-def _setting(**changes: object) -> Callable[[Batch], Batch]:
-    return lambda batch: batch | changes
+def _after_trials(
+    cause: _Cause, verdicts: dict[str, Verdict], call: Call, tried: Callable[[Call], Trial]
+) -> tuple[_Cause, Verdict | None]:
+    """What is left to say when no other batch helped. A trial with no answer rules nothing out."""
+    failed = [f"{name} gives {verdict}" for name, verdict in verdicts.items() if verdict != "inconclusive"]
+    if unanswered := [name for name, verdict in verdicts.items() if verdict == "inconclusive"]:
+        cause = _unknown(f"Another batch may fix it: there was no answer for {', '.join(unanswered)}.")
+    if failed:
+        cause = replace(cause, why=f"{cause.why} These did not fix it: {', '.join(failed)}.")
+    if call.core is None or not call.layout.is_packed:
+        return cause, None
+    how = f"{cause.how}. Until then, put one example in each row" if cause.how else "Put one example in each row"
+    return replace(cause, how=how), tried(one_example_a_row(call)).verdict
 
 
-def _repacked(subject: Subject, batch: Batch, mode: str) -> Batch:
-    return _without(batch, *SEPARATION_KEYS) | _extras(subject, mode)
+def _unknown(known: str, how: str | None = None) -> _Cause:
+    return _Cause("cause-unknown", f"The cause was not found. {known}", how)
 
 
-def _suspects(subject: Subject, found: Judgement, audit: set[str]) -> Iterator[Suspect]:
-    batch, layout, leaks = subject.batch, subject.layout, found.verdict == "leaks"
-    restarting = positions(layout).to(subject.tokens.device)
-    square = "attention_mask" in with_role(batch, "square-mask", layout.shape)
-    flat = "attention_mask" in with_role(batch, "padding-mask", layout.shape)
-    flash, has_positions = "flash" in (subject.backend or ""), given_positions(subject) is not None
+def _in_the_model(found: Probed, modules: list[nn.Module]) -> _Cause:
+    """The cause of a fault that no batch removes, as far as the passes show it."""
+    if not found.leaks:
+        return _cause_of_difference(found, _kinds(modules))
+    if not found.sightings("gradient", "crossed", "future"):
+        why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
+        return _Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
-    def block_mask(batch: Batch) -> Batch:
-        return batch | {"attention_mask": _extras(subject, "block-mask")["attention_mask"]}
-
-    def varlen(batch: Batch) -> Batch:
-        return batch | {key: value for key, value in _extras(subject, "varlen").items() if key in VARLEN_KEYS}
-
-    def as_positions(batch: Batch) -> Batch:
-        return _repacked(subject, batch, "position-ids")
-
-    if fault := next((code for code in _MASK_FAULTS if code in audit), None):
-        why = "The 4D mask does not block what it should, as the model reads it."
-        fix = "Use an additive mask: 0 inside each example, torch.finfo(dtype).min everywhere else"
-        yield Suspect(fault, why, fix, block_mask)
-    if fault := next((code for code in ("offsets-disagree", "seq-idx-disagrees") if code in audit), None):
-        why = "The kernel splits the row where the offsets say, not where the examples end."
-        yield Suspect(fault, why, "Build cu_seq_lens, max_length and seq_idx from the true lengths", varlen)
-    if leaks and not has_positions and not square:
-        why = "Nothing that this backend reads marks where an example ends. EOS is a token like any other."
-        yield Suspect("no-boundaries", why, _HOW["position-ids"], as_positions)
-    elif not positions_restart(subject):
-        fix = "Pass position_ids that restart at 0 for each example"
-        yield Suspect("positions-run-on", _RUN_ON, fix, _setting(position_ids=restarting))
-    if leaks and has_positions and flat:
-        why = "transformers ignores restarting position_ids when it is given an attention_mask."
-        fix = "Remove attention_mask from the batch"
-        yield Suspect("mask-hides-positions", why, fix, lambda b: _without(b, "attention_mask"))
-    if leaks and has_positions and subject.asks_for_cache and not square and not flash:
-        why = "transformers ignores restarting position_ids while the cache is on, as it is by default."
-        yield Suspect("cache-hides-positions", why, "Pass use_cache=False", _setting(use_cache=False))
-    if leaks and flash and has_positions and layout.shape[0] > 1 and "cu_seq_lens_q" not in batch:
-        why = "Flash attention reads boundaries from position_ids only when the batch has one row."
-        yield Suspect("flash-needs-offsets", why, "Add cu_seq_lens_q/k and max_length_q/k", varlen)
-    if found.verdict != "differs":
-        return
-    if found.gradient.padding and not square:
-        why = "Nothing hides the padding from the examples."
-        yield Suspect("padding-unmasked", why, _HOW["position-ids"], as_positions)
-    windows = {k: v for k, v in anatomy.thresholds(subject.config).items() if v < max(layout.lengths)}
-    if square and windows:
-        name, size = next(iter(windows.items()))
-        why = f"A 4D mask replaces the model's own, and with it the {name} of {size} tokens."
-        yield Suspect("mask-erases-window", why, _HOW["position-ids"], as_positions)
-    given, pad = given_positions(subject), anatomy.setting(subject.config, "pad_token_id")
-    for start in {0, pad + 1} if isinstance(pad, int) and 0 <= pad < 4 else {0}:
-        if given is not None and not torch.equal(given, restarting.cpu() + start):
-            why = f"By itself, the model numbers an example's positions from {start}."
-            fix = f"Restart position_ids at {start}"
-            yield Suspect("positions-start-wrong", why, fix, _setting(position_ids=restarting + start))
-
-
-def _plain_suspects(subject: Subject, audit: set[str]) -> Iterator[Suspect]:
-    """A model that is not transformers' has conventions of its own, which a fix must keep."""
-    layout, changes = subject.layout, {}
-    forbidden = ~layout.allowed(causal=bool(subject.causal))[:, None]
-    for key, mask in with_role(subject.batch, "square-mask", layout.shape).items():
-        convention, _ = read_mask(mask, layout)
-        if (mask.ndim > 2 and len(mask) % len(forbidden) == 0) or len(forbidden) == 1:
-            blocked = torch.finfo(mask.dtype).min if convention == "additive" else "inverted" in convention
-            by_row = mask.reshape(len(forbidden), -1, *mask.shape[-2:])
-            changes[key] = by_row.masked_fill(forbidden.to(mask.device), blocked).view_as(mask)
-    if changes and (fault := next((code for code in ("mask-open-cells", "mask-too-weak") if code in audit), None)):
-        yield Suspect(fault, "", "Block every cell between two examples", _setting(**changes))
-    for key, given in with_role(subject.batch, "positions", layout.shape).items():
-        if "positions-disagree" in audit and given.shape == layout.shape:
-            restarted = _setting(**{key: positions(layout).to(given) + given.min()})
-            yield Suspect("positions-run-on", _RUN_ON, f"Restart {key} at each example", restarted)
-
-
-def _in_the_model(subject: Subject, found: Judgement, modules: list[nn.Module]) -> tuple[str, str, str]:
-    """The code, reason and remedy for a fault that no batch removes."""
-    others = [module for module in modules if module not in found.attention_modules]
-    kinds = ", ".join(dict.fromkeys(type(module).__name__ for module in others or modules)) or "The model"
-    if found.verdict != "leaks":
-        why = f"{kinds} computes an example differently depending on its place in the row, or the row's length."
-        return "depends-on-row", why, "Make that module count from each example's start"
-    if not found.gradient.leaks:
-        why = f"{kinds} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
-        return "leak-without-gradient", why, "Make that module stop at each boundary"
-    if others or not modules:
-        why = f"{kinds} carries information along the row outside attention, where no mask reaches."
-        return (
-            "state-carried-over",
-            why,
-            "Reset its state at each boundary, with kernels that take seq_idx or offsets",
+    seen = _Attention(found.runner)
+    unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
+    others = [module for module in modules if module not in seen.open and module not in unread]
+    if others:
+        why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
+        return _Cause(
+            "state-carried-over", why, "Reset its state at each boundary, with kernels that take seq_idx or offsets"
         )
-    if len(modules) < len(found.attention_modules):
-        why = f"The boundaries hold in all but {len(modules)} of {len(found.attention_modules)} attention modules."
-        return (
-            "boundaries-lost",
-            why,
-            "Look for a wrapper or hook that drops or replaces their mask or positions",
+    if unread:
+        known = f"The leak is in {_kinds(unread)}, which may attend in a form that the probes cannot read."
+        return _unknown(known, "Check which tokens that module lets each token see")
+    if not modules:
+        return _unknown("The leak is in none of the model's modules, so look at the code around them.")
+    if len(modules) < len(seen.attending):
+        why = f"The boundaries hold in all but {len(modules)} of {len(seen.attending)} attention modules."
+        return _Cause(
+            "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
         )
-    why = f"{kinds} attends across the boundaries that it is given."
-    return "attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend"
+    why = f"{_kinds(modules)} attends across the boundaries that it is given."
+    return _Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
 
 
-def _one_example_a_row(subject: Subject) -> tuple[Batch, Layout] | None:
-    """A few of the examples, unpacked and right-padded. None if the batch is unpacked already."""
-    layout = subject.layout
-    if max(map(len, layout.row_lengths)) < 2:
-        return None
-    lengths = layout.lengths[:4]
-    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-    picks = torch.stack([t[torch.arange(max(lengths)).clamp(max=len(t) - 1)] for t in layout.tokens[:4]])
-    batch = {
-        key: value.flatten(0, 1)[picks] if isinstance(value, Tensor) and value.shape[:2] == layout.shape else value
-        for key, value in _without(subject.batch, *SEPARATION_KEYS).items()
-    }
-    batch["attention_mask"] = real.long().to(subject.tokens.device)
-    return batch, Layout.parse([[length] for length in lengths], real.shape)
+def _cause_of_difference(found: Probed, kinds: str) -> _Cause:
+    """Run the example alone with the packing arguments and without: if those agree, the row is what matters."""
+    runner, sightings = found.runner, found.sightings("solo", "differs")
+    if found.sightings("gradient", "padding") or not sightings:
+        return _unknown(f"{kinds} reads the padding.")
+    seen, layout = sightings[0], runner.call.layout
+    solo, example = SoloRuns(runner, seen.conditions), int(layout.owner[seen.tokens][0])
+    with_arguments = alone(runner.call.batch, layout, layout.tokens[example])
+    given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
+    if runner.change(given, solo.output(example)).max() > DIFFERENT * seen.floor:
+        why = f"Given {', '.join(sorted(solo.left_out))}, {kinds} computes even a single example differently."
+        return _Cause("packed-path-differs", why, "Make its packed path compute what its plain path does")
+    why = f"{kinds} computes an example differently in a row: by its place, the row's length or special tokens."
+    return _Cause("depends-on-row", why, "Make that module count from each example's start")
+
+
+def _kinds(modules: list[nn.Module]) -> str:
+    return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "The model"
+
+
+class _Attention:
+    """Which modules attend in one pass, and which of them leave a forbidden cell open."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.call = call = runner.call
+        self.attending, self.open = set[nn.Module](), set[nn.Module]()
+        self._watcher = WatchAttention(call, self._note)
+        # Fused kernels never show their mask, so the reference kernel takes their arguments.
+        with reference_kernels(call.backend, call.tokens.device, force=True):
+            runner.trace(conditions=runner.quiet, graph=True, watchers=[self._watcher])
+
+    def _note(self, attention: AttentionCall) -> None:
+        self.attending.add(attention.module)
+        owner = self.call.layout.owner.flatten()[attention.tokens]
+        for queries, cells in attention.open_cells():
+            allowed = owner[:, queries, None] == owner[:, None]
+            allowed = allowed.tril_(queries.start) if self.call.causal else allowed
+            if (cells & ~allowed & (owner[:, queries, None] >= 0) & (owner[:, None] >= 0)).any():
+                self.open.add(attention.module)
+                return
+
+    def may_attend_unseen(self, module: nn.Module) -> bool:
+        """A kernel of its own shows no softmax at all, so a module named for attention keeps the doubt."""
+        named = bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
+        return module in self._watcher.unread or (named and module not in self.attending)

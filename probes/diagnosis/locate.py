@@ -6,7 +6,7 @@ therefore shows once, in the innermost module whose own code made it, and never 
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +14,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..evidence.gradient import Graph
+from ..evidence.record import Sighting
 from ..evidence.rounding import CLEAN
-from ..evidence.solo import Solo
-from ..evidence.swap import Swapper
-from ..models.subject import Subject
-from .verdict import Judgement
+from ..models.head import Unbuilt
+from ..models.runner import Conditions, Runner
+from ..models.solo_runs import SoloRuns
+from ..models.state import preserved
+from ..packing.layout import Layout
+from ..packing.modes import Batch
+from ..packing.ports import Port, inner_port
+from .probing import Probed
+
+#: In a large job, modules are traced in this many of the passes that leaked.
+_FEW_PASSES = 3
+#: Between two modules, a change of this many rounding steps is real. Half precision has none to spare.
+_STEPS, _HALF_STEPS = 256, 4
 
 
 @dataclass
-class _Call:
+class _Frame:
+    """One call of one module."""
+
     module: nn.Module
-    outer: "_Call | None"
+    outer: "_Frame | None"
     number: int = 0
     #: Its tensors could not be matched with tokens, so it cannot be told apart from its caller.
     opaque: bool = False
@@ -34,73 +45,103 @@ class _Call:
         return self.outer.blame() if self.opaque and self.outer else self.module
 
 
-View = Callable[[Tensor], Tensor]
-#: (call, is it an output, its place among that side's tensors, the tensor, its view by token) -> tensor
-Visit = Callable[[_Call, bool, int, Tensor, View], Tensor]
+@dataclass(frozen=True)
+class _Crossing:
+    """A tensor on its way into a module or out of it."""
+
+    frame: _Frame
+    is_output: bool
+    #: Its place among that side's tensors.
+    index: int
+    port: Port
+    #: The token of each entry, as an index into the flattened batch, or -1.
+    tokens: Tensor
+
+    @property
+    def key(self) -> tuple[nn.Module, int, bool, int]:
+        return self.frame.module, self.frame.number, self.is_output, self.index
+
+    def entries(self, marks: Tensor) -> Tensor:
+        """Which entries stand at the tokens that the [rows, tokens] `marks` pick."""
+        return marks.flatten()[self.tokens] & (self.tokens >= 0)
+
+    def maker(self, *, backward: bool) -> nn.Module:
+        """The module whose own code made this tensor, or its gradient."""
+        by_caller = self.is_output == backward
+        return (self.frame.outer if by_caller and self.frame.outer else self.frame).blame()
 
 
-def _by_token(size: torch.Size, shape: tuple[int, int], module: nn.Module, output: bool) -> View | None:
-    """How to view a tensor as [rows, tokens, ...], if it has one entry a token."""
-    rows, width = shape
-    if isinstance(module, nn.Conv1d) and len(size) == 3 and size[0] == rows and size[2] >= width:
-        return (lambda t: t.mT[:, :width]) if output else (lambda t: t.mT[:, -width:])
-    if len(size) < 2 or (len(size) > 3 and size[-2:] == (width, width)):
-        return None
-    if size[0] in (rows, 1) and width in size[1:]:
-        axis = list(size).index(width, 1)
-        return lambda t: t.movedim(axis, 1)
-    if size[0] == rows * width:
-        return lambda t: t.unflatten(0, shape)
-    if size[:2] == (width, rows):
-        return lambda t: t.transpose(0, 1)
-    return (lambda t: t.movedim(0, 2)) if size[1:3] == shape else None
+def _port(tensor: Tensor, layout: Layout, module: nn.Module, is_output: bool) -> Port | None:
+    if isinstance(module, nn.Conv1d) and tensor.ndim == 3 and tensor.shape[2] >= layout.shape[1]:
+        # A causal convolution pads its input at the start, or cuts its output at the end.
+        extra = tensor.shape[2] - layout.shape[1]
+        port = Port("", "token", (0, 2), extra, 0 if is_output else -extra)
+        return port if port.fits(tensor.shape, layout) else None
+    return inner_port(tensor.shape, layout)
 
 
 @contextmanager
-def _tracing(model: nn.Module, shape: tuple[int, int], visit: Visit, *, backward: bool) -> Iterator[None]:
-    stack, calls = [_Call(model, None)], Counter[nn.Module]()
+def _tracing(
+    model: nn.Module, layout: Layout, visit: Callable[[_Crossing, Tensor], Tensor], *, backward: bool, row: int = 0
+) -> Iterator[None]:
+    """Pass each tensor through `visit`. One that all rows share, as positions may be, is read as that of `row`."""
+    stack, calls = [_Frame(model, None)], Counter[nn.Module]()
+    one_row = Layout.single(layout.shape[1])
 
-    def through(call: _Call, values: Any, output: bool) -> Any:
-        tensors = [t for t in tree_leaves(values) if isinstance(t, Tensor) and (output or t.is_floating_point())]
-        views = {id(t): (t, _by_token(t.shape, shape, call.module, output)) for t in tensors}
-        matched = [(t, view) for t, view in views.values() if view]
-        if output == backward:
-            call.opaque = bool(tensors) and not matched
-        changed = {id(t): visit(call, output, index, t, view) for index, (t, view) in enumerate(matched)}
-        if all(changed[id(t)] is t for t, _ in matched):
+    def crossing(frame: _Frame, is_output: bool, index: int, tensor: Tensor) -> _Crossing | None:
+        if port := _port(tensor, layout, frame.module, is_output):
+            return _Crossing(frame, is_output, index, port, port.tokens(layout))
+        if not backward and tensor.shape[:1] == (1,) and (port := inner_port(tensor.shape, one_row)):
+            return _Crossing(frame, is_output, index, port, port.tokens(one_row) + row * layout.shape[1])
+        return None
+
+    def through(frame: _Frame, values: Any, is_output: bool) -> Any:
+        leaves = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, Unbuilt)]
+        tensors = {id(tensor): tensor for tensor in leaves if is_output or tensor.is_floating_point()}
+        changed: dict[int, Tensor] = {}
+        for key, tensor in tensors.items():
+            if found := crossing(frame, is_output, len(changed), tensor):
+                changed[key] = visit(found, tensor)
+        if is_output == backward:
+            frame.opaque = bool(tensors) and not changed
+        if all(tensor is tensors[key] for key, tensor in changed.items()):
             return values
-        return tree_map_only(Tensor, lambda t: changed.get(id(t), t), values)
+        return tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), values)
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
         calls[module] += 1
-        stack.append(_Call(module, stack[-1], calls[module]))
+        stack.append(_Frame(module, stack[-1], calls[module]))
         return through(stack[-1], (args, kwargs), False)
 
     def leave(module: nn.Module, args: Any, output: Any) -> Any:
         return through(stack.pop(), output, True)
 
-    with ExitStack() as hooks:
+    with preserved(model):
         for module in list(model.modules())[1:]:
-            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
+            module.register_forward_hook(leave, always_call=True)
         yield
 
 
-def _by_gradient(subject: Subject, passes: list[tuple[Tensor, Tensor]]) -> set[nn.Module]:
-    """Each pass is (tokens that send a cotangent, tokens that must get none)."""
-    blamed: set[nn.Module] = set()
-    forbidden = passes[0][1]
+def _by_gradient(runner: Runner, sightings: list[Sighting]) -> set[nn.Module]:
+    layout, blamed = runner.call.layout, set[nn.Module]()
 
-    def visit(call: _Call, output: bool, index: int, tensor: Tensor, view: View) -> Tensor:
+    def visit(crossing: _Crossing, tensor: Tensor) -> Tensor:
         def clean(gradient: Tensor | None) -> Tensor | None:
-            if gradient is None or view(gradient).shape[:2] != forbidden.shape:
+            if gradient is None:
                 return None
-            if not view(gradient)[forbidden].nan_to_num(0).any():
-                return None
-            blamed.add((call.outer if output and call.outer else call).blame())
-            gradient = gradient.clone()
-            view(gradient)[forbidden] = 0
-            return gradient
+            if seen.fault == "non-finite":
+                cleaned = gradient.nan_to_num(0, 0, 0)
+                faulty = not gradient.isfinite().all()
+            else:
+                forbidden = crossing.entries(~layout.real if seen.fault == "padding" else layout.real & ~seen.tokens)
+                faulty = bool(crossing.port.view(gradient)[forbidden].nan_to_num(0).any())
+                cleaned = gradient.clone() if faulty else gradient
+                if faulty:
+                    crossing.port.view(cleaned)[forbidden] = 0
+            if faulty:
+                blamed.add(crossing.maker(backward=True))
+            return cleaned
 
         if tensor.requires_grad:
             tensor = tensor.clone()  # Its own node, so that other users of the tensor are not mixed in.
@@ -108,88 +149,97 @@ def _by_gradient(subject: Subject, passes: list[tuple[Tensor, Tensor]]) -> set[n
                 tensor.register_hook(clean)
         return tensor
 
-    with _tracing(subject.model, subject.layout.shape, visit, backward=True):
-        graph = Graph(subject, subject.run(leaf=True))
-        for tokens, forbidden in passes:  # noqa: B007 (read by `clean`)
-            graph.pull(tokens)
+    with _tracing(runner.call.model, layout, visit, backward=True):
+        graph = runner.forward(conditions=sightings[0].conditions, graph=True)
+        for seen in sightings:
+            runner.pull(graph, seen.tokens)
+    return blamed
+
+
+def _makers_of_nan(runner: Runner, conditions: Conditions) -> set[nn.Module]:
+    blamed = set[nn.Module]()
+
+    def visit(crossing: _Crossing, tensor: Tensor) -> Tensor:
+        if not (tensor.isnan() | tensor.isposinf()).any():  # A mask may hold -inf.
+            return tensor
+        blamed.add(crossing.maker(backward=False))
+        return tensor.nan_to_num(0, 0, 0)
+
+    with _tracing(runner.call.model, runner.call.layout, visit, backward=False):
+        runner.trace(conditions=conditions)
     return blamed
 
 
 def _by_comparison(
-    subject: Subject,
+    runner: Runner,
     tokens: Tensor,
-    reference: Callable[[], Any],
-    trial: Callable[[], Any],
+    reference: tuple[Batch, Layout],
+    trial: Batch,
+    conditions: Conditions,
     tolerance: float,
-    *,
-    alone: bool,
 ) -> set[nn.Module]:
-    """Hold `tokens` of one row in the trial to their values in the reference, which may be a solo run."""
-    width = subject.layout.shape[1]
-    row, columns = int(tokens[0]) // width, tokens % width
+    """Hold the `tokens` of one example in the trial to their values in the reference, which may be a solo run."""
+    layout, row = runner.call.layout, int(tokens.any(1).nonzero())
+    in_reference = tokens if reference[1] is layout else reference[1].real
     recorded: dict[tuple[nn.Module, int, bool, int], Tensor] = {}
     blamed: set[nn.Module] = set()
 
-    def record(call: _Call, output: bool, index: int, tensor: Tensor, view: View) -> Tensor:
-        values = view(tensor.detach())
-        recorded[call.module, call.number, output, index] = (
-            values[0].clone() if alone else values[row % len(values), columns]
-        )
+    def record(crossing: _Crossing, tensor: Tensor) -> Tensor:
+        recorded[crossing.key] = crossing.port.view(tensor.detach())[crossing.entries(in_reference)]
         return tensor
 
-    def compare(call: _Call, output: bool, index: int, tensor: Tensor, view: View) -> Tensor:
-        wanted = recorded.pop((call.module, call.number, output, index), None)
-        place = (row % len(view(tensor)), columns)
-        values = view(tensor.detach())[place]
+    def compare(crossing: _Crossing, tensor: Tensor) -> Tensor:
+        wanted, place = recorded.pop(crossing.key, None), crossing.entries(tokens)
+        values = crossing.port.view(tensor.detach())[place]
         if wanted is None or wanted.shape != values.shape or torch.equal(wanted, values):
             return tensor
         if (values.float() - wanted.float()).abs().max() > tolerance * wanted.float().abs().max():
-            blamed.add((call if output or not call.outer else call.outer).blame())
+            blamed.add(crossing.maker(backward=False))
         tensor = tensor.detach().clone()
-        view(tensor)[place] = wanted
+        crossing.port.view(tensor)[place] = wanted
         return tensor
 
-    with _tracing(subject.model, (1, len(tokens)) if alone else subject.layout.shape, record, backward=False):
-        reference()
-    with _tracing(subject.model, subject.layout.shape, compare, backward=False):
-        trial()
+    with _tracing(runner.call.model, reference[1], record, backward=False, row=row if reference[1] is layout else 0):
+        runner.trace(*reference, conditions=conditions)
+    with _tracing(runner.call.model, layout, compare, backward=False, row=row):
+        runner.trace(trial, conditions=conditions)
     return blamed
 
 
-def locate(subject: Subject, found: Judgement) -> list[nn.Module]:
-    """The modules that make the batch leak or differ, in the order of `named_modules()`."""
-    layout, gradient, swap = subject.layout, found.gradient, found.swap
-    crossed = gradient.crossed[-3:] if subject.is_large else gradient.crossed
-    passes = [(tokens, layout.real & ~tokens) for tokens in crossed + gradient.future]
-    if found.verdict == "differs":
-        passes = [(tokens, ~layout.real) for tokens in gradient.padding[:1]]
-    blamed = _by_gradient(subject, passes) if passes else set()
+def _by_swap(runner: Runner, seen: Sighting) -> set[nn.Module]:
+    call, layout = runner.call, runner.call.layout
+    unswapped = layout.of([int(layout.owner.flatten()[seen.size.argmax()])]) & ~seen.tokens
+    steps = _HALF_STEPS if runner.half and not seen.conditions.wide else _STEPS
+    for tolerance in (steps * runner.epsilon(seen.conditions), 0.0):
+        swapped = runner.swaps.batch(seen.tokens)
+        if blamed := _by_comparison(runner, unswapped, (call.batch, layout), swapped, seen.conditions, tolerance):
+            break
+    return blamed
 
-    if swap.leaks:
-        swapped, moved = max(swap.crossed + swap.future, key=lambda entry: float(entry[1].max()))
-        example = layout.of([int(layout.owner.flatten()[moved.argmax()])])
-        batch, wide = Swapper(subject).batch(swapped), swap.wide
-        rounding = subject.epsilon(wide=wide) * (4 if subject.half and not wide else 256)
-        for tolerance in (rounding, 0.0):
-            blamed |= _by_comparison(
-                subject,
-                (example & ~swapped).flatten().nonzero()[:, 0],
-                lambda: subject.run(wide=wide),
-                lambda: subject.run(batch, wide=wide),
-                tolerance,
-                alone=False,
-            )
-            if blamed:
-                break
-    elif found.verdict == "differs" and not blamed:
-        solo = Solo(subject, wide=found.solo.wide)
-        solo.run(found.solo.example)
-        blamed = _by_comparison(
-            subject,
-            layout.tokens[found.solo.example],
-            lambda: solo.run(found.solo.example),
-            lambda: subject.run(wide=solo.wide),
-            max(CLEAN * found.solo.floor, 256 * subject.epsilon(wide=True)),
-            alone=True,
-        )
-    return [module for module in subject.names if module in blamed]
+
+def _by_solo(runner: Runner, seen: Sighting) -> set[nn.Module]:
+    example, solo = int(runner.call.layout.owner[seen.tokens][0]), SoloRuns(runner, seen.conditions)
+    tolerance = max(CLEAN * seen.floor, _STEPS * runner.epsilon(Conditions(wide=True)))
+    reference = (solo.batch(example), solo.layout_of(example))
+    return _by_comparison(runner, seen.tokens, reference, runner.call.batch, seen.conditions, tolerance)
+
+
+def locate(found: Probed) -> list[nn.Module]:
+    """The modules that make the call leak, differ or give NaN, in the order of `named_modules()`."""
+    runner, blamed = found.runner, set[nn.Module]()
+    if leaks := found.sightings("gradient", "crossed", "future"):
+        blamed |= _by_gradient(runner, leaks[-_FEW_PASSES:] if runner.call.is_large else leaks)
+    if leaks := found.sightings("swap", "crossed", "future"):
+        blamed |= _by_swap(runner, max(leaks, key=lambda seen: float(seen.size.max())))
+    if not found.leaks:
+        if padding := found.sightings("gradient", "padding"):
+            blamed = _by_gradient(runner, padding[:1])
+        if not blamed and (differs := found.sightings("solo", "differs")):
+            blamed = _by_solo(runner, differs[0])
+        if not blamed and (outputs := found.sightings("outputs", "non-finite")):
+            blamed = _makers_of_nan(runner, outputs[0].conditions)
+        if not blamed and (gradients := found.sightings("gradient", "non-finite")):
+            blamed = _by_gradient(runner, gradients[:1])
+    if not blamed and runner.call.forward is None:  # Every module's tensors were right, and the outputs are not.
+        blamed = {runner.call.model}
+    return [module for module in runner.call.names if module in blamed]

@@ -1,130 +1,177 @@
 """Who reads whom: the leaking pairs of examples, the worst pair of tokens, and the reach."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..evidence.gradient import Graph
-from ..evidence.rounding import DIFFERENT, change
-from ..evidence.swap import Swapper
-from ..models.subject import Subject
-from .verdict import Judgement
+from ..evidence.passes import Plan
+from ..evidence.record import Sighting, numbered, percent
+from ..evidence.rounding import DIFFERENT
+from ..explain.attention import rounded
+from ..measures import Measures
+from ..models.runner import Pass, Runner
+from ..packing.layout import Layout
+from .probing import Probed
 
-#: The most examples that get a pass of their own, so that passes stay few in a large batch.
-MOST = 12
+#: The most examples that get a pass of their own. Past that a sample does, and in a large job a smaller one.
+MOST, _SAMPLE, _SMALL_SAMPLE = 12, 6, 3
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pairs:
     #: For each measured reader, how much it draws on each example. 0 is exact.
-    draws: dict[int, Tensor] = field(default_factory=dict)
-    #: For each measured reader, the size of its gradient at every token.
-    by_token: dict[int, Tensor] = field(default_factory=dict)
-    complete: bool = True
-    reader: int = 0
-    source: int = 0
+    draws: dict[int, Tensor]
+    complete: bool
+    reader: int
+    source: int
+    #: The worst (reading token, read token), as indices into the flattened batch.
+    tokens: tuple[int, int]
+    #: How far each token of the reader moves when the source is swapped.
+    profile: Tensor
+    #: For each measured reader, the size of its gradient at every token. Empty if the leak has no gradient.
+    by_token: dict[int, Tensor]
     #: The share of the worst reader's gradient that lands on other examples.
     share: float | None = None
-    #: The worst (reading token, read token), as indices into the flattened batch.
-    tokens: tuple[int, int] | None = None
-    #: How far each token of the reader moves when the source is swapped.
-    profile: Tensor | None = None
 
     @property
     def leaking(self) -> list[tuple[int, int]]:
         found = [(reader, int(j)) for reader, row in sorted(self.draws.items()) for j in row.nonzero()]
         return [(reader, source) for reader, source in found if reader != source]
 
+    def sentence(self) -> str:
+        sources = numbered([source for reader, source in self.leaking if reader == self.reader] or [self.source])
+        size = f"swapping their tokens moves its outputs by up to {percent(float(self.profile.max()))}"
+        if self.share is not None:
+            size = f"{percent(self.share)} of its gradient lands there"
+        return f"Example {self.reader + 1} reads {sources}: {size}."
 
-def find_pairs(subject: Subject, found: Judgement) -> Pairs:
-    layout, pairs, swapper = subject.layout, Pairs(), Swapper(subject)
-    wide, noise = found.swap.wide, DIFFERENT * found.swap.floor
-    baseline = subject.run(wide=wide).output
+    def measures(self, layout: Layout) -> Measures:
+        measures = Measures(
+            leaking_pairs=[[reader + 1, source + 1] for reader, source in self.leaking],
+            leaking_pairs_complete=self.complete,
+            worst_pair=[self.reader + 1, self.source + 1],
+            worst_tokens={"reader": layout.place(self.tokens[0]), "source": layout.place(self.tokens[1])},
+        )
+        if self.share is not None:
+            measures["gradient_share"] = self.share
+        if self.profile.any():
+            measures["reach"] = int(self.profile.nonzero()[-1]) + 1
+        return measures
 
-    def moved_by(tokens: Tensor) -> Tensor:
-        moved = change(subject.run(swapper.batch(tokens), wide=wide).output, baseline).nan_to_num(0)
-        return moved * (moved > noise)
+    def evidence(self) -> dict[str, Any]:
+        evidence: dict[str, Any] = {"reach": rounded(self.profile)} if self.profile.any() else {}
+        if self.by_token:
+            shares = {str(reader + 1): rounded(size.flatten() / size.sum()) for reader, size in self.by_token.items()}
+            evidence["gradient_by_token"] = shares
+        examples = list(range(len(self.draws[self.reader])))
+        if not self.complete or len(examples) > 32:
+            examples = sorted(examples, key=lambda e: (e not in (self.reader, self.source), abs(e - self.reader)))[:8]
+        examples.sort()
+        unmeasured = {i: [0.0 if self.complete and i != j else None for j in examples] for i in examples}
+        evidence["pairs"] = {
+            "examples": [example + 1 for example in examples],
+            "probe": "gradient" if self.by_token else "swap",
+            "matrix": [rounded(self.draws[i][examples]) if i in self.draws else unmeasured[i] for i in examples],
+        }
+        return evidence
 
-    def worst_source() -> int:
-        return int(pairs.draws[pairs.reader].index_fill(0, torch.tensor(pairs.reader), 0).argmax())
 
-    if found.gradient.crossed:
-        graph = Graph(subject, subject.run(leaf=True))
-        candidates = _candidate_readers(found)
-        pairs.complete = len(candidates) <= MOST
+def find_pairs(found: Probed) -> Pairs | None:
+    """None where nothing crossed a boundary."""
+    if crossed := found.sightings("gradient", "crossed"):
+        return _by_gradient(found.runner, crossed, found.effort.gradient)
+    if crossed := found.sightings("swap", "crossed"):
+        return _by_swap(found.runner, max(crossed, key=lambda seen: float(seen.size.max())))
+    return None
 
-        def reads_another(reader: int) -> bool:
-            pairs.by_token[reader] = graph.pull(layout.of([reader])).nan_to_num(0, 0)
-            drawn = layout.per_example(pairs.by_token[reader])
-            pairs.draws[reader] = drawn / drawn.sum().clamp(min=1e-300)
-            return int(drawn.count_nonzero()) > bool(drawn[reader])
 
-        chosen = candidates if pairs.complete else _spread(candidates, 3 if subject.is_large else MOST // 2)
-        if not sum(map(reads_another, chosen)):
-            reads_another(_bisect(graph, found.gradient.crossed[0]))
-        shares = {i: float(row.index_fill(0, torch.tensor(i), 0).sum()) for i, row in pairs.draws.items()}
-        pairs.reader = max(shares, key=shares.__getitem__)
-        pairs.share, pairs.source = shares[pairs.reader], worst_source()
-        source, own = layout.of([pairs.source]), layout.tokens[pairs.reader]
-        pairs.profile = moved_by(source).flatten()[own]
-        reading = own[int(pairs.profile.argmax())].view(1)
-        size = graph.pull(_marked(subject, reading)) * source
-        if not size.any():  # Too faint to move an output, or in the backward pass alone.
-            reading = own
-            while len(reading) > 1:
-                early, late = reading.tensor_split(2)
-                reading = early if graph.pull(_marked(subject, early))[source].any() else late
-            size = graph.pull(_marked(subject, reading)) * source
-        pairs.tokens = (int(reading), int(size.argmax()))
-        return pairs
+def _moved_by(runner: Runner, tokens: Tensor, baseline: Pass, floor: float = 0.0) -> Tensor:
+    swapped = runner.forward(runner.swaps.batch(tokens), conditions=baseline.conditions)
+    moved = runner.change(swapped, baseline).nan_to_num(0)
+    return moved * (moved > DIFFERENT * floor)
 
-    swapped, moved = max(found.swap.crossed, key=lambda entry: float(entry[1].max()))
-    token = int(moved.argmax())
-    pairs.reader, read = (
-        int(layout.owner.flatten()[token]),
-        (swapped & swapper.movable).flatten().nonzero()[:, 0],
-    )
+
+def _by_gradient(runner: Runner, crossed: list[Sighting], plan: Plan) -> Pairs:
+    layout, conditions = runner.call.layout, crossed[0].conditions
+    graph, candidates = runner.forward(conditions=conditions, graph=True), _candidate_readers(plan, crossed)
+    complete = len(candidates) <= MOST and plan.is_complete
+    by_token, draws, shares = dict[int, Tensor](), dict[int, Tensor](), dict[int, float]()
+
+    def measure(reader: int) -> None:
+        by_token[reader] = runner.pull(graph, layout.of([reader])).nan_to_num(0, 0)
+        drawn = layout.per_example(by_token[reader])
+        draws[reader] = drawn / drawn.sum().clamp(min=1e-300)
+        shares[reader] = float(_without(draws[reader], reader).sum())
+
+    sample = _SMALL_SAMPLE if runner.call.is_large else _SAMPLE
+    for reader in candidates if len(candidates) <= MOST else _spread(candidates, sample):
+        measure(reader)
+    if not any(shares.values()):
+        measure(_bisect(runner, graph, crossed[0]))
+    reader = max(shares, key=shares.__getitem__)
+    source = int(_without(draws[reader], reader).argmax())
+
+    read, own = layout.of([source]), layout.tokens[reader]
+    profile = _moved_by(runner, read, runner.forward(conditions=conditions)).flatten()[own]
+    reading = own[int(profile.argmax())].view(1)
+    size = runner.pull(graph, layout.marked(reading)) * read
+    if not size.any():  # Too faint to move an output, or in the backward pass alone.
+        reading = own
+        while len(reading) > 1:
+            early, late = reading.tensor_split(2)
+            reading = early if runner.pull(graph, layout.marked(early))[read].any() else late
+        size = runner.pull(graph, layout.marked(reading)) * read
+    return Pairs(draws, complete, reader, source, (int(reading), int(size.argmax())), profile, by_token, shares[reader])
+
+
+def _by_swap(runner: Runner, seen: Sighting) -> Pairs:
+    layout, baseline = runner.call.layout, runner.forward(conditions=seen.conditions)
+    token, read = int(seen.size.argmax()), seen.tokens.flatten().nonzero()[:, 0]
+
+    def moves_token(tokens: Tensor) -> float:
+        return float(_moved_by(runner, layout.marked(tokens), baseline, seen.floor).flatten()[token])
+
     while len(read) > 1:
-        read = max(read.tensor_split(2), key=lambda part: float(moved_by(_marked(subject, part)).flatten()[token]))
-    pairs.source, pairs.tokens = int(layout.owner.flatten()[read]), (token, int(read))
-    pairs.complete = layout.count <= MOST
-    sources = range(layout.count) if pairs.complete else {pairs.source, *_spread(list(range(layout.count)), 6)}
-    pairs.draws = {reader: torch.zeros(layout.count, dtype=torch.double) for reader in range(layout.count)}
-    for example in sources:
-        moved = moved_by(layout.of([example]))
-        for reader, size in enumerate(layout.per_example(moved, "amax")):
-            pairs.draws[reader][example] = size
-        if example == pairs.source:
-            pairs.profile = moved.flatten()[layout.tokens[pairs.reader]]
-    return pairs
+        read = max(read.tensor_split(2), key=moves_token)
+    reader, source = (int(layout.owner.flatten()[index]) for index in (token, int(read)))
+    complete, everyone = layout.count <= MOST, list(range(layout.count))
+    sources = everyone if complete else {source, *_spread(everyone, _SAMPLE)}
+    moved = {example: _moved_by(runner, layout.of([example]), baseline, seen.floor) for example in sources}
+    matrix = torch.zeros(layout.count, layout.count, dtype=torch.double)
+    for example, size in moved.items():
+        matrix[:, example] = layout.per_example(size, "amax")
+    profile = moved[source].flatten()[layout.tokens[reader]]
+    return Pairs(dict(enumerate(matrix)), complete, reader, source, (token, int(read)), profile, {})
 
 
-def _candidate_readers(found: Judgement) -> list[int]:
+def _without(row: Tensor, example: int) -> Tensor:
+    return row.index_fill(0, torch.tensor(example), 0)
+
+
+def _candidate_readers(plan: Plan, crossed: list[Sighting]) -> list[int]:
     """Examples that may read some j: every pass that has them in and j out did reach j."""
-    assert found.plan is not None
-    reached = torch.stack(found.gradient.reached, 1)
-    codes = found.plan.codes[:, : reached.shape[1]]
-    sources = reached.any(1)
-    clean = (~codes & ~reached)[sources].unique(dim=0).float()
-    return ((codes.float() @ clean.T) == 0).any(1).nonzero()[:, 0].tolist()
+    reached = torch.zeros_like(plan.codes)
+    for index, tokens in enumerate(plan.sets):
+        for seen in crossed:
+            if torch.equal(seen.tokens, tokens):
+                reached[:, index] = plan.layout.per_example(seen.size) > 0
+    clean = (~plan.codes & ~reached)[reached.any(1)].float()
+    if not len(clean):
+        return []
+    return ((plan.codes.float() @ clean.unique(dim=0).T) == 0).any(1).nonzero()[:, 0].tolist()
 
 
-def _bisect(graph: Graph, tokens: Tensor) -> int:
-    """One example among `tokens` that surely reads an example outside them."""
-    layout = graph.subject.layout
-    examples, outside = layout.owner[tokens].unique(), layout.real & ~tokens
+def _bisect(runner: Runner, graph: Pass, seen: Sighting) -> int:
+    """One example among those that sent the cotangent which surely reads another."""
+    layout = runner.call.layout
+    examples = layout.owner[seen.tokens].unique()
     while len(examples) > 1:
         early, late = examples.tensor_split(2)
-        examples = late if graph.pull(layout.of(late.tolist()))[outside].any() else early
+        examples = late if runner.pull(graph, layout.of(late.tolist()))[seen.size > 0].any() else early
     return int(examples)
 
 
 def _spread(items: list[int], count: int) -> list[int]:
     return [items[round(step * (len(items) - 1) / (count - 1))] for step in range(count)]
-
-
-def _marked(subject: Subject, tokens: Tensor) -> Tensor:
-    marks = torch.zeros(subject.layout.shape, dtype=torch.bool)
-    marks.view(-1)[tokens] = True
-    return marks

@@ -1,5 +1,6 @@
 """Watching a forward pass for attention: each sdpa call, and each softmax over tokens by tokens."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..models.subject import Subject
+from ..models.call import Call
+from ..packing.layout import Layout
+from ..packing.masks import BLOCKED, query_slices
+from ..packing.ports import readings
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 #: The most cells of a softmax that are recomputed at once.
@@ -26,18 +30,27 @@ class AttentionCall:
     #: How far the recomputed softmax times V is from the real output, once `weights` has been read.
     error: float = 0.0
 
-    def open_cells(self) -> Tensor | None:
-        """[rows, query, key] Booleans of what any head may see. None if the kernel itself is causal."""
-        if self.arguments is None:
-            return self.output.amax(1) > 0
-        mask, size = self.arguments.get("attn_mask"), self.tokens.shape[1]
-        if self.arguments.get("is_causal"):
-            return None
-        if mask is None:
-            return torch.ones(1, size, size, dtype=torch.bool)
-        mask = mask if mask.dtype == torch.bool else mask > -1e3
-        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
-        return mask[:, 0] if mask.shape[1] == 1 else mask.any(1)
+    @property
+    def mask(self) -> Tensor | None:
+        return (self.arguments or {}).get("attn_mask")
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether the kernel itself keeps each token from later ones."""
+        return bool((self.arguments or {}).get("is_causal"))
+
+    def open_cells(self) -> Iterator[tuple[slice, Tensor]]:
+        """(queries, [rows, query, key] Booleans of what any head may see), a few queries at a time."""
+        rows, size = self.tokens.shape
+        values = self.output if self.arguments is None else self.mask
+        values = torch.ones(1, dtype=torch.bool) if values is None else values
+        values = values.reshape((1,) * (4 - values.ndim) + values.shape).expand(rows, -1, size, size)
+        for queries in query_slices(values.shape):
+            part = values[:, :, queries]
+            if part.dtype != torch.bool:
+                part = part > (0 if self.arguments is None else BLOCKED)
+            cells = part.any(1).cpu()
+            yield queries, cells.tril(queries.start) if self.is_causal else cells
 
     def weights(self) -> Iterator[tuple[int, slice, slice, Tensor]]:
         """(row, queries, keys, [heads, query, key]) in slices, so that a whole layer is never held.
@@ -80,77 +93,76 @@ class AttentionCall:
 class WatchAttention(TorchFunctionMode):
     """Calls `seen` for each attention call of a forward pass, and changes none of them."""
 
-    def __init__(self, subject: Subject, seen: Callable[[AttentionCall], None]) -> None:
+    def __init__(self, call: Call, seen: Callable[[AttentionCall], None]) -> None:
         super().__init__()
-        self.subject, self.seen = subject, seen
-        self.stack: list[nn.Module] = [subject.model]
+        self.call, self.seen = call, seen
+        self.stack: list[nn.Module] = [call.model]
+        #: Modules that made a softmax or an attention call which could not be matched with the tokens.
+        self.unread: set[nn.Module] = set()
 
     def __enter__(self) -> "WatchAttention":
+        """Enter it through `Runner.trace`, which takes the hooks off."""
+
         def leave(*_: Any) -> None:
             self.stack.pop()
 
-        self.handles = []
-        for module in self.subject.model.modules():
-            if module._modules:
-                self.handles.append(module.register_forward_pre_hook(lambda m, _: self.stack.append(m)))
-                self.handles.append(module.register_forward_hook(leave))
+        for module in self.call.model.modules():
+            if not isinstance(module, nn.Softmax):
+                module.register_forward_pre_hook(lambda entered, _: self.stack.append(entered))
+                module.register_forward_hook(leave)
         return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        for handle in self.handles:
-            handle.remove()
-        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name == "scaled_dot_product_attention" and result.ndim == 4:
-            arguments = dict(zip(_SDPA, args, strict=False)) | (kwargs or {})
-            if arguments["key"].shape[2] == result.shape[2]:
-                self._report(result, arguments)
-        elif name == "softmax" and result.ndim in (3, 4):
-            rows, size = self.subject.layout.shape[0], result.shape[-2]
-            # One key more than there are queries is a learned sink.
-            if result.shape[-1] - size in (0, 1) and (result.ndim == 4 or len(result) % rows == 0):
-                weights = result.detach()[..., :size]
-                self._report(weights if result.ndim == 4 else weights.unflatten(0, (rows, -1)), None)
+        if re.search("softmax|logsumexp|attention|attn", name):
+            found = self._read(name, result, dict(zip(_SDPA, args, strict=False)) | (kwargs or {}))
+            if found is None:
+                self.unread.add(self.stack[-1])
+            else:
+                with torch.no_grad(), torch.autocast(found.output.device.type, enabled=False):
+                    self.seen(found)
         return result
 
-    def _report(self, output: Tensor, arguments: dict[str, Any] | None) -> None:
-        layout, shape = self.subject.layout, (output.shape[0], output.shape[2])
-        tokens, mask = torch.arange(layout.owner.numel()), self.subject.batch.get("attention_mask")
-        if shape not in (layout.shape, (1, len(tokens))):
-            if not isinstance(mask, Tensor) or mask.shape != layout.shape or shape != (1, int(mask.bool().sum())):
-                return
-            tokens = tokens[mask.bool().flatten().cpu()]  # Flash attention drops the padding.
-        with torch.no_grad(), torch.autocast(output.device.type, enabled=False):
-            self.seen(AttentionCall(self.stack[-1], tokens.view(shape), output.detach(), arguments))
+    def _read(self, name: str, result: Any, arguments: dict[str, Any]) -> AttentionCall | None:
+        layout = self.call.layout
+        if name == "scaled_dot_product_attention" and result.ndim == 4:
+            output, given = result.detach(), arguments
+            if arguments["key"].shape[2] != result.shape[2]:
+                return None
+        # One key more than there are queries is a learned sink.
+        elif name == "softmax" and result.ndim in (3, 4) and result.shape[-1] - result.shape[-2] in (0, 1):
+            output, given = result.detach()[..., : result.shape[-2]], None
+            if result.ndim == 3:
+                output = output.unflatten(0, (1 if len(output) % layout.shape[0] else layout.shape[0], -1))
+        else:
+            return None
+        shape = (output.shape[0], output.shape[2])
+        for port in readings(shape, layout):
+            if port.by_token and port.axes in ((0, 1), (1,)) and port.width(shape) == 1:
+                return AttentionCall(self.stack[-1], port.tokens(layout).view(shape), output, given)
+        return None
 
 
 class FutureCells:
     """Finds queries whose mask is open to a later token of their own example.
 
-    One random cut rarely meets a single such cell, so the gradient probe is pointed at these.
+    A cut rarely meets a single such cell by chance, so one is aimed at these.
     """
 
-    def __init__(self, subject: Subject) -> None:
-        self.layout = subject.layout
-        self.queries = torch.zeros(self.layout.shape, dtype=torch.bool)
-        # torch's own attention module makes its call where no watcher sees it.
-        self.modules: set[nn.Module] = {m for m in subject.names if isinstance(m, nn.MultiheadAttention)}
-        self.causal, self.last_mask = subject.causal, None
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.queries = torch.zeros(layout.shape, dtype=torch.bool)
+        self._last_mask: Tensor | None = None
 
     def __call__(self, call: AttentionCall) -> None:
-        self.modules.add(call.module)
-        mask = (call.arguments or {}).get("attn_mask")
-        if not self.causal or (mask is not None and mask is self.last_mask):
-            return
-        self.last_mask, cells = mask, call.open_cells()
-        if cells is not None:
-            self.add(cells, call.tokens)
+        if not call.is_causal and (call.mask is None or call.mask is not self._last_mask):
+            self._last_mask = call.mask
+            self.add(call.open_cells(), call.tokens)
 
-    def add(self, cells: Tensor, tokens: Tensor) -> None:
-        owner = self.layout.owner.flatten()[tokens].to(cells.device)
-        ahead = (owner[:, :, None] == owner[:, None, :]).triu_(1).logical_and_(cells).any(-1)
-        self.queries.view(-1)[tokens[ahead.cpu()]] = True
+    def add(self, open_cells: Iterator[tuple[slice, Tensor]], tokens: Tensor) -> None:
+        owner = self.layout.owner.flatten()[tokens]
+        for queries, cells in open_cells:
+            ahead = ((owner[:, queries, None] == owner[:, None, :]).triu_(queries.start + 1) & cells).any(-1)
+            self.queries.view(-1)[tokens[:, queries][ahead]] = True
         self.queries &= self.layout.real

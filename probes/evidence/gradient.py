@@ -3,101 +3,82 @@
 Outside the examples that sent it, and past a causal cut, the gradient is exactly 0 or there is a path.
 """
 
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..models.sparse_backward import SkipZeros, worthwhile
-from ..models.subject import Run, Subject
+from ..codes import finding
+from ..measures import Measures
+from ..models.runner import Pass, Runner
+from ..results import Finding
 from .passes import Plan
+from .record import Evidence, Sighting, numbered, percent, weighed
+
+#: Once examples are known to read each other, this many cuts are enough to tell whether they also see ahead.
+_CUTS_BESIDE_A_LEAK = 2
 
 
-class Graph:
-    """One forward pass, kept for as many backward passes as are wanted."""
-
-    def __init__(self, subject: Subject, run: Run) -> None:
-        self.subject, self.output, self.leaf = subject, run.output, run.leaf
-        self.alive = run.leaf is not None and run.output.requires_grad
-        generator = torch.Generator().manual_seed(subject.seed)
-        self.cotangent = torch.randn(run.output.shape, generator=generator).clamp_(-4, 4).to(run.output)
-        # float16 rounds small gradients to 0, so start as high as it goes and back off on overflow.
-        self.scale = 2.0**13 if torch.float16 in subject.dtypes else 1.0
-        self.skip_zeros = worthwhile(run.output)
-
-    def pull(self, tokens: Tensor) -> Tensor:
-        """The size of the gradient at every token, when `tokens` send the cotangent."""
-        assert self.leaf is not None
-        cotangent = self.cotangent * tokens.to(self.output.device)[..., None]
-        while True:
-            self.leaf.grad = None
-            self.subject.passes["backward"] += 1
-            with (
-                torch.autocast(self.output.device.type, enabled=False),
-                SkipZeros() if self.skip_zeros else nullcontext(),
-            ):
-                # Not autograd.grad, which reentrant checkpointing refuses.
-                self.output.backward(cotangent * self.scale, retain_graph=True)
-            gradient = torch.zeros_like(self.leaf) if self.leaf.grad is None else self.leaf.grad
-            size = gradient.cpu().double().abs().sum(-1) / self.scale
-            finite = bool(size.isfinite().all())
-            if finite or torch.float16 not in self.subject.dtypes or self.scale < 2.0**-10:
-                return size
-            self.scale /= 8
-
-
-@dataclass
-class GradientEvidence:
-    #: The passes (as the tokens that sent a cotangent) that reached another example, a later token, padding.
-    crossed: list[Tensor] = field(default_factory=list)
-    future: list[Tensor] = field(default_factory=list)
-    padding: list[Tensor] = field(default_factory=list)
-    #: For each pass that ran, the examples outside it that were reached.
-    reached: list[Tensor] = field(default_factory=list)
-    future_share: float = 0.0
-    #: Examples whose own tokens never got a gradient: the positive control failed for them.
-    dead: list[int] = field(default_factory=list)
-    finite: bool = True
-
-    @property
-    def leaks(self) -> bool:
-        return bool(self.crossed or self.future)
-
-
-def probe_gradient(graph: Graph, plan: Plan, cuts: list[Tensor], *, stop_early: bool) -> GradientEvidence:
-    layout, found = plan.layout, GradientEvidence()
-    if not graph.alive:
-        found.dead = list(range(layout.count))
-        return found
-    own = torch.zeros(layout.count, dtype=torch.bool)
+def probe_gradient(runner: Runner, graph: Pass, plan: Plan, cuts: list[Tensor], *, stop_early: bool) -> Evidence:
+    """With `stop_early`, the first sign of a leak ends the work."""
+    layout, sightings = plan.layout, list[Sighting]()
+    alive, across = torch.zeros(layout.count, dtype=torch.bool), 0.0
 
     def pull(tokens: Tensor) -> Tensor:
-        size = graph.pull(tokens)
-        found.finite &= bool(size.isfinite().all())
+        size = runner.pull(graph, tokens)
+        if not size.isfinite().all():
+            sightings.append(Sighting("non-finite", tokens, size, graph.conditions))
         return size.nan_to_num(0, 0)
 
     for tokens in plan.sets:
         size = pull(tokens)
-        own |= layout.per_example(size * tokens) > 0
-        found.reached.append(layout.per_example(size * ~tokens) > 0)
-        if found.reached[-1].any():
-            found.crossed.append(tokens)
+        alive |= layout.per_example(size * tokens) > 0
+        across += float(size[layout.real & ~tokens].sum())
+        if size[layout.real & ~tokens].any():
+            sightings.append(Sighting("crossed", tokens, size * (layout.real & ~tokens), graph.conditions))
             if stop_early:
-                return found
+                return weighed("gradient", _faults(sightings, 0), sightings=sightings)
         if size[~layout.real].any():
-            found.padding.append(tokens)
-    found.dead = (~own).nonzero()[:, 0].tolist()
+            sightings.append(Sighting("padding", tokens, size * ~layout.real, graph.conditions))
 
-    read = torch.stack(found.reached).any(0)
-    for tokens in cuts[:2] if read.any() else cuts:
-        later = layout.real & ~tokens
-        if read.any():  # Another example reaching a late token is not the future, so ask one at a time.
-            last = layout.of([int(layout.owner[later][-1])])
-            tokens, later = tokens & last, later & last
-        size = pull(tokens)
-        if size[later].any():
-            found.future.append(tokens)
-            found.future_share = float(size[later].sum() / size.sum())
+    share, cuts_made = 0.0, []
+    for prefix in cuts[:_CUTS_BESIDE_A_LEAK] if across else cuts:
+        cuts_made.append(layout.per_example(prefix.long()).tolist())
+        hit = layout.real & ~prefix
+        if not across:
+            hit = (size := pull(prefix) * hit) > 0
+        if not hit.any():
+            continue
+        # Another example that reaches a late token is not the future, so ask one example by itself.
+        own = layout.of([int(layout.owner[hit][-1])])
+        alone = pull(prefix & own)
+        if (ahead := alone * (own & ~prefix)).any():
+            sightings.append(Sighting("future", prefix & own, ahead, graph.conditions))
+            share = float(ahead.sum() / alone.sum())
             break
-    return found
+        if not across:
+            sightings.append(Sighting("crossed", prefix & ~own, size * own, graph.conditions))
+            across = float(size[own].sum())
+
+    dead, findings = (~alive).nonzero()[:, 0].tolist(), list(_faults(sightings, share))
+    measures = Measures(gradient_pairs=plan.pairs(dead), future_cuts=cuts_made)
+    if dead and not findings:
+        hint = " If it is the wrong one, pass embedding=." if len(dead) == layout.count else ""
+        message = f"No gradient reaches the embedding of {numbered(dead)} from its own outputs.{hint}"
+        findings.append(finding("dead-gradient", message))
+    if not across and not dead and not any(seen.fault == "non-finite" for seen in sightings):
+        measures["gradient_share"] = across
+    return weighed("gradient", findings, measures=measures, sightings=sightings)
+
+
+def _faults(sightings: list[Sighting], future_share: float) -> Iterator[Finding]:
+    faults = {seen.fault for seen in sightings}
+    if "crossed" in faults:
+        yield finding("crosses-boundary", "Some example's outputs depend on another's tokens.")
+    if "future" in faults:
+        size = f"{percent(future_share)} of the gradient lands past the cut"
+        yield finding("sees-future", f"Tokens of a causal model depend on later tokens: {size}.")
+    if "padding" in faults and not faults & {"crossed", "future"}:
+        yield finding("reads-padding", "Some example's outputs depend on padding tokens.")
+    if "non-finite" in faults:
+        yield finding("non-finite", "The gradients hold NaN or infinity. Training on this batch would too.")

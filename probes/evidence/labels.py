@@ -5,69 +5,75 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..codes import finding
 from ..models import anatomy
-from ..models.subject import Subject
+from ..models.call import Call
 from ..results import Finding
 
 IGNORED = -100
 
 
-def targets(subject: Subject) -> Tensor | None:
+def targets(call: Call) -> Tensor | None:
     """The labels that count, each at the token it names. None if the batch has no next-token labels."""
     for key in ("shift_labels", "labels"):
-        labels = subject.batch.get(key)
-        if subject.causal and isinstance(labels, Tensor) and tuple(labels.shape) == subject.layout.shape:
+        labels = call.batch.get(key)
+        if call.causal and isinstance(labels, Tensor) and tuple(labels.shape) == call.layout.shape:
             labels = labels.cpu().roll(int(key == "shift_labels"), 1)
             labels[:, 0] = IGNORED
             return labels
     return None
 
 
-def end_tokens(subject: Subject) -> set[int]:
-    own = getattr(subject.tokenizer, "eos_token_id", None)
-    return anatomy.token_ids(subject.config, "^eos_token_id$") | ({own} if own is not None else set())
+def end_tokens(call: Call) -> set[int]:
+    own = getattr(call.tokenizer, "eos_token_id", None)
+    return anatomy.token_ids(call.config, "^eos_token_id$") | ({own} if own is not None else set())
 
 
-def audit_labels(subject: Subject, *, whole_step: bool = True) -> Iterator[Finding]:
-    """Without `whole_step`, other batches may share `num_items_in_batch`, so a larger count is fine."""
-    labels, layout = targets(subject), subject.layout
-    if labels is None or subject.tokens.is_floating_point():
+def _own_targets(call: Call) -> Tensor | None:
+    """`targets`, if they are labels in transformers' sense: not shifted already, and naming the batch's own ids."""
+    labels = targets(call)
+    if labels is None or call.tokens.is_floating_point():
+        return None
+    return None if (labels != call.tokens.cpu())[labels != IGNORED].float().mean() > 0.5 else labels
+
+
+def audit_labels(call: Call) -> Iterator[Finding]:
+    labels, layout = _own_targets(call), call.layout
+    if labels is None:
         return
-    counted, ids = labels != IGNORED, subject.tokens.cpu()
-    if (labels != ids)[counted].float().mean() > 0.5:
-        return  # Not labels in transformers' sense: they are shifted already, or name something else.
+    counted, ids = labels != IGNORED, call.tokens.cpu()
     after_example = layout.real.roll(1, 1)
     if crossing := int((counted & layout.real & (layout.offset == 0) & after_example).sum()):
-        yield Finding(
+        yield finding(
             "labels-cross-boundary",
-            "error",
             f"{crossing} example(s) have a label on their first token, so the model is trained to predict "
             "them from the example before.",
             fix="Set the label of each example's first token to -100.",
         )
     if padded := int((counted & ~layout.real).sum()):
-        yield Finding(
+        yield finding(
             "labels-on-padding",
-            "error",
             f"{padded} padding token(s) have a label.",
             fix="Set the labels of padding to -100.",
         )
-    eos = torch.isin(ids, torch.tensor(sorted(end_tokens(subject)), dtype=ids.dtype))
+    eos = torch.isin(ids, torch.tensor(sorted(end_tokens(call)), dtype=ids.dtype))
     ends = eos & (layout.offset > 0) & counted.roll(1, 1)
     if ends.any() and not (eos & counted & layout.real).any():
-        yield Finding(
+        yield finding(
             "eos-labels-lost",
-            "error",
             f"All {int(ends.sum())} EOS token(s) that end a trained stretch have the label -100, so the model "
             "never learns to stop. This happens when pad equals EOS and padding is masked by its id.",
             fix="Use a pad token other than EOS, or mask padding by its place.",
         )
-    claimed = subject.batch.get("num_items_in_batch")
-    if claimed is not None:
-        number, count = float(torch.as_tensor(claimed).flatten()[0]), int(counted.sum())
+
+
+def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
+    """Without `whole_step`, other batches may share `num_items_in_batch`, so a larger count is fine."""
+    labels, claimed = _own_targets(call), call.batch.get("num_items_in_batch")
+    if labels is not None and claimed is not None:
+        number, count = float(torch.as_tensor(claimed).flatten()[0]), int((labels != IGNORED).sum())
         if whole_step or number < count:
-            unshifted = int((subject.batch.get("labels", labels) != IGNORED).sum())
-            yield from token_count(number, count, unshifted)
+            yield from token_count(number, count, int((call.batch.get("labels", labels) != IGNORED).sum()))
 
 
 def token_count(claimed: float, counted: float, unshifted: float) -> Iterator[Finding]:
@@ -76,6 +82,6 @@ def token_count(claimed: float, counted: float, unshifted: float) -> Iterator[Fi
     message = f"num_items_in_batch is {claimed:g}, but {counted:g} labels count, so the loss is scaled wrongly."
     if claimed == unshifted:
         reason = " It includes each row's first label, which is never predicted; unpacked runs do the same."
-        yield Finding("token-count", "warning", message + reason)
+        yield finding("token-count", message + reason, severity="warning")
     else:
-        yield Finding("token-count", "error", message, fix="Count the labels other than -100, after the shift.")
+        yield finding("token-count", message, fix="Count the labels other than -100, after the shift.")

@@ -1,5 +1,7 @@
 """Which tokens take part in each pass, so that few passes cover every pair."""
 
+import random
+from collections.abc import Sequence
 from itertools import combinations, count, islice
 from math import comb
 
@@ -7,6 +9,9 @@ import torch
 from torch import Tensor
 
 from ..packing.layout import Layout
+
+#: Four passes separate six colours. Avoiding the last four of them still leaves a choice.
+_FOUR_PASSES, NEAR = 6, 4
 
 
 def separating_codes(examples: int) -> Tensor:
@@ -28,31 +33,39 @@ def separating_codes(examples: int) -> Tensor:
 
 
 class Plan:
-    """Passes that separate examples. With `colours`, examples that far apart share a code."""
+    """Passes that separate every two examples of different colours."""
 
-    def __init__(self, layout: Layout, colours: int | None = None) -> None:
-        total = layout.count
-        self.layout, self.colours = layout, min(colours or total, total)
-        self.codes = separating_codes(self.colours)[torch.arange(total) % self.colours]
-        self.sets = [layout.of(column.nonzero()[:, 0].tolist()) for column in self.codes.T if column.any()]
-        shared = torch.bincount(torch.arange(total) % self.colours)
-        #: Ordered pairs that some pass separates.
-        self.pairs = total * total - int((shared * shared).sum())
+    def __init__(self, layout: Layout, colours: Tensor) -> None:
+        self.layout, self.colours = layout, colours
+        self.codes = separating_codes(int(colours.max()) + 1)[colours]
+        self.codes = self.codes[:, self.codes.any(0)]
+        #: For each pass, its tokens as [rows, tokens] Booleans.
+        self.sets = [layout.of(column.nonzero()[:, 0].tolist()) for column in self.codes.T]
 
+    def pairs(self, blind: Sequence[int] = ()) -> int:
+        """The ordered pairs that the passes test, without those that start from a `blind` example."""
+        partners = self.layout.count - torch.bincount(self.colours)[self.colours]
+        return int(partners.sum() - partners[list(blind)].sum())
 
-def prefixes(layout: Layout, passes: int, seed: int) -> list[Tensor]:
-    """For each pass, the tokens of every example up to a cut. No example is cut twice in one place."""
-    generator = torch.Generator().manual_seed(seed)
-    cuts = torch.tensor(layout.lengths)[:, None].repeat(1, passes)
-    for example, length in enumerate(layout.lengths):
-        places = torch.randperm(length - 1, generator=generator)[:passes]
-        cuts[example, : len(places)] = places
-    kept = [layout.real & (layout.offset <= cut[layout.owner]) for cut in cuts.T]
-    return [prefix for prefix in kept if not torch.equal(prefix, layout.real)]
+    @property
+    def is_complete(self) -> bool:
+        return self.pairs() == self.layout.pairs
 
 
-def prefixes_ending_at(layout: Layout, cells: Tensor) -> Tensor:
-    """Every example's tokens up to the first that `cells` marks in it; whole where it marks none."""
-    whole = layout.shape[1]
-    cut = layout.per_example(torch.where(cells, layout.offset, whole), "amin")
-    return layout.real & (layout.offset <= cut[layout.owner])
+def every_pair(layout: Layout) -> Plan:
+    return Plan(layout, torch.arange(layout.count))
+
+
+def neighbours(layout: Layout) -> Plan:
+    return Plan(layout, torch.arange(layout.count) % 2)
+
+
+def near_pairs(layout: Layout, seed: int) -> Plan:
+    """Four passes for every pair up to NEAR places apart, and most others.
+
+    The colours follow no period, so that a leak over a fixed distance cannot fall only on the pairs left out.
+    """
+    draw, colours = random.Random(seed), list[int]()
+    for _ in range(layout.count):
+        colours.append(draw.choice([colour for colour in range(_FOUR_PASSES) if colour not in colours[-NEAR:]]))
+    return Plan(layout, torch.tensor(colours))

@@ -1,9 +1,10 @@
 """How far rounding alone moves this model's outputs."""
 
-import torch
-from torch import Tensor
+from collections.abc import Iterable
+from dataclasses import replace
 
-from ..models.subject import Subject
+from ..models.runner import Pass, Runner
+from ..packing.layout import Layout
 from ..packing.modes import Batch
 
 #: A difference of up to CLEAN floors is rounding; above DIFFERENT it is real; between, there is no answer.
@@ -13,18 +14,22 @@ DIFFERENT = 32.0
 BLIND = 0.02
 
 
-def change(output: Tensor, reference: Tensor) -> Tensor:
-    """How far each token's vector moved, relative to its length. Exactly 0 where it is bit-identical."""
-    parts = []
-    for new, old in zip(output.split(256, -2), reference.split(256, -2), strict=True):
-        new, old = new.detach().cpu().double(), old.detach().cpu().double()
-        parts.append((new - old).norm(dim=-1) / torch.maximum(new.norm(dim=-1), old.norm(dim=-1)).clamp(min=1e-300))
-    return torch.cat(parts, -1)
-
-
 def rounding_floor(
-    subject: Subject, batch: Batch, reference: Tensor, draws: range, *, wide: bool, at: Tensor | None = None
+    runner: Runner,
+    reference: Pass,
+    draws: Iterable[int],
+    batch: Batch | None = None,
+    layout: Layout | None = None,
+    *,
+    reseed: bool = False,
 ) -> float:
-    """The largest change in any token's output when the embeddings move by one rounding step."""
-    changes = [change(subject.run(batch, nudge=draw, wide=wide).output, reference) for draw in draws]
-    return max(float((moved if at is None else moved[at]).nan_to_num(0).max()) for moved in changes)
+    """The largest change in any token's output when the embeddings move by one rounding step.
+
+    With `reseed`, each pass also draws afresh, so that noise which cannot be held counts towards the floor.
+    """
+    floor = 0.0
+    for draw in draws:
+        conditions = replace(reference.conditions, reseed=draw) if reseed else reference.conditions
+        nudged = runner.forward(batch, layout, conditions=conditions, nudge=draw)
+        floor = max(floor, float(runner.change(nudged, reference).nan_to_num(0).max()))
+    return floor

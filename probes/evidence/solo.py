@@ -1,157 +1,164 @@
 """The solo probe: is each example computed as it would be by itself?"""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ..codes import finding
 from ..errors import out_of_memory, quote
-from ..models.subject import Run, Subject
-from ..packing.modes import SEPARATION_KEYS, Batch
-from ..packing.roles import alone, role
-from .rounding import CLEAN, change, rounding_floor
+from ..measures import Coverage, Measures, not_covered, probed, stand_in
+from ..models.runner import Pass, Runner
+from ..models.solo_runs import SoloRuns
+from ..results import Finding
+from .record import Evidence, Sighting, weighed
+from .rounding import BLIND, CLEAN, DIFFERENT, rounding_floor
 
 #: Up to this many examples run one at a time. More are stacked into rows of similar length.
 FEW = 8
+#: A difference of more floors than this gets a floor of its own, from more draws.
+_DOUBTFUL = CLEAN / 2
+#: A half-precision floor is so high that only this many of them can pass for rounding.
+_CLEAN_IF_COARSE = CLEAN / 4
+#: An angle's rounding grows by a floor for about this many positions. Faster is a change of behaviour.
+_POSITIONS_A_FLOOR = 8
 
 
-@dataclass
-class SoloEvidence:
-    #: The example that differs most, its largest relative change, and the floor to hold that against.
-    example: int = 0
-    difference: float = 0.0
-    floor: float = 0.0
-    wide: bool = False
-    error: str | None = None
+@dataclass(frozen=True)
+class _Comparison:
+    """The example that differs most, its largest relative change, and the floor to hold that against."""
+
+    solo: SoloRuns
+    example: int
+    difference: float
+    floor: float
 
     @property
     def ratio(self) -> float:
         return self.difference / self.floor if self.floor else 0.0
 
 
-class Solo:
-    """Runs examples by themselves."""
-
-    def __init__(self, subject: Subject, *, wide: bool = False) -> None:
-        self.subject, self.layout, self.wide = subject, subject.layout, wide
-        self.drop = subject.core is not None
-        self.tried = False
-
-    def batch(self, example: int) -> Batch:
-        return alone(self.subject.batch, self.layout, example, drop=self.drop)
-
-    def run(self, example: int) -> Run:
-        try:
-            run = self.subject.run(self.batch(example), wide=self.wide)
-        except (KeyError, TypeError, AttributeError):
-            if self.tried or not self.drop:
-                raise
-            self.drop = False  # A wrapper insists on its packing arguments.
-            run = self.subject.run(self.batch(example), wide=self.wide)
-        self.tried = True
-        return run
-
-    def stacked(self) -> Iterator[tuple[int, Tensor]]:
-        """Every example's output, from one pass for each half-octave of lengths."""
-        lengths = self.layout.lengths
-        order = sorted(range(len(lengths)), key=lengths.__getitem__)
-        for _, group in groupby(order, key=lambda example: (lengths[example] ** 2).bit_length()):
-            examples = list(group)
-            singles, width = [self.batch(example) for example in examples], lengths[examples[-1]]
-            batch = {
-                key: torch.cat([_widened(single[key], width) for single in singles])
-                if isinstance(value, Tensor) and value.shape[:2] == (1, lengths[examples[0]])
-                else value
-                for key, value in singles[0].items()
-            }
-            if not self.subject.causal:
-                real = torch.arange(width) < torch.tensor([lengths[e] for e in examples])[:, None]
-                batch["attention_mask"] = real.long().to(self.subject.tokens.device)
-            output = self.subject.run(batch, wide=self.wide).output
-            yield from ((example, output[row, : lengths[example]]) for row, example in enumerate(examples))
-
-    @property
-    def stackable(self) -> bool:
-        others = [role(k, v, self.layout.shape) for k, v in self.subject.batch.items() if k not in SEPARATION_KEYS]
-        return self.drop and self.layout.count > FEW and set(others) <= {None, "labels"}
-
-
-def _widened(value: Tensor, width: int) -> Tensor:
-    return value[:, torch.arange(width).clamp(max=value.shape[1] - 1)]
-
-
-def probe_solo(subject: Subject, packed: Tensor, *, wide: bool = False) -> SoloEvidence:
+def probe_solo(runner: Runner, packed: Pass) -> Evidence:
+    findings, coverage = list[Finding](), list[Coverage]()
     try:
-        return _compare(Solo(subject, wide=wide), packed.flatten(0, 1))
+        found = _compare(runner, runner.quietly(packed))
     except Exception as error:
         if out_of_memory(error):
             raise
-        return SoloEvidence(error=quote(error), wide=wide)
+        return weighed("solo", [finding("solo-failed", f"An example could not be run by itself. {quote(error)}")])
+    coarse = runner.half and found.ratio <= DIFFERENT
+    if coarse and (finer := _in_float32(runner)):  # Wrong positions can hide under a half-precision floor.
+        found, coarse = finer, False
+        coverage.append(stand_in("half precision", "float32 arithmetic for a second, finer solo comparison"))
+        findings.append(finding("stand-in", f"Probed with {coverage[-1]['note']}."))
+    if runner.noise.drawn:
+        coverage.append(stand_in("random draws in solo", "their middle values, since unequal shapes draw unequally"))
+    if found.solo.rebuilt:
+        used = f"{', '.join(found.solo.rebuilt)} rebuilt for one example, since the model cannot do without"
+        coverage.append(stand_in("the unpacked call", used))
+
+    if doubt := _judged(found, coarse):
+        findings.append(doubt)
+    elif coarse:
+        message = f"The model cannot run in float32, so solo misses changes under {found.floor * _CLEAN_IF_COARSE:.0%}."
+        findings.append(finding("solo-coarse", message))
+        coverage.append(not_covered("small differences from solo", message))
+    else:
+        coverage.append(probed("each example against its solo run", f"Down to {found.floor * CLEAN:.0e} of an output."))
+    tokens = runner.call.layout.of([found.example])
+    seen = Sighting("differs", tokens, tokens * found.difference, found.solo.conditions, found.floor)
+    measures = Measures(solo_difference=found.difference, solo_floor=found.floor, solo_ratio=found.ratio)
+    sightings = [seen] if found.ratio > DIFFERENT else []
+    return weighed("solo", findings, measures=measures, coverage=coverage, sightings=sightings)
 
 
-def _compare(solo: Solo, packed: Tensor) -> SoloEvidence:
-    subject, layout, lengths = solo.subject, solo.layout, solo.layout.lengths
-    outputs: dict[int, Tensor] = {}
+def _in_float32(runner: Runner) -> _Comparison | None:
+    with suppress(Exception):  # Some kernels take only half precision.
+        found = _compare(runner, runner.forward(conditions=replace(runner.quiet, wide=True)))
+        return found if found.floor else None
+    return None
+
+
+def _judged(found: _Comparison, coarse: bool) -> Finding | None:
+    size = (
+        f"Packed and alone, the outputs of example {found.example + 1} differ by {found.difference:.1e} of their "
+        f"size: {found.ratio:,.1f} times the rounding floor."
+    )
+    if not found.floor:
+        return finding("no-floor", "Nudging the embeddings moved nothing, so there is no floor.")
+    if found.ratio > DIFFERENT:
+        return finding("differs-from-solo", size)
+    if found.ratio > (_CLEAN_IF_COARSE if coarse else CLEAN):
+        return finding("solo-unclear", f"{size} That is too much for rounding, too little for proof.")
+    if found.floor > BLIND and not coarse:
+        message = f"Outputs move by {found.floor:.0%} between equal runs, which would hide a real difference."
+        return finding("no-floor", message)
+    return None
+
+
+def _compare(runner: Runner, packed: Pass) -> _Comparison:
+    layout, solo = runner.call.layout, SoloRuns(runner, packed.conditions)
     differences: dict[int, float] = {}
+    truly_alone: set[int] = set()
 
-    def record(example: int, output: Tensor) -> None:
-        moved = change(packed[layout.tokens[example]], output)
-        if not moved.isfinite().all():
+    def difference(example: int, output: Pass) -> float:
+        return float(runner.change(packed.at(layout.tokens[example]), output).max())
+
+    def by_itself(example: int) -> Pass:
+        output = solo.output(example)
+        if not output.is_finite():
             raise FloatingPointError(f"example {example + 1} gives NaN or infinity by itself")
-        differences[example] = float(moved.max())
+        differences[example] = difference(example, output)
+        truly_alone.add(example)
+        return output
 
-    def by_itself(example: int) -> Tensor:
-        if example not in outputs:
-            outputs[example] = solo.run(example).output
-            record(example, outputs[example][0])
-        return outputs[example]
-
-    def floor_of(example: int, draws: range) -> float:
-        return rounding_floor(subject, solo.batch(example), by_itself(example), draws, wide=solo.wide)
-
-    def most_different() -> int:
-        return max(differences, key=differences.__getitem__)
+    def floor_of(example: int, output: Pass, draws: range, reseed: bool = False) -> float:
+        return rounding_floor(runner, output, draws, solo.batch(example), solo.layout_of(example), reseed=reseed)
 
     # Stacked rows share any fault that comes from a neighbour's length, so the shortest runs truly alone.
-    by_length = sorted(range(layout.count), key=lengths.__getitem__)
+    by_length = sorted(range(layout.count), key=layout.lengths.__getitem__)
     by_itself(by_length[0])
-    floor = floor_of(by_length[len(by_length) // 2], range(1, 3))
-    if solo.stackable:
-        for example, output in solo.stacked():
-            if example not in outputs:
-                record(example, output.nan_to_num())
-    else:
-        for example in by_length:
+    typical = by_length[len(by_length) // 2]
+    floor = floor_of(typical, by_itself(typical), range(1, 3))
+    if layout.count > FEW and solo.can_stack:
+        with suppress(Exception):  # Whatever is left runs one at a time, and fails there if it must.
+            for example, output in solo.stacked():
+                if output.is_finite():
+                    differences.setdefault(example, difference(example, output))
+    for example in by_length:
+        if example not in differences:
             by_itself(example)
 
     refined = set()
-    while differences[worst := most_different()] > CLEAN / 2 * floor and worst not in refined:
-        if worst not in outputs:
-            by_itself(worst)  # The stack, not the packed row, may be what differs.
+    while (worst := max(differences, key=differences.__getitem__)) not in refined:
+        if differences[worst] <= _DOUBTFUL * floor:
+            break
+        was_stacked, output = worst not in truly_alone, by_itself(worst)
+        if was_stacked:  # The stack, not the packed row, may be what differed.
             continue
         refined.add(worst)
-        floor = max(floor, floor_of(worst, range(3, 7)))
-        if differences[worst] > CLEAN / 2 * floor:
-            floor += _drift(solo, worst, outputs[worst], floor)
-    return SoloEvidence(worst, differences[worst], floor, solo.wide)
+        floor = max(floor, floor_of(worst, output, range(3, 7), reseed=True))
+        if differences[worst] > _DOUBTFUL * floor:
+            floor += _drift(solo, worst, output, floor)
+    return _Comparison(solo, worst, differences[worst], floor)
 
 
-def _drift(solo: Solo, example: int, reference: Tensor, floor: float) -> float:
+def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float:
     """The rounding that comes of starting at a high position, where only distances matter (rotary)."""
-    subject, tokens = solo.subject, solo.layout.tokens[example]
-    given = subject.batch.get("position_ids")
+    runner, call, tokens = solo.runner, solo.runner.call, solo.layout.tokens[example]
+    given = call.batch.get("position_ids")
     start = int(tokens[0]) % solo.layout.shape[1]
     if isinstance(given, Tensor) and given.ndim == 2:
         start = int(given.expand(solo.layout.shape).flatten()[tokens[0]])
-    if not start or not solo.drop or (subject.half and not solo.wide):
+    if not start or call.core is None or (runner.half and not solo.conditions.wide):
         return 0.0
 
     def shifted(by: int) -> float:
-        positions = torch.arange(len(tokens), device=subject.tokens.device)[None] + by
+        positions = torch.arange(len(tokens), device=call.tokens.device)[None] + by
         batch = {**solo.batch(example), "position_ids": positions}
-        return float(change(subject.run(batch, wide=solo.wide).output, reference).max())
+        moved = runner.forward(batch, solo.layout_of(example), conditions=solo.conditions)
+        return float(runner.change(moved, reference).max())
 
     try:
         if shifted(1) > CLEAN * floor:
@@ -159,5 +166,4 @@ def _drift(solo: Solo, example: int, reference: Tensor, floor: float) -> float:
         drift = shifted(start)
     except (TypeError, ValueError, IndexError):
         return 0.0
-    # An angle's rounding grows with its position. Anything beyond that is a change of behaviour.
-    return drift if drift <= floor * (CLEAN + start / 8) else 0.0
+    return drift if drift <= floor * (CLEAN + start / _POSITIONS_A_FLOOR) else 0.0

@@ -3,135 +3,149 @@
 It sees what has no gradient: detached paths, routing, and anything read from the ids.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..codes import finding
 from ..errors import out_of_memory
-from ..models.subject import Subject
-from ..packing.modes import Batch
+from ..measures import Coverage, Measures, not_covered, stand_in
+from ..models.runner import Conditions, Pass, Runner
+from ..results import Finding
 from .passes import Plan
-from .rounding import CLEAN, DIFFERENT, change, rounding_floor
+from .record import Evidence, Sighting, numbered, weighed
+from .rounding import BLIND, CLEAN, DIFFERENT, rounding_floor
 
 
-class Swapper:
-    """Builds batches with other tokens in chosen places. Special, padding and placeholder tokens stay."""
+@dataclass(frozen=True)
+class _Round:
+    """Every swap once, under one set of conditions."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
-        tokens, layout = subject.tokens.detach().cpu(), subject.layout
-        generator = torch.Generator().manual_seed(subject.seed)
-        if tokens.is_floating_point():
-            self.movable = layout.real
-            noise = torch.randn(tokens.shape, generator=generator).to(tokens)
-            self.others = noise * tokens[layout.real].std().nan_to_num(1).clamp(min=1e-3)
-            return
-        special = subject.special | self._delimiters(tokens)
-        self.movable = layout.real & ~torch.isin(tokens, torch.tensor(sorted(special), dtype=tokens.dtype))
-        pool = tokens[self.movable].unique()
-        if len(pool) < 8:
-            size = min(getattr(subject.embedding, "num_embeddings", int(tokens.max()) + 1), 1024)
-            pool = torch.tensor(sorted((set(range(size)) - special) | set(pool.tolist())), dtype=tokens.dtype)
-        self.others = tokens
-        if len(pool) > 1:
-            step = torch.randint(1, len(pool), tokens.shape, generator=generator)
-            self.others = pool[(torch.searchsorted(pool, tokens.contiguous()) + step) % len(pool)]
-
-    def _delimiters(self, tokens: Tensor) -> set[int]:
-        """A token that opens or closes most examples is a delimiter, whether or not a config says so."""
-        found, layout = set(), self.subject.layout
-        for end in (0, -1):
-            ends = Counter(int(tokens.flatten()[indices[end]]) for indices in layout.tokens)
-            token, times = ends.most_common(1)[0]
-            if times > max(1, layout.count / 2) and (tokens[layout.real] == token).sum() <= 2 * layout.count:
-                found.add(token)
-        return found
-
-    def batch(self, where: Tensor) -> Batch:
-        tokens = self.subject.tokens
-        where = (where & self.movable).to(tokens.device)
-        spread = where[..., None] if tokens.is_floating_point() else where
-        swapped = torch.where(spread, self.others.to(tokens.device), tokens)
-        return {**self.subject.batch, self.subject.key: swapped}
-
-
-@dataclass
-class SwapEvidence:
-    #: (swapped tokens, each other token's change) for passes that moved another example or an earlier token.
-    crossed: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    future: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    largest: float = 0.0
-    #: Why the comparison is not bit-exact, and the floor used instead.
+    baseline: Pass
+    #: For each swap, its tokens, and how far every token's outputs moved.
+    moves: list[tuple[Tensor, Tensor]]
+    #: Why the comparison is not bit-exact, if it is not.
     noise: str | None = None
-    floor: float = 0.0
-    unclear: bool = False
-    #: Examples whose own outputs never moved: the positive control failed for them.
-    dead: list[int] = field(default_factory=list)
-    #: Examples with no token that may be swapped.
-    fixed: list[int] = field(default_factory=list)
-    wide: bool = False
 
     @property
-    def leaks(self) -> bool:
-        return bool(self.crossed or self.future)
+    def largest(self) -> float:
+        return max(float((moved * ~where).max()) for where, moved in self.moves)
 
 
-def probe_swap(
-    subject: Subject, plan: Plan, cuts: list[Tensor], baseline: Tensor, *, settle: bool, wide: bool = False
-) -> SwapEvidence:
+def probe_swap(runner: Runner, baseline: Pass, plan: Plan, cuts: list[Tensor], *, settle: bool) -> Evidence:
     """With `settle`, a difference is first held against the controls for noise."""
-    layout, swapper, found = subject.layout, Swapper(subject), SwapEvidence(wide=wide)
+    layout, called = plan.layout, baseline.conditions
     swaps = [*plan.sets, *(layout.real & ~prefix for prefix in cuts)]
-    moved: list[Tensor] = []
-    checked = False
-    for where in swaps:
-        output = subject.run(swapper.batch(where), wide=wide).output
-        if not checked and change(output, baseline)[layout.real & ~where].any():
-            # The first pass kept a graph, and kernels may differ for that reason alone.
-            baseline, checked = subject.run(wide=wide).output, True
-        moved.append(change(output, baseline).masked_fill(~layout.real, 0))
-        if not moved[-1].isfinite().all():
-            raise FloatingPointError("with other tokens, the outputs hold NaN or infinity")
-    own = sum(layout.per_example(size * where) for where, size in zip(swaps, moved, strict=True)) > 0
-    movable = layout.per_example(swapper.movable.long()) > 0
-    found.dead, found.fixed = (movable & ~own).nonzero()[:, 0].tolist(), (~movable).nonzero()[:, 0].tolist()
-
-    outside = [size * (layout.real & ~where) for where, size in zip(swaps, moved, strict=True)]
-    largest = [float(size.max()) for size in outside]
-    found.largest = max(largest)
-    if found.largest and settle:
-        found.noise = _noise(subject, swapper.batch(swaps[largest.index(found.largest)]), baseline, wide)
-    if found.noise and subject.half and not wide:
-        try:  # A half-precision floor would hide a large leak.
-            return probe_swap(subject, plan, cuts, subject.run(wide=True).output, settle=True, wide=True)
+    found = _swap_all(runner, baseline, swaps, settle=settle)
+    for finer in _finer_conditions(runner, called) if found.noise else ():
+        try:
+            found = _swap_all(runner, runner.forward(conditions=finer), swaps, settle=True)
         except Exception as error:
             if out_of_memory(error):
                 raise
+        if not found.noise:
+            break
+
+    floor = rounding_floor(runner, found.baseline, range(1, 4)) if found.noise else 0.0
+    sightings = list(_sightings(runner, found, len(plan.sets), floor))
+    own = sum(layout.per_example(moved * where) for where, moved in found.moves) > 0
+    movable = layout.per_example(runner.swaps.movable.long()) > 0
+    dead, fixed = (movable & ~own).nonzero()[:, 0].tolist(), (~movable).nonzero()[:, 0].tolist()
+    measures = Measures(swap_pairs=plan.pairs([*dead, *fixed]), swap_change=found.largest)
+    if sightings:
+        return weighed("swap", _faults(sightings), measures=measures, sightings=sightings)
+
+    findings, coverage = list[Finding](), list[Coverage]()
+    if dead or len(fixed) == layout.count:
+        findings.append(
+            finding("dead-swap", f"Swapping tokens does not move the outputs of {numbered(dead or fixed)}.")
+        )
+    elif fixed:
+        message = f"Only special tokens make up {numbered(fixed)}, so swap could not change them."
+        findings.append(finding("swap-skipped", message))
+        coverage.append(not_covered(f"leaks with no gradient from {numbered(fixed)}", message))
     if found.noise:
-        found.floor = rounding_floor(subject, subject.batch, baseline, range(1, 4), wide=wide, at=layout.real)
-        found.unclear = CLEAN * found.floor < found.largest <= DIFFERENT * found.floor
-    for index, (where, size) in enumerate(zip(swaps, outside, strict=True)):
-        if largest[index] > DIFFERENT * found.floor:
-            if index < len(plan.sets):
-                found.crossed.append((where, size))
-            elif not found.crossed:
-                found.future.append((where, size))
-    return found
+        measures["swap_floor"] = floor
+        message = (
+            f"Swap is not bit-exact here, because {found.noise}. Neighbours moved an output by {found.largest:.1e}, "
+            f"against a rounding floor of {floor:.1e}; a leak with no gradient could hide under that."
+        )
+        findings.append(finding("swap-noise", message))
+        if found.largest > CLEAN * floor or floor > BLIND:
+            findings.append(finding("swap-unclear", "The noise in swap is too large to tell from a leak."))
+    if found.baseline.conditions.held != called.held:
+        coverage.append(stand_in("random draws in swap", "their middle values, since equal seeds gave unequal draws"))
+    return weighed("swap", findings, measures=measures, coverage=coverage)
 
 
-def _noise(subject: Subject, swapped: Batch, baseline: Tensor, wide: bool) -> str | None:
+def _finer_conditions(runner: Runner, conditions: Conditions) -> Iterator[Conditions]:
+    """Ways to lower the noise, each on top of the last."""
+    if runner.noise.drawn and conditions.held is None:  # Routing hands a token another token's dropout.
+        conditions = runner.quiet
+        yield conditions
+    if runner.half:  # A half-precision floor would hide a large leak.
+        yield replace(conditions, wide=True)
+
+
+def _swap_all(runner: Runner, baseline: Pass, swaps: list[Tensor], *, settle: bool) -> _Round:
+    conditions, moves, rerun = baseline.conditions, [], False
+    for where in swaps:
+        swapped = runner.forward(runner.swaps.batch(where), conditions=conditions)
+        moved = runner.change(swapped, baseline)
+        if not rerun and moved[~where].any():
+            # The first pass kept a graph, and kernels may differ for that reason alone.
+            baseline, rerun = runner.forward(conditions=conditions), True
+            moved = runner.change(swapped, baseline)
+        if not moved.isfinite().all():
+            raise FloatingPointError("with other tokens, the outputs hold NaN or infinity")
+        moves.append((where, moved))
+    found = _Round(baseline, moves)
+    if not (found.largest and settle):
+        return found
+    worst, _ = max(moves, key=lambda move: float((move[1] * ~move[0]).max()))
+    return replace(found, noise=_noise(runner, baseline, worst))
+
+
+def _sightings(runner: Runner, found: _Round, whole_examples: int, floor: float) -> Iterator[Sighting]:
+    """The first `whole_examples` swaps change examples; the others change what follows a cut."""
+    layout, conditions = runner.call.layout, found.baseline.conditions
+    stray = [(where, moved * ~where * (moved > DIFFERENT * floor)) for where, moved in found.moves]
+    crossed = [move for move in stray[:whole_examples] if move[1].any()]
+    yield from (Sighting("crossed", where, moved, conditions, floor) for where, moved in crossed)
+    for where, moved in stray[whole_examples:]:
+        if crossed or not moved.any():
+            continue
+        # Every example's end was swapped at once, so ask whether the one that moved did so by its own.
+        own = layout.of([int(layout.owner.flatten()[moved.argmax()])])
+        swapped = runner.forward(runner.swaps.batch(where & own), conditions=conditions)
+        by_itself = runner.change(swapped, found.baseline) * (own & ~where)
+        if by_itself.max() > DIFFERENT * floor:
+            yield Sighting("future", where & own, by_itself, conditions, floor)
+        else:
+            yield Sighting("crossed", where & ~own, moved * own, conditions, floor)
+        return
+
+
+def _faults(sightings: list[Sighting]) -> Iterator[Finding]:
+    if sightings[0].fault == "crossed":
+        yield finding("crosses-boundary", "Some example's outputs depend on another's tokens.")
+    else:
+        yield finding("sees-future", "Tokens of a causal model depend on later tokens, by a path with no gradient.")
+
+
+def _noise(runner: Runner, baseline: Pass, where: Tensor) -> str | None:
     """Why equal inputs may give unequal outputs on this model, if they may."""
+    conditions = baseline.conditions
     for _ in range(2):
-        if change(subject.run(wide=wide).output, baseline)[subject.layout.real].nan_to_num(0).any():
+        if runner.change(runner.forward(conditions=conditions), baseline).nan_to_num(0).any():
             return "a repeated run differs"
-    with _MatrixShapes() as before:
-        subject.run(wide=wide)
-    with _MatrixShapes() as after:
-        subject.run(swapped, wide=wide)
+    before, after = _MatrixShapes(), _MatrixShapes()
+    runner.trace(conditions=conditions, watchers=[before])
+    runner.trace(runner.swaps.batch(where), conditions=conditions, watchers=[after])
     return "routing changes the shapes of matrix products" if before.seen != after.seen else None
 
 

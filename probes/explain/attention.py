@@ -10,44 +10,45 @@ from torch import Tensor
 from ..evidence.attention_calls import AttentionCall, WatchAttention
 from ..evidence.labels import end_tokens
 from ..models import anatomy
+from ..models.call import Call
 from ..models.kernels import reference_kernels
-from ..models.subject import Subject
+from ..models.runner import Runner
 from . import maps
 
 #: Cells a side in the overall map, cells in all the per-head maps together, and forbidden cells kept exactly.
 SIDE, HEAD_CELLS, STRONGEST = 384, 1 << 20, 200
 
 
-def forbidden_cells(subject: Subject, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """[query, key] Booleans: in another example, and in the query's own future."""
-    owner = subject.layout.owner.flatten()
+    owner = call.layout.owner.flatten()
     same, real = owner[queries, None] == owner[keys], (owner[queries] >= 0)[:, None]
-    return ~same & real, same & real & (keys > queries[:, None]) & bool(subject.causal)
+    return ~same & real, same & real & (keys > queries[:, None]) & bool(call.causal)
 
 
-def intended_mask(subject: Subject) -> dict[str, Any]:
-    total = subject.layout.owner.numel()
+def intended_mask(call: Call) -> dict[str, Any]:
+    total = call.layout.owner.numel()
     step, tokens = ceil(total / SIDE), torch.arange(total)
     pooled = torch.zeros(ceil(total / step), ceil(total / step))
     for queries in tokens.split(512):
-        other, future = forbidden_cells(subject, queries, tokens)
-        allowed = ~(other | future) & subject.layout.real.flatten()[queries, None]
+        other, future = forbidden_cells(call, queries, tokens)
+        allowed = ~(other | future) & call.layout.real.flatten()[queries, None]
         maps.pool_into(pooled, allowed.float(), queries, tokens, step)
     return maps.to_json(maps.encode(pooled, torch.zeros_like(pooled)), step)
 
 
 class _Summary:
-    def __init__(self, subject: Subject) -> None:
-        self.subject, layout = subject, subject.layout
+    def __init__(self, call: Call) -> None:
+        self.call, layout = call, call.layout
         self.total, self.real = layout.owner.numel(), layout.real.flatten()
         self.sinks = (layout.real & (layout.offset == 0)).flatten()
-        if not subject.tokens.is_floating_point():
-            ends = torch.tensor(sorted(end_tokens(subject)), dtype=subject.tokens.dtype)
-            self.sinks |= torch.isin(subject.tokens.cpu().flatten(), ends)
+        if not call.tokens.is_floating_point():
+            ends = torch.tensor(sorted(end_tokens(call)), dtype=call.tokens.dtype)
+            self.sinks |= torch.isin(call.tokens.cpu().flatten(), ends)
         self.step = ceil(self.total / SIDE)
         self.overall = torch.zeros(2, ceil(self.total / self.step), ceil(self.total / self.step)).double()
-        heads = (anatomy.setting(subject.config, "num_attention_heads") or 8) * (
-            anatomy.setting(subject.config, "num_hidden_layers") or 8
+        heads = (anatomy.setting(call.config, "num_attention_heads") or 8) * (
+            anatomy.setting(call.config, "num_hidden_layers") or 8
         )
         side = min(SIDE, max(8, isqrt(HEAD_CELLS // heads)))
         self.head_step = 1 if self.total <= min(SIDE, 1.6 * side) else ceil(self.total / side)
@@ -57,12 +58,12 @@ class _Summary:
         self.strongest: list[list[Any]] = []
         self.error = 0.0
 
-    def __call__(self, call: AttentionCall) -> None:
-        count, side = call.output.shape[1], ceil(self.total / self.head_step)
+    def __call__(self, attention: AttentionCall) -> None:
+        count, side = attention.output.shape[1], ceil(self.total / self.head_step)
         pooled, sums = torch.zeros(2, count, side, side), torch.zeros(3, count)
-        for row, asking, asked, weights in call.weights():
-            queries, keys = call.tokens[row, asking], call.tokens[row, asked]
-            other, future = forbidden_cells(self.subject, queries, keys)
+        for row, asking, asked, weights in attention.weights():
+            queries, keys = attention.tokens[row, asking], attention.tokens[row, asked]
+            other, future = forbidden_cells(self.call, queries, keys)
             own = ~(other | future) & self.real[queries, None]
             crossing = weights * other
             by_key, forbidden = crossing.sum(1), crossing
@@ -81,14 +82,14 @@ class _Summary:
         crossed, on_sinks, on_future = (rounded(values) for values in sums / self.real.sum())
         self.layers.append(
             {
-                "module": self.subject.names[call.module],
+                "module": self.call.names[attention.module],
                 "crossing": crossed,
                 "sinks": on_sinks,
                 "future": on_future,
             }
         )
         self.heads.append(maps.encode(pooled[0], pooled[1]))
-        self.error = max(self.error, call.error)
+        self.error = max(self.error, attention.error)
 
     def _keep_strongest(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
         largest = forbidden.amax(0).flatten()
@@ -106,10 +107,10 @@ class _Summary:
         self.strongest = sorted(best.values(), key=lambda cell: -cell[2])[:STRONGEST]
 
 
-def _if_uniform(subject: Subject) -> Tensor:
+def _if_uniform(call: Call) -> Tensor:
     """For each token, the share of the tokens open to it, with no boundaries, that belong to other examples."""
-    layout = subject.layout
-    if subject.causal:
+    layout = call.layout
+    if call.causal:
         seen, own = layout.real.cumsum(1), layout.offset + 1
     else:
         seen, own = layout.real.sum(1, keepdim=True), torch.tensor(layout.lengths)[layout.owner]
@@ -121,21 +122,18 @@ def rounded(values: Tensor) -> list[float]:
     return [float(f"{value:.3g}") for value in values.nan_to_num(0, 0, 0).tolist()]
 
 
-def attention_summary(subject: Subject) -> dict[str, Any] | None:
+def attention_summary(runner: Runner) -> dict[str, Any] | None:
     """None if the model makes no attention call that can be matched with the tokens."""
-    summary = _Summary(subject)
+    call, summary = runner.call, _Summary(runner.call)
     # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
-    with (
-        reference_kernels(subject.backend, subject.tokens.device, force=True),
-        WatchAttention(subject, summary),
-    ):
-        subject.run()
+    with reference_kernels(call.backend, call.tokens.device, force=True):
+        runner.trace(conditions=runner.quiet, watchers=[WatchAttention(call, summary)])
     if not summary.layers:
         return None
     return {
         "layers": summary.layers,
         "by_token": rounded(summary.by_token / len(summary.layers)),
-        "uniform_by_token": rounded(_if_uniform(subject).flatten()),
+        "uniform_by_token": rounded(_if_uniform(call).flatten()),
         "map": maps.to_json(maps.encode(*summary.overall), summary.step),
         "heads": maps.to_json(np.concatenate(summary.heads), summary.head_step),
         "strongest": summary.strongest,

@@ -1,96 +1,122 @@
 """How much one example moves another's loss, through Captum. This gives size, not proof."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from captum.attr import FeatureAblation, LayerIntegratedGradients
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..evidence.solo import Solo
-from ..evidence.swap import Swapper
-from ..models.subject import Run, Subject
+from ..models import head
+from ..models.runner import Pass, Runner
+from ..models.solo_runs import SoloRuns
 
 #: Tokens whose logits exist at one time.
 CHUNK = 128
 STEPS = 6
 
 
-def has_loss(subject: Subject) -> bool:
-    """Whether the model predicts next tokens, so that an example has a loss."""
-    return bool(subject.causal) and subject.tap.head is not None and not subject.tokens.is_floating_point()
+def has_loss(runner: Runner, packed: Pass) -> bool:
+    """Whether the first output is logits, or what the head makes them from, so that an example has a loss."""
+    call = runner.call
+    if not call.causal or call.head is None or call.tokens.is_floating_point() or not runner.ports[0].by_token:
+        return False
+    return _needs_head(runner, packed.values[0]) or packed.values[0].shape[-1] > int(call.tokens.max())
 
 
-def _log_probs(subject: Subject, states: Tensor) -> Tensor:
-    return (subject.tap.logits(states) if subject.tap.gives_hidden else states.float()).log_softmax(-1)
+def _needs_head(runner: Runner, states: Tensor) -> bool:
+    if runner.ports[0].path in runner.unbuilt:
+        return True
+    sizes = [getattr(runner.call.head, name, None) for name in ("in_features", "out_features")]
+    return states.shape[-1] == sizes[0] and sizes[0] != sizes[1]
 
 
-def _token_losses(subject: Subject, states: Tensor, targets: Tensor) -> Tensor:
+def _log_probs(runner: Runner, states: Tensor) -> Tensor:
+    call = runner.call
+    if call.head is not None and _needs_head(runner, states):
+        states = head.logits(call.head, call.config, states)
+    return states.float().log_softmax(-1)
+
+
+def _token_losses(runner: Runner, states: Tensor, targets: Tensor) -> Tensor:
     def chunk_loss(part: Tensor, wanted: Tensor) -> Tensor:
-        return -_log_probs(subject, part).gather(1, wanted.to(part.device).long()[:, None])[:, 0]
+        return -_log_probs(runner, part).gather(1, wanted.to(part.device).long()[:, None])[:, 0]
 
     pieces = zip(states.split(CHUNK), targets.split(CHUNK), strict=True)
     return torch.cat([checkpoint(chunk_loss, *piece, use_reentrant=False) for piece in pieces])
 
 
-def _example_losses(subject: Subject, run: Run, examples: list[int]) -> Tensor:
+def _example_losses(runner: Runner, states: Tensor, examples: list[int]) -> Tensor:
     """Each example's mean loss on its own true tokens."""
-    states, ids = run.hidden.flatten(0, -2), subject.tokens.flatten()
-    spans = [subject.layout.tokens[example] for example in examples]
-    losses = _token_losses(subject, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])])
+    states, ids = states.flatten(0, 1), runner.call.tokens.flatten()
+    spans = [runner.call.layout.tokens[example] for example in examples]
+    losses = _token_losses(runner, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])])
     return torch.stack([part.sum() / max(len(part), 1) for part in losses.split([len(s) - 1 for s in spans])])
 
 
-def influence_matrix(subject: Subject, examples: list[int]) -> Tensor:
+def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool) -> Tensor:
     """[reader, source]: the change in the reader's loss, in nats a token, when the source is swapped.
 
-    For a model with no next-token loss, the change is in a fixed random projection of the outputs.
+    Without `by_loss`, the change is in a fixed random projection of the outputs.
     """
-    layout, key = subject.layout, subject.key
+    call, layout = runner.call, runner.call.layout
 
     def scores(tokens: Tensor) -> Tensor:
-        run = subject.run({**subject.batch, key: tokens[0]})
-        if has_loss(subject):
-            return _example_losses(subject, run, examples)[None]
-        output = run.output.flatten(0, 1).float()
-        direction = torch.randn(output.shape[-1], generator=torch.Generator().manual_seed(subject.seed))
-        return torch.stack([(output[layout.tokens[e]] @ direction.to(output)).mean() for e in examples])[None]
+        output = runner.forward({**call.batch, call.key: tokens[0]}, conditions=runner.quiet)
+        if by_loss:
+            return _example_losses(runner, output.values[0], examples)[None]
+        generator = torch.Generator().manual_seed(runner.seed)
+        projections = [
+            value.float().cpu() @ torch.randn(value.shape[-1], generator=generator) for value in output.values
+        ]
+        return layout.per_example(torch.stack(projections).sum(0), "mean")[examples][None].to(tokens.device)
 
     features = torch.zeros(layout.shape, dtype=torch.long)
     for index, example in enumerate(examples):
         features[layout.of([example])] = index
-    swapped = Swapper(subject).batch(layout.of(examples))[key]
+    swapped = runner.swaps.batch(layout.of(examples))[call.key]
     features = features.view(*layout.shape, *[1] * (swapped.ndim - 2)).to(swapped.device)
-    effect = FeatureAblation(scores).attribute(subject.tokens[None], swapped[None], feature_mask=features[None])
+    effect = FeatureAblation(scores).attribute(call.tokens[None], swapped[None], feature_mask=features[None])
     effect = effect.reshape(len(examples), layout.owner.numel(), -1)[..., 0]
     return -effect[:, [int(layout.tokens[example][0]) for example in examples]].cpu() + 0.0
 
 
-def token_attributions(subject: Subject, reader: int, source: int) -> Tensor:
+def token_attributions(runner: Runner, reader: int, source: int) -> Tensor:
     """What each token of the source adds to the reader's loss, against another token in its place."""
+    call = runner.call
 
     def loss(tokens: Tensor) -> Tensor:
-        run = subject.run({**subject.batch, subject.key: tokens.view_as(subject.tokens)}, grad=True)
-        return _example_losses(subject, run, [reader]).sum().expand(len(tokens)) / len(tokens)
+        trace = runner.trace({**call.batch, call.key: tokens.view_as(call.tokens)}, graph=True)
+        states = runner.ports[0].lay_out(trace.tensors[runner.ports[0].path], call.layout)
+        return _example_losses(runner, states, [reader]).sum().expand(len(tokens)) / len(tokens)
 
-    swapped = Swapper(subject).batch(subject.layout.of([source]))[subject.key]
-    attributions = LayerIntegratedGradients(loss, subject.embedding).attribute(
-        subject.tokens, swapped, n_steps=STEPS, internal_batch_size=len(swapped)
-    )
-    return attributions.detach().sum(-1).flatten().cpu()[subject.layout.tokens[source]]
+    swapped = runner.swaps.batch(call.layout.of([source]))[call.key]
+    with runner.holding(runner.quiet):  # Around Captum's backward passes too.
+        attributions = LayerIntegratedGradients(loss, call.embedding).attribute(
+            call.tokens, swapped, n_steps=STEPS, internal_batch_size=len(swapped)
+        )
+    return attributions.detach().sum(-1).flatten().cpu()[call.layout.tokens[source]]
 
 
-def against_solo(subject: Subject, examples: list[int]) -> Iterator[dict[str, Any]]:
-    """For each example: its tokens' losses packed and alone, and the mean KL(alone ‖ packed)."""
-    packed, ids, solo = subject.run().hidden.flatten(0, -2), subject.tokens.flatten(), Solo(subject)
+@dataclass(frozen=True)
+class Losses:
+    """One example's loss at each token, packed and alone, and the mean KL(alone ‖ packed)."""
+
+    packed: Tensor
+    alone: Tensor
+    divergence: float
+
+
+def against_solo(runner: Runner, packed: Pass, examples: list[int]) -> Iterator[Losses]:
+    ids, solo = runner.call.tokens.flatten().cpu(), SoloRuns(runner, packed.conditions)
     for example in examples:
-        span = subject.layout.tokens[example]
-        here, there = packed[span[:-1]], solo.run(example).hidden.flatten(0, -2)[:-1]
+        span = runner.call.layout.tokens[example]
+        here, there = packed.at(span[:-1]).values[0][0], solo.output(example).values[0][0, :-1]
         divergence, losses = 0.0, []
         for part in torch.arange(len(here)).split(CHUNK):
-            both = _log_probs(subject, torch.stack([here[part], there[part]])).cpu()
+            both = _log_probs(runner, torch.stack([here[part], there[part]])).cpu()
             divergence += float((both[1].exp() * (both[1] - both[0])).nan_to_num(0).sum())
-            losses.append(-both[:, torch.arange(len(part)), ids.cpu()[span[1:][part]]])
+            losses.append(-both[:, torch.arange(len(part)), ids[span[1:][part]]])
         together, apart = torch.cat(losses, 1)
-        yield {"packed": together, "alone": apart, "kl": max(divergence, 0.0) / max(len(here), 1)}
+        yield Losses(together, apart, max(divergence, 0.0) / max(len(here), 1))

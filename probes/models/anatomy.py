@@ -106,3 +106,17 @@ def part(model: Any, getter: str) -> nn.Module | None:
     except (AttributeError, NotImplementedError):
         return None
     return module if isinstance(module, nn.Module) else None
+
+
+def find_embedding(model: nn.Module) -> nn.Module | None:
+    """The module that embeds the tokens: as declared, else the first table that is not named for positions."""
+    for owner in (model, find_core(model)):
+        if (declared := part(owner, "get_input_embeddings")) is not None:
+            return declared
+    tables = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    return next((module for name, module in tables if "pos" not in name and "wpe" not in name), None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return compiled_forward or "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -9,11 +9,12 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from .state import replaced
 
 
 def needs_reference(backend: str | None, device: torch.device) -> bool:
@@ -28,17 +29,20 @@ def needs_reference(backend: str | None, device: torch.device) -> bool:
     return "flash" in (backend or "") and device.type == "cpu"
 
 
+def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
+    """Whether attention is a compiled kernel here, which cannot run while operations are being watched."""
+    return backend == "flex_attention" and not needs_reference(backend, device)
+
+
 @contextmanager
-def reference_kernels(backend: str | None, device: torch.device, *, force: bool = False) -> Iterator[list[str]]:
-    """Put reference kernels under `backend` if it needs them. Yields the names of the stand-ins."""
+def reference_kernels(backend: str | None, device: torch.device, *, force: bool = False) -> Iterator[None]:
+    """Put reference kernels under `backend` if it needs them."""
     flex = backend == "flex_attention"
-    if not needs_reference(backend, device) and not (force and (flex or "flash" in (backend or ""))):
-        yield []
-        return
     with ExitStack() as stack:
-        for module, names in _flex_names() if flex else _flash_names():
-            stack.enter_context(patch.multiple(module, create=True, **names))
-        yield [f"a reference kernel under transformers' real {backend} dispatch"]
+        if needs_reference(backend, device) or (force and (flex or "flash" in (backend or ""))):
+            for module, names in _flex_names() if flex else _flash_names():
+                stack.enter_context(replaced(module, **names))
+        yield
 
 
 def set_backend(model: Any, backend: str) -> None:

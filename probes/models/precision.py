@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 HALF = (torch.float16, torch.bfloat16)
 _READS = {"__get__", "__set__", "size", "dim", "numel", "stride", "data_ptr", "requires_grad_"}
@@ -17,7 +18,7 @@ def _widen(value: Any) -> Any:
         return value.float() if value.dtype in HALF else value
     if isinstance(value, torch.dtype):
         return torch.float32 if value in HALF else value
-    return type(value)(map(_widen, value)) if type(value) in (list, tuple) else value
+    return value
 
 
 class InFloat32(TorchFunctionMode):
@@ -37,4 +38,4 @@ class InFloat32(TorchFunctionMode):
             return args[0].float()
         kept = int(name in _WRITES or (name.endswith("_") and not name.endswith("__")))
         with torch.autocast(self.device_type, enabled=False):
-            return func(*args[:kept], *_widen(args[kept:]), **{k: _widen(v) for k, v in kwargs.items()})
+            return func(*args[:kept], *tree_map(_widen, args[kept:]), **tree_map(_widen, kwargs))

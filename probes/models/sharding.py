@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import nn
 
 from ..errors import CannotProbe
 from .memory import available_bytes
+from .state import entries_kept, replaced
 
 
 def from_every_rank(value: Any) -> list[Any]:
@@ -36,7 +36,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
         raise CannotProbe("DeepSpeed ZeRO-3 cannot run a forward pass on one rank alone.")
     sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(vars(model), _probes_gathered=True))
+        stack.enter_context(replaced(model, _probes_gathered=True))
         if sharded:
             size = sum(p.numel() * p.element_size() for p in model.parameters())
             device = next(model.parameters()).device
@@ -49,7 +49,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
             state = module._get_fsdp_state()
             for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
                 for single in getattr(handle, "handles", [handle]):
-                    stack.enter_context(patch.dict(single.hooks_dict_ref(), {single.id: lambda *_: None}))
+                    stack.enter_context(entries_kept(hooks := single.hooks_dict_ref()))
+                    hooks[single.id] = lambda *_: None
         if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
             raise CannotProbe("A tensor-parallel model cannot run a forward pass on one rank alone.")
         yield

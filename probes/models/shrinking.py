@@ -48,7 +48,7 @@ def shrunken(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterato
     sources = [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
     keeps = ("$^", _HEAD_WIDTH, "index", _DEPTH, f"{_HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
     for source, keep, fill in product(sources, keeps, (False, True)):
-        pattern = keep + "|vocab_size$|token_i" * keep_vocabulary
+        pattern = f"{keep}|vocab_size$|token_i" if keep_vocabulary else keep
         yield partial(_shrunk, source, pattern, fill=fill, is_default=is_default)
 
 

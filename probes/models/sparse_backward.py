@@ -19,8 +19,8 @@ _QUERIES = 128
 _BLOCKED = 1e30
 
 
-def worthwhile(output: Tensor) -> bool:
-    return output.device.type == "cpu" and output.numel() * output.shape[-1] >= _WORTHWHILE
+def worthwhile(embeddings: Tensor) -> bool:
+    return embeddings.device.type == "cpu" and embeddings.numel() * embeddings.shape[-1] >= _WORTHWHILE
 
 
 def _live(gradient: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -1,100 +1,108 @@
-"""Context managers that put a model, and the random state, back as they were found."""
+"""Putting a model, and the random state, back as they were found."""
 
 import random
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from copy import copy
-from typing import Any
-from unittest.mock import patch
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+T = TypeVar("T")
 _REGISTRIES = (
+    "_parameters",
     "_buffers",
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
 )
-_NOISE = re.compile(r"dropout|drop_?(prob|rate|path)|pdrop|layerdrop|jitter|neftune_noise_alpha")
-#: Larger buffers are weights in all but name (quantized layers), and too costly to copy for each pass.
-_LARGEST_COPIED = 1 << 22
+#: Larger tensors are weights or masks, and too costly to copy for each pass.
+LARGEST_COPIED = 1 << 22
 
 
 @contextmanager
-def attributes_kept(*objects: Any) -> Iterator[None]:
-    """Undo every assignment to an attribute of these objects."""
-    saved = [(vars(item), dict(vars(item))) for item in objects]
+def entries_kept(*mappings: MutableMapping[Any, Any]) -> Iterator[None]:
+    """Undo every assignment to these mappings. None is ever emptied, so an interrupt cannot lose an entry."""
+    saved = [(live, dict(live)) for live in mappings]
     try:
         yield
     finally:
         for live, before in saved:
-            live.clear()
+            for key in live.keys() - before.keys():
+                del live[key]
             live.update(before)
+
+
+def attributes_kept(*objects: Any) -> AbstractContextManager[None]:
+    return entries_kept(*(item.__dict__ for item in objects))
+
+
+@contextmanager
+def replaced(target: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes of `target`, and put back its own on any exit."""
+    before = {name: vars(target)[name] for name in attributes if name in vars(target)}
+    try:
+        for name, value in attributes.items():
+            setattr(target, name, value)
+        yield
+    finally:
+        for name in attributes:
+            if name in before:
+                setattr(target, name, before[name])
+            elif name in vars(target):
+                delattr(target, name)
 
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Undo changes to the modules' attributes, mode, hooks and buffers."""
     modules = list(model.modules())
-    registries = [(vars(m)[name], copy(vars(m)[name])) for m in modules for name in _REGISTRIES]
-    small = [b for b in model.buffers() if not b.is_meta and b.numel() <= _LARGEST_COPIED]
+    registries = [vars(m)[name] for m in modules for name in _REGISTRIES if isinstance(vars(m).get(name), dict)]
+    small = [b for b in model.buffers() if not b.is_meta and b.numel() <= LARGEST_COPIED]
     values = [(buffer, buffer.detach().clone()) for buffer in small]
     try:
-        with attributes_kept(*modules):
+        with attributes_kept(*modules), entries_kept(*registries):
             yield
     finally:
-        for live, before in registries:
-            live.clear()
-            live.update(before)
         for buffer, value in values:
             if not torch.equal(buffer, value):
                 buffer.data = buffer.data.copy_(value) if buffer.shape == value.shape else value
 
 
-@contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """No parameter takes a gradient. They are found again by name, since offloading replaces them."""
-    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    try:
-        for parameter in model.parameters():
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name in trainable)
+class _Holder(nn.Module):
+    """Lets `functional_call` span whole passes: checkpointing runs the forward again during the backward."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
 
 
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout and other training noise, and leave `training` as it is."""
-    functional = torch.nn.functional
-    dropout, attention = functional.dropout, functional.scaled_dot_product_attention
+def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Collection[str] = ()) -> T:
+    """Do `work` while the model holds new parameters over the same memory, frozen unless named in `trainable`.
 
-    def no_dropout(input: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return dropout(input, 0.0, False)
+    So no `.grad` or `requires_grad` of the user's is touched, and no hook of DDP fires. Tensors made under
+    `inference_mode` cannot enter a graph, and are copied.
+    """
+    leaves: dict[str, Tensor] = {name: usable(b) for name, b in model.named_buffers() if b.is_inference()}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad or parameter.is_inference() or name in trainable:
+            leaves[name] = nn.Parameter(usable(parameter), requires_grad=name in trainable)
+            vars(leaves[name]).update(vars(parameter))
+    with preserved(model):
+        for attributes in map(vars, model.modules()):
+            attributes |= {k: usable(v) for k, v in attributes.items() if isinstance(v, Tensor) and v.is_inference()}
+        return torch.func.functional_call(_Holder(model), {f"model.{k}": v for k, v in leaves.items()}, (work,))
 
-    def quiet_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if len(args) > 4:
-            args = (*args[:4], 0.0, *args[5:])
-        elif "dropout_p" in kwargs:
-            kwargs["dropout_p"] = 0.0
-        return attention(*args, **kwargs)
 
-    with ExitStack() as stack:
-        # A rate may be written into the call itself, where no attribute holds it.
-        stack.enter_context(patch.object(functional, "dropout", no_dropout))
-        stack.enter_context(patch.object(functional, "scaled_dot_product_attention", quiet_attention))
-        for module in model.modules():
-            is_dropout = re.search("Drop(out|Path)", type(module).__name__)
-            for name, value in list(vars(module).items()):
-                if type(value) in (float, int) and (_NOISE.search(name) or (is_dropout and name == "p")):
-                    stack.callback(setattr, module, name, value)
-                    setattr(module, name, type(value)(0))
-        yield
+def usable(tensor: Tensor) -> Tensor:
+    """The tensor, outside any graph, in a form that autograd accepts."""
+    return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
 
 
 def accelerators(model: nn.Module) -> list[torch.device]:
@@ -104,22 +112,17 @@ def accelerators(model: nn.Module) -> list[torch.device]:
 @contextmanager
 def random_state_kept(devices: list[torch.device], *, seed: int | None = None) -> Iterator[None]:
     """Put back the random state of Python, NumPy and torch. With `seed`, start from a known one."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    others = [torch.get_device_module(device).get_rng_state(device) for device in devices]
-
-    def set_others(states: list[torch.Tensor]) -> None:
-        for device, state in zip(devices, states, strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
-
+    python, numpy = random.getstate(), np.random.get_state()
     try:
-        if seed is not None:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            set_others([torch.Generator(device).manual_seed(seed).get_state() for device in devices])
-        yield
+        with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+                torch.default_generator.manual_seed(seed)
+                for device in devices:  # torch.manual_seed would also seed devices that the model is not on.
+                    state = torch.Generator(device).manual_seed(seed).get_state()
+                    torch.get_device_module(device).set_rng_state(state, device)
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        set_others(others)

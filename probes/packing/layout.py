@@ -39,6 +39,28 @@ class Layout:
         within_limits(examples=layout.count)
         return layout
 
+    @classmethod
+    def single(cls, length: int) -> "Layout":
+        """One example that fills one row."""
+        return cls(torch.zeros(1, length, dtype=torch.long))
+
+    @property
+    def pairs(self) -> int:
+        """How many ordered pairs of examples there are."""
+        return self.count * (self.count - 1)
+
+    @property
+    def is_packed(self) -> bool:
+        return max(self.examples_by_row) > 1
+
+    @cached_property
+    def examples_by_row(self) -> list[int]:
+        return torch.bincount(self.last_tokens // self.shape[1], minlength=self.shape[0]).tolist()
+
+    @cached_property
+    def last_tokens(self) -> Tensor:
+        return torch.stack([tokens[-1] for tokens in self.tokens])
+
     @cached_property
     def tokens(self) -> list[Tensor]:
         """Each example's tokens, as indices into the flattened batch."""
@@ -66,6 +88,12 @@ class Layout:
         """True at the tokens of these examples."""
         return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
 
+    def marked(self, tokens: Tensor) -> Tensor:
+        """True at these indices into the flattened batch."""
+        marks = torch.zeros(self.shape, dtype=torch.bool)
+        marks.view(-1)[tokens] = True
+        return marks
+
     def place(self, token: int) -> list[int]:
         """The [row, column] of an index into the flattened batch."""
         return list(divmod(token, self.shape[1]))
@@ -75,7 +103,7 @@ class Layout:
         empty = values.new_zeros(self.count)
         return empty.scatter_reduce(0, self.owner[self.real], values[self.real], reduce, include_self=False)
 
-    def allowed(self, *, causal: bool = True) -> Tensor:
+    def allowed(self, *, causal: bool = True, queries: slice = slice(None)) -> Tensor:
         """Which keys each query may see, as a [rows, query, key] Boolean. Padding sees itself.
 
         Lengths [2, 3]:   x . . . .
@@ -84,9 +112,10 @@ class Layout:
                           . . x x .
                           . . x x x
         """
-        same = (self.owner[:, :, None] == self.owner[:, None, :]) & self.real[:, :, None]
-        same.diagonal(dim1=1, dim2=2).fill_(True)
-        return same.tril_() if causal else same
+        first = queries.start or 0
+        same = (self.owner[:, queries, None] == self.owner[:, None, :]).logical_and_(self.real[:, queries, None])
+        same.diagonal(first, dim1=1, dim2=2).fill_(True)
+        return same.tril_(first) if causal else same
 
 
 def within_limits(*, tokens: int = 0, examples: int = 0) -> None:

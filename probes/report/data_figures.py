@@ -90,7 +90,7 @@ def losses_figure(record: Record) -> Figure:
         gaps.set_yticks(range(len(names)), names)
         gaps.set(title="Held-out loss minus unpacked", ylim=(len(names) - 0.5, -0.5))
         gaps.set_xlabel(
-            "95% interval over examples" + " (thick) and seeds (thin)" * bool(record["arms"][0]["seed_interval"])
+            "95% interval over examples" + (" (thick) and seeds (thin)" if record["arms"][0]["seed_interval"] else "")
         )
         gaps.xaxis.set_major_locator(MaxNLocator(5))
         training.set(title="Training loss", xlabel="step", ylabel="nats a token")

@@ -63,7 +63,7 @@ def ab_summary(record: Record) -> Summary:
         found = [
             (
                 "result",
-                f"{arm['outcome']}, at {speed:.2f} times the speed" + f" (mode {arm['mode']})" * bool(arm["mode"]),
+                f"{arm['outcome']}, at {speed:.2f} times the speed" + (f" (mode {arm['mode']})" if arm["mode"] else ""),
             ),
             (
                 "stopping",

@@ -15,5 +15,6 @@ def summarize(record: Record) -> Summary:
         printable, (summary.title, summary.setting, summary.conclusion)
     )
     summary.rows = [[printable(cell) for cell in row] for row in summary.rows]
+    summary.coverage = [[printable(cell) for cell in row] for row in summary.coverage]
     summary.notes = [printable(note) for note in summary.notes]
     return summary

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from typing import Any
 
+from ..codes import CODES
 from ..results import Finding, Result
 
 
@@ -18,13 +19,26 @@ def printable(text: Any) -> str:
 
 
 def headline(result: Result) -> str:
-    if result.verdict != "isolated":
-        severity = "error" if result.verdict in ("leaks", "differs") else None
-        return next((f.message for f in result.findings if severity in (None, f.severity)), "")
+    """The worst thing found; or, if there is none, how far the all-clear goes."""
+    errors = [finding for finding in result.findings if finding.severity == "error"]
+    if result.verdict == "isolated" and not errors:
+        return all_clear(result)
+    if result.verdict in ("unsupported", "inconclusive"):
+        reasons = [f for f in result.findings if f.code in CODES and CODES[f.code].shows in ("refused", "blind")]
+        return next((finding.message for finding in (*reasons, *result.findings)), "")
+    return errors[0].message if errors else ""
+
+
+def all_clear(result: Result) -> str:
+    count = result.measures.get("examples", "packed")
+    sentence = f"The {count} examples do not affect each other, and each computes as it does alone."
     if "not-packed" in result.codes:
-        return "Nothing is packed here, and the rows do not affect each other."
-    count = result.measures.get("examples")
-    return f"The {count or 'packed'} examples do not affect each other, and each computes as it does alone."
+        sentence = "Nothing is packed here, and the rows do not affect each other."
+    return f"{sentence} {gaps(result)}".strip()
+
+
+def gaps(result: Result) -> str:
+    return f"Not covered: {'; '.join(result.not_covered)}." if result.not_covered else ""
 
 
 def cause(result: Result) -> Finding | None:
@@ -39,27 +53,35 @@ def where(result: Result) -> str:
 
 
 def _token(result: Result, row: int, column: int) -> str:
-    place = f"row {row}, " * (result.measures["shape"][0] > 1) + f"column {column}"
+    place = f"row {row}, column {column}" if result.measures["shape"][0] > 1 else f"column {column}"
     texts = result.evidence.get("tokens")
     return f'{place} ("{texts[row * result.evidence["width"] + column].strip(" ")}")' if texts else place
 
 
 def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
-    """(label, text) for everything worth saying about a result, the verdict first."""
-    first, why, measures = headline(result), cause(result), result.measures
+    """(label, text) for everything worth saying about a result, the worst first."""
+    first, measures = headline(result), result.measures
+    why = cause(result) if result.verdict in ("leaks", "differs") else None
+    lead = next((finding for finding in result.findings if finding.message == first), None)
     found = [(result.verdict.upper(), first)]
+    if lead and result.verdict == "isolated":
+        found = [("ERROR", f"{first} [{lead.code}]")]
     if where(result):
         found.append(("where", where(result)))
     if tokens := measures.get("worst_tokens"):
         reach = f"; it reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
         found.append(("worst", f"{_token(result, *tokens['reader'])} reads {_token(result, *tokens['source'])}{reach}"))
-    if why and result.verdict in ("leaks", "differs"):
+    if why and why is not lead:
         found += [("why", f"{why.message} [{why.code}]"), ("fix", why.fix or "")]
+    elif lead and lead.fix:
+        found.append(("fix", lead.fix))
+    if lead and result.verdict == "isolated":
+        found.append(("isolated", all_clear(result)))
     for finding in result.findings:
-        told = finding.message == first or (finding is why and result.verdict in ("leaks", "differs"))
-        if not told and (notes or finding.severity == "error"):
+        if finding is not lead and finding is not why and (notes or finding.severity == "error"):
             found.append((finding.severity, f"{finding.message} [{finding.code}]"))
-            found += [("fix", finding.fix)] if finding.fix else []
+            if finding.fix:
+                found.append(("fix", finding.fix))
     return [(label, printable(text)) for label, text in found]
 
 

@@ -2,7 +2,7 @@
 
 from ..packing.names import MODES
 from ..results import Record, Report, Result
-from .text import cause, lines, printable
+from .text import cause, gaps, lines, printable
 from .wording import Summary, setting_of, share
 
 
@@ -44,16 +44,30 @@ def results_summary(record: Record) -> Summary:
     model = report.environment.get("model")
     title = "Are packed examples kept apart" + (f" on {model}?" if model else "?")
     conclusion = _which_mode(report) if by_mode else _overall(report)
-    return Summary(
-        title, setting_of(report.environment), columns, rows, conclusion, details, list(dict.fromkeys(notes))
-    )
+    setting, notes = setting_of(report.environment), list(dict.fromkeys(notes))
+    return Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report))
+
+
+def _coverage(report: Report) -> list[list[str]]:
+    """[state, part, note, the results that it holds for], what was left out first. A fault needs no such caveat."""
+    results = [result for result in report if result.verdict in ("isolated", "inconclusive")]
+    names: dict[tuple[str, str, str], list[str]] = {}
+    for state in ("not-covered", "stand-in", "probed"):
+        for result in results:
+            for entry in result.measures.get("coverage", []):
+                if entry["state"] == state:
+                    note = f"Probed with {entry['note']}." if state == "stand-in" else entry["note"]
+                    names.setdefault((state.replace("not-", "not "), entry["part"], note), []).append(result.name)
+    return [[*row, ", ".join(each)] for row, each in names.items()]
 
 
 def _which_mode(report: Report) -> str:
     good = sorted((result.name for result in report if not result.status), key=list(MODES).index)
     if good:
         cache = "" if good[0] == "position-ids-cached" else ", with use_cache=False"
-        return f"Use {good[0]}: {MODES[good[0]]}{cache}."
+        return f"Use {good[0]}: {MODES[good[0]]}{cache}. {gaps(report[good[0]])}".strip()
+    if held_back := [result for result in report if "not-covered" in result.codes]:
+        return f"Nothing crosses under {held_back[0].name}, but --strict asks for more. {gaps(held_back[0])}"
     fixes = [why for result in report if (why := cause(result)) and why.tried == "isolated"]
     if fixes:
         return f"No mode probed here is isolated. {fixes[0].fix}"
@@ -67,7 +81,9 @@ def _overall(report: Report) -> str:
             return f"isolated, but with {', '.join(errors)}"
         return "not packed" if "not-packed" in result.codes and not result.status else result.verdict
 
-    return "; ".join(f"{result.name}: {state(result)}" for result in report) + "."
+    states = "; ".join(f"{result.name}: {state(result)}" for result in report)
+    left_out = dict.fromkeys(part for r in report if r.verdict not in ("leaks", "differs") for part in r.not_covered)
+    return f"{states}. Not covered: {'; '.join(left_out)}." if left_out else f"{states}."
 
 
 def census_summary(record: Record) -> Summary:

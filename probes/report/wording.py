@@ -14,6 +14,8 @@ class Summary:
     #: (name, [(label, text)]) for each result that has something to explain.
     details: list[tuple[str, list[tuple[str, str]]]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: [state, part, note, results] for each part of the step.
+    coverage: list[list[str]] = field(default_factory=list)
 
 
 def share(value: float | None) -> str:

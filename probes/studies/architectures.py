@@ -3,18 +3,21 @@
 import multiprocessing
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from ..codes import finding
 from ..errors import InputError, quote
+from ..measures import Measures
 from ..models.loading import environment
 from ..models.twins import tiny_twin
 from ..packing.names import MODES
-from ..results import Finding, Report, Result
+from ..results import Report, Result
 from .survey import survey
 
 _KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins")
@@ -28,15 +31,14 @@ def causal_model_types() -> list[str]:
 
 def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
     report = survey(tiny_twin(model_type), modes=modes, explain=False, try_fixes=False)
-    return [
-        replace(
-            result,
-            name=f"{model_type}/{result.name}",
-            findings=[finding for finding in result.findings if finding.code != "stand-in"],
-            measures={key: result.measures[key] for key in _KEPT if key in result.measures},
-        )
-        for result in report
-    ]
+    return [replace(result, name=f"{model_type}/{result.name}", measures=_brief(result.measures)) for result in report]
+
+
+def _brief(measures: Measures) -> Measures:
+    """A census holds nearly two thousand results, so each keeps only what is not the same for all."""
+    brief = cast(Measures, {key: value for key, value in measures.items() if key in _KEPT})
+    brief["coverage"] = [entry for entry in measures["coverage"] if entry["state"] != "probed"]
+    return brief
 
 
 Judge = Callable[[str, Sequence[str]], list[Result]]
@@ -46,6 +48,7 @@ def _child(judge: Judge, model_type: str, modes: Sequence[str], pipe: Connection
     import transformers
 
     sys.stdout = sys.stderr
+    warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
     try:
@@ -90,8 +93,8 @@ def take_census(
                 process.join()
                 del running[pipe]
                 if isinstance(outcome, str):
-                    finding = Finding("not-judged", "warning", outcome)
-                    outcome = [Result(f"{name}/{mode}", "inconclusive", [finding]) for mode in modes]
+                    failure = finding("not-judged", outcome)
+                    outcome = [Result(f"{name}/{mode}", "inconclusive", [failure]) for mode in modes]
                 done[name] = outcome
                 progress(f"{name} ({len(done)} of {len(model_types)})")
     finally:

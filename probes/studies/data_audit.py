@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..codes import finding
 from ..errors import InputError, require
 from ..models import anatomy, loading
 from ..packing import strategies
@@ -123,7 +124,7 @@ def _audit_lengths(
         "dynamic_padding": {"batch_size": batch_size, "efficiency": dynamic},
         "strategies": entries,
         "recommended": _recommend(lengths, context, batch_size, [outcome.name for outcome in outcomes[1:]]),
-        "findings": [asdict(finding) for finding in _findings(entries[1], limit, context, scale)],
+        "findings": [asdict(each) for each in _findings(entries[1], limit, context, scale)],
         "evidence": {
             "histogram": {
                 "edges": edges.tolist(),
@@ -161,11 +162,11 @@ def _findings(default: dict[str, Any], limit: int, context: int | None, scale: f
     findings = []
     if context and limit > context:
         message = f"A length of {limit:,} is past the model's context of {context:,}."
-        findings.append(Finding("row-past-context", "error", message, fix=f"Pass --length {context} or less."))
+        findings.append(finding("row-past-context", message, fix=f"Pass --length {context} or less."))
     if default["untrained"]:
         message = f"Under {default['name']}, {default['untrained']:,} example(s) keep no token to train on."
-        findings.append(Finding("examples-untrained", "warning", message, fix="Raise the length."))
+        findings.append(finding("examples-untrained", message, fix="Raise the length."))
     if scale > 1:
         message = f"Rows and counts are scaled up from a proportional sample of {SAMPLE:,}. The limit is exact."
-        findings.append(Finding("sampled", "info", message))
+        findings.append(finding("sampled", message))
     return findings

@@ -4,17 +4,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import exp
 from typing import Any
 
-from ..diagnosis.check import Shared, examine
+from torch import nn
+
+from ..diagnosis.examine import Shared, examine
+from ..diagnosis.options import Options
 from ..errors import InputError
 from ..models import anatomy, shrinking, twins
+from ..models.call import new_call
 from ..models.loading import environment, input_device
-from ..models.subject import Subject
 from ..packing import crafted
 from ..packing.formats import Source, read_examples, within_vocabulary
 from ..packing.layout import within_limits
 from ..packing.modes import pack
 from ..packing.names import MODES
-from ..results import Report, Result
+from ..results import Report, Result, warn_of_gaps
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
 DATA_EXAMPLES, DATA_LENGTH = 3, 256
@@ -63,16 +66,20 @@ def survey(
     examples: Sequence[list[int]] | None = None,
     modes: Iterable[str] = MODES,
     quick: bool = False,
+    strict: bool = False,
     explain: bool = True,
     try_fixes: bool = True,
     seed: int = 0,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
     """Check each mode on one row of tokenized `examples`: by default, the crafted ones."""
-    core = anatomy.find_core(model)
+    options = Options(quick=quick, strict=strict, explain=explain, try_fixes=try_fixes, seed=seed)
+    core = anatomy.find_core(model) if isinstance(model, nn.Module) else None
+    if core is None:
+        raise InputError(f"survey takes a transformers model, not {type(model).__name__}. Use check for any other.")
     examples = examples or choose_examples(core.config, tokenizer, seed=seed)
     fact = tokenizer and crafted.planted_fact(tokenizer, examples)
-    options = {
+    packing = {
         "dtype": core.dtype,
         "device": input_device(model),
         "causal": bool(anatomy.declared_causal(core)),
@@ -82,10 +89,11 @@ def survey(
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
-        subject = Subject(model, *pack(examples, mode, **options), tokenizer=tokenizer, seed=seed)
-        results[mode] = examine(subject, mode, quick=quick, explain=explain, try_fixes=try_fixes, shared=shared)
+        call = new_call(model, *pack(examples, mode, **packing), tokenizer=tokenizer)
+        results[mode] = examine(call, mode, options, shared=shared)
         if fact:
             _add_planted_fact(results[mode], fact)
+    warn_of_gaps(results.values())
     layout = [[len(example) for example in examples]]
     return Report(environment(model, seed=seed, layout=layout), [results[mode] for mode in modes])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..errors import InputError
+from ..errors import InputError, require_flags
 from ..models.sharding import from_every_rank
 from ..results import Report
 from .trainer_check import check_trainer
@@ -40,11 +40,21 @@ class PackingGuard(TrainerCallback):
 
     Args:
         warn: warn instead of stopping.
+        strict: also stop when there is no answer, or when any part of the step is not covered.
         options: those of `check_trainer`: `source`, `quick` and `explain`.
     """
 
-    def __init__(self, *, warn: bool = False, source: Any = None, quick: bool = False, explain: bool = False) -> None:
-        self.warn, self.options = warn, {"source": source, "quick": quick, "explain": explain}
+    def __init__(
+        self,
+        *,
+        warn: bool = False,
+        source: Any = None,
+        quick: bool = False,
+        strict: bool = False,
+        explain: bool = False,
+    ) -> None:
+        require_flags(warn=warn, quick=quick, strict=strict, explain=explain)
+        self.warn, self.options = warn, {"source": source, "quick": quick, "strict": strict, "explain": explain}
         self.report: Report | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -58,9 +68,10 @@ class PackingGuard(TrainerCallback):
                 warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
         logs = {f"probes/{result.name}_isolated": float(result.verdict == "isolated") for result in report}
-        logs |= {f"probes/{r.name}_{key}": r.measures[key] for r in report for key in _LOGGED if key in r.measures}
+        logs |= {f"probes/{r.name}_{key}": value for r in report for key, value in r.measures.items() if key in _LOGGED}
         trainer.log(logs)
-        if report.status == 1 and not self.warn:
+        stops = report.status == 1 or (report.status and self.options["strict"])
+        if stops and not self.warn:
             raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{report!r}", report)
         if report.status:
             warnings.warn(f"Packed examples are not shown to be isolated.\n\n{report!r}", stacklevel=2)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
@@ -14,6 +13,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArgu
 from ..errors import InputError, out_of_memory, quote, require
 from ..models import loading
 from ..models.kernels import set_backend
+from ..models.state import replaced
 from ..models.twins import tiny_twin
 from .guard import calling_trainer
 from .truth.sources import remembering_sources
@@ -27,7 +27,7 @@ def run_script(path: str, arguments: list[str], visit: Callable[[Any], Any], *, 
     """Run the script until a trainer is about to take its first step, and return `visit(trainer)`."""
     if not Path(path).is_file():
         raise InputError(f"There is no script {path}.")
-    with patch.object(sys, "path", [str(Path(path).resolve().parent), *sys.path]):
+    with replaced(sys, path=[str(Path(path).resolve().parent), *sys.path]):
         return _run(lambda: runpy.run_path(path, run_name="__main__"), [path, *arguments], path, visit, tiny)
 
 
@@ -57,10 +57,10 @@ def _run(start: Callable[[], Any], argv: list[str], name: str, visit: Callable[[
 
     try:
         with ExitStack() as stack:
-            stack.enter_context(patch.object(sys, "argv", argv))
-            stack.enter_context(patch.object(Trainer, "train", train_until_first_step))
-            for saver in ("save_model", "save_state", "push_to_hub"):
-                stack.enter_context(patch.object(Trainer, saver, lambda *_, **__: None))
+            stack.enter_context(replaced(sys, argv=argv))
+            stack.enter_context(replaced(Trainer, train=train_until_first_step))
+            savers = dict.fromkeys(("save_model", "save_state", "push_to_hub"), lambda *_, **__: None)
+            stack.enter_context(replaced(Trainer, **savers))
             stack.enter_context(rehearsal(tiny=tiny))
             stack.enter_context(remembering_sources())
             start()
@@ -115,7 +115,7 @@ def rehearsal(*, tiny: bool) -> Iterator[None]:
         return model
 
     with (
-        patch.object(TrainingArguments, "__post_init__", adapted_arguments),
-        patch.object(PreTrainedModel, "from_pretrained", classmethod(adapted_load)),
+        replaced(TrainingArguments, __post_init__=adapted_arguments),
+        replaced(PreTrainedModel, from_pretrained=classmethod(adapted_load)),
     ):
         yield

@@ -4,14 +4,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..diagnosis.check import examine
+import torch
+
+from ..codes import finding
+from ..diagnosis.examine import examine
+from ..diagnosis.options import Options
 from ..errors import quote
 from ..evidence.audit import positions_restart
-from ..evidence.labels import token_count
+from ..evidence.record import weighed
+from ..evidence.tensors import LOSS
+from ..measures import not_covered
 from ..models import anatomy
-from ..models.subject import Subject
+from ..models.call import Call
 from ..packing.roles import with_role
-from ..results import Finding, Result, worst
+from ..results import Finding, Result
 from .loss_gap import explain_gap, measure_gap
 from .steps import Drawn, draw, take_step
 from .truth.boundaries import ROWS, SOURCE, Boundaries, unpadded_span
@@ -19,49 +25,49 @@ from .truth.chats import ChatShape
 from .truth.overflow import count_overflow
 from .truth.sources import Examples, find_examples, max_length, packs
 
+_OTHER_CALLS = not_covered(
+    "any other model call of the step",
+    "The step is stopped at its first trained call. A reference model, a teacher or a second pass is not probed.",
+)
+
 
 def tokenizer_of(trainer: Any) -> Any:
     found = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     return getattr(found, "tokenizer", found)
 
 
-def audit_phase(trainer: Any, dataset: Any, source: Any, *, training: bool, quick: bool, explain: bool) -> Result:
+def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, training: bool) -> Result:
     """Every rank makes the same collective calls here, all of them before anything is probed."""
     drawn, tokenizer, notes = draw(trainer, dataset, training=training), tokenizer_of(trainer), []
     try:
         examples = find_examples(trainer, dataset, source, training=training)
     except Exception as error:
         examples = None
-        notes.append(Finding("source-unusable", "warning", f"The source examples were not used. {quote(error)}"))
+        notes.append(finding("source-unusable", f"The source examples were not used. {quote(error)}"))
     boundaries = _boundaries(trainer, examples, drawn, training)
     order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
     first = next((index for index in order if _is_packed(boundaries, drawn[index])), order[0])
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
-    seen, counts = take_step(trainer, window, training=training)
+    step = take_step(trainer, window, training=training)
 
-    with seen.replaying():
-        subject = seen.subject(boundaries.owner(seen.batch, window[0].features), tokenizer=tokenizer)
-        packed = max(map(len, subject.layout.row_lengths)) > 1
-        all_alone = examples is not None and examples.whole and len(examples.lengths) <= _size(dataset)
-        subject.known_unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
-        result = examine(subject, "train" if training else "eval", quick=quick, explain=explain, whole_step=False)
-        result.findings = [finding for finding in result.findings if finding.code != "token-count"]
-        result.findings += token_count(*counts) if counts else ()
-        if packed and not quick and result.verdict in ("isolated", "leaks", "differs"):
-            notes += _gap(subject, result, training)
-
-    result.measures |= {
-        "packed": packed,
-        "separation": _separation(subject),
-        "boundaries": sorted(boundaries.trusted),
-    }
-    notes.append(Finding("separation", "info", f"The model gets {result.measures['separation']}."))
-    result.findings += [
-        *_trust(boundaries, subject, result),
-        *count_overflow(boundaries, dataset, result),
-        *notes,
+    call = step.seen.as_call(boundaries.owner(step.seen.batch, window[0].features), tokenizer=tokenizer)
+    packed = call.layout.is_packed
+    all_alone = examples is not None and examples.whole and len(examples.lengths) <= _size(dataset)
+    unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
+    known = [
+        weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked)),
+        weighed("step", step.findings, coverage=[LOSS, _OTHER_CALLS]),
     ]
-    result.findings = [_with_trainer_fix(trainer, finding, boundaries) for finding in result.findings]
+    result = examine(call, "train" if training else "eval", replace(options, known_unpacked=unpacked), known=known)
+    if packed and not options.quick and result.verdict in ("isolated", "leaks", "differs"):
+        notes += _gap(call, result, training)
+
+    with call.state.applied():
+        separation = _separation(call)
+    result.measures.update({"packed": packed, "separation": separation, "boundaries": sorted(boundaries.trusted)})
+    result.findings += [*count_overflow(boundaries, dataset, result), *notes]
+    result.findings.append(finding("separation", f"The model gets {separation}."))
+    result.findings = [_with_trainer_fix(each, boundaries) for each in result.findings]
     return result
 
 
@@ -105,50 +111,58 @@ def _is_packed(boundaries: Boundaries, entry: Drawn) -> bool:
         return False  # If the step's own batch fails in the same way, that is reported.
 
 
-def _gap(subject: Subject, result: Result, training: bool) -> list[Finding]:
+def _gap(call: Call, result: Result, training: bool) -> list[Finding]:
+    dtype = getattr(torch, result.measures["dtype"])
     try:
-        gap = measure_gap(subject, gradients=training)
+        gap = measure_gap(call, dtype, gradients=training)
     except Exception as error:
-        return [Finding("loss-gap", "info", f"The loss could not be compared with unpacked. {quote(error)}")]
-    result.measures |= gap or {}
-    return [explain_gap(subject, gap, result)] if gap else []
+        return [finding("loss-gap", f"The loss could not be compared with unpacked. {quote(error)}")]
+    if gap is None:
+        return []
+    result.measures.update(gap)
+    return [explain_gap(gap, dtype, result)]
 
 
-def _separation(subject: Subject) -> str:
+def _separation(call: Call) -> str:
     """How this batch tells the model of its boundaries, in plain words."""
-    batch, shape = subject.batch, subject.layout.shape
-    if max(map(len, subject.layout.row_lengths)) < 2:
+    if not call.layout.is_packed:
         return "one example a row"
     marks = {
-        "positions that restart at each example": positions_restart(subject),
-        "offsets for varlen kernels": with_role(batch, "offsets", shape),
-        "a 4D mask": with_role(batch, "square-mask", shape),
+        "positions that restart at each example": positions_restart(call),
+        "offsets for varlen kernels": with_role(call.batch, "offsets", call.layout),
+        "a 4D mask": with_role(call.batch, "square-mask", call.layout),
     }
-    checkpointed = subject.model.training and getattr(subject.core, "is_gradient_checkpointing", False)
     parts = [" and ".join(name for name, present in marks.items() if present) or "no mark of the boundaries"]
-    parts += ["a 2D mask"] * bool(with_role(batch, "padding-mask", shape))
-    return ", ".join([*parts, f"cache {'on' if subject.asks_for_cache and not checkpointed else 'off'}"])
+    if with_role(call.batch, "padding-mask", call.layout):
+        parts.append("a 2D mask")
+    checkpointed = call.model.training and getattr(call.core, "is_gradient_checkpointing", False)
+    parts.append("cache on" if call.asks_for_cache and not checkpointed else "cache off")
+    return ", ".join(parts)
 
 
-def _trust(boundaries: Boundaries, subject: Subject, result: Result) -> Iterator[Finding]:
+def _trust(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Iterator[Finding]:
     fix = "Pass the unpacked examples as source=."
+    if known_unpacked:
+        yield finding("not-packed", "This phase is not packed: each row holds one example.")
+    elif boundaries.ambiguous:
+        message = "A row may hold several examples (it has EOS inside), and nothing shows where they end."
+        yield finding("boundaries-unknown", message, fix=fix)
+    elif not packed:
+        message = "No row that was drawn holds two known examples, although the trainer packs."
+        yield finding("boundaries-unknown", message, fix=fix)
     if guessed := sorted(boundaries.trusted - {SOURCE}):
         message = f"The boundaries come from {' and '.join(guessed)}, not from separate source examples."
-        mild = guessed == [ROWS]
-        yield Finding("boundaries-trusted", "info" if mild else "warning", message, fix=None if mild else fix)
-    if subject.known_unpacked:
-        yield Finding("not-packed", "info", "This phase is not packed: each row holds one example.")
-    elif boundaries.ambiguous or not result.measures["packed"]:
-        result.verdict = worst([result.verdict, "inconclusive"])
-        message = "No row that was drawn holds two known examples, although the trainer packs."
-        if boundaries.ambiguous:
-            message = "A row may hold several examples (it has EOS inside), and nothing shows where they end."
-        result.findings.insert(0, Finding("boundaries-unknown", "warning", message, fix=fix))
+        if guessed == [ROWS]:
+            yield finding("boundaries-trusted", message, severity="info")
+        else:
+            yield finding("boundaries-trusted", message, fix=fix)
 
 
-def _with_trainer_fix(trainer: Any, finding: Finding, boundaries: Boundaries) -> Finding:
+def _with_trainer_fix(cause: Finding, boundaries: Boundaries) -> Finding:
     """Say where the tried change to the batch is made in a trainer."""
-    hint = {"cache-hides-positions": "In a trainer, set model.config.use_cache = False."}.get(finding.code)
-    if finding.code == "no-boundaries" and boundaries.packs:
-        hint = "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
-    return replace(finding, fix=f"{finding.fix} {hint}") if hint else finding
+    hints = {"cache-hides-positions": "In a trainer, set model.config.use_cache = False."}
+    if boundaries.packs:
+        hints["no-boundaries"] = (
+            "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
+        )
+    return replace(cause, fix=f"{cause.fix} {hints[cause.code]}") if cause.code in hints else cause

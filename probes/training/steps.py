@@ -1,6 +1,7 @@
 """Taking a Trainer through a real step as far as the model's forward, and leaving no trace."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Any
 
 import datasets
 import torch
+from transformers import Trainer
 
 from ..errors import CannotProbe, quote
-from ..evidence.labels import IGNORED
+from ..evidence.labels import IGNORED, token_count
 from ..models import anatomy
 from ..models.sharding import from_every_rank
 from ..models.state import accelerators, attributes_kept, preserved, random_state_kept
+from ..results import Finding
 from .capture import Capture, Captured
 
 #: How many batches are searched for one that has several examples in a row.
@@ -27,6 +30,15 @@ class Drawn:
 
     inputs: Any
     features: list[Any]
+
+
+@dataclass
+class Step:
+    """A step as far as its first trained call."""
+
+    seen: Capture
+    #: What is wrong with the step's count of tokens, over all of its batches and ranks.
+    findings: list[Finding]
 
 
 @contextmanager
@@ -103,17 +115,15 @@ def _features_of(inputs: Any, calls: list[Drawn], index: int) -> list[Any]:
     return calls[index].features
 
 
-def take_step(trainer: Any, window: list[Drawn], *, training: bool) -> tuple[Capture, tuple[float, ...] | None]:
-    """Run the step on the first batch of `window` until it calls the model. Every rank must call this.
-
-    Also returns the step's token count: (claimed, labels that count, labels before the shift).
-    """
-    model, counts = trainer.model_wrapped, None
+def take_step(trainer: Any, window: list[Drawn], *, training: bool) -> Step:
+    """Run the step on the first batch of `window` until it calls the model. Every rank must call this."""
+    model, findings = trainer.model_wrapped, []
     batches = [copy.copy(entry.inputs) for entry in window]
     seen = Capture(model)
     if training:
-        arity = trainer.get_batch_samples.__code__.co_argcount
-        claimed = trainer.get_batch_samples(*(iter(batches), len(batches), trainer.args.device)[: arity - 1])[1]
+        # The device is an argument only in later versions. An override may forward *args, so ask the base class.
+        device = [trainer.args.device] if "device" in inspect.signature(Trainer.get_batch_samples).parameters else []
+        claimed = trainer.get_batch_samples(iter(batches), len(batches), *device)[1]
         labels = [batch["labels"] != IGNORED for batch in batches if "labels" in batch]
         mine = (sum(int(each[..., 1:].sum()) for each in labels), sum(int(each.sum()) for each in labels))
         everyone = from_every_rank(mine) if trainer.args.average_tokens_across_devices else [mine]
@@ -134,5 +144,6 @@ def take_step(trainer: Any, window: list[Drawn], *, training: bool) -> tuple[Cap
     if training and anatomy.declared_causal(anatomy.find_core(model)) and "shift_labels" not in batches[0]:
         claimed = seen.batch.get("num_items_in_batch", claimed)
         if claimed is not None and labels:
-            counts = (float(torch.as_tensor(claimed).flatten()[0]), *map(sum, zip(*everyone, strict=True)))
-    return seen, counts
+            counted, unshifted = map(sum, zip(*everyone, strict=True))
+            findings = list(token_count(float(torch.as_tensor(claimed).flatten()[0]), counted, unshifted))
+    return Step(seen, findings)

@@ -1,14 +1,15 @@
 """`check_trainer`: does this trainer, at this version, keep examples apart?"""
 
-import warnings
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
+from ..codes import finding
+from ..diagnosis.options import Options
 from ..errors import CannotProbe, InputError, quote
 from ..models.loading import environment
 from ..models.sharding import from_every_rank, gathered
-from ..results import VERDICTS, Finding, Report, Result
+from ..results import VERDICTS, Report, Result, warn_of_gaps
 from .phase import audit_phase
 from .steps import undisturbed
 
@@ -35,7 +36,9 @@ SETTINGS = (
 )
 
 
-def check_trainer(trainer: Any, *, source: Any = None, quick: bool = False, explain: bool = False) -> Report:
+def check_trainer(
+    trainer: Any, *, source: Any = None, quick: bool = False, strict: bool = False, explain: bool = False
+) -> Report:
     """Probe what reaches the model in a real training step and a real evaluation step.
 
     Training afterwards runs as it would have. With several processes, every rank must call this, and each
@@ -45,10 +48,12 @@ def check_trainer(trainer: Any, *, source: Any = None, quick: bool = False, expl
         source: the examples before packing, where the trainer no longer has them: a dataset, a list of
             token lists, or {"train": ..., "eval": ...}.
         quick: test neighbours only, and skip the comparison of loss and gradients.
+        strict: give `inconclusive` if any part of the step is not covered.
         explain: also gather attention maps and influence. The report then quotes the examples.
     """
     if not hasattr(trainer, "training_step") or not hasattr(trainer, "accelerator"):
         raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
+    options = Options(quick=quick, strict=strict, explain=explain)
     sources = source if isinstance(source, Mapping) else {"train": source}
     evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
     phases = {"train": {"train": trainer.train_dataset}, "eval": evaluated}
@@ -63,34 +68,34 @@ def check_trainer(trainer: Any, *, source: Any = None, quick: bool = False, expl
         found = []
         for name, dataset in named.items():
             if dataset is not None:
-                mine = _attempt(trainer, dataset, sources.get(name), phase, quick=quick, explain=explain)
+                mine = _attempt(trainer, dataset, sources.get(name), phase, options)
                 found += [(name, rank, result) for rank, result in enumerate(from_every_rank(mine))]
         if found:
             results.append(_worst_of(found))
     _compare_phases(results)
+    warn_of_gaps(results)
     packing = {name: getattr(trainer.args, name) for name in SETTINGS if hasattr(trainer.args, name)}
     packing |= {"trainer": type(trainer).__name__, "collator": type(trainer.data_collator).__name__}
     return Report(environment(trainer.model, seed=trainer.args.seed, packing=packing), results, "trainer")
 
 
-def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, **options: bool) -> Result:
+def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result:
     """Never raises, so that every rank arrives where the results are exchanged."""
     try:
-        with warnings.catch_warnings(), gathered(trainer.model), undisturbed(trainer):
-            warnings.simplefilter("ignore")
-            return audit_phase(trainer, dataset, source, training=phase == "train", **options)
+        with gathered(trainer.model), undisturbed(trainer):
+            return audit_phase(trainer, dataset, source, options, training=phase == "train")
     except Exception as error:
         reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote(error)}"
-        return Result(phase, "inconclusive", [Finding("cannot-probe", "warning", reason)])
+        return Result(phase, "inconclusive", [finding("cannot-probe", reason)])
 
 
 def _worst_of(found: list[tuple[str, int, Result]]) -> Result:
     name, rank, result = min(found, key=lambda entry: (entry[2].status != 1, VERDICTS.index(entry[2].verdict)))
     if len(found) > 1:
         every = [{"dataset": each, "rank": number, "verdict": other.verdict} for each, number, other in found]
-        result.measures |= {"dataset": name, "rank": rank, "probed": every}
+        result.measures.update({"dataset": name, "rank": rank, "probed": every})
         message = f"This is the worst of {len(found)} batches: that of dataset {name!r} on rank {rank}."
-        result.findings.append(Finding("worst-of-several", "info", message))
+        result.findings.append(finding("worst-of-several", message))
     return result
 
 
@@ -99,4 +104,4 @@ def _compare_phases(results: list[Result]) -> None:
     if len(ways) == 2 and all(ways) and ways[0] != ways[1]:
         message = f"Evaluation is packed differently from training. Training gets {ways[0]}; evaluation gets {ways[1]}."
         harmless = results[0].verdict == results[1].verdict == "isolated"
-        results[1].findings.append(Finding("eval-packed-differently", "info" if harmless else "warning", message))
+        results[1].findings.append(finding("eval-packed-differently", message, severity="info" if harmless else None))

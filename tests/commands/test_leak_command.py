@@ -37,6 +37,8 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
     "argv, status",
     [
         ("llama --mode varlen", 0),
+        ("llama --strict", 0),
+        ("llama --strict --quick", 3),
         ("llama --mode varlen --mode naive", 1),
         ("gpt2 --mode block-mask-only", 1),
         ("bloom --mode block-mask", 3),

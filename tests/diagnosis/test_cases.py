@@ -1,7 +1,7 @@
 import pytest
 
 import probes
-from fixtures.cases import CLEAN, FAULTS
+from fixtures.table import CLEAN, FAULTS
 from probes.models import sparse_backward
 
 

@@ -1,7 +1,3 @@
-import copy
-import random
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 import torch
@@ -10,12 +6,8 @@ from hypothesis import strategies as st
 
 import probes
 from fixtures import faults
-from fixtures.cases import MANY, checkpointed, half, with_lora
+from fixtures.cases import MANY, half
 from fixtures.models import LENGTHS, Plain, batch_for, tiny
-from probes.evidence.gradient import Graph
-from probes.evidence.passes import separating_codes
-from probes.models import sparse_backward
-from probes.models.subject import Subject
 from probes.packing.layout import Layout
 
 MODEL = tiny(num_hidden_layers=2)
@@ -47,20 +39,18 @@ def test_all_pairs_probe_agrees_with_one_backward_pass_each(lengths, data):
     assert result.measures.get("leaking_pairs", []) == expected
 
 
-@given(st.integers(2, 300))
-def test_some_pass_separates_every_ordered_pair(examples):
-    codes = separating_codes(examples)
-    separated = (codes[:, None] & ~codes[None]).any(-1)
-    assert separated.sum() == examples * (examples - 1)
+def test_one_pair_among_640_examples_is_found_in_few_backward_passes():
+    model, backward = tiny(num_hidden_layers=2), []
+    faults.after_mlp(model, faults.copy_token(3 * 17, 3 * 601, detach=False))
 
+    def counted(module, args, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: backward.append(1))
 
-def test_passes_grow_with_the_logarithm_of_the_examples():
-    passes = []
-    for count in (8, 64, 640):
-        result = probes.check(MODEL, batch_for(lengths=[3] * count), [3] * count)
-        assert (result.verdict, result.measures["gradient_pairs"]) == ("isolated", count * (count - 1))
-        passes.append(sum(result.measures["passes"].values()))
-    assert passes[2] - passes[1] <= 10 and max(passes) < 36
+    model.model.norm.register_forward_hook(counted)
+    result = probes.check(model, batch_for(lengths=[3] * 640), [3] * 640, diagnose=False)
+    assert result.verdict == "leaks"
+    assert len(backward) == result.measures["passes"]["backward"] < 20
 
 
 def test_a_stray_cell_among_many_examples_is_named():
@@ -72,10 +62,12 @@ def test_a_stray_cell_among_many_examples_is_named():
     assert measures["reach"] == 2
 
 
-def test_a_wide_leak_takes_few_passes_and_says_its_pairs_are_partial():
+def test_a_wide_leak_says_its_pairs_are_partial():
     measures = probes.check(MODEL, batch_for("naive", MANY), MANY).measures
     assert not measures["leaking_pairs_complete"]
-    assert all(source < reader for reader, source in measures["leaking_pairs"])
+    readers = {reader for reader, _ in measures["leaking_pairs"]}
+    assert 1 < len(readers) <= 12
+    assert measures["leaking_pairs"] == [[reader, source] for reader in sorted(readers) for source in range(1, reader)]
 
 
 def test_a_detached_leak_is_traced_to_its_tokens():
@@ -83,65 +75,6 @@ def test_a_detached_leak_is_traced_to_its_tokens():
     measures = probes.check(model, batch_for(), LENGTHS).measures
     assert measures["leaking_pairs"] == [[3, 1]]
     assert measures["worst_tokens"]["reader"] == [0, 17]
-
-
-@given(layouts, st.sampled_from([0, -30, torch.finfo(torch.float32).min]), st.booleans(), st.data())
-def test_skipping_zeros_changes_no_gradient(lengths, stray, empty_row, data):
-    batch = batch_for("block-mask", lengths)
-    cells = st.integers(0, batch["input_ids"].shape[1] - 1)
-    batch["attention_mask"][0, 0, data.draw(cells), data.draw(cells)] = stray
-    if empty_row:
-        batch["attention_mask"][0, 0, data.draw(cells)] = torch.finfo(torch.float32).min
-    subject = Subject(MODEL, batch, lengths)
-    tokens = subject.layout.of([data.draw(st.integers(0, subject.layout.count - 1))])
-    with subject.probing(), patch.multiple(sparse_backward, _WORTHWHILE=0, _QUERIES=3):
-        graph = Graph(subject, subject.run(leaf=True))
-        skipping = graph.pull(tokens)
-        graph.skip_zeros = False
-        torch.testing.assert_close(skipping, graph.pull(tokens), rtol=1e-3, atol=0)
-
-
-def snapshot(model):
-    return (
-        {name: value.clone() for name, value in [*model.named_parameters(), *model.named_buffers()]},
-        [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in model.parameters()],
-        [
-            (m.training, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), getattr(m, "p", 0))
-            for m in model.modules()
-        ],
-        copy.deepcopy(model.config.to_dict()),
-        (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
-        (torch.nn.functional.dropout, torch.nn.functional.cross_entropy),
-    )
-
-
-class Normalised(torch.nn.BatchNorm1d):
-    def forward(self, hidden):
-        return super().forward(hidden.mT).mT
-
-
-@pytest.mark.parametrize("build", [with_lora, checkpointed, lambda: faults.after_mlp(tiny(), Normalised(48)).train()])
-@pytest.mark.parametrize("interrupt", [False, True])
-def test_everything_is_left_as_found(build, interrupt):
-    model, batch, calls = build(), batch_for("naive"), []
-    model(**batch).logits.sum().backward()
-    before, ids = snapshot(model), batch["input_ids"].clone()
-
-    def call(model, batch):
-        calls.append(1)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return model(**batch)
-
-    if interrupt:
-        with pytest.raises(KeyboardInterrupt):
-            probes.check(model, batch, LENGTHS, call=call)
-    else:
-        assert "explanation-failed" not in probes.check(model, batch, LENGTHS, explain=True).codes
-    after = snapshot(model)
-    torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
-    assert after[1:] == before[1:]
-    assert torch.equal(batch["input_ids"], ids)
 
 
 @pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
@@ -183,7 +116,8 @@ class TestAnyBatchAsItStands:
         expected = model(**batch).logits
         result = probes.check(model, batch, LENGTHS)
         assert result.verdict == verdict and "stand-in" in result.codes
-        assert set(result.measures["modules"]) <= dict(model.named_modules()).keys()
+        attention = [name for name, _ in model.named_modules() if name.endswith("self_attn")]
+        assert result.measures["modules"] == (attention if verdict == "leaks" else [])
         assert torch.equal(model(**batch).logits, expected)
 
     @pytest.mark.parametrize("where", ["cpu", "disk"])
@@ -241,8 +175,8 @@ def test_a_check_that_could_not_have_failed_is_inconclusive():
     assert probes.check(MODEL, batch_for(lengths=[12]), [12]).verdict == "inconclusive"
     only_eos = batch_for() | {"input_ids": torch.full((1, 40), 2)}
     assert "dead-swap" in probes.check(MODEL, only_eos, LENGTHS).codes
-    constant = faults.after_mlp(tiny(), lambda hidden: hidden + torch.randn_like(hidden))
-    assert probes.check(constant, batch_for(), LENGTHS).verdict == "inconclusive"
+    unheld = faults.after_mlp(tiny(), lambda hidden: hidden + torch.tensor(np.random.randn(*hidden.shape)).float())
+    assert probes.check(unheld, batch_for(), LENGTHS).verdict == "inconclusive"
 
 
 def test_lengths_under_a_window_are_warned_of():
@@ -281,6 +215,23 @@ def test_assert_isolated():
 def test_bad_lengths_are_refused(lengths, message):
     with pytest.raises(probes.InputError, match=message):
         probes.check(MODEL, batch_for(), lengths)
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        *[("seed", bad) for bad in (None, 1.5, "0", 2**70)],
+        *[("call", bad) for bad in (3, lambda batch: batch)],
+        *[("keep_tokens", bad) for bad in (2, None, ["</s>"])],
+        *[(flag, "no") for flag in ("causal", "quick", "strict", "diagnose", "explain")],
+        ("embedding", 3),
+        ("tokenizer", "gpt2"),
+        ("name", None),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_a_usage_error(name, value):
+    with pytest.raises(probes.InputError, match=name):
+        probes.check(MODEL, batch_for(), LENGTHS, **{name: value})
 
 
 class WithHead(torch.nn.Module):

@@ -9,6 +9,7 @@ import probes
 from fixtures import faults
 from fixtures.models import batch_for, byte_tokenizer, tiny, twin
 from probes import render
+from probes.codes import CODES
 from probes.report import terminal
 from probes.report.figures import figures_for, png
 from probes.report.style import drawable
@@ -63,12 +64,14 @@ def test_results_display_themselves_in_notebooks(report):
 
 
 def test_the_docs_have_a_line_for_every_code():
-    source = "".join(path.read_text() for path in (ROOT / "probes").rglob("*.py"))
-    codes = set(re.findall(r'(?:Finding|Suspect)\(\s*"([a-z-]+)"', source))
-    codes |= set(re.findall(r'found\.add\([^,]+,\s*"([a-z-]+)"', source))
-    codes |= set(re.findall(r'(?:return|why =) \(?\s*"([a-z]+-[a-z-]+)",', source))
-    assert len(codes) > 50
-    assert codes == set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
+    rows = re.findall(r"^\| `([a-z-]+)` \|(?: (error|warning|info) \|)?", (ROOT / "docs/findings.md").read_text(), re.M)
+    assert sorted(code for code, _ in rows) == sorted(CODES)
+    assert [(code, said) for code, said in rows if said not in ("", CODES[code].severity)] == []
+
+
+def test_every_code_is_given_somewhere():
+    source = "".join(path.read_text() for path in (ROOT / "probes").rglob("*.py") if path.name != "codes.py")
+    assert [code for code in CODES if f'"{code}"' not in source] == []
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The batch shapes that other frameworks hand their models. The frameworks themselves are not run."""
+"""Capturing a call made in a loop of one's own, however its arguments mark the boundaries."""
 
 from types import SimpleNamespace
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import probes
+from fixtures.faults import previous
 from fixtures.models import LENGTHS, Plain, batch_for, tiny
 from probes.packing.layout import Layout
 from probes.packing.modes import positions
@@ -40,20 +41,21 @@ def shapes(lengths):
     given, varlen = batch_for("bool-mask", lengths), batch_for("varlen", lengths)
     offsets = SimpleNamespace(cu_seqlens_q=varlen["cu_seq_lens_q"])
     return {
-        "Axolotl": (tiny, (), batch_for("position-ids", lengths)),
-        "LLaMA-Factory packing, flash": (flash, (), batch_for("position-ids-masked", lengths)),
-        "LLaMA-Factory neat_packing": (tiny, (), batch_for("block-mask", lengths)),
-        "Unsloth": (TakesLengths, (given["input_ids"],), {"packed_seq_lengths": torch.tensor(lengths)}),
-        "ms-swift, verl": (flash, (), batch_for("position-ids", lengths)),
-        "torchtune": (Plain, plain_arguments(given, lambda mask: mask[:, 0]), {}),
-        "Megatron mask": (lambda: Plain(blocked_is_true=True), plain_arguments(given, torch.logical_not), {}),
-        "Megatron offsets": (TakesOffsets, (given["input_ids"], offsets), {}),
+        "an all-ones mask, under flash": (flash, (), batch_for("position-ids-masked", lengths)),
+        "lengths": (TakesLengths, (given["input_ids"],), {"packed_seq_lengths": torch.tensor(lengths)}),
+        "positional, with a 3D mask": (Plain, plain_arguments(given, lambda mask: mask[:, 0]), {}),
+        "a mask in which True blocks": (
+            lambda: Plain(blocked_is_true=True),
+            plain_arguments(given, torch.logical_not),
+            {},
+        ),
+        "offsets in an object": (TakesOffsets, (given["input_ids"], offsets), {}),
     }
 
 
 @pytest.mark.parametrize("name", shapes(LENGTHS))
 @pytest.mark.parametrize("claimed, verdict", [(LENGTHS, "isolated"), ([15, 20, 5], "leaks")])
-def test_framework_batches(name, claimed, verdict):
+def test_each_way_to_mark_boundaries(name, claimed, verdict):
     build, args, kwargs = shapes(claimed)[name]
     model = build().train()
     with probes.capture(model, LENGTHS, causal=True) as seen:
@@ -77,6 +79,48 @@ def test_the_call_is_replayed_in_its_own_mode_and_autocast():
     result = seen.check(LENGTHS)
     assert (result.verdict, result.measures["training"], result.measures["dtype"]) == ("isolated", True, "bfloat16")
     assert not model.training
+
+
+def test_the_call_is_replayed_with_the_switches_that_it_had():
+    model, batch = tiny(), batch_for()
+    del batch["use_cache"]
+    with probes.capture(model) as seen:
+        model(**batch)
+    model.config.use_cache = False
+    assert "cache-hides-positions" in seen.check(LENGTHS).codes
+    assert model.config.use_cache is False
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_a_replay_that_is_not_the_real_call_gives_no_verdict(dropout):
+    model = tiny(attention_dropout=dropout).train()
+    with (
+        probes.capture(model, LENGTHS) as seen,
+        model.model.norm.register_forward_hook(lambda m, a, h: h + previous(h)),
+    ):
+        model(**batch_for())
+    assert (seen.result.verdict, seen.result.codes) == ("inconclusive", ["replay-differs"])
+
+
+@pytest.mark.parametrize("step", ["none", "optimizer", "by hand"])
+def test_a_whole_step_in_the_block_is_no_false_alarm(step):
+    model = tiny(attention_dropout=0.2).train()
+    with pytest.warns(probes.CoverageWarning, match="the loss"), probes.capture(model, LENGTHS) as seen:
+        model(**batch_for()).logits.square().mean().backward()
+        if step == "optimizer":
+            torch.optim.AdamW(model.parameters()).step()
+        for parameter in model.parameters() if step == "by hand" else ():
+            parameter.data -= parameter.grad
+    assert seen.result.status == 0
+
+
+def test_a_second_call_is_named_as_not_covered():
+    model = tiny()
+    with probes.capture(model) as seen:
+        model(**batch_for())
+        model(**batch_for("naive"))
+    assert seen.check(LENGTHS).not_covered == ["the model's other calls"]
+    assert seen.check(LENGTHS, strict=True).status == 3
 
 
 def test_no_call_is_an_error():

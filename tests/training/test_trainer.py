@@ -296,3 +296,25 @@ def test_the_guard_warns_if_asked():
     trainer.add_callback(probes.PackingGuard(warn=True))
     with pytest.warns(UserWarning, match="LEAKS"):
         assert trainer.train().global_step == 2
+
+
+def test_a_trainer_says_what_of_its_step_is_not_covered():
+    with pytest.warns(probes.CoverageWarning, match="the loss; any other model call"):
+        assert probes.check_trainer(plain_trainer()).status == 0
+    assert probes.check_trainer(plain_trainer(), strict=True).status == 3
+
+
+def test_a_strict_guard_stops_on_what_is_not_covered():
+    trainer = plain_trainer()
+    trainer.add_callback(probes.PackingGuard(strict=True))
+    with pytest.raises(probes.PackingError, match="Not covered: the loss"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_an_override_that_forwards_its_arguments():
+    class Forwarding(transformers.Trainer):
+        def get_batch_samples(self, *args, **kwargs):
+            return super().get_batch_samples(*args, **kwargs)
+
+    assert probes.check_trainer(plain_trainer(kind=Forwarding)).status == 0

@@ -1,5 +1,6 @@
 """The arms of the A/B. All see the same examples and labels at each step; only the separation differs."""
 
+import re
 import tempfile
 import threading
 import time
@@ -150,3 +151,13 @@ def peak_memory(device: torch.device) -> Iterator[list[int]]:
     finally:
         done.set()
         watcher.join()
+
+
+def switch_off_noise(model: torch.nn.Module) -> None:
+    """Zero the dropout rates of an arm's own copy of the model. Holding each draw instead would skew its speed."""
+    rate = re.compile(r"dropout|drop_?(prob|rate|path)|pdrop|layerdrop|jitter|neftune_noise_alpha")
+    for module in model.modules():
+        is_dropout = re.search("Drop(out|Path)", type(module).__name__)
+        for name, value in list(vars(module).items()):
+            if type(value) in (float, int) and (rate.search(name) or (is_dropout and name == "p")):
+                setattr(module, name, type(value)(0))

@@ -22,12 +22,11 @@ from ...errors import InputError, require
 from ...models import anatomy
 from ...models.kernels import reference_kernels
 from ...models.loading import environment
-from ...models.state import without_dropout
 from ...packing.formats import Example, Source, read_examples, within_vocabulary
 from ...results import Record, new_record
 from ...training.trainer_check import check_trainer
 from . import scoring, trl_config
-from .arms import Settings, arm_trainer, collate, on_device, train
+from .arms import Settings, arm_trainer, collate, on_device, switch_off_noise, train
 from .scoring import Run
 
 #: The most examples that are read, beyond those that the steps use.
@@ -99,7 +98,9 @@ class Experiment:
 
     def run(self, seeds: int) -> Record:
         """The record of the A/B."""
-        names = ["unpacked", "isolated", "naive", *["config"] * bool(self.config)]
+        names = ["unpacked", "isolated", "naive"]
+        if self.config:
+            names.append("config")
         missing = [(name, seed) for seed in range(seeds) for name in names if not self._is_saved(name, seed)]
         if len(missing) < seeds * len(names):
             self.progress(f"resuming: {seeds * len(names) - len(missing)} arm(s) are finished")
@@ -224,7 +225,8 @@ class Experiment:
                 run["curve"].append([step, fmean(run["losses"])])
 
         # Dropout would draw other masks for other shapes, and so be a second difference between the arms.
-        with without_dropout(model), reference_kernels(anatomy.backend(model), model.device):
+        switch_off_noise(model)
+        with reference_kernels(anatomy.backend(model), model.device):
             trace = train(trainer, after_step)
             if not all(map(isfinite, run["losses"])):
                 raise InputError(f"The {name} arm diverged. Lower --learning-rate, or use --dtype float32.")

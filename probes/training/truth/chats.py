@@ -22,7 +22,8 @@ class ChatShape:
                 turns = [{"role": role, "content": "§§"} for role in roles]
                 opening, *rest = _tight(tokenizer.apply_chat_template(turns, tokenize=False)).split("§§")
                 self.between += filter(None, rest[:-1])
-                self.openings += [opening] * bool(opening and not any(opening in text for text in self.between))
+                if opening and not any(opening in text for text in self.between):
+                    self.openings.append(opening)
 
     def is_one_chat(self, ids: list[int]) -> bool:
         if not self.between:

@@ -7,6 +7,7 @@ from typing import Any
 import datasets
 import numpy as np
 
+from ...codes import finding
 from ...results import Finding, Result
 from .boundaries import Boundaries
 from .sources import STREAMED, Examples
@@ -24,7 +25,7 @@ def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iter
     if not examples.whole or not isinstance(dataset, datasets.Dataset):
         if over:
             message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
-            yield Finding("examples-truncated", "warning", message + " They are cut or split.")
+            yield finding("examples-truncated", message + " They are cut or split.")
         return
     rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
     lost = int(examples.lengths.sum() - rows.lengths.sum())
@@ -37,15 +38,15 @@ def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iter
     ):
         inside = rows.ends[~np.isin(rows.ends, examples.ends)]
         cut, split = 0, len(np.unique(np.searchsorted(examples.ends, inside)))
-    result.measures |= {"truncated": cut, "split": split, "tokens_lost": lost}
+    result.measures.update({"truncated": cut, "split": split, "tokens_lost": lost})
     total = f"of {len(examples.lengths):,} examples"
     if lost > 0:
         message = f"{cut} {total} are cut at {limit} tokens, and {lost:,} tokens are never trained on."
         message = message if cut else f"{lost:,} tokens of the source examples are in no row, and never trained on."
-        yield Finding("examples-truncated", "warning", message, fix="Raise max_length." if cut else None)
+        yield finding("examples-truncated", message, fix="Raise max_length." if cut else None)
     if split:
         message = f"{split} {total} are split across rows, so their later parts lose their beginning."
-        yield Finding("examples-split", "warning", message, fix="Raise max_length, with packing_strategy='bfd'.")
+        yield finding("examples-split", message, fix="Raise max_length, with packing_strategy='bfd'.")
 
 
 def _without_source(boundaries: Boundaries, dataset: Any, limit: int) -> Iterator[Finding]:
@@ -59,4 +60,4 @@ def _without_source(boundaries: Boundaries, dataset: Any, limit: int) -> Iterato
             message = (
                 f"At least {full} example(s) fill a row of {limit} tokens without ending, so they were cut or split."
             )
-            yield Finding("examples-truncated", "warning", message, fix="Pass source= to count the tokens lost.")
+            yield finding("examples-truncated", message, fix="Pass source= to count the tokens lost.")

@@ -6,11 +6,11 @@ from the datasets still in memory, of which one counts only if preparing it give
 
 import copy
 import gc
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 import numpy as np
@@ -18,6 +18,7 @@ import torch
 from accelerate import PartialState
 
 from ...errors import InputError
+from ...models.state import replaced
 from ...packing.reading import no_progress_bars
 
 #: The examples read from a stream, and the largest dataset that is prepared again on a guess.
@@ -98,7 +99,7 @@ def remembering_sources() -> Iterator[None]:
         self._formatting_func = formatting_func
         return prepared
 
-    with patch.object(SFTTrainer, "_prepare_dataset", remember):
+    with replaced(SFTTrainer, _prepare_dataset=remember):
         yield
 
 
@@ -134,11 +135,22 @@ def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> 
     if not cut:
         args.max_length = args.max_seq_length = None
     with ExitStack() as stack:
-        stack.enter_context(patch.object(PartialState, "wait_for_everyone", lambda _: None))
-        stack.enter_context(patch.object(torch.distributed, "barrier", lambda *_, **__: None, create=True))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            stack.enter_context(_skipped_in_this_thread(PartialState, "wait_for_everyone"))
+            stack.enter_context(_skipped_in_this_thread(torch.distributed, "barrier"))
         stack.enter_context(no_progress_bars())
         formatting_func = getattr(trainer, "_formatting_func", None)
         return trainer._prepare_dataset(dataset, trainer.processing_class, args, packing, formatting_func, "probes")
+
+
+def _skipped_in_this_thread(owner: Any, name: str) -> AbstractContextManager[None]:
+    """TRL waits for the other ranks while it prepares data, and offers no way to ask it not to."""
+    real, thread = getattr(owner, name), threading.get_ident()
+
+    def unless_ours(*args: Any, **kwargs: Any) -> Any:
+        return None if threading.get_ident() == thread else real(*args, **kwargs)
+
+    return replaced(owner, **{name: unless_ours})
 
 
 def _still_in_memory(trainer: Any, prepared: datasets.Dataset, packing: bool) -> datasets.Dataset | None:

@@ -1,0 +1,117 @@
+"""Every finding code, with its usual severity and what it says about the verdict. docs/findings.md explains each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .results import Finding, Severity, Verdict
+
+#: What a probe can have seen. `blind` is a probe that ran and could not tell.
+Outcome = Literal["leaks", "differs", "refused", "blind", "skipped", "clean"]
+
+
+@dataclass(frozen=True)
+class Code:
+    severity: Severity
+    shows: Outcome = "clean"
+
+
+ERROR, WARNING, INFO = Code("error"), Code("warning"), Code("info")
+NO_ANSWER = Code("warning", "blind")
+
+CODES = {
+    # What was measured.
+    "crosses-boundary": Code("error", "leaks"),
+    "sees-future": Code("error", "leaks"),
+    "differs-from-solo": Code("error", "differs"),
+    "reads-padding": Code("error", "differs"),
+    "one-output-a-row": Code("error", "differs"),
+    "non-finite": Code("error", "blind"),
+    # Causes that another batch fixes.
+    "no-boundaries": ERROR,
+    "mask-hides-positions": ERROR,
+    "cache-hides-positions": ERROR,
+    "flash-needs-offsets": ERROR,
+    "boundaries-ignored": ERROR,
+    "positions-run-on": ERROR,
+    "positions-start-wrong": ERROR,
+    "mask-erases-window": ERROR,
+    "padding-unmasked": ERROR,
+    # Causes in the model.
+    "state-carried-over": ERROR,
+    "leak-without-gradient": ERROR,
+    "boundaries-lost": ERROR,
+    "attention-ignores-boundaries": ERROR,
+    "packed-path-differs": ERROR,
+    "depends-on-row": ERROR,
+    "cause-unknown": ERROR,
+    # The batch audit.
+    "positions-disagree": WARNING,
+    "mask-convention": WARNING,
+    "mask-open-cells": WARNING,
+    "mask-too-weak": ERROR,
+    "mask-empty-rows": WARNING,
+    "mask-hides-tokens": WARNING,
+    "offsets-disagree": WARNING,
+    "seq-idx-disagrees": WARNING,
+    "row-past-context": ERROR,
+    "labels-cross-boundary": ERROR,
+    "labels-on-padding": ERROR,
+    "eos-labels-lost": ERROR,
+    "token-count": ERROR,
+    # Why there is no answer.
+    "model-refused": Code("warning", "refused"),
+    "one-example": NO_ANSWER,
+    "dead-gradient": NO_ANSWER,
+    "dead-swap": NO_ANSWER,
+    "swap-unclear": NO_ANSWER,
+    "no-token-output": NO_ANSWER,
+    "input-without-owner": NO_ANSWER,
+    "solo-failed": NO_ANSWER,
+    "solo-unclear": NO_ANSWER,
+    "no-floor": NO_ANSWER,
+    "replay-differs": NO_ANSWER,
+    "out-of-memory": NO_ANSWER,
+    "probe-failed": NO_ANSWER,
+    "cannot-probe": NO_ANSWER,
+    "boundaries-unknown": NO_ANSWER,
+    "not-judged": NO_ANSWER,
+    "not-covered": NO_ANSWER,
+    # What a verdict covers.
+    "under-threshold": WARNING,
+    "causality-undeclared": WARNING,
+    "head-not-probed": WARNING,
+    "solo-coarse": WARNING,
+    "explanation-failed": WARNING,
+    "swap-noise": INFO,
+    "swap-coverage": INFO,
+    "swap-skipped": INFO,
+    "quick": INFO,
+    "stand-in": INFO,
+    "auxiliary-loss": INFO,
+    # Trainers and data.
+    "separation": INFO,
+    "not-packed": INFO,
+    "boundaries-trusted": WARNING,
+    "source-unusable": WARNING,
+    "loss-gap": INFO,
+    "eval-packed-differently": WARNING,
+    "examples-truncated": WARNING,
+    "examples-split": WARNING,
+    "examples-untrained": WARNING,
+    "worst-of-several": INFO,
+    "sampled": INFO,
+}
+
+
+def finding(
+    code: str,
+    message: str,
+    *,
+    severity: Severity | None = None,
+    module: str | None = None,
+    fix: str | None = None,
+    tried: Verdict | None = None,
+) -> Finding:
+    """A finding of the table's severity, unless the case at hand is milder or graver."""
+    usual = CODES[code].severity
+    return Finding(code, severity or usual, message, module, fix, tried)

@@ -1,0 +1,36 @@
+"""From evidence to a verdict. `isolated` is never the default: each required probe has to say so."""
+
+from collections.abc import Sequence
+
+from ..codes import Outcome
+from ..evidence.record import Evidence
+from ..measures import Coverage
+from ..results import Verdict
+
+REQUIRED = frozenset({"outputs", "inputs", "gradient", "swap", "solo"})
+_GRAVEST_FIRST: dict[Outcome, Verdict] = {
+    "leaks": "leaks",
+    "differs": "differs",
+    "refused": "unsupported",
+    "blind": "inconclusive",
+}
+
+
+def decide(evidence: Sequence[Evidence], *, strict: bool = False) -> Verdict:
+    for outcome, verdict in _GRAVEST_FIRST.items():
+        if any(each.outcome == outcome for each in evidence):
+            return verdict
+    passed = {each.probe for each in evidence if each.outcome == "clean"}
+    if not passed >= REQUIRED or (strict and left_out(evidence)):
+        return "inconclusive"
+    return "isolated"
+
+
+def coverage_of(evidence: Sequence[Evidence]) -> list[Coverage]:
+    """Every part once, in the order that it was first named."""
+    entries = {(entry["part"], entry["state"]): entry for each in evidence for entry in each.coverage}
+    return list(entries.values())
+
+
+def left_out(evidence: Sequence[Evidence]) -> list[str]:
+    return [entry["part"] for entry in coverage_of(evidence) if entry["state"] == "not-covered"]

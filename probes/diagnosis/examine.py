@@ -1,0 +1,135 @@
+"""The way from a call to its result: audit, probe, decide, and then explain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+from ..codes import CODES, finding
+from ..errors import CannotProbe, quote
+from ..evidence.audit import audit_batch
+from ..evidence.labels import audit_labels
+from ..evidence.record import Evidence, weighed
+from ..explain.figures import Figures, gather_figures
+from ..measures import Measures
+from ..models.call import Call
+from ..models.head import LogitsNeeded
+from ..results import Finding, Result, Severity, Verdict
+from . import scope
+from .causes import Trial, find_causes, fingerprint
+from .decide import coverage_of, decide, left_out
+from .locate import locate
+from .options import Options
+from .pairs import Pairs, find_pairs
+from .probing import Probed, probe
+
+
+@dataclass
+class Shared:
+    """What one batch of a survey leaves for the next. Verdicts are never shared between unequal batches."""
+
+    #: What came of batches already probed on this model, by fingerprint.
+    trials: dict[str, Trial] = field(default_factory=dict)
+    #: By verdict and output. Modes that give the same bits have the same figures.
+    figures: dict[tuple[Verdict, str], Figures] = field(default_factory=dict)
+
+
+def examine(
+    call: Call, name: str, options: Options, *, known: Sequence[Evidence] = (), shared: Shared | None = None
+) -> Result:
+    """`known` is what the caller has found out about the rest of the step. It counts towards the verdict."""
+    try:
+        return call.borrowing(lambda: _examine(call, name, options, known, shared or Shared()))
+    except CannotProbe as reason:
+        return _result(call, name, [weighed("set-up", [finding("cannot-probe", str(reason))]), *known], options)
+
+
+def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], shared: Shared) -> Result:
+    audit = _audit(call)
+    found = probe(call, options)
+    shared.trials[fingerprint(call.batch)] = Trial.of(found)
+    evidence = [*known, *scope.set_up(call, options), *found.evidence, audit]
+    if decide(evidence) == "isolated":
+        evidence += scope.limits(found, options)
+    result = _result(call, name, evidence, options)
+    result.measures.update(found.measures)
+    result.measures["dtype"] = str(found.runner.dtype).removeprefix("torch.")
+    try:
+        pairs = _diagnose(result, found, audit, options, shared) if options.diagnose else None
+        if options.explain and found.packed and decide(found.evidence) in ("leaks", "differs", "isolated"):
+            key = (result.verdict, fingerprint({"outputs": found.packed.values}))
+            if key not in shared.figures:
+                worst = (pairs.reader, pairs.source) if pairs else None
+                shared.figures[key] = gather_figures(
+                    found.runner, found.packed, worst, by_gradient=bool(pairs and pairs.share)
+                )
+            result.measures.update(shared.figures[key].measures)
+            result.evidence |= shared.figures[key].evidence
+    except (Exception, LogitsNeeded) as error:
+        message = f"The verdict stands, but its explanation is incomplete. {quote(error)}"
+        result.findings.append(finding("explanation-failed", message))
+    result.findings.sort(key=lambda each: get_args(Severity).index(each.severity))
+    return result
+
+
+def _audit(call: Call) -> Evidence:
+    try:
+        return weighed("audit", [*audit_batch(call), *audit_labels(call)])
+    except Exception as error:
+        return weighed("audit", [finding("probe-failed", f"The batch audit could not finish. {quote(error)}")])
+
+
+def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -> Result:
+    verdict, coverage, layout = decide(evidence, strict=options.strict), coverage_of(evidence), call.layout
+    findings: list[Finding] = []
+    # What decides the verdict comes first. Two probes that saw the same thing say so once.
+    for each in sorted(evidence, key=lambda each: (each.outcome != "leaks", each.outcome == "clean")):
+        told = {earlier.code for earlier in findings if CODES[earlier.code].shows == "leaks"}
+        findings += [new for new in each.findings if new.code not in told and new not in findings]
+    if verdict != decide(evidence):
+        message = f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(left_out(evidence))}."
+        findings.insert(0, finding("not-covered", message))
+    measures = Measures(
+        examples=layout.count,
+        tokens=sum(layout.lengths),
+        shape=list(layout.shape),
+        lengths=layout.row_lengths,
+        pairs=layout.pairs,
+        arguments=sorted(key for key, value in call.batch.items() if value is not None),
+        backend=call.backend,
+        training=call.model.training,
+        causal=call.causal,
+        coverage=coverage,
+        stand_ins=[entry["note"] for entry in coverage if entry["state"] == "stand-in"],
+        modules=[],
+        skipped=[],
+    )
+    for each in evidence:
+        measures.update(each.measures)
+    return Result(name, verdict, findings, measures)
+
+
+def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, shared: Shared) -> Pairs | None:
+    """Add where, between which examples and why. Each step is kept if a later one fails."""
+    if not any(each.sightings for each in found.evidence):
+        return None
+    call, modules = found.runner.call, locate(found)
+    result.measures["modules"] = [call.names[module] for module in modules]
+    measured = [new for each in found.evidence if each.sightings for new in each.findings if new.severity == "error"]
+    if modules:
+        where = call.names[modules[0]]
+        result.findings = [replace(each, module=where) if each in measured else each for each in result.findings]
+    if not options.try_fixes or result.verdict not in ("leaks", "differs"):
+        return None
+
+    if pairs := find_pairs(found):
+        result.measures.update(pairs.measures(call.layout))
+        result.evidence |= pairs.evidence()
+        result.findings[0] = replace(result.findings[0], message=pairs.sentence())
+    causes = find_causes(found, audit.findings, modules, shared.trials, options)
+    # An audit finding that turned out to be the cause is told once, in the audit's words and with its fix.
+    told = {each.code: each.message for each in audit.findings}
+    named = {cause.code for cause in causes}
+    first = [each for each in result.findings if CODES[each.code].shows in ("leaks", "differs")]
+    rest = [each for each in result.findings if each not in first and each.code not in named]
+    result.findings = [*first, *(replace(c, message=told.get(c.code, c.message)) for c in causes), *rest]
+    return pairs

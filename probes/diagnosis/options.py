@@ -1,0 +1,61 @@
+"""What the caller asks of a check, and how many passes that buys."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from ..errors import InputError, require_flags
+from ..evidence.passes import Plan, every_pair, near_pairs, neighbours
+from ..models.call import Call
+
+#: Swap covers every pair up to this many examples, which takes six passes.
+_FEW_EXAMPLES = 20
+#: Under these amounts of `Call.work`, a forward pass takes about a second, and a tenth of one, on two cores.
+_CHEAP, _VERY_CHEAP = 5e10, 5e9
+#: The gradient probe has this many passes for pairs and cuts together, and at least one for cuts.
+_GRADIENT_PASSES, _MOST_CUTS = 8, 4
+#: Very cheap passes buy a cut for every so many tokens of the longest example, up to a limit.
+_TOKENS_A_CUT, _MOST_CHEAP_CUTS = 12, 16
+_SPARE_CUTS = 2
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool = False
+    strict: bool = False
+    diagnose: bool = True
+    try_fixes: bool = True
+    explain: bool = False
+    seed: int = 0
+    #: Set where the source data shows that nothing is packed, so that one example is a fair batch.
+    known_unpacked: bool = False
+
+    def __post_init__(self) -> None:
+        flags = ("quick", "strict", "diagnose", "try_fixes", "explain")
+        require_flags(**{name: getattr(self, name) for name in flags})
+        if not isinstance(self.seed, Integral) or abs(self.seed) >= 2**63 - 8:
+            raise InputError(f"seed must be a whole number of at most 63 bits, not {self.seed!r}.")
+
+
+@dataclass(frozen=True)
+class Effort:
+    gradient: Plan
+    swap: Plan
+    #: Passes that cut the examples, and how many more may be added to reach a chunk's edge.
+    cuts: int
+    spare_cuts: int
+    #: How many of those the swap probe repeats; None for all.
+    swap_cuts: int | None
+
+
+def effort_for(call: Call, options: Options) -> Effort:
+    layout = call.layout
+    if options.quick:
+        return Effort(neighbours(layout), neighbours(layout), cuts=1, spare_cuts=0, swap_cuts=0)
+    every = every_pair(layout)
+    swaps_all = options.strict or layout.count <= _FEW_EXAMPLES or call.work < _CHEAP
+    swap = every if swaps_all else near_pairs(layout, int(options.seed))
+    cuts = max(1, min(_MOST_CUTS, _GRADIENT_PASSES - len(every.sets)))
+    if call.work >= _VERY_CHEAP:
+        return Effort(every, swap, cuts, _SPARE_CUTS, swap_cuts=None if options.strict else 1)
+    cuts = max(cuts, min(_MOST_CHEAP_CUTS, max(layout.lengths) // _TOKENS_A_CUT))
+    return Effort(every, swap, cuts, _SPARE_CUTS, swap_cuts=None)

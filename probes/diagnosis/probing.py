@@ -1,0 +1,164 @@
+"""Running the probes on one call. A probe that fails is blind, and does not stop the others."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..codes import finding
+from ..errors import CannotProbe, out_of_memory, quote
+from ..evidence.attention_calls import FutureCells, WatchAttention
+from ..evidence.cuts import choose_cuts, prefixes_ending_at
+from ..evidence.gradient import probe_gradient
+from ..evidence.record import Evidence, Fault, Sighting, weighed
+from ..evidence.solo import probe_solo
+from ..evidence.swap import probe_swap
+from ..evidence.tensors import account_for_inputs, account_for_outputs
+from ..measures import Measures
+from ..models import anatomy
+from ..models.call import Call
+from ..models.head import LogitsNeeded, is_plain_linear
+from ..models.noise import HIGH, LOW
+from ..models.outputs import Refused, open_call
+from ..models.runner import Conditions, Pass, Runner
+from ..packing.masks import SquareMask
+from ..packing.roles import with_role
+from .options import Effort, Options, effort_for
+
+
+@dataclass
+class Probed:
+    """The evidence on a call, and what the diagnosis needs to go on from it."""
+
+    runner: Runner
+    effort: Effort
+    evidence: list[Evidence] = field(default_factory=list)
+    #: The outputs of the call as it was made.
+    packed: Pass | None = None
+
+    def sightings(self, probe: str, *faults: Fault) -> list[Sighting]:
+        """Those of the first evidence that has any, so that all were made under the same conditions."""
+        found = ([s for s in each.sightings if s.fault in faults] for each in self.evidence if each.probe == probe)
+        return next(filter(None, found), [])
+
+    @property
+    def leaks(self) -> bool:
+        return any(each.outcome == "leaks" for each in self.evidence)
+
+    @property
+    def measures(self) -> Measures:
+        merged = Measures(passes=dict(self.runner.passes))
+        for each in self.evidence:
+            merged.update(each.measures)
+        return merged
+
+    def attempt(self, probe: str, run: Callable[[], Evidence]) -> Evidence:
+        try:
+            evidence = run()
+        except Exception as error:
+            evidence = _failure(probe, error)
+        self.evidence.append(evidence)
+        return evidence
+
+
+def probe(call: Call, options: Options, *, stop_early: bool = False) -> Probed:
+    """Call inside `call.borrowing`. With `stop_early`, the first sign of a leak ends the work."""
+    try:
+        return _probe(Runner(call, int(options.seed), skips_head=is_plain_linear(call.head)), options, stop_early)
+    except LogitsNeeded:
+        return _probe(Runner(call, int(options.seed)), options, stop_early)
+
+
+def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
+    call, layout = runner.call, runner.call.layout
+    found, open_cells = Probed(runner, effort_for(call, options)), FutureCells(layout)
+    try:
+        graph, outputs = open_call(runner, [WatchAttention(call, open_cells)] if call.causal else [])
+        found.evidence.append(account_for_outputs(runner, outputs))
+        cuts = _cuts(runner, found.effort, open_cells)
+    except Exception as error:
+        found.evidence.append(_failure("outputs", error))
+        return found
+    if not runner.ports:
+        return found
+    found.packed = packed = graph.detached()
+    if not packed.is_finite():
+        message = "The outputs hold NaN or infinity. Training on this batch would too."
+        seen = Sighting("non-finite", layout.real, torch.zeros(layout.shape), packed.conditions)
+        found.evidence.append(weighed("outputs", [finding("non-finite", message)], sightings=[seen]))
+
+    found.attempt("gradient", lambda: probe_gradient(runner, graph, found.effort.gradient, cuts, stop_early=stop_early))
+    graph = packed  # Frees the graph, which is most of the memory.
+    if not packed.is_finite() or (found.leaks and stop_early):
+        return found
+    swap_cuts, settle = [] if found.leaks else cuts[: found.effort.swap_cuts], not found.leaks
+    swap = found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
+    for conditions in () if options.quick else _other_choices(runner):
+        if not found.leaks:
+            _probe_for_leaks_again(found, conditions, cuts)
+    if found.leaks:
+        return found
+
+    inputs = found.attempt("inputs", lambda: account_for_inputs(runner, packed, swap.measures.get("swap_floor", 0)))
+    if inputs.outcome != "clean":  # With an input that cannot be divided, no solo run is a fair one.
+        found.evidence.append(Evidence("solo", "skipped"))
+        return found
+    solo = found.attempt("solo", lambda: probe_solo(runner, packed))
+    if solo.outcome != "clean" and not options.quick and not found.effort.swap.is_complete:
+        # A difference may be a leak between two examples that swap took together.
+        found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.gradient, [], settle=True))
+    return found
+
+
+def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tensor]:
+    """The prefixes to test for future leaks, first of all at any cell that a mask leaves open."""
+    call, layout = runner.call, runner.call.layout
+    if not call.causal:
+        return []
+    every_token = torch.arange(layout.owner.numel()).view(layout.shape)
+    for mask in with_role(call.batch, "square-mask", layout).values():
+        open_cells.add(SquareMask(mask, layout).open_cells(), every_token)
+    aimed = [prefixes_ending_at(layout, open_cells.queries)] if open_cells.queries.any() else []
+    sizes = anatomy.thresholds(call.config).values()
+    return aimed + choose_cuts(layout, effort.cuts, spare=effort.spare_cuts, sizes=sizes, seed=runner.seed)
+
+
+def _other_choices(runner: Runner) -> Iterator[Conditions]:
+    """One draw may drop the very layer that leaks, or miss a branch that is rarely taken."""
+    if runner.noise.chooses or (runner.noise.outside_torch and runner.call.model.training):
+        yield from (Conditions(held=HIGH, reseed=1), Conditions(held=LOW, reseed=2))
+
+
+def _probe_for_leaks_again(found: Probed, conditions: Conditions, cuts: list[Tensor]) -> None:
+    """Only a leak counts here: with every layer or token dropped, the controls are bound to fail."""
+    runner, effort = found.runner, found.effort
+
+    def if_leaks(evidence: Evidence) -> Evidence:
+        return evidence if evidence.outcome == "leaks" else Evidence(evidence.probe, "skipped")
+
+    def gradient() -> Evidence:
+        graph = runner.forward(conditions=conditions, graph=True)
+        return probe_gradient(runner, graph, effort.gradient, cuts, stop_early=False)
+
+    def swap() -> Evidence:
+        return probe_swap(
+            runner, runner.forward(conditions=conditions), effort.swap, cuts[: effort.swap_cuts], settle=True
+        )
+
+    for name, run in (("gradient", gradient), ("swap", swap)):
+        if not found.leaks:
+            found.attempt(name, run)
+            found.evidence[-1] = if_leaks(found.evidence[-1])
+
+
+def _failure(probe: str, error: Exception) -> Evidence:
+    if isinstance(error, Refused):
+        reason = finding("model-refused", f"The model refused this batch. {error}")
+    elif isinstance(error, CannotProbe):
+        reason = finding("cannot-probe", str(error))
+    elif out_of_memory(error):
+        reason = finding("out-of-memory", "The probes ran out of memory. Lower --length, or the rows in the batch.")
+    else:
+        reason = finding("probe-failed", f"The {probe} probe could not finish. {quote(error)}")
+    return weighed(probe, [reason])

@@ -1,0 +1,75 @@
+"""What a verdict speaks for: what stood in for the real thing, and what the passes reached."""
+
+from collections.abc import Iterator
+
+from ..codes import finding
+from ..evidence.passes import NEAR
+from ..evidence.record import Evidence, weighed
+from ..measures import Coverage, Measures, not_covered, probed, stand_in
+from ..models import anatomy
+from ..models.call import Call
+from ..models.kernels import needs_reference
+from .options import Options
+from .probing import Probed
+
+QUICK_SKIPS = [
+    "gradient and swap for examples an even number of places apart",
+    "swap for future leaks",
+    "all but one cut of each example",
+]
+
+
+def set_up(call: Call, options: Options) -> Iterator[Evidence]:
+    """What is known before any pass."""
+    used = [stand_in("the model", note) for note in getattr(call.core, "probes_stand_ins", ())]
+    if needs_reference(call.backend, call.tokens.device):
+        note = f"a reference kernel: your {call.backend} kernel is not tested here. The code that chooses its mask is"
+        used.append(stand_in(f"the {call.backend} kernel", note))
+    if call.is_compiled:
+        used.append(stand_in("the compiled graph", "the model's own Python code in place of its compiled graph"))
+    yield weighed("set-up", [finding("stand-in", f"Probed with {entry['note']}.") for entry in used], coverage=used)
+    if call.layout.count < 2 and not options.known_unpacked:
+        yield weighed("set-up", [finding("one-example", "The batch holds one example, so nothing could have crossed.")])
+    if anatomy.setting(call.config, "output_router_logits") or call.batch.get("output_router_logits"):
+        message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
+        yield weighed("set-up", [finding("auxiliary-loss", message)])
+    if options.quick:
+        message = f"The quick check skipped: {'; '.join(QUICK_SKIPS)}."
+        skipped = not_covered("what the quick check skips", message)
+        yield weighed("set-up", [finding("quick", message)], measures=Measures(skipped=QUICK_SKIPS), coverage=[skipped])
+
+
+def limits(found: Probed, options: Options) -> Iterator[Evidence]:
+    """How far the passes reached, on a call in which they found nothing."""
+    call, measures = found.runner.call, found.measures
+    pairs = f"{measures['gradient_pairs']:,} by gradient and {measures['swap_pairs']:,} by swap"
+    yield weighed("limits", coverage=[probed("pairs of examples", f"Of {call.layout.pairs:,} ordered pairs, {pairs}.")])
+    if not options.quick and not found.effort.swap.is_complete:
+        message = (
+            f"Swap covered {measures['swap_pairs']:,} of {call.layout.pairs:,} ordered pairs, among them all that are "
+            f"up to {NEAR} places apart. For the rest, a leak with no gradient shows only if it is more than rounding."
+        )
+        gap = not_covered("faint leaks with no gradient between some distant examples", message)
+        yield weighed("limits", [finding("swap-coverage", message, fix="Pass strict=True.")], coverage=[gap])
+    if call.causal is None:
+        message = "The model does not say whether it is causal, so future leaks were not sought."
+        reason = finding("causality-undeclared", message, fix="Pass causal=True or causal=False.")
+        yield weighed("limits", [reason], coverage=[not_covered("leaks of the future", message)])
+    elif call.causal:
+        yield weighed("limits", coverage=[_future(call, measures["future_cuts"])])
+    if found.runner.noise.outside_torch and call.model.training:
+        note = "The model draws from Python's or NumPy's generator, and only three of its draws were probed."
+        yield weighed("limits", coverage=[not_covered("the model's other random choices", note)])
+    longest = max(call.layout.lengths)
+    for setting, size in anatomy.thresholds(call.config).items():
+        if longest <= size:
+            message = f"The longest example has {longest} tokens, so nothing past {setting}={size} was probed."
+            gap = not_covered(f"examples longer than {setting}", message)
+            yield weighed("limits", [finding("under-threshold", message)], coverage=[gap])
+
+
+def _future(call: Call, cuts: list[list[int]]) -> Coverage:
+    lengths = call.layout.lengths
+    made = {(example, cut) for each in cuts for example, cut in enumerate(each) if cut < lengths[example]}
+    places = sum(lengths) - len(lengths)
+    return probed("leaks of the future", f"Cut at {len(made):,} of {places:,} places, chunk edges first.")

@@ -1,0 +1,128 @@
+"""Accounting for every tensor that goes into a call or comes out of it."""
+
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..codes import finding
+from ..errors import out_of_memory, quote
+from ..measures import Coverage, not_covered, probed, stand_in
+from ..models.outputs import Output
+from ..models.runner import Pass, Runner
+from ..models.swaps import other_values
+from ..packing.ports import Port, tensors_in
+from ..packing.roles import role
+from ..packing.unpacking import packing_arguments
+from .record import Evidence, numbered, weighed
+from .rounding import DIFFERENT
+
+LOSS = not_covered("the loss", "How the loss weights and pairs the tokens is not probed. Only its labels are audited.")
+
+
+def account_for_outputs(runner: Runner, outputs: list[Output]) -> Evidence:
+    call, findings = runner.call, []
+    coverage = [entry for output in outputs for entry in _output_coverage(output)]
+    main = next((output for output in outputs if output.is_float and not _is_loss(output)), None)
+    if main is not None and main.port.unit == "row":
+        message = (
+            f"The model gives one result for each row ({_name(main.port)}, of shape {list(main.shape)}), but a row "
+            f"holds up to {max(call.layout.examples_by_row)} examples. Alone, each would get its own."
+        )
+        fix = "Pool at the end of each example, or put one example in each row."
+        findings.append(finding("one-output-a-row", message, fix=fix))
+    elif not runner.ports:
+        message = "The model returns nothing for each token or example. Pass call= to return such a tensor."
+        findings.append(finding("no-token-output", message))
+    if runner.watched:
+        coverage.append(probed("the backbone and the modules above it", "The model itself returns too little."))
+        own_code = call.model is not call.core and not hasattr(call.model, "peft_config")
+        if own_code and not any(output.port.has_owners for output in outputs):
+            message = "The model returns nothing for each token, so what its own forward does last was not probed."
+            findings.append(finding("head-not-probed", message, fix="Pass call= to return one vector a token."))
+            coverage.append(not_covered("the end of the model's forward", message))
+    if runner.unbuilt:
+        coverage.append(
+            stand_in("the head", "its input in place of the logits, as it is linear and nothing mixes them")
+        )
+    return weighed("outputs", findings, coverage=coverage)
+
+
+def _name(port: Port) -> str:
+    return f"output{port.path}" if port.path[:1] in ("", "[") else f"output {port.path}"
+
+
+def _is_loss(output: Output) -> bool:
+    return output.is_float and (not output.shape or ("loss" in output.port.path and not output.port.has_owners))
+
+
+def _output_coverage(output: Output) -> Iterator[Coverage]:
+    port = output.port
+    name = _name(port)
+    if not port.has_owners and not port.path.startswith("["):
+        name = re.sub(r"\[\d+\]", "[*]", name)  # One line for a list with a tensor for each layer.
+    if port.ahead:
+        yield probed(name, "Each entry scores a later token, whose id it may read.")
+        if output.scores_across:
+            note = "It scores a token of the next example, so the loss must leave it out."
+            yield not_covered(f"the entry of {name} at each boundary", note)
+    elif port.has_owners:
+        yield probed(name, f"One entry for each {port.unit}.")
+    elif _is_loss(output) and port.path in ("loss", "", "[0]"):
+        yield LOSS
+    elif not output.is_float:
+        yield not_covered(name, "It holds whole numbers, which take no gradient.")
+    elif port.unit == "row":
+        yield not_covered(name, "It has one entry for a row of several examples. Do not train on it.")
+    else:
+        yield not_covered(name, f"Its shape, {list(output.shape)}, matches neither the tokens nor the examples.")
+
+
+def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
+    """`floor` is how far outputs move with no cause."""
+    call, findings, coverage = runner.call, [], []
+    marks = packing_arguments(call.batch, call.layout).marks
+    for key, ports in call.inputs.items():
+        name, kind = f"input {key}", role(key, call.batch[key], call.layout)
+        tensors = tensors_in(call.batch[key]).values()
+        if not ports or all(tensor.numel() <= 1 for tensor in tensors):
+            continue  # A setting, which is the same for every example.
+        if key in runner.swaps.others:
+            coverage.append(probed(name, "Changed for some examples, while the others were watched."))
+        elif kind == "labels":
+            coverage.append(LOSS)
+        elif kind or key == "attention_mask" or key in marks:
+            coverage.append(probed(name, "It marks the boundaries, and was passed as it is."))
+        elif all(port.has_owners for port in ports):
+            coverage.append(probed(name, "Each example's part went with it into its solo run."))
+        else:
+            reached, note = _reach(runner, packed, key, floor)
+            coverage.append(not_covered(name, note))
+            if len(reached) > 1:
+                fix = "If every example is meant to get it, leave it out of the batch and add it in call=."
+                findings.append(finding("input-without-owner", note, fix=fix))
+    return weighed("inputs", findings, coverage=coverage)
+
+
+def _reach(runner: Runner, packed: Pass, key: str, floor: float) -> tuple[list[int], str]:
+    """The examples whose outputs move with an input that has no owner, and a sentence that says so."""
+    call, generator = runner.call, torch.Generator().manual_seed(runner.seed)
+    if not any(tensor.is_floating_point() for tensor in tensors_in(call.batch[key]).values()):
+        return [], f"Nothing says which example owns {key}."
+
+    def changed(tensor: Tensor) -> Tensor:
+        return other_values(tensor, generator) if tensor.is_floating_point() else tensor
+
+    batch = {**call.batch, key: tree_map_only(Tensor, changed, call.batch[key])}
+    try:
+        before, after = (runner.forward(given, conditions=packed.conditions) for given in (call.batch, batch))
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        return [], f"Nothing says which example owns {key}, and other values for it were refused. {quote(error)}"
+    moved = call.layout.per_example(runner.change(after, before).nan_to_num(1), "amax")
+    reached = (moved > DIFFERENT * floor).nonzero()[:, 0].tolist()
+    where = numbered(reached) if reached else "no output that was probed"
+    return reached, f"{key} reaches {where}, and nothing says which example owns it."

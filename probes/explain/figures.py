@@ -1,0 +1,73 @@
+"""Gathering the data behind the figures."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from ..measures import Measures
+from ..models.call import Call
+from ..models.runner import Pass, Runner
+from . import influence
+from .attention import attention_summary, intended_mask, rounded
+
+#: The most examples in the influence matrix; each costs a forward pass.
+SHOWN = 8
+
+
+@dataclass
+class Figures:
+    measures: Measures = field(default_factory=Measures)
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, *, by_gradient: bool) -> Figures:
+    """`worst` is the (reader, source) that leaks most, and `by_gradient` whether that leak has a gradient."""
+    call, layout, figures = runner.call, runner.call.layout, Figures()
+    evidence, measures = figures.evidence, figures.measures
+    evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
+    evidence |= {"tokens": _token_texts(call), "intended": intended_mask(call)}
+    if attention := attention_summary(runner):
+        evidence["attention"], layers = attention, attention["layers"]
+        measures["attention_crossing"] = fmean(value for layer in layers for value in layer["crossing"])
+        measures["attention_on_sinks"] = fmean(value for layer in layers for value in layer["sinks"])
+        measures["attention_if_uniform"] = sum(attention["uniform_by_token"]) / sum(layout.lengths)
+
+    shown, has_loss = _shown(call, worst), influence.has_loss(runner, packed)
+    with torch.no_grad():
+        evidence["influence"] = {
+            "examples": [example + 1 for example in shown],
+            "matrix": [rounded(row) for row in influence.influence_matrix(runner, shown, by_loss=has_loss)],
+            "unit": "nats a token" if has_loss else "output units",
+        }
+        if not has_loss:
+            return figures
+        compared = list(influence.against_solo(runner, runner.quietly(packed), shown))
+    evidence["losses"] = {
+        str(example + 1): {"packed": rounded(losses.packed), "alone": rounded(losses.alone)}
+        for example, losses in zip(shown, compared, strict=True)
+    }
+    measures["loss_change"] = max(
+        (float((each.packed - each.alone).mean().nan_to_num(0)) for each in compared), key=abs
+    )
+    measures["kl_divergence"] = max(each.divergence for each in compared)
+    if worst and by_gradient and call.embedding is not None and not (call.is_large or runner.reentrant):
+        values = rounded(influence.token_attributions(runner, *worst))
+        evidence["attributions"] = {"reader": worst[0] + 1, "source": worst[1] + 1, "values": values}
+    return figures
+
+
+def _shown(call: Call, worst: tuple[int, int] | None) -> list[int]:
+    """The worst pair, and the examples nearest to its reader."""
+    centre = worst[0] if worst else 0
+    nearest = sorted(range(call.layout.count), key=lambda e: (e not in (worst or ()), abs(e - centre)))
+    return sorted(nearest[: SHOWN // 2 if call.is_large else SHOWN])
+
+
+def _token_texts(call: Call) -> list[str]:
+    if call.tokens.is_floating_point():
+        return ["·"] * call.layout.owner.numel()
+    ids = call.tokens.flatten().tolist()
+    texts = {i: call.tokenizer.decode([i]) if call.tokenizer else f"{i} " for i in set(ids)}
+    return [texts[i] for i in ids]

@@ -1,0 +1,80 @@
+"""The keys of `Result.measures`. docs/reports.md explains each; a key is absent where it was not measured."""
+
+from typing import Any, Literal, TypedDict
+
+
+class Coverage(TypedDict):
+    """One part of the training step, and how far the verdict speaks for it."""
+
+    part: str
+    state: Literal["probed", "stand-in", "not-covered"]
+    note: str
+
+
+def probed(part: str, note: str) -> Coverage:
+    return Coverage(part=part, state="probed", note=note)
+
+
+def stand_in(part: str, used: str) -> Coverage:
+    """`used` completes "Probed with ..."."""
+    return Coverage(part=part, state="stand-in", note=used)
+
+
+def not_covered(part: str, note: str) -> Coverage:
+    return Coverage(part=part, state="not-covered", note=note)
+
+
+class Measures(TypedDict, total=False):
+    # The call.
+    examples: int
+    tokens: int
+    shape: list[int]
+    lengths: list[list[int]]
+    arguments: list[str]
+    backend: str | None
+    dtype: str
+    training: bool
+    causal: bool | None
+    # What ran.
+    coverage: list[Coverage]
+    stand_ins: list[str]
+    skipped: list[str]
+    passes: dict[str, int]
+    pairs: int
+    gradient_pairs: int
+    swap_pairs: int
+    future_cuts: list[list[int]]
+    # What the probes saw.
+    gradient_share: float
+    swap_change: float
+    swap_floor: float
+    solo_difference: float
+    solo_floor: float
+    solo_ratio: float
+    # Where.
+    modules: list[str]
+    leaking_pairs: list[list[int]]
+    leaking_pairs_complete: bool
+    worst_pair: list[int]
+    worst_tokens: dict[str, list[int]]
+    reach: int
+    # The figures.
+    attention_crossing: float
+    attention_on_sinks: float
+    attention_if_uniform: float
+    loss_change: float
+    kl_divergence: float
+    planted_fact: dict[str, Any]
+    # Trainers.
+    packed: bool
+    separation: str
+    boundaries: list[str]
+    packed_loss: float
+    unpacked_loss: float
+    gradient_gap: float
+    truncated: int
+    split: int
+    tokens_lost: int
+    dataset: str
+    rank: int
+    probed: list[dict[str, Any]]

@@ -1,0 +1,224 @@
+"""One forward call of a model: all that is needed to make it again."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..errors import InputError
+from ..packing.layout import Layout, Lengths
+from ..packing.modes import Batch
+from ..packing.ports import Port, input_port, tensors_in
+from ..packing.roles import token_key
+from . import anatomy
+from .kernels import reference_kernels
+from .loading import input_device
+from .sharding import gathered
+from .state import accelerators, entries_kept, preserved, random_state_kept, usable, with_own_leaves
+
+T = TypeVar("T")
+Forward = Callable[[Any, Batch], Any]
+#: What attention costs a token for each other token of its row, in parameters. It is about 2 × layers × width
+#: for a tiny model; a real model's own parameters outweigh it.
+_ATTENTION_COST = 200
+#: Past this much work a pass takes seconds on two cores, and explanations make do with fewer of them.
+_LARGE_WORK, _LONG_ROW = 2e11, 4096
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """How a model stood when it was called."""
+
+    #: For each module and config, its Boolean attributes: train or eval, the cache, checkpointing, adapters.
+    switches: list[tuple[dict[str, Any], dict[str, bool]]]
+    device_type: str
+    autocast: torch.dtype | None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "State":
+        configs = {id(m.config): m.config for m in model.modules() if hasattr(getattr(m, "config", None), "__dict__")}
+        holders = [vars(item) for item in (*model.modules(), *configs.values())]
+        switches = [(live, {k: v for k, v in live.items() if isinstance(v, bool)}) for live in holders]
+        kind = input_device(model).type
+        return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
+        with entries_kept(*(live for live, _ in self.switches)), autocast:
+            for live, values in self.switches:
+                live.update(values)
+            yield
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    #: The model under its data-parallel and compile wrappers.
+    model: nn.Module
+    #: The name of each module, as the user's own `named_modules()` gives it.
+    names: dict[nn.Module, str]
+    #: `forward(model, batch)`, where that is not `model(**batch)`.
+    forward: Forward | None
+    batch: Batch
+    layout: Layout
+    state: State
+    causal: bool | None
+    embedding: nn.Module | None
+    trainable: frozenset[str]
+    tokenizer: Any
+    #: Ids that must stay where they are.
+    special: frozenset[int]
+
+    @cached_property
+    def core(self) -> Any:
+        return anatomy.find_core(self.model)
+
+    @property
+    def config(self) -> Any:
+        return None if self.core is None else self.core.config
+
+    @property
+    def backend(self) -> str | None:
+        return anatomy.backend(self.core)
+
+    @cached_property
+    def head(self) -> nn.Module | None:
+        return anatomy.part(self.core, "get_output_embeddings")
+
+    @cached_property
+    def key(self) -> str:
+        return token_key(self.batch)
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.batch[self.key]
+
+    @cached_property
+    def inputs(self) -> dict[str, list[Port]]:
+        """For each argument, a port for every tensor in it."""
+        found = {key: tensors_in(value, key) for key, value in self.batch.items()}
+        return {key: [input_port(*entry, self.layout) for entry in each.items()] for key, each in found.items()}
+
+    @cached_property
+    def devices(self) -> list[torch.device]:
+        return accelerators(self.model)
+
+    @property
+    def asks_for_cache(self) -> bool:
+        """Whether the batch, or else the config, turns the cache on."""
+        given = self.batch.get("use_cache")
+        return bool(anatomy.setting(self.config, "use_cache") if given is None else given)
+
+    @cached_property
+    def work(self) -> int:
+        """Tokens × parameters: roughly what one pass costs."""
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        return self.layout.owner.numel() * (parameters + _ATTENTION_COST * self.layout.shape[1])
+
+    @property
+    def is_large(self) -> bool:
+        return self.work > _LARGE_WORK or self.layout.shape[1] > _LONG_ROW
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        return any(map(anatomy.is_compiled, self.names))
+
+    def with_batch(self, batch: Batch, layout: Layout | None = None) -> "Call":
+        return replace(self, batch=batch, layout=layout or self.layout)
+
+    def invoke(self, batch: Batch) -> Any:
+        """The one place that calls the user's forward."""
+        return self.forward(self.model, batch) if self.forward else self.model(**batch)
+
+    def borrowing(self, work: Callable[[], T], *, trainable: bool = False) -> T:
+        """Do `work` with the model as it stood for this call, and leave everything as found."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(random_state_kept(self.devices))
+            stack.enter_context(gathered(self.model))
+            stack.enter_context(preserved(self.model))
+            stack.enter_context(self.state.applied())
+            stack.enter_context(reference_kernels(self.backend, self.tokens.device))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # Only because we froze them.
+            if self.is_compiled:
+                # A compiled graph ignores hooks added later, and frees what a second backward pass needs.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return with_own_leaves(self.model, work, trainable=self.trainable if trainable else ())
+
+
+def new_call(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    lengths: Lengths,
+    *,
+    causal: bool | None = None,
+    embedding: nn.Module | str | None = None,
+    call: Forward | None = None,
+    tokenizer: Any = None,
+    keep_tokens: Iterable[int] = (),
+    state: State | None = None,
+) -> Call:
+    """A call from the arguments of `probes.check`, which are checked here."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
+        raise InputError(f"batch must map the forward's arguments by name, not be a {type(batch).__name__}.")
+    if causal not in (None, True, False):
+        raise InputError(f"causal must be True, False or None, not {causal!r}.")
+    if call is not None and not callable(call):
+        raise InputError(f"call must be a function of (model, batch), not {call!r}.")
+    if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
+        raise InputError(f"tokenizer must be a loaded tokenizer, not a {type(tokenizer).__name__}.")
+    names = {module: name for name, module in model.named_modules()}
+    inner = anatomy.unwrap(model)
+    core = anatomy.find_core(inner)
+    with torch.inference_mode(False):
+        batch = {key: tree_map_only(Tensor, usable, value) for key, value in batch.items()}
+        layout = Layout.parse(lengths, batch[token_key(batch)].shape[:2])
+    special = anatomy.token_ids(getattr(core, "config", None)) | set(getattr(tokenizer, "all_special_ids", ()))
+    return Call(
+        model=inner,
+        names=names,
+        forward=_checked(call),
+        batch=batch,
+        layout=layout,
+        state=state or State.of(model),
+        causal=anatomy.declared_causal(core) if causal is None else bool(causal),
+        embedding=anatomy.find_embedding(inner) if embedding is None else _named_module(embedding, names),
+        trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
+        tokenizer=tokenizer,
+        special=frozenset(special | _whole_numbers(keep_tokens)),
+    )
+
+
+def _checked(forward: Forward | None) -> Forward | None:
+    if forward is not None:
+        try:
+            inspect.signature(forward).bind("model", "batch")
+        except TypeError as error:
+            raise InputError(f"call must take two arguments, the model and the batch: {error}.") from error
+    return forward
+
+
+def _named_module(wanted: nn.Module | str, names: dict[nn.Module, str]) -> nn.Module:
+    for module, name in names.items():
+        if wanted is module or (isinstance(wanted, str) and wanted == name):
+            return module
+    raise InputError(f"embedding={wanted!r} is not one of the model's named_modules().")
+
+
+def _whole_numbers(given: Any) -> set[int]:
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    ids = list(ids) if isinstance(ids, Iterable) else None
+    if ids is None or not all(isinstance(token, Integral) for token in ids):
+        raise InputError(f"keep_tokens must list token ids, like [2, 50256], not {given!r}.")
+    return set(map(int, ids))

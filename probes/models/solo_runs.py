@@ -1,0 +1,116 @@
+"""Running examples by themselves, as the model would get them if nothing were packed."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..errors import out_of_memory
+from ..packing.layout import Layout
+from ..packing.modes import SEPARATION_KEYS, Batch
+from ..packing.roles import role
+from ..packing.unpacking import alone, packing_arguments
+from .runner import Conditions, Pass, Runner
+
+#: An earlier token that moves by this share of the changed one has seen it. Less may be rounding.
+_SEEN = 0.02
+
+
+class SoloRuns:
+    """Packing arguments are left out, since even for one example they may select the path that is at fault.
+
+    Those that the model cannot do without are rebuilt instead.
+    """
+
+    def __init__(self, runner: Runner, conditions: Conditions) -> None:
+        self.runner, self.conditions, self.layout = runner, conditions, runner.call.layout
+        self._outputs: dict[int, Pass] = {}
+        call = runner.call
+        arguments = packing_arguments(call.batch, call.layout)
+        # transformers builds these for itself, whatever they held.
+        standard = frozenset(SEPARATION_KEYS if call.core is not None else ()) & call.batch.keys()
+        masks = arguments.masks - standard
+        groups = [standard, arguments.marks, arguments.positions, masks if self._can_spare(masks) else frozenset()]
+        self.left_out = frozenset().union(*groups)
+        if not self._runs_without(self.left_out):
+            self.left_out = frozenset()
+            for group in filter(None, groups):
+                if self._runs_without(self.left_out | group):
+                    self.left_out |= group
+        self.rebuilt = sorted(key for key in arguments.all - self.left_out if call.batch[key] is not None)
+
+    def batch(self, example: int) -> Batch:
+        return alone(self.runner.call.batch, self.layout, self.layout.tokens[example], without=self.left_out)
+
+    def layout_of(self, example: int) -> Layout:
+        return Layout.single(self.layout.lengths[example])
+
+    def output(self, example: int) -> Pass:
+        """The example's outputs. Those of the shortest are kept from the trial of the arguments."""
+        if example in self._outputs:
+            return self._outputs[example]
+        return self.runner.forward(self.batch(example), self.layout_of(example), conditions=self.conditions)
+
+    def _runs_without(self, keys: frozenset[str]) -> bool:
+        shortest = self.layout.lengths.index(min(self.layout.lengths))
+        batch = alone(self.runner.call.batch, self.layout, self.layout.tokens[shortest], without=keys)
+        try:
+            self._outputs[shortest] = self.runner.forward(batch, self.layout_of(shortest), conditions=self.conditions)
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _can_spare(self, masks: frozenset[str]) -> bool:
+        """A mask may be all that makes a model causal, or all that makes it look both ways."""
+        try:
+            return bool(masks) and self._looks_ahead(masks) == self._looks_ahead(frozenset())
+        except Exception:
+            return False
+
+    def _looks_ahead(self, without: frozenset[str]) -> bool:
+        runner, example = self.runner, self.layout.lengths.index(max(self.layout.lengths))
+        tokens = self.layout.tokens[example]
+        middle = len(tokens) // 2
+        before, after = (
+            runner.forward(
+                alone(batch, self.layout, tokens, without=without), self.layout_of(example), conditions=self.conditions
+            )
+            for batch in (runner.call.batch, runner.swaps.batch(self.layout.marked(tokens[middle:])))
+        )
+        moved = runner.change(after, before)[0]
+        return bool(middle and moved[:middle].max() > _SEEN * moved.max())
+
+    @property
+    def can_stack(self) -> bool:
+        """Whether examples can share a pass as right-padded rows. That takes a model known to allow it."""
+        call = self.runner.call
+        others = {key for key, ports in call.inputs.items() if any(port.has_owners for port in ports)}
+        others -= {call.key, *self.left_out}
+        only_labels = all(role(key, call.batch[key], call.layout) == "labels" for key in others)
+        by_token = all(port.by_token for port in self.runner.ports)
+        return call.core is not None and not self.rebuilt and only_labels and by_token
+
+    def stacked(self) -> Iterator[tuple[int, Pass]]:
+        """Every example's outputs, from one pass for each half-octave of lengths."""
+        call, lengths = self.runner.call, self.layout.lengths
+        order = sorted(range(len(lengths)), key=lengths.__getitem__)
+        for _, group in groupby(order, key=lambda example: (lengths[example] ** 2).bit_length()):
+            examples = list(group)
+            singles, width = [self.batch(example) for example in examples], lengths[examples[-1]]
+            layout, batch = Layout.parse([[lengths[e]] for e in examples], (len(examples), width)), dict(singles[0])
+            for key in batch:
+                if isinstance(batch[key], Tensor) and call.inputs[key][0].is_plain:
+                    batch[key] = torch.cat([_widened(single[key], width) for single in singles])
+                if role(key, batch[key], layout) == "labels":
+                    batch[key] = batch[key].masked_fill(~layout.real.to(batch[key].device), -100)
+            if not call.causal:
+                batch["attention_mask"] = layout.real.long().to(call.tokens.device)
+            output = self.runner.forward(batch, layout, conditions=self.conditions)
+            yield from zip(examples, map(output.at, layout.tokens), strict=True)
+
+
+def _widened(value: Tensor, width: int) -> Tensor:
+    return value[:, torch.arange(width).clamp(max=value.shape[1] - 1)]

@@ -1,0 +1,82 @@
+"""Batches that hold other tokens in chosen places, and keep every shape."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from ..packing.modes import Batch
+from ..packing.roles import role
+from .call import Call
+
+#: With fewer different ids than this in the batch, replacements are also drawn from the start of the vocabulary.
+_FEW_IDS, _VOCABULARY_START = 8, 1024
+
+
+class Swaps:
+    """Special, padding and placeholder tokens stay. Other inputs with a vector for each token change at any token."""
+
+    def __init__(self, call: Call, seed: int) -> None:
+        self.call = call
+        tokens, generator = call.tokens.cpu(), torch.Generator().manual_seed(seed)
+        #: For each argument that is swapped, what it holds at a token that is.
+        self.others: dict[str, Tensor] = {}
+        self.movable = call.layout.real
+        if not tokens.is_floating_point():
+            self.movable, self.others[call.key] = self._other_ids(tokens, generator)
+        for key, value in call.batch.items():
+            if self._is_vector_a_token(key):
+                self.others[key] = other_values(value, generator)
+
+    def _is_vector_a_token(self, key: str) -> bool:
+        value, ports = self.call.batch[key], self.call.inputs[key]
+        if not isinstance(value, Tensor) or not value.is_floating_point() or value.ndim < 3:
+            return False
+        if key == self.call.key:
+            return True
+        # Whole numbers in a float tensor are marks, such as one-hot example numbers.
+        return ports[0].is_plain and not role(key, value, self.call.layout) and bool(value.frac().any())
+
+    def _other_ids(self, tokens: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        def all_but(ids: frozenset[int]) -> Tensor:
+            return self.call.layout.real & ~torch.isin(tokens, torch.tensor(sorted(ids), dtype=tokens.dtype))
+
+        special = self.call.special | self._delimiters(tokens)
+        if not all_but(special).any():  # What makes up the examples is no delimiter.
+            special = self.call.special
+        movable = all_but(special)
+        pool = tokens[movable].unique()
+        if len(pool) < _FEW_IDS:
+            size = min(getattr(self.call.embedding, "num_embeddings", int(tokens.max()) + 1), _VOCABULARY_START)
+            pool = torch.tensor(sorted((set(range(size)) - special) | set(pool.tolist())), dtype=tokens.dtype)
+        if len(pool) < 2:
+            return movable, tokens
+        step = torch.randint(1, len(pool), tokens.shape, generator=generator)
+        return movable, pool[(torch.searchsorted(pool, tokens.contiguous()) + step) % len(pool)]
+
+    def _delimiters(self, tokens: Tensor) -> set[int]:
+        """A token that opens or closes most examples is a delimiter, whether or not a config says so."""
+        found, layout = set(), self.call.layout
+        for end in (0, -1):
+            ends = Counter(int(tokens.flatten()[indices[end]]) for indices in layout.tokens if len(indices) > 1)
+            for token, times in ends.most_common(1):
+                mostly_there = (tokens[layout.real] == token).sum() <= 2 * layout.count
+                if times > max(1, ends.total() / 2) and mostly_there:
+                    found.add(token)
+        return found
+
+    def batch(self, where: Tensor) -> Batch:
+        """The call's batch, with the movable tokens among `where` swapped."""
+        batch = dict(self.call.batch)
+        for key, others in self.others.items():
+            value, chosen = batch[key], where & (self.movable if key == self.call.key else self.call.layout.real)
+            chosen = chosen.to(value.device).view(*where.shape, *[1] * (value.ndim - 2))
+            batch[key] = torch.where(chosen, others.to(value.device), value)
+        return batch
+
+
+def other_values(value: Tensor, generator: torch.Generator) -> Tensor:
+    """Floats of about the same size. Those that are never negative stay so, since they may be probabilities."""
+    size = value.float().std().nan_to_num(1).clamp(min=1e-3)
+    drawn = (torch.randn(value.shape, generator=generator).to(value.device) * size).to(value.dtype)
+    return drawn.abs() if value.min() >= 0 else drawn

@@ -1,0 +1,118 @@
+import copy
+import random
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import probes
+from fixtures import faults
+from fixtures.cases import checkpointed, with_lora
+from fixtures.models import LENGTHS, batch_for, tiny
+
+
+def snapshot(model):
+    """The values of its tensors, and everything else that must be exactly as it was."""
+    return {name: value.clone() for name, value in [*model.named_parameters(), *model.named_buffers()]}, (
+        [(id(p), p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in model.parameters()],
+        [
+            (m.training, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), getattr(m, "p", 0))
+            for m in model.modules()
+        ],
+        copy.deepcopy(model.config.to_dict()),
+        (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        (torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
+        dict(vars(functional)),
+    )
+
+
+def assert_as_before(model, before):
+    values, rest = snapshot(model)
+    torch.testing.assert_close(values, before[0], rtol=0, atol=0)
+    assert rest == before[1]
+
+
+class Normalised(torch.nn.BatchNorm1d):
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+BUILDS = [with_lora, checkpointed, lambda: checkpointed(True), lambda: faults.after_mlp(tiny(), Normalised(48)).train()]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_everything_is_left_as_found(build):
+    model, batch = build(), batch_for("position-ids-masked")
+    model(**batch).logits.sum().backward()
+    before, ids = snapshot(model), batch["input_ids"].clone()
+    result = probes.check(model, batch, LENGTHS, explain=True)
+    assert result.verdict == "leaks" and "explanation-failed" not in result.codes
+    assert_as_before(model, before)
+    assert torch.equal(batch["input_ids"], ids)
+
+
+def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
+    model, batch = tiny(num_hidden_layers=1, attention_dropout=0.1).train(), batch_for("naive", [3, 4])
+    batch["labels"], package = batch["input_ids"], str(Path(probes.__file__).parent)
+
+    def check_until(last):
+        """Ctrl-C lands when our code reaches its `last` line. Gives how many lines were reached."""
+        lines = 0
+
+        def trace(frame, event, _):
+            nonlocal lines
+            lines += event == "line"
+            if lines == last and event == "line":
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename.startswith(package) else None
+
+        sys.settrace(trace)
+        try:
+            probes.check(model, batch, [3, 4])
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        return lines
+
+    total, before = check_until(None), snapshot(model)
+    for last in random.Random(0).sample(range(total), 60):
+        assert check_until(last) == last
+        assert_as_before(model, before)
+
+
+def test_another_thread_is_not_disturbed():
+    model, batch, seen = tiny(attention_dropout=0.1).train(), batch_for(), []
+
+    def elsewhere():
+        loss = functional.cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
+        seen.append((round(float(loss), 3), functional.dropout(torch.ones(200), 0.5).unique().tolist()))
+
+    def meanwhile(module, args, output):
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+
+    model.model.norm.register_forward_hook(meanwhile)
+    probes.check(model, batch | {"labels": batch["input_ids"]}, LENGTHS)
+    assert len(seen) > 10 and all(each == (0.693, [0.0, 2.0]) for each in seen)
+
+
+@pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
+def test_a_model_built_under_inference_mode(mode, verdict):
+    with torch.inference_mode():
+        model, batch = tiny(), batch_for(mode)
+    before = snapshot(model)
+    assert probes.check(model, batch, LENGTHS).verdict == verdict
+    assert_as_before(model, before)
+
+
+def test_a_weight_held_in_a_closure_gets_no_gradient():
+    model = tiny()
+    weight = model.lm_head.weight
+    assert probes.check(model, batch_for(), LENGTHS, call=lambda m, batch: m.model(**batch)[0] @ weight.T)
+    assert weight.grad is None
