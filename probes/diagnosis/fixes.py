@@ -73,7 +73,7 @@ class Fix:
     why: str
     how: str
     applies: Callable[[Symptoms], bool]
-    #: Gives the call to try. It may change the batch, or the state that the model runs in.
+    #: Gives the call to try. It may change the batch, or wrap the forward to change the model.
     apply: Callable[[Call], Call]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..codes import finding
-from ..errors import quote
+from ..errors import CannotProbe, quote
 from ..measures import probed, stand_in
 from ..models.call import Call
 from ..models.runner import fresh
@@ -76,17 +76,26 @@ def check_replay(call: Call, start: Start, real: dict[str, Tensor]) -> Evidence:
         with preserved(call.model), torch.set_grad_enabled(start.grad):
             return sample(call.invoke(fresh(call.batch)))
 
+    def compare() -> Evidence:
+        try:
+            replayed = again()
+            if (path := _first_unequal(call, replayed, real)) is None:
+                return weighed("replay", coverage=[probed("the captured call", "Made again, it gave the same.")])
+            if _first_unequal(call, again(), replayed) is None:
+                return _differs(f"gives another {path or 'output'}")
+        except Exception as error:
+            return _differs(f"fails ({quote(error)})")
+        used = "another draw of its noise, which comes from a generator that cannot be rewound"
+        return weighed("replay", coverage=[stand_in("the captured call", used)])
+
     try:
-        replayed = call.borrowing(again, trainable=True)
-        if (path := _first_unequal(call, replayed, real)) is None:
-            return weighed("replay", coverage=[probed("the captured call", "Made again, it gave the same outputs.")])
-        if _first_unequal(call, call.borrowing(again, trainable=True), replayed) is not None:
-            used = "another draw of its noise, which comes from a generator that cannot be rewound"
-            return weighed("replay", coverage=[stand_in("the captured call", used)])
-        seen = f"gives another {path or 'output'}"
-    except Exception as error:
-        seen = f"fails ({quote(error)})"
-    message = f"Made again, the captured call {seen}, so the probes would not see what ran."
+        return call.borrowing(compare, trainable=True)
+    except CannotProbe:  # The probes meet the same obstacle, and report it.
+        return Evidence("replay", "skipped")
+
+
+def _differs(how: str) -> Evidence:
+    message = f"Made again, the captured call {how}, so the probes would not see what ran."
     fix = "Check while the hooks, patches and settings of the call are still in place."
     return weighed("replay", [finding("replay-differs", message, fix=fix)])
 

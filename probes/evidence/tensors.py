@@ -13,7 +13,7 @@ from ..measures import Coverage, not_covered, probed, stand_in
 from ..models.outputs import Output
 from ..models.runner import Pass, Runner
 from ..models.swaps import other_values
-from ..packing.ports import Port, tensors_in
+from ..packing.ports import Port, is_cache, tensors_in
 from ..packing.roles import role
 from ..packing.unpacking import packing_arguments
 from .record import Evidence, numbered, weighed
@@ -72,6 +72,8 @@ def _output_coverage(output: Output) -> Iterator[Coverage]:
         yield probed(name, f"One entry for each {port.unit}.")
     elif _is_loss(output) and port.path in ("loss", "", "[0]"):
         yield LOSS
+    elif _is_loss(output):
+        yield not_covered(name, "It is one result for the whole batch, so it belongs to no example.")
     elif not output.is_float:
         yield not_covered(name, "It holds whole numbers, which take no gradient.")
     elif port.unit == "row":
@@ -87,6 +89,8 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
     for key, ports in call.inputs.items():
         name, kind = f"input {key}", role(key, call.batch[key], call.layout)
         tensors = tensors_in(call.batch[key]).values()
+        if is_cache(call.batch[key]):
+            coverage.append(not_covered(name, "Nothing says which example owns what the cache holds."))
         if not ports or all(tensor.numel() <= 1 for tensor in tensors):
             continue  # A setting, which is the same for every example.
         if key in runner.swaps.others:

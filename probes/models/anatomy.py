@@ -120,3 +120,9 @@ def find_embedding(model: nn.Module) -> nn.Module | None:
 def is_compiled(module: nn.Module) -> bool:
     compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     return compiled_forward or "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def is_checkpointed(core: Any) -> bool:
+    """Later versions of transformers rename the property, and warn of the old name."""
+    renamed = hasattr(core, "is_activation_checkpointing")
+    return bool(getattr(core, "is_activation_checkpointing" if renamed else "is_gradient_checkpointing", False))

@@ -83,7 +83,9 @@ class Port:
     def tokens(self, layout: Layout) -> Tensor:
         """For each entry of `view`, its token as an index into the flattened batch, or -1."""
         rows, width = layout.shape
-        if self.unit == "token":
+        if self.is_plain:
+            index = torch.arange(rows * width)
+        elif self.unit == "token":
             columns = torch.arange(width + self.extra) + self.shift
             index = torch.where((columns >= 0) & (columns < width), columns + width * torch.arange(rows)[:, None], -1)
         elif self.unit == "real token":
@@ -129,17 +131,15 @@ def _at(values: Tensor, places: Tensor) -> Tensor:
 
 def readings(shape: Sequence[int], layout: Layout, *, path: str = "", extras: Iterable[int] = ()) -> Iterator[Port]:
     """Every port that fits this shape, the most usual first. `extras` are the other row lengths to allow."""
-    single = [(axis,) for axis in range(len(shape))]
+    single: list[tuple[int, ...]] = [(axis,) for axis in range(len(shape))]
     pairs = list(permutations(range(len(shape)), 2))
     usual_first = sorted(pairs + single, key=lambda axes: (axes[0], -len(axes)))
-
-    def by_token(extra: int) -> Iterator[Port]:
-        yield from (Port(path, "token", axes, extra) for axes in usual_first)
-        yield from (Port(path, "real token", axes, extra) for axes in single)
-
-    ports = [*by_token(0), *(Port(path, "example", axes) for axes in single + pairs[:1])]
-    ports += [port for extra in extras if extra for port in by_token(extra)]
-    ports += [Port(path, "row", axes) for axes in single[:1]]
+    ways: list[tuple[Unit, list[tuple[int, ...]], int]] = [("token", usual_first, 0), ("real token", single, 0)]
+    ways.append(("example", single + pairs[:1], 0))
+    for extra in filter(None, extras):
+        ways += [("token", usual_first, extra), ("real token", single, extra)]
+    ways.append(("row", single[:1], 0))
+    ports = (Port(path, unit, axes, extra) for unit, choices, extra in ways for axes in choices)
     return (port for port in ports if port.fits(shape, layout))
 
 

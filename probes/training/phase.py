@@ -135,7 +135,7 @@ def _separation(call: Call) -> str:
     parts = [" and ".join(name for name, present in marks.items() if present) or "no mark of the boundaries"]
     if with_role(call.batch, "padding-mask", call.layout):
         parts.append("a 2D mask")
-    checkpointed = call.model.training and getattr(call.core, "is_gradient_checkpointing", False)
+    checkpointed = call.model.training and anatomy.is_checkpointed(call.core)
     parts.append("cache on" if call.asks_for_cache and not checkpointed else "cache off")
     return ", ".join(parts)
 

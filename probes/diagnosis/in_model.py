@@ -1,0 +1,102 @@
+"""The cause of a fault that lies in the model itself, as far as watching its modules shows it."""
+
+import re
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..evidence.attention_calls import AttentionCall, WatchAttention
+from ..evidence.rounding import DIFFERENT
+from ..models.kernels import reference_kernels
+from ..models.runner import Runner
+from ..models.solo_runs import SoloRuns
+from ..packing.unpacking import alone
+from .probing import Probed
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: str
+    why: str
+    how: str | None
+
+
+def unknown(known: str, how: str | None = None) -> Cause:
+    return Cause("cause-unknown", f"The cause was not found. {known}", how)
+
+
+def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
+    """The cause of a fault that no batch removes, as far as the passes show it."""
+    if not found.leaks:
+        return _cause_of_difference(found, _kinds(modules))
+    if not found.sightings("gradient", "crossed", "future"):
+        why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
+        return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
+
+    seen = _Attention(found.runner)
+    unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
+    others = [module for module in modules if module not in seen.open and module not in unread]
+    if others:
+        why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
+        return Cause(
+            "state-carried-over", why, "Reset its state at each boundary, with kernels that take seq_idx or offsets"
+        )
+    if unread:
+        known = f"The leak is in {_kinds(unread)}, which may attend in a form that the probes cannot read."
+        return unknown(known, "Check which tokens that module lets each token see")
+    if not modules:
+        return unknown("The leak is in none of the model's modules, so look at the code around them.")
+    if len(modules) < len(seen.attending):
+        why = f"The boundaries hold in all but {len(modules)} of {len(seen.attending)} attention modules."
+        return Cause(
+            "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
+        )
+    why = f"{_kinds(modules)} attends across the boundaries that it is given."
+    return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
+
+
+def _cause_of_difference(found: Probed, kinds: str) -> Cause:
+    """Run the example alone with the packing arguments and without: if those agree, the row is what matters."""
+    runner, sightings = found.runner, found.sightings("solo", "differs")
+    if found.sightings("gradient", "padding") or not sightings:
+        return unknown(f"{kinds} reads the padding.")
+    seen, layout = sightings[0], runner.call.layout
+    solo, example = SoloRuns(runner, seen.conditions), int(layout.owner[seen.tokens][0])
+    with_arguments = alone(runner.call.batch, layout, layout.tokens[example])
+    given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
+    if runner.change(given, solo.output(example)).max() > DIFFERENT * seen.floor:
+        why = f"Given {', '.join(sorted(solo.left_out))}, {kinds} computes even a single example differently."
+        return Cause("packed-path-differs", why, "Make its packed path compute what its plain path does")
+    why = f"{kinds} computes an example differently in a row: by its place, the row's length or special tokens."
+    return Cause("depends-on-row", why, "Make that module count from each example's start")
+
+
+def _kinds(modules: list[nn.Module]) -> str:
+    return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "The model"
+
+
+class _Attention:
+    """Which modules attend in one pass, and which of them leave a forbidden cell open."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.call = call = runner.call
+        self.attending, self.open = set[nn.Module](), set[nn.Module]()
+        self._watcher = WatchAttention(call, self._note)
+        # Fused kernels never show their mask, so the reference kernel takes their arguments.
+        with reference_kernels(call.backend, call.tokens.device, force=True):
+            runner.trace(conditions=runner.quiet, graph=True, watchers=[self._watcher])
+
+    def _note(self, attention: AttentionCall) -> None:
+        self.attending.add(attention.module)
+        owner = self.call.layout.owner.flatten()[attention.tokens]
+        for queries, cells in attention.open_cells():
+            allowed = owner[:, queries, None] == owner[:, None]
+            allowed = allowed.tril_(queries.start) if self.call.causal else allowed
+            if (cells & ~allowed & (owner[:, queries, None] >= 0) & (owner[:, None] >= 0)).any():
+                self.open.add(attention.module)
+                return
+
+    def may_attend_unseen(self, module: nn.Module) -> bool:
+        """A kernel of its own shows no softmax at all, so a module named for attention keeps the doubt."""
+        named = bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
+        return module in self._watcher.unread or (named and module not in self.attending)
