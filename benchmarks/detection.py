@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import probes
-from fixtures.table import CLEAN, FAULTS, distinct
+from fixtures.table import FAULTS, distinct_clean
 from probes.models.call import new_call
 from probes.packing.modes import SEPARATION_KEYS
 from probes.packing.ports import tensors_in
@@ -59,7 +59,7 @@ CHECKS = {f"Logits within {TOLERANCE}": usual, "`check`": ours, "`quick=True`": 
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    groups = {"Faulty": (distinct(FAULTS, True), True), "Clean": (distinct(FAULTS + CLEAN, False), False)}
+    groups = {"Faulty": (FAULTS, True), "Clean": (distinct_clean(), False)}
     print("| Set-ups | Check | Alarm | Passed | No answer |\n|---|---|---|---|---|")
     wrong = []
     for title, (cases, fault) in groups.items():
