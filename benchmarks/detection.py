@@ -13,7 +13,7 @@ import probes
 from fixtures.table import FAULTS, distinct_clean
 from probes.models.call import new_call
 from probes.packing.modes import SEPARATION_KEYS
-from probes.packing.ports import tensors_in
+from probes.packing.nesting import tensors_in
 from probes.packing.unpacking import alone
 
 TOLERANCE = 0.0078

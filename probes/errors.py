@@ -1,6 +1,5 @@
 """The errors that the toolkit raises, and how it quotes other people's."""
 
-from collections.abc import Hashable
 from importlib import import_module
 from types import ModuleType
 
@@ -15,7 +14,7 @@ class CoverageWarning(UserWarning):
 
 def require_flags(**flags: object) -> None:
     for name, value in flags.items():
-        if value is not None and not (isinstance(value, Hashable) and value in (True, False)):
+        if getattr(value, "ndim", 0) or value not in (None, True, False):
             raise InputError(f"{name} must be True or False, not {value!r}.")
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from ..evidence.attention_calls import AttentionCall, WatchAttention
 from ..evidence.rounding import DIFFERENT
 from ..models.kernels import reference_kernels
-from ..models.runner import Runner
+from ..models.runner import Conditions, Runner
 from ..models.solo_runs import SoloRuns
 from ..packing.unpacking import alone
 from .probing import Probed
@@ -29,11 +29,11 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
     """The cause of a fault that no batch removes, as far as the passes show it."""
     if not found.leaks:
         return _cause_of_difference(found, _kinds(modules))
-    if not found.sightings("gradient", "crossed", "future"):
+    if not (sightings := found.sightings("gradient", "crossed", "future")):
         why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
-    seen = _Attention(found.runner)
+    seen = _Attention(found.runner, sightings[0].conditions)
     unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
     others = [module for module in modules if module not in seen.open and module not in unread]
     if others:
@@ -78,13 +78,13 @@ def _kinds(modules: list[nn.Module]) -> str:
 class _Attention:
     """Which modules attend in one pass, and which of them leave a forbidden cell open."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, conditions: Conditions) -> None:
         self.call = call = runner.call
         self.attending, self.open = set[nn.Module](), set[nn.Module]()
         self._watcher = WatchAttention(call, self._note)
         # Fused kernels never show their mask, so the reference kernel takes their arguments.
         with reference_kernels(call.backend, call.tokens.device, force=True):
-            runner.trace(conditions=runner.quiet, graph=True, watchers=[self._watcher])
+            runner.trace(conditions=conditions, graph=True, watchers=[self._watcher])
 
     def _note(self, attention: AttentionCall) -> None:
         self.attending.add(attention.module)

@@ -14,7 +14,7 @@ _CHEAP, _VERY_CHEAP = 5e10, 5e9
 #: The gradient probe has this many passes for pairs and cuts together, and at least one for cuts.
 _GRADIENT_PASSES, _MOST_CUTS = 8, 4
 #: Very cheap passes buy a cut for every so many tokens of the longest example, up to a limit.
-_TOKENS_A_CUT, _MOST_CHEAP_CUTS = 12, 16
+_TOKENS_A_CUT, _MOST_CHEAP_CUTS = 5, 16
 _SPARE_CUTS = 2
 
 

@@ -1,6 +1,6 @@
 """Running the probes on one call. A probe that fails is blind, and does not stop the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +15,7 @@ from ..evidence.record import Evidence, Fault, Sighting, weighed
 from ..evidence.solo import probe_solo
 from ..evidence.swap import probe_swap
 from ..evidence.tensors import account_for_inputs, account_for_outputs
-from ..measures import Measures
+from ..measures import Measures, not_covered
 from ..models import anatomy
 from ..models.call import Call
 from ..models.head import LogitsNeeded, is_plain_linear
@@ -94,9 +94,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
         return found
     swap_cuts, settle = [] if found.leaks else cuts[: found.effort.swap_cuts], not found.leaks
     swap = found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
-    for conditions in () if options.quick else _other_choices(runner):
-        if not found.leaks:
-            _probe_for_leaks_again(found, conditions, cuts)
+    if not found.leaks:
+        _probe_other_choices(found, cuts, quick=options.quick)
     if found.leaks:
         return found
 
@@ -124,10 +123,24 @@ def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tenso
     return aimed + choose_cuts(layout, effort.cuts, spare=effort.spare_cuts, sizes=sizes, seed=runner.seed)
 
 
-def _other_choices(runner: Runner) -> Iterator[Conditions]:
+def _probe_other_choices(found: Probed, cuts: list[Tensor], *, quick: bool) -> None:
     """One draw may drop the very layer that leaks, or miss a branch that is rarely taken."""
-    if runner.noise.chooses or (runner.noise.outside_torch and runner.call.model.training):
-        yield from (Conditions(held=HIGH, reseed=1), Conditions(held=LOW, reseed=2))
+    runner, ends = found.runner, (Conditions(held=HIGH, reseed=1), Conditions(held=LOW, reseed=2))
+    beyond_reach = runner.noise.beyond_reach and (runner.noise.drawn or runner.call.model.training)
+    if not beyond_reach and not (runner.noise.chooses and _choices_matter(runner, ends)):
+        return
+    for conditions in () if quick else ends:
+        _probe_for_leaks_again(found, conditions, cuts)
+    note = "The model drops or picks layers, rows or tokens at random, and only some outcomes could be probed."
+    found.evidence.append(weighed("choices", coverage=[not_covered("the model's other random choices", note)]))
+
+
+def _choices_matter(runner: Runner, ends: tuple[Conditions, Conditions]) -> bool:
+    """LayerDrop draws even at a rate of 0."""
+    try:
+        return bool(runner.change(*(runner.forward(conditions=end) for end in ends)).any())
+    except Exception:
+        return True
 
 
 def _probe_for_leaks_again(found: Probed, conditions: Conditions, cuts: list[Tensor]) -> None:

@@ -57,9 +57,6 @@ def limits(found: Probed, options: Options) -> Iterator[Evidence]:
         yield weighed("limits", [reason], coverage=[not_covered("leaks of the future", message)])
     elif call.causal:
         yield weighed("limits", coverage=[_future(call, measures["future_cuts"])])
-    if found.runner.noise.outside_torch and call.model.training:
-        note = "The model draws from Python's or NumPy's generator, and only three of its draws were probed."
-        yield weighed("limits", coverage=[not_covered("the model's other random choices", note)])
     longest = max(call.layout.lengths)
     for setting, size in anatomy.thresholds(call.config).items():
         if longest <= size:

@@ -5,7 +5,6 @@ Outside the examples that sent it, and past a causal cut, the gradient is exactl
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from ..codes import finding
@@ -22,7 +21,7 @@ _CUTS_BESIDE_A_LEAK = 2
 def probe_gradient(runner: Runner, graph: Pass, plan: Plan, cuts: list[Tensor], *, stop_early: bool) -> Evidence:
     """With `stop_early`, the first sign of a leak ends the work."""
     layout, sightings = plan.layout, list[Sighting]()
-    alive, across = torch.zeros(layout.count, dtype=torch.bool), 0.0
+    alive, across = ~graph.has_entries(layout), 0.0
 
     def pull(tokens: Tensor) -> Tensor:
         size = runner.pull(graph, tokens)

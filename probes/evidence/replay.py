@@ -14,7 +14,7 @@ from ..measures import probed, stand_in
 from ..models.call import Call
 from ..models.runner import fresh
 from ..models.state import accelerators, preserved
-from ..packing.ports import tensors_in
+from ..packing.nesting import tensors_in
 from .record import Evidence, weighed
 
 #: About this many values are kept of each output, and the first few of each weight.

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..codes import finding
 from ..errors import out_of_memory, quote
 from ..measures import Coverage, Measures, not_covered, probed, stand_in
-from ..models.runner import Pass, Runner
+from ..models.noise import BY_FEATURE
+from ..models.runner import Conditions, Pass, Runner
 from ..models.solo_runs import SoloRuns
 from ..results import Finding
 from .record import Evidence, Sighting, weighed
@@ -21,6 +22,8 @@ FEW = 8
 _DOUBTFUL = CLEAN / 2
 #: A half-precision floor is so high that only this many of them can pass for rounding.
 _CLEAN_IF_COARSE = CLEAN / 4
+#: A comparison that would miss a change of this share says so. Float32 misses about 1e-5.
+_WORTH_NAMING = 0.01
 #: An angle's rounding grows by a floor for about this many positions. Faster is a change of behaviour.
 _POSITIONS_A_FLOOR = 8
 
@@ -42,18 +45,20 @@ class _Comparison:
 def probe_solo(runner: Runner, packed: Pass) -> Evidence:
     findings, coverage = list[Finding](), list[Coverage]()
     try:
-        found = _compare(runner, runner.quietly(packed))
+        found = _without_noise(runner, packed)
     except Exception as error:
         if out_of_memory(error):
             raise
         return weighed("solo", [finding("solo-failed", f"An example could not be run by itself. {quote(error)}")])
-    coarse = runner.half and found.ratio <= DIFFERENT
-    if coarse and (finer := _in_float32(runner)):  # Wrong positions can hide under a half-precision floor.
+    coarse = runner.half and found.ratio <= DIFFERENT  # Wrong positions can hide under a half-precision floor.
+    if coarse and (finer := _in_float32(runner, found.solo.conditions)):
         found, coarse = finer, False
         coverage.append(stand_in("half precision", "float32 arithmetic for a second, finer solo comparison"))
         findings.append(finding("stand-in", f"Probed with {coverage[-1]['note']}."))
     if runner.noise.drawn:
-        coverage.append(stand_in("random draws in solo", "their middle values, since unequal shapes draw unequally"))
+        coverage.append(
+            stand_in("random draws in solo", "fixed values in their place, since unequal shapes draw unequally")
+        )
     if found.solo.rebuilt:
         used = f"{', '.join(found.solo.rebuilt)} rebuilt for one example, since the model cannot do without"
         coverage.append(stand_in("the unpacked call", used))
@@ -64,18 +69,33 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
         message = f"The model cannot run in float32, so solo misses changes under {found.floor * _CLEAN_IF_COARSE:.0%}."
         findings.append(finding("solo-coarse", message))
         coverage.append(not_covered("small differences from solo", message))
+    elif found.floor * CLEAN > _WORTH_NAMING:
+        note = (
+            f"Rounding, or noise that cannot be held still, hides changes under {found.floor * CLEAN:.0%} of an output."
+        )
+        coverage.append(not_covered("small differences from solo", note))
     else:
         coverage.append(probed("each example against its solo run", f"Down to {found.floor * CLEAN:.0e} of an output."))
     tokens = runner.call.layout.of([found.example])
     seen = Sighting("differs", tokens, tokens * found.difference, found.solo.conditions, found.floor)
     measures = Measures(solo_difference=found.difference, solo_floor=found.floor, solo_ratio=found.ratio)
-    sightings = [seen] if found.ratio > DIFFERENT else []
+    sightings = [seen] if found.ratio > DIFFERENT and not found.solo.undivided else []
     return weighed("solo", findings, measures=measures, coverage=coverage, sightings=sightings)
 
 
-def _in_float32(runner: Runner) -> _Comparison | None:
+def _without_noise(runner: Runner, packed: Pass) -> _Comparison:
+    if runner.noise.drawn:
+        with suppress(FloatingPointError):
+            if (found := _compare(runner, runner.quietly(packed))).floor:
+                return found
+        # At its middle the noise left nothing, as `rand() > 0.5` does, or divided by zero.
+        packed = runner.forward(conditions=Conditions(held=BY_FEATURE))
+    return _compare(runner, packed)
+
+
+def _in_float32(runner: Runner, conditions: Conditions) -> _Comparison | None:
     with suppress(Exception):  # Some kernels take only half precision.
-        found = _compare(runner, runner.forward(conditions=replace(runner.quiet, wide=True)))
+        found = _compare(runner, runner.forward(conditions=replace(conditions, wide=True)))
         return found if found.floor else None
     return None
 
@@ -87,6 +107,9 @@ def _judged(found: _Comparison, coarse: bool) -> Finding | None:
     )
     if not found.floor:
         return finding("no-floor", "Nudging the embeddings moved nothing, so there is no floor.")
+    if found.ratio > CLEAN and found.solo.undivided:
+        why = f"But {', '.join(found.solo.undivided)} went into the solo run whole, and may describe the pack."
+        return finding("input-without-owner", f"{size} {why}", fix="Pass call= to build it from position_ids.")
     if found.ratio > DIFFERENT:
         return finding("differs-from-solo", size)
     if found.ratio > (_CLEAN_IF_COARSE if coarse else CLEAN):
@@ -119,7 +142,8 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
     # Stacked rows share any fault that comes from a neighbour's length, so the shortest runs truly alone.
     by_length = sorted(range(layout.count), key=layout.lengths.__getitem__)
     by_itself(by_length[0])
-    typical = by_length[len(by_length) // 2]
+    with_entries = [example for example, has in enumerate(packed.has_entries(layout)) if has]
+    typical = sorted(with_entries, key=layout.lengths.__getitem__)[len(with_entries) // 2]
     floor = floor_of(typical, by_itself(typical), range(1, 3))
     if layout.count > FEW and solo.can_stack:
         with suppress(Exception):  # Whatever is left runs one at a time, and fails there if it must.

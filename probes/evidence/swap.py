@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..codes import finding
 from ..errors import out_of_memory
 from ..measures import Coverage, Measures, not_covered, stand_in
+from ..models.noise import BY_FEATURE
 from ..models.runner import Conditions, Pass, Runner
 from ..results import Finding
 from .passes import Plan
@@ -53,6 +54,7 @@ def probe_swap(runner: Runner, baseline: Pass, plan: Plan, cuts: list[Tensor], *
     floor = rounding_floor(runner, found.baseline, range(1, 4)) if found.noise else 0.0
     sightings = list(_sightings(runner, found, len(plan.sets), floor))
     own = sum(layout.per_example(moved * where) for where, moved in found.moves) > 0
+    own |= ~baseline.has_entries(layout)
     movable = layout.per_example(runner.swaps.movable.long()) > 0
     dead, fixed = (movable & ~own).nonzero()[:, 0].tolist(), (~movable).nonzero()[:, 0].tolist()
     measures = Measures(swap_pairs=plan.pairs([*dead, *fixed]), swap_change=found.largest)
@@ -78,14 +80,16 @@ def probe_swap(runner: Runner, baseline: Pass, plan: Plan, cuts: list[Tensor], *
         if found.largest > CLEAN * floor or floor > BLIND:
             findings.append(finding("swap-unclear", "The noise in swap is too large to tell from a leak."))
     if found.baseline.conditions.held != called.held:
-        coverage.append(stand_in("random draws in swap", "their middle values, since equal seeds gave unequal draws"))
+        coverage.append(
+            stand_in("random draws in swap", "the same draws for every token, since equal seeds drew unequally")
+        )
     return weighed("swap", findings, measures=measures, coverage=coverage)
 
 
 def _finer_conditions(runner: Runner, conditions: Conditions) -> Iterator[Conditions]:
     """Ways to lower the noise, each on top of the last."""
     if runner.noise.drawn and conditions.held is None:  # Routing hands a token another token's dropout.
-        conditions = runner.quiet
+        conditions = Conditions(held=BY_FEATURE)
         yield conditions
     if runner.half:  # A half-precision floor would hide a large leak.
         yield replace(conditions, wide=True)

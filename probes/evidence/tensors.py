@@ -13,7 +13,8 @@ from ..measures import Coverage, not_covered, probed, stand_in
 from ..models.outputs import Output
 from ..models.runner import Pass, Runner
 from ..models.swaps import other_values
-from ..packing.ports import Port, is_cache, tensors_in
+from ..packing.nesting import is_cache, tensors_in
+from ..packing.ports import Port
 from ..packing.roles import role
 from ..packing.unpacking import packing_arguments
 from .record import Evidence, numbered, weighed
@@ -25,10 +26,10 @@ LOSS = not_covered("the loss", "How the loss weights and pairs the tokens is not
 def account_for_outputs(runner: Runner, outputs: list[Output]) -> Evidence:
     call, findings = runner.call, []
     coverage = [entry for output in outputs for entry in _output_coverage(output)]
-    main = next((output for output in outputs if output.is_float and not _is_loss(output)), None)
+    main = _main_output(runner, outputs)
     if main is not None and main.port.unit == "row":
         message = (
-            f"The model gives one result for each row ({_name(main.port)}, of shape {list(main.shape)}), but a row "
+            f"The model gives one result for each row ({_name(main.port)}), but a row "
             f"holds up to {max(call.layout.examples_by_row)} examples. Alone, each would get its own."
         )
         fix = "Pool at the end of each example, or put one example in each row."
@@ -48,6 +49,18 @@ def account_for_outputs(runner: Runner, outputs: list[Output]) -> Evidence:
             stand_in("the head", "its input in place of the logits, as it is linear and nothing mixes them")
         )
     return weighed("outputs", findings, coverage=coverage)
+
+
+def _main_output(runner: Runner, outputs: list[Output]) -> Output | None:
+    """The logits, or what is named as a score; else the first output that is no loss."""
+    results = [output for output in outputs if output.is_float and not _is_loss(output)]
+    by_token = [output for output in results if output.port.by_token]
+    logits = [output for output in by_token if output.port.path in runner.unbuilt or output.port.path == "logits"]
+    if named := logits or [output for output in results if re.fullmatch("logits|scores?|rewards?", output.port.path)]:
+        return named[0]
+    if by_token and results[0].port.path == "[0]" and len(results[0].shape) == 1:
+        return by_token[0]  # A tuple that begins with each row's loss.
+    return next(iter(results), None)
 
 
 def _name(port: Port) -> str:
@@ -70,6 +83,9 @@ def _output_coverage(output: Output) -> Iterator[Coverage]:
             yield not_covered(f"the entry of {name} at each boundary", note)
     elif port.has_owners:
         yield probed(name, f"One entry for each {port.unit}.")
+        if output.may_see_ahead:
+            note = "It is short of the row, and its entries read later tokens. That is right if it lacks the first."
+            yield not_covered(f"whether {name} sees the next token", note)
     elif _is_loss(output) and port.path in ("loss", "", "[0]"):
         yield LOSS
     elif _is_loss(output):
@@ -100,7 +116,7 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
         elif kind or key == "attention_mask" or key in marks:
             coverage.append(probed(name, "It marks the boundaries, and was passed as it is."))
         elif all(port.has_owners for port in ports):
-            coverage.append(probed(name, "Each example's part went with it into its solo run."))
+            coverage.append(probed(name, "Each example's part was taken on trust, and went into its solo run."))
         else:
             reached, note = _reach(runner, packed, key, floor)
             coverage.append(not_covered(name, note))

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..errors import InputError
+from ..errors import InputError, require_flags
 from ..packing.layout import Layout, Lengths
 from ..packing.modes import Batch
-from ..packing.ports import Port, input_port, tensors_in
+from ..packing.nesting import tensors_in
+from ..packing.ports import Port, input_port
 from ..packing.roles import token_key
 from . import anatomy
 from .kernels import reference_kernels
@@ -172,8 +173,11 @@ def new_call(
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
         raise InputError(f"batch must map the forward's arguments by name, not be a {type(batch).__name__}.")
-    if causal not in (None, True, False):
-        raise InputError(f"causal must be True, False or None, not {causal!r}.")
+    require_flags(causal=causal)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy parameters. Run it once, so that they are made, before checking it.")
+    if empty := [path for path, tensor in tensors_in(batch).items() if tensor.is_meta]:
+        raise InputError(f"batch holds no values for {empty[0]}: it is on the meta device.")
     if call is not None and not callable(call):
         raise InputError(f"call must be a function of (model, batch), not {call!r}.")
     if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
@@ -204,7 +208,7 @@ def _checked(forward: Forward | None) -> Forward | None:
     if forward is not None:
         try:
             inspect.signature(forward).bind("model", "batch")
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise InputError(f"call must take two arguments, the model and the batch: {error}.") from error
     return forward
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .anatomy import setting
 
-_READS = {"dtype", "device", "ndim", "dim", "is_floating_point", "is_cuda", "requires_grad", "grad_fn"}
+_READS = {"dtype", "device", "ndim", "dim", "is_floating_point", "is_cuda", "requires_grad", "is_nested", "layout"}
 _CASTS = {"to", "float", "half", "bfloat16", "contiguous", "clone"}
 _SCALES = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "div", "div_", "__truediv__", "__itruediv__", "tanh"}
 

@@ -8,7 +8,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final, Literal
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 #: Where in its range a held draw falls. At MIDDLE, dropout keeps everything and added noise is 0. A choice such
 #: as `rand() < rate` goes one way at LOW and the other at HIGH, for any rate that is worth setting.
 LOW, MIDDLE, HIGH = 2.0**-12, 0.5, 1 - 2.0**-7
+#: In place of a level: real noise, in which every token gets the same draws wherever it is routed.
+BY_FEATURE: Final = "by feature"
+Level = float | Literal["by feature"]
 #: The arguments by which fused operations take a dropout rate.
 _RATES = ("dropout_p", "dropout")
 
@@ -29,8 +32,8 @@ class Noise:
     drawn: bool = False
     #: Some draw has at most one number a token, so it can switch off a whole layer, row or token.
     chooses: bool = False
-    #: It draws from Python's or NumPy's generator, which cannot be held.
-    outside_torch: bool = False
+    #: It makes choices that cannot be held: from Python's or NumPy's generator, or a permutation or a category.
+    beyond_reach: bool = False
 
 
 def _arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +69,9 @@ class _Noticing(TorchDispatchMode):
             self.noise.drawn |= bool(_arguments(func, args, kwargs or {})[rate])
         else:
             self.noise.drawn = True
-            self.noise.chooses |= isinstance(result, Tensor) and result.numel() <= self.tokens
+            if isinstance(result, Tensor) and result.numel() <= self.tokens:
+                self.noise.chooses = True
+                self.noise.beyond_reach |= _held_value(func, args, kwargs or {}, torch.tensor(LOW), result) is None
         return result
 
 
@@ -85,18 +90,18 @@ def noticing(noise: Noise, devices: list[torch.device], tokens: int, *, each_ope
     with _Noticing(noise, tokens) if each_operation else nullcontext():
         yield
     noise.drawn |= inside != torch_states()
-    noise.outside_torch = outside != other_states()
+    noise.beyond_reach |= outside != other_states()
 
 
 class HeldDraws(TorchDispatchMode):
     """Gives each choice of this thread the value at `level`, and each finer draw its middle.
 
-    Whole numbers and permutations have no middle, and stay as drawn.
+    Whole numbers, categories and permutations have no middle, and stay as drawn.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, level: float = MIDDLE, tokens: int = 0) -> None:
+    def __init__(self, level: Level = MIDDLE, tokens: int = 0) -> None:
         super().__init__()
         self.level, self.tokens = level, tokens
 
@@ -111,24 +116,35 @@ class HeldDraws(TorchDispatchMode):
             return func(*args, **{**kwargs, rate: 0.0})
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            level = self.level if result.numel() <= self.tokens else MIDDLE
-            value = _held_value(func._schema.name.removeprefix("aten::"), _arguments(func, args, kwargs), level, result)
+            value = _held_value(func, args, kwargs, self._levels(result), result)
             if value is not None:
-                result.copy_(torch.as_tensor(value, dtype=torch.float64 if result.is_cpu else None))
+                result.copy_(value)
         return result
 
+    def _levels(self, result: Tensor) -> Tensor:
+        if self.level == BY_FEATURE:
+            return torch.rand(result.shape[-1:], generator=torch.Generator().manual_seed(0)).clamp(LOW, HIGH)
+        return torch.tensor(self.level if result.numel() <= self.tokens else MIDDLE)
 
-def _held_value(name: str, given: dict[str, Any], level: float, result: Tensor) -> Any:
-    if name in ("rand", "rand_like"):
+
+def _held_value(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], level: Tensor, result: Tensor
+) -> Tensor | None:
+    """The value that this share of the operation's draws fall under, where it is known."""
+    name, given = func._schema.name.removeprefix("aten::").removesuffix("_like"), _arguments(func, args, kwargs)
+    at_middle, level = not level.ndim and float(level) == MIDDLE, level.to(result.device)
+    if name == "rand":
         return level
     if name in ("uniform", "uniform_"):
-        return given["from"] + level * (given["to"] - given["from"])
-    if name in ("randn", "randn_like", "normal", "normal_", "normal_functional"):
-        return given.get("mean", 0.0)
+        return (given["from"] + given["to"]) / 2 + (level - MIDDLE) * (given["to"] - given["from"])
+    if name in ("randn", "normal", "normal_", "normal_functional"):
+        return given.get("mean", 0.0) + given.get("std", 1.0) * torch.special.ndtri(level)
     if name in ("exponential", "exponential_"):
-        return 1 / given["lambd"]
-    if name == "bernoulli_" and level == MIDDLE and result.is_floating_point():
-        return given["p"]  # Dropout divides this by the same number, whatever its rate.
+        return -(1 - level).log() / given["lambd"]
+    if name == "bernoulli_" and at_middle and result.is_floating_point():
+        return torch.full_like(result, 0) + given["p"]  # Dropout divides this by the same number, whatever its rate.
     if name in ("bernoulli", "bernoulli_"):
-        return given.get("p", given["self"]) >= level
+        return level <= given.get("p", given["self"])
+    if name == "randint" and not at_middle and not level.ndim:
+        return given.get("low", 0) + (level * (given["high"] - given.get("low", 0))).long()
     return None

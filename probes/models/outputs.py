@@ -34,6 +34,8 @@ class Output:
     is_float: bool
     #: Whether it holds anything at the entries that score a token of the next example.
     scores_across: bool
+    #: Whether it was taken to lack its first tokens, with nothing at the boundaries to prove that.
+    may_see_ahead: bool
 
 
 def open_call(runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = ()) -> tuple[Pass, list[Output]]:
@@ -45,6 +47,7 @@ def open_call(runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = 
     if any(is_evident(t.shape, layout) and t.shape[2] > 1 for path, t in floats.items() if path in first.returned):
         floats = {path: tensor for path, tensor in floats.items() if path in first.returned}
     ports = _ports(runner, floats)
+    ports |= {path: Port(path) for path, port in ports.items() if _has_slots(runner, port, first)}
 
     returned = [port for path, port in ports.items() if path in first.returned and port.has_owners]
     wide = [port for port in returned if port.by_token and port.width(floats[port.path].shape) > 1]
@@ -53,15 +56,35 @@ def open_call(runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = 
     if wide or not inner:
         runner.watched, inner = [], []
     chosen = sorted(dict.fromkeys([*wide, *inner, *returned]), key=lambda port: port.path not in first.unbuilt)
-    runner.ports, runner.unbuilt = aligned(runner, chosen, floats), first.unbuilt
+    runner.ports = [port for port in aligned(runner, chosen, floats) if port.owned(layout).any()]
+    runner.unbuilt = first.unbuilt
 
     settled = ports | {port.path: port for port in runner.ports}
-    outputs = []
-    for path, tensor in first.returned.items():
-        port = settled.get(path, Port(path))
-        across = bool(port.ahead and port.view(tensor.detach())[port.tokens(layout) < 0].any())
-        outputs.append(Output(port, tensor.shape, tensor.is_floating_point(), across))
+    outputs = [_output(settled.get(path, Port(path)), tensor.detach(), call) for path, tensor in first.returned.items()]
     return runner.laid_out(first, layout, AS_CALLED, graph=True), outputs
+
+
+def _output(port: Port, tensor: Tensor, call: Call) -> Output:
+    layout, across, may_see_ahead = call.layout, False, False
+    if port.ahead:
+        across = bool(port.view(tensor)[port.tokens(layout) < 0].any())
+    elif port.shift > 0 and call.causal:
+        starts = layout.real & (layout.offset == 0)
+        may_see_ahead = not port.lay_out(tensor, layout)[starts].any()
+    return Output(port, tensor.shape, tensor.is_floating_point(), across, may_see_ahead)
+
+
+def _has_slots(runner: Runner, port: Port, first: Trace) -> bool:
+    """Whether [rows, n] is room for each example's result, and not one result of the row that is n wide."""
+    layout = runner.call.layout
+    if port.unit != "row" or port.path not in first.returned or port.width(first.returned[port.path].shape) < 2:
+        return False
+    fullest = layout.examples_by_row.index(max(layout.examples_by_row))
+    examples = layout.owner[fullest][layout.real[fullest]][[0, -1]].tolist()
+    batches = [runner.call.batch, *(runner.swaps.batch(layout.of([example])) for example in examples)]
+    before, *after = (runner.trace(batch, conditions=runner.quiet).returned[port.path] for batch in batches)
+    with_first, with_last = (each != before for each in after)
+    return bool(with_first.any() and with_last.any() and not (with_first & with_last).any())
 
 
 def _backbone_and_above(call: Call) -> list[nn.Module]:

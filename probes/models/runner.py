@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_map
 
 from ..packing.layout import Layout
 from ..packing.modes import Batch
-from ..packing.ports import Port, is_cache, tensors_in
+from ..packing.nesting import is_cache, tensors_in
+from ..packing.ports import Port
 from .call import Call
 from .embedding import EmbeddingTap
 from .head import Unbuilt, skip_head
-from .noise import MIDDLE, HeldDraws, Noise
+from .noise import MIDDLE, HeldDraws, Level, Noise
 from .precision import HALF, InFloat32
 from .sparse_backward import SkipZeros, worthwhile
 from .state import LARGEST_COPIED, preserved, random_state_kept
@@ -39,7 +40,7 @@ class Conditions:
     #: Compute in float32.
     wide: bool = False
     #: Hold torch's random draws at this level of their range.
-    held: float | None = None
+    held: Level | None = None
     #: Added to the seed.
     reseed: int = 0
 
@@ -83,6 +84,10 @@ class Pass:
         """These tokens, which index the flattened batch, as a row by themselves."""
         values, owned = ([each.flatten(0, 1)[tokens][None] for each in side] for side in (self.values, self.owned))
         return Pass(values, owned, self.conditions)
+
+    def has_entries(self, layout: Layout) -> Tensor:
+        """For each example, whether any output is its own. One of a single token has no next token to score."""
+        return layout.per_example(torch.stack(self.owned).any(0).long()) > 0
 
     def is_finite(self) -> bool:
         return all(value.isfinite().all(-1).cpu()[at].all() for value, at in zip(self.values, self.owned, strict=True))

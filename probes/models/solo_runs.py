@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import out_of_memory
 from ..packing.layout import Layout
@@ -12,8 +12,9 @@ from ..packing.modes import SEPARATION_KEYS, Batch
 from ..packing.roles import role
 from ..packing.unpacking import alone, packing_arguments
 from .runner import Conditions, Pass, Runner
+from .state import preserved
 
-#: An earlier token that moves by this share of the changed one has seen it. Less may be rounding.
+#: A change of less than this share of another, beside it, may be rounding.
 _SEEN = 0.02
 
 
@@ -30,14 +31,23 @@ class SoloRuns:
         arguments = packing_arguments(call.batch, call.layout)
         # transformers builds these for itself, whatever they held.
         standard = frozenset(SEPARATION_KEYS if call.core is not None else ()) & call.batch.keys()
-        masks = arguments.masks - standard
-        groups = [standard, arguments.marks, arguments.positions, masks if self._can_spare(masks) else frozenset()]
+        if "logits_to_keep" in arguments.unknown:  # Columns of the packed row.
+            standard |= {"logits_to_keep"}
+        marks, positions, masks = (keys - standard for keys in (arguments.marks, arguments.positions, arguments.masks))
+        groups = [standard]
+        if marks and (call.causal is None or self._keeps_direction(marks)):
+            groups.append(marks)
+        if masks and self._keeps_direction(masks):
+            groups.append(masks)
+        if positions and self._counts_itself(positions):
+            groups.append(positions)
         self.left_out = frozenset().union(*groups)
         if not self._runs_without(self.left_out):
             self.left_out = frozenset()
             for group in filter(None, groups):
                 if self._runs_without(self.left_out | group):
                     self.left_out |= group
+        self.undivided = sorted(arguments.unknown - self.left_out)
         self.rebuilt = sorted(key for key in arguments.all - self.left_out if call.batch[key] is not None)
 
     def batch(self, example: int) -> Batch:
@@ -63,25 +73,48 @@ class SoloRuns:
             return False
         return True
 
-    def _can_spare(self, masks: frozenset[str]) -> bool:
-        """A mask may be all that makes a model causal, or all that makes it look both ways."""
+    def _keeps_direction(self, keys: frozenset[str]) -> bool:
+        """A mask, or the marks that it is built from, may be all that makes a model causal or look both ways."""
         try:
-            return bool(masks) and self._looks_ahead(masks) == self._looks_ahead(frozenset())
+            looks_ahead = self._looks_ahead(keys)
+            as_declared = self.runner.call.causal is (not looks_ahead)
+            return as_declared or looks_ahead == self._looks_ahead(frozenset())
         except Exception:
             return False
 
     def _looks_ahead(self, without: frozenset[str]) -> bool:
-        runner, example = self.runner, self.layout.lengths.index(max(self.layout.lengths))
-        tokens = self.layout.tokens[example]
-        middle = len(tokens) // 2
-        before, after = (
-            runner.forward(
-                alone(batch, self.layout, tokens, without=without), self.layout_of(example), conditions=self.conditions
-            )
-            for batch in (runner.call.batch, runner.swaps.batch(self.layout.marked(tokens[middle:])))
-        )
+        runner, middle = self.runner, len(self._longest) // 2
+        swapped = runner.swaps.batch(self.layout.marked(self._longest[middle:]))
+        before, after = (self._run_longest(self._longest_of(batch, without)) for batch in (runner.call.batch, swapped))
         moved = runner.change(after, before)[0]
         return bool(middle and moved[:middle].max() > _SEEN * moved.max())
+
+    def _counts_itself(self, keys: frozenset[str]) -> bool:
+        """Whether, given no positions, the model makes its own. Some go without, skipping a table or a rotation."""
+        given, model, used = self._longest_of(self.runner.call.batch), self.runner.call.model, list[nn.Module]()
+        unturned = given | {key: torch.zeros_like(given[key]) for key in keys if isinstance(given[key], Tensor)}
+        try:
+            with preserved(model):
+                for module in model.modules():
+                    if module._parameters:
+                        module.register_forward_hook(lambda called, *_: used.append(called))
+                plain = self._run_longest({key: value for key, value in given.items() if key not in keys})
+                used_without = set(used)
+                counted = self._run_longest(given)
+            gaps = [float(self.runner.change(plain, other).max()) for other in (counted, self._run_longest(unturned))]
+        except Exception:
+            return False
+        return used_without == set(used) and gaps[1] >= _SEEN * gaps[0]
+
+    @property
+    def _longest(self) -> Tensor:
+        return max(self.layout.tokens, key=len)
+
+    def _longest_of(self, batch: Batch, without: frozenset[str] = frozenset()) -> Batch:
+        return alone(batch, self.layout, self._longest, without=without)
+
+    def _run_longest(self, batch: Batch) -> Pass:
+        return self.runner.forward(batch, Layout.single(len(self._longest)), conditions=self.conditions)
 
     @property
     def can_stack(self) -> bool:

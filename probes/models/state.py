@@ -10,15 +10,7 @@ import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
-_REGISTRIES = (
-    "_parameters",
-    "_buffers",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-)
+_CHANGEABLE = (dict, list, Tensor, torch.Generator)
 #: Larger tensors are weights or masks, and too costly to copy for each pass.
 LARGEST_COPIED = 1 << 22
 
@@ -31,9 +23,12 @@ def entries_kept(*mappings: MutableMapping[Any, Any]) -> Iterator[None]:
         yield
     finally:
         for live, before in saved:
-            for key in live.keys() - before.keys():
-                del live[key]
-            live.update(before)
+            if live or before:  # Most are registries of hooks, and empty.
+                for key in live.keys() - before.keys():
+                    del live[key]
+                for key, value in before.items():
+                    if live.get(key, live) is not value:
+                        live[key] = value
 
 
 def attributes_kept(*objects: Any) -> AbstractContextManager[None]:
@@ -58,18 +53,24 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
-    """Undo changes to the modules' attributes, mode, hooks and buffers."""
+    """Undo changes to the modules' attributes, hooks and buffers, and to the lists, dicts and generators they hold."""
     modules = list(model.modules())
-    registries = [vars(m)[name] for m in modules for name in _REGISTRIES if isinstance(vars(m).get(name), dict)]
-    small = [b for b in model.buffers() if not b.is_meta and b.numel() <= LARGEST_COPIED]
-    values = [(buffer, buffer.detach().clone()) for buffer in small]
+    held = [value for module in modules for value in vars(module).values() if isinstance(value, _CHANGEABLE)]
+    lists = [(value, list(value)) for value in held if isinstance(value, list)]
+    generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
+    tensors = [*model.buffers(), *(value for value in held if type(value) is Tensor)]
+    values = [(t, t.detach().clone()) for t in tensors if not t.is_meta and t.numel() <= LARGEST_COPIED]
     try:
-        with attributes_kept(*modules), entries_kept(*registries):
+        with attributes_kept(*modules), entries_kept(*(value for value in held if isinstance(value, dict))):
             yield
     finally:
-        for buffer, value in values:
-            if not torch.equal(buffer, value):
-                buffer.data = buffer.data.copy_(value) if buffer.shape == value.shape else value
+        for live, items in lists:
+            live[:] = items
+        for generator, state in generators:
+            generator.set_state(state)
+        for tensor, value in values:
+            if tensor.layout == torch.strided and not torch.equal(tensor, value):
+                tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
 
 
 class _Holder(nn.Module):
@@ -87,12 +88,14 @@ def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Colle
     """Do `work` while the model holds new parameters over the same memory, frozen unless named in `trainable`.
 
     So no `.grad` or `requires_grad` of the user's is touched, and no hook of DDP fires. Tensors made under
-    `inference_mode` cannot enter a graph, and are copied.
+    `inference_mode` cannot enter a graph, and an embedding with `max_norm` rescales its weight, so those are copied.
     """
     leaves: dict[str, Tensor] = {name: usable(b) for name, b in model.named_buffers() if b.is_inference()}
+    rescaled = {m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad or parameter.is_inference() or name in trainable:
-            leaves[name] = nn.Parameter(usable(parameter), requires_grad=name in trainable)
+        if parameter.requires_grad or parameter.is_inference() or name in trainable or parameter in rescaled:
+            values = parameter.detach().clone() if parameter in rescaled else usable(parameter)
+            leaves[name] = nn.Parameter(values, requires_grad=name in trainable)
             vars(leaves[name]).update(vars(parameter))
     with preserved(model):
         for attributes in map(vars, model.modules()):

@@ -1,6 +1,7 @@
 """Batches that hold other tokens in chosen places, and keep every shape."""
 
 from collections import Counter
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -57,11 +58,14 @@ class Swaps:
     def _delimiters(self, tokens: Tensor) -> set[int]:
         """A token that opens or closes most examples is a delimiter, whether or not a config says so."""
         found, layout = set(), self.call.layout
-        for end in (0, -1):
-            ends = Counter(int(tokens.flatten()[indices[end]]) for indices in layout.tokens if len(indices) > 1)
-            for token, times in ends.most_common(1):
+        several = [indices for indices in layout.tokens if len(indices) > 1]
+        # The last example of a row may have been cut short of its delimiter.
+        closing = {total - 1 for total in accumulate(layout.examples_by_row)}
+        followed = [indices for e, indices in enumerate(layout.tokens) if len(indices) > 1 and e not in closing]
+        for examples, end in ((several, 0), (several, -1), (followed, -1)):
+            for token, times in Counter(int(tokens.flatten()[indices[end]]) for indices in examples).most_common(1):
                 mostly_there = (tokens[layout.real] == token).sum() <= 2 * layout.count
-                if times > max(1, ends.total() / 2) and mostly_there:
+                if times > max(1, len(examples) / 2) and mostly_there:
                     found.add(token)
         return found
 

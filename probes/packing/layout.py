@@ -88,7 +88,7 @@ class Layout:
         """True at the tokens of these examples."""
         return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
 
-    def marked(self, tokens: Tensor) -> Tensor:
+    def marked(self, tokens: Tensor | int) -> Tensor:
         """True at these indices into the flattened batch."""
         marks = torch.zeros(self.shape, dtype=torch.bool)
         marks.view(-1)[tokens] = True

@@ -1,11 +1,11 @@
 """Which example owns each entry of a tensor. Nothing else in the package matches shapes with tokens."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from math import prod
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -150,7 +150,7 @@ def is_square(shape: Sequence[int], layout: Layout) -> bool:
 
 def is_evident(shape: Sequence[int], layout: Layout) -> bool:
     """Whether this can only be [rows, tokens, width]."""
-    return len(shape) == 3 and tuple(shape[:2]) == layout.shape and not is_square(shape, layout)
+    return len(shape) == 3 and tuple(shape[:2]) == layout.shape and layout.shape[1] not in (shape[0], shape[2])
 
 
 def output_port(
@@ -204,35 +204,3 @@ def ids_port(ids: Tensor, tokens: Tensor, layout: Layout) -> Port | None:
             if torch.equal(shifted.view(ids).flatten()[index >= 0], tokens[index[index >= 0]]):
                 return shifted
     return None
-
-
-def tensors_in(value: Any, path: str = "", inside: tuple[int, ...] = ()) -> dict[str, Tensor]:
-    """Every tensor in `value`, however it is nested, under paths such as `heads[0].logits`.
-
-    pytree would stop at a dataclass or a plain object, which models return as readily as a dict.
-    """
-    if isinstance(value, Tensor):
-        return {path: value}
-    if id(value) in inside or callable(value) or is_cache(value):
-        return {}
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-        children = {f"{path}[{index}]": item for index, item in enumerate(value)}
-    else:
-        children = {f"{path}.{name}" if path else str(name): item for name, item in _fields(value).items()}
-    found: dict[str, Tensor] = {}
-    for child, item in children.items():
-        found |= tensors_in(item, child, (*inside, id(value)))
-    return found
-
-
-def _fields(value: Any) -> dict[Any, Any]:
-    if isinstance(value, Mapping):  # A ModelOutput may be given attributes that are not among its keys.
-        return dict(value) | {k: v for k, v in getattr(value, "__dict__", {}).items() if k != "data"}
-    if isinstance(value, tuple):
-        return dict(zip(value._fields, value, strict=True))  # type: ignore[attr-defined]
-    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
-    return slots | getattr(value, "__dict__", {})
-
-
-def is_cache(value: Any) -> bool:
-    return hasattr(value, "get_seq_length") or type(value).__name__.endswith("Cache")

@@ -4,6 +4,7 @@ import re
 from itertools import accumulate
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ..errors import InputError
@@ -30,7 +31,7 @@ _BY_NAME: dict[Role, str] = {
     "positions": r"(^|_)pos(ition)?s?(_ids?)?$",
     "offsets": r"cu_?seq",
     "longest": r"^max_(length|seq_?len)",
-    "lengths": r"seq_?len(gth)?s$|^lengths$",
+    "lengths": r"(seq|doc|document|example)_?len(gth)?s$|^len(gth)?s$",
     "segments": r"^seq_idx$|^(doc|document|segment|sequence|example)(s|_ids?)?$",
     "labels": r"^(shift_)?labels$",
 }
@@ -46,12 +47,12 @@ def role(key: str, value: Any, layout: Layout) -> Role | None:
         return named
     if value is True and re.search("pack|varlen|padding_free", key):
         return "switch"
-    if isinstance(value, Tensor) and re.search("mask|bias", key):
-        if tuple(value.shape) == layout.shape:
-            return "padding-mask"
-        if is_square(value.shape, layout):
-            return "square-mask"
-    return None
+    if not isinstance(value, Tensor):
+        return None
+    is_mask = bool(re.search("mask|bias", key))
+    if tuple(value.shape) == layout.shape:
+        return "padding-mask" if is_mask else None
+    return "square-mask" if is_square(value.shape, layout) and (is_mask or value.dtype == torch.bool) else None
 
 
 def _named(key: str) -> Role | None:

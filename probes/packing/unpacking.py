@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .layout import Layout
 from .masks import SquareMask
 from .modes import Batch
 from .ports import input_port
-from .roles import role
+from .roles import role, token_key
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class PackingArguments:
     marks: frozenset[str]
     positions: frozenset[str]
     masks: frozenset[str]
+    #: Whole numbers of no known use that belong to no example. They may describe the pack too.
+    unknown: frozenset[str]
 
     @property
     def all(self) -> frozenset[str]:
@@ -30,7 +32,7 @@ class PackingArguments:
 
 
 def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
-    marks, positions, masks = set(), set(), set()
+    marks, positions, masks, unknown = set(), set(), set(), set()
     for key, value in batch.items():
         kind = role(key, value, layout)
         numbers_examples = kind == "segments" and (key == "seq_idx" or _numbers_examples(value, layout))
@@ -43,7 +45,15 @@ def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
                 masks.add(key)
         elif key == "attention_mask":
             masks.add(key)
-    return PackingArguments(frozenset(marks), frozenset(positions), frozenset(masks))
+        elif kind is None and _is_undivided(key, value, layout):
+            unknown.add(key)
+    return PackingArguments(*map(frozenset, (marks, positions, masks, unknown)))
+
+
+def _is_undivided(key: str, value: Any, layout: Layout) -> bool:
+    if isinstance(value, Tensor):
+        return not value.is_floating_point() and value.numel() > 1 and not input_port(key, value, layout).has_owners
+    return isinstance(value, list | tuple) and sum(type(leaf) is int for leaf in tree_leaves(value)) > 1
 
 
 def _numbers_examples(value: Any, layout: Layout) -> bool:
@@ -69,7 +79,21 @@ def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[s
 
     The keys in `without` are left out. Other arguments that describe the boundaries are rebuilt.
     """
-    return {key: _argument(key, value, layout, tokens) for key, value in batch.items() if key not in without}
+    single = {key: _argument(key, value, layout, tokens) for key, value in batch.items() if key not in without}
+    if not _runs_on(batch[token_key(batch)], layout):  # Positions that run on are plain to see under any name.
+        single |= {key: _ramp(batch[key], len(tokens)) for key in single if _runs_on(batch[key], layout)}
+    return single
+
+
+def _runs_on(value: Any, layout: Layout) -> bool:
+    if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64) or layout.shape[1] < 3:
+        return False
+    return tuple(value.shape) == layout.shape and bool((value.diff() == 1).all())
+
+
+def _ramp(positions: Tensor, size: int) -> Tensor:
+    ramp = torch.arange(size, device=positions.device, dtype=positions.dtype) + positions.min()
+    return ramp.expand(*positions.shape[:-2], 1, -1) if positions.ndim > 1 else ramp
 
 
 def _argument(key: str, value: Any, layout: Layout, tokens: Tensor) -> Any:
@@ -80,11 +104,11 @@ def _argument(key: str, value: Any, layout: Layout, tokens: Tensor) -> Any:
     if kind in numbers and isinstance(value, Tensor):
         return value.new_tensor(numbers[kind]).view(*[1] * (value.ndim - 1), -1)
     if kind in numbers:
-        nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple)
-        return [numbers[kind]] if nested else numbers[kind]
+        by_row = isinstance(value, list | tuple) and value and hasattr(value[0], "__len__")
+        return [_argument(key, value[0], layout, tokens)] if by_row else numbers[kind]
     if _bundles_offsets(value, layout):
         single = copy(value)
-        _fields(single).update(alone(_fields(value), layout, tokens))
+        _fields(single).update({name: _argument(name, item, layout, tokens) for name, item in _fields(value).items()})
         return single
     return tree_map_only(Tensor, lambda tensor: _tensor(key, tensor, layout, tokens), value)
 
@@ -93,8 +117,7 @@ def _tensor(key: str, value: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
     rows, width = layout.shape
     kind, row, columns = role(key, value, layout), int(tokens[0]) // width, tokens % width
     if kind == "positions" and value.shape[-1:] == (width,):
-        ramp = torch.arange(len(tokens), device=value.device, dtype=value.dtype) + value.min()
-        return ramp.expand(*value.shape[:-2], 1, -1) if value.ndim > 1 else ramp
+        return _ramp(value, len(tokens))
     if kind == "square-mask":
         if value.ndim > 2 and len(value) % rows == 0:
             value = value.chunk(rows)[row]
@@ -104,6 +127,8 @@ def _tensor(key: str, value: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
         return value[row : row + 1]
     if not port.has_owners:
         return value
+    if kind == "segments" and _numbers_examples(value, layout):
+        value = torch.full_like(value, int(value.flatten()[layout.tokens[0][0]]))  # Alone, it is the first.
     if port.unit == "example":
         tokens = layout.last_tokens[layout.owner.flatten()[tokens[:1]]]
     else:

@@ -179,6 +179,13 @@ def test_a_check_that_could_not_have_failed_is_inconclusive():
     assert probes.check(unheld, batch_for(), LENGTHS).verdict == "inconclusive"
 
 
+def test_a_delimiter_that_no_config_names_stays_although_rows_end_without_it():
+    model, lengths = faults.BoundariesFromEos(tiny(eos_token_id=3)), [[9, 17], [14, 12]]
+    ids = batch_for(lengths=lengths)["input_ids"]
+    ids[:, -1] = torch.tensor([77, 78])
+    assert probes.check(model, {"input_ids": ids}, lengths)
+
+
 def test_lengths_under_a_window_are_warned_of():
     assert "under-threshold" in probes.check(tiny("mistral", sliding_window=64), batch_for(), LENGTHS).codes
 
@@ -224,6 +231,7 @@ def test_bad_lengths_are_refused(lengths, message):
         *[("call", bad) for bad in (3, lambda batch: batch)],
         *[("keep_tokens", bad) for bad in (2, None, ["</s>"])],
         *[(flag, "no") for flag in ("causal", "quick", "strict", "diagnose", "explain")],
+        ("causal", torch.ones(3)),
         ("embedding", 3),
         ("tokenizer", "gpt2"),
         ("name", None),

@@ -41,6 +41,9 @@ GAPS = {
     "output attentions[*]": lambda: Setup(tiny(attn="eager"), batch_for() | {"output_attentions": True}),
     "output[1]": lambda: output_cases.second_output(lambda m, z, x: (z, z.argmax(-1)))(False),
     "the entry of output log_probs at each boundary": lambda: output_cases.scores(output_cases.one_short)(False),
+    "whether output[1] sees the next token": lambda: output_cases.returning(
+        lambda m, h, ids, at: (h, (h * (at > 0)[..., None])[:, 1:])
+    )(False),
     "input grid": lambda: Setup(tiny(), batch_for() | {"grid": torch.ones(7, 3, dtype=torch.long)}),
     "leaks of the future": undeclared,
     "examples longer than sliding_window": lambda: Setup(tiny("mistral", sliding_window=64)),
@@ -103,6 +106,20 @@ def test_an_input_that_every_example_reads_needs_an_owner():
     assert "examples 1, 2, 3 and 4" in result.findings[0].message
     shared = torch.randn(1, 7, 48)
     assert probes.check(model, batch_for(), LENGTHS, call=lambda m, b: m(**b, encoder_hidden_states=shared))
+
+
+def test_a_difference_from_solo_is_not_blamed_on_the_model_while_an_argument_is_not_understood():
+    def by_tens(model, batch):
+        positions = torch.cat([torch.arange(length) for length in batch["tens"] // 10])
+        return model(batch["input_ids"], position_ids=positions[None, -batch["input_ids"].shape[1] :], use_cache=False)
+
+    batch = {"input_ids": batch_for()["input_ids"], "tens": torch.tensor([90, 60, 200, 50, 0])}
+    result = probes.check(tiny("gpt2"), batch, LENGTHS, call=by_tens)
+    assert (result.verdict, result.codes) == ("inconclusive", ["input-without-owner"])
+
+
+def test_layerdrop_at_a_rate_of_zero_leaves_nothing_out():
+    assert probes.check(tiny("opt", ffn_dim=64).train(), batch_for(), LENGTHS, strict=True)
 
 
 @pytest.fixture

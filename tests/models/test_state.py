@@ -111,6 +111,26 @@ def test_a_model_built_under_inference_mode(mode, verdict):
     assert_as_before(model, before)
 
 
+def test_what_a_module_keeps_for_itself_is_put_back():
+    class Remembering(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.losses, self.cache, self.count, self.generator = [], {}, torch.zeros(()), torch.Generator()
+
+        def forward(self, hidden):
+            self.losses.append(hidden.mean())
+            self.cache[hidden.shape] = hidden
+            self.count.add_(1)
+            return hidden + torch.randn(hidden.shape, generator=self.generator)
+
+    model = faults.after_mlp(tiny(), kept := Remembering())
+    model.model.embed_tokens.max_norm = 0.1
+    before, state = snapshot(model), kept.generator.get_state()
+    assert probes.check(model, batch_for(), LENGTHS)
+    assert_as_before(model, before)
+    assert (kept.losses, kept.cache, kept.count) == ([], {}, 0) and torch.equal(kept.generator.get_state(), state)
+
+
 def test_a_weight_held_in_a_closure_gets_no_gradient():
     model = tiny()
     weight = model.lm_head.weight

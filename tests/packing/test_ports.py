@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probes.packing.layout import Layout
-from probes.packing.ports import output_port, tensors_in
+from probes.packing.nesting import tensors_in
+from probes.packing.ports import output_port
 
 layouts = st.lists(st.lists(st.integers(3, 7), min_size=1, max_size=3), min_size=1, max_size=3)
 ARRANGEMENTS = {

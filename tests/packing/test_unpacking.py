@@ -22,7 +22,8 @@ LAYOUT = Layout.parse(LENGTHS, (1, 40))
     ],
 )
 def test_the_second_example_by_itself(key, packed, single):
-    assert alone({key: torch.tensor(packed)}, LAYOUT, LAYOUT.tokens[1])[key].tolist() == single
+    batch = {"input_ids": batch_for()["input_ids"], key: torch.tensor(packed)}
+    assert alone(batch, LAYOUT, LAYOUT.tokens[1])[key].tolist() == single
 
 
 def test_what_says_more_than_the_boundaries_is_no_packing_argument():

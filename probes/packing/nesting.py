@@ -1,0 +1,64 @@
+"""Finding the tensors inside whatever a model takes or returns."""
+
+from collections import UserDict, deque
+from collections.abc import Iterator, Mapping, ValuesView
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_NO_DATA = (str, int, float, type, nn.Module, FunctionType, MethodType, ModuleType)
+
+
+def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
+    """Every tensor and array in `value`, however it is nested, under paths such as `heads[0].logits`.
+
+    pytree would stop at a dataclass or a plain object, which models return as readily as a dict.
+    """
+    found: dict[str, Tensor] = {}
+    for name, tensor in _leaves(value, path, ()):
+        while name in found:  # {"a.b": x, "a": {"b": y}}
+            name += "'"
+        found[name] = tensor
+    return found
+
+
+def _leaves(value: Any, path: str, inside: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, _dense(value)
+    elif isinstance(value, np.ndarray):
+        if value.dtype.kind in "fib":
+            yield path, torch.from_numpy(value.copy())
+    elif id(value) not in inside and not isinstance(value, _NO_DATA) and not is_cache(value):
+        for name, item in _children(value).items():
+            yield from _leaves(item, f"{path}{name}".removeprefix("."), (*inside, id(value)))
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        return torch.cat(tensor.unbind())
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _children(value: Any) -> dict[str, Any]:
+    if hasattr(value, "_asdict"):
+        fields = value._asdict()
+    elif isinstance(value, UserDict):
+        fields = value.data
+    elif isinstance(value, Mapping):  # A ModelOutput may be given attributes that are not among its keys.
+        fields = dict(value) | getattr(value, "__dict__", {})
+    elif isinstance(value, list | tuple | deque | ValuesView):
+        return {f"[{index}]": item for index, item in enumerate(value)}
+    else:
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    return {f".{name}": item for name, item in fields.items()}
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is one of transformers' caches for generation."""
+    kind = type(value)
+    named = kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")
+    return named or hasattr(kind, "get_seq_length")
