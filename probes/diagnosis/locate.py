@@ -5,8 +5,8 @@ therefore shows once, in the innermost module whose own code made it, and never 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,10 +80,9 @@ def _port(tensor: Tensor, layout: Layout, module: nn.Module, is_output: bool) ->
     return inner_port(tensor.shape, layout)
 
 
-@contextmanager
 def _tracing(
     model: nn.Module, layout: Layout, visit: Callable[[_Crossing, Tensor], Tensor], *, backward: bool, row: int = 0
-) -> Iterator[None]:
+) -> ExitStack:
     """Pass each tensor through `visit`. One that all rows share, as positions may be, is read as that of `row`."""
     stack, calls = [_Frame(model, None)], Counter[nn.Module]()
     one_row = Layout.single(layout.shape[1])
@@ -116,11 +115,11 @@ def _tracing(
     def leave(module: nn.Module, args: Any, output: Any) -> Any:
         return through(stack.pop(), output, True)
 
-    with preserved(model):
-        for module in list(model.modules())[1:]:
-            module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
-            module.register_forward_hook(leave, always_call=True)
-        yield
+    unhook = preserved(model)
+    for module in list(model.modules())[1:]:
+        module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
+        module.register_forward_hook(leave, always_call=True)
+    return unhook
 
 
 def _by_gradient(runner: Runner, sightings: list[Sighting]) -> set[nn.Module]:

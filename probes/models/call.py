@@ -23,7 +23,7 @@ from . import anatomy
 from .kernels import reference_kernels
 from .loading import input_device
 from .sharding import gathered
-from .state import accelerators, entries_kept, preserved, random_state_kept, usable, with_own_leaves
+from .state import accelerators, entries_kept, modes_kept, preserved, random_state_kept, usable, with_own_leaves
 
 T = TypeVar("T")
 Forward = Callable[[Any, Batch], Any]
@@ -143,6 +143,7 @@ class Call:
         """Do `work` with the model as it stood for this call, and leave everything as found."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(modes_kept())
             stack.enter_context(random_state_kept(self.devices))
             stack.enter_context(gathered(self.model))
             stack.enter_context(preserved(self.model))

@@ -6,7 +6,7 @@ runs the code that it trains with, and only the numbers that it draws are replac
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
@@ -54,7 +54,9 @@ def _rate_argument(func: Any) -> str | None:
     return next((argument.name for argument in func._schema.arguments if argument.name in _RATES), None)
 
 
-class _Noticing(TorchDispatchMode):
+class WatchDraws(TorchDispatchMode):
+    """Fills in `noise` from each operation. Compiled kernels refuse to run under it."""
+
     supports_higher_order_operators = True
 
     def __init__(self, noise: Noise, tokens: int) -> None:
@@ -76,8 +78,8 @@ class _Noticing(TorchDispatchMode):
 
 
 @contextmanager
-def noticing(noise: Noise, devices: list[torch.device], tokens: int, *, each_operation: bool) -> Iterator[None]:
-    """Fill in `noise` from the block. Without `each_operation`, which compiled kernels refuse, by generators alone."""
+def watching_generators(noise: Noise, devices: list[torch.device]) -> Iterator[None]:
+    """Fill in `noise` from how the block moves the global generators."""
 
     def torch_states() -> list[bytes]:
         states = [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in devices)]
@@ -87,8 +89,7 @@ def noticing(noise: Noise, devices: list[torch.device], tokens: int, *, each_ope
         return random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()  # type: ignore
 
     inside, outside = torch_states(), other_states()
-    with _Noticing(noise, tokens) if each_operation else nullcontext():
-        yield
+    yield
     noise.drawn |= inside != torch_states()
     noise.beyond_reach |= outside != other_states()
 

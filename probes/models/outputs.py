@@ -16,7 +16,7 @@ from ..packing.unpacking import alone
 from . import kernels
 from .alignment import aligned
 from .call import Call
-from .noise import noticing
+from .noise import WatchDraws, watching_generators
 from .runner import AS_CALLED, Pass, Runner, Trace, fresh
 from .state import preserved, with_own_leaves
 
@@ -102,14 +102,18 @@ def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]]
         if isinstance(output, Tensor) and output.is_floating_point():
             runner.dtypes.add(output.dtype)
 
-    watchable = not kernels.is_compiled_kernel(call.backend, call.tokens.device)
-    draws = noticing(runner.noise, call.devices, call.layout.owner.numel(), each_operation=watchable)
+    every: list[AbstractContextManager[Any]] = [
+        watching_generators(runner.noise, call.devices),
+        WatchDraws(runner.noise, call.layout.owner.numel()),
+        *watchers,
+    ]
+    usable = every[:1] if kernels.is_compiled_kernel(call.backend, call.tokens.device) else every
     try:
         with preserved(call.model):
             for module in call.model.modules():
                 if module._parameters:
                     module.register_forward_hook(note_dtype)
-            return runner.trace(graph=True, watchers=[draws, *watchers] if watchable else [draws])
+            return runner.trace(graph=True, watchers=usable)
     except Exception as error:
         if not out_of_memory(error):
             _raise_if_refused(call)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Iterator, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,13 +15,16 @@ _CHANGEABLE = (dict, list, Tensor, torch.Generator)
 LARGEST_COPIED = 1 << 22
 
 
-@contextmanager
-def entries_kept(*mappings: MutableMapping[Any, Any]) -> Iterator[None]:
-    """Undo every assignment to these mappings. None is ever emptied, so an interrupt cannot lose an entry."""
-    saved = [(live, dict(live)) for live in mappings]
-    try:
-        yield
-    finally:
+def entries_kept(*mappings: MutableMapping[Any, Any]) -> ExitStack:
+    """Undo every assignment to these mappings, from now until the block ends.
+
+    Ctrl-C may land anywhere, here too. So no mapping is ever emptied, and this is no generator: one that was left
+    suspended would run when it is collected, and bring back a state that an outer block had already undone.
+    """
+    saved, stack = [(live, dict(live)) for live in mappings], ExitStack()
+
+    @stack.callback
+    def put_back() -> None:
         for live, before in saved:
             if live or before:  # Most are registries of hooks, and empty.
                 for key in live.keys() - before.keys():
@@ -30,8 +33,10 @@ def entries_kept(*mappings: MutableMapping[Any, Any]) -> Iterator[None]:
                     if live.get(key, live) is not value:
                         live[key] = value
 
+    return stack
 
-def attributes_kept(*objects: Any) -> AbstractContextManager[None]:
+
+def attributes_kept(*objects: Any) -> ExitStack:
     return entries_kept(*(item.__dict__ for item in objects))
 
 
@@ -51,8 +56,7 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
                 delattr(target, name)
 
 
-@contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
+def preserved(model: nn.Module) -> ExitStack:
     """Undo changes to the modules' attributes, hooks and buffers, and to the lists, dicts and generators they hold."""
     modules = list(model.modules())
     held = [value for module in modules for value in vars(module).values() if isinstance(value, _CHANGEABLE)]
@@ -60,10 +64,12 @@ def preserved(model: nn.Module) -> Iterator[None]:
     generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
     tensors = [*model.buffers(), *(value for value in held if type(value) is Tensor)]
     values = [(t, t.detach().clone()) for t in tensors if not t.is_meta and t.numel() <= LARGEST_COPIED]
-    try:
-        with attributes_kept(*modules), entries_kept(*(value for value in held if isinstance(value, dict))):
-            yield
-    finally:
+    stack = entries_kept(
+        *(module.__dict__ for module in modules), *(value for value in held if isinstance(value, dict))
+    )
+
+    @stack.callback
+    def put_back() -> None:
         for live, items in lists:
             live[:] = items
         for generator, state in generators:
@@ -71,6 +77,26 @@ def preserved(model: nn.Module) -> Iterator[None]:
         for tensor, value in values:
             if tensor.layout == torch.strided and not torch.equal(tensor, value):
                 tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
+
+    return stack
+
+
+def modes_kept() -> ExitStack:
+    """Take off any of torch's modes that Ctrl-C left on this thread, by landing between its push and its block."""
+    operations, functions, stack = (
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._len_torch_function_stack(),
+        ExitStack(),
+    )
+
+    @stack.callback
+    def put_back() -> None:
+        while torch._C._len_torch_dispatch_stack() > operations:
+            torch._C._pop_torch_dispatch_stack(None)
+        while torch._C._len_torch_function_stack() > functions:
+            torch._C._pop_torch_function_stack()
+
+    return stack
 
 
 class _Holder(nn.Module):

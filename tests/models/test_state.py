@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 import sys
 import threading
@@ -82,6 +83,7 @@ def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
     total, before = check_until(None), snapshot(model)
     for last in random.Random(0).sample(range(total), 60):
         assert check_until(last) == last
+        gc.collect(1)
         assert_as_before(model, before)
 
 
