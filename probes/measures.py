@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, TypedDict
 
+THE_LOSS, END_OF_FORWARD = "the loss", "the end of the model's forward"
+
 
 class Coverage(TypedDict):
     """One part of the training step, and how far the verdict speaks for it."""
@@ -35,6 +37,7 @@ class Measures(TypedDict, total=False):
     dtype: str
     training: bool
     causal: bool | None
+    returns_loss: bool
     # What ran.
     coverage: list[Coverage]
     stand_ins: list[str]
@@ -48,6 +51,7 @@ class Measures(TypedDict, total=False):
     gradient_share: float
     swap_change: float
     swap_floor: float
+    parameter_change: float
     solo_difference: float
     solo_floor: float
     solo_ratio: float
@@ -65,13 +69,17 @@ class Measures(TypedDict, total=False):
     loss_change: float
     kl_divergence: float
     planted_fact: dict[str, Any]
-    # Trainers.
-    packed: bool
-    separation: str
-    boundaries: list[str]
+    # The loss.
     packed_loss: float
     unpacked_loss: float
     gradient_gap: float
+    gradient_floor: float
+    loss_weight_ratios: list[float]
+    # Trainers.
+    calls: list[dict[str, Any]]
+    packed: bool
+    separation: str
+    boundaries: list[str]
     truncated: int
     split: int
     tokens_lost: int

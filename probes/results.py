@@ -47,7 +47,10 @@ class Record(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that was seen. `tried` is the verdict of the batch with `fix` applied."""
+    """One thing that was seen. `tried` is the verdict of the batch with `fix` applied.
+
+    `call` names the model call that it was seen in, as in `measures["calls"]`, where a step makes several.
+    """
 
     code: str
     severity: Severity
@@ -55,6 +58,7 @@ class Finding:
     module: str | None = None
     fix: str | None = None
     tried: Verdict | None = None
+    call: str | None = None
 
 
 @dataclass(repr=False)

@@ -31,7 +31,10 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     def audit(trainer: Any) -> Report:
         cli.progress("probing the first step")
         cli.quiet_libraries()
-        return check_trainer(trainer, quick=args.quick, strict=args.strict, explain=not args.no_figures)
+        report = check_trainer(trainer, quick=args.quick, strict=args.strict, explain=not args.no_figures)
+        for result in report if args.no_figures else ():
+            result.evidence.clear()
+        return report
 
     if args.config:
         report = run_config(args.config, audit, tiny=args.tiny)

@@ -10,7 +10,7 @@ import probes
 
 PACKAGE = Path(probes.__file__).parent
 COMMANDS = ["leak", "trainer", "data", "ab", "census", "compare", "render"]
-FOLDERS = ["studies", "training", "report", "diagnosis", "explain", "evidence", "models", "packing"]
+FOLDERS = ["studies", "training", "report", "diagnosis", "explain", "loss", "evidence", "models", "packing"]
 ORDER = ["__init__", *COMMANDS, "cli", *FOLDERS, "codes", "results", "measures", "errors"]
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 

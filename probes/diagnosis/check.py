@@ -1,6 +1,7 @@
 """`check` and `assert_isolated`: from a model and a batch to a result."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from ..packing.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
 from .examine import examine
 from .options import Options
+from .step import Examined, judge_returned_loss, whole_step
 
 
 def check(
@@ -63,7 +65,9 @@ def check(
         tokenizer=tokenizer,
         keep_tokens=keep_tokens,
     )
-    result = examine(made, name, options, known=[weighed("audit", audit_token_count(made, whole_step=True))])
+    result = examine(made, name, replace(options, leaves_strict=True))
+    judged, counted = judge_returned_loss(made, result, options), audit_token_count(made, whole_step=True)
+    result = whole_step(name, [Examined(None, result)], judged, options, known=[weighed("audit", counted)])
     warn_of_gaps([result])
     return result
 

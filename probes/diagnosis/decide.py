@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..codes import Outcome
+from ..codes import Outcome, finding
 from ..evidence.record import Evidence
 from ..measures import Coverage
-from ..results import Verdict
+from ..results import Finding, Verdict
 
 REQUIRED = frozenset({"outputs", "inputs", "gradient", "swap", "solo"})
 _GRAVEST_FIRST: dict[Outcome, Verdict] = {
@@ -16,10 +16,15 @@ _GRAVEST_FIRST: dict[Outcome, Verdict] = {
 }
 
 
+def verdict_shown(evidence: Sequence[Evidence]) -> Verdict | None:
+    """The gravest that any probe saw. None if all are content, which alone earns no `isolated`."""
+    seen = {each.outcome for each in evidence}
+    return next((verdict for outcome, verdict in _GRAVEST_FIRST.items() if outcome in seen), None)
+
+
 def decide(evidence: Sequence[Evidence], *, strict: bool = False) -> Verdict:
-    for outcome, verdict in _GRAVEST_FIRST.items():
-        if any(each.outcome == outcome for each in evidence):
-            return verdict
+    if shown := verdict_shown(evidence):
+        return shown
     passed = {each.probe for each in evidence if each.outcome == "clean"}
     if not passed >= REQUIRED or (strict and left_out(evidence)):
         return "inconclusive"
@@ -30,6 +35,12 @@ def coverage_of(evidence: Sequence[Evidence]) -> list[Coverage]:
     """Every part once, in the order that it was first named."""
     entries = {(entry["part"], entry["state"]): entry for each in evidence for entry in each.coverage}
     return list(entries.values())
+
+
+def held_back(parts: Sequence[str]) -> Finding:
+    return finding(
+        "not-covered", f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(parts)}."
+    )
 
 
 def left_out(evidence: Sequence[Evidence]) -> list[str]:

@@ -16,7 +16,7 @@ from ..models.head import LogitsNeeded
 from ..results import Finding, Result, Severity, Verdict
 from . import scope
 from .causes import Trial, find_causes, fingerprint
-from .decide import coverage_of, decide, left_out
+from .decide import coverage_of, decide, held_back, left_out
 from .locate import locate
 from .options import Options
 from .pairs import Pairs, find_pairs
@@ -79,15 +79,15 @@ def _audit(call: Call) -> Evidence:
 
 
 def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -> Result:
-    verdict, coverage, layout = decide(evidence, strict=options.strict), coverage_of(evidence), call.layout
+    strict = options.strict and not options.leaves_strict
+    verdict, coverage, layout = decide(evidence, strict=strict), coverage_of(evidence), call.layout
     findings: list[Finding] = []
     # What decides the verdict comes first. Two probes that saw the same thing say so once.
     for each in sorted(evidence, key=lambda each: (each.outcome != "leaks", each.outcome == "clean")):
         told = {earlier.code for earlier in findings if CODES[earlier.code].shows == "leaks"}
         findings += [new for new in each.findings if new.code not in told and new not in findings]
     if verdict != decide(evidence):
-        message = f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(left_out(evidence))}."
-        findings.insert(0, finding("not-covered", message))
+        findings.insert(0, held_back(left_out(evidence)))
     measures = Measures(
         examples=layout.count,
         tokens=sum(layout.lengths),

@@ -11,6 +11,7 @@ from ..errors import CannotProbe, out_of_memory, quote
 from ..evidence.attention_calls import FutureCells, WatchAttention
 from ..evidence.cuts import choose_cuts, prefixes_ending_at
 from ..evidence.gradient import probe_gradient
+from ..evidence.parameters import probe_parameters
 from ..evidence.record import Evidence, Fault, Sighting, weighed
 from ..evidence.solo import probe_solo
 from ..evidence.swap import probe_swap
@@ -75,7 +76,7 @@ def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
     found, open_cells = Probed(runner, effort_for(call, options)), FutureCells(layout)
     try:
         graph, outputs = open_call(runner, [WatchAttention(call, open_cells)] if call.causal else [])
-        found.evidence.append(account_for_outputs(runner, outputs))
+        found.evidence.append(account_for_outputs(runner, outputs, pooled_elsewhere=options.pooled_elsewhere))
         cuts = _cuts(runner, found.effort, open_cells)
     except Exception as error:
         found.evidence.append(_failure("outputs", error))
@@ -92,6 +93,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
     graph = packed  # Frees the graph, which is most of the memory.
     if not packed.is_finite() or (found.leaks and stop_early):
         return found
+    if call.model.training and not call.state.grad:  # The real call may take another path than one with a graph.
+        found.packed = packed = runner.forward()
     swap_cuts, settle = [] if found.leaks else cuts[: found.effort.swap_cuts], not found.leaks
     swap = found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
     if not found.leaks:
@@ -107,6 +110,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
     if solo.outcome != "clean" and not options.quick and not found.effort.swap.is_complete:
         # A difference may be a leak between two examples that swap took together.
         found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.gradient, [], settle=True))
+    if not options.quick and all(each.outcome in ("clean", "skipped") for each in found.evidence):
+        found.attempt("parameters", lambda: probe_parameters(runner))
     return found
 
 

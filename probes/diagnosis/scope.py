@@ -16,6 +16,7 @@ QUICK_SKIPS = [
     "gradient and swap for examples an even number of places apart",
     "swap for future leaks",
     "all but one cut of each example",
+    "parameter gradients",
 ]
 
 

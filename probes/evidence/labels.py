@@ -8,9 +8,8 @@ from torch import Tensor
 from ..codes import finding
 from ..models import anatomy
 from ..models.call import Call
+from ..packing.roles import IGNORED
 from ..results import Finding
-
-IGNORED = -100
 
 
 def targets(call: Call) -> Tensor | None:
@@ -72,12 +71,16 @@ def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
     labels, claimed = _own_targets(call), call.batch.get("num_items_in_batch")
     if labels is not None and claimed is not None:
         number, count = float(torch.as_tensor(claimed).flatten()[0]), int((labels != IGNORED).sum())
-        if whole_step or number < count:
-            yield from token_count(number, count, int((call.batch.get("labels", labels) != IGNORED).sum()))
+        within_examples = int(((labels != IGNORED) & (call.layout.offset > 0)).sum())
+        if number != within_examples and (whole_step or number < within_examples):
+            yield from token_count(
+                number, count, int((call.batch.get("labels", labels) != IGNORED).sum()), call.layout.count
+            )
 
 
-def token_count(claimed: float, counted: float, unshifted: float) -> Iterator[Finding]:
-    if claimed == counted:
+def token_count(claimed: float, counted: float, unshifted: float, examples: int) -> Iterator[Finding]:
+    """A count of examples or of pairs is no miscount of tokens. The loss probe says what comes of it."""
+    if claimed == counted or claimed <= examples:
         return
     message = f"num_items_in_batch is {claimed:g}, but {counted:g} labels count, so the loss is scaled wrongly."
     if claimed == unshifted:

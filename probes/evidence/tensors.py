@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..codes import finding
 from ..errors import out_of_memory, quote
-from ..measures import Coverage, not_covered, probed, stand_in
+from ..measures import END_OF_FORWARD, THE_LOSS, Coverage, Measures, not_covered, probed, stand_in
 from ..models.outputs import Output
 from ..models.runner import Pass, Runner
 from ..models.swaps import other_values
@@ -20,14 +20,14 @@ from ..packing.unpacking import packing_arguments
 from .record import Evidence, numbered, weighed
 from .rounding import DIFFERENT
 
-LOSS = not_covered("the loss", "How the loss weights and pairs the tokens is not probed. Only its labels are audited.")
+LOSS = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.")
 
 
-def account_for_outputs(runner: Runner, outputs: list[Output]) -> Evidence:
+def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhere: bool) -> Evidence:
     call, findings = runner.call, []
     coverage = [entry for output in outputs for entry in _output_coverage(output)]
     main = _main_output(runner, outputs)
-    if main is not None and main.port.unit == "row":
+    if main is not None and main.port.unit == "row" and not pooled_elsewhere:
         message = (
             f"The model gives one result for each row ({_name(main.port)}), but a row "
             f"holds up to {max(call.layout.examples_by_row)} examples. Alone, each would get its own."
@@ -43,12 +43,12 @@ def account_for_outputs(runner: Runner, outputs: list[Output]) -> Evidence:
         if own_code and not any(output.port.has_owners for output in outputs):
             message = "The model returns nothing for each token, so what its own forward does last was not probed."
             findings.append(finding("head-not-probed", message, fix="Pass call= to return one vector a token."))
-            coverage.append(not_covered("the end of the model's forward", message))
+            coverage.append(not_covered(END_OF_FORWARD, message))
     if runner.unbuilt:
         coverage.append(
             stand_in("the head", "its input in place of the logits, as it is linear and nothing mixes them")
         )
-    return weighed("outputs", findings, coverage=coverage)
+    return weighed("outputs", findings, measures=Measures(returns_loss=LOSS in coverage), coverage=coverage)
 
 
 def _main_output(runner: Runner, outputs: list[Output]) -> Output | None:

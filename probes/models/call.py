@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -18,7 +19,7 @@ from ..packing.layout import Layout, Lengths
 from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
 from ..packing.ports import Port, input_port
-from ..packing.roles import token_key
+from ..packing.roles import has_tokens, token_key
 from . import anatomy
 from .kernels import reference_kernels
 from .loading import input_device
@@ -38,26 +39,47 @@ _LARGE_WORK, _LONG_ROW = 2e11, 4096
 class State:
     """How a model stood when it was called."""
 
-    #: For each module and config, its Boolean attributes: train or eval, the cache, checkpointing, adapters.
-    switches: list[tuple[dict[str, Any], dict[str, bool]]]
+    #: For each module and config, its plain attributes: train or eval, the cache, checkpointing, adapters.
+    switches: list[tuple[dict[str, Any], dict[str, Any]]]
     device_type: str
     autocast: torch.dtype | None
+    #: Whether gradients were on. Models read that: checkpointing turns the cache off only while they are.
+    grad: bool = True
 
     @classmethod
-    def of(cls, model: nn.Module) -> "State":
+    def of(cls, model: nn.Module, *, grad: bool = True) -> "State":
         configs = {id(m.config): m.config for m in model.modules() if hasattr(getattr(m, "config", None), "__dict__")}
         holders = [vars(item) for item in (*model.modules(), *configs.values())]
-        switches = [(live, {k: v for k, v in live.items() if isinstance(v, bool)}) for live in holders]
+        switches = [(live, {k: copy(v) for k, v in live.items() if _is_setting(v)}) for live in holders]
         kind = input_device(model).type
-        return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+        return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None, grad)
+
+    @cached_property
+    def signature(self) -> int:
+        """Equal for two calls of one model under the same switches. Numbers are left out, since they may count."""
+        named = [(k, v) for _, values in self.switches for k, v in values.items() if type(v) not in (int, float)]
+        return hash((self.grad, repr(named)))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
         with entries_kept(*(live for live, _ in self.switches)), autocast:
             for live, values in self.switches:
-                live.update(values)
+                live.update({key: copy(value) for key, value in values.items() if not _holds(live, key, value)})
             yield
+
+
+def _is_setting(value: Any) -> bool:
+    """A plain value, a list of names such as the active adapters, or a number for each such name."""
+    if type(value) is list:
+        return bool(value) and all(type(item) is str for item in value)
+    if type(value) is dict:
+        return bool(value) and all(type(item) is float for item in value.values())
+    return type(value) in (bool, str, int, float)
+
+
+def _holds(live: dict[str, Any], key: str, value: Any) -> bool:
+    return _is_setting(live.get(key)) and live[key] == value
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,6 +225,19 @@ def new_call(
         tokenizer=tokenizer,
         special=frozenset(special | _whole_numbers(keep_tokens)),
     )
+
+
+def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    """The arguments of a call by name. Those that `*args` takes are numbered."""
+    parameters = inspect.signature(module.forward).parameters.values() if args else []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{place}]" for place in range(len(names), len(args))]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def is_forward_of_tokens(batch: Batch) -> bool:
+    """TRL also calls a model in order to run another function under its wrappers, and passes it the model."""
+    return has_tokens(batch) and not any(isinstance(value, nn.Module) for value in batch.values())
 
 
 def _checked(forward: Forward | None) -> Forward | None:

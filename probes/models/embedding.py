@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..packing.layout import Layout
 from ..packing.ports import Port, ids_port
@@ -26,11 +27,11 @@ class EmbeddingTap:
     #: [rows, tokens, width] zeros that collect the embeddings' gradient. None if they were never reached.
     leaf: Tensor | None = None
 
-    def attach(self, embedding: nn.Module) -> None:
-        """Call this inside `preserved`, which takes the hooks off."""
+    def attach(self, embedding: nn.Module) -> list[RemovableHandle]:
+        handles = [embedding.register_forward_hook(self._after, with_kwargs=True, prepend=True)]
         if self.embeds is not None:
-            embedding.register_forward_pre_hook(self._feed, with_kwargs=True)
-        embedding.register_forward_hook(self._after, with_kwargs=True, prepend=True)
+            handles.append(embedding.register_forward_pre_hook(self._feed, with_kwargs=True))
+        return handles
 
     def given(self, vectors: Tensor) -> Tensor:
         """The same for a batch that holds embeddings in place of ids."""

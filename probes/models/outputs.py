@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import CannotProbe, out_of_memory, quote
 from ..packing.layout import Layout
-from ..packing.ports import Port, is_evident, output_port
+from ..packing.ports import Port, inner_port, is_evident, output_port
 from ..packing.unpacking import alone
 from . import kernels
 from .alignment import aligned
@@ -43,6 +43,9 @@ def open_call(runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = 
     call, layout = runner.call, runner.call.layout
     runner.watched = _backbone_and_above(call)
     first = _first_trace(runner, watchers)
+    if not runner.watched and all(tensor.numel() <= 1 for tensor in first.returned.values()):
+        runner.watched = _last_to_see_each_token(runner)
+        first = _first_trace(runner, ())
     floats = {path: tensor for path, tensor in first.tensors.items() if tensor.is_floating_point() and tensor.numel()}
     if any(is_evident(t.shape, layout) and t.shape[2] > 1 for path, t in floats.items() if path in first.returned):
         floats = {path: tensor for path, tensor in floats.items() if path in first.returned}
@@ -93,6 +96,21 @@ def _backbone_and_above(call: Call) -> list[nn.Module]:
         return []
     below = {call.model, *backbone.modules()}
     return [backbone, *(module for module in call.model.modules() if module not in below)]
+
+
+def _last_to_see_each_token(runner: Runner) -> list[nn.Module]:
+    """For a model of one's own that returns only its loss."""
+    call, seen = runner.call, list[nn.Module]()
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad and inner_port(output.shape, call.layout):
+            seen.append(module)
+
+    with preserved(call.model):
+        for module in call.model.modules():
+            module.register_forward_hook(note)
+        runner.trace(graph=True)
+    return [module for module in seen[-1:] if module is not call.embedding]
 
 
 def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]]) -> Trace:

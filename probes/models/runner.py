@@ -111,6 +111,13 @@ class Runner:
         #: Whether the model checkpoints in the reentrant way, which takes only a plain `backward()`.
         self.reentrant = False
 
+    def on(self, call: Call) -> "Runner":
+        """A runner with the same ports, for another batch of the same model."""
+        other = copy.copy(self)
+        other.call = call
+        vars(other).pop("swaps", None)
+        return other
+
     @cached_property
     def swaps(self) -> Swaps:
         return Swaps(self.call, self.seed)
@@ -183,8 +190,7 @@ class Runner:
         with ExitStack() as stack:
             stack.enter_context(preserved(call.model))
             stack.enter_context(random_state_kept(call.devices, seed=self.seed + conditions.reseed))
-            # Models read the grad mode: checkpointing turns the cache off only while it is on.
-            stack.enter_context(torch.set_grad_enabled(graph or call.model.training))
+            stack.enter_context(torch.set_grad_enabled(graph or (call.model.training and call.state.grad)))
             if any(parameter.is_meta for parameter in call.model.parameters()):
                 # The graph of an offloaded model keeps each weight that it used, and would gather them on the GPU.
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
@@ -218,12 +224,15 @@ class Runner:
         cotangents = [torch.randn(value.shape, generator=generator).clamp_(-4, 4).to(value) for value in values]
         return replace(found, leaf=trace.leaf, cotangents=cotangents)
 
-    def pull(self, graph: Pass, tokens: Tensor, *, skip_zeros: bool = True) -> Tensor:
-        """The size of the gradient at every token's embedding, when the outputs at `tokens` send a cotangent."""
+    def pull(self, graph: Pass, tokens: Tensor, *, skip_zeros: bool = True, also: Sequence[Tensor] = ()) -> Tensor:
+        """The size of the gradient at every token's embedding, when the outputs at `tokens` send a cotangent.
+
+        The leaves in `also` get their gradients too.
+        """
         alive = [pair for pair in zip(graph.values, graph.cotangents, strict=True) if pair[0].requires_grad]
         if graph.leaf is None or not alive:
             return torch.zeros(tokens.shape, dtype=torch.double)
-        outputs, scaled = [value for value, _ in alive], torch.float16 in self.dtypes
+        outputs, scaled = [value for value, _ in alive], torch.float16 in self.dtypes and not also
         while True:
             scale = self._scale if scaled else 1.0
             sent = [cotangent * (tokens[..., None] * scale).to(cotangent) for _, cotangent in alive]
@@ -233,22 +242,22 @@ class Runner:
                 self.holding(graph.conditions),
                 SkipZeros() if skip_zeros and worthwhile(graph.leaf) else nullcontext(),
             ):
-                gradient = self._backward(outputs, sent, graph.leaf)
+                gradient = self._backward(outputs, sent, graph.leaf, also)
             size = _exact(gradient).abs().sum(-1).cpu().double() / scale
             if not scaled or size.isfinite().all() or scale < _LOWEST_SCALE:
                 return size
             self._scale /= 8
 
-    def _backward(self, outputs: list[Tensor], sent: list[Tensor], leaf: Tensor) -> Tensor:
+    def _backward(self, outputs: list[Tensor], sent: list[Tensor], leaf: Tensor, also: Sequence[Tensor]) -> Tensor:
         leaf.grad = None
         try:
             # Naming the leaf keeps gradients off tensors that the model holds outside its modules.
-            torch.autograd.backward(outputs, sent, retain_graph=True, inputs=None if self.reentrant else [leaf])
+            torch.autograd.backward(outputs, sent, retain_graph=True, inputs=None if self.reentrant else [leaf, *also])
         except RuntimeError as error:
             if self.reentrant or "checkpoint" not in str(error).lower():
                 raise
             self.reentrant = True
-            return self._backward(outputs, sent, leaf)
+            return self._backward(outputs, sent, leaf, also)
         return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
     def change(self, new: Pass, old: Pass) -> Tensor:

@@ -1,11 +1,12 @@
 """Making a sharded model whole, so that each rank can probe its own batch without waiting on the others."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import CannotProbe
 from .memory import available_bytes
@@ -19,6 +20,36 @@ def from_every_rank(value: Any) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def by_itself() -> AbstractContextManager[Any]:
+    """Let this thread run a loss as often as it likes, without waiting on the other ranks."""
+    return _RanksAlike() if dist.is_available() and dist.is_initialized() else nullcontext()
+
+
+class _Finished:
+    def wait(self, *_: Any) -> bool:
+        return True
+
+
+class _RanksAlike(TorchFunctionMode):
+    """Answers each collective as if every rank held the same batch as this one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if getattr(func, "__module__", None) != dist.all_reduce.__module__:
+            return func(*args, **kwargs)
+        if name == "all_reduce":
+            if kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM:
+                args[0].data.mul_(dist.get_world_size(kwargs.get("group")))
+        elif name == "all_gather":
+            for place in args[0]:
+                place.data.copy_(args[1].data)
+        elif name in ("all_gather_into_tensor", "all_gather_single"):
+            args[0].data.view(-1, args[1].numel()).copy_(args[1].data.reshape(1, -1))
+        elif name != "broadcast":
+            raise CannotProbe(f"The step calls torch.distributed.{name}, which one rank cannot do alone.")
+        return _Finished() if kwargs.get("async_op") else None
 
 
 @contextmanager

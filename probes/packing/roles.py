@@ -12,6 +12,9 @@ from .layout import Layout
 from .modes import Batch
 from .ports import is_square
 
+#: The label of a token that the loss leaves out.
+IGNORED = -100
+
 Role = Literal[
     "positions",
     "offsets",
@@ -82,6 +85,13 @@ def with_role(batch: Batch, name: Role, layout: Layout) -> dict[str, Tensor]:
     return {
         key: value for key, value in batch.items() if isinstance(value, Tensor) and role(key, value, layout) == name
     }
+
+
+def has_tokens(batch: Batch) -> bool:
+    try:
+        return bool(token_key(batch))
+    except InputError:
+        return False
 
 
 def token_key(batch: Batch) -> str:

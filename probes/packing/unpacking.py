@@ -1,8 +1,9 @@
-"""Taking one example out of a packed batch."""
+"""Taking examples out of a packed batch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -79,10 +80,20 @@ def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[s
 
     The keys in `without` are left out. Other arguments that describe the boundaries are rebuilt.
     """
-    single = {key: _argument(key, value, layout, tokens) for key, value in batch.items() if key not in without}
+    single = {key: _argument(key, value, layout, [tokens]) for key, value in batch.items() if key not in without}
     if not _runs_on(batch[token_key(batch)], layout):  # Positions that run on are plain to see under any name.
         single |= {key: _ramp(batch[key], len(tokens)) for key in single if _runs_on(batch[key], layout)}
     return single
+
+
+def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Batch, Layout]:
+    """These examples of one row, in this order, marked in the way that the batch marks its own."""
+    parts = [layout.tokens[example] for example in examples]
+    sizes = [len(part) for part in parts]
+    if len(parts) == 1:
+        return alone(batch, layout, parts[0]), Layout.single(sizes[0])
+    packed = {key: _argument(key, value, layout, parts) for key, value in batch.items()}
+    return packed, Layout.parse(sizes, (1, sum(sizes)))
 
 
 def _runs_on(value: Any, layout: Layout) -> bool:
@@ -96,28 +107,32 @@ def _ramp(positions: Tensor, size: int) -> Tensor:
     return ramp.expand(*positions.shape[:-2], 1, -1) if positions.ndim > 1 else ramp
 
 
-def _argument(key: str, value: Any, layout: Layout, tokens: Tensor) -> Any:
-    kind, size = role(key, value, layout), len(tokens)
-    numbers = {"offsets": [0, size], "lengths": [size], "ends": [size], "first-tokens": [0], "last-tokens": [size - 1]}
+def _argument(key: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
+    kind, sizes = role(key, value, layout), [len(part) for part in parts]
+    ends = list(accumulate(sizes))
+    numbers = {"offsets": [0, *ends], "lengths": sizes, "ends": ends}
+    numbers |= {"first-tokens": [0, *ends[:-1]], "last-tokens": [end - 1 for end in ends]}
     if kind == "longest":
-        return size
+        return max(sizes)
     if kind in numbers and isinstance(value, Tensor):
         return value.new_tensor(numbers[kind]).view(*[1] * (value.ndim - 1), -1)
     if kind in numbers:
         by_row = isinstance(value, list | tuple) and value and hasattr(value[0], "__len__")
-        return [_argument(key, value[0], layout, tokens)] if by_row else numbers[kind]
+        return [_argument(key, value[0], layout, parts)] if by_row else numbers[kind]
     if _bundles_offsets(value, layout):
         single = copy(value)
-        _fields(single).update({name: _argument(name, item, layout, tokens) for name, item in _fields(value).items()})
+        _fields(single).update({name: _argument(name, item, layout, parts) for name, item in _fields(value).items()})
         return single
-    return tree_map_only(Tensor, lambda tensor: _tensor(key, tensor, layout, tokens), value)
+    return tree_map_only(Tensor, lambda tensor: _tensor(key, tensor, layout, parts), value)
 
 
-def _tensor(key: str, value: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
-    rows, width = layout.shape
+def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Tensor:
+    (rows, width), tokens = layout.shape, torch.cat(parts)
     kind, row, columns = role(key, value, layout), int(tokens[0]) // width, tokens % width
     if kind == "positions" and value.shape[-1:] == (width,):
-        return _ramp(value, len(tokens))
+        if len(parts) == 1 or _runs_on(value, layout):
+            return _ramp(value, len(tokens))
+        return value[..., row : row + 1, columns] if value.shape[-2:] == layout.shape else value[..., columns]
     if kind == "square-mask":
         if value.ndim > 2 and len(value) % rows == 0:
             value = value.chunk(rows)[row]
@@ -128,10 +143,12 @@ def _tensor(key: str, value: Tensor, layout: Layout, tokens: Tensor) -> Tensor:
     if not port.has_owners:
         return value
     if kind == "segments" and _numbers_examples(value, layout):
-        value = torch.full_like(value, int(value.flatten()[layout.tokens[0][0]]))  # Alone, it is the first.
+        first, value = int(value.flatten()[layout.tokens[0][0]]), value.contiguous().clone()
+        for number, part in enumerate(parts, first):  # They are numbered afresh.
+            value.view(-1)[part] = number
     if port.unit == "example":
-        tokens = layout.last_tokens[layout.owner.flatten()[tokens[:1]]]
+        parts = [layout.last_tokens[layout.owner.flatten()[part[:1]]] for part in parts]
     else:
-        tokens = tokens[: len(tokens) + port.extra]
-    entries = value[torch.isin(port.tokens(layout), tokens)]
+        parts = [*parts[:-1], parts[-1][: len(parts[-1]) + port.extra]]
+    entries = torch.cat([value[torch.isin(port.tokens(layout), part)] for part in parts])
     return entries[None] if len(port.axes) == 2 else entries

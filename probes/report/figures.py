@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from ..results import Record, Report
 from .data_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .leak_figures import attention_figure, contrast, lead_figure, tokens_figure
+from .loss_figure import loss_figure, with_loss
 from .style import styled
 
 
@@ -24,6 +25,8 @@ def figures_for(record: Record) -> dict[str, Figure]:
             figures["attention"] = attention_figure(result)
         if "attributions" in result.evidence:
             figures["tokens"] = tokens_figure(result)
+    if (shown := with_loss(report)) is not None:
+        figures["loss"] = loss_figure(shown)
     return figures
 
 

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..results import Record
 
 #: Every figure that a report may hold. One left from an earlier report would contradict the new one.
-FIGURES = ("leak", "attention", "tokens", "census", "lengths", "rows", "losses")
+FIGURES = ("leak", "attention", "tokens", "loss", "census", "lengths", "rows", "losses")
 
 
 def check_writable(folder: Path) -> None:

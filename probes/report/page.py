@@ -13,13 +13,15 @@ from ..results import VERDICTS, Record, Report
 from .figures import figures_for, png
 from .files import to_json
 from .leak_figures import contrast
+from .loss_figure import with_loss
 from .markdown import markdown
 from .style import CROSSED, OWN, VERDICT_COLOURS
 from .summary import summarize
-from .text import headline
+from .text import headline, printable
 
 _TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
+_TEMPLATES.filters["printable"] = printable
 _TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS}
 
 
@@ -66,11 +68,17 @@ def _explorer(record: Record) -> bytes | None:
     return gzip.compress(to_json(data).encode(), 6, mtime=0) if results else None
 
 
+def _loss(record: Record, images: dict[str, bytes]) -> dict[str, Any] | None:
+    shown = with_loss(Report.from_dict(record)) if "loss.png" in images else None
+    return None if shown is None else shown.evidence["loss"] | {"image": images["loss.png"]}
+
+
 def page(record: Record, images: dict[str, bytes]) -> str:
     explorer = _explorer(record)
     return _TEMPLATES.get_template("page.html").render(
         summary=summarize(record),
-        images={} if explorer else images,
+        images={} if explorer else {name: image for name, image in images.items() if name != "loss.png"},
+        loss=_loss(record, images),
         samples=record.get("samples"),
         explorer=explorer,
         plotly=_plotly() if explorer else None,

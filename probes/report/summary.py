@@ -16,5 +16,6 @@ def summarize(record: Record) -> Summary:
     )
     summary.rows = [[printable(cell) for cell in row] for row in summary.rows]
     summary.coverage = [[printable(cell) for cell in row] for row in summary.coverage]
+    summary.calls = [[printable(cell) for cell in row] for row in summary.calls]
     summary.notes = [printable(note) for note in summary.notes]
     return summary

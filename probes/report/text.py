@@ -32,6 +32,10 @@ def headline(result: Result) -> str:
 def all_clear(result: Result) -> str:
     count = result.measures.get("examples", "packed")
     sentence = f"The {count} examples do not affect each other, and each computes as it does alone."
+    if {"loss-weights", "loss-couples-examples"} & set(result.codes):
+        sentence += " The loss does not weigh them as it would unpacked."
+    elif "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures:
+        sentence = sentence.replace("each computes as it does", "each computes and is trained as it is")
     if "not-packed" in result.codes:
         sentence = "Nothing is packed here, and the rows do not affect each other."
     return f"{sentence} {gaps(result)}".strip()

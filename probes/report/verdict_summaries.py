@@ -12,6 +12,8 @@ def _size(result: Result) -> str:
         return "none" if result.verdict in ("isolated", "differs") else ""
     if measures.get("gradient_share"):
         return f"{share(measures['gradient_share'])} of gradient"
+    if "crosses-boundary" not in result.codes and "sees-future" not in result.codes:
+        return "in a weight's gradient" if "parameter-gradient-crosses" in result.codes else "in the loss"
     return f"{share(measures['swap_change'])} of output" if measures.get("swap_change") else "the future"
 
 
@@ -45,7 +47,9 @@ def results_summary(record: Record) -> Summary:
     title = "Are packed examples kept apart" + (f" on {model}?" if model else "?")
     conclusion = _which_mode(report) if by_mode else _overall(report)
     setting, notes = setting_of(report.environment), list(dict.fromkeys(notes))
-    return Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report))
+    several = [result for result in report if len(result.measures.get("calls", [])) > 1]
+    calls = [[result.name, call["name"], call["verdict"]] for result in several for call in result.measures["calls"]]
+    return Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report), calls)
 
 
 def _coverage(report: Report) -> list[list[str]]:
@@ -79,6 +83,8 @@ def _overall(report: Report) -> str:
         errors = [finding.code for finding in result.findings if finding.severity == "error"]
         if result.verdict == "isolated" and errors:
             return f"isolated, but with {', '.join(errors)}"
+        if not result.status and {"loss-weights", "loss-couples-examples"} & set(result.codes):
+            return "isolated, but weighted otherwise than unpacked"
         return "not packed" if "not-packed" in result.codes and not result.status else result.verdict
 
     states = "; ".join(f"{result.name}: {state(result)}" for result in report)

@@ -16,6 +16,8 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     #: [state, part, note, results] for each part of the step.
     coverage: list[list[str]] = field(default_factory=list)
+    #: [result, call, verdict], where a step makes several model calls.
+    calls: list[list[str]] = field(default_factory=list)
 
 
 def share(value: float | None) -> str:

@@ -1,97 +1,48 @@
-"""Capturing a real forward call, with the state that it ran in."""
+"""`capture`: probing the model calls, and the loss, of a training loop of one's own."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from ..diagnosis.examine import examine
 from ..diagnosis.options import Options
+from ..diagnosis.step import judge_returned_loss, listed, whole_step
 from ..errors import InputError
 from ..evidence.labels import audit_token_count
 from ..evidence.record import weighed
-from ..evidence.replay import Start, check_replay, sample
 from ..evidence.tensors import LOSS
-from ..measures import not_covered
-from ..models import anatomy
-from ..models.call import Call, State, new_call
-from ..models.kernels import reference_kernels
-from ..models.loading import input_device
+from ..loss.judged import Judged
+from ..loss.lessons import Run, Visit
+from ..loss.probe import read_loss
+from ..loss.tap import ids_of
 from ..packing.layout import Lengths
+from ..packing.tracking import examples_of
 from ..results import Result, warn_of_gaps
-
-
-class Captured(BaseException):
-    """Ends a step at the model's door. Not an Exception, so that no handler on the way swallows it."""
-
-
-@dataclass
-class _Seen:
-    module: nn.Module
-    state: State
-    start: Start
-    #: A sample of what it returned, once it has.
-    output: dict[str, Tensor] | None = None
+from .calls import Placed, examine_calls, left_out, place
+from .recording import Recorded, Recorder
+from .truth.following import Known
 
 
 class Capture:
-    """The first call that reached the model with gradients on, or failing that the first of all."""
+    """The calls of a block. The lengths describe the model's first call with gradients on, or else its first."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         self.model = model
-        self.batch: dict[str, Any] = {}
         self.result: Result | None = None
-        self._seen: _Seen | None = None
-        self._calls = 0
+        self._recorder = Recorder({"model": model}, reads_gradients=True)
 
-    @contextmanager
-    def listening(self, *, stop: Callable[[], bool] = lambda: False) -> Iterator[None]:
-        inner = anatomy.unwrap(self.model)
-        core = anatomy.find_core(inner)
-        # For each module that is running, the call that it began, if that is being kept.
-        running: list[_Seen | None] = []
+    @property
+    def _main(self) -> Recorded | None:
+        own = [each for each in self._recorder.calls if each.model is self.model]
+        return next((each for each in own if each.state.grad), next(iter(own), None))
 
-        def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            self._calls += not running
-            wanted = self._seen is None or (torch.is_grad_enabled() and not self._seen.start.grad)
-            running.append(self._keep(anatomy.unwrap(module), args, kwargs) if wanted else None)
-            if stop():
-                raise Captured
-
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if running and (seen := running.pop()) and output is not None:
-                seen.output = sample(output)
-
-        with ExitStack() as stack:
-            stack.enter_context(reference_kernels(anatomy.backend(core), input_device(self.model)))
-            # A loop with a fused loss may call the backbone and never the model.
-            for module in {self.model, inner, *([] if core is None else [core, core.base_model])}:
-                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
-            if any(map(anatomy.is_compiled, self.model.modules())):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
-
-    def _keep(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Seen:
-        batch = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-        self.batch = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
-        self._seen = _Seen(module, State.of(self.model), Start.of(anatomy.unwrap(self.model)))
-        return self._seen
-
-    def as_call(self, lengths: Lengths, **options: Any) -> Call:
-        if self._seen is None:
-            raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
-        called = self._seen.module
-        if called is not anatomy.unwrap(self.model):
-            options.setdefault("call", lambda _, batch: called(**batch))
-        return new_call(self.model, self.batch, lengths, state=self._seen.state, **options)
+    @property
+    def batch(self) -> dict[str, Any]:
+        """The arguments of the call that the lengths describe."""
+        return {} if self._main is None else self._main.batch
 
     def check(
         self,
@@ -105,37 +56,63 @@ class Capture:
         name: str = "captured",
         **options: Any,
     ) -> Result:
-        """Probe the captured call. Takes the options of `probes.check`."""
+        """Probe the captured calls. Takes the options of `probes.check`."""
         asked = Options(quick=quick, strict=strict, diagnose=diagnose, explain=explain, seed=seed)
-        call, seen = self.as_call(lengths, **options), self._seen
-        assert seen is not None
-        gaps = []
-        with call.state.applied():
-            if seen.start.grad and call.model.training:
-                gaps.append(LOSS)
-        if self._calls > 1:
-            note = f"The block called the model {self._calls} times, and one call was probed."
-            gaps.append(not_covered("the model's other calls", note))
-        known = [weighed("step", audit_token_count(call, whole_step=False), coverage=gaps)]
-        if seen.output is not None and options.get("call") is None:
-            known.append(check_replay(call, seen.start, seen.output))
-        self.result = examine(call, name, asked, known=known)
+        if (main := self._main) is None:
+            raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
+        call = main.as_call(lengths, **options)
+        placed = place(self._recorder, Known.from_call(call), call.tokenizer, {main: call})
+        shared = {key: value for key, value in options.items() if key != "call"}
+        placed = [each if each.recorded is main else self._with_options(each, shared) for each in placed]
+        judged = None if main.own_loss_is_trained else _read(placed)
+        calls = examine_calls(placed, judged, asked, replay=options.get("call") is None)
+        if judged is None:
+            judged = judge_returned_loss(call, calls[self._recorder.calls.index(main)].result, asked)
+        gaps = [LOSS] if judged is None and main.state.grad and _was_training(main) else []
+        known = [weighed("step", audit_token_count(call, whole_step=False), coverage=gaps), *left_out(self._recorder)]
+        self.result = whole_step(name, calls, judged, asked, known=known)
+        self.result.measures["calls"] = listed(calls)
         warn_of_gaps([self.result])
         return self.result
+
+    def _with_options(self, placed: Placed, options: dict[str, Any]) -> Placed:
+        """What the caller says of the model holds for its other calls too. Of other models, only the direction."""
+        if placed.call is None:
+            return placed
+        if placed.recorded.model is not self.model:
+            options = {"causal": options.get("causal")} if placed.call.causal is None else {}
+        call = placed.recorded.as_call(placed.call.layout.owner, **{"tokenizer": placed.call.tokenizer, **options})
+        return Placed(placed.recorded, call, placed.on_trust)
+
+
+def _was_training(recorded: Recorded) -> bool:
+    with recorded.state.applied():
+        return recorded.model.training
+
+
+def _read(placed: list[Placed]) -> Judged | None:
+    """The loss that the block's own backward pass sent back, if there was one."""
+    visits = []
+    for each in placed:
+        if (call := each.call) is not None and each.recorded.top is not None:
+            ids, role = ids_of(call.batch), (id(call.model), call.state.signature)
+            examples = examples_of(ids, call.layout)
+            visits.append(Visit(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))
+    return visits[0].call.borrowing(lambda: read_loss(Run(visits=visits))) if visits else None
 
 
 @contextmanager
 def capture(model: nn.Module, lengths: Lengths | None = None, **options: Any) -> Iterator[Capture]:
-    """Capture the forward call made in the block, which runs as usual, and probe it afterwards.
+    """Capture every model call made in the block, which runs as usual, and probe them afterwards.
 
         with probes.capture(model, lengths) as seen:
-            loss = training_step(batch)
+            training_step(batch).backward()
         print(seen.result)
 
     Without `lengths`, call `seen.check(lengths)` later.
     """
     seen = Capture(model)
-    with seen.listening():
+    with seen._recorder.listening():
         yield seen
     if lengths is not None:
         seen.check(lengths, **options)

@@ -1,6 +1,7 @@
 """A Trainer callback that checks the packing before the first update."""
 
 import inspect
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import Trainer, TrainerCallback
 
 from ..errors import InputError, require_flags
 from ..models.sharding import from_every_rank
+from ..report.text import printable
 from ..results import Report
 from .trainer_check import check_trainer
 
@@ -35,6 +37,8 @@ def calling_trainer() -> Any:
 
 class PackingGuard(TrainerCallback):
     """Stops the run on a leak, a difference or another error, and warns when there is no answer.
+
+    It prints every warning among the findings, such as a loss that weights examples otherwise than unpacked.
 
     The record goes to OUTPUT_DIR/probes, and the headline figures to the trainer's logs.
 
@@ -67,7 +71,7 @@ class PackingGuard(TrainerCallback):
             except Exception as error:  # The verdict must reach every rank all the same.
                 warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
-        logs = {f"probes/{result.name}_isolated": float(result.verdict == "isolated") for result in report}
+        logs = {f"probes/{result.name}_isolated": float(not result.status) for result in report}
         logs |= {f"probes/{r.name}_{key}": value for r in report for key, value in r.measures.items() if key in _LOGGED}
         trainer.log(logs)
         stops = report.status == 1 or (report.status and self.options["strict"])
@@ -75,3 +79,8 @@ class PackingGuard(TrainerCallback):
             raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{report!r}", report)
         if report.status:
             warnings.warn(f"Packed examples are not shown to be isolated.\n\n{report!r}", stacklevel=2)
+        if args.process_index == 0:  # Training scripts often silence Python's warnings.
+            for result in report:
+                for each in result.findings:
+                    if each.severity != "info":
+                        print(printable(f"probes, {result.name}: {each.message} [{each.code}]"), file=sys.stderr)

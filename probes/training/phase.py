@@ -1,34 +1,40 @@
 """The audit of one phase of a trainer, on one rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
 from ..codes import finding
-from ..diagnosis.examine import examine
 from ..diagnosis.options import Options
-from ..errors import quote
+from ..diagnosis.step import listed, whole_step, worst_verdict
+from ..errors import CannotProbe, quote
 from ..evidence.audit import positions_restart
-from ..evidence.record import weighed
-from ..evidence.tensors import LOSS
+from ..evidence.record import Evidence, weighed
+from ..loss.explaining import add_gap
 from ..measures import not_covered
 from ..models import anatomy
 from ..models.call import Call
+from ..models.sharding import by_itself
+from ..models.state import with_own_leaves
 from ..packing.roles import with_role
 from ..results import Finding, Result
-from .loss_gap import explain_gap, measure_gap
-from .steps import Drawn, draw, take_step
+from .calls import Placed, examine_calls, left_out, place
+from .counting import Counts, audit_step_labels, count_examples, layout_of, tally
+from .drawing import Drawn, draw
+from .keeping import models_of
+from .losses import judge_loss
+from .recording import running_here
+from .steps import Step, take_step
 from .truth.boundaries import ROWS, SOURCE, Boundaries, unpadded_span
 from .truth.chats import ChatShape
+from .truth.contents import contents_of
 from .truth.overflow import count_overflow
-from .truth.sources import Examples, find_examples, max_length, packs
+from .truth.sources import Examples, find_examples, generates, max_length, packs
 
-_OTHER_CALLS = not_covered(
-    "any other model call of the step",
-    "The step is stopped at its first trained call. A reference model, a teacher or a second pass is not probed.",
-)
+#: The loss is probed on up to this many of the batches that an optimizer step accumulates.
+_MOST_BATCHES = 3
 
 
 def tokenizer_of(trainer: Any) -> Any:
@@ -38,7 +44,7 @@ def tokenizer_of(trainer: Any) -> Any:
 
 def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, training: bool) -> Result:
     """Every rank makes the same collective calls here, all of them before anything is probed."""
-    drawn, tokenizer, notes = draw(trainer, dataset, training=training), tokenizer_of(trainer), []
+    drawn, notes = draw(trainer, dataset, training=training), []
     try:
         examples = find_examples(trainer, dataset, source, training=training)
     except Exception as error:
@@ -46,29 +52,79 @@ def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, tr
         notes.append(finding("source-unusable", f"The source examples were not used. {quote(error)}"))
     boundaries = _boundaries(trainer, examples, drawn, training)
     order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
-    first = next((index for index in order if _is_packed(boundaries, drawn[index])), order[0])
-    window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps]
-    step = take_step(trainer, window, training=training)
+    seen_by = boundaries.aside() if generates(trainer) else boundaries
+    first = next((index for index in order if _is_packed(seen_by, drawn[index])), order[0])
+    window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps if training else 1]
+    counts = tally(trainer, window, boundaries.aside())
+    models = nn.ModuleList(models_of(trainer).values())
 
-    call = step.seen.as_call(boundaries.owner(step.seen.batch, window[0].features), tokenizer=tokenizer)
-    packed = call.layout.is_packed
-    all_alone = examples is not None and examples.whole and len(examples.lengths) <= _size(dataset)
+    def audit() -> Result:
+        step = take_step(trainer, [entry.inputs for entry in window], training=training)
+        with by_itself(), running_here(list(models)):
+            return _audit_step(trainer, step, window, boundaries, counts, _size(dataset), options, training)
+
+    trainable = {name for name, parameter in models.named_parameters() if parameter.requires_grad}
+    result = with_own_leaves(models, audit, trainable=trainable)
+    result.findings += [*count_overflow(boundaries, dataset, result), *notes]
+    result.findings.append(finding("separation", f"The model gets {result.measures['separation']}."))
+    result.findings = [_with_trainer_fix(each, boundaries) for each in result.findings]
+    return result
+
+
+def _audit_step(
+    trainer: Any,
+    step: Step,
+    window: list[Drawn],
+    boundaries: Boundaries,
+    counts: Counts,
+    dataset_size: int,
+    options: Options,
+    training: bool,
+) -> Result:
+    own = [each for each in step.in_loss or step.recorder.calls if each.model is trainer.model] or step.recorder.calls
+    main = next((each for each in own if each.state.grad), own[0])
+    contents = contents_of(
+        step, _most_telling(window, boundaries.aside()), main.batch, boundaries, generates=generates(trainer)
+    )
+    placed = place(step.recorder, contents.known(boundaries), tokenizer_of(trainer), {})
+    if (call := placed[step.recorder.calls.index(main)].call) is None:
+        raise CannotProbe("The model is not given the dataset's tokens. Use probes.capture, and pass the lengths.")
+
+    packed = any(each.call is not None and each.call.layout.is_packed for each in placed)
+    examples = boundaries.examples
+    all_alone = examples is not None and examples.whole and len(examples.lengths) <= dataset_size
     unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
+    options = replace(options, known_unpacked=unpacked)
+    judged = judge_loss(trainer, step, placed, call, contents, options, training=training) if step.has_loss else None
+    calls = examine_calls(placed, judged, options)
+    if judged is not None:
+        add_gap(judged, worst_verdict(calls))
     known = [
         weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked)),
-        weighed("step", step.findings, coverage=[LOSS, _OTHER_CALLS]),
+        weighed("labels", audit_step_labels(step, call, window[0], counts)),
+        *left_out(step.recorder),
+        *_before_the_loss(step, placed, generated=contents.generated),
     ]
-    result = examine(call, "train" if training else "eval", replace(options, known_unpacked=unpacked), known=known)
-    if packed and not options.quick and result.verdict in ("isolated", "leaks", "differs"):
-        notes += _gap(call, result, training)
-
+    result = whole_step("train" if training else "eval", calls, judged, options, known=known, real_loss=True)
     with call.state.applied():
         separation = _separation(call)
     result.measures.update({"packed": packed, "separation": separation, "boundaries": sorted(boundaries.trusted)})
-    result.findings += [*count_overflow(boundaries, dataset, result), *notes]
-    result.findings.append(finding("separation", f"The model gets {separation}."))
-    result.findings = [_with_trainer_fix(each, boundaries) for each in result.findings]
+    result.measures["calls"] = listed(calls)
     return result
+
+
+def _most_telling(window: list[Drawn], boundaries: Boundaries) -> list[Drawn]:
+    """The first batch, and those whose number of examples is furthest from its own."""
+    first, *others = (count_examples(boundaries, entry) for entry in window)
+    order = sorted(range(len(others)), key=lambda index: -abs(others[index] - first))
+    return [window[0], *(window[1 + index] for index in order[: _MOST_BATCHES - 1])]
+
+
+def _before_the_loss(step: Step, placed: list[Placed], *, generated: bool) -> Iterator[Evidence]:
+    earlier = [each.call for each in placed if each.recorded not in step.in_loss and each.call is not None]
+    if generated and any(call.layout.is_packed for call in earlier):
+        note = "Those calls are probed. The code that hands their results to the loss runs only once."
+        yield weighed("step", coverage=[not_covered("how packed rewards and reference scores are unpacked", note)])
 
 
 def _size(dataset: Any) -> int:
@@ -85,42 +141,31 @@ def _boundaries(trainer: Any, examples: Examples | None, drawn: list[Drawn], tra
     features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
     spans = [unpadded_span(feature, ids_of("pad")) for feature in features[:64]]
     sizes = [end - start for start, end in spans]
+    last_two = [feature["input_ids"][max(end - 2, 0) : end] for feature, (_, end) in zip(features, spans, strict=False)]
+    all_end = all(ids_of("eos") & set(map(int, tokens)) for tokens in last_two)
     return Boundaries(
         examples,
         packs(trainer, training=training),
         limit=max_length(trainer.args),
         eos=ids_of("eos"),
         pad=ids_of("pad"),
+        bos=ids_of("bos"),
         chats=ChatShape(tokenizer),
         causal=bool(anatomy.declared_causal(anatomy.find_core(trainer.model))),
         # The last chunk of a stream may be short.
-        chunked=len(sizes) > 1 and sizes.count(max(sizes)) >= max(2, len(sizes) - 1),
+        chunked=not all_end and len(sizes) > 1 and sizes.count(max(sizes)) >= max(2, len(sizes) - 1),
     )
 
 
 def _masks_padding(entry: Drawn) -> bool:
     """Such a batch is the harder test: one masked token makes flash attention ignore the positions."""
-    mask = entry.inputs.get("attention_mask")
-    return getattr(mask, "ndim", 0) == 2 and not mask.all()
+    mask = entry.inputs.get("attention_mask") if isinstance(entry.inputs, Mapping) else None
+    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
 
 
 def _is_packed(boundaries: Boundaries, entry: Drawn) -> bool:
-    try:
-        return any(len(row[row >= 0].unique()) > 1 for row in boundaries.owner(entry.inputs, entry.features))
-    except Exception:
-        return False  # If the step's own batch fails in the same way, that is reported.
-
-
-def _gap(call: Call, result: Result, training: bool) -> list[Finding]:
-    dtype = getattr(torch, result.measures["dtype"])
-    try:
-        gap = measure_gap(call, dtype, gradients=training)
-    except Exception as error:
-        return [finding("loss-gap", f"The loss could not be compared with unpacked. {quote(error)}")]
-    if gap is None:
-        return []
-    result.measures.update(gap)
-    return [explain_gap(gap, dtype, result)]
+    layout = layout_of(boundaries, entry)
+    return layout is not None and layout.is_packed
 
 
 def _separation(call: Call) -> str:

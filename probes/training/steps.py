@@ -1,149 +1,123 @@
-"""Taking a Trainer through a real step as far as the model's forward, and leaving no trace."""
+"""Taking a Trainer through its own step, up to the backward pass."""
 
-import copy
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-import datasets
 import torch
+from torch import Tensor
 from transformers import Trainer
 
 from ..errors import CannotProbe, quote
-from ..evidence.labels import IGNORED, token_count
+from ..loss.objective import Backward
 from ..models import anatomy
-from ..models.sharding import from_every_rank
-from ..models.state import accelerators, attributes_kept, preserved, random_state_kept
-from ..results import Finding
-from .capture import Capture, Captured
-
-#: How many batches are searched for one that has several examples in a row.
-LOOK_AHEAD = 64
-
-
-@dataclass
-class Drawn:
-    """A batch from the trainer's dataloader, and the dataset rows that the collator made it from."""
-
-    inputs: Any
-    features: list[Any]
+from ..models.runner import fresh
+from ..models.sharding import by_itself
+from ..models.state import replaced
+from .keeping import models_of, tallies_kept
+from .recording import Recorded, Recorder
 
 
 @dataclass
 class Step:
-    """A step as far as its first trained call."""
+    """One real step of a trainer, on its first batch."""
 
-    seen: Capture
-    #: What is wrong with the step's count of tokens, over all of its batches and ranks.
-    findings: list[Finding]
-
-
-@contextmanager
-def undisturbed(trainer: Any) -> Iterator[None]:
-    """Set the trainer up as `train()` does, and undo that and all that a step changes."""
-    model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
-    configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config") and m.config is not None}
-    with ExitStack() as stack:
-        stack.enter_context(random_state_kept(accelerators(model)))
-        kept = [trainer, args, trainer.state, accelerator, accelerator.gradient_state, *configs.values()]
-        stack.enter_context(attributes_kept(*(item for item in kept if hasattr(item, "__dict__"))))
-        stack.enter_context(preserved(trainer.model_wrapped))
-        accelerator._dataloaders, trainer._eval_dataloaders = [], {}
-        # The collator is watched in this process.
-        args.dataloader_num_workers, args.dataloader_persistent_workers = 0, False
-        args.dataloader_prefetch_factor = args.dataloader_multiprocessing_context = None
-        kind = "activation" if hasattr(args, "activation_checkpointing") else "gradient"
-        if getattr(args, f"{kind}_checkpointing") and not trainer.is_in_train:
-            options = dict(getattr(args, f"{kind}_checkpointing_kwargs") or {})
-            options = {key: value for key, value in options.items() if key not in ("every_n_layers", "offload")}
-            getattr(model, f"{kind}_checkpointing_enable")(options or None)
-        stack.enter_context(accelerator.autocast())
-        yield
+    recorder: Recorder
+    #: What `num_items_in_batch` was.
+    claimed: Any = None
+    #: Whether the step has a loss at all. An evaluation without labels has none.
+    has_loss: bool = False
+    #: What `compute_loss` was given after the model: the inputs, and its other arguments.
+    inputs: Any = None
+    others: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    #: The calls made by `compute_loss`; and those before it, which may have been given a larger batch.
+    in_loss: list[Recorded] = field(default_factory=list)
+    #: The batches that were generated along with `inputs`, for later steps.
+    buffered: list[Any] = field(default_factory=list)
 
 
-def draw(trainer: Any, dataset: Any, *, training: bool) -> list[Drawn]:
-    """The first batches of the trainer's own dataloader. Every rank must call this."""
-    drawn, problem = [], None
-    calls: list[Drawn] = []
-    with attributes_kept(trainer):
-        try:
-            collate = trainer.data_collator
-            with suppress(Exception):  # A collator may keep a counter or a generator of its own.
-                collate = copy.deepcopy(collate)
+def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
+    """Every rank must call this. `batches` are those of one optimizer step."""
+    if getattr(trainer, "use_vllm", False):
+        raise CannotProbe("The step generates with vLLM, which cannot be put back as it was. Set use_vllm=False here.")
+    step = Step(Recorder(models_of(trainer)))
+    calls, compute_loss = step.recorder.calls, trainer.compute_loss
 
-            def watched(features: list[Any]) -> Any:
-                before = copy.deepcopy(features)
-                calls.append(Drawn(collate(features), before))
-                return calls[-1].inputs
+    def watched(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        step.inputs, step.others, before = copied(inputs), (args, kwargs), len(calls)
+        result = compute_loss(model, inputs, *args, **kwargs)
+        step.in_loss += calls[before:]
+        return result
 
-            trainer.data_collator, trainer.train_dataset = watched, _unspent(dataset)
-            loader = trainer.get_train_dataloader() if training else trainer.get_eval_dataloader(trainer.train_dataset)
-            batches = list(islice(loader, max(LOOK_AHEAD, trainer.args.gradient_accumulation_steps)))
-            drawn = [Drawn(inputs, _features_of(inputs, calls, index)) for index, inputs in enumerate(batches)]
-            problem = None if drawn else "The dataloader gives no batch."
-        except CannotProbe as error:
-            problem = str(error)
-        except Exception as error:
-            problem = f"The dataloader failed. {quote(error)}"
-    if problems := [entry for entry in from_every_rank(problem) if entry]:
-        raise CannotProbe(problems[0])
-    return drawn
-
-
-def _unspent(dataset: Any) -> Any:
-    """A stream that can be read without using up the one that training will read."""
-    if isinstance(dataset, datasets.IterableDataset):
-        return copy.copy(dataset)
-    if not isinstance(dataset, torch.utils.data.IterableDataset):
-        return dataset
     try:
-        return copy.deepcopy(dataset)
-    except Exception as error:
-        raise CannotProbe("The dataset is a stream that cannot be copied. Use probes.capture on a step.") from error
-
-
-def _features_of(inputs: Any, calls: list[Drawn], index: int) -> list[Any]:
-    """Under `dispatch_batches` one process collates for all, and the calls do not line up with batches."""
-    if index >= len(calls):
-        return []
-    if "input_ids" in inputs and "input_ids" in calls[index].inputs:
-        same = torch.equal(inputs["input_ids"].cpu(), calls[index].inputs["input_ids"].cpu())
-        return calls[index].features if same else []
-    return calls[index].features
-
-
-def take_step(trainer: Any, window: list[Drawn], *, training: bool) -> Step:
-    """Run the step on the first batch of `window` until it calls the model. Every rank must call this."""
-    model, findings = trainer.model_wrapped, []
-    batches = [copy.copy(entry.inputs) for entry in window]
-    seen = Capture(model)
-    if training:
-        # The device is an argument only in later versions. An override may forward *args, so ask the base class.
-        device = [trainer.args.device] if "device" in inspect.signature(Trainer.get_batch_samples).parameters else []
-        claimed = trainer.get_batch_samples(iter(batches), len(batches), *device)[1]
-        labels = [batch["labels"] != IGNORED for batch in batches if "labels" in batch]
-        mine = (sum(int(each[..., 1:].sum()) for each in labels), sum(int(each.sum()) for each in labels))
-        everyone = from_every_rank(mine) if trainer.args.average_tokens_across_devices else [mine]
-    try:
-        # A step may first make a reference pass without gradients, which is not what gets trained.
-        with torch.enable_grad(), seen.listening(stop=lambda: torch.is_grad_enabled() or not training):
+        with tallies_kept(trainer), step.recorder.listening(), torch.enable_grad():
+            trainer.compute_loss, batches = watched, list(map(copied, batches))
             if training:
-                trainer.training_step(model, batches[0], claimed)
-            else:
-                model.eval()
-                trainer.prediction_step(model, batches[0], trainer.compute_metrics is None)
-    except Captured:
-        pass
+                batches, step.claimed = batch_samples(trainer, batches)
+            with by_itself():
+                if training:
+                    loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
+                else:
+                    loss = _predict(trainer, batches[0])
+            step.has_loss, step.buffered = loss is not None, list(getattr(trainer, "_buffered_inputs", None) or ())
     except Exception as error:
-        raise CannotProbe(f"The step failed before it called the model. {quote(error)}") from error
-    else:
+        if not calls:
+            raise CannotProbe(f"The step failed before it called the model. {quote(error)}") from error
+        step.has_loss = True  # The probes meet the same failure, in a call or in the loss, and report it.
+    if not any(each.model is trainer.model for each in calls):
         raise CannotProbe("The step never called the model.")
-    if training and anatomy.declared_causal(anatomy.find_core(model)) and "shift_labels" not in batches[0]:
-        claimed = seen.batch.get("num_items_in_batch", claimed)
-        if claimed is not None and labels:
-            counted, unshifted = map(sum, zip(*everyone, strict=True))
-            findings = list(token_count(float(torch.as_tensor(claimed).flatten()[0]), counted, unshifted))
-    return Step(seen, findings)
+    return step
+
+
+def copied(inputs: Any) -> Any:
+    """Inputs that a step may change."""
+    if isinstance(inputs, Mapping) and not isinstance(inputs, dict):
+        return type(inputs)(fresh(dict(inputs)))  # type: ignore[call-arg]
+    return fresh(inputs)
+
+
+def batch_samples(trainer: Any, batches: list[Any]) -> tuple[list[Any], Any]:
+    # The device is an argument only in later versions. An override may forward *args, so ask the base class.
+    device = [trainer.args.device] if "device" in inspect.signature(Trainer.get_batch_samples).parameters else []
+    return trainer.get_batch_samples(iter(batches), len(batches), *device)
+
+
+def train_on(trainer: Any, batch: Any, claimed: Any, count: int, backward: Backward) -> Tensor:
+    """`training_step` on one of `count` batches. The real `backward` may scale the loss, or step the optimizer."""
+    with ExitStack() as stack:
+        stack.enter_context(replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)))
+        stack.enter_context(replaced(trainer, current_gradient_accumulation_steps=count))
+        stack.enter_context(replaced(trainer.args, gradient_accumulation_steps=count))
+        return trainer.training_step(anatomy.unwrap(trainer.model), batch, claimed)
+
+
+def evaluate_on(trainer: Any, batch: Any, backward: Backward) -> Tensor:
+    """`prediction_step`, with gradients on while it works out the loss."""
+    losses: list[Tensor] = []
+    compute_loss: Callable[..., Any] = trainer.compute_loss
+
+    def with_gradients(*args: Any, **kwargs: Any) -> Any:
+        with torch.enable_grad():
+            result = compute_loss(*args, **kwargs)
+            losses.append(loss_in(result))
+            backward(losses[-1])
+        return result
+
+    with replaced(trainer, compute_loss=with_gradients):
+        reported = _predict(trainer, copied(batch))
+        if not losses:  # It has its own way to the same loss, or to another.
+            with_gradients(anatomy.unwrap(trainer.model), trainer._prepare_inputs(batch))
+            if not torch.allclose(losses[0].float(), reported.float(), rtol=1e-2):
+                raise CannotProbe("prediction_step reports another loss than compute_loss, and keeps no graph of it.")
+    return losses[-1]
+
+
+def loss_in(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _predict(trainer: Any, batch: Any) -> Any:
+    model = anatomy.unwrap(trainer.model).eval()
+    return trainer.prediction_step(model, batch, trainer.compute_metrics is None)[0]

@@ -1,6 +1,7 @@
 """`check_trainer`: does this trainer, at this version, keep examples apart?"""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from os import PathLike
 from typing import Any
 
@@ -10,8 +11,8 @@ from ..errors import CannotProbe, InputError, quote
 from ..models.loading import environment
 from ..models.sharding import from_every_rank, gathered
 from ..results import VERDICTS, Report, Result, warn_of_gaps
+from .keeping import models_of, undisturbed
 from .phase import audit_phase
-from .steps import undisturbed
 
 #: The only arguments that go into a record. Others may hold credentials.
 SETTINGS = (
@@ -39,15 +40,15 @@ SETTINGS = (
 def check_trainer(
     trainer: Any, *, source: Any = None, quick: bool = False, strict: bool = False, explain: bool = False
 ) -> Report:
-    """Probe what reaches the model in a real training step and a real evaluation step.
+    """Probe every model call, and the loss, of a real training step and a real evaluation step.
 
     Training afterwards runs as it would have. With several processes, every rank must call this, and each
     gets the worst rank's results.
 
     Args:
-        source: the examples before packing, where the trainer no longer has them: a dataset, a list of
-            token lists, or {"train": ..., "eval": ...}.
-        quick: test neighbours only, and skip the comparison of loss and gradients.
+        source: the examples before packing, where the trainer no longer has them: a dataset (preference
+            data too), a list of token lists, or {"train": ..., "eval": ...}.
+        quick: test neighbours only, and do not run the loss on the examples unpacked.
         strict: give `inconclusive` if any part of the step is not covered.
         explain: also gather attention maps and influence. The report then quotes the examples.
     """
@@ -82,7 +83,10 @@ def check_trainer(
 def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result:
     """Never raises, so that every rank arrives where the results are exchanged."""
     try:
-        with gathered(trainer.model), undisturbed(trainer):
+        with ExitStack() as stack:
+            for model in models_of(trainer).values():
+                stack.enter_context(gathered(model))
+            stack.enter_context(undisturbed(trainer))
             return audit_phase(trainer, dataset, source, options, training=phase == "train")
     except Exception as error:
         reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote(error)}"

@@ -23,7 +23,8 @@ def states(result):
 
 def labelled():
     batch = batch_for()
-    return Setup(tiny(), batch | {"labels": batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)})
+    labels = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
+    return Setup(tiny().model, batch | {"labels": labels})  # A backbone computes no loss.
 
 
 def undeclared():
@@ -94,7 +95,7 @@ def test_the_error_carries_the_result():
 
 def test_an_error_comes_before_the_all_clear():
     batch = batch_for()
-    _, first, *rest = repr(probes.check(tiny(), batch | {"labels": batch["input_ids"]}, LENGTHS)).splitlines()
+    _, first, *rest = repr(probes.check(tiny().model, batch | {"labels": batch["input_ids"]}, LENGTHS)).splitlines()
     assert first.startswith("ERROR") and "labels-cross-boundary" in first
     assert any(line.startswith("isolated") for line in rest)
 

@@ -114,13 +114,14 @@ def test_a_whole_step_in_the_block_is_no_false_alarm(step):
     assert seen.result.status == 0
 
 
-def test_a_second_call_is_named_as_not_covered():
+def test_a_second_call_is_probed():
     model = tiny()
     with probes.capture(model) as seen:
         model(**batch_for())
         model(**batch_for("naive"))
-    assert seen.check(LENGTHS).not_covered == ["the model's other calls"]
-    assert seen.check(LENGTHS, strict=True).status == 3
+    result = seen.check(LENGTHS)
+    assert [call["verdict"] for call in result.measures["calls"]] == ["isolated", "leaks"]
+    assert (result.verdict, result.findings[0].call) == ("leaks", "call 2 (model)")
 
 
 def test_no_call_is_an_error():

@@ -210,7 +210,7 @@ def test_the_gap_to_unpacked_is_measured_and_explained():
     result = probes.check_trainer(plain_trainer(collator=transformers.DataCollatorWithFlattening(separator_id=EOS)))[
         "train"
     ]
-    assert result.verdict == "isolated" and result.measures["gradient_gap"] > 0.05
+    assert result.verdict == "leaks" and result.measures["gradient_gap"] > 0.05
     assert "labels across boundaries" in next(f.message for f in result.findings if f.code == "loss-gap")
 
 
@@ -298,16 +298,20 @@ def test_the_guard_warns_if_asked():
         assert trainer.train().global_step == 2
 
 
+@pytest.mark.parametrize("build", [plain_trainer, lambda: sft_trainer(packing=True, evaluation=text_data(8))])
+def test_the_whole_step_is_covered(build):
+    assert (report := probes.check_trainer(build(), strict=True)).status == 0, report
+
+
 def test_a_trainer_says_what_of_its_step_is_not_covered():
-    with pytest.warns(probes.CoverageWarning, match="the loss; any other model call"):
-        assert probes.check_trainer(plain_trainer()).status == 0
-    assert probes.check_trainer(plain_trainer(), strict=True).status == 3
+    with pytest.warns(probes.CoverageWarning, match="the loss"):
+        assert probes.check_trainer(plain_trainer(), quick=True).status == 0
 
 
 def test_a_strict_guard_stops_on_what_is_not_covered():
     trainer = plain_trainer()
-    trainer.add_callback(probes.PackingGuard(strict=True))
-    with pytest.raises(probes.PackingError, match="Not covered: the loss"):
+    trainer.add_callback(probes.PackingGuard(quick=True, strict=True))
+    with pytest.raises(probes.PackingError, match="Not covered: .*the loss"):
         trainer.train()
     assert trainer.state.global_step == 0
 

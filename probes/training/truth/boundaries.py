@@ -1,7 +1,7 @@
 """The true layout of a trainer's batch: where each dataset row went, and where its examples end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ...errors import CannotProbe
+from ...packing.layout import Layout
+from ...packing.roles import IGNORED
 from .chats import ChatShape
 from .sources import Examples
 
 SOURCE, ROWS = "the source examples", "the dataset's rows, each taken as one example"
+TURNS = "the dataset's rows, each taken as one chat since its first turn has no label"
 PACKER, EOS, CLAIMS = (
     "the lengths that the packer wrote into the dataset",
     "the EOS tokens",
@@ -30,13 +33,18 @@ class Boundaries:
     limit: int | None
     eos: set[int]
     pad: set[int]
+    bos: set[int]
     chats: ChatShape
     causal: bool
-    #: Whether all rows of the dataset have one length, as chunks of a long stream do.
+    #: Whether all rows of the dataset have one length and end anywhere, as chunks of a long stream do.
     chunked: bool
     trusted: set[str] = field(default_factory=set)
     #: Set when a row holds several EOS tokens, and nothing tells turns from examples.
     ambiguous: bool = False
+
+    def aside(self) -> "Boundaries":
+        """A copy, for batches whose doubts do not bear on the verdict."""
+        return replace(self, trusted=set())
 
     def owner(self, batch: Mapping[str, Any], features: list[Any]) -> Tensor:
         """[rows, tokens] example numbers, with -1 for padding."""
@@ -53,33 +61,14 @@ class Boundaries:
             pieces = (torch.arange(len(lengths)) + count).repeat_interleave(lengths)[:size]
             owner[start : start + len(pieces)] = pieces
             count += len(lengths)
-        return self._with_added_tokens(owner.view(ids.shape), batch, ids)
+        return with_added_tokens(owner.view(ids.shape), batch, ids, self.eos, self.pad)
 
-    def _padding(self, batch: Mapping[str, Any], ids: Tensor) -> Tensor:
-        mask, labels = batch.get("attention_mask"), batch.get("labels")
-        if isinstance(mask, Tensor) and mask.shape == ids.shape and not mask.all():
-            return mask.cpu() == 0
-        padding = torch.isin(ids, torch.tensor(sorted(self.pad), dtype=ids.dtype))
-        if isinstance(labels, Tensor) and labels.shape == ids.shape:
-            padding = labels.cpu() == -100
-        return padding.flip(1).cumprod(1).flip(1).bool()
-
-    def _with_added_tokens(self, owner: Tensor, batch: Mapping[str, Any], ids: Tensor) -> Tensor:
-        """A collator may add tokens: EOS goes with the example before, anything else with the one after."""
-        mask = batch.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.shape == ids.shape:
-            owner[mask.cpu() == 0] = -1
-        for row, column in ((owner < 0) & ~self._padding(batch, ids)).nonzero().tolist():
-            before, after = owner[row, :column], owner[row, column:]
-            before, after = before[before >= 0], after[after >= 0]
-            token = int(ids[row, column])
-            if token in self.pad and token not in self.eos:
-                continue
-            if len(before) and (token in self.eos or not len(after)):
-                owner[row, column] = before[-1]
-            elif len(after):
-                owner[row, column] = after[0]
-        return owner
+    def layout_of(self, feature: Mapping[str, Any]) -> Layout:
+        """The examples in one row of the dataset."""
+        row, (start, end) = _listed(feature["input_ids"]), unpadded_span(feature, self.pad)
+        lengths, owner = torch.tensor(self._examples_in(feature, row[start:end])), torch.full((1, len(row)), -1)
+        owner[0, start:end] = torch.arange(len(lengths)).repeat_interleave(lengths)[: end - start]
+        return Layout(owner)
 
     def _lengths(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
         """The lengths of the examples in `row`. Its padding goes with the example next to it, until masked."""
@@ -109,12 +98,22 @@ class Boundaries:
         pieces = [piece.tolist() for piece in np.split(row, np.cumsum(lengths)[:-1])]
         several = [piece for piece in pieces if len(self._cut_at_eos(piece)) > 1]
         chats = [self.chats.is_one_chat(piece) for piece in several]
+        if several and not chats[0] and len(pieces) == 1 and self._has_untrained_turns(feature, row):
+            return self._trust(TURNS, lengths)
         if several and self.chunked and not self.packs and len(pieces) == 1:
             if not chats[0]:
                 return self._trust(EOS, self._cut_at_eos(row))
             self.ambiguous = True
         self.ambiguous |= self.causal and not all(chats)  # An encoder's pair of texts has EOS between them.
         return self._trust(origin, lengths)
+
+    def _has_untrained_turns(self, feature: Mapping[str, Any], row: list[int]) -> bool:
+        """A stretch up to EOS with no label is no example by itself. It is a turn, and the row opens with one."""
+        labels = _listed(feature.get("labels", []))
+        if len(labels) != len(row) or row[-1] not in self.eos or row.count(row[0]) > 1 and row[0] in self.bos:
+            return False
+        first, *later = np.split(np.array(labels) != IGNORED, np.cumsum(self._cut_at_eos(row))[:-1])
+        return not first.any() and bool(later[-1].any())
 
     def _cut_at_eos(self, row: list[int]) -> list[int]:
         ends = [i + 1 for i in range(1, len(row) - 2) if row[i] in self.eos and row[i + 1] not in self.eos | self.pad]
@@ -126,7 +125,7 @@ class Boundaries:
 
     def _claimed(self, batch: Mapping[str, Any], ids: Tensor, expected: int) -> Tensor:
         """The dataset's rows are not in the batch token for token, so only their number can be checked."""
-        real, positions = ~self._padding(batch, ids), batch.get("position_ids")
+        real, positions = ~padding_of(batch, ids, self.pad), batch.get("position_ids")
         starts = torch.zeros_like(real)
         if isinstance(positions, Tensor) and positions.shape == ids.shape:
             starts[:, 1:] = positions.cpu().diff() <= 0
@@ -136,8 +135,36 @@ class Boundaries:
             self.trusted.add(EOS)
         self.trusted.add(CLAIMS)
         found = int((starts & real).sum()) + len(ids)
-        self.ambiguous |= not self.packs and (found != expected if expected else found == len(ids))
+        self.ambiguous |= not self.packs and (bool(found % expected) if expected else found == len(ids))
         return starts.cumsum(1).masked_fill(~real, -1)
+
+
+def padding_of(batch: Mapping[str, Any], ids: Tensor, pad: set[int]) -> Tensor:
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    if isinstance(mask, Tensor) and mask.shape == ids.shape and not mask.all():
+        return mask.cpu() == 0
+    padding = torch.isin(ids, torch.tensor(sorted(pad), dtype=ids.dtype))
+    if isinstance(labels, Tensor) and labels.shape == ids.shape:
+        padding = labels.cpu() == IGNORED
+    return padding.flip(1).cumprod(1).flip(1).bool()
+
+
+def with_added_tokens(owner: Tensor, batch: Mapping[str, Any], ids: Tensor, eos: set[int], pad: set[int]) -> Tensor:
+    """A collator may add tokens: EOS goes with the example before, anything else with the one after."""
+    mask = batch.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.shape == ids.shape:
+        owner[mask.cpu() == 0] = -1
+    for row, column in ((owner < 0) & ~padding_of(batch, ids, pad)).nonzero().tolist():
+        before, after = owner[row, :column], owner[row, column:]
+        before, after = before[before >= 0], after[after >= 0]
+        token = int(ids[row, column])
+        if token in pad and token not in eos:
+            continue
+        if len(before) and (token in eos or not len(after)):
+            owner[row, column] = before[-1]
+        elif len(after):
+            owner[row, column] = after[0]
+    return owner
 
 
 def unpadded_span(feature: Mapping[str, Any], pad: set[int]) -> tuple[int, int]:

@@ -22,7 +22,7 @@ def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iter
         yield from _without_source(boundaries, dataset, limit)
         return
     over = int((examples.lengths > limit).sum())
-    if not examples.whole or not isinstance(dataset, datasets.Dataset):
+    if not examples.whole or not isinstance(dataset, datasets.Dataset) or "input_ids" not in dataset.column_names:
         if over:
             message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
             yield finding("examples-truncated", message + " They are cut or split.")

@@ -6,6 +6,7 @@ from the datasets still in memory, of which one counts only if preparing it give
 
 import copy
 import gc
+import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -20,24 +21,53 @@ from accelerate import PartialState
 from ...errors import InputError
 from ...models.state import replaced
 from ...packing.reading import no_progress_bars
+from ...packing.tracking import Tokens
+from .rows import answered, tokens_in
 
 #: The examples read from a stream, and the largest dataset that is prepared again on a guess.
 STREAMED, LARGEST_GUESS = 5000, 200_000
+#: Equal examples may have unequal labels. This many are looked at.
+_MOST_PLACES = 64
 _STRUCTURED = {"messages", "conversations", "prompt"}
 
 
 class Examples:
     """Tokenized source examples, end to end in one array."""
 
-    def __init__(self, rows: Any, *, whole: bool = True, sure: bool = False) -> None:
-        arrays = [np.asarray(row["input_ids"], dtype=np.int32) for row in rows]
-        arrays = [array for array in arrays if len(array)]
+    def __init__(self, rows: Any, *, whole: bool = True, sure: bool = False, labelled: bool = True) -> None:
+        self._rows = rows if hasattr(rows, "__getitem__") else list(rows)
+        #: For each example, the row that holds it.
+        self._row_numbers, arrays = list[int](), []
+        for number, row in enumerate(self._rows):
+            held = [row["input_ids"]] if "input_ids" in row else [example for example, _ in answered(row)]
+            arrays += [np.asarray(example, dtype=np.int32) for example in held if len(example)]
+            self._row_numbers += [number] * (len(arrays) - len(self._row_numbers))
+        #: Whether the source says which tokens are trained. Bare token lists do not.
+        self.labelled = labelled
         #: Whether these are all of them, and whether each is known to be one example, whatever EOS it holds.
         self.whole, self.sure = whole, sure
         self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
         self.ends = self.lengths.cumsum()
         self.starts = self.ends - self.lengths
         self.tokens = np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
+
+    def columns_of(self, piece: Tokens, name: str) -> list[Tokens]:
+        """That column of the source, at each place that holds these tokens. Whole examples are looked at first."""
+        whole = self.starts[self.lengths == len(piece)]
+        for anywhere in (False, True) if self.labelled else ():
+            places = np.flatnonzero(self.tokens == piece[0]) if anywhere else whole
+            places = places[places + len(piece) <= self.ends[np.searchsorted(self.ends, places, side="right")]]
+            for offset, token in enumerate(piece):
+                places = places[self.tokens[places + offset] == token]
+            found = []
+            for place in places[:_MOST_PLACES].tolist():
+                example = int(np.searchsorted(self.ends, place, side="right"))
+                column = tokens_in(self._rows[self._row_numbers[example]], name)
+                if column is not None and len(column) == self.lengths[example]:
+                    found.append(column[place - self.starts[example] :][: len(piece)])
+            if found:
+                return found
+        return []
 
     def split(self, row: list[int], limit: int | None) -> list[int] | None:
         """The lengths of the pieces of examples that make up `row`, or None if these examples do not.
@@ -70,6 +100,11 @@ class Examples:
 
 def max_length(args: Any) -> int | None:
     return getattr(args, "max_length", None) or getattr(args, "max_seq_length", None)
+
+
+def generates(trainer: Any) -> bool:
+    """Whether the trainer makes its own examples, from prompts."""
+    return hasattr(trainer, "generation_config")
 
 
 def packs(trainer: Any, *, training: bool) -> bool:
@@ -107,9 +142,11 @@ def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) ->
     vouched = given is not None
     if given is None:
         given = next((raw for made, raw in getattr(trainer, "_probes_sources", ()) if made is prepared), None)
+    if given is None and generates(trainer):
+        return None
     if given is None and isinstance(prepared, datasets.IterableDataset):
         return _before_packing(prepared)
-    if given is None and hasattr(trainer, "_prepare_dataset") and isinstance(prepared, datasets.Dataset):
+    if given is None and _prepares_text(trainer) and isinstance(prepared, datasets.Dataset):
         given = _still_in_memory(trainer, prepared, packs(trainer, training=training))
         if given is None and {"text", *_STRUCTURED} & set(prepared.column_names) and len(prepared) <= LARGEST_GUESS:
             made = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}
@@ -119,13 +156,24 @@ def find_examples(trainer: Any, prepared: Any, given: Any, *, training: bool) ->
     if isinstance(given, list | tuple):
         given = datasets.Dataset.from_list([row if isinstance(row, dict) else {"input_ids": row} for row in given])
     columns = set(next(iter(given)))
+    labelled = columns != {"input_ids"}
     sure = vouched or ("input_ids" not in columns and bool(columns & _STRUCTURED))
-    if not hasattr(trainer, "_prepare_dataset") and "input_ids" not in columns:
-        raise InputError("A plain Trainer does not tokenize, so source= needs an input_ids column.")
-    if hasattr(trainer, "_prepare_dataset"):
+    is_tokenized = "input_ids" in columns or bool(answered(next(iter(given))))
+    if not hasattr(trainer, "_prepare_dataset") and not is_tokenized:
+        raise InputError(f"{type(trainer).__name__} prepares no text, so source= needs token ids, such as input_ids.")
+    if not is_tokenized or (_prepares_text(trainer) and "input_ids" in columns):
         given = _prepare(trainer, given, packing=False, cut=False)
     streamed = not hasattr(given, "__len__")
-    return Examples(islice(given, STREAMED) if streamed else given, whole=not streamed, sure=sure)
+    return Examples(islice(given, STREAMED) if streamed else given, whole=not streamed, sure=sure, labelled=labelled)
+
+
+def _prepares_text(trainer: Any) -> bool:
+    """Whether it makes one example of each row, as SFTTrainer does. A preference trainer makes two."""
+    return any("packing" in _parameters(kind) for kind in type(trainer).__mro__)
+
+
+def _parameters(kind: type) -> Any:
+    return inspect.signature(kind._prepare_dataset).parameters if hasattr(kind, "_prepare_dataset") else ()
 
 
 def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> Any:
@@ -140,7 +188,8 @@ def _prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> 
             stack.enter_context(_skipped_in_this_thread(torch.distributed, "barrier"))
         stack.enter_context(no_progress_bars())
         formatting_func = getattr(trainer, "_formatting_func", None)
-        return trainer._prepare_dataset(dataset, trainer.processing_class, args, packing, formatting_func, "probes")
+        packs = [packing, formatting_func] if _prepares_text(trainer) else []
+        return trainer._prepare_dataset(dataset, trainer.processing_class, args, *packs, "probes")
 
 
 def _skipped_in_this_thread(owner: Any, name: str) -> AbstractContextManager[None]:

@@ -1,0 +1,84 @@
+"""The parameter probe: what an example teaches the weights must not depend on its neighbours.
+
+Outputs and input gradients can be clean while this is not: a kernel may forget the boundaries in its weight
+gradient alone, and a leak behind a weight of 0 opens with the first update.
+"""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ..codes import finding
+from ..measures import Measures, not_covered, probed
+from ..models.gradients import distances, sampled_gradients
+from ..models.runner import Runner
+from ..models.state import with_own_leaves
+from ..packing.modes import Batch
+from ..packing.unpacking import repacked
+from .record import Evidence, weighed
+from .rounding import CLEAN, DIFFERENT
+
+_PART = "parameter gradients"
+#: Where passes are costly, this many neighbours stand for the batch.
+_FEW = 3
+
+
+def probe_parameters(runner: Runner) -> Evidence:
+    call = runner.call
+    if not call.trainable or not call.state.grad or not call.layout.is_packed:
+        return Evidence("parameters", "skipped")
+    if any(parameter.is_meta for parameter in call.model.parameters()):
+        return weighed("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
+    if call.is_large:
+        with suppress(Exception):  # The model may refuse a batch that it did not collate.
+            return _probe(_on_a_few(runner), f"for {_FEW} neighbours packed by themselves")
+    return _probe(runner, "for every second example")
+
+
+def _on_a_few(runner: Runner) -> Runner:
+    call, layout = runner.call, runner.call.layout
+    row = layout.examples_by_row.index(max(layout.examples_by_row))
+    examples = layout.owner[row][layout.real[row]].unique()[:_FEW].tolist()
+    return runner.on(call.with_batch(*repacked(call.batch, layout, examples)))
+
+
+def _probe(runner: Runner, scope: str) -> Evidence:
+    call, layout = runner.call, runner.call.layout
+    senders = layout.of(range(1, layout.count, 2))
+    before = _gradients(runner, call.batch, senders)
+    moved = distances(before, _gradients(runner, runner.swaps.batch(layout.real & ~senders), senders))
+    if not all(gradient.isfinite().all() for gradient in before.values()):
+        return weighed("parameters", coverage=[not_covered(_PART, "They hold NaN or infinity with the noise held.")])
+    crossed: list[str] = []
+    if any(moved.values()):
+        floors = distances(before, _gradients(runner, call.batch, senders, nudge=1))
+        allowed = CLEAN / 2 if runner.half else DIFFERENT  # A half-precision floor is high enough as it is.
+        least = max(runner.epsilon(), float(torch.tensor(list(floors.values())).median()))
+        crossed = [name for name, size in moved.items() if size > allowed * max(floors[name], least)]
+    measures = Measures(parameter_change=max(moved.values(), default=0.0))
+    if not crossed:
+        note = f"They do not move, {scope}, when the others' tokens are swapped."
+        return weighed("parameters", measures=measures, coverage=[probed(_PART, note)])
+    owners = [call.model.get_submodule(name.rpartition(".")[0]) for name in crossed]
+    measures["modules"] = list(dict.fromkeys(call.names[owner] for owner in owners))
+    message = (
+        f"The outputs are kept apart, but what one example teaches {crossed[0]} moves by {moved[crossed[0]]:.1e} "
+        "of its size when its neighbours' tokens change."
+    )
+    fix = "Apply the boundaries in that module's weight gradient too, and in any path behind a weight of 0."
+    found = finding("parameter-gradient-crosses", message, module=measures["modules"][0], fix=fix)
+    return weighed("parameters", [found], measures=measures)
+
+
+def _gradients(runner: Runner, batch: Batch, senders: Tensor, nudge: int = 0) -> dict[str, Tensor]:
+    call = runner.call
+
+    def work() -> dict[str, Tensor]:
+        parameters = {name: value for name, value in call.model.named_parameters() if name in call.trainable}
+        samples = sampled_gradients(parameters)
+        graph = runner.forward(batch, conditions=runner.quiet, graph=True, nudge=nudge)
+        runner.pull(graph, senders, skip_zeros=False, also=list(parameters.values()))
+        return samples
+
+    return with_own_leaves(call.model, work, trainable=call.trainable)

@@ -1,0 +1,1 @@
+"""The loss probe: what the real loss teaches each token, packed and unpacked."""

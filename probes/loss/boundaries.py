@@ -1,0 +1,88 @@
+"""What a packed run shows by itself: targets across a boundary, and sums that run over one."""
+
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor
+
+from ..evidence.labels import end_tokens
+from .lessons import Key, Visit
+from .reading import Reading, directions, read
+
+#: Weights of one sum agree to within this share, in any precision. Those of two sums count as unequal past four
+#: times as much.
+_ALIKE = 0.05
+
+
+def read_next(visit: Visit, tokens: Tensor, temperature: float) -> Reading | None:
+    """The reading of these tokens of the flattened batch, against the token that follows each there."""
+    if visit.hidden is None or visit.top is None or visit.call.causal is False:
+        return None
+    following = visit.ids.flatten().roll(-1)[tokens]
+    along = directions(visit.call, visit.hidden.flatten(0, 1)[tokens], following, temperature)
+    return None if along is None else read(visit.top.flatten(0, 1)[tokens], along)
+
+
+def trained_on_next_example(visit: Visit, temperature: float) -> list[Key]:
+    """The examples whose last token has the first token of the next for its target."""
+    if visit.top is None:
+        return []
+    trained, ids = visit.top.flatten(0, 1).any(-1), visit.ids.flatten()
+    starts = {int(each.tokens[0]) for each in visit.placed}
+    lasts = {int(each.tokens[-1]): key for key, each in zip(visit.keys, visit.placed, strict=True)}
+    ends = torch.tensor([last for last in lasts if last + 1 in starts and trained[last]], dtype=torch.long)
+    if not len(ends) or (reading := read_next(visit, ends, temperature)) is None:
+        return []
+    crossing = ends[reading.on_target]
+    if trained[max(lasts)] and set(ids[crossing + 1].tolist()) <= end_tokens(visit.call):
+        return []  # Each example is trained to end, and the next begins with that same token.
+    return [lasts[int(last)] for last in crossing]
+
+
+def trained_on_padding(visit: Visit, temperature: float) -> int:
+    """How many padding tokens are trained to predict more padding."""
+    if visit.top is None:
+        return 0
+    tokens = (visit.padding & visit.padding.roll(-1) & visit.top.flatten(0, 1).any(-1)).nonzero()[:, 0]
+    reading = read_next(visit, tokens, temperature) if len(tokens) else None
+    return 0 if reading is None else int(reading.on_target.sum())
+
+
+def summed_with_a_neighbour(visit: Visit, temperature: float) -> dict[Key, Tensor]:
+    """Tokens at an example's edge that have the next example's weight, or the last one's, and not their own.
+
+    sums at the right offsets    . + + +|. . - - -|
+    one token early              . + + -|. . - - .|
+    """
+    if visit.top is None:
+        return {}
+    trained = visit.top.flatten(0, 1).any(-1) & ~visit.padding
+    if (reading := read_next(visit, trained.nonzero()[:, 0], temperature)) is None or not reading.on_target.all():
+        return {}
+    weights = torch.zeros(len(trained), dtype=torch.double).masked_scatter(trained, reading.weights)
+    own = [weights[each.tokens] for each in visit.placed]
+    stretches = [list(_stretches(each)) for each in own]
+    found = {}
+    for before, after in pairwise(range(len(own))):
+        if not stretches[before] or not stretches[after] or not _alike(stretches[before][-1], stretches[after][0]):
+            continue
+        for example, edge in ((before, -1), (after, 0)):
+            first, last = stretches[example][0], stretches[example][-1]
+            if len(stretches[example]) == 2 and not _alike(first, last, within=4 * _ALIKE):
+                stray = torch.tensor([_alike(float(weight), stretches[example][edge]) for weight in own[example]])
+                if stray.sum() <= (own[example] != 0).sum() / 2:
+                    found[visit.keys[example]] = stray
+    return found
+
+
+def _stretches(weights: Tensor) -> Iterator[float]:
+    """The weight of each stretch of trained tokens that weigh alike."""
+    values: list[float] = []
+    for weight in weights[weights != 0].tolist():
+        values.append(values[-1] if values and _alike(values[-1], weight) else weight)
+    return (value for value, _ in groupby(values))
+
+
+def _alike(first: float, second: float, within: float = _ALIKE) -> bool:
+    return abs(first - second) <= within * max(abs(first), abs(second))

@@ -1,0 +1,99 @@
+"""Behaviour decides, and the label audit explains; and what the gap to unpacked comes of."""
+
+import torch
+
+from ..codes import finding
+from ..errors import quote
+from ..evidence.labels import end_tokens
+from ..results import Finding, Verdict
+from .gap import Gap, measure_gap
+from .judged import Judged
+from .lessons import Run
+
+_CAUSES = {
+    "loss-crosses-boundary": "labels across boundaries",
+    "loss-wrong-offsets": "sums at the wrong offsets",
+    "loss-trains-other-tokens": "other tokens being trained",
+    "loss-on-padding": "labels on padding",
+    "loss-weights": "the other weights",
+    "loss-couples-examples": "a term that is taken over several examples",
+}
+#: A gap of more than this share, with the loss and the outputs in agreement, is a fault of the backward pass.
+_PLAINLY_WRONG = 1e-2
+
+
+def is_borne_out(audited: Finding, judged: Judged) -> bool:
+    """Whether the loss does what this finding of the label audit expects of it. Other findings stand."""
+    run = judged.run
+    if run is None:
+        return True
+    if audited.code == "labels-cross-boundary":
+        return "loss-crosses-boundary" in judged.codes or _trains_a_last_token(run, judged)
+    if audited.code == "labels-on-padding":
+        return _trains_towards_padding(run)
+    if audited.code == "eos-labels-lost":
+        return not _trains_towards_eos(run)
+    return True
+
+
+def _trains_a_last_token(run: Run, judged: Judged) -> bool:
+    """Where there was no unpacked run to go by."""
+    lessons = [run.lessons.get(key) for visit in run.visits for row in visit.rows for key in row[:-1]]
+    return judged.reference is None and any(lesson.trained[-1] for lesson in lessons if lesson is not None)
+
+
+def _trains_towards_padding(run: Run) -> bool:
+    sent = [(visit, visit.sent.flatten(0, 1).any(-1)) for visit in run.visits if visit.sent is not None]
+    return any((trained & visit.padding.roll(-1)).any() for visit, trained in sent)
+
+
+def _trains_towards_eos(run: Run) -> bool:
+    for visit in run.visits:
+        eos = torch.isin(visit.ids.flatten(), torch.tensor(sorted(end_tokens(visit.call)), dtype=visit.ids.dtype))
+        if visit.top is not None and (visit.top.flatten(0, 1).any(-1) & (eos & ~visit.padding).roll(-1)).any():
+            return True
+    return False
+
+
+def add_gap(judged: Judged, forward: Verdict) -> None:
+    """Measure the loss and the gradients against unpacked. `forward` is the verdict on the model calls."""
+    if judged.unpacked is None or judged.reference is None or forward in ("unsupported", "inconclusive"):
+        return
+    whole = forward != "isolated" or not judged.unpacked.objective.calls[0].is_large
+    try:
+        gap = measure_gap(judged.unpacked, judged.reference, whole=whole, uneven="loss-weights" in judged.codes)
+    except Exception as error:
+        message = f"The parameter gradients could not be compared with unpacked. {quote(error)}"
+        judged.findings.append(finding("loss-gap", message))
+        return
+    if gap is not None:
+        judged.measures.update({"packed_loss": gap.packed_loss, "unpacked_loss": gap.unpacked_loss})
+        if gap.parameter:
+            judged.measures.update({"gradient_gap": gap.size, "gradient_floor": gap.floor})
+        judged.findings.append(_told(gap, judged, forward))
+
+
+def _told(gap: Gap, judged: Judged, forward: Verdict) -> Finding:
+    assert judged.run is not None
+    message = f"The loss is {gap.packed_loss:.4f} packed and {gap.unpacked_loss:.4f} unpacked"
+    if gap.examples:
+        message += f" on the first {gap.examples} examples"
+    what = "the parameter gradients" if gap.parameter else "the two"
+    message += f", and {what} differ by {gap.size:.1e} of their size, beside a rounding floor of {gap.floor:.1e}"
+    if gap.is_rounding:
+        return finding("loss-gap", f"{message}: rounding.")
+    causes = {"leaks": ["the leak"], "differs": ["examples that compute differently"]}.get(forward, [])
+    causes += [cause for code, cause in _CAUSES.items() if code in judged.codes]
+    most = f" It is largest at {gap.parameter}." if gap.parameter and judged.run.goes_below else ""
+    if causes:
+        return finding("loss-gap", f"{message}. That comes of {' and '.join(causes)}.{most}")
+    if judged.run.goes_below:
+        why = "One term does not pass through the last hidden state, and its weight beside the others is not judged."
+        return finding("loss-gap", f"{message}. {why}{most}")
+    if not gap.is_real:
+        return finding("loss-gap", f"{message}. That is too much for rounding, too little for proof.")
+    if gap.parameter and gap.size > _PLAINLY_WRONG and not gap.pieced:
+        why = f"The outputs and the loss agree, so the backward pass differs when packed, most at {gap.parameter}."
+        return finding("gradients-differ", f"{message}. {why}")
+    where = f", most at {gap.parameter}" if gap.parameter else ""
+    return finding("loss-gap", f"{message}. That is more than rounding{where}.", severity="warning")

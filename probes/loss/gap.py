@@ -1,0 +1,99 @@
+"""The loss and the parameters' gradients, packed and unpacked, with nothing cut or pinned."""
+
+from collections import Counter
+from dataclasses import dataclass
+from statistics import median
+
+from ..evidence.rounding import CLEAN, DIFFERENT
+from ..models.gradients import distances, whole_norm
+from .comparing import compare
+from .lessons import Key, Run
+from .unpacked import Groups, Reference, Unpacked
+
+#: Where passes are costly, the comparison takes the first examples, up to this share of the batch.
+_SHARE = 1 / 16
+#: Past this spread, the examples of a group weigh otherwise alone, and no one factor makes up for it.
+_ONE_FACTOR = 0.05
+
+
+@dataclass(frozen=True)
+class Gap:
+    packed_loss: float
+    unpacked_loss: float
+    #: As a share of the packed gradients, or else of the loss; and how far rounding alone moves that.
+    size: float
+    floor: float
+    #: The parameter whose gradient is furthest off. None where the loss is not trained on.
+    parameter: str | None
+    #: How many examples were compared, if not all.
+    examples: int | None
+    #: Whether the unpacked side was put together from steps of one example.
+    pieced: bool
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.size <= CLEAN * self.floor
+
+    @property
+    def is_real(self) -> bool:
+        return self.size > DIFFERENT * self.floor
+
+
+def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven: bool) -> Gap | None:
+    """`uneven` says that the pack weights its examples otherwise. None where no factors line the two sides up."""
+    runner, groups, batches = unpacked.runner, reference.groups, unpacked.objective.batches
+    if not whole:
+        groups = [groups[0][: max(2, round(len(groups[0]) * _SHARE))]]
+        members = sorted(number for group in groups[0] for number in group)
+        batches = [unpacked.objective.collate([unpacked.objective.units[0][number] for number in members])]
+    packed, padded = runner.deep(batches), reference.kind.startswith("padded") and not runner.packed.goes_below
+    if padded and (reference.kind == "padded" or not whole):
+        pools = list(map(unpacked.padded, unpacked.pools(groups)))
+        other: Run | None = _over_as_many_batches(runner.deep(pools), packed, len(batches))
+    elif not unpacked.objective.trains:
+        return None  # A loss that is pieced together from single examples may lack what they share.
+    else:
+        ratios = reference.comparison.ratios if uneven else {}
+        excess = {key: ratio / median(ratios.values()) for key, ratio in ratios.items() if ratio > 0}
+        other, padded = _one_at_a_time(unpacked, groups, packed, excess), False
+    if other is None:
+        return None
+    size, parameter = _distance(packed, other)
+    floor = max(_distance(packed, runner.deep(batches, nudge=True))[0], runner.epsilon)
+    examples = None if whole else len(packed.visits[0].placed)
+    return Gap(packed.loss, other.loss, size, floor, parameter, examples, not padded)
+
+
+def _one_at_a_time(unpacked: Unpacked, groups: Groups, packed: Run, excess: dict[Key, float]) -> Run | None:
+    """Each group's own step, weighted as in the pack but for the `excess` that the pack is known to give it."""
+    # An example that occurs twice has both of its gradients in the pack's.
+    total, copies = Run(), Counter(key for visit in packed.visits for key in visit.keys)
+    for batch in unpacked.collated(groups):
+        run = unpacked.runner.deep([batch])
+        here = Counter(key for visit in run.visits for key in visit.keys)
+        ratios = [
+            ratio * here[key] / copies[key] / excess.get(key, 1) for key, ratio in compare(packed, run).ratios.items()
+        ]
+        if not ratios and not run.taught:
+            continue
+        if not ratios or max(ratios) - min(ratios) > _ONE_FACTOR * abs(median(ratios)):
+            return None
+        total.loss += median(ratios) * run.loss
+        for name, gradient in run.parameters.items():
+            total.parameters[name] = total.parameters.get(name, 0) + median(ratios) * gradient
+    return total
+
+
+def _distance(packed: Run, other: Run) -> tuple[float, str | None]:
+    if not (whole := whole_norm(packed.parameters)):
+        return abs(packed.loss - other.loss) / max(abs(packed.loss), 1.0), None
+    apart = {name: gradient - other.parameters.get(name, 0) for name, gradient in packed.parameters.items()}
+    shares = distances(packed.parameters, other.parameters)
+    return whole_norm(apart) / whole, max(shares, key=shares.__getitem__)
+
+
+def _over_as_many_batches(padded: Run, packed: Run, count: int) -> Run:
+    """A trainer that does not divide by the number of batches has a larger loss the more of them there are."""
+    ratio = median(compare(packed, padded).ratios.values() or [1.0])
+    factor = next((n for n in (count, 1 / count) if abs(ratio / n - 1) < _ONE_FACTOR), 1.0)
+    return Run(padded.loss * factor, parameters={name: each * factor for name, each in padded.parameters.items()})

@@ -1,0 +1,73 @@
+"""What the loss probe has found."""
+
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from torch import Tensor
+
+from ..codes import finding
+from ..evidence.record import Evidence, numbered, weighed
+from ..measures import Coverage, Measures
+from ..results import Finding
+from .lessons import Key, Run
+from .picture import picture
+from .unpacked import Reference, Unpacked
+
+REFERENCES = {
+    "padded": "in a padded batch",
+    "padded in parts": "in padded batches",
+    "stock": "under the library's own trainer",
+    "alone": "one at a time",
+}
+
+
+@dataclass
+class Judged:
+    """What the probe has found so far, and what the rest of the diagnosis goes on from."""
+
+    #: The step as it is. None if it could not be run.
+    run: Run | None = None
+    unpacked: Unpacked | None = None
+    reference: Reference | None = None
+    findings: list[Finding] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    measures: Measures = field(default_factory=Measures)
+    #: The tokens that the errors are about.
+    marked: dict[Key, Tensor] = field(default_factory=dict)
+
+    @property
+    def evidence(self) -> Evidence:
+        return weighed("loss", self.findings, measures=self.measures, coverage=self.coverage)
+
+    @property
+    def codes(self) -> set[str]:
+        return {each.code for each in self.findings}
+
+    def tell(self, code: str, tokens: dict[Key, Tensor], message: str, **more: Any) -> None:
+        """Add a finding on these tokens, less those already told of. `message` may use {examples} and {count}."""
+        assert self.run is not None
+        new = {key: each & ~self.marked.get(key, each & False) for key, each in tokens.items()}
+        if not (new := {key: each for key, each in new.items() if each.any()}):
+            return
+        role = next(iter(new)).role
+        order = [key for visit in self.run.visits if visit.role == role for key in visit.keys]
+        examples = [number for number, key in enumerate(order) if key in new]
+        message = message.format(examples=numbered(examples), count=sum(int(new[order[e]].sum()) for e in examples))
+        if not any(visit.grad for visit in self.run.visits if visit.role == role):
+            message += " This is in what it takes from a call made without gradients."
+        if code not in self.codes:
+            self.findings.append(finding(code, message, **more))
+        self.marked |= {key: each | self.marked.get(key, False) for key, each in new.items()}
+
+    def picture(self, *, quotes: bool) -> dict[str, Any] | None:
+        if self.run is None:
+            return None
+        reference, scale = self.reference, 1.0
+        if reference is not None and reference.kind in ("alone", "padded in parts") and reference.comparison.ratios:
+            scale = abs(median(reference.comparison.ratios.values()))
+        temperature = 1.0 if self.unpacked is None else self.unpacked.objective.temperature
+        found = picture(
+            self.run, None if reference is None else reference.run, scale, self.marked, temperature, quotes=quotes
+        )
+        return found and found | {"unpacked": reference and REFERENCES[reference.kind]}

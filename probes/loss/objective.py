@@ -1,0 +1,90 @@
+"""A loss, in a form that can be run again on other arrangements of its examples."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..errors import CannotProbe
+from ..models.call import Call
+from ..models.runner import fresh
+from ..packing.modes import Batch
+from ..packing.nesting import tensors_in
+from ..packing.tracking import Tokens
+from ..packing.unpacking import repacked
+
+Backward = Callable[[Tensor], None]
+#: Works out one batch's loss, passes it to `backward`, and returns it.
+Part = Callable[[Backward], Tensor]
+#: From the batches of one optimizer step to their parts.
+Step = Callable[[list[Any]], list[Part]]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The tokens of an example from which its source trains."""
+
+    trained: Tensor
+    #: What says so: the source's own labels, its split into prompt and answer, or only that it masks nothing.
+    kind: Literal["labels", "answer", "everything"]
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    #: The model calls that the loss made on the first batch. The trained one comes first.
+    calls: list[Call]
+    step: Step
+    batches: list[Any]
+    #: For each batch, the least parts that can be collated by themselves: examples, or pairs of them.
+    units: list[list[Any]]
+    collate: Callable[[list[Any]], Any]
+    #: Whether `collate` takes its labels from the source, and not from the packed batch.
+    from_source: bool = False
+    #: The examples of the other batches.
+    examples: list[Tokens] = field(default_factory=list)
+    wanted: Mapping[Tokens, Wanted] = field(default_factory=dict)
+    #: The same step as the library makes it, where a subclass packs inside the loss.
+    stock: Step | None = None
+    #: What the loss divides the logits by.
+    temperature: float = 1.0
+    #: Whether the loss is trained on. In evaluation no parameter gets a gradient.
+    trains: bool = True
+
+
+def returned_loss(output: Any) -> Tensor | None:
+    """The loss among a model's outputs."""
+    tensors = tensors_in(output)
+    unnamed = [tensors[path] for path in ("", "[0]") if path in tensors and not tensors[path].ndim]
+    return tensors.get("loss", next(iter(unnamed), None))
+
+
+def objective_of(call: Call) -> Objective:
+    """The loss that the model itself returns."""
+
+    def part(batch: Batch) -> Part:
+        def run(backward: Backward) -> Tensor:
+            if (loss := returned_loss(call.invoke(fresh(batch)))) is None:
+                raise CannotProbe("The model returned no loss.")
+            backward(loss)
+            return loss
+
+        return run
+
+    def step(batches: list[Batch]) -> list[Part]:
+        return list(map(part, batches))
+
+    return Objective([call], step, [call.batch], [list(range(call.layout.count))], cut_from(call.batch, call))
+
+
+def cut_from(batch: Batch, call: Call) -> Callable[[list[int]], Batch]:
+    """A collator that takes examples, by number, out of a batch that is laid out as the call's is."""
+    layout = call.layout
+
+    def collate(examples: list[int]) -> Batch:
+        if len(torch.unique(layout.last_tokens[examples] // layout.shape[1])) > 1:
+            raise CannotProbe("Examples of several rows cannot be packed again.")
+        return repacked(batch, layout, examples)[0]
+
+    return collate

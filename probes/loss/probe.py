@@ -1,0 +1,172 @@
+"""The loss probe: is each example trained as it would be unpacked?"""
+
+import torch
+from torch import Tensor
+
+from ..codes import finding
+from ..errors import CannotProbe, quote
+from ..evidence.labels import end_tokens
+from ..measures import THE_LOSS, not_covered, probed, stand_in
+from .boundaries import summed_with_a_neighbour, trained_on_next_example, trained_on_padding
+from .comparing import compare
+from .floor import Floor
+from .judged import REFERENCES, Judged
+from .lessons import Key, Run
+from .objective import Objective
+from .running import LossRunner
+from .shifted import shifted_targets_that_cross
+from .source import against_source, at_edges
+from .unpacked import Reference, Unpacked
+from .weights import uneven_weights
+
+
+def probe_loss(objective: Objective, seed: int, *, quick: bool) -> Judged:
+    judged, runner = Judged(), LossRunner(objective, seed)
+    try:
+        run, floor = runner.packed, Floor(runner)
+        if not run.is_finite:
+            judged.findings.append(finding("non-finite", "The gradient of the loss holds NaN or infinity."))
+            return judged
+        if not run.taught and run.is_packed:
+            raise CannotProbe("It sends no gradient to any token of this batch.")
+        judged.run, judged.unpacked = run, Unpacked(runner, floor)
+        if run.is_packed and not quick:
+            judged.reference = judged.unpacked.best
+        _judge(judged, judged.unpacked, quick=quick)
+    except Exception as error:
+        reason = f"The loss could not be probed. {error if isinstance(error, CannotProbe) else quote(error)}"
+        failed = [finding("loss-not-probed", reason), *judged.findings]
+        return Judged(findings=failed, coverage=[not_covered(THE_LOSS, reason)])
+    return judged
+
+
+def read_loss(run: Run) -> Judged:
+    """What can be told of a loss that ran once, and cannot be run again."""
+    judged = Judged(run)
+    _at_boundaries(judged, 1.0, sums=True)
+    note = "Its gradient was read as it ran. It cannot be run again on the examples unpacked."
+    judged.coverage += [probed("the loss at the boundaries", note), not_covered("the loss against unpacked", note)]
+    return judged
+
+
+def _judge(judged: Judged, unpacked: Unpacked, *, quick: bool) -> None:
+    runner, reference, run = unpacked.runner, judged.reference, unpacked.runner.packed
+    cleared = reference is not None and not reference.wrong and not reference.run.is_packed
+    cleared = cleared and reference is not None and run.taught <= reference.run.taught
+    if not (cleared and runner.objective.from_source and not reference.comparison.ends):  # type: ignore[union-attr]
+        _at_boundaries(judged, runner.objective.temperature, sums=not cleared)
+    if run.is_packed and not runner.objective.from_source:
+        _tell_crossing(judged, shifted_targets_that_cross(runner, unpacked.floor))
+    if reference is not None:
+        _against_unpacked(judged, unpacked, reference)
+    against_source(judged, runner.objective)
+
+    if not run.is_packed:
+        judged.coverage.append(probed(THE_LOSS, "Nothing is packed, and no token is trained across two rows."))
+    elif quick:
+        judged.coverage.append(probed("the loss at the boundaries", "No example is trained on the next one."))
+        judged.coverage.append(not_covered(THE_LOSS, "The quick check does not run it on the examples unpacked."))
+    elif reference is None:
+        _without_reference(judged, unpacked)
+    else:
+        note = f"Each token's gradient was compared with the examples {REFERENCES[reference.kind]}"
+        judged.coverage.append(probed(THE_LOSS, f"{note}, down to {min(unpacked.floor.resolution, 0.5):.0e} of it."))
+        if not runner.objective.from_source:
+            judged.coverage.append(stand_in("the source's labels", "the batch's own labels for each example alone"))
+
+
+def _last_tokens(keys: list[Key]) -> dict[Key, Tensor]:
+    return {key: torch.arange(len(key.example)) == len(key.example) - 1 for key in keys}
+
+
+def _tell_crossing(judged: Judged, keys: list[Key]) -> None:
+    message = "The loss trains the end of {examples} on the example that follows."
+    fix = "Leave out every target that lies in another example, in each head of the loss."
+    judged.tell("loss-crosses-boundary", _last_tokens(keys), message, fix=fix)
+
+
+def _tell_offsets(judged: Judged, tokens: dict[Key, Tensor]) -> None:
+    message = "The loss sums at the wrong offsets: {count} token(s) of {examples} get another example's weight."
+    judged.tell("loss-wrong-offsets", tokens, message, fix="Split the sums where the shifted targets change example.")
+
+
+def _at_boundaries(judged: Judged, temperature: float, *, sums: bool) -> None:
+    assert judged.run is not None
+    visits = judged.run.visits
+    _tell_crossing(judged, [key for visit in visits for key in trained_on_next_example(visit, temperature)])
+    if padded := sum(trained_on_padding(visit, temperature) for visit in visits):
+        message, fix = f"The loss trains {padded} padding token(s).", "Set the labels of padding to -100."
+        judged.findings.append(finding("loss-on-padding", message, fix=fix))
+    for visit in visits if sums else ():
+        _tell_offsets(judged, summed_with_a_neighbour(visit, temperature))
+
+
+def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) -> None:
+    run, floor = unpacked.runner.packed, unpacked.floor
+    followed = {key for visit in run.visits for row in visit.rows for key in row[:-1]}
+    _tell_crossing(judged, [key for key in reference.comparison.ends if key in followed])
+    if run.goes_below and (alone := unpacked.alone) is not None:
+        below = compare(run, alone.run, below=True)
+        _tell_crossing(judged, [key for key in below.ends if key in followed])
+        if floor.wrong(below, below=True) and not judged.findings:
+            message = (
+                "A term of the loss that does not pass through the last hidden state, such as a router's balance "
+                "loss, is taken over the whole row: what it teaches an example depends on the others."
+            )
+            judged.findings.append(finding("loss-couples-examples", message, fix="Take it for each example."))
+    uneven = uneven_weights(judged, unpacked, reference)
+    if "loss-crosses-boundary" in judged.codes:  # What is left of a head that looks further ahead is the same fault.
+        crossing = {key: tokens for key, tokens in reference.wrong.items() if key in judged.marked}
+        judged.marked |= {key: tokens | judged.marked[key] for key, tokens in crossing.items()}
+    in_doubt = reference.kind == "alone" if reference.wrong else uneven
+    turned = unpacked.reordered(reference.groups) if in_doubt else None
+    if reference.wrong:
+        _tell_wrong(judged, unpacked.objective, reference, by_place=turned is None or bool(turned.wrong))
+    elif turned is not None and _same_rows(run, turned.run) and floor.exceeds(turned.comparison.spread):
+        message = (
+            "The weight of {examples} in the loss changes with the order of the pack, "
+            "so something is summed at the wrong offsets."
+        )
+        ratios = turned.comparison.ratios
+        moved = {key: run.lessons[key].trained for key in ratios if floor.exceeds(abs(ratios[key] - 1))}
+        judged.tell("loss-wrong-offsets", moved, message, fix="Check the offsets of every sum, the reference's too.")
+    if uneven and not any(each.severity == "error" for each in judged.findings):
+        judged.findings.append(uneven)
+
+
+def _same_rows(first: Run, second: Run) -> bool:
+    rows = [{frozenset(row) for visit in run.visits for row in visit.rows} for run in (first, second)]
+    return rows[0] == rows[1]
+
+
+def _tell_wrong(judged: Judged, objective: Objective, reference: Reference, *, by_place: bool) -> None:
+    """`by_place` says that another order of the same examples is taught something else again."""
+    assert judged.run is not None
+    ours, theirs, wrong = judged.run.lessons, reference.run.lessons, reference.wrong
+    ends, wanted = end_tokens(judged.run.visits[0].call), objective.wanted
+    usual = {key: ~last for key, last in _last_tokens(list(wrong)).items()}
+    usual |= {key: wanted[key.example].trained for key in wrong if key.example in wanted}
+    if not by_place and not at_edges(wrong, usual, ends):
+        message = (
+            "What the loss teaches {count} token(s) of {examples} depends on the rest of the batch, in any order. "
+            "That may be meant, as when it picks the hardest tokens."
+        )
+        judged.tell("loss-couples-examples", wrong, message)
+        return
+    parallel = {
+        key: torch.cosine_similarity(ours[key].sent.double(), theirs[key].sent.double(), eps=1e-300).abs()
+        for key in wrong
+    }
+    _tell_offsets(judged, {key: tokens & (parallel[key] > 0.999) for key, tokens in wrong.items()})
+    message = "The loss trains {count} token(s) of {examples} otherwise than it does unpacked."
+    fix = "Check that the labels, masks and offsets of each example move with it into the pack."
+    judged.tell("loss-trains-other-tokens", wrong, message, fix=fix)
+
+
+def _without_reference(judged: Judged, unpacked: Unpacked) -> None:
+    why = "It teaches nothing then" if unpacked.failure is None else f"It fails then ({quote(unpacked.failure)})"
+    turned = unpacked.reordered(None)
+    if turned is None or turned.wrong or unpacked.floor.exceeds(turned.comparison.spread):
+        raise CannotProbe(f"It has to be run on the examples unpacked. {why}.")
+    judged.coverage.append(probed(THE_LOSS, "Each token's gradient is the same with the examples in reverse order."))
+    judged.coverage.append(not_covered("the loss against unpacked", f"{why}."))

@@ -1,0 +1,122 @@
+"""Running a loss on any batches, and leaving its models as they were."""
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import out_of_memory
+from ..models import kernels
+from ..models.gradients import sampled_gradients
+from ..models.noise import BY_FEATURE, MIDDLE, HeldDraws, Level
+from ..models.precision import HALF
+from ..models.state import accelerators, preserved, random_state_kept, with_own_leaves
+from .lessons import Run
+from .objective import Objective, Step
+from .tap import Follower, Setting, Tap
+
+#: Keeps float16 gradients from rounding to 0, as a loss scaler would.
+_FLOAT16_SCALE = 2.0**8
+
+
+class _Reentrant(Exception):
+    """The model checkpoints in the way that takes only a plain `backward()`, so the run starts again."""
+
+
+class LossRunner:
+    def __init__(self, objective: Objective, seed: int) -> None:
+        self.objective, self.seed = objective, seed
+        self.follower = Follower(objective.calls, objective.examples)
+        self.models = nn.ModuleList(dict.fromkeys(call.model for call in objective.calls))
+        self._held: Level = MIDDLE
+        self._reentrant = False
+        self._real = Setting(below=True, frozen_too=True)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The coarsest float type of the weights and of autocast."""
+        dtypes = {p.dtype for p in self.models.parameters() if p.is_floating_point() and p.element_size() > 1}
+        dtypes |= {call.state.autocast or torch.float32 for call in self.objective.calls}
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in HALF
+
+    @property
+    def epsilon(self) -> float:
+        tf32 = self.objective.calls[0].tokens.is_cuda and torch.get_float32_matmul_precision() != "highest"
+        return max(torch.finfo(self.dtype).eps, 2.0**-10 if tf32 else 0.0)
+
+    @cached_property
+    def packed(self) -> Run:
+        """The step as it is."""
+        batches = self.objective.batches
+        try:
+            run = self._run(batches, self._real, self.objective.step)
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            self._real = replace(self._real, frozen_too=False)  # `.numpy()`, for one, refuses a tensor with a graph.
+            run = self._run(batches, self._real, self.objective.step)
+        if not run.is_finite or not run.taught:
+            self._held = BY_FEATURE  # At its middle, noise may leave nothing, as `rand() > 0.5` does.
+            run = self._run(batches, self._real, self.objective.step)
+        return run
+
+    def pinned(self, batches: list[Any], *, step: Step | None = None, nudge: bool = False) -> Run:
+        """A run on the hidden states of the packed one."""
+        setting = replace(self._real, pinned=self.packed.lessons, below=self.packed.goes_below)
+        return self._run(batches, replace(setting, nudge=self.epsilon * nudge), step or self.objective.step)
+
+    def deep(self, batches: list[Any], *, step: Step | None = None, nudge: bool = False) -> Run:
+        """A run with nothing pinned or cut, for the loss and the parameters' gradients."""
+        return self._run(batches, Setting(deep=True, nudge=self.epsilon * nudge), step or self.objective.step)
+
+    def _run(self, batches: list[Any], setting: Setting, step: Step) -> Run:
+        first, scale = self.objective.calls[0], _FLOAT16_SCALE if self.dtype == torch.float16 else 1.0
+        compiled = any(kernels.is_compiled_kernel(call.backend, call.tokens.device) for call in self.objective.calls)
+        trainable = {f"0.{name}" for name in first.trainable} if setting.deep and self.objective.trains else set()
+        run = Run()
+
+        def work() -> None:
+            parameters = {name[2:]: value for name, value in self.models.named_parameters() if name in trainable}
+            samples = sampled_gradients(parameters)
+            for part in step(batches):
+                with ExitStack() as stack:
+                    stack.enter_context(preserved(self.models))
+                    stack.enter_context(torch.enable_grad())
+                    # A run that is nudged also draws afresh, so that noise which cannot be held counts as rounding.
+                    seed = self.seed + bool(setting.nudge)
+                    stack.enter_context(random_state_kept(accelerators(self.models), seed=seed))
+                    stack.enter_context(nullcontext() if compiled else HeldDraws(self._held))
+                    tap = Tap(self.follower, setting)
+                    loss = part(partial(self._backward, tap, list(parameters.values()), scale))
+                run.loss += float(loss.detach().sum())
+                run.visits += tap.visits(scale)
+            run.parameters = {name: sample / scale for name, sample in samples.items()}
+
+        try:
+            with_own_leaves(self.models, work, trainable=trainable)
+        except _Reentrant:
+            return self._run(batches, setting, step)
+        return run
+
+    def _backward(self, tap: Tap, parameters: list[Any], scale: float, loss: Tensor) -> None:
+        leaves = [*tap.leaves, *parameters]
+        if not loss.requires_grad or not leaves:
+            return
+        try:
+            with torch.autocast(loss.device.type, enabled=False):
+                # Naming the leaves keeps gradients off whatever else the loss is made from.
+                torch.autograd.backward(
+                    loss.sum() * scale, retain_graph=True, inputs=None if self._reentrant else leaves
+                )
+        except RuntimeError as error:
+            if self._reentrant or "checkpoint" not in str(error).lower():
+                raise
+            self._reentrant = True
+            raise _Reentrant from error

@@ -1,0 +1,125 @@
+"""Whether the tokens that are trained are those that the source trains."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..evidence.labels import end_tokens, targets
+from ..packing.roles import IGNORED
+from .judged import Judged
+from .lessons import Key, Run, Visit
+from .objective import Objective, Wanted
+from .reading import directions, read
+
+#: A token that the model is this much surer of than the usual one may have its gradient rounded to 0.
+_SURE = 1e-3
+
+
+@dataclass
+class Strays:
+    """For each example, the tokens that are trained though the source does not train them, and the reverse."""
+
+    extra: dict[Key, Tensor] = field(default_factory=dict)
+    missing: dict[Key, Tensor] = field(default_factory=dict)
+
+    @property
+    def all(self) -> dict[Key, Tensor]:
+        return {key: self.extra.get(key, False) | self.missing.get(key, False) for key in self.extra | self.missing}  # type: ignore[misc]
+
+
+def against_source(judged: Judged, objective: Objective) -> None:
+    run, reference = judged.run, judged.reference
+    assert run is not None
+    found, ends = _strays(objective, run), end_tokens(objective.calls[0])
+    wanted = {key: objective.wanted[key.example].trained for each in found.values() for key in each.all}
+    stated, answers = found.get("labels", Strays()), found.get("answer", Strays()).all
+    fix = "Carry each example's own labels into the pack. Do not work them out again from EOS or from offsets."
+    if stated.all:
+        is_fault = bool(stated.extra) or at_edges(stated.missing, wanted, ends) or _labels_lack(run, stated.missing)
+        message = "The loss and the source's labels disagree on whether to train {count} token(s) of {examples}."
+        code = "loss-trains-other-tokens" if is_fault and run.is_packed else "loss-unlike-source"
+        judged.tell(code, stated.all, message, fix=fix if run.is_packed else None)
+    if not run.is_packed:
+        return
+    as_stock = reference is not None and reference.kind == "stock" and {k.role for k in answers} <= reference.run.taught
+    if answers and not as_stock and at_edges(answers, wanted, ends):
+        message = "The loss is one token off at the edges of the answers: {count} token(s) of {examples}."
+        judged.tell("loss-trains-other-tokens", answers, message, fix="Shift the mask and the offsets as the targets.")
+    inner = _cleared_at_eos(found.get("everything", Strays()).missing, run.visits[0])
+    message = "The loss is cleared at each EOS, also inside an example: {count} token(s) of {examples}."
+    judged.tell("loss-trains-other-tokens", inner, message, fix=fix)
+
+
+def _labels_lack(run: Run, missing: dict[Key, Tensor]) -> bool:
+    """Whether the batch itself has no label for such a token, so that it is not the loss that chose to skip it."""
+    visit = run.visits[0]
+    labels = targets(visit.call)
+    if labels is None or not torch.equal(visit.ids, visit.call.tokens.cpu()):
+        return False
+    absent = (labels.flatten() == IGNORED).roll(-1)
+    pairs = zip(visit.keys, visit.placed, strict=True)
+    return any((absent[each.tokens] & missing[key][each.span]).any() for key, each in pairs if key in missing)
+
+
+def _strays(objective: Objective, run: Run) -> dict[str, Strays]:
+    """By what the source says: its own labels, which tokens are the answer, or nothing."""
+    found: dict[str, Strays] = {}
+    for visit in run.visits:
+        if visit.hidden is None or visit.role not in run.taught or visit.call.causal is False:
+            continue
+        for key in visit.keys:
+            wanted, trained = objective.wanted.get(key.example), run.lessons[key].trained
+            if wanted is None or (wanted.kind != "labels" and not trained.any()):
+                continue  # An answer with no advantage, or past a hinge, has no weight at all.
+            extra, missing = _confirmed(objective, run, visit, key, wanted)
+            for tokens, kept in ((extra, "extra"), (missing, "missing")):
+                if tokens.any():
+                    getattr(found.setdefault(wanted.kind, Strays()), kept)[key] = tokens
+    return found
+
+
+def _confirmed(objective: Objective, run: Run, visit: Visit, key: Key, wanted: Wanted) -> tuple[Tensor, Tensor]:
+    """A penalty on every token is no training of a target, and a target that is already learnt sends nothing."""
+    lesson = run.lessons[key]
+    assert lesson.hidden is not None
+    present = lesson.hidden.any(-1)
+    extra, missing = lesson.trained & ~wanted.trained, wanted.trained & ~lesson.trained & present
+    if not (extra | missing).any():
+        return extra, missing
+    along = directions(visit.call, lesson.hidden, torch.tensor(key.example).roll(-1), objective.temperature)
+    if along is None:
+        return extra, missing
+    sizes, on_target = along.norm(dim=-1), read(lesson.sent, along).on_target
+    if wanted.kind != "answer":
+        extra &= on_target
+        extra[-1] = False
+    return extra, missing & (sizes > _SURE * sizes.median())
+
+
+def at_edges(tokens: dict[Key, Tensor], trained: dict[Key, Tensor], ends: set[int]) -> bool:
+    """Whether all lie where a trained stretch begins or ends, or beside an EOS, as a slip of one token does."""
+    for key, marked in tokens.items():
+        padded = torch.nn.functional.pad(trained[key], (1, 1))
+        edges = (padded[1:-1] != padded[:-2]) | (padded[1:-1] != padded[2:])
+        if (marked & ~edges & ~_beside_inner_eos(key, ends)).any():
+            return False
+    return True
+
+
+def _beside_inner_eos(key: Key, ends: set[int]) -> Tensor:
+    """The tokens that are an EOS inside the example, or have one for their target."""
+    eos = torch.tensor([token in ends for token in key.example[:-1]] + [False])
+    return eos | eos.roll(-1)
+
+
+def _cleared_at_eos(missing: dict[Key, Tensor], visit: Visit) -> dict[Key, Tensor]:
+    """Where nothing is left out but tokens beside an EOS, those beside one that ends no example."""
+    ends, inner = end_tokens(visit.call), {}
+    for key, tokens in missing.items():
+        beside = _beside_inner_eos(key, ends)
+        if (tokens & ~beside)[:-2].any():
+            return {}
+        if (tokens & beside).any():
+            inner[key] = tokens & beside
+    return inner

@@ -1,0 +1,174 @@
+"""Hooks that follow the model calls of a loss, and cut its graph at each last hidden state.
+
+The backward pass then stops at the head. With the hidden states of another run put in, two runs differ
+only in what the loss does with them, whatever the dropout and rounding below.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..errors import CannotProbe
+from ..models.call import Call, State, is_forward_of_tokens, named_arguments
+from ..models.embedding import EmbeddingTap
+from ..models.top import watch_top
+from ..packing.layout import Layout
+from ..packing.modes import Batch
+from ..packing.roles import token_key
+from ..packing.tracking import Placed, Tokens, Tracker, examples_of, owner_of, unmasked
+from .lessons import Key, Lesson, Visit
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a run departs from the real step."""
+
+    #: Hidden states to put in place of the model's own.
+    pinned: Mapping[Key, Lesson] = field(default_factory=dict)
+    #: Whether to collect the gradient that goes round the last hidden state.
+    below: bool = False
+    #: Whether to leave the graph whole, so that the parameters get their gradients.
+    deep: bool = False
+    #: Whether to follow the loss into calls made without gradients, such as a reference model's.
+    frozen_too: bool = False
+    #: The share by which to move each value, to measure rounding.
+    nudge: float = 0.0
+
+
+def ids_of(batch: Batch) -> Tensor:
+    """The token ids. Embeddings get numbers that are equal where the embeddings are."""
+    tokens = batch[token_key(batch)].detach().cpu()
+    return tokens.float().view(torch.int32).sum(-1) if tokens.is_floating_point() else tokens
+
+
+class Follower:
+    """Finds the examples in each batch that a loss passes to a model."""
+
+    def __init__(self, calls: list[Call], others: list[Tokens]) -> None:
+        self.calls = calls
+        self.pad = getattr(calls[0].tokenizer, "pad_token_id", None) or 0
+        known = [each.example for call in calls for each in examples_of(ids_of(call.batch), call.layout)]
+        self._tracker = Tracker([*known, *others], {self.pad}.union(*(call.special for call in calls)))
+
+    def find(self, batch: Batch, ids: Tensor) -> list[Placed]:
+        real, alike = unmasked(batch, ids), [call for call in self.calls if call.layout.shape == ids.shape]
+        for call in alike:
+            if torch.equal(ids_of(call.batch), ids) and torch.equal(unmasked(call.batch, ids), real):
+                return examples_of(ids, call.layout)
+        if placed := self._tracker.find(ids, real):
+            return placed
+        if not alike:
+            raise CannotProbe("The loss passes the model tokens that are not its examples'.")
+        placed = examples_of(ids, alike[0].layout)  # Noise was added to the tokens.
+        self._tracker = Tracker([*self._tracker.examples, *(each.example for each in placed)], self._tracker.fillers)
+        return placed
+
+
+class Followed(Tensor):
+    """The result of a call made without gradients. It keeps its graph until gradients are on again."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        was_on = torch.is_grad_enabled()
+        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+            result = func(*args, **(kwargs or {}))
+            if not was_on and args and type(args[0]) is Tensor and args[0].grad_fn is not None and _writes(func):
+                args[0].__class__ = cls
+            return result if was_on else tree_map_only(Tensor, _followed, result)
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in ("__setitem__", "__iadd__", "__isub__") or (name.endswith("_") and not name.endswith("__"))
+
+
+def _followed(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Followed) if tensor.requires_grad else tensor
+
+
+class Tap:
+    """For one batch of a run. Use it inside `preserved`, which takes the hooks off."""
+
+    def __init__(self, follower: Follower, setting: Setting) -> None:
+        self.follower, self.setting = follower, setting
+        self._made: list[tuple[Visit, EmbeddingTap, list[Tensor]]] = []
+        self._running: nn.Module | None = None
+        self._hooks = ExitStack()
+        for call in {call.model: call for call in reversed(follower.calls)}.values():
+            for module in call.model.modules():
+                if module is call.model or (module is not call.embedding and call.embedding in set(module.modules())):
+                    module.register_forward_pre_hook(partial(self._enter, call), with_kwargs=True, prepend=True)
+                    module.register_forward_hook(self._leave, always_call=True)
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [leaf for _, below, top in self._made for leaf in (below.leaf, *top) if leaf is not None]
+
+    def visits(self, scale: float) -> list[Visit]:
+        """Call this after the backward pass, which was scaled by `scale`."""
+
+        def gradient(leaf: Tensor | None) -> Tensor | None:
+            return None if leaf is None or leaf.grad is None else leaf.grad.as_subclass(Tensor).cpu().float() / scale
+
+        for visit, below, top in self._made:
+            visit.below, visit.top = gradient(below.leaf), gradient(next(iter(top), None))
+        return [visit for visit, _, _ in self._made]
+
+    def _enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        batch, setting = named_arguments(module, args, kwargs), self.setting
+        if self._running is not None or not is_forward_of_tokens(batch):
+            return None
+        grad, ids, tokens = torch.is_grad_enabled(), ids_of(batch), batch[token_key(batch)]
+        role = (id(call.model), State.of(call.model, grad=grad).signature)
+        visit = Visit(role, call, grad, ids, self.follower.find(batch, ids))
+        layout = Layout(owner_of(visit.placed, ids.shape))
+        below = EmbeddingTap(tokens, layout, setting.below and grad, int(bool(setting.nudge)), setting.nudge)
+        self._made.append((visit, below, []))
+        self._running = module
+        if handle := watch_top(call.model, ids.shape, self._note if setting.deep else self._cut):
+            self._hooks.enter_context(handle)
+        if tokens.is_floating_point():
+            given = below.given(tokens)
+            return tree_map_only(Tensor, lambda tensor: given if tensor is tokens else tensor, (args, kwargs))
+        for handle in below.attach(call.embedding) if call.embedding is not None else ():
+            self._hooks.enter_context(handle)
+        return None
+
+    def _note(self, hidden: Tensor) -> Tensor:
+        visit, _, top = self._made[-1]
+        visit.hidden = hidden.detach().cpu()
+        if visit.grad:
+            top.append(hidden if hidden.requires_grad else hidden.detach().requires_grad_())
+            top[0].retain_grad()
+        return top[0].clone() if top else hidden
+
+    def _cut(self, hidden: Tensor) -> Tensor:
+        (visit, _, top), values = self._made[-1], hidden.detach().clone(memory_format=torch.contiguous_format)
+        for key, each in zip(visit.keys, visit.placed, strict=True):
+            if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None:
+                values.flatten(0, 1)[each.tokens] = lesson.hidden[each.span].to(values)
+        if self.setting.nudge:
+            signs = torch.randint(2, values.shape, generator=torch.Generator().manual_seed(0))
+            values = values + values * (2 * signs - 1).to(values) * self.setting.nudge
+        visit.hidden = values.detach().cpu()
+        if not visit.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
+            return values.clone()
+        torch.set_grad_enabled(True)  # `_leave` puts it back.
+        top.append(values.requires_grad_())
+        return values.clone()
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if module is not self._running:
+            return None
+        self._running, (visit, _, top) = None, self._made[-1]
+        self._hooks.close()
+        if top and not visit.grad:
+            output = tree_map_only(Tensor, _followed, output)
+        torch.set_grad_enabled(visit.grad)
+        return output

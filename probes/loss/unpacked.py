@@ -1,0 +1,174 @@
+"""The unpacked side: the same loss, on the same examples, with none of them packed.
+
+A padded batch is the true thing. A loss that can take only one row gets its examples one at a time, or a few
+at a time where they are meant to meet in it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..packing.modes import Batch
+from ..packing.roles import has_tokens, token_key
+from ..packing.stacking import stacked
+from .comparing import Comparison, compare
+from .floor import Floor
+from .lessons import Key, Run
+from .running import LossRunner
+
+#: For each batch, its groups, as numbers of its units.
+Groups = list[list[list[int]]]
+#: The largest group that is looked for, such as the completions of one prompt.
+_LARGEST_GROUP = 16
+#: Unless passes are costly, a padded batch may have this many times the tokens of the packed one.
+_PADDING_ALLOWED = 8
+
+
+@dataclass(frozen=True)
+class Reference:
+    kind: Literal["padded", "padded in parts", "stock", "alone"]
+    run: Run
+    comparison: Comparison
+    #: The tokens that are taught something else in the pack.
+    wrong: dict[Key, Tensor]
+    groups: Groups
+
+
+def _is_unpacked(run: Run) -> bool:
+    """Whether each row held one example, and no padding was trained."""
+    sent = [(visit.sent.flatten(0, 1), visit) for visit in run.visits if visit.sent is not None]
+    return not run.is_packed and not any(values[visit.padding].any() for values, visit in sent)
+
+
+class Unpacked:
+    def __init__(self, runner: LossRunner, floor: Floor) -> None:
+        self.runner, self.floor, self.objective = runner, floor, runner.objective
+        self._singly: Groups = [[[number] for number in range(len(units))] for units in self.objective.units]
+        #: What went wrong with the last arrangement that could not be run.
+        self.failure: Exception | None = None
+
+    @cached_property
+    def best(self) -> Reference | None:
+        """The first that agrees with the pack; failing that, the examples alone."""
+        if self.objective.stock is None:
+            padded = self._padded()
+            if padded is not None and self._agrees(padded):
+                return padded
+            # A loss that was not written for a padded batch may misread it, so that alone cannot fault the pack.
+            if padded is None or self.alone is None or self.floor.wrong(compare(padded.run, self.alone.run)):
+                return self.alone
+            return padded if padded.kind == "padded" and padded.wrong else self.alone
+        stock = self._stock()
+        if stock is not None and not self.floor.exceeds(stock.comparison.spread):
+            return stock
+        return self.alone if stock is None or self._is_even(self.alone) else stock
+
+    @cached_property
+    def alone(self) -> Reference | None:
+        first = None
+        for groups in self._groupings():
+            found = self._attempt("alone", groups, lambda groups=groups: self.collated(groups))  # type: ignore[misc]
+            if found is None:
+                continue
+            if not found.wrong and found.comparison.spread < float("inf"):
+                return found
+            first = first or found
+        return first
+
+    def reordered(self, groups: Groups | None) -> Reference | None:
+        """The pack with its groups in reverse order. None if that would change nothing."""
+        groups = groups or self._singly
+        if all(len(each) < 2 for each in groups):
+            return None
+
+        def batches() -> list[Any]:
+            return [self._reversed(units, each) for units, each in zip(self.objective.units, groups, strict=True)]
+
+        return self._attempt("alone", groups, batches)
+
+    def collated(self, groups: Groups) -> list[Any]:
+        pairs = zip(self.objective.units, groups, strict=False)
+        return [self.objective.collate([units[i] for i in group]) for units, each in pairs for group in each]
+
+    def padded(self, singles: list[Batch]) -> Batch:
+        return stacked(singles, self.runner.follower.pad)
+
+    def _reversed(self, units: list[Any], groups: list[list[int]]) -> Any:
+        order = list(units)
+        for places, members in zip(groups, reversed(groups), strict=True):
+            for place, member in zip(places, members, strict=True):
+                order[place] = units[member]
+        return self.objective.collate(order)
+
+    def _is_even(self, found: Reference | None) -> bool:
+        return found is not None and not found.wrong and not self.floor.exceeds(found.comparison.spread)
+
+    def _stock(self) -> Reference | None:
+        found = self._attempt("stock", self._singly, lambda: self.objective.batches)
+        return found if found is not None and _is_unpacked(found.run) and self._agrees(found) else None
+
+    def _padded(self) -> Reference | None:
+        try:
+            pools = self.pools(self._singly)
+            parts = [part for pool in pools for part in self._within_budget(pool)]
+        except Exception as error:
+            self.failure = error
+            return None
+        kind: Any = "padded" if len(parts) == len(pools) else "padded in parts"
+        found = self._attempt(kind, self._singly, lambda: list(map(self.padded, parts)))
+        return found if found is not None and _is_unpacked(found.run) else None
+
+    def pools(self, groups: Groups) -> list[list[Batch]]:
+        """Batches of one example, as they would share a batch. Unpacked batches hold equally many."""
+        singles = iter(self.collated(groups))
+        pools = [[next(singles) for _ in each] for each in groups]
+        if not all(isinstance(single, Mapping) and has_tokens(dict(single)) for pool in pools for single in pool):
+            raise ValueError("the batch names no tokens")
+        return pools if len(set(map(len, pools))) == 1 else [[single for pool in pools for single in pool]]
+
+    def _within_budget(self, singles: list[Batch]) -> list[list[Batch]]:
+        """Split by length, where one padded batch would take too much memory."""
+        call = self.objective.calls[0]
+        budget = call.layout.owner.numel() * (1 if call.is_large else _PADDING_ALLOWED * len(self.objective.batches))
+
+        def length(single: Batch) -> int:
+            return int(single[token_key(single)].shape[1])
+
+        if len(singles) * max(map(length, singles)) <= budget:
+            return [singles]
+        parts: list[list[Batch]] = [[]]
+        for single in sorted(singles, key=length, reverse=True):
+            if parts[-1] and (len(parts[-1]) + 1) * length(parts[-1][0]) > budget:
+                parts.append([])
+            parts[-1].append(single)
+        return parts
+
+    def _agrees(self, found: Reference) -> bool:
+        return not found.wrong and not found.comparison.ends and found.comparison.spread < float("inf")
+
+    def _attempt(self, kind: Any, groups: Groups, batches: Callable[[], list[Any]]) -> Reference | None:
+        packed = self.runner.packed
+        try:
+            run = self.runner.pinned(batches(), step=self.objective.stock if kind == "stock" else None)
+        except Exception as error:
+            self.failure = error
+            return None
+        needed = {key for visit in packed.visits if visit.grad for key in visit.keys} & packed.lessons.keys()
+        if not needed <= run.lessons.keys() or not run.taught or not run.is_finite:
+            return None
+        comparison = compare(packed, run)
+        return Reference(kind, run, comparison, self.floor.wrong(comparison), groups)
+
+    def _groupings(self) -> Iterator[Groups]:
+        """Each unit by itself; then runs of neighbours; then pairs from the two halves of a batch."""
+        yield self._singly
+        counts = list(map(len, self.objective.units))
+        for size in range(2, min(_LARGEST_GROUP + 1, max(counts))):
+            if not any(count % size for count in counts):
+                yield [torch.arange(count).view(-1, size).tolist() for count in counts]
+        if max(counts) > 2 and not any(count % 2 for count in counts):
+            yield [torch.arange(count).view(2, -1).T.tolist() for count in counts]

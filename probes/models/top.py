@@ -1,0 +1,60 @@
+"""The top of a model: the last hidden state, through which a loss reaches the layers below."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..packing.nesting import tensors_in
+from . import anatomy
+
+
+def vocabulary_head(model: nn.Module) -> nn.Module | None:
+    """The module that scores the next token: as declared, else the last linear layer as wide as the vocabulary."""
+    if (declared := anatomy.part(anatomy.find_core(model), "get_output_embeddings")) is not None:
+        return declared
+    size = getattr(anatomy.find_embedding(model), "num_embeddings", None)
+    heads = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == size]
+    return heads[-1] if heads else None
+
+
+def watch_top(model: nn.Module, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> RemovableHandle | None:
+    """Pass the next hidden state for tokens of this shape through `change`. None if the model shows none.
+
+    A fused loss never calls the head, so the backbone's output is taken where there is a backbone.
+    """
+    done = False
+
+    def changed(hidden: Any) -> Tensor | None:
+        nonlocal done
+        if done or not isinstance(hidden, Tensor) or hidden.ndim != 3 or tuple(hidden.shape[:2]) != tuple(shape):
+            return None
+        done = True
+        return change(hidden)
+
+    def after_backbone(module: nn.Module, args: Any, output: Any) -> Any:
+        old = next(iter(tensors_in(output).values()), None)
+        new = changed(old)
+        return None if new is None else _with(output, old, new)
+
+    def before_head(module: nn.Module, args: Any) -> Any:
+        new = changed(args[0]) if args else None
+        return None if new is None else (new, *args[1:])
+
+    core, head = anatomy.find_core(model), vocabulary_head(model)
+    if core is not None and (core.base_model is not core or not core.can_generate()):
+        return core.base_model.register_forward_hook(after_backbone, prepend=True)
+    return None if head is None else head.register_forward_pre_hook(before_head)
+
+
+def _with(output: Any, old: Any, new: Tensor) -> Any:
+    """The output with `new` wherever it held `old`, which is also the last of its `hidden_states`."""
+    if output is old:
+        return new
+    if type(output) in (tuple, list):
+        return type(output)(_with(item, old, new) for item in output)
+    if isinstance(output, dict):
+        for key in list(output):
+            output[key] = _with(output[key], old, new)
+    return output

@@ -1,0 +1,88 @@
+"""Each token's weight in the loss, packed beside unpacked."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from ..results import Report, Result
+from .style import CROSSED, DIFFERS, GREY, INK, OWN, drawable, new_figure, styled
+
+#: With more tokens than this, their text does not fit under the bars.
+_LABELLED = 130
+
+
+def with_loss(report: Report) -> Result | None:
+    """The result whose loss is most worth showing."""
+    drawn = [result for result in report if "loss" in result.evidence]
+    return min(drawn, key=lambda result: not _is_marked(result), default=None)
+
+
+def _is_marked(result: Result) -> bool:
+    return any(example["marked"] for example in result.evidence["loss"]["examples"])
+
+
+def loss_figure(result: Result) -> Figure:
+    data = result.evidence["loss"]
+    examples = data["examples"]
+    sides = ["packed", "unpacked"] if all("unpacked" in example for example in examples) else ["packed"]
+    crosses = bool({"loss-crosses-boundary", "loss-wrong-offsets"} & set(result.codes))
+    wrong, label = (CROSSED, "crossed a boundary") if crosses else (DIFFERS, "trained otherwise than it should be")
+    with styled():
+        figure = new_figure(12, 1.5 + 1.9 * len(sides))
+        panels = figure.subplots(len(sides), sharex=True, sharey=True, squeeze=False)[:, 0]
+        for axes, side in zip(panels, sides, strict=True):
+            _bars(axes, examples, side, wrong)
+            axes.set_ylabel("weight" if data["shows"] == "weight" else "size of gradient")
+        _name_examples(panels[0], examples)
+        panels[0].set_title("Packed" if result.measures.get("packed", True) else "As trained", loc="left")
+        if len(sides) > 1:
+            panels[1].set_title(f"Unpacked: {data['unpacked']}", loc="left")
+        _name_tokens(panels[-1], examples)
+        legend = [
+            Patch(color=OWN, label="trained"),
+            Patch(facecolor="white", edgecolor=GREY, label="no bar: exactly 0"),
+        ]
+        legend += [Patch(color=wrong, label=label)] if _is_marked(result) else []
+        figure.legend(handles=legend, loc="outside lower center", ncols=3)
+        shown = "" if len(examples) == data["of"] else f" ({len(examples)} of {data['of']} examples)"
+        figure.suptitle(drawable(f"What the loss trains at each token, in {result.name}{shown}"), fontweight="bold")
+    return figure
+
+
+def _edges(examples: list[dict[str, Any]]) -> list[int]:
+    return [0, *accumulate(len(example["packed"]) for example in examples)]
+
+
+def _bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong: str) -> None:
+    edges = _edges(examples)
+    heights = np.array([value for example in examples for value in example[side]], dtype=float)
+    marked = [start + place for example, start in zip(examples, edges, strict=False) for place in example["marked"]]
+    places = np.flatnonzero(heights)
+    colours = [wrong if side == "packed" and place in marked else OWN for place in places]
+    axes.bar(places + 0.5, heights[places], width=0.85, color=colours)
+    for place in marked:  # A token that is wrongly left out has no bar to colour.
+        axes.axvspan(place, place + 1, color=wrong, alpha=0.18, linewidth=0, zorder=0)
+    for edge in edges[1:-1]:
+        axes.axvline(edge, color=INK, linewidth=1)
+    axes.axhline(0, color=GREY, linewidth=0.6)
+    axes.set_xlim(0, edges[-1])
+
+
+def _name_examples(axes: Axes, examples: list[dict[str, Any]]) -> None:
+    edges, above = _edges(examples), axes.secondary_xaxis("top")
+    middles = [(start + end) / 2 for start, end in zip(edges, edges[1:], strict=False)]
+    word = "example " if len(examples) <= 8 else ""
+    above.set_xticks(middles, [f"{word}{example['number']}" for example in examples])
+    above.tick_params(length=0)
+    above.spines["top"].set_visible(False)
+
+
+def _name_tokens(axes: Axes, examples: list[dict[str, Any]]) -> None:
+    texts = [text for example in examples for text in example["tokens"] or ()]
+    if texts and len(texts) <= _LABELLED:
+        axes.set_xticks(np.arange(len(texts)) + 0.5, [drawable(text)[:12] for text in texts], rotation=90, fontsize=7)
+    axes.set_xlabel("token; its bar is for predicting the one after it")

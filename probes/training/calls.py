@@ -1,0 +1,108 @@
+"""Probing each recorded call of a step, with the boundaries following the tokens."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..codes import finding
+from ..diagnosis.causes import fingerprint
+from ..diagnosis.examine import examine
+from ..diagnosis.options import Options
+from ..diagnosis.step import Examined
+from ..evidence.record import Evidence, weighed
+from ..evidence.replay import check_replay
+from ..loss.judged import Judged
+from ..measures import not_covered
+from ..models.call import Call
+from ..results import Result
+from .recording import MOST_ALIKE, Recorded, Recorder
+from .truth.following import Known
+
+_TRUSTED = "Its tokens are not those of the known examples, so its own rows and positions were taken on trust."
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A recorded call, and the same with its examples found. `call` is None if they could not be."""
+
+    recorded: Recorded
+    call: Call | None
+    on_trust: bool = False
+
+
+def place(recorder: Recorder, known: Known, tokenizer: Any, given: Mapping[Recorded, Call]) -> list[Placed]:
+    """`given` holds the calls whose layout is known already."""
+    placed = []
+    for recorded in recorder.calls:
+        if recorded in given:
+            placed.append(Placed(recorded, given[recorded]))
+        elif (owner := known.follow(recorded.batch)) is not None:
+            placed.append(Placed(recorded, recorded.as_call(owner, tokenizer=tokenizer)))
+        else:
+            rows = sum(len(each.tokens) for each in recorder.calls if each.model is recorded.model)
+            claimed = known.claimed(recorded.batch, rows)
+            placed.append(Placed(recorded, None if claimed is None else recorded.as_call(claimed), on_trust=True))
+    return placed
+
+
+def examine_calls(
+    placed: list[Placed], judged: Judged | None, options: Options, *, replay: bool = True
+) -> list[Examined]:
+    """`options.known_unpacked` is for the trained calls. Another may well take the examples one at a time."""
+    examined, results = [], dict[Any, Result]()
+    for number, each in enumerate(placed, 1):
+        recorded = each.recorded
+        same = (recorded.module, recorded.state.signature, fingerprint(recorded.batch) if len(placed) > 1 else None)
+        if same not in results:
+            first_of_its_kind = not any(result.evidence for result in results.values())
+            asked = replace(options, leaves_strict=True, known_unpacked=options.known_unpacked or len(placed) > 1)
+            results[same] = _examine(
+                each, judged, replace(asked, explain=options.explain and first_of_its_kind), replay
+            )
+            if options.explain and not first_of_its_kind and results[same].status:
+                results[same] = _examine(each, judged, asked, replay)
+        examined.append(Examined(_name(number, recorded), results[same], recorded.state.grad))
+    return examined
+
+
+def _examine(placed: Placed, judged: Judged | None, options: Options, replay: bool) -> Result:
+    call, recorded, known = placed.call, placed.recorded, list[Evidence]()
+    if call is None:
+        message = "Its tokens are not those of the known examples, and nothing shows where its own examples end."
+        fix = "Check that call with probes.check, and give it the lengths."
+        return Result("", "inconclusive", [finding("boundaries-unknown", message, fix=fix)])
+    if placed.on_trust:
+        severity: Any = "warning" if call.layout.is_packed else "info"
+        known.append(weighed("boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)]))
+    if replay and recorded.output is not None:
+        known.append(check_replay(call, recorded.start, recorded.output))
+    return examine(call, "", replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged)), known=known)
+
+
+def _is_pooled_elsewhere(call: Call, judged: Judged | None) -> bool:
+    """Whether the step takes each example's result from the hidden states, and not from the model's own output."""
+    if judged is None or judged.run is None:
+        return False
+    visits = [visit for visit in judged.run.visits if visit.call.model is call.model]
+    if not any(visit.top is not None for visit in visits):
+        return bool(call.batch.get("output_hidden_states"))
+    lessons = [judged.run.lessons.get(key) for visit in visits for row in visit.rows for key in row[:-1]]
+    return any(lesson.trained.any() for lesson in lessons if lesson is not None)
+
+
+def _name(number: int, recorded: Recorded) -> str:
+    parts = [recorded.name]
+    if any(values.get("_disable_adapters") for _, values in recorded.state.switches):
+        parts.append("adapter off")
+    if not recorded.state.grad:
+        parts.append("no gradient")
+    return f"call {number} ({', '.join(parts)})"
+
+
+def left_out(recorder: Recorder) -> Iterator[Evidence]:
+    if recorder.generated:
+        note = "It takes one prompt a row, and only what is done with its tokens is probed."
+        yield weighed("step", coverage=[not_covered("generation", note)])
+    if recorder.dropped:
+        note = f"{recorder.dropped} more were like {MOST_ALIKE} that were probed, in model, state and arguments."
+        yield weighed("step", coverage=[not_covered("repeated model calls", note)])

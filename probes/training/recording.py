@@ -1,0 +1,174 @@
+"""Recording every call of every model that a block of code makes, with the state that each ran in."""
+
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..evidence.replay import Start, sample
+from ..loss.objective import returned_loss
+from ..models import anatomy
+from ..models.call import Call, State, is_forward_of_tokens, named_arguments, new_call
+from ..models.kernels import reference_kernels
+from ..models.loading import input_device
+from ..models.top import watch_top
+from ..packing.layout import Lengths
+from ..packing.modes import Batch
+from ..packing.roles import token_key
+
+#: At most this many calls of one model, in one state and with the same arguments by name, are kept.
+MOST_ALIKE = 8
+
+
+@dataclass(eq=False)
+class Recorded:
+    """One real call."""
+
+    #: The whole model, and the module of it that was called: a loop with a fused loss may call the backbone alone.
+    model: nn.Module
+    module: nn.Module
+    name: str
+    batch: Batch
+    #: The arguments that have to be passed by place.
+    by_place: list[str]
+    state: State
+    start: Start
+    #: A sample of what it returned, once it has.
+    output: dict[str, Tensor] | None = None
+    #: Its last hidden state and the gradient that came back to it, and whether any came to the loss it returned.
+    hidden: Tensor | None = None
+    top: Tensor | None = None
+    own_loss_is_trained: bool = False
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.batch[token_key(self.batch)]
+
+    def as_call(self, lengths: Lengths, **options: Any) -> Call:
+        def forward(_: nn.Module, batch: Batch) -> Any:
+            named = {name: value for name, value in batch.items() if name not in self.by_place}
+            return self.module(*(batch[name] for name in self.by_place), **named)
+
+        if self.by_place or self.module is not anatomy.unwrap(self.model):
+            options.setdefault("call", forward)
+        return new_call(self.model, self.batch, lengths, state=self.state, **options)
+
+
+class Recorder:
+    """`models` are those known by name. Any other is recognised when it is called, by its embedding."""
+
+    def __init__(self, models: Mapping[str, nn.Module], *, reads_gradients: bool = False) -> None:
+        self.models, self.reads_gradients = dict(models), reads_gradients
+        self.calls: list[Recorded] = []
+        #: Whether a model generated, and how many calls were past `MOST_ALIKE`.
+        self.generated, self.dropped = False, 0
+        self._alike: Counter[Any] = Counter()
+        self._running: nn.Module | None = None
+        self._hooks, self._gradient_hooks = ExitStack(), ExitStack()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        thread = threading.get_ident()
+
+        def enter(module: nn.Module, args: tuple[Any, ...]) -> None:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread or self._running is not None:
+                return
+            if torch._C._current_graph_task_id() == -1:  # Checkpointing calls modules again in the backward pass.
+                caller = sys._getframe(1)  # torch hands a hook on all modules no keyword arguments.
+                self._enter(module, args, caller.f_locals["kwargs"], caller)
+
+        with ExitStack() as stack:
+            stack.enter_context(running_here(list(self.models.values())))
+            stack.callback(self._gradient_hooks.close)
+            stack.callback(self._hooks.close)
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+            yield
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
+        inner = anatomy.unwrap(module)
+        if (owner := self._owner(inner)) is None:
+            return
+        if not is_forward_of_tokens(batch := named_arguments(inner, args, kwargs)):
+            return
+        name, model = owner
+        self._running = module
+        recorded = None if self._is_generating(caller) else self._keep(name, model, inner, batch, len(args))
+
+        def leave(_: nn.Module, __: Any, output: Any) -> None:
+            self._running = None
+            self._hooks.close()
+            if recorded is not None and output is not None:
+                recorded.output = sample(output)
+                if self.reads_gradients and (loss := returned_loss(output)) is not None and loss.requires_grad:
+                    trained = loss.register_hook(lambda _: setattr(recorded, "own_loss_is_trained", True))
+                    self._gradient_hooks.enter_context(trained)
+
+        self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+
+    def _owner(self, module: nn.Module) -> tuple[str, nn.Module] | None:
+        """The model that this module is, or is the backbone of."""
+        holds_a_table = any(isinstance(each, nn.Embedding) and each is not module for each in module.modules())
+        if not holds_a_table and all(module is not anatomy.unwrap(model) for model in self.models.values()):
+            return None
+        for name, model in self.models.items():
+            if module is anatomy.unwrap(model):
+                return name, model
+        for name, model in self.models.items():
+            if module in model.modules():
+                return (name, model) if anatomy.find_embedding(model) in set(module.modules()) else None
+        return type(module).__name__, module
+
+    def _is_generating(self, frame: FrameType | None) -> bool:
+        while frame is not None:
+            if frame.f_code.co_name == "generate" and isinstance(frame.f_locals.get("self"), nn.Module):
+                self.generated = True
+                return True
+            frame = frame.f_back
+        return False
+
+    def _keep(self, name: str, model: nn.Module, module: nn.Module, batch: Batch, places: int) -> Recorded | None:
+        state = State.of(model, grad=torch.is_grad_enabled())
+        self._alike[kind := (module, state.signature, tuple(batch))] += 1
+        if self._alike[kind] > MOST_ALIKE:
+            self.dropped += 1
+            return None
+        by_place = list(batch)[:places] if any(key.startswith("args[") for key in batch) else []
+        batch = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
+        recorded = Recorded(model, module, name, batch, by_place, state, Start.of(anatomy.unwrap(model)))
+        self.calls.append(recorded)
+
+        def watch(hidden: Tensor) -> Tensor:
+            def keep(gradient: Tensor) -> None:
+                recorded.top = gradient.detach().cpu().float()
+
+            if hidden.requires_grad:
+                recorded.hidden = hidden.detach().cpu().clone()
+                self._gradient_hooks.enter_context(hidden.register_hook(keep))
+            return hidden
+
+        if self.reads_gradients and (handle := watch_top(model, recorded.tokens.shape[:2], watch)):
+            self._hooks.enter_context(handle)
+        return recorded
+
+
+@contextmanager
+def running_here(models: list[nn.Module]) -> Iterator[None]:
+    """Let these models run on this machine, through their own Python code, so that hooks see them."""
+    with ExitStack() as stack:
+        for model in models:
+            if (core := anatomy.find_core(model)) is not None:
+                stack.enter_context(reference_kernels(anatomy.backend(core), input_device(model)))
+        if any(anatomy.is_compiled(module) for model in models for module in model.modules()):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*global hooks on modules")
+        yield

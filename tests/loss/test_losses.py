@@ -1,0 +1,249 @@
+"""Each planted fault of a loss, and its clean twin, held against a brute force."""
+
+import datasets
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import probes
+from fixtures import losses
+from fixtures.losses import IGNORED, LOSSES, WEIGHTS, flatten
+from fixtures.models import EOS, LENGTHS, Plain, batch_for, tiny
+from fixtures.padding_free import first_gradient
+from fixtures.trainers import plain_trainer, sft_trainer
+from probes.models import call
+from probes.report.changes import compare_records
+
+every_loss = pytest.mark.parametrize("case", LOSSES, ids=lambda case: case.name)
+BY_NAME = {case.name: case for case in LOSSES}
+
+
+def alarms(result):
+    return [each.code for each in result.findings if each.severity != "info" and each.code != "boundaries-trusted"]
+
+
+def gap_to_truth(case, fault):
+    model = case.build(fault).model
+    case.truth(model, case.rows()).backward()
+    wanted = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return (first_gradient(case.build(fault)) - wanted).norm() / wanted.norm()
+
+
+@every_loss
+def test_planted_fault(case):
+    assert gap_to_truth(case, True) > 1e-2
+    result = probes.check_trainer(case.build(True))["train"]
+    assert case.code in alarms(result) and result.status == (case.code != WEIGHTS), result
+    assert ": rounding." not in repr(result) or case.code == losses.OTHER
+
+
+@every_loss
+def test_clean_twin(case):
+    assert gap_to_truth(case, False) < 1e-5
+    result = probes.check_trainer(case.build(False), strict=True)["train"]
+    assert result.status == 0 and not alarms(result), result
+    assert result.measures["gradient_gap"] < 8 * result.measures["gradient_floor"]
+
+
+@every_loss
+@pytest.mark.parametrize("fault", [False, True])
+@pytest.mark.parametrize("how", ["bfloat16 with dropout", "costly"])
+def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch):
+    if how == "costly":
+        monkeypatch.setattr(call, "_LARGE_WORK", 0)
+        trainer = case.build(fault)
+    else:
+        trainer = case.build(fault, tiny(num_hidden_layers=2, use_cache=False, attention_dropout=0.1), bf16=True)
+    result = probes.check_trainer(trainer)["train"]
+    assert case.code in alarms(result) if fault else not alarms(result), result
+
+
+def test_a_warning_gives_the_ratios():
+    result = probes.check_trainer(BY_NAME["a mean for each row"].build(True))["train"]
+    assert result.measures["loss_weight_ratios"] == pytest.approx([4 * n / 28 for n in (8, 5, 11, 4)], rel=1e-3)
+    assert "one mean over the pack" in repr(result)
+    assert "4 times as much" in repr(probes.check_trainer(BY_NAME["divided by rows"].build(True)))
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_packs_of_unequally_many_pairs(fault):
+    parts = losses.texts((7, 5, 6, 8, 9, 5, 6, 7))
+    rows = [
+        {"input_ids": sum((p["input_ids"] for p in pack), []), "seq_lengths": [len(p["input_ids"]) for p in pack]}
+        for pack in (parts[:2], parts[2:])
+    ]
+
+    def collate(features):
+        pieces = torch.tensor(features[0]["input_ids"]).split(features[0]["seq_lengths"])
+        return flatten([{"input_ids": piece.tolist()} for piece in pieces])
+
+    class Pairs(transformers.Trainer):
+        def get_batch_samples(self, *args, **kwargs):
+            batches, _ = super().get_batch_samples(*args, **kwargs)
+            return batches, sum((batch["position_ids"] == 0).sum() // 2 for batch in batches)
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            mean = losses.pairs_of_rows(False, model, inputs)
+            return mean if fault else mean * (inputs["position_ids"] == 0).sum() / 2 / num_items_in_batch
+
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "remove_unused_columns": False}
+    trainer = plain_trainer(data=datasets.Dataset.from_list(rows), collator=collate, kind=Pairs, **settings)
+    trainer.eval_dataset = None
+    result = probes.check_trainer(trainer)["train"]
+    assert (result.status, alarms(result)) == (0, [WEIGHTS] * fault), result
+    ratios = result.measures["loss_weight_ratios"]
+    assert max(ratios) / min(ratios) == pytest.approx(3 if fault else 1)
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_labels_that_drifted_before_the_trainer_saw_them(fault):
+    source = losses.chats()
+    packed = {name: value[0].tolist() for name, value in losses.drifting(fault)(source).items()}
+    trainer = plain_trainer(data=datasets.Dataset.from_list([packed]), collator=transformers.default_data_collator)
+    trainer.eval_dataset = None
+    result = probes.check_trainer(trainer, source=source)["train"]
+    assert (result.status, losses.OTHER in result.codes) == (fault, fault), result
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_balance_loss_over_the_row(fault):
+    def loss(fault, model, batch):
+        output = losses.scores(model, batch, output_router_logits=True)
+        chances = output.router_logits[-1].softmax(-1)
+        groups = [chances] if fault else losses.by_example(chances[None], batch)
+        balance = sum(group.mean(0).square().sum() for group in groups)
+        return losses.losses(output.logits, batch["labels"]).sum() + balance
+
+    model = tiny("mixtral", num_hidden_layers=2, num_local_experts=4, use_cache=False)
+    result = probes.check_trainer(losses.Loss("", "", loss).build(fault, model))["train"]
+    assert (result.status, alarms(result)) == (0, ["loss-couples-examples"] * fault), result
+    assert not fault or ("layers.1.mlp.gate" in repr(result) and ": rounding." not in repr(result))
+
+
+def test_a_loss_that_picks_the_hardest_tokens_is_no_error():
+    def loss(fault, model, batch):
+        each = losses.losses(losses.scores(model, batch).logits, batch["labels"])[0]
+        return each.topk(int(losses.count(batch)) // 2).values.mean()
+
+    assert probes.check_trainer(losses.Loss("", "", loss).build(False)).status == 0
+
+
+def test_a_collator_that_masks_at_random_is_no_false_alarm():
+    def at_random(batch, rows):
+        return {"labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.3, IGNORED)}
+
+    result = probes.check_trainer(losses.Loss("", "", None, lambda _: losses.edited(at_random)).build(False))["train"]
+    assert result.status == 0 and "the batch's own labels" in " ".join(result.measures["stand_ins"]), result
+
+
+def test_a_loss_that_cannot_be_probed_gives_no_verdict():
+    def loss(fault, model, batch):
+        return losses.scores(model, batch).logits.detach().mean().requires_grad_()
+
+    result = probes.check_trainer(losses.Loss("", "", loss).build(False))["train"]
+    assert (result.verdict, result.codes[0]) == ("inconclusive", "loss-not-probed")
+
+
+class LossOnly(Plain):
+    def __init__(self, masks_itself=False):
+        super().__init__()
+        self.masks_itself = masks_itself
+
+    def forward(self, tokens, input_pos, mask, labels):
+        labels = labels.masked_fill(input_pos == 0, IGNORED) if self.masks_itself else labels
+        return losses.losses(super().forward(tokens, input_pos, mask), labels).sum()
+
+
+@pytest.mark.parametrize("masks_itself", [False, True])
+def test_a_model_that_returns_nothing_but_its_loss(masks_itself):
+    ids, _, positions, mask = batch_for("bool-mask").values()
+    batch = {"tokens": ids, "input_pos": positions, "mask": mask, "labels": ids}
+    result = probes.check(LossOnly(masks_itself).eval(), batch, LENGTHS, causal=True, strict=True)
+    assert result.verdict == ("isolated" if masks_itself else "leaks"), result
+    assert ("labels-cross-boundary" in result.codes) != masks_itself
+
+
+@pytest.mark.parametrize("last, verdict", [("next", "leaks"), ("none", "isolated"), ("its own end", "isolated")])
+def test_shifted_labels_in_a_check(last, verdict):
+    batch = batch_for()
+    batch["input_ids"][batch["position_ids"] == 0] = EOS  # As where one token opens and ends examples.
+    targets, ends = batch["input_ids"].roll(-1, 1), batch["position_ids"].roll(-1, 1) == 0
+    targets[0, -1] = IGNORED
+    if last != "next":
+        targets[ends] = IGNORED if last == "none" else EOS
+
+    def forward(model, batch):
+        logits = losses.scores(model, batch).logits
+        return {"logits": logits, "loss": torch.nn.functional.cross_entropy(logits.mT, batch["targets"])}
+
+    def with_positions(model, batch):
+        return forward(model, {"position_ids": None, **batch})
+
+    assert probes.check(tiny(), batch | {"targets": targets}, LENGTHS, call=with_positions).verdict == verdict
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(2, 9), min_size=2, max_size=5), st.data())
+def test_any_one_label_across_a_boundary_is_found(lengths, data):
+    batch = batch_for(lengths=lengths)
+    labels = batch["input_ids"].masked_fill(batch["position_ids"] == 0, IGNORED)
+    model = tiny(num_hidden_layers=1)
+    assert probes.check(model, batch | {"labels": labels}, lengths, strict=True).status == 0
+    example = data.draw(st.integers(1, len(lengths) - 1))
+    labels[0, sum(lengths[:example])] = batch["input_ids"][0, sum(lengths[:example])]
+    result = probes.check(model, batch | {"labels": labels}, lengths)
+    assert result.findings[0].message == f"The loss trains the end of example {example} on the example that follows."
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_capture_reads_the_loss_of_the_block(fault):
+    model, batch = tiny().train(), flatten(losses.texts())
+    with probes.capture(model, [9, 6, 12, 5]) as seen:
+        losses.from_ids(fault, model, batch).backward()
+    assert (seen.result.status, losses.CROSSES in seen.result.codes) == (fault, fault)
+    assert seen.result.not_covered == ["the loss against unpacked"]
+
+
+def test_the_figure_and_the_page_give_each_weight(tmp_path):
+    report = probes.check_trainer(BY_NAME["targets taken from the ids"].build(True))
+    first = report["train"].evidence["loss"]["examples"][0]
+    assert first["packed"] == pytest.approx([1 / 31] * 9, rel=1e-3) and first["marked"] == [8]
+    assert first["unpacked"][-1] == 0 and first["tokens"] is None
+    assert len(report.figures()["loss"].axes) == 2
+    report.save(tmp_path)
+    assert "<mark>0.032</mark>" in (tmp_path / "report.html").read_text() and (tmp_path / "loss.png").exists()
+
+
+def test_the_guard_prints_its_warnings_and_logs_1_only_when_all_is_well(capsys):
+    for name, logged in (("divided by rows", 1), ("labels on first tokens", 0)):
+        trainer = BY_NAME[name].build(True)
+        trainer.add_callback(probes.PackingGuard(warn=True))
+        trainer.train()
+        assert trainer.state.log_history[0]["probes/train_isolated"] == logged
+        assert f"[{BY_NAME[name].code}]" in capsys.readouterr().err
+
+
+def test_compare_calls_mended_only_what_was_looked_for():
+    case = BY_NAME["answers drift"]
+    old = probes.check_trainer(case.build(True)).to_dict()
+    lines, status = compare_records(old, probes.check_trainer(case.build(False)).to_dict())
+    assert status == 0 and f"MENDED  train: {case.code}" in lines
+    lines, status = compare_records(old, probes.check_trainer(case.build(False), quick=True).to_dict())
+    assert status == 3 and not any(line.startswith(("MENDED", "BETTER")) for line in lines)
+
+
+def test_label_smoothing_hides_nothing():
+    crossing = transformers.DataCollatorWithFlattening(separator_id=EOS)
+    old, new = (probes.check_trainer(plain_trainer(collator=crossing, label_smoothing_factor=f)) for f in (0, 0.1))
+    assert {losses.CROSSES, "labels-cross-boundary"} <= set(new["train"].codes)
+    assert not any("MENDED" in line for line in compare_records(old.to_dict(), new.to_dict())[0])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"loss_type": "dft"}, {"label_smoothing_factor": 0.1}, {"pad_to_multiple_of": 64}]
+)
+def test_the_losses_of_sft_are_clean(settings):
+    result = probes.check_trainer(sft_trainer(packing=True, gradient_accumulation_steps=2, **settings))["train"]
+    assert result.status == 0 and not alarms(result), result
