@@ -7,10 +7,14 @@ so that its peak is its own, and the step runs first and last.
 import argparse
 import multiprocessing
 import random
+import tempfile
 import time
+import warnings
 
+import datasets
 import torch
 import transformers
+import trl
 
 import probes
 from probes.models.call import new_call
@@ -32,6 +36,32 @@ def check(model, batch, lengths, quick=False):
 
 def quick_check(model, batch, lengths):
     return check(model, batch, lengths, quick=True)
+
+
+def check_with_loss(model, batch, lengths):
+    return check(model, batch | {"labels": batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)}, lengths)
+
+
+def sft_trainer(model, batch, lengths):
+    """An SFTTrainer that packs these examples into one row."""
+    examples = [{"input_ids": ids.tolist()} for ids in batch["input_ids"][0].split(lengths)]
+    settings = {"packing": True, "max_length": sum(lengths), "per_device_train_batch_size": 1, "report_to": "none"}
+    settings |= {"use_cpu": model.device.type == "cpu", "bf16": False, "gradient_checkpointing": False}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    args = trl.SFTConfig(tempfile.mkdtemp(), **settings)
+    return trl.SFTTrainer(model, args, None, datasets.Dataset.from_list(examples), None, tokenizer), examples
+
+
+def sft_step(model, batch, lengths):
+    trainer, _ = sft_trainer(model, batch, lengths)
+    trainer.current_gradient_accumulation_steps = 1
+    trainer.training_step(model, next(iter(trainer.get_train_dataloader())), None)
+
+
+def check_sft(model, batch, lengths):
+    trainer, examples = sft_trainer(model, batch, lengths)
+    report = probes.check_trainer(trainer, source=examples)
+    assert report.status == 0, report
 
 
 def usual(model, batch, lengths):
@@ -66,6 +96,8 @@ def row(count, length):
 
 def measure(job, name, count, length):
     transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    warnings.simplefilter("ignore", probes.CoverageWarning)
     model, _ = probes.load(name)
     job(model, *probes.pack(row(2, 12), "position-ids", device=model.device))  # Imports, and pages the weights in.
     model.zero_grad()
@@ -87,6 +119,8 @@ def main():
     args = parser.parse_args()
     jobs = [("Training step", step, 64), ("`check`", check, 64), ("`check`, `quick=True`", quick_check, 64)]
     if not args.short:
+        jobs += [("`check`, with the loss", check_with_loss, 64), ("SFTTrainer's own step", sft_step, 64)]
+        jobs += [("`check_trainer` on it", check_sft, 64)]
         jobs += [("`check`", check, 8), ("`check`", check, 640), ("Packed against solo logits", usual, 64)]
         jobs += [("One backward pass an example", one_backward_each, 64)]
     jobs.append(("Training step, again", step, 64))

@@ -11,17 +11,15 @@ from torch import Tensor
 
 from ..codes import finding
 from ..measures import Measures, not_covered, probed
+from ..models.call import FEW
 from ..models.gradients import distances, sampled_gradients
 from ..models.runner import Runner
 from ..models.state import with_own_leaves
 from ..packing.modes import Batch
-from ..packing.unpacking import repacked
 from .record import Evidence, weighed
 from .rounding import CLEAN, DIFFERENT
 
 _PART = "parameter gradients"
-#: Where passes are costly, this many neighbours stand for the batch.
-_FEW = 3
 
 
 def probe_parameters(runner: Runner) -> Evidence:
@@ -32,15 +30,8 @@ def probe_parameters(runner: Runner) -> Evidence:
         return weighed("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
     if call.is_large:
         with suppress(Exception):  # The model may refuse a batch that it did not collate.
-            return _probe(_on_a_few(runner), f"for {_FEW} neighbours packed by themselves")
+            return _probe(runner.on(call.on_a_few()), f"for {FEW} neighbours packed by themselves")
     return _probe(runner, "for every second example")
-
-
-def _on_a_few(runner: Runner) -> Runner:
-    call, layout = runner.call, runner.call.layout
-    row = layout.examples_by_row.index(max(layout.examples_by_row))
-    examples = layout.owner[row][layout.real[row]].unique()[:_FEW].tolist()
-    return runner.on(call.with_batch(*repacked(call.batch, layout, examples)))
 
 
 def _probe(runner: Runner, scope: str) -> Evidence:

@@ -57,16 +57,17 @@ def _trains_towards_eos(run: Run) -> bool:
 
 def add_gap(judged: Judged, forward: Verdict) -> None:
     """Measure the loss and the gradients against unpacked. `forward` is the verdict on the model calls."""
-    if judged.unpacked is None or judged.reference is None or forward in ("unsupported", "inconclusive"):
+    if judged.unpacked is None or judged.shown is None or forward in ("unsupported", "inconclusive"):
         return
     whole = forward != "isolated" or not judged.unpacked.objective.calls[0].is_large
     try:
-        gap = measure_gap(judged.unpacked, judged.reference, whole=whole, uneven="loss-weights" in judged.codes)
+        gap = measure_gap(judged.unpacked, judged.shown, whole=whole, uneven="loss-weights" in judged.codes)
     except Exception as error:
         message = f"The parameter gradients could not be compared with unpacked. {quote(error)}"
         judged.findings.append(finding("loss-gap", message))
         return
-    if gap is not None:
+    # A fault that an example has by itself too, or that only its weight shows, leaves no gap to tell of.
+    if gap is not None and not (gap.is_rounding and (judged.has_error or forward != "isolated")):
         judged.measures.update({"packed_loss": gap.packed_loss, "unpacked_loss": gap.unpacked_loss})
         if gap.parameter:
             judged.measures.update({"gradient_gap": gap.size, "gradient_floor": gap.floor})
@@ -92,7 +93,7 @@ def _told(gap: Gap, judged: Judged, forward: Verdict) -> Finding:
         return finding("loss-gap", f"{message}. {why}{most}")
     if not gap.is_real:
         return finding("loss-gap", f"{message}. That is too much for rounding, too little for proof.")
-    if gap.parameter and gap.size > _PLAINLY_WRONG and not gap.pieced:
+    if gap.parameter and gap.size > _PLAINLY_WRONG and not gap.pieced and judged.shown and judged.shown.kind != "stock":
         why = f"The outputs and the loss agree, so the backward pass differs when packed, most at {gap.parameter}."
         return finding("gradients-differ", f"{message}. {why}")
     where = f", most at {gap.parameter}" if gap.parameter else ""

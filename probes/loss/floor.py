@@ -20,7 +20,7 @@ class Floor:
     def __init__(self, runner: LossRunner) -> None:
         self.runner = runner
         #: The least change in a token's gradient that any comparison could have seen.
-        self.resolution = DIFFERENT * runner.epsilon
+        self.resolution = DIFFERENT * runner.least_floor
 
     @cached_property
     def _nudged(self) -> Run:
@@ -28,9 +28,9 @@ class Floor:
 
     def wrong(self, found: Comparison, *, below: bool = False) -> dict[Key, Tensor]:
         """The tokens that differ by more than rounding."""
-        if found.largest <= CLEAN * self.runner.epsilon:
+        if found.largest <= CLEAN * self.runner.least_floor:
             return {}
-        floor = max(compare(self.runner.packed, self._nudged, below=below).largest, self.runner.epsilon)
+        floor = max(compare(self.runner.packed, self._nudged, below=below).largest, self.runner.least_floor)
         limit = max(min(DIFFERENT * floor, _ANOTHER_TARGET), 2 * floor)
         if not below:
             self.resolution = limit
@@ -38,7 +38,7 @@ class Floor:
 
     def exceeds(self, share: float) -> bool:
         """Whether two weights that are this far apart differ by more than rounding."""
-        if share <= CLEAN * self.runner.epsilon:
+        if share <= CLEAN * self.runner.least_floor:
             return False
         moved = [abs(ratio - 1) for ratio in compare(self.runner.packed, self._nudged).ratios.values()]
-        return share > (CLEAN if self.runner.is_half else DIFFERENT) * max([*moved, self.runner.epsilon])
+        return share > (CLEAN if self.runner.is_half else DIFFERENT) * max([*moved, self.runner.least_floor])

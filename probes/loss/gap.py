@@ -47,9 +47,13 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
         members = sorted(number for group in groups[0] for number in group)
         batches = [unpacked.objective.collate([unpacked.objective.units[0][number] for number in members])]
     packed, padded = runner.deep(batches), reference.kind.startswith("padded") and not runner.packed.goes_below
-    if padded and (reference.kind == "padded" or not whole):
+    other: Run | None
+    if reference.kind == "stock":
+        stock = runner.deep(batches, step=unpacked.objective.stock)
+        other, padded = _over_as_many_batches(stock, packed, len(batches)), True
+    elif padded and (reference.kind == "padded" or not whole):
         pools = list(map(unpacked.padded, unpacked.pools(groups)))
-        other: Run | None = _over_as_many_batches(runner.deep(pools), packed, len(batches))
+        other = _over_as_many_batches(runner.deep(pools), packed, len(batches))
     elif not unpacked.objective.trains:
         return None  # A loss that is pieced together from single examples may lack what they share.
     else:
@@ -59,7 +63,7 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
     if other is None:
         return None
     size, parameter = _distance(packed, other)
-    floor = max(_distance(packed, runner.deep(batches, nudge=True))[0], runner.epsilon)
+    floor = max(_distance(packed, runner.deep(batches, nudge=True))[0], runner.least_floor)
     examples = None if whole else len(packed.visits[0].placed)
     return Gap(packed.loss, other.loss, size, floor, parameter, examples, not padded)
 

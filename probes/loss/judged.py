@@ -44,6 +44,17 @@ class Judged:
     def codes(self) -> set[str]:
         return {each.code for each in self.findings}
 
+    @property
+    def has_error(self) -> bool:
+        return any(each.severity == "error" for each in self.findings)
+
+    @property
+    def shown(self) -> Reference | None:
+        """The unpacked side of the figure and of the gap."""
+        if self.unpacked is None or self.reference is None:
+            return None
+        return self.unpacked.to_show(self.reference, faulty=self.has_error)
+
     def tell(self, code: str, tokens: dict[Key, Tensor], message: str, **more: Any) -> None:
         """Add a finding on these tokens, less those already told of. `message` may use {examples} and {count}."""
         assert self.run is not None
@@ -63,7 +74,7 @@ class Judged:
     def picture(self, *, quotes: bool) -> dict[str, Any] | None:
         if self.run is None:
             return None
-        reference, scale = self.reference, 1.0
+        reference, scale = self.shown, 1.0
         if reference is not None and reference.kind in ("alone", "padded in parts") and reference.comparison.ratios:
             scale = abs(median(reference.comparison.ratios.values()))
         temperature = 1.0 if self.unpacked is None else self.unpacked.objective.temperature

@@ -43,7 +43,8 @@ def probe_loss(objective: Objective, seed: int, *, quick: bool) -> Judged:
 def read_loss(run: Run) -> Judged:
     """What can be told of a loss that ran once, and cannot be run again."""
     judged = Judged(run)
-    _at_boundaries(judged, 1.0, sums=True)
+    _at_boundaries(judged, 1.0)
+    _at_offsets(judged, 1.0)
     note = "Its gradient was read as it ran. It cannot be run again on the examples unpacked."
     judged.coverage += [probed("the loss at the boundaries", note), not_covered("the loss against unpacked", note)]
     return judged
@@ -51,14 +52,15 @@ def read_loss(run: Run) -> Judged:
 
 def _judge(judged: Judged, unpacked: Unpacked, *, quick: bool) -> None:
     runner, reference, run = unpacked.runner, judged.reference, unpacked.runner.packed
-    cleared = reference is not None and not reference.wrong and not reference.run.is_packed
-    cleared = cleared and reference is not None and run.taught <= reference.run.taught
-    if not (cleared and runner.objective.from_source and not reference.comparison.ends):  # type: ignore[union-attr]
-        _at_boundaries(judged, runner.objective.temperature, sums=not cleared)
+    cleared = reference is not None and reference.clears(run)
+    if not (cleared and runner.objective.from_source):
+        _at_boundaries(judged, runner.objective.temperature)
     if run.is_packed and not runner.objective.from_source:
         _tell_crossing(judged, shifted_targets_that_cross(runner, unpacked.floor))
     if reference is not None:
         _against_unpacked(judged, unpacked, reference)
+    if not cleared:
+        _at_offsets(judged, runner.objective.temperature)
     against_source(judged, runner.objective)
 
     if not run.is_packed:
@@ -90,14 +92,18 @@ def _tell_offsets(judged: Judged, tokens: dict[Key, Tensor]) -> None:
     judged.tell("loss-wrong-offsets", tokens, message, fix="Split the sums where the shifted targets change example.")
 
 
-def _at_boundaries(judged: Judged, temperature: float, *, sums: bool) -> None:
+def _at_boundaries(judged: Judged, temperature: float) -> None:
     assert judged.run is not None
     visits = judged.run.visits
     _tell_crossing(judged, [key for visit in visits for key in trained_on_next_example(visit, temperature)])
     if padded := sum(trained_on_padding(visit, temperature) for visit in visits):
         message, fix = f"The loss trains {padded} padding token(s).", "Set the labels of padding to -100."
         judged.findings.append(finding("loss-on-padding", message, fix=fix))
-    for visit in visits if sums else ():
+
+
+def _at_offsets(judged: Judged, temperature: float) -> None:
+    assert judged.run is not None
+    for visit in judged.run.visits:
         _tell_offsets(judged, summed_with_a_neighbour(visit, temperature))
 
 
@@ -130,7 +136,7 @@ def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) 
         ratios = turned.comparison.ratios
         moved = {key: run.lessons[key].trained for key in ratios if floor.exceeds(abs(ratios[key] - 1))}
         judged.tell("loss-wrong-offsets", moved, message, fix="Check the offsets of every sum, the reference's too.")
-    if uneven and not any(each.severity == "error" for each in judged.findings):
+    if uneven and not judged.has_error:
         judged.findings.append(uneven)
 
 

@@ -51,6 +51,14 @@ class LossRunner:
         tf32 = self.objective.calls[0].tokens.is_cuda and torch.get_float32_matmul_precision() != "highest"
         return max(torch.finfo(self.dtype).eps, 2.0**-10 if tf32 else 0.0)
 
+    @property
+    def least_floor(self) -> float:
+        """A head's gradient is a sum over the vocabulary, whose rounding depends on the shape of the batch and
+        not on a nudge. On SmolLM2, 12 tokens packed and padded differed by 5e-5, where nudging moved 1e-6.
+        """
+        terms = getattr(self.objective.calls[0].embedding, "num_embeddings", 1)
+        return max(self.epsilon, torch.finfo(torch.float32).eps * terms**0.5)
+
     @cached_property
     def packed(self) -> Run:
         """The step as it is."""

@@ -37,6 +37,11 @@ class Reference:
     wrong: dict[Key, Tensor]
     groups: Groups
 
+    def clears(self, packed: Run) -> bool:
+        """Whether all that the pack is taught is taught alike with one example a row."""
+        agrees = not self.wrong and not self.comparison.ends and packed.taught <= self.run.taught
+        return agrees and not self.run.is_packed
+
 
 def _is_unpacked(run: Run) -> bool:
     """Whether each row held one example, and no padding was trained."""
@@ -62,7 +67,7 @@ class Unpacked:
             if padded is None or self.alone is None or self.floor.wrong(compare(padded.run, self.alone.run)):
                 return self.alone
             return padded if padded.kind == "padded" and padded.wrong else self.alone
-        stock = self._stock()
+        stock = self.stock if self.stock is not None and self._agrees(self.stock) else None
         if stock is not None and not self.floor.exceeds(stock.comparison.spread):
             return stock
         return self.alone if stock is None or self._is_even(self.alone) else stock
@@ -107,9 +112,17 @@ class Unpacked:
     def _is_even(self, found: Reference | None) -> bool:
         return found is not None and not found.wrong and not self.floor.exceeds(found.comparison.spread)
 
-    def _stock(self) -> Reference | None:
+    @cached_property
+    def stock(self) -> Reference | None:
+        """A subclass may mean to have another loss than its library's, so this can clear it but not fault it."""
+        if self.objective.stock is None:
+            return None
         found = self._attempt("stock", self._singly, lambda: self.objective.batches)
-        return found if found is not None and _is_unpacked(found.run) and self._agrees(found) else None
+        return found if found is not None and _is_unpacked(found.run) else None
+
+    def to_show(self, reference: Reference, *, faulty: bool) -> Reference:
+        """A pair by itself is still packed, and may have the fault too."""
+        return self.stock if faulty and reference.run.is_packed and self.stock is not None else reference
 
     def _padded(self) -> Reference | None:
         try:

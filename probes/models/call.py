@@ -20,6 +20,7 @@ from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
 from ..packing.ports import Port, input_port
 from ..packing.roles import has_tokens, token_key
+from ..packing.unpacking import repacked
 from . import anatomy
 from .kernels import reference_kernels
 from .loading import input_device
@@ -33,6 +34,7 @@ Forward = Callable[[Any, Batch], Any]
 _ATTENTION_COST = 200
 #: Past this much work a pass takes seconds on two cores, and explanations make do with fewer of them.
 _LARGE_WORK, _LONG_ROW = 2e11, 4096
+FEW = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +158,12 @@ class Call:
 
     def with_batch(self, batch: Batch, layout: Layout | None = None) -> "Call":
         return replace(self, batch=batch, layout=layout or self.layout)
+
+    def on_a_few(self) -> "Call":
+        """The first neighbours of the fullest row, packed by themselves. They stand for a costly batch."""
+        row = self.layout.examples_by_row.index(max(self.layout.examples_by_row))
+        examples = self.layout.owner[row][self.layout.real[row]].unique()[:FEW].tolist()
+        return self.with_batch(*repacked(self.batch, self.layout, examples))
 
     def invoke(self, batch: Batch) -> Any:
         """The one place that calls the user's forward."""

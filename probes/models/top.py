@@ -1,13 +1,17 @@
 """The top of a model: the last hidden state, through which a loss reaches the layers below."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
 from . import anatomy
+from .call import Call
 
 
 def vocabulary_head(model: nn.Module) -> nn.Module | None:
@@ -46,6 +50,26 @@ def watch_top(model: nn.Module, shape: tuple[int, ...], change: Callable[[Tensor
     if core is not None and (core.base_model is not core or not core.can_generate()):
         return core.base_model.register_forward_hook(after_backbone, prepend=True)
     return None if head is None else head.register_forward_pre_hook(before_head)
+
+
+class _Reached(BaseException):
+    """Not an Exception, so that no handler in the model swallows it."""
+
+
+def up_to_top(call: Call) -> Call:
+    """The same call, stopped at its last hidden state, which it then returns."""
+
+    def stop(hidden: Tensor) -> Tensor:
+        raise _Reached(hidden)
+
+    def forward(model: nn.Module, batch: Batch) -> Any:
+        with watch_top(model, batch[call.key].shape[:2], stop) or nullcontext():
+            try:
+                return call.invoke(batch)
+            except _Reached as reached:
+                return reached.args[0]
+
+    return replace(call, forward=forward)
 
 
 def _with(output: Any, old: Any, new: Tensor) -> Any:

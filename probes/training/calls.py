@@ -12,8 +12,9 @@ from ..diagnosis.step import Examined
 from ..evidence.record import Evidence, weighed
 from ..evidence.replay import check_replay
 from ..loss.judged import Judged
-from ..measures import not_covered
-from ..models.call import Call
+from ..measures import not_covered, stand_in
+from ..models.call import FEW, Call
+from ..models.top import up_to_top
 from ..results import Result
 from .recording import MOST_ALIKE, Recorded, Recorder
 from .truth.following import Known
@@ -76,7 +77,25 @@ def _examine(placed: Placed, judged: Judged | None, options: Options, replay: bo
         known.append(weighed("boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)]))
     if replay and recorded.output is not None:
         known.append(check_replay(call, recorded.start, recorded.output))
-    return examine(call, "", replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged)), known=known)
+    options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged))
+    if _can_stop_at_top(call, recorded, judged, options):
+        used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
+        call, known = up_to_top(call), [*known, weighed("outputs", coverage=[stand_in("the fused head", used)])]
+    return examine(call, "", options, known=known)
+
+
+def _can_stop_at_top(call: Call, recorded: Recorded, judged: Judged | None, options: Options) -> bool:
+    """A fused head cannot be skipped as a plain one is, and more than doubles the cost of a backward pass."""
+    if not call.is_large or options.strict or "logits" in (recorded.output or {}):
+        return False
+    if judged is None or judged.reference is None or judged.reference.wrong:
+        return False
+    if not any(visit.call.model is call.model and visit.top is not None for visit in judged.reference.run.visits):
+        return False
+    try:
+        return bool(examine(call.on_a_few(), "", replace(options, quick=True, diagnose=False, explain=False)))
+    except Exception:  # The model may refuse a batch that it did not collate.
+        return False
 
 
 def _is_pooled_elsewhere(call: Call, judged: Judged | None) -> bool:

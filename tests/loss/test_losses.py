@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import probes
 from fixtures import losses
+from fixtures.faults import previous
 from fixtures.losses import IGNORED, LOSSES, WEIGHTS, flatten
 from fixtures.models import EOS, LENGTHS, Plain, batch_for, tiny
 from fixtures.padding_free import first_gradient
@@ -36,7 +37,7 @@ def test_planted_fault(case):
     assert gap_to_truth(case, True) > 1e-2
     result = probes.check_trainer(case.build(True))["train"]
     assert case.code in alarms(result) and result.status == (case.code != WEIGHTS), result
-    assert ": rounding." not in repr(result) or case.code == losses.OTHER
+    assert ": rounding." not in repr(result)
 
 
 @every_loss
@@ -58,6 +59,26 @@ def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch
         trainer = case.build(fault, tiny(num_hidden_layers=2, use_cache=False, attention_dropout=0.1), bf16=True)
     result = probes.check_trainer(trainer)["train"]
     assert case.code in alarms(result) if fault else not alarms(result), result
+
+
+@pytest.mark.parametrize("fault", [None, "below", "above"])
+def test_a_costly_call_with_a_fused_head(fault, monkeypatch):
+    monkeypatch.setattr(call, "_LARGE_WORK", 0)
+    trainer = sft_trainer(packing=True)
+    model, fused = trainer.model, trainer.model.forward
+    if fault == "below":
+        model.model.norm.register_forward_hook(lambda module, args, hidden: hidden + previous(hidden))
+
+    def mixing(**batch):
+        output = fused(**batch)
+        output["log_probs"] = output.log_probs * output.log_probs.detach().mean().exp()
+        return output
+
+    if fault == "above":
+        model.forward = mixing
+    result = probes.check_trainer(trainer)["train"]
+    assert result.verdict == ("leaks" if fault else "isolated"), result
+    assert fault or "the fused head" in [entry["part"] for entry in result.measures["coverage"]]
 
 
 def test_a_warning_gives_the_ratios():

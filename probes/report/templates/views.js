@@ -8,7 +8,7 @@ const needsAttention = (draw) => (box, result, ...rest) =>
 const attentionView = needsAttention((box, result, { layer, head }) => {
   const { layers, map, heads, strongest } = result.attention, picked = layers[layer]?.crossing[head];
   if (picked === undefined) {
-    const spotless = !strongest.length && result.verdict === "leaks";
+    const spotless = !strongest.length && result.verdict === "leaks" && "worst_pair" in result.measures;
     say(box, `Mean over heads, strongest layer. Crossing: ${percent(result.measures.attention_crossing)}.`
       + (spotless ? " Attention is spotless, yet the influence leaks: the path is elsewhere." : ""));
     return tokenMap(box, result, map, { exact: strongest });
