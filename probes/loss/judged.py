@@ -1,6 +1,6 @@
 """What the loss probe has found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
@@ -35,6 +35,7 @@ class Judged:
     measures: Measures = field(default_factory=Measures)
     #: The tokens that the errors are about.
     marked: dict[Key, Tensor] = field(default_factory=dict)
+    _told: dict[str, tuple[str, dict[Key, Tensor]]] = field(default_factory=dict)
 
     @property
     def evidence(self) -> Evidence:
@@ -56,20 +57,27 @@ class Judged:
         return self.unpacked.to_show(self.reference, faulty=self.has_error)
 
     def tell(self, code: str, tokens: dict[Key, Tensor], message: str, **more: Any) -> None:
-        """Add a finding on these tokens, less those already told of. `message` may use {examples} and {count}."""
+        """Add these tokens, less those already told of, to the finding with this code.
+
+        `message` may use {examples} and {count}.
+        """
         assert self.run is not None
-        new = {key: each & ~self.marked.get(key, each & False) for key, each in tokens.items()}
+        new = {key: each & ~self.marked[key] if key in self.marked else each for key, each in tokens.items()}
         if not (new := {key: each for key, each in new.items() if each.any()}):
             return
-        role = next(iter(new)).role
-        order = [key for visit in self.run.visits if visit.role == role for key in visit.keys]
-        examples = [number for number, key in enumerate(order) if key in new]
-        message = message.format(examples=numbered(examples), count=sum(int(new[order[e]].sum()) for e in examples))
-        if not any(visit.grad for visit in self.run.visits if visit.role == role):
+        message, told = self._told.setdefault(code, (message, {}))
+        for marks in (told, self.marked):
+            marks |= {key: each | marks.get(key, False) for key, each in new.items()}
+        role = next(iter(told)).role
+        visits = [visit for visit in self.run.visits if visit.role == role]
+        order = [key for visit in visits for key in visit.keys]
+        examples = [number for number, key in enumerate(order) if key in told]
+        message = message.format(examples=numbered(examples), count=sum(int(told[order[e]].sum()) for e in examples))
+        if not visits[0].grad:
             message += " This is in what it takes from a call made without gradients."
-        if code not in self.codes:
-            self.findings.append(finding(code, message, **more))
-        self.marked |= {key: each | self.marked.get(key, False) for key, each in new.items()}
+        earlier = [replace(each, message=message) for each in self.findings if each.code == code]
+        self.findings = [each for each in self.findings if each.code != code]
+        self.findings += earlier or [finding(code, message, **more)]
 
     def picture(self, *, quotes: bool) -> dict[str, Any] | None:
         if self.run is None:

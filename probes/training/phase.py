@@ -206,6 +206,8 @@ def _trust(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Ite
 def _with_trainer_fix(cause: Finding, boundaries: Boundaries) -> Finding:
     """Say where the tried change to the batch is made in a trainer."""
     hints = {"cache-hides-positions": "In a trainer, set model.config.use_cache = False."}
+    if cause.call is not None and "(model" not in cause.call:
+        hints["cache-hides-positions"] = "Trainer does not do that for this model, so set use_cache in its config."
     if boundaries.packs:
         hints["no-boundaries"] = (
             "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
