@@ -9,6 +9,8 @@ from ..results import Finding, Verdict
 from .gap import Gap, measure_gap
 from .judged import Judged
 from .lessons import Run
+from .probe import probe_loss
+from .running import LossRunner
 
 _CAUSES = {
     "loss-crosses-boundary": "labels across boundaries",
@@ -66,12 +68,22 @@ def add_gap(judged: Judged, forward: Verdict) -> None:
         message = f"The parameter gradients could not be compared with unpacked. {quote(error)}"
         judged.findings.append(finding("loss-gap", message))
         return
+    if gap is not None and not gap.is_rounding and not judged.has_error and forward == "isolated":
+        _look_at_detached_heads(judged, judged.unpacked.runner)
     # A fault that an example has by itself too, or that only its weight shows, leaves no gap to tell of.
     if gap is not None and not (gap.is_rounding and (judged.has_error or forward != "isolated")):
         judged.measures.update({"packed_loss": gap.packed_loss, "unpacked_loss": gap.unpacked_loss})
         if gap.parameter:
             judged.measures.update({"gradient_gap": gap.size, "gradient_floor": gap.floor})
         judged.findings.append(_told(gap, judged, forward))
+
+
+def _look_at_detached_heads(judged: Judged, runner: LossRunner) -> None:
+    """Such a head sends the hidden state nothing, so only the gap in its own parameters gives it away."""
+    again = probe_loss(runner.objective, runner.seed, quick=False, past_detach=True)
+    if again.has_error and again.run is not None:
+        judged.findings, judged.marked = again.findings, again.marked
+        judged.run, judged.reference = again.run, again.reference
 
 
 def _told(gap: Gap, judged: Judged, forward: Verdict) -> Finding:
@@ -94,7 +106,9 @@ def _told(gap: Gap, judged: Judged, forward: Verdict) -> Finding:
     if not gap.is_real:
         return finding("loss-gap", f"{message}. That is too much for rounding, too little for proof.")
     if gap.parameter and gap.size > _PLAINLY_WRONG and not gap.pieced and judged.shown and judged.shown.kind != "stock":
-        why = f"The outputs and the loss agree, so the backward pass differs when packed, most at {gap.parameter}."
+        several = judged.unpacked is not None and len(judged.unpacked.objective.batches) > 1
+        where = "the backward pass, or the model's call on a later batch," if several else "the backward pass"
+        why = f"The outputs and the loss agree, so {where} differs when packed, most at {gap.parameter}."
         return finding("gradients-differ", f"{message}. {why}")
     where = f", most at {gap.parameter}" if gap.parameter else ""
     return finding("loss-gap", f"{message}. That is more than rounding{where}.", severity="warning")

@@ -17,11 +17,12 @@ from .running import LossRunner
 from .shifted import shifted_targets_that_cross
 from .source import against_source, at_edges
 from .unpacked import Reference, Unpacked
-from .weights import uneven_weights
+from .weights import is_a_plain_sum, uneven_weights
 
 
-def probe_loss(objective: Objective, seed: int, *, quick: bool) -> Judged:
-    judged, runner = Judged(), LossRunner(objective, seed)
+def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: bool = False) -> Judged:
+    """`past_detach` also follows heads that are trained on a detached copy of the last hidden state."""
+    judged, runner = Judged(), LossRunner(objective, seed, past_detach=past_detach)
     try:
         run, floor = runner.packed, Floor(runner)
         if not run.is_finite:
@@ -73,6 +74,12 @@ def _judge(judged: Judged, unpacked: Unpacked, *, quick: bool) -> None:
     else:
         note = f"Each token's gradient was compared with the examples {REFERENCES[reference.kind]}"
         judged.coverage.append(probed(THE_LOSS, f"{note}, down to {min(unpacked.floor.resolution, 0.5):.0e} of it."))
+        if reference.kind == "alone" and not judged.findings and is_a_plain_sum(unpacked, reference):
+            note = "It adds the examples up. That may be meant, or come of dividing by the number of rows."
+            judged.coverage.append(not_covered("the scale of the loss", note))
+        if unpacked.departs_from_stock and not judged.findings:
+            note = "It teaches these examples otherwise than the library's own trainer does, packed or not."
+            judged.coverage.append(not_covered("whether the loss is meant to differ from the stock trainer's", note))
         if not runner.objective.from_source:
             judged.coverage.append(stand_in("the source's labels", "the batch's own labels for each example alone"))
 
@@ -152,10 +159,11 @@ def _tell_wrong(judged: Judged, objective: Objective, reference: Reference, *, b
     ends, wanted = end_tokens(judged.run.visits[0].call), objective.wanted
     usual = {key: ~last for key, last in _last_tokens(list(wrong)).items()}
     usual |= {key: wanted[key.example].trained for key in wrong if key.example in wanted}
-    if not by_place and not at_edges(wrong, usual, ends):
+    one_sided = {key: tokens & (ours[key].trained != theirs[key].trained) for key, tokens in wrong.items()}
+    if not by_place and not (any(map(torch.any, one_sided.values())) and at_edges(wrong, usual, ends)):
         message = (
             "What the loss teaches {count} token(s) of {examples} depends on the rest of the batch, in any order. "
-            "That may be meant, as when it picks the hardest tokens."
+            "That may be meant, as when it picks the hardest tokens, or each of two terms takes its own mean."
         )
         judged.tell("loss-couples-examples", wrong, message)
         return

@@ -27,13 +27,13 @@ class _Reentrant(Exception):
 
 
 class LossRunner:
-    def __init__(self, objective: Objective, seed: int) -> None:
+    def __init__(self, objective: Objective, seed: int, *, past_detach: bool = False) -> None:
         self.objective, self.seed = objective, seed
         self.follower = Follower(objective.calls, objective.examples)
         self.models = nn.ModuleList(dict.fromkeys(call.model for call in objective.calls))
         self._held: Level = MIDDLE
         self._reentrant = False
-        self._real = Setting(below=True, frozen_too=True)
+        self._real = Setting(below=True, frozen_too=True, past_detach=past_detach)
 
     @cached_property
     def dtype(self) -> torch.dtype:

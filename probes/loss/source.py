@@ -25,7 +25,7 @@ class Strays:
 
     @property
     def all(self) -> dict[Key, Tensor]:
-        return {key: self.extra.get(key, False) | self.missing.get(key, False) for key in self.extra | self.missing}  # type: ignore[misc]
+        return self.missing | {key: extra | self.missing.get(key, False) for key, extra in self.extra.items()}
 
 
 def against_source(judged: Judged, objective: Objective) -> None:
@@ -38,8 +38,10 @@ def against_source(judged: Judged, objective: Objective) -> None:
     if stated.all:
         is_fault = bool(stated.extra) or at_edges(stated.missing, wanted, ends) or _labels_lack(run, stated.missing)
         message = "The loss and the source's labels disagree on whether to train {count} token(s) of {examples}."
-        code = "loss-trains-other-tokens" if is_fault and run.is_packed else "loss-unlike-source"
-        judged.tell(code, stated.all, message, fix=fix if run.is_packed else None)
+        if is_fault and run.is_packed:
+            judged.tell("loss-trains-other-tokens", stated.all, message, fix=fix)
+        else:
+            judged.tell("loss-unlike-source", stated.all, message, severity=None if is_fault else "info")
     if not run.is_packed:
         return
     as_stock = reference is not None and reference.kind == "stock" and {k.role for k in answers} <= reference.run.taught

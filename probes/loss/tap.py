@@ -22,6 +22,7 @@ from ..packing.layout import Layout
 from ..packing.modes import Batch
 from ..packing.roles import token_key
 from ..packing.tracking import Placed, Tokens, Tracker, examples_of, owner_of, unmasked
+from .graphs import Attached, followed
 from .lessons import Key, Lesson, Visit
 
 
@@ -37,6 +38,8 @@ class Setting:
     deep: bool = False
     #: Whether to follow the loss into calls made without gradients, such as a reference model's.
     frozen_too: bool = False
+    #: Whether to follow it into heads that take the last hidden state detached.
+    past_detach: bool = False
     #: The share by which to move each value, to measure rounding.
     nudge: float = 0.0
 
@@ -68,28 +71,6 @@ class Follower:
         placed = examples_of(ids, alike[0].layout)  # Noise was added to the tokens.
         self._tracker = Tracker([*self._tracker.examples, *(each.example for each in placed)], self._tracker.fillers)
         return placed
-
-
-class Followed(Tensor):
-    """The result of a call made without gradients. It keeps its graph until gradients are on again."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        was_on = torch.is_grad_enabled()
-        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
-            result = func(*args, **(kwargs or {}))
-            if not was_on and args and type(args[0]) is Tensor and args[0].grad_fn is not None and _writes(func):
-                args[0].__class__ = cls
-            return result if was_on else tree_map_only(Tensor, _followed, result)
-
-
-def _writes(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in ("__setitem__", "__iadd__", "__isub__") or (name.endswith("_") and not name.endswith("__"))
-
-
-def _followed(tensor: Tensor) -> Tensor:
-    return tensor.as_subclass(Followed) if tensor.requires_grad else tensor
 
 
 class Tap:
@@ -161,7 +142,7 @@ class Tap:
             return values.clone()
         torch.set_grad_enabled(True)  # `_leave` puts it back.
         top.append(values.requires_grad_())
-        return values.clone()
+        return values.clone().as_subclass(Attached if self.setting.past_detach and visit.grad else Tensor)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         if module is not self._running:
@@ -169,6 +150,6 @@ class Tap:
         self._running, (visit, _, top) = None, self._made[-1]
         self._hooks.close()
         if top and not visit.grad:
-            output = tree_map_only(Tensor, _followed, output)
+            output = tree_map_only(Tensor, followed, output)
         torch.set_grad_enabled(visit.grad)
         return output

@@ -6,7 +6,7 @@ at a time where they are meant to meet in it.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -60,7 +60,7 @@ class Unpacked:
     def best(self) -> Reference | None:
         """The first that agrees with the pack; failing that, the examples alone."""
         if self.objective.stock is None:
-            padded = self._padded()
+            padded = self.in_rows
             if padded is not None and self._agrees(padded):
                 return padded
             # A loss that was not written for a padded batch may misread it, so that alone cannot fault the pack.
@@ -74,14 +74,20 @@ class Unpacked:
 
     @cached_property
     def alone(self) -> Reference | None:
+        """Larger groups are tried only while examples go untaught, or are taught the reverse, by themselves.
+
+        A pair from the dataset is whole as it is. A larger group might be just the one that a fault makes.
+        """
         first = None
         for groups in self._groupings():
-            found = self._attempt("alone", groups, lambda groups=groups: self.collated(groups))  # type: ignore[misc]
+            found = self._attempt("alone", groups, partial(self.collated, groups))
             if found is None:
                 continue
+            first = first or found
+            if groups is self._singly and (found.wrong or found.run.is_packed):
+                return found
             if not found.wrong and found.comparison.spread < float("inf"):
                 return found
-            first = first or found
         return first
 
     def reordered(self, groups: Groups | None) -> Reference | None:
@@ -120,11 +126,21 @@ class Unpacked:
         found = self._attempt("stock", self._singly, lambda: self.objective.batches)
         return found if found is not None and _is_unpacked(found.run) else None
 
+    @property
+    def departs_from_stock(self) -> bool:
+        if self.stock is None:
+            return False
+        ratios = self.stock.comparison.ratios.values()
+        allowed = (1, len(self.objective.batches), 1 / len(self.objective.batches))
+        scaled = all(any(self.floor.exceeds(abs(ratio / n - 1)) for ratio in ratios) for n in allowed)
+        return scaled or not self._agrees(self.stock)
+
     def to_show(self, reference: Reference, *, faulty: bool) -> Reference:
         """A pair by itself is still packed, and may have the fault too."""
         return self.stock if faulty and reference.run.is_packed and self.stock is not None else reference
 
-    def _padded(self) -> Reference | None:
+    @cached_property
+    def in_rows(self) -> Reference | None:
         try:
             pools = self.pools(self._singly)
             parts = [part for pool in pools for part in self._within_budget(pool)]

@@ -5,44 +5,70 @@ from statistics import median
 
 from ..codes import finding
 from ..results import Finding
-from .comparing import spread
+from .comparing import compare, spread
 from .judged import REFERENCES, Judged
 from .lessons import Key, Run
 from .unpacked import Reference, Unpacked
 
 
 def uneven_weights(judged: Judged, unpacked: Unpacked, reference: Reference) -> Finding | None:
-    run, floor, count = unpacked.runner.packed, unpacked.floor, len(unpacked.objective.batches)
-    role = next(visit.role for visit in run.visits if visit.role in run.taught and visit.grad)
-    order = [key for visit in run.visits if visit.role == role for key in visit.keys]
-    ratios = {key: ratio for key, ratio in reference.comparison.ratios.items() if key.role == role}
+    run, floor = unpacked.runner.packed, unpacked.floor
+    visits = [visit for visit in run.visits if visit.role in run.taught and visit.grad]
+    visits = [visit for visit in visits if visit.role == visits[0].role]
+    order = [key for visit in visits for key in visit.keys]
+    ratios = {key: reference.comparison.ratios[key] for key in order if key in reference.comparison.ratios}
     if not ratios or (reference.kind == "alone" and not unpacked.objective.trains):
         return None  # Evaluation takes a mean for each batch, however few examples that holds.
-    scale = median(ratios.values())
-    if reference.kind == "alone":  # One at a time, a mean and a sum look the same.
-        ratios = {key: ratio / (abs(scale) or 1) for key, ratio in ratios.items()}
-    parts = [list(ratios.values())]
-    if reference.kind == "padded in parts":  # Each part may take its own mean.
-        parts = [[ratios[key] for key in visit.keys if key in ratios] for visit in reference.run.visits]
-        ratios = ratios | _over_own_part(ratios, reference.run) if scale <= count else ratios
-        off_scale = scale > count and floor.exceeds(scale / count - 1)
-    else:  # A trainer may or may not divide by the number of batches.
-        off_scale = reference.kind != "alone" and all(floor.exceeds(abs(scale / n - 1)) for n in (1, count, 1 / count))
+    rows = sum(len(visit.rows) for visit in visits)
+    scale, how = _scale(unpacked, reference, median(ratios.values()), len(order), rows), REFERENCES[reference.kind]
+    if reference.kind == "alone":
+        ratios = {key: ratio / (abs(median(ratios.values())) or 1) for key, ratio in ratios.items()}
+    elif reference.kind == "padded in parts":
+        ratios = _over_own_part(ratios, reference.run)
     judged.measures["loss_weight_ratios"] = [float(f"{ratios[key]:.4g}") for key in order if key in ratios]
-    how = REFERENCES[reference.kind]
-    if floor.exceeds(max(map(spread, parts))):
+
+    if floor.exceeds(spread(list(ratios.values()))):
         least, most = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
         message = (
             f"The loss weights the examples otherwise than {how}: from {ratios[least]:.4g} times as much (example "
             f"{order.index(least) + 1}) to {ratios[most]:.4g} times (example {order.index(most) + 1})."
         )
-        return finding("loss-weights", " ".join([message, *_pattern(run, ratios)]))
-    if off_scale:
-        rows = sum(len(visit.rows) for visit in run.visits if visit.role == role)
-        by_rows = not floor.exceeds(abs(scale * rows / len(order) - 1))
-        why = " It divides by the number of rows, not of examples." if by_rows else ""
-        return finding("loss-weights", f"The loss weights every example {scale:.4g} times as much as {how}.{why}")
-    return None
+        return finding("loss-weights", " ".join([message, *_pattern(run, ratios, reference)]))
+    if scale is None:
+        return None
+    by_rows = not floor.exceeds(abs(scale * rows / len(order) - 1))
+    why = " It divides by the number of rows, not of examples." if by_rows else ""
+    return finding("loss-weights", f"The loss weights every example {scale:.4g} times as much as unpacked.{why}")
+
+
+def is_a_plain_sum(unpacked: Unpacked, reference: Reference) -> bool:
+    """Whether an example weighs as much in the pack as in a step of its own."""
+    if sum(map(len, reference.groups)) < 2 or not unpacked.objective.trains:
+        return False
+    own_step = unpacked.runner.pinned(unpacked.collated([reference.groups[0][:1]]))
+    ratios = compare(unpacked.runner.packed, own_step).ratios.values()
+    return bool(ratios) and not unpacked.floor.exceeds(abs(median(ratios) - 1))
+
+
+def _scale(unpacked: Unpacked, reference: Reference, ratio: float, examples: int, rows: int) -> float | None:
+    """The factor that packing puts on the whole loss, where it is shown to be another than 1."""
+    count, units = len(unpacked.objective.batches), sum(map(len, unpacked.objective.units))
+
+    def near(value: float, *others: float) -> bool:
+        return not all(unpacked.floor.exceeds(abs(value / other - 1)) for other in others)
+
+    if reference.kind == "alone":
+        # One at a time, a mean and a sum look the same. But a loss that reads one row may still count them all.
+        padded = unpacked.in_rows if near(ratio, 1) and examples > rows else None
+        if padded is None or not padded.comparison.ratios:
+            return None
+        by_rows = near(median(padded.comparison.ratios.values()), len(padded.run.visits[0].rows))
+        return examples / rows if by_rows and len(padded.run.visits[0].rows) > 1 else None
+    if near(ratio, 1, count, 1 / count):  # A trainer may or may not divide by the number of batches.
+        return None
+    if reference.kind == "stock":  # A subclass is free to scale its loss.
+        return ratio if near(ratio, examples / rows, units / rows) else None
+    return ratio if reference.kind == "padded" or ratio > count else None  # Each part may take its own mean.
 
 
 def _over_own_part(ratios: dict[Key, float], parts: Run) -> dict[Key, float]:
@@ -50,11 +76,13 @@ def _over_own_part(ratios: dict[Key, float], parts: Run) -> dict[Key, float]:
     return {key: ratios[key] / median(ratios[each] for each in keys) for keys in own for key in keys}
 
 
-def _pattern(run: Run, ratios: dict[Key, float]) -> Iterator[str]:
+def _pattern(run: Run, ratios: dict[Key, float], reference: Reference) -> Iterator[str]:
     """Name the normalisation, where the ratios follow one."""
     counts = {key: int(run.lessons[key].trained.sum()) for key in ratios}
     batches = [[key for key in visit.keys if key in ratios] for visit in run.visits]
     if spread([ratios[key] / counts[key] for key in ratios]) < spread(list(ratios.values())) / 10:
-        yield "It takes one mean over the pack's tokens, where unpacked each example has a mean of its own."
+        yield "It takes one mean over the pack's tokens, where each example then has a mean of its own."
+        if reference.kind == "alone":
+            yield "It could not be run on a padded batch. If every token is meant to weigh the same, this is right."
     elif spread([ratios[key] * len(keys) for keys in batches for key in keys]) < spread(list(ratios.values())) / 10:
         yield "It takes a mean for each pack, and the packs hold different numbers of examples."

@@ -12,7 +12,7 @@ from .roles import IGNORED, role, token_key
 
 
 def stacked(singles: Sequence[Batch], pad: int) -> Batch:
-    """Offsets and square masks are left out, since a padded batch has none."""
+    """Offsets are left out, since a padded batch has none."""
     key = token_key(singles[0])
     sizes = [single[key].shape[1] for single in singles]
     longest = singles[sizes.index(max(sizes))]
@@ -23,6 +23,8 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
             continue
         if kind == "square-mask" and name == "attention_mask":
             batch[name] = (torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]).long().to(value.device)
+        elif kind == "square-mask":  # Padding comes last, so the longest example's mask serves a causal model.
+            batch[name] = value if value.ndim == 2 else torch.cat([value] * len(singles))
         elif isinstance(value, Tensor) and value.ndim:
             values = [single[name] for single in singles]
             batch[name] = torch.cat([_widened(name, each, value, kind, pad if name == key else 0) for each in values])

@@ -51,8 +51,8 @@ def tally(trainer: Any, window: list[Drawn], boundaries: Boundaries) -> Counts:
         if (labels := _labels(entry)) is not None:
             counted, layout = labels.cpu() != IGNORED, layout_of(boundaries, entry)
             within = counted & (layout.offset > 0) if layout and layout.shape == counted.shape else counted[..., 1:]
-            sums = (int(each.sum()) for each in (counted, counted[..., 1:], within))
-            counts.append(Counts(*sums, count_examples(boundaries, entry)))  # type: ignore[call-arg]
+            sums = [int(each.sum()) for each in (counted, counted[..., 1:], within)]
+            counts.append(Counts._make([*sums, count_examples(boundaries, entry)]))
     if trainer.args.average_tokens_across_devices:
         counts = [each for rank in from_every_rank(counts) for each in rank]
     return Counts(*map(sum, zip(*counts, strict=True)))

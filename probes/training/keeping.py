@@ -1,9 +1,12 @@
 """Setting a Trainer up as `train()` does, and undoing that and whatever a step changes."""
 
+import copy
 import random
+import site
+import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from ..models.state import LARGEST_COPIED, accelerators, attributes_kept, entrie
 
 #: Metrics and logs lie this deep in a trainer's dicts and lists. A container with more items is not looked into.
 _DEPTH, _MOST_ITEMS = 4, 256
+_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 
 
 def models_of(trainer: Any) -> dict[str, nn.Module]:
@@ -82,11 +86,23 @@ def tallies_kept(trainer: Any) -> ExitStack:
             stack.enter_context(entries_kept(attributes))
             for name, value in attributes.items():
                 keep(value, 0 if "dataset" in name else _DEPTH)
+                if isinstance(value, Iterator):
+                    with suppress(Exception):  # A generator cannot be copied.
+                        attributes[name] = copy.deepcopy(value)
     return stack
+
+
+def _is_users_own(value: Any) -> bool:
+    """A library's objects may be shared with threads of its own, so only the user's are looked into."""
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
+    is_library = type(value).__module__.partition(".")[0] in sys.stdlib_module_names or file.startswith(_LIBRARIES)
+    return hasattr(value, "__dict__") and not is_library and not isinstance(value, nn.Module | type)
 
 
 def _saved(value: Any, stack: ExitStack) -> list[Any]:
     """Have `stack` put the value back as it is now, and return what it holds."""
+    if _is_users_own(value):
+        value = vars(value)
     if isinstance(value, dict):
         stack.enter_context(entries_kept(value))
         return list(value.values())
@@ -97,8 +113,8 @@ def _saved(value: Any, stack: ExitStack) -> list[Any]:
         return items
     if type(value) is Tensor and value.numel() <= LARGEST_COPIED and not value.is_inference():
         stack.callback(value.data.copy_, value.detach().clone())
-    elif isinstance(value, torch.Generator | np.random.RandomState):
-        stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+    elif type(value) in (torch.Generator, np.random.RandomState):
+        stack.callback(value.set_state, value.get_state())
     elif type(value) is random.Random:
         stack.callback(value.setstate, value.getstate())
     elif isinstance(value, np.random.Generator):

@@ -13,7 +13,7 @@ from ..errors import CannotProbe, quote
 from ..evidence.audit import positions_restart
 from ..evidence.record import Evidence, weighed
 from ..loss.explaining import add_gap
-from ..measures import not_covered
+from ..measures import not_covered, stand_in
 from ..models import anatomy
 from ..models.call import Call
 from ..models.sharding import by_itself
@@ -34,7 +34,7 @@ from .truth.overflow import count_overflow
 from .truth.sources import Examples, find_examples, generates, max_length, packs
 
 #: The loss is probed on up to this many of the batches that an optimizer step accumulates.
-_MOST_BATCHES = 3
+_MOST_BATCHES = 4
 
 
 def tokenizer_of(trainer: Any) -> Any:
@@ -103,6 +103,7 @@ def _audit_step(
         weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked)),
         weighed("labels", audit_step_labels(step, call, window[0], counts)),
         *left_out(step.recorder),
+        *_accumulated(len(window), 1 if contents.generated else len(contents.window)),
         *_before_the_loss(step, placed, generated=contents.generated),
     ]
     result = whole_step("train" if training else "eval", calls, judged, options, known=known, real_loss=True)
@@ -118,6 +119,12 @@ def _most_telling(window: list[Drawn], boundaries: Boundaries) -> list[Drawn]:
     first, *others = (count_examples(boundaries, entry) for entry in window)
     order = sorted(range(len(others)), key=lambda index: -abs(others[index] - first))
     return [window[0], *(window[1 + index] for index in order[: _MOST_BATCHES - 1])]
+
+
+def _accumulated(batches: int, in_loss: int) -> Iterator[Evidence]:
+    if batches > 1:
+        used = f"one of the {batches} batches of an update for the model calls, and {in_loss} for the loss"
+        yield weighed("step", coverage=[stand_in("the accumulated batches", used)])
 
 
 def _before_the_loss(step: Step, placed: list[Placed], *, generated: bool) -> Iterator[Evidence]:
@@ -190,7 +197,7 @@ def _trust(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Ite
     if known_unpacked:
         yield finding("not-packed", "This phase is not packed: each row holds one example.")
     elif boundaries.ambiguous:
-        message = "A row may hold several examples (it has EOS inside), and nothing shows where they end."
+        message = "Nothing shows where the examples end: a row has EOS inside, or the collator dropped or changed some."
         yield finding("boundaries-unknown", message, fix=fix)
     elif not packed:
         message = "No row that was drawn holds two known examples, although the trainer packs."

@@ -106,7 +106,11 @@ def evaluate_on(trainer: Any, batch: Any, backward: Backward) -> Tensor:
         return result
 
     with replaced(trainer, compute_loss=with_gradients):
-        reported = _predict(trainer, copied(batch))
+        try:
+            reported = _predict(trainer, copied(batch))
+        except Exception:
+            if not losses:  # What it does with the loss afterwards does not matter here.
+                raise
         if not losses:  # It has its own way to the same loss, or to another.
             with_gradients(anatomy.unwrap(trainer.model), trainer._prepare_inputs(batch))
             if not torch.allclose(losses[0].float(), reported.float(), rtol=1e-2):

@@ -118,14 +118,70 @@ def test_packs_of_unequally_many_pairs(fault):
     assert max(ratios) / min(ratios) == pytest.approx(3 if fault else 1)
 
 
+@pytest.mark.parametrize("column", ["labels", "shifted labels", "weights"])
 @pytest.mark.parametrize("fault", [False, True])
-def test_labels_that_drifted_before_the_trainer_saw_them(fault):
-    source = losses.chats()
-    packed = {name: value[0].tolist() for name, value in losses.drifting(fault)(source).items()}
-    trainer = plain_trainer(data=datasets.Dataset.from_list([packed]), collator=transformers.default_data_collator)
-    trainer.eval_dataset = None
-    result = probes.check_trainer(trainer, source=source)["train"]
+def test_a_column_that_drifted_before_the_trainer_saw_it(fault, column):
+    source = [row | {"weights": [float(label != IGNORED) for label in row["labels"]]} for row in losses.chats()]
+    batch = losses.drifting(fault)(source)
+    batch["weights"] = (batch["labels"] != IGNORED).float()
+    if column == "weights":
+        batch["labels"] = flatten(source)["labels"]
+    if column == "shifted labels":
+        batch |= {name: batch[name].roll(-1, 1) for name in ("labels", "weights")}
+
+    def loss(_, model, batch):
+        labels, weights = (batch[name].roll(int(column == "shifted labels"), 1) for name in ("labels", "weights"))
+        return (losses.losses(losses.scores(model, batch).logits, labels) * weights.roll(-1, 1)).sum()
+
+    packed = [{name: value[0].tolist() for name, value in batch.items()}]
+    case = losses.Loss("", "", loss, lambda _: transformers.default_data_collator, lambda: packed)
+    result = probes.check_trainer(case.build(fault), source=source)["train"]
     assert (result.status, losses.OTHER in result.codes) == (fault, fault), result
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_head_on_detached_states(fault):
+    def loss(fault, model, batch):
+        output = losses.scores(model, batch, output_hidden_states=True)
+        far = batch["labels"] if fault else batch["labels"].masked_fill(batch["position_ids"] < 2, IGNORED)
+        second = losses.losses(losses.second_head(output.hidden_states[-1].detach(), model), far, 2)
+        return losses.losses(output.logits, batch["labels"]).sum() + second.sum()
+
+    result = probes.check_trainer(losses.Loss("", "", loss).build(fault))["train"]
+    assert (result.status, losses.CROSSES in result.codes) == (fault, fault), result
+
+
+def test_two_terms_with_a_mean_each_are_no_error():
+    def loss(fault, model, batch):
+        logits = losses.scores(model, batch).logits
+        last = torch.stack([part[-1] for part in losses.by_example(logits, batch)])
+        return losses.losses(logits, batch["labels"])[0].sum() / losses.count(batch) + last[:, 0].square().mean()
+
+    assert probes.check_trainer(losses.Loss("", "", loss).build(False)).status == 0
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_the_scale_of_a_loss_that_reads_one_row(by_rows):
+    def loss(fault, model, batch):
+        total = losses.losses(losses.scores(model, batch).logits, batch["labels"])[0].sum()
+        return total / (len(batch["input_ids"]) if by_rows else 1)
+
+    result = probes.check_trainer(losses.Loss("", "", loss).build(False))["train"]
+    assert (alarms(result), result.not_covered) == (([WEIGHTS], []) if by_rows else ([], ["the scale of the loss"]))
+
+
+def test_a_check_leaves_the_state_of_a_loss_as_it_was():
+    class Running:
+        mean = 0.0
+
+    def compute_loss(model, inputs, **_):
+        trainer.running.mean += next(trainer.steps)
+        return losses.from_ids(False, model, inputs)
+
+    trainer = plain_trainer()
+    trainer.compute_loss, trainer.running, trainer.steps = compute_loss, Running(), iter(range(1, 99))
+    assert probes.check_trainer(trainer).status == 0
+    assert (trainer.running.mean, next(trainer.steps)) == (0, 1)
 
 
 @pytest.mark.parametrize("fault", [False, True])

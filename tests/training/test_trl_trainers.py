@@ -96,6 +96,19 @@ def test_source_takes_preference_data(name):
     assert result.status == 0 and "the source examples" in result.measures["boundaries"], result
 
 
+def test_pairs_that_are_matched_wrongly():
+    trainer = build("DPO", flat=True)
+    sums = trainer.sums
+    trainer.sums = lambda *args: sums(*args).view(-1, 2).T.flatten()  # As if chosen and rejected took turns.
+    assert "loss-wrong-offsets" in probes.check_trainer(trainer)["train"].codes
+
+
+def test_a_loss_that_is_not_the_stock_one_is_said_to_differ():
+    trainer = build("GRPO", flat=True, temperature=0.5)  # The subclass forgets to divide by it.
+    result = probes.check_trainer(trainer)["train"]
+    assert result.status == 0 and "whether the loss is meant to differ from the stock trainer's" in result.not_covered
+
+
 @pytest.mark.parametrize("fault", [None, "loss"])
 def test_one_pair_a_batch(fault):
     trainer = build("DPO", flat=True, fault=fault, per_device_train_batch_size=1)

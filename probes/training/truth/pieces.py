@@ -9,14 +9,16 @@ import torch
 
 from ...loss.objective import Wanted
 from ...packing.layout import Layout
-from ...packing.roles import role
+from ...packing.roles import IGNORED, role
 from ...packing.tracking import Tokens
 from ...packing.unpacking import repacked
 from .boundaries import Boundaries
-from .rows import are_shifted, labelled, tokens_in
+from .rows import labelled, per_token, tokens_in
 
 #: The columns that say which tokens are trained.
 _SUPERVISION = ("labels", "completion_mask", "assistant_masks", "loss_mask")
+#: Those that a packer makes afresh.
+_NOT_SUPERVISION = ("input_ids", "attention_mask", "position_ids", "seq_idx", "seq_lengths")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,21 +52,38 @@ def row_of(feature: Any, boundaries: Boundaries) -> Row:
     if not isinstance(feature, Mapping) or not (ids := tokens_in(feature, "input_ids")):
         return Row(feature)
     layout, feature, examples = boundaries.layout_of(feature), dict(feature), boundaries.examples
-    from_source = True
-    for name in _SUPERVISION:
-        if (column := tokens_in(feature, name)) is None or len(column) != len(ids):
+    spans = [slice(int(tokens[0]), int(tokens[-1]) + 1) for tokens in layout.tokens]
+    sources = [[] if examples is None else examples.rows_of(ids[span]) for span in spans]
+    columns = {name: per_token(given, len(ids)) for name, given in feature.items() if name not in _NOT_SUPERVISION}
+    # A packer may move its columns one token back, for a loss that does not shift them.
+    shifts, from_source = any(column and _are_next_ids(ids, column) for column in columns.values()), True
+    for name, column in columns.items():
+        options = [[row[name] for row in rows if name in row] for rows in sources]
+        if column is None or not all(options):
+            from_source &= column is None or layout.count == 1 or name not in _SUPERVISION
             continue
-        values = torch.tensor(column)
-        shifted = name == "labels" and are_shifted(torch.tensor(ids), values)
-        for tokens in layout.tokens:
-            span = slice(int(tokens[0]), int(tokens[-1]) + 1)
-            options = [] if examples is None or shifted else examples.columns_of(ids[span], name)
-            from_source &= bool(options) or layout.count == 1
-            # Whether an example's first token has a label is the packer's business.
-            if options and not any(option[1:] == column[span][1:] for option in options):
-                values[tokens[1:]] = torch.tensor(options[0][1:], dtype=values.dtype)
-        feature[name] = _like(feature[name], values)
+        holds_targets = _are_next_ids(ids, column)
+        moved = holds_targets and not _are_next_ids(ids[spans[0]], options[0][0])
+        for span, each in zip(spans, options, strict=True):
+            # What an example holds at the token that has no target, or is none, is the packer's business.
+            ways = [slice(span.start + 1, span.stop), slice(span.start, span.stop - 1)]
+            ways = ways[1:] if moved else ways if shifts and not holds_targets else ways[:1]
+            if not any(column[way] == option[1:] for way in ways for option in each):
+                column[ways[-1]] = each[0][1:]
+        from_source &= not holds_targets or layout.count == 1  # Its last targets are still the pack's.
+        given = feature[name]
+        feature[name] = column if isinstance(given, list) else _like(given, torch.as_tensor(given).new_tensor(column))
     return Row(feature, layout, from_source)
+
+
+def _are_next_ids(ids: Tokens, column: list[Any]) -> bool:
+    if not all(type(value) is int for value in column):
+        return False
+    counted = sum(value != IGNORED for value in column)
+    return (
+        2 * sum(value == token for value, token in zip(column, ids[1:], strict=False)) > counted
+        and len(set(column)) > 2
+    )
 
 
 def features_of(pieces: list[Piece]) -> list[Any]:

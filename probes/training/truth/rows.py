@@ -17,10 +17,19 @@ _ANSWER = re.compile(r"(input_ids_)?(KL_)?(chosen|rejected|completion|response)(
 
 
 def tokens_in(row: Mapping[str, Any], column: str) -> Tokens | None:
-    value = row.get(column)
-    value = value.tolist() if hasattr(value, "tolist") else value  # type: ignore[union-attr]
-    is_ids = isinstance(value, list | tuple) and all(isinstance(token, Integral) for token in value[:1])
-    return tuple(value) if is_ids else None  # type: ignore[arg-type]
+    values = _listed(row.get(column))
+    return tuple(values) if values is not None and all(isinstance(token, Integral) for token in values[:1]) else None
+
+
+def per_token(value: Any, length: int) -> list[Any] | None:
+    """A column as a list, if it has an entry for each of so many tokens."""
+    values = _listed(value)
+    return values if values is not None and len(values) == length else None
+
+
+def _listed(value: Any) -> list[Any] | None:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, list | tuple) else None
 
 
 def answered(row: Any) -> list[tuple[Tokens, Wanted | None]]:

@@ -22,7 +22,7 @@ from ...errors import InputError
 from ...models.state import replaced
 from ...packing.reading import no_progress_bars
 from ...packing.tracking import Tokens
-from .rows import answered, tokens_in
+from .rows import answered, per_token
 
 #: The examples read from a stream, and the largest dataset that is prepared again on a guess.
 STREAMED, LARGEST_GUESS = 5000, 200_000
@@ -51,8 +51,8 @@ class Examples:
         self.starts = self.ends - self.lengths
         self.tokens = np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
 
-    def columns_of(self, piece: Tokens, name: str) -> list[Tokens]:
-        """That column of the source, at each place that holds these tokens. Whole examples are looked at first."""
+    def rows_of(self, piece: Tokens) -> list[dict[str, list[Any]]]:
+        """The source's columns at each place that holds these tokens. Whole examples are looked at first."""
         whole = self.starts[self.lengths == len(piece)]
         for anywhere in (False, True) if self.labelled else ():
             places = np.flatnonzero(self.tokens == piece[0]) if anywhere else whole
@@ -62,9 +62,9 @@ class Examples:
             found = []
             for place in places[:_MOST_PLACES].tolist():
                 example = int(np.searchsorted(self.ends, place, side="right"))
-                column = tokens_in(self._rows[self._row_numbers[example]], name)
-                if column is not None and len(column) == self.lengths[example]:
-                    found.append(column[place - self.starts[example] :][: len(piece)])
+                row, start = self._rows[self._row_numbers[example]], place - self.starts[example]
+                columns = {name: per_token(value, self.lengths[example]) for name, value in row.items()}
+                found.append({name: each[start : start + len(piece)] for name, each in columns.items() if each})
             if found:
                 return found
         return []
