@@ -64,16 +64,19 @@ def whole_step(
     evidence = [*([judged.evidence] if judged else []), *known]
     lead = min(calls, key=_worst_first).result
     verdict = min(worst_verdict(calls), verdict_shown(evidence) or "isolated", key=VERDICTS.index)
-    findings = _findings(calls, [each for item in evidence for each in item.findings], judged, verdict)
+    findings = _findings(
+        calls, list(dict.fromkeys(each for item in evidence for each in item.findings)), judged, verdict
+    )
     coverage = [entry for each in calls for entry in each.result.measures.get("coverage", [])]
     coverage += [entry for item in evidence for entry in item.coverage]
     if judged is not None and judged.run is not None:
-        coverage = [entry for entry in coverage if entry in judged.coverage or not _is_in_the_loss(entry, real_loss)]
+        own = [entry for item in evidence for entry in item.coverage]
+        coverage = [entry for entry in coverage if entry in own or not _is_in_the_loss(entry, real_loss)]
         findings = [each for each in findings if each.code != "head-not-probed"]
     coverage = list({(entry["part"], entry["state"]): entry for entry in coverage}.values())
 
     measures = lead.measures.copy()
-    for item in evidence:
+    for item in reversed(evidence):
         measures.update(item.measures)
     measures["coverage"] = coverage
     measures["stand_ins"] = [entry["note"] for entry in coverage if entry["state"] == "stand-in"]

@@ -15,7 +15,7 @@ from ..models.runner import Pass, Runner
 from ..models.swaps import other_values
 from ..packing.nesting import is_cache, tensors_in
 from ..packing.ports import Port
-from ..packing.roles import role
+from ..packing.roles import loss_path, role
 from ..packing.unpacking import packing_arguments
 from .record import Evidence, numbered, weighed
 from .rounding import DIFFERENT
@@ -25,7 +25,8 @@ LOSS = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are
 
 def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhere: bool) -> Evidence:
     call, findings = runner.call, []
-    coverage = [entry for output in outputs for entry in _output_coverage(output)]
+    loss = loss_path({output.port.path: output.shape for output in outputs if output.is_float}, call.batch)
+    coverage = [entry for output in outputs for entry in _output_coverage(output, loss)]
     main = _main_output(runner, outputs)
     if main is not None and main.port.unit == "row" and not pooled_elsewhere:
         message = (
@@ -71,7 +72,7 @@ def _is_loss(output: Output) -> bool:
     return output.is_float and (not output.shape or ("loss" in output.port.path and not output.port.has_owners))
 
 
-def _output_coverage(output: Output) -> Iterator[Coverage]:
+def _output_coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     port = output.port
     name = _name(port)
     if not port.has_owners and not port.path.startswith("["):
@@ -86,7 +87,7 @@ def _output_coverage(output: Output) -> Iterator[Coverage]:
         if output.may_see_ahead:
             note = "It is short of the row, and its entries read later tokens. That is right if it lacks the first."
             yield not_covered(f"whether {name} sees the next token", note)
-    elif _is_loss(output) and port.path in ("loss", "", "[0]"):
+    elif port.path == loss:
         yield LOSS
     elif _is_loss(output):
         yield not_covered(name, "It is one result for the whole batch, so it belongs to no example.")

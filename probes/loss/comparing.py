@@ -13,6 +13,8 @@ from .lessons import Key, Run
 class Comparison:
     #: Each example's gradient as a multiple of the other run's. Absent where no token is trained in both.
     ratios: dict[Key, float] = field(default_factory=dict)
+    #: The same for calls made without gradients. A term that they share, such as KTO's KL, makes these vary.
+    frozen_ratios: dict[Key, float] = field(default_factory=dict)
     #: For each token, what is left once that factor is taken out, as a share of its gradient.
     gaps: dict[Key, Tensor] = field(default_factory=dict)
     #: The examples whose last token is trained in the first run alone.
@@ -26,6 +28,11 @@ class Comparison:
     def spread(self) -> float:
         """How far the ratios are from one common factor."""
         return spread(list(self.ratios.values()))
+
+    @property
+    def reversed(self) -> list[Key]:
+        """The examples that one run pushes up and the other down."""
+        return [key for key, ratio in (self.ratios | self.frozen_ratios).items() if ratio < 0]
 
     def over(self, limit: float) -> dict[Key, Tensor]:
         """For each example that has any, the tokens whose gap is past the limit."""
@@ -50,9 +57,11 @@ def compare(first: Run, second: Run, *, below: bool = False) -> Comparison:
         if ours is None or not (ours.any() or (theirs is not None and theirs.any())):
             continue
         theirs = torch.zeros_like(ours) if theirs is None else theirs
+        if key.role not in trained and not (ours.any() and theirs.any()):
+            continue
         ratio, found.gaps[key] = _apart(ours.double(), theirs.double())
         if ratio is not None:
-            found.ratios[key] = ratio
+            (found.ratios if key.role in trained else found.frozen_ratios)[key] = ratio
         if ours[-1].any() and not theirs[-1].any():
             found.ends.append(key)
     return found

@@ -57,8 +57,8 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
     elif not unpacked.objective.trains:
         return None  # A loss that is pieced together from single examples may lack what they share.
     else:
-        ratios = reference.comparison.ratios if uneven else {}
-        excess = {key: ratio / median(ratios.values()) for key, ratio in ratios.items() if ratio > 0}
+        ratios = {key: ratio for key, ratio in reference.comparison.ratios.items() if uneven and ratio > 0}
+        excess = {key: ratio / median(ratios.values()) for key, ratio in ratios.items()}
         other, padded = _one_at_a_time(unpacked, groups, packed, excess), False
     if other is None:
         return None

@@ -12,6 +12,7 @@ from ..models.call import Call
 from ..models.runner import fresh
 from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
+from ..packing.roles import loss_path
 from ..packing.tracking import Tokens
 from ..packing.unpacking import repacked
 
@@ -53,11 +54,10 @@ class Objective:
     trains: bool = True
 
 
-def returned_loss(output: Any) -> Tensor | None:
-    """The loss among a model's outputs."""
-    tensors = tensors_in(output)
-    unnamed = [tensors[path] for path in ("", "[0]") if path in tensors and not tensors[path].ndim]
-    return tensors.get("loss", next(iter(unnamed), None))
+def returned_loss(output: Any, batch: Batch) -> Tensor | None:
+    floats = {path: tensor for path, tensor in tensors_in(output).items() if tensor.is_floating_point()}
+    path = loss_path({path: tensor.shape for path, tensor in floats.items()}, batch)
+    return None if path is None else floats[path]
 
 
 def objective_of(call: Call) -> Objective:
@@ -65,7 +65,7 @@ def objective_of(call: Call) -> Objective:
 
     def part(batch: Batch) -> Part:
         def run(backward: Backward) -> Tensor:
-            if (loss := returned_loss(call.invoke(fresh(batch)))) is None:
+            if (loss := returned_loss(call.invoke(fresh(batch)), batch)) is None:
                 raise CannotProbe("The model returned no loss.")
             backward(loss)
             return loss

@@ -16,6 +16,7 @@ from .objective import Objective
 from .running import LossRunner
 from .shifted import shifted_targets_that_cross
 from .source import against_source, at_edges
+from .teachers import taught_from_elsewhere
 from .unpacked import Reference, Unpacked
 from .weights import is_a_plain_sum, uneven_weights
 
@@ -135,7 +136,13 @@ def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) 
     turned = unpacked.reordered(reference.groups) if in_doubt else None
     if reference.wrong:
         _tell_wrong(judged, unpacked.objective, reference, by_place=turned is None or bool(turned.wrong))
-    elif turned is not None and _same_rows(run, turned.run) and floor.exceeds(turned.comparison.spread):
+    _against_its_partner(judged, unpacked, reference)
+    if (
+        not judged.has_error
+        and turned is not None
+        and _same_rows(run, turned.run)
+        and floor.exceeds(turned.comparison.spread)
+    ):
         message = (
             "The weight of {examples} in the loss changes with the order of the pack, "
             "so something is summed at the wrong offsets."
@@ -145,6 +152,20 @@ def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) 
         judged.tell("loss-wrong-offsets", moved, message, fix="Check the offsets of every sum, the reference's too.")
     if uneven and not judged.has_error:
         judged.findings.append(uneven)
+
+
+def _against_its_partner(judged: Judged, unpacked: Unpacked, reference: Reference) -> None:
+    """Mix-ups that any order of the pack shares, such as scores that were sorted and not sorted back."""
+    run, stock = unpacked.runner.packed, unpacked.stock
+    keys = reference.comparison.reversed if reference.run.is_packed else []
+    keys += stock.comparison.reversed if stock is not None and not stock.wrong else []
+    message = "The loss pushes {examples} the other way than it does unpacked, so it has mixed up their scores."
+    fix = "Put the scores back in the batch's order before pairing them."
+    judged.tell("loss-wrong-offsets", {key: run.lessons[key].trained for key in keys}, message, fix=fix)
+    if reference.kind == "alone" and not judged.has_error:
+        message = "The loss holds {count} token(s) of {examples} against a teacher's output for another token."
+        fix = "Unpack the teacher's outputs at the same offsets as the student's."
+        judged.tell("loss-wrong-offsets", taught_from_elsewhere(unpacked.runner, unpacked.floor), message, fix=fix)
 
 
 def _same_rows(first: Run, second: Run) -> bool:

@@ -14,7 +14,7 @@ from ..models.gradients import sampled_gradients
 from ..models.noise import BY_FEATURE, MIDDLE, HeldDraws, Level
 from ..models.precision import HALF
 from ..models.state import accelerators, preserved, random_state_kept, with_own_leaves
-from .lessons import Run
+from .lessons import Key, Lesson, Run
 from .objective import Objective, Step
 from .tap import Follower, Setting, Tap
 
@@ -75,9 +75,16 @@ class LossRunner:
             run = self._run(batches, self._real, self.objective.step)
         return run
 
-    def pinned(self, batches: list[Any], *, step: Step | None = None, nudge: bool = False) -> Run:
-        """A run on the hidden states of the packed one."""
-        setting = replace(self._real, pinned=self.packed.lessons, below=self.packed.goes_below)
+    def pinned(
+        self,
+        batches: list[Any],
+        *,
+        step: Step | None = None,
+        nudge: bool = False,
+        lessons: dict[Key, Lesson] | None = None,
+    ) -> Run:
+        """A run on the hidden states of the packed one, or on those of `lessons`."""
+        setting = replace(self._real, pinned=lessons or self.packed.lessons, below=self.packed.goes_below)
         return self._run(batches, replace(setting, nudge=self.epsilon * nudge), step or self.objective.step)
 
     def deep(self, batches: list[Any], *, step: Step | None = None, nudge: bool = False) -> Run:

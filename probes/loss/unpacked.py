@@ -7,6 +7,7 @@ at a time where they are meant to meet in it.
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -91,15 +92,14 @@ class Unpacked:
         return first
 
     def reordered(self, groups: Groups | None) -> Reference | None:
-        """The pack with its groups in reverse order. None if that would change nothing."""
-        groups = groups or self._singly
-        if all(len(each) < 2 for each in groups):
-            return None
-
-        def batches() -> list[Any]:
-            return [self._reversed(units, each) for units, each in zip(self.objective.units, groups, strict=True)]
-
-        return self._attempt("alone", groups, batches)
+        """The pack with its groups reversed; or, if that changes nothing, rotated. None if there is one group."""
+        groups, found = groups or self._singly, None
+        turns = [lambda each: each[::-1], lambda each: each[1:] + each[:1]]
+        for turn in turns[: max(map(len, groups)) - 1]:
+            found = self._attempt("alone", groups, partial(self._turned, groups, turn))
+            if found is None or found.wrong or self.floor.exceeds(found.comparison.spread):
+                break
+        return found
 
     def collated(self, groups: Groups) -> list[Any]:
         pairs = zip(self.objective.units, groups, strict=False)
@@ -108,12 +108,14 @@ class Unpacked:
     def padded(self, singles: list[Batch]) -> Batch:
         return stacked(singles, self.runner.follower.pad)
 
-    def _reversed(self, units: list[Any], groups: list[list[int]]) -> Any:
-        order = list(units)
-        for places, members in zip(groups, reversed(groups), strict=True):
-            for place, member in zip(places, members, strict=True):
+    def _turned(self, groups: Groups, turn: Callable[[list[list[int]]], list[list[int]]]) -> list[Any]:
+        batches = []
+        for units, each in zip(self.objective.units, groups, strict=True):
+            order = list(units)
+            for place, member in zip(chain(*each), chain(*turn(each)), strict=True):
                 order[place] = units[member]
-        return self.objective.collate(order)
+            batches.append(self.objective.collate(order))
+        return batches
 
     def _is_even(self, found: Reference | None) -> bool:
         return found is not None and not found.wrong and not self.floor.exceeds(found.comparison.spread)

@@ -1,6 +1,7 @@
 """What each argument of a batch is for, by the names that frameworks give them or by the boundaries it holds."""
 
 import re
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -85,6 +86,18 @@ def with_role(batch: Batch, name: Role, layout: Layout) -> dict[str, Tensor]:
     return {
         key: value for key, value in batch.items() if isinstance(value, Tensor) and role(key, value, layout) == name
     }
+
+
+def holds_targets(key: str) -> bool:
+    return bool(re.search("label|target", key)) and "mask" not in key
+
+
+def loss_path(shapes: Mapping[str, Sequence[int]], batch: Batch) -> str | None:
+    """Which of a model's float outputs is its loss: by name, or by place as in (loss, logits) and (logits, loss)."""
+    scalars = [path for path, shape in shapes.items() if not shape and re.fullmatch(r"(\[\d+\])?", path)]
+    if "loss" in shapes or scalars[:1] in ([""], ["[0]"]):
+        return "loss" if "loss" in shapes else scalars[0]
+    return scalars[0] if len(scalars) == 1 and any(map(holds_targets, batch)) else None
 
 
 def has_tokens(batch: Batch) -> bool:

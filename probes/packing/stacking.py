@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .layout import Layout
 from .modes import Batch
-from .roles import IGNORED, role, token_key
+from .roles import IGNORED, holds_targets, role, token_key
 
 
 def stacked(singles: Sequence[Batch], pad: int) -> Batch:
@@ -26,16 +26,27 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
         elif kind == "square-mask":  # Padding comes last, so the longest example's mask serves a causal model.
             batch[name] = value if value.ndim == 2 else torch.cat([value] * len(singles))
         elif isinstance(value, Tensor) and value.ndim:
-            values = [single[name] for single in singles]
-            batch[name] = torch.cat([_widened(name, each, value, kind, pad if name == key else 0) for each in values])
+            fill = pad if name == key else 0
+            if holds_targets(name) and not value.is_floating_point():
+                fill = _ignored(name, singles, key)
+            batch[name] = torch.cat([_widened(single[name], value, kind, fill) for single in singles])
         else:
             batch[name] = value
     return batch
 
 
-def _widened(name: str, value: Tensor, longest: Tensor, kind: str | None, pad: int) -> Tensor:
+def _ignored(name: str, singles: Sequence[Batch], key: str) -> int:
+    """What these targets hold where they name no token: -100, or whatever else this model ignores."""
+    others = []
+    for single in singles:
+        targets, ids = single[name], single[key]
+        if targets.shape == ids.shape:
+            others += targets[(targets != ids) & (targets != ids.roll(-1, 1))].tolist()
+    return min(others) if others and (min(others) < 0 or len(set(others)) == 1) else IGNORED
+
+
+def _widened(value: Tensor, longest: Tensor, kind: str | None, fill: int) -> Tensor:
     if value.ndim < 2 or value.shape[1] == longest.shape[1]:
         return value
-    holds_targets = not value.is_floating_point() and ("label" in name or "target" in name) and "mask" not in name
-    fill = torch.full_like(longest[:, value.shape[1] :], IGNORED if holds_targets else pad)
-    return torch.cat([value, longest[:, value.shape[1] :] if kind == "positions" else fill], 1)
+    rest = longest[:, value.shape[1] :]
+    return torch.cat([value, rest if kind == "positions" else torch.full_like(rest, fill)], 1)

@@ -74,7 +74,8 @@ def _examine(placed: Placed, judged: Judged | None, options: Options, replay: bo
         return Result("", "inconclusive", [finding("boundaries-unknown", message, fix=fix)])
     if placed.on_trust:
         severity: Any = "warning" if call.layout.is_packed else "info"
-        known.append(weighed("boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)]))
+        gaps = [not_covered("the true boundaries of a call on other tokens", _TRUSTED)] if call.layout.is_packed else []
+        known.append(weighed("boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)], coverage=gaps))
     if replay and recorded.output is not None:
         known.append(check_replay(call, recorded.start, recorded.output))
     options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged))

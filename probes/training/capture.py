@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..diagnosis.options import Options
-from ..diagnosis.step import judge_returned_loss, listed, whole_step
+from ..diagnosis.step import Examined, judge_returned_loss, listed, whole_step
 from ..errors import InputError
 from ..evidence.labels import audit_token_count
 from ..evidence.record import weighed
@@ -64,12 +64,12 @@ class Capture:
         placed = place(self._recorder, Known.from_call(call), call.tokenizer, {main: call})
         shared = {key: value for key, value in options.items() if key != "call"}
         placed = [each if each.recorded is main else self._with_options(each, shared) for each in placed]
-        judged = None if main.own_loss_is_trained else _read(placed)
-        calls = examine_calls(placed, judged, asked, replay=options.get("call") is None)
-        if judged is None:
-            judged = judge_returned_loss(call, calls[self._recorder.calls.index(main)].result, asked)
+        read = _read(placed)
+        calls = examine_calls(placed, read, asked, replay=options.get("call") is None)
+        judged, *others = _losses(placed, calls, read, asked) or [None]
         gaps = [LOSS] if judged is None and main.state.grad and _was_training(main) else []
         known = [weighed("step", audit_token_count(call, whole_step=False), coverage=gaps), *left_out(self._recorder)]
+        known += [each.evidence for each in others if each is not None]
         self.result = whole_step(name, calls, judged, asked, known=known)
         self.result.measures["calls"] = listed(calls)
         warn_of_gaps([self.result])
@@ -88,6 +88,20 @@ class Capture:
 def _was_training(recorded: Recorded) -> bool:
     with recorded.state.applied():
         return recorded.model.training
+
+
+def _losses(placed: list[Placed], calls: list[Examined], read: Judged | None, options: Options) -> list[Judged | None]:
+    """What is known of each loss that the block may train on, the faulty first."""
+    found, all_returned = list[Judged](), True
+    for each, examined in zip(placed, calls, strict=True):
+        if each.call is not None and (read is None or each.recorded.own_loss_is_trained):
+            judged = judge_returned_loss(each.call, examined.result, options)
+            found += [] if judged is None else [judged]
+        elif each.recorded.top is not None:
+            all_returned = False
+    if read is not None and (not all_returned or not found or read.codes - set().union(*(j.codes for j in found))):
+        found.append(read)
+    return [*sorted(found, key=lambda judged: not judged.has_error)]
 
 
 def _read(placed: list[Placed]) -> Judged | None:

@@ -18,7 +18,7 @@ from ..evidence.replay import Start, sample
 from ..loss.objective import returned_loss
 from ..models import anatomy
 from ..models.call import Call, State, is_forward_of_tokens, named_arguments, new_call
-from ..models.kernels import reference_kernels
+from ..models.kernels import is_compiled_kernel, reference_kernels
 from ..models.loading import input_device
 from ..models.top import watch_top
 from ..packing.layout import Lengths
@@ -108,7 +108,7 @@ class Recorder:
             self._hooks.close()
             if recorded is not None and output is not None:
                 recorded.output = sample(output)
-                if self.reads_gradients and (loss := returned_loss(output)) is not None and loss.requires_grad:
+                if self.reads_gradients and (loss := returned_loss(output, batch)) is not None and loss.requires_grad:
                     trained = loss.register_hook(lambda _: setattr(recorded, "own_loss_is_trained", True))
                     self._gradient_hooks.enter_context(trained)
 
@@ -167,8 +167,13 @@ def running_here(models: list[nn.Module]) -> Iterator[None]:
         for model in models:
             if (core := anatomy.find_core(model)) is not None:
                 stack.enter_context(reference_kernels(anatomy.backend(core), input_device(model)))
-        if any(anatomy.is_compiled(module) for model in models for module in model.modules()):
+        # Any function of the step may be compiled. Real flex attention is too, and needs to stay so.
+        keeps_kernel = any(
+            is_compiled_kernel(anatomy.backend(anatomy.find_core(m)), input_device(m)) for m in models[:1]
+        )
+        if not keeps_kernel or any(anatomy.is_compiled(module) for model in models for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(anatomy.is_compiled(module) for model in models for module in model.modules()):
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*global hooks on modules")
         yield

@@ -283,6 +283,32 @@ def test_capture_reads_the_loss_of_the_block(fault):
     assert seen.result.not_covered == ["the loss against unpacked"]
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("fault", [False, True])
+def test_capture_probes_the_loss_of_every_call(fault, compiled):
+    model, batch = tiny(use_cache=False).train(), flatten(losses.texts())
+    second = batch | {"labels": batch["input_ids"]} if fault else batch
+
+    def both():
+        return model(**batch).loss + model(**second).loss
+
+    with probes.capture(model, [9, 6, 12, 5], strict=True) as seen:
+        (torch.compile(both, backend="eager") if compiled else both)().backward()
+    assert (seen.result.status, losses.CROSSES in seen.result.codes) == (fault, fault), seen.result
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_a_loss_after_the_logits_with_its_own_ignored_label(fault):
+    def forward(model, batch):
+        logits = model(batch["input_ids"], position_ids=batch.get("position_ids"), use_cache=False).logits
+        return logits, torch.nn.functional.cross_entropy(logits.mT, batch["targets"], ignore_index=-1)
+
+    batch = losses.shifted_targets(fault)(losses.texts())
+    batch["targets"].clamp_(min=-1)
+    result = probes.check(tiny(), batch, [9, 6, 12, 5], call=forward, strict=True)
+    assert alarms(result) == [losses.CROSSES] * fault, result
+
+
 def test_the_figure_and_the_page_give_each_weight(tmp_path):
     report = probes.check_trainer(BY_NAME["targets taken from the ids"].build(True))
     first = report["train"].evidence["loss"]["examples"][0]

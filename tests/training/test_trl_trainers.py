@@ -103,6 +103,36 @@ def test_pairs_that_are_matched_wrongly():
     assert "loss-wrong-offsets" in probes.check_trainer(trainer)["train"].codes
 
 
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("mix_up", ["flipped", "sorted"])
+def test_scores_that_are_not_put_back_in_order(mix_up, size):
+    trainer = build("DPO", flat=True, per_device_train_batch_size=size)
+    sums = trainer.sums
+
+    def mixed_up(model, inputs, *args):
+        order = inputs["attention_mask"].sum(1).argsort(stable=True)
+        return sums(model, inputs, *args).flip(0) if mix_up == "flipped" else sums(model, inputs, *args)[order]
+
+    trainer.sums = mixed_up
+    assert "loss-wrong-offsets" in probes.check_trainer(trainer)["train"].codes
+
+
+def test_a_teacher_that_is_unpacked_one_token_late():
+    trainer = build("Distillation", flat=True)
+    states = trainer._get_last_hidden_state
+    trainer._get_last_hidden_state = lambda model, *args, **_: states(model, *args).roll(
+        int(model is not trainer.model), 1
+    )
+    assert "loss-wrong-offsets" in probes.check_trainer(trainer)["train"].codes
+
+
+def test_a_term_that_the_whole_batch_shares_is_no_alarm():
+    trainer = build("KTO", flat=True)
+    trainer.ref_model.lm_head.weight.data *= 4  # So that the KL is above 0, where it is clamped.
+    result = probes.check_trainer(trainer, strict=True)["train"]
+    assert result.status == 0 and all(each.severity == "info" for each in result.findings), result
+
+
 def test_a_loss_that_is_not_the_stock_one_is_said_to_differ():
     trainer = build("GRPO", flat=True, temperature=0.5)  # The subclass forgets to divide by it.
     result = probes.check_trainer(trainer)["train"]

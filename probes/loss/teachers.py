@@ -1,0 +1,38 @@
+"""Whether each token is held against a teacher's output for that same token."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .comparing import compare
+from .floor import Floor
+from .lessons import Key, Lesson
+from .running import LossRunner
+
+#: The teacher's output is changed at every so many tokens. A slip of fewer is seen.
+_EVERY = 5
+
+
+def taught_from_elsewhere(runner: LossRunner, floor: Floor) -> dict[Key, Tensor]:
+    """Where a teacher's output gets no gradient, change it at a few tokens and see which of the student's move."""
+    run = runner.packed
+    teachers = {visit.role for visit in run.visits if not visit.grad} - run.taught
+    if not teachers:
+        return {}
+    lessons = {key: _changed(lesson) if key.role in teachers else lesson for key, lesson in run.lessons.items()}
+    changed = runner.pinned(runner.objective.batches, lessons=lessons)
+    moved = floor.wrong(compare(run, changed))
+    in_place = any((tokens & _chosen(len(tokens))).any() for tokens in moved.values())
+    should_have_moved = [key for key in moved if (run.lessons[key].trained & _chosen(len(key.example))).any()]
+    return moved if should_have_moved and not in_place else {}
+
+
+def _chosen(length: int) -> Tensor:
+    return torch.arange(length) % _EVERY == 0
+
+
+def _changed(lesson: Lesson) -> Lesson:
+    if lesson.hidden is None:
+        return lesson
+    return replace(lesson, hidden=torch.where(_chosen(len(lesson.hidden))[:, None], -lesson.hidden, lesson.hidden))
