@@ -57,7 +57,7 @@ def _objectives(
     """The ways to take the step apart, the best first."""
     whole = Objective(
         calls,
-        partial(_real_parts, trainer, training),
+        partial(_real_parts, trainer, step, training),
         [entry.inputs for entry in contents.window],
         units=[[]],
         collate=partial(_collate, trainer),
@@ -95,7 +95,7 @@ def _merged(wanted: Iterable[tuple[Tokens, Wanted | None]]) -> dict[Tokens, Want
     return merged
 
 
-def _real_parts(trainer: Any, training: bool, batches: list[Any]) -> list[Part]:
+def _real_parts(trainer: Any, step: Step, training: bool, batches: list[Any]) -> list[Part]:
     batches, claimed = list(map(copied, batches)), None
     if training:
         with tallies_kept(trainer):
@@ -105,7 +105,7 @@ def _real_parts(trainer: Any, training: bool, batches: list[Any]) -> list[Part]:
         with tallies_kept(trainer):
             if training:
                 return train_on(trainer, batch, claimed, len(batches), backward)
-            return evaluate_on(trainer, batch, backward)
+            return evaluate_on(trainer, step, batch, backward)
 
     return [partial(run, batch) for batch in batches]
 

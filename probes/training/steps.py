@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..models.runner import fresh
 from ..models.sharding import by_itself
 from ..models.state import replaced
 from .keeping import models_of, tallies_kept
-from .recording import Recorded, Recorder
+from .recording import Recorded, Recorder, running_here
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Step:
     #: What `compute_loss` was given after the model: the inputs, and its other arguments.
     inputs: Any = None
     others: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    #: Whether a `prediction_step` that never calls `compute_loss` gives the same number.
+    reports_computed_loss: bool = False
     #: The calls made by `compute_loss`; and those before it, which may have been given a larger batch.
     in_loss: list[Recorded] = field(default_factory=list)
     #: The batches that were generated along with `inputs`, for later steps.
@@ -60,8 +62,10 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
                 if training:
                     loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
                 else:
-                    loss = _predict(trainer, batches[0])
+                    loss = _predict(trainer, copied(batches[0]))
             step.has_loss, step.buffered = loss is not None, list(getattr(trainer, "_buffered_inputs", None) or ())
+        if step.has_loss and step.inputs is None and not training:
+            step.reports_computed_loss = _is_computed_loss(trainer, batches[0], loss)
     except Exception as error:
         if not calls:
             raise CannotProbe(f"The step failed before it called the model. {quote(error)}") from error
@@ -93,7 +97,7 @@ def train_on(trainer: Any, batch: Any, claimed: Any, count: int, backward: Backw
         return trainer.training_step(anatomy.unwrap(trainer.model), batch, claimed)
 
 
-def evaluate_on(trainer: Any, batch: Any, backward: Backward) -> Tensor:
+def evaluate_on(trainer: Any, step: Step, batch: Any, backward: Backward) -> Tensor:
     """`prediction_step`, with gradients on while it works out the loss."""
     losses: list[Tensor] = []
     compute_loss: Callable[..., Any] = trainer.compute_loss
@@ -105,17 +109,25 @@ def evaluate_on(trainer: Any, batch: Any, backward: Backward) -> Tensor:
             backward(losses[-1])
         return result
 
-    with replaced(trainer, compute_loss=with_gradients):
-        try:
-            reported = _predict(trainer, copied(batch))
-        except Exception:
-            if not losses:  # What it does with the loss afterwards does not matter here.
-                raise
-        if not losses:  # It has its own way to the same loss, or to another.
-            with_gradients(anatomy.unwrap(trainer.model), trainer._prepare_inputs(batch))
-            if not torch.allclose(losses[0].float(), reported.float(), rtol=1e-2):
-                raise CannotProbe("prediction_step reports another loss than compute_loss, and keeps no graph of it.")
+    if step.inputs is None:  # It has its own way to the loss.
+        if not step.reports_computed_loss:
+            raise CannotProbe("prediction_step reports another loss than compute_loss, and keeps no graph of it.")
+        with_gradients(anatomy.unwrap(trainer.model).eval(), trainer._prepare_inputs(batch))
+        return losses[-1]
+    try:
+        with replaced(trainer, compute_loss=with_gradients):
+            _predict(trainer, copied(batch))
+    except Exception:
+        if not losses:  # What it does with the loss afterwards does not matter here.
+            raise
     return losses[-1]
+
+
+def _is_computed_loss(trainer: Any, batch: Any, reported: Tensor) -> bool:
+    with suppress(Exception), tallies_kept(trainer), running_here([trainer.model]), by_itself(), torch.no_grad():
+        loss = loss_in(trainer.compute_loss(anatomy.unwrap(trainer.model), trainer._prepare_inputs(batch)))
+        return torch.allclose(loss.float(), reported.float(), rtol=1e-2)
+    return False
 
 
 def loss_in(result: Any) -> Tensor:

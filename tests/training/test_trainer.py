@@ -322,3 +322,13 @@ def test_an_override_that_forwards_its_arguments():
             return super().get_batch_samples(*args, **kwargs)
 
     assert probes.check_trainer(plain_trainer(kind=Forwarding)).status == 0
+
+
+@pytest.mark.parametrize("factor, status", [(1, 0), (2, 3)])
+def test_an_evaluation_with_its_own_way_to_the_loss(factor, status):
+    class Own(transformers.Trainer):
+        @torch.no_grad()
+        def prediction_step(self, model, inputs, *_, **__):
+            return model(**inputs).loss * factor, None, None
+
+    assert probes.check_trainer(plain_trainer(kind=Own))["eval"].status == status
