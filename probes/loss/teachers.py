@@ -23,9 +23,9 @@ def taught_from_elsewhere(runner: LossRunner, floor: Floor) -> dict[Key, Tensor]
     lessons = {key: _changed(lesson) if key.role in teachers else lesson for key, lesson in run.lessons.items()}
     changed = runner.pinned(runner.objective.batches, lessons=lessons)
     moved = floor.wrong(compare(run, changed))
-    in_place = any((tokens & _chosen(len(tokens))).any() for tokens in moved.values())
-    should_have_moved = [key for key in moved if (run.lessons[key].trained & _chosen(len(key.example))).any()]
-    return moved if should_have_moved and not in_place else {}
+    due = {key: run.lessons[key].trained & _chosen(len(key.example)) for key in moved}
+    in_place = sum(int((moved[key] & tokens).sum()) for key, tokens in due.items())
+    return moved if 2 * in_place < sum(int(tokens.sum()) for tokens in due.values()) else {}
 
 
 def _chosen(length: int) -> Tensor:
