@@ -13,6 +13,7 @@ _HOMES = {
     "PackingGuard": "training.guard",
     "PackingError": "training.guard",
     "capture": "training.capture",
+    "check_collator": "studies.collators",
     "survey": "studies.survey",
     "take_census": "studies.architectures",
     "audit_data": "studies.data_audit",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from .results import read_record as read_record
     from .studies.ab.experiment import run_ab as run_ab
     from .studies.architectures import take_census as take_census
+    from .studies.collators import check_collator as check_collator
     from .studies.data_audit import audit_data as audit_data
     from .studies.survey import survey as survey
     from .training.capture import capture as capture

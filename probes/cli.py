@@ -78,6 +78,35 @@ def add_data(parser: argparse.ArgumentParser, *, required: bool) -> None:
         group.add_argument(f"--{name}-column", metavar="NAME", help=f"the column that holds the {name}")
 
 
+def add_training_command(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--source", metavar="FILE", help="the training examples before packing, in any data format")
+    parser.add_argument("--eval-source", metavar="FILE", help="the same for evaluation")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    parser.add_argument(
+        "script",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="train.py ARGS, llamafactory-cli train ..., swift sft ..., axolotl train ...; our flags go before it",
+    )
+
+
+def training_command(args: argparse.Namespace) -> list[str]:
+    if args.module is not None:
+        return ["-m", *args.module, *args.script]
+    return args.script[1:] if args.script[:1] == ["--"] else args.script
+
+
+def source_files(args: argparse.Namespace) -> dict[str, str]:
+    """By phase. Each is opened now, so that a wrong name does not cost a model's loading."""
+    from .packing.formats import Source
+
+    given = {phase: name for phase, name in (("train", args.source), ("eval", args.eval_source)) if name}
+    for name in given.values():
+        if next(Source(name).rows(), None) is None:
+            raise InputError(f"{name} holds no examples.")
+    return {phase: os.path.abspath(name) if os.path.exists(name) else name for phase, name in given.items()}
+
+
 def data_source(args: argparse.Namespace) -> "Source":
     from .packing.formats import Source
 

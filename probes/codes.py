@@ -105,6 +105,7 @@ CODES = {
     "not-packed": INFO,
     "boundaries-trusted": WARNING,
     "source-unusable": WARNING,
+    "backend-fallback": WARNING,
     "eval-packed-differently": WARNING,
     "examples-truncated": WARNING,
     "examples-split": WARNING,

@@ -35,9 +35,13 @@ def require(package: str, extra: str) -> ModuleType:
     try:
         return import_module(package)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f'This needs {package}, which is not installed. In the probes checkout, run: pip install ".[{extra}]"'
-        ) from error
+        raise missing(package, extra) from error
+
+
+def missing(package: str, extra: str) -> InputError:
+    return InputError(
+        f'This needs {package}, which is not installed. In the probes checkout, run: pip install ".[{extra}]"'
+    )
 
 
 class CannotProbe(Exception):

@@ -47,6 +47,7 @@ class Measures(TypedDict, total=False):
     gradient_pairs: int
     swap_pairs: int
     future_cuts: list[list[int]]
+    control: str
     # What the probes saw.
     gradient_share: float
     swap_change: float

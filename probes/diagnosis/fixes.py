@@ -90,7 +90,7 @@ def _without(call: Call, *keys: str) -> Call:
     return call.with_batch({key: value for key, value in call.batch.items() if key not in keys})
 
 
-def _repacked(call: Call, mode: str) -> Call:
+def repacked(call: Call, mode: str) -> Call:
     return _with(_without(call, *SEPARATION_KEYS), **_marks(call, mode))
 
 
@@ -121,7 +121,7 @@ def _has_sliding_layers(symptoms: Symptoms) -> bool:
 
 
 def _mask_for_each_kind_of_layer(call: Call) -> Call:
-    call = _repacked(call, "block-mask")
+    call = repacked(call, "block-mask")
     full, window = call.batch["attention_mask"], anatomy.thresholds(call.config)["sliding_window"]
     # transformers counts the token itself in a causal window, and not in one that looks both ways.
     reach = window - 1 if call.causal else window
@@ -160,7 +160,7 @@ _TWO_MASKS = (
     "Pass restarting position_ids, and as attention_mask a dict of two block-diagonal 4D masks: "
     '"full_attention", and "sliding_attention", which also keeps to the window'
 )
-_as_position_ids = partial(_repacked, mode="position-ids")
+_as_position_ids = partial(repacked, mode="position-ids")
 
 #: Small changes to the batch of a transformers model, each for one suspicion. Audit findings bring their own "why".
 FOR_TRANSFORMERS = [
@@ -265,14 +265,14 @@ FOR_OTHER_MODELS = [
 REPACKINGS = {
     "position-ids": Fix("boundaries-ignored", _IGNORED, _POSITION_IDS, lambda s: True, _as_position_ids),
     "block-mask": Fix(
-        "boundaries-ignored", _IGNORED, _BLOCK_MASK, lambda s: True, partial(_repacked, mode="block-mask")
+        "boundaries-ignored", _IGNORED, _BLOCK_MASK, lambda s: True, partial(repacked, mode="block-mask")
     ),
     "varlen": Fix(
         "boundaries-ignored",
         _IGNORED,
         "Pass restarting position_ids, cu_seq_lens_q/k, max_length_q/k and seq_idx, and no attention_mask",
         lambda s: True,
-        partial(_repacked, mode="varlen"),
+        partial(repacked, mode="varlen"),
     ),
     "a mask for each kind of layer": Fix(
         "boundaries-ignored", _IGNORED, _TWO_MASKS, _has_sliding_layers, _mask_for_each_kind_of_layer
@@ -282,7 +282,7 @@ REPACKINGS = {
         _IGNORED,
         "Pass position_ids that restart at {after_pad}, and an additive 4D mask that is block-diagonal",
         lambda s: not s.call.causal and _after_pad(s.call) is not None,
-        lambda call: _from_after_pad(_repacked(call, "block-mask")),
+        lambda call: _from_after_pad(repacked(call, "block-mask")),
     ),
 }
 

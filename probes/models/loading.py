@@ -4,7 +4,7 @@ import atexit
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -155,10 +155,11 @@ def input_device(model: Any) -> torch.device:
     return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
 
 
-def environment(model: Any = None, **more: Any) -> dict[str, Any]:
+def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any) -> dict[str, Any]:
     """The versions and settings that a verdict depends on."""
     versions = {"probes": __version__, "python": platform.python_version()}
-    for package in ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "captum", "flash-attn"):
+    usual = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "captum", "flash-attn")
+    for package in (*usual, *packages):
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:

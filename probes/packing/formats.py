@@ -79,7 +79,13 @@ def is_histogram(columns: Iterable[str]) -> bool:
 
 def read_examples(source: Source, tokenizer: Any, *, chunk: int = 1000) -> Iterator[Example]:
     """Every example, in order, a chunk at a time. A row that cannot be used is an error, never skipped."""
-    parsed, count = _parse(source, tokenizer), 0
+    return examples_in(source.rows(), source, tokenizer, chunk=chunk)
+
+
+def examples_in(
+    rows: Iterable[tuple[str, Row]], source: Source, tokenizer: Any, *, chunk: int = 1000
+) -> Iterator[Example]:
+    parsed, count = _parse(rows, source, tokenizer), 0
     while items := list(islice(parsed, chunk)):
         encoded = iter(tokenize([item for item in items if isinstance(item, Text)], tokenizer))
         yield from (next(encoded) if isinstance(item, Text) else item for item in items)
@@ -138,9 +144,9 @@ def _chat(prompt: Messages, completion: Messages, tokenizer: Any) -> Text:
     return Text(joined(prompt + completion), joined(prompt))
 
 
-def _parse(source: Source, tokenizer: Any) -> Iterator[Text | Example]:
+def _parse(rows: Iterable[tuple[str, Row]], source: Source, tokenizer: Any) -> Iterator[Text | Example]:
     found = None
-    for place, row in source.rows():
+    for place, row in rows:
         found = found or source.format_of(row)
         if found is None:
             raise InputError(

@@ -1,8 +1,10 @@
 """Drawing batches from a Trainer's own dataloader, with the dataset rows that each was made from."""
 
 import copy
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from ..errors import CannotProbe, quote
 from ..models.sharding import from_every_rank
 from ..models.state import attributes_kept
+from .keeping import models_of
 
 #: How many batches are searched for one that has several examples in a row.
 LOOK_AHEAD = 64
@@ -19,31 +22,40 @@ LOOK_AHEAD = 64
 
 @dataclass
 class Drawn:
-    """A batch from the trainer's dataloader, and the dataset rows that the collator made it from."""
+    """A batch from the trainer's dataloader, the collator that made it, and what that was given."""
 
     inputs: Any
-    features: list[Any]
+    given: list[Any] = field(default_factory=list)
+    collator: Any = None
+
+    @cached_property
+    def grouped(self) -> list[tuple[Any, int | None]]:
+        """Each of the dataset's rows, and which list it came in if the collator got lists of lists."""
+        if all(isinstance(each, list | tuple) and each and hasattr(each[0], "keys") for each in self.given):
+            return [(feature, number) for number, group in enumerate(self.given) for feature in group]
+        return [(feature, None) for feature in self.given]
+
+    @property
+    def features(self) -> list[Any]:
+        return [feature for feature, _ in self.grouped]
 
 
-def draw(trainer: Any, dataset: Any, *, training: bool) -> list[Drawn]:
+def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -> list[Drawn]:
     """The first batches of the trainer's own dataloader. Every rank must call this."""
     drawn, problem = [], None
     calls: list[Drawn] = []
-    with attributes_kept(trainer):
+    with attributes_kept(trainer), ExitStack() as stack:
         try:
-            collate = trainer.data_collator
-            with suppress(Exception):  # A collator may keep a counter or a generator of its own.
-                collate = copy.deepcopy(collate)
-
-            def watched(features: list[Any]) -> Any:
-                before = copy.deepcopy(features)
-                calls.append(Drawn(collate(features), before))
-                return calls[-1].inputs
-
-            trainer.data_collator, trainer.train_dataset = watched, _unspent(dataset)
-            loader = trainer.get_train_dataloader() if training else trainer.get_eval_dataloader(trainer.train_dataset)
+            trainer.data_collator = _watched(trainer.data_collator, trainer, calls)
+            trainer.train_dataset = dataset if is_copy else _unspent(dataset)
+            loader = _dataloader(trainer, training=training)
+            # It may have another collator, such as one for evaluation.
+            inner = getattr(loader, "base_dataloader", loader)
+            if isinstance(inner, torch.utils.data.DataLoader):
+                stack.enter_context(attributes_kept(inner))
+                inner.collate_fn, inner.num_workers = _watched(inner.collate_fn, trainer, calls), 0
             batches = list(islice(loader, max(LOOK_AHEAD, trainer.args.gradient_accumulation_steps)))
-            drawn = [Drawn(inputs, _features_of(inputs, calls, index)) for index, inputs in enumerate(batches)]
+            drawn = [_with_origin(inputs, calls, index) for index, inputs in enumerate(batches)]
             problem = None if drawn else "The dataloader gives no batch."
         except CannotProbe as error:
             problem = str(error)
@@ -52,6 +64,45 @@ def draw(trainer: Any, dataset: Any, *, training: bool) -> list[Drawn]:
     if problems := [entry for entry in from_every_rank(problem) if entry]:
         raise CannotProbe(problems[0])
     return drawn
+
+
+def _dataloader(trainer: Any, *, training: bool) -> Any:
+    def build() -> Any:
+        return trainer.get_train_dataloader() if training else trainer.get_eval_dataloader(trainer.train_dataset)
+
+    try:
+        return build()
+    except KeyError:  # A trainer that edits its list of the model's columns may be able to do that only once.
+        trainer._signature_columns = None
+        return build()
+
+
+def copy_of(collator: Any, trainer: Any) -> Any:
+    """A collator may keep a counter or a generator of its own. It may also hold the model, which is not copied."""
+    shared = [
+        trainer,
+        trainer.processing_class,
+        getattr(collator, "tokenizer", None),
+        getattr(trainer, "template", None),
+    ]
+    shared += [module for model in models_of(trainer).values() for module in model.modules()]
+    with suppress(Exception):
+        return copy.deepcopy(collator, {id(each): each for each in shared})
+    return collator
+
+
+def _watched(collator: Any, trainer: Any, calls: list[Drawn]) -> Callable[[Any], Any]:
+    """Where one watched collator calls another, the inner one's call is kept."""
+    collate = copy_of(collator, trainer)
+
+    def watched(features: Any) -> Any:
+        before, count = copy.deepcopy(features), len(calls)
+        inputs = collate(features)
+        if len(calls) == count:
+            calls.append(Drawn(inputs, before if isinstance(before, list) else [], collator))
+        return inputs
+
+    return watched
 
 
 def _unspent(dataset: Any) -> Any:
@@ -66,11 +117,12 @@ def _unspent(dataset: Any) -> Any:
         raise CannotProbe("The dataset is a stream that cannot be copied. Use probes.capture on a step.") from error
 
 
-def _features_of(inputs: Any, calls: list[Drawn], index: int) -> list[Any]:
+def _with_origin(inputs: Any, calls: list[Drawn], index: int) -> Drawn:
     """Under `dispatch_batches` one process collates for all, and the calls do not line up with batches."""
     if index >= len(calls):
-        return []
-    if "input_ids" in inputs and "input_ids" in calls[index].inputs:
-        same = torch.equal(inputs["input_ids"].cpu(), calls[index].inputs["input_ids"].cpu())
-        return calls[index].features if same else []
-    return calls[index].features
+        return Drawn(inputs)
+    call = calls[index]
+    has_ids = "input_ids" in inputs and "input_ids" in call.inputs
+    if has_ids and not torch.equal(inputs["input_ids"].cpu(), call.inputs["input_ids"].cpu()):
+        return Drawn(inputs)
+    return Drawn(inputs, call.given, call.collator)

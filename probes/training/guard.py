@@ -1,17 +1,19 @@
 """A Trainer callback that checks the packing before the first update."""
 
-import inspect
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..errors import InputError, require_flags
+from ..codes import finding
+from ..errors import InputError, quote, require_flags
 from ..models.sharding import from_every_rank
 from ..report.text import printable
-from ..results import Report
+from ..results import Report, Result
+from .adapters.answers import on_the_stack
 from .trainer_check import check_trainer
 
 _LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
@@ -27,11 +29,9 @@ class PackingError(RuntimeError):
 
 def calling_trainer() -> Any:
     """Callbacks are not handed their trainer, but it is on the call stack."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(frame.f_locals.get("self"), Trainer):
-            return frame.f_locals["self"]
-        frame = frame.f_back
+    for variables in on_the_stack():
+        if isinstance(variables.get("self"), Trainer):
+            return variables["self"]
     raise InputError("PackingGuard works only as a callback of a transformers Trainer.")
 
 
@@ -60,10 +60,10 @@ class PackingGuard(TrainerCallback):
         require_flags(warn=warn, quick=quick, strict=strict, explain=explain)
         self.warn, self.options = warn, {"source": source, "quick": quick, "strict": strict, "explain": explain}
         self.report: Report | None = None
+        self._logs: dict[str, Any] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = calling_trainer()
-        self.report = report = check_trainer(trainer, **self.options)
+        self.report = report = self._check()
         folder = Path(args.output_dir, "probes")
         if args.process_index == 0:
             try:
@@ -71,16 +71,37 @@ class PackingGuard(TrainerCallback):
             except Exception as error:  # The verdict must reach every rank all the same.
                 warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
-        logs = {f"probes/{result.name}_isolated": float(not result.status) for result in report}
-        logs |= {f"probes/{r.name}_{key}": value for r in report for key, value in r.measures.items() if key in _LOGGED}
-        trainer.log(logs)
+        self._logs = {f"probes/{result.name}_isolated": float(not result.status) for result in report}
+        self._logs |= {
+            f"probes/{r.name}_{key}": r.measures[key] for r in report for key in _LOGGED if key in r.measures
+        }
         stops = report.status == 1 or (report.status and self.options["strict"])
         if stops and not self.warn:
+            self._log()
             raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{report!r}", report)
         if report.status:
             warnings.warn(f"Packed examples are not shown to be isolated.\n\n{report!r}", stacklevel=2)
         if args.process_index == 0:  # Training scripts often silence Python's warnings.
             for result in report:
-                for each in result.findings:
-                    if each.severity != "info":
-                        print(printable(f"probes, {result.name}: {each.message} [{each.code}]"), file=sys.stderr)
+                lines = [f"{each.message} [{each.code}]" for each in result.findings if each.severity != "info"]
+                for line in (result.verdict, *lines):
+                    print(printable(f"probes, {result.name}: {line}"), file=sys.stderr)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Only now have all the callbacks that read a log begun."""
+        self._log()
+
+    def _check(self) -> Report:
+        try:
+            return check_trainer(calling_trainer(), **self.options)
+        except Exception as error:
+            if isinstance(error, InputError) and not self.warn:
+                raise
+            failed = finding("cannot-probe", f"The audit failed. {quote(error)}")
+            return Report({}, [Result("train", "inconclusive", [failed])], "trainer")
+
+    def _log(self) -> None:
+        logs, self._logs = self._logs, {}
+        if logs:
+            with suppress(Exception):  # A framework's logger may expect a loss, or a step. The record has it all.
+                calling_trainer().log(logs)

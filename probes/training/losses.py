@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from ..models.state import random_state_kept
 from ..packing.nesting import tensors_in
 from ..packing.tracking import Tokens
 from .calls import Placed
-from .drawing import Drawn
+from .drawing import Drawn, copy_of
 from .keeping import tallies_kept
 from .steps import Step, batch_samples, copied, evaluate_on, loss_in, train_on
 from .truth.contents import Contents
@@ -60,7 +60,7 @@ def _objectives(
         partial(_real_parts, trainer, step, training),
         [entry.inputs for entry in contents.window],
         units=[[]],
-        collate=partial(_collate, trainer),
+        collate=partial(_collate, trainer, contents.window[0].collator),
         examples=contents.examples,
         wanted=_merged(contents.wanted),
         temperature=float(getattr(trainer, "temperature", 1.0)) if contents.generated else 1.0,
@@ -157,24 +157,20 @@ def _by_row(inputs: Mapping[str, Any]) -> tuple[list[int], Callable[[list[int]],
     return list(range(count)), collate
 
 
-def _collate(trainer: Any, pieces: list[Piece]) -> Any:
-    return _collated(trainer, features_of(pieces))
+def _collate(trainer: Any, collator: Any, pieces: list[Piece]) -> Any:
+    return _collated(trainer, collator, features_of(pieces))
 
 
-def _collated(trainer: Any, features: list[Any], seed: int = 0) -> Any:
-    collator = trainer.data_collator
-    with suppress(Exception):  # A collator may keep a counter or a generator of its own.
-        shared = [trainer, trainer.model, trainer.processing_class, getattr(collator, "tokenizer", None)]
-        collator = copy.deepcopy(collator, {id(each): each for each in shared})
+def _collated(trainer: Any, collator: Any, features: list[Any], seed: int = 0) -> Any:
     with random_state_kept([], seed=seed):
-        return collator(copy.deepcopy(features))
+        return copy_of(collator, trainer)(copy.deepcopy(features))
 
 
 def _is_made_again(trainer: Any, entry: Drawn) -> bool:
     """Whether collating these rows gives this batch, whatever the random state."""
     wanted = tensors_in(entry.inputs)
     try:
-        made = [tensors_in(_collated(trainer, entry.features, seed)) for seed in (0, 1)]
+        made = [tensors_in(_collated(trainer, entry.collator, entry.given, seed)) for seed in (0, 1)]
     except Exception:
         return False
     return all(

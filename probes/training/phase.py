@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..codes import finding
 from ..diagnosis.options import Options
 from ..diagnosis.step import listed, whole_step, worst_verdict
-from ..errors import CannotProbe, quote
+from ..errors import CannotProbe
 from ..evidence.audit import positions_restart
 from ..evidence.record import Evidence, weighed
 from ..loss.explaining import add_gap
@@ -20,37 +20,30 @@ from ..models.sharding import by_itself
 from ..models.state import with_own_leaves
 from ..packing.roles import with_role
 from ..results import Finding, Result
+from .adapters import adapter_for
+from .adapters.answers import Setup
+from .advice import advised, backend_findings
 from .calls import Placed, examine_calls, left_out, place
 from .counting import Counts, audit_step_labels, count_examples, layout_of, tally
-from .drawing import Drawn, draw
+from .drawing import Drawn
 from .keeping import models_of
 from .losses import judge_loss
 from .recording import running_here
 from .steps import Step, take_step
-from .truth.boundaries import ROWS, SOURCE, Boundaries, unpadded_span
-from .truth.chats import ChatShape
+from .truth.boundaries import ROWS, SOURCE, Boundaries
 from .truth.contents import contents_of
+from .truth.gathering import gather, tokenizer_of
 from .truth.overflow import count_overflow
-from .truth.sources import Examples, find_examples, generates, max_length, packs
+from .truth.sources import generates
 
 #: The loss is probed on up to this many of the batches that an optimizer step accumulates.
 _MOST_BATCHES = 4
 
 
-def tokenizer_of(trainer: Any) -> Any:
-    found = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-    return getattr(found, "tokenizer", found)
-
-
 def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, training: bool) -> Result:
     """Every rank makes the same collective calls here, all of them before anything is probed."""
-    drawn, notes = draw(trainer, dataset, training=training), []
-    try:
-        examples = find_examples(trainer, dataset, source, training=training)
-    except Exception as error:
-        examples = None
-        notes.append(finding("source-unusable", f"The source examples were not used. {quote(error)}"))
-    boundaries = _boundaries(trainer, examples, drawn, training)
+    setup = adapter_for(trainer).setup(trainer, training=training)
+    drawn, boundaries, notes = gather(trainer, dataset, source, setup, training=training)
     order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
     seen_by = boundaries.aside() if generates(trainer) else boundaries
     first = next((index for index in order if _is_packed(seen_by, drawn[index])), order[0])
@@ -61,13 +54,12 @@ def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, tr
     def audit() -> Result:
         step = take_step(trainer, [entry.inputs for entry in window], training=training)
         with by_itself(), running_here(list(models)):
-            return _audit_step(trainer, step, window, boundaries, counts, _size(dataset), options, training)
+            return _audit_step(trainer, step, window, boundaries, counts, _size(dataset), setup, options, training)
 
     trainable = {name for name, parameter in models.named_parameters() if parameter.requires_grad}
     result = with_own_leaves(models, audit, trainable=trainable)
     result.findings += [*count_overflow(boundaries, dataset, result), *notes]
     result.findings.append(finding("separation", f"The model gets {result.measures['separation']}."))
-    result.findings = [_with_trainer_fix(each, boundaries) for each in result.findings]
     return result
 
 
@@ -78,6 +70,7 @@ def _audit_step(
     boundaries: Boundaries,
     counts: Counts,
     dataset_size: int,
+    setup: Setup,
     options: Options,
     training: bool,
 ) -> Result:
@@ -93,7 +86,8 @@ def _audit_step(
     packed = any(each.call is not None and each.call.layout.is_packed for each in placed)
     examples = boundaries.examples
     all_alone = examples is not None and examples.whole and len(examples.lengths) <= dataset_size
-    unpacked = not packed and (all_alone or not boundaries.packs) and not boundaries.ambiguous
+    doubted = boundaries.ambiguous or boundaries.source_failed
+    unpacked = not packed and (all_alone or not boundaries.packs) and not doubted
     options = replace(options, known_unpacked=unpacked)
     judged = judge_loss(trainer, step, placed, call, contents, options, training=training) if step.has_loss else None
     calls = examine_calls(placed, judged, options)
@@ -111,6 +105,7 @@ def _audit_step(
         separation = _separation(call)
     result.measures.update({"packed": packed, "separation": separation, "boundaries": sorted(boundaries.trusted)})
     result.measures["calls"] = listed(calls)
+    result.findings = [*advised(result.findings, call, setup, options), *backend_findings(call, setup)]
     return result
 
 
@@ -136,32 +131,6 @@ def _before_the_loss(step: Step, placed: list[Placed], *, generated: bool) -> It
 
 def _size(dataset: Any) -> int:
     return len(dataset) if hasattr(dataset, "__len__") else 0
-
-
-def _boundaries(trainer: Any, examples: Examples | None, drawn: list[Drawn], training: bool) -> Boundaries:
-    tokenizer, config = tokenizer_of(trainer), getattr(anatomy.find_core(trainer.model), "config", None)
-
-    def ids_of(kind: str) -> set[int]:
-        own = getattr(tokenizer, f"{kind}_token_id", None)
-        return anatomy.token_ids(config, f"^{kind}_token_id$") if own is None else {own}
-
-    features = [f for entry in drawn for f in entry.features if hasattr(f, "keys") and "input_ids" in f]
-    spans = [unpadded_span(feature, ids_of("pad")) for feature in features[:64]]
-    sizes = [end - start for start, end in spans]
-    last_two = [feature["input_ids"][max(end - 2, 0) : end] for feature, (_, end) in zip(features, spans, strict=False)]
-    all_end = all(ids_of("eos") & set(map(int, tokens)) for tokens in last_two)
-    return Boundaries(
-        examples,
-        packs(trainer, training=training),
-        limit=max_length(trainer.args),
-        eos=ids_of("eos"),
-        pad=ids_of("pad"),
-        bos=ids_of("bos"),
-        chats=ChatShape(tokenizer),
-        causal=bool(anatomy.declared_causal(anatomy.find_core(trainer.model))),
-        # The last chunk of a stream may be short.
-        chunked=not all_end and len(sizes) > 1 and sizes.count(max(sizes)) >= max(2, len(sizes) - 1),
-    )
 
 
 def _masks_padding(entry: Drawn) -> bool:
@@ -193,12 +162,17 @@ def _separation(call: Call) -> str:
 
 
 def _trust(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Iterator[Finding]:
-    fix = "Pass the unpacked examples as source=."
+    fix = "Pass the unpacked examples as source=, or --source."
     if known_unpacked:
         yield finding("not-packed", "This phase is not packed: each row holds one example.")
     elif boundaries.ambiguous:
-        message = "Nothing shows where the examples end: a row has EOS inside, or the collator dropped or changed some."
+        message = (
+            "Nothing shows where the examples end: a row has EOS or a like mark inside, the rows look like equal "
+            "pieces of one stream, or the collator dropped or changed some."
+        )
         yield finding("boundaries-unknown", message, fix=fix)
+    elif not packed and not boundaries.packs:
+        yield finding("boundaries-unknown", "The source examples do not show that each row holds one.", fix=fix)
     elif not packed:
         message = "No row that was drawn holds two known examples, although the trainer packs."
         yield finding("boundaries-unknown", message, fix=fix)
@@ -208,15 +182,3 @@ def _trust(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Ite
             yield finding("boundaries-trusted", message, severity="info")
         else:
             yield finding("boundaries-trusted", message, fix=fix)
-
-
-def _with_trainer_fix(cause: Finding, boundaries: Boundaries) -> Finding:
-    """Say where the tried change to the batch is made in a trainer."""
-    hints = {"cache-hides-positions": "In a trainer, set model.config.use_cache = False."}
-    if cause.call is not None and "(model" not in cause.call:
-        hints["cache-hides-positions"] = "Trainer does not do that for this model, so set use_cache in its config."
-    if boundaries.packs:
-        hints["no-boundaries"] = (
-            "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
-        )
-    return replace(cause, fix=f"{cause.fix} {hints[cause.code]}") if cause.code in hints else cause

@@ -1,7 +1,7 @@
 """`check_trainer`: does this trainer, at this version, keep examples apart?"""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from os import PathLike
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..errors import CannotProbe, InputError, quote
 from ..models.loading import environment
 from ..models.sharding import from_every_rank, gathered
 from ..results import VERDICTS, Report, Result, warn_of_gaps
+from .adapters import adapter_for
 from .keeping import models_of, undisturbed
 from .phase import audit_phase
 
@@ -47,7 +48,7 @@ def check_trainer(
 
     Args:
         source: the examples before packing, where the trainer no longer has them: a dataset (preference
-            data too), a list of token lists, or {"train": ..., "eval": ...}.
+            data too), a list of token lists or of texts, or {"train": ..., "eval": ...}.
         quick: test neighbours only, and do not run the loss on the examples unpacked.
         strict: give `inconclusive` if any part of the step is not covered.
         explain: also gather attention maps and influence. The report then quotes the examples.
@@ -66,18 +67,25 @@ def check_trainer(
         raise InputError("source takes a dataset or a list of token lists, not a name or a path.")
     results = []
     for phase, named in phases.items():
-        found = []
+        attempts = []
         for name, dataset in named.items():
             if dataset is not None:
                 mine = _attempt(trainer, dataset, sources.get(name), phase, options)
-                found += [(name, rank, result) for rank, result in enumerate(from_every_rank(mine))]
-        if found:
-            results.append(_worst_of(found))
+                attempts += [(name, rank, result) for rank, result in enumerate(from_every_rank(mine))]
+        if attempts:
+            results.append(_worst_of(attempts))
     _compare_phases(results)
+    for name in sources.keys() - {"train"} if trainer.eval_dataset is None else ():
+        message = f"The source for {name} was not used, since the trainer has nothing to evaluate on."
+        results[0].findings.append(finding("source-unusable", message))
     warn_of_gaps(results)
     packing = {name: getattr(trainer.args, name) for name in SETTINGS if hasattr(trainer.args, name)}
     packing |= {"trainer": type(trainer).__name__, "collator": type(trainer.data_collator).__name__}
-    return Report(environment(trainer.model, seed=trainer.args.seed, packing=packing), results, "trainer")
+    adapter = adapter_for(trainer)
+    with suppress(Exception):  # A phase has met the same failure, and reports it.
+        packing |= adapter.setup(trainer, training=True).settings
+    found = environment(trainer.model, packages=[adapter.DISTRIBUTION], seed=trainer.args.seed, packing=packing)
+    return Report(found, results, "trainer")
 
 
 def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result:

@@ -5,20 +5,22 @@ from typing import Any
 
 import datasets
 import torch
+from transformers import TrainingArguments
 
 from ...errors import InputError, quote, require
 from ...models.kernels import set_backend
+from ...models.state import replaced
 from ...packing.formats import Example
-from ...training.launch import rehearsal
-from ...training.truth.sources import max_length, remembering_sources
+from ...training.adapters.trl import max_length, remembered
+from ...training.launch.rehearsal import checked_arguments
 from .arms import Settings, shared_arguments
 
 
 def read_config(path: str) -> tuple[Any, Any]:
     """(SFTConfig, ModelConfig), read by TRL's own parser."""
-    trl = require("trl", "trl")
+    trl, check = require("trl", "trl"), TrainingArguments.__post_init__
     try:
-        with rehearsal(tiny=False):
+        with replaced(TrainingArguments, __post_init__=lambda args: checked_arguments(check, args)):
             parser = trl.TrlParser((trl.SFTConfig, trl.ModelConfig))
             return parser.parse_args_and_config(["--config", path], return_remaining_strings=True)[:2]
     except (Exception, SystemExit) as error:
@@ -41,7 +43,8 @@ def config_trainer(
     if about_model.attn_implementation:
         set_backend(model, about_model.attn_implementation)
     masks = [[int(index >= example.prompt_length) for index in range(len(example.ids))] for example in examples]
-    with remembering_sources():
+    prepare = trl.SFTTrainer._prepare_dataset
+    with replaced(trl.SFTTrainer, _prepare_dataset=lambda *args: remembered(prepare, *args)):
         return trl.SFTTrainer(
             model=model,
             args=replace(arguments, **{key: value for key, value in changes.items() if key in known}),

@@ -35,7 +35,8 @@ class Contents:
     owner: Tensor | None = None
 
     def known(self, boundaries: Boundaries) -> Known:
-        known = Known.of(self.examples, self.count, boundaries.eos, boundaries.pad, boundaries.bos)
+        marks = boundaries.marks
+        known = Known.of(self.examples, self.count, marks.eos, marks.pad, marks.bos)
         return replace(known, ids=self.ids, owner=self.owner)
 
 
@@ -51,7 +52,7 @@ def contents_of(
             return contents
     for entry in window:
         boundaries = boundaries if entry is window[0] else boundaries.aside()
-        contents.rows.append([row_of(feature, boundaries) for feature in entry.features])
+        contents.rows.append([row_of(feature, boundaries, group) for feature, group in entry.grouped])
         contents.wanted += [each for row in contents.rows[-1] for each in row.wanted()]
         batch = entry.inputs if _has_ids(entry.inputs) else first_call if entry is window[0] else {}
         if entry.features and all(map(answered, entry.features)) and not any(row.layout for row in contents.rows[-1]):
@@ -88,8 +89,7 @@ def _as_trained(
     example: Tokens, wanted: Wanted | None, boundaries: Boundaries
 ) -> Iterator[tuple[Tokens, Wanted | None]]:
     """The example; or those of the source that it was joined from. Also what is left of it after a cut."""
-    source, limit = boundaries.examples, boundaries.limit
-    lengths = None if source is None else source.split(list(example), limit)
+    lengths, limit = boundaries.in_source(list(example)), boundaries.limit
     boundaries.trusted.add(SOURCE if lengths else ROWS)
     if lengths and len(lengths) > 1:
         yield from ((example[start:end], None) for start, end in pairwise([0, *accumulate(lengths)]))

@@ -14,7 +14,7 @@ from ...packing.layout import Layout
 from ...packing.modes import Batch
 from ...packing.roles import token_key, with_role
 from ...packing.tracking import Tokens, Tracker, examples_of, owner_of, unmasked
-from .boundaries import padding_of, with_added_tokens
+from .padding import padding_of, with_added_tokens
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import numpy as np
 
 from ...codes import finding
 from ...results import Finding, Result
+from ..adapters.answers import STREAMED
 from .boundaries import Boundaries
-from .sources import STREAMED, Examples
+from .examples import Examples
 
 
 def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iterator[Finding]:
@@ -54,7 +55,8 @@ def _without_source(boundaries: Boundaries, dataset: Any, limit: int) -> Iterato
     if isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names:
         rows = islice(dataset, STREAMED)
         full = sum(
-            list(row["seq_lengths"]) == [limit] and not boundaries.eos & set(row["input_ids"][-2:]) for row in rows
+            list(row["seq_lengths"]) == [limit] and not boundaries.marks.eos & set(row["input_ids"][-2:])
+            for row in rows
         )
         if full:
             message = (

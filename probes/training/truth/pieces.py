@@ -29,6 +29,8 @@ class Row:
     layout: Layout | None = None
     #: Whether its labels are known to be the source's.
     from_source: bool = True
+    #: Which list it came in, where the collator gets lists of lists.
+    group: int | None = None
 
     @property
     def count(self) -> int:
@@ -48,9 +50,9 @@ class Row:
 Piece = tuple[Row, int]
 
 
-def row_of(feature: Any, boundaries: Boundaries) -> Row:
+def row_of(feature: Any, boundaries: Boundaries, group: int | None) -> Row:
     if not isinstance(feature, Mapping) or not (ids := tokens_in(feature, "input_ids")):
-        return Row(feature)
+        return Row(feature, group=group)
     layout, feature, examples = boundaries.layout_of(feature), dict(feature), boundaries.examples
     spans = [slice(int(tokens[0]), int(tokens[-1]) + 1) for tokens in layout.tokens]
     sources = [[] if examples is None else examples.rows_of(ids[span]) for span in spans]
@@ -73,7 +75,7 @@ def row_of(feature: Any, boundaries: Boundaries) -> Row:
         from_source &= not holds_targets or layout.count == 1  # Its last targets are still the pack's.
         given = feature[name]
         feature[name] = column if isinstance(given, list) else _like(given, torch.as_tensor(given).new_tensor(column))
-    return Row(feature, layout, from_source)
+    return Row(feature, layout, from_source, group)
 
 
 def _are_next_ids(ids: Tokens, column: list[Any]) -> bool:
@@ -88,7 +90,10 @@ def _are_next_ids(ids: Tokens, column: list[Any]) -> bool:
 
 def features_of(pieces: list[Piece]) -> list[Any]:
     """Dataset rows that hold these examples and no others. Neighbours from one row stay in one."""
-    return [_holding(row, [number for _, number in each]) for row, each in groupby(pieces, key=lambda piece: piece[0])]
+    rows = [(row, _holding(row, [n for _, n in each])) for row, each in groupby(pieces, key=lambda piece: piece[0])]
+    if all(row.group is None for row, _ in rows):
+        return [feature for _, feature in rows]
+    return [[feature for _, feature in each] for _, each in groupby(rows, key=lambda entry: entry[0].group)]
 
 
 def _holding(row: Row, examples: list[int]) -> Any:
@@ -97,7 +102,7 @@ def _holding(row: Row, examples: list[int]) -> Any:
         return row.feature
     columns = {}
     for name, value in row.feature.items():
-        if isinstance(value, str) or not hasattr(value, "__len__") or not getattr(value, "ndim", 1):
+        if isinstance(value, str | Mapping) or not hasattr(value, "__len__") or not getattr(value, "ndim", 1):
             continue
         tensor = torch.as_tensor(value)
         if len(tensor) not in (layout.shape[1], layout.count) and not role(name, tensor, layout):

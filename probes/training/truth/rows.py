@@ -49,6 +49,10 @@ def answered(row: Any) -> list[tuple[Tokens, Wanted | None]]:
     return found
 
 
+def is_tokenized(row: Any) -> bool:
+    return isinstance(row, Mapping) and ("input_ids" in row or bool(answered(row)))
+
+
 def labelled(example: Tokens, labels: Tokens | None) -> Wanted | None:
     """None for labels that are not next tokens."""
     trained = torch.arange(len(example)) < len(example) - 1

@@ -1,0 +1,33 @@
+"""Run a training command for real, with the guard in whichever of its processes trains."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from . import cli
+from .errors import InputError
+from .training.launch.commands import command_line, environment_for
+from .training.launch.orders import Orders
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.new_parser("guard", __doc__, writes=False)
+    parser.epilog = "The exit status is that of the training command."
+    parser.add_argument("--warn", action="store_true", help="warn, and train on")
+    parser.add_argument("--quick", action="store_true", help="test neighbours only")
+    parser.add_argument("--strict", action="store_true", help="also stop if any part of the step is not covered")
+    cli.add_training_command(parser)
+    args = parser.parse_args(argv)
+
+    def become_the_run() -> int:
+        if not (words := cli.training_command(args)):
+            raise InputError("Pass the command that trains, such as: llamafactory-cli train sft.yaml")
+        options = {"warn": args.warn, "quick": args.quick, "strict": args.strict}
+        line = command_line(words)
+        os.execvpe(line[0], line, environment_for(Orders(options=options, sources=cli.source_files(args))))
+
+    return cli.guarded(become_the_run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""Axolotl. Its dataset stays unpacked, and a sampler groups it. Only a stream is packed beforehand."""
+
+from collections.abc import Callable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..launch.rehearsal import on_a_cpu
+from .answers import LARGEST_READ, STREAMED, Found, Kind, Remedy, Setup, lineage, named
+
+NAME, PACKAGE, DISTRIBUTION = "Axolotl", "axolotl", "axolotl"
+_SETTINGS = (
+    "sample_packing",
+    "eval_sample_packing",
+    "batch_flattening",
+    "pretrain_multipack_attn",
+    "pretraining_sample_concatenation",
+    "sequence_len",
+    "attn_implementation",
+)
+_TRACKERS = ("wandb", "mlflow", "comet", "trackio", "swanlab")
+
+
+def recognises(config: Mapping[str, Any]) -> bool:
+    return "base_model" in config
+
+
+def command(config: str) -> list[str]:
+    return ["axolotl", "train", config]
+
+
+def rehearsal(output: Path) -> dict[str, Callable[..., Any]]:
+    def validated(original: Any, cfg: Any, *args: Any, **kwargs: Any) -> Any:
+        for key in list(cfg):
+            if key.removeprefix("use_").startswith(_TRACKERS):
+                del cfg[key]
+        for key in ("hub_model_id", "push_dataset_to_hub", "resume_from_checkpoint", "auto_resume_from_checkpoints"):
+            cfg.pop(key, None)
+        cfg["output_dir"] = str(output)
+        if on_a_cpu():
+            cfg.pop("tf32", None)
+            if kwargs.get("capabilities"):
+                kwargs["capabilities"] |= {"bf16": True}
+        return original(cfg, *args, **kwargs)
+
+    return {"axolotl.utils.config:validate_config": validated}
+
+
+def _config(trainer: Any) -> Any:
+    """Its missing keys read as None."""
+    from axolotl.utils.dict import DictDefault
+
+    return getattr(trainer, "axolotl_cfg", None) or DictDefault(named(trainer.args, *_SETTINGS))
+
+
+def setup(trainer: Any, *, training: bool) -> Setup:
+    cfg, remedies = _config(trainer), []
+    pretrains = training and bool(cfg.pretraining_dataset)
+    samples = bool(cfg.sample_packing) and (training or cfg.eval_sample_packing is not False)
+    joins = pretrains and not cfg.sample_packing and bool(cfg.pretraining_sample_concatenation)
+    if pretrains and samples and not cfg.pretrain_multipack_attn:
+        remedies.append(Remedy("Set pretrain_multipack_attn: true", "position-ids"))
+    if joins:
+        remedies.append(Remedy("Set sample_packing: true and pretrain_multipack_attn: true", "position-ids"))
+        remedies.append(Remedy("Set pretraining_sample_concatenation: false"))
+    elif samples:
+        remedies.append(Remedy("Set sample_packing: false" if training else "Set eval_sample_packing: false"))
+    elif cfg.batch_flattening:
+        remedies.append(Remedy("Set batch_flattening: false"))
+    settings = {key: cfg[key] for key in _SETTINGS if cfg.get(key) is not None}
+    return Setup(samples or joins, settings, backend=cfg.attn_implementation, remedies=remedies)
+
+
+def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
+    cfg = _config(trainer)
+    if cfg.rl:
+        return None
+    kind = _kind(cfg.test_datasets if not training and cfg.test_datasets else cfg.pretraining_dataset or cfg.datasets)
+    if hasattr(dataset, "__len__"):
+        return Found(kind, dataset if len(dataset) <= LARGEST_READ else None)
+    for step in lineage(dataset):
+        encode = getattr(step, "function", None)
+        if getattr(getattr(encode, "func", None), "__name__", "") in ("encode_packed_streaming", "encode_streaming"):
+            return Found("texts" if kind == "tokens" else kind, _before_packing(step, encode))
+    return Found(kind) if not setup(trainer, training=training).packs else None
+
+
+def _kind(entries: Any) -> Kind:
+    """A dataset with no `type` was tokenized by the user."""
+    types = [entry.get("type") if isinstance(entry, Mapping) else None for entry in entries or [None]]
+    if not all(types):
+        return "tokens"
+    return "texts" if any(each in ("completion", "pretrain", "input_output") for each in types) else "examples"
+
+
+def _before_packing(step: Any, encode: Any) -> Any:
+    """A stream is packed a buffer at a time. This is its first buffer, tokenized as it is then."""
+    import datasets
+
+    from ...packing.reading import no_progress_bars
+
+    rows = list(islice(datasets.IterableDataset(step.ex_iterable), max(STREAMED, step.batch_size or 0)))
+    with no_progress_bars():
+        raw = datasets.Dataset.from_list(rows)
+        if encode.func.__name__ == "encode_streaming":
+            return datasets.Dataset.from_dict(encode(raw[:], concatenate=False))
+        _, tokenized = encode.args
+        return tokenized(dataset=raw)[0]

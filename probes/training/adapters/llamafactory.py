@@ -1,0 +1,118 @@
+"""LLaMA-Factory. It packs while it tokenizes, so its own loader is run again with packing off."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from itertools import chain, islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ..launch.rehearsal import on_a_cpu, switch_if_it_runs
+from .answers import STREAMED, Found, Remedy, Setup, named, on_the_stack
+
+NAME, PACKAGE, DISTRIBUTION = "LLaMA-Factory", "llamafactory", "llamafactory"
+_BACKENDS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+_NEVER_CUT = 2**31 - 1
+
+
+def recognises(config: Mapping[str, Any]) -> bool:
+    return "model_name_or_path" in config and not {"stage", "finetuning_type", "template", "dataset"}.isdisjoint(config)
+
+
+def command(config: str) -> list[str]:
+    return ["llamafactory-cli", "train", config]
+
+
+def rehearsal(output: Path) -> dict[str, Callable[..., Any]]:
+    def parsed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        model, data, _, finetuning, *_ = arguments = original(*args, **kwargs)
+        finetuning.use_swanlab, model.offload_folder = False, str(output / "offload")
+        if data.tokenized_path is not None and not Path(data.tokenized_path).exists():
+            data.tokenized_path = None
+        return arguments
+
+    def loaded(original: Any, tokenizer: Any, model_args: Any, *args: Any, **kwargs: Any) -> Any:
+        asks_for_flash = model_args.flash_attn == "fa2"
+        model = original(tokenizer, model_args, *args, **kwargs)
+        if asks_for_flash and on_a_cpu():
+            switch_if_it_runs(model, _BACKENDS["fa2"])
+        return model
+
+    return {
+        "llamafactory.hparams.parser:_parse_train_args": parsed,
+        "llamafactory.hparams.parser:is_torch_bf16_gpu_available": lambda original: on_a_cpu() or original(),
+        "llamafactory.model.loader:load_model": loaded,
+    }
+
+
+def _arguments(trainer: Any) -> tuple[Any, Any] | None:
+    """(model_args, data_args). The trainer keeps neither, but one of its callbacks does, and so does its caller."""
+    for holder in chain(map(vars, trainer.callback_handler.callbacks), on_the_stack()):
+        if hasattr(holder.get("model_args"), "flash_attn") and hasattr(holder.get("data_args"), "neat_packing"):
+            return holder["model_args"], holder["data_args"]
+    return None
+
+
+def _packs(trainer: Any, data: Any, *, training: bool) -> bool:
+    stage, generates = trainer.finetuning_args.stage, not training and trainer.args.predict_with_generate
+    return bool(data.packing) and (stage == "pt" or (stage == "sft" and not generates))
+
+
+def setup(trainer: Any, *, training: bool) -> Setup:
+    if (arguments := _arguments(trainer)) is None:
+        return Setup(packs=False)
+    (model, data), stage = arguments, trainer.finetuning_args.stage
+    asked = getattr(model.flash_attn, "value", model.flash_attn)
+    settings = {"stage": stage, "flash_attn": asked} | named(data, "template", "packing", "neat_packing", "streaming")
+    remedies = [Remedy("Set neat_packing: false and packing: false" if data.neat_packing else "Set packing: false")]
+    if stage == "sft" and not data.neat_packing:
+        flash = trainer.model.config._attn_implementation == _BACKENDS["fa2"]
+        how = "Set neat_packing: true"
+        if flash and max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size) > 1:
+            how += ", and both per_device batch sizes to 1"
+        remedies.insert(0, Remedy(how, "position-ids" if flash else "block-mask"))
+    packs = _packs(trainer, data, training=training)
+    return Setup(packs, settings, backend=_BACKENDS.get(asked), fallback="sdpa", remedies=remedies if packs else [])
+
+
+def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
+    if (arguments := _arguments(trainer)) is None:
+        return None
+    (model, data), stage = arguments, trainer.finetuning_args.stage
+    kind: Any = "texts" if stage == "pt" else "examples"
+    if not _packs(trainer, data, training=training) and data.tokenized_path is None:
+        return Found(kind)
+    if not (data.dataset or data.eval_dataset):
+        return None
+    unpacked = _load_unpacked(trainer, model, data, stage).get("train_dataset" if training else "eval_dataset")
+    if isinstance(unpacked, dict):
+        unpacked = unpacked[next(name for name, each in trainer.eval_dataset.items() if each is dataset)]
+    if unpacked is None:
+        return None
+    rows = islice(unpacked, STREAMED) if data.streaming else unpacked
+    if stage == "pt":  # Only an unpacked document is given a BOS.
+        skipped = int(bool(getattr(trainer.processing_class, "add_bos_token", False)))
+        rows = ({"input_ids": row["input_ids"][skipped:]} for row in rows)
+    return Found(kind, rows, whole=not data.streaming)
+
+
+def _load_unpacked(trainer: Any, model: Any, data: Any, stage: str) -> Any:
+    from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
+
+    from ...models.state import replaced
+    from ...packing.reading import no_progress_bars
+
+    data, tokenizer, collator = copy.copy(data), trainer.processing_class, trainer.data_collator
+    data.packing, data.neat_packing, data.tokenized_path = False, False, None
+    if stage == "pt":
+        data.cutoff_len = _NEVER_CUT
+    # These are all that the loader reads, so that it neither prints nor waits for other ranks.
+    quiet = SimpleNamespace(should_log=False, main_process_first=lambda **_: nullcontext())
+    vars(quiet).update(named(trainer.args, "seed", "local_process_index", "predict_with_generate", "world_size"))
+    vars(quiet).update(named(trainer.args, "dataloader_num_workers", "process_index"))
+    tokenizer = copy.deepcopy(tokenizer)  # Tokenizing changes its truncation.
+    template = getattr(collator, "template", None) or get_template_and_fix_tokenizer(tokenizer, data)
+    with no_progress_bars(), replaced(logging.getLogger("llamafactory.data.loader"), disabled=True):
+        return get_dataset(template, model, data, quiet, stage, tokenizer, getattr(collator, "processor", None))

@@ -1,0 +1,66 @@
+"""Saying what to change in a framework's own settings, and whether it used the backend that was asked for."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..codes import finding
+from ..diagnosis.examine import examine
+from ..diagnosis.fixes import one_example_a_row, repacked
+from ..diagnosis.options import Options
+from ..models.call import Call
+from ..models.kernels import needs_reference
+from ..results import Finding, Verdict
+from .adapters.answers import Remedy, Setup
+
+#: Faults in the labels or the loss that come with packing. No way of marking the boundaries mends them.
+_ONLY_WHEN_PACKED = ("labels-cross-boundary", "loss-crosses-boundary")
+
+
+def advised(findings: list[Finding], call: Call, setup: Setup, options: Options) -> list[Finding]:
+    """The findings, each fix in the framework's words where it has a setting for that."""
+    if not setup.remedies:
+        return [_with_hint(each, setup) for each in findings]
+    causes = [each for each in findings if each.tried is not None]
+    remedy, verdict = _first_that_works(call, setup.remedies, options) if causes else (setup.remedies[-1], None)
+
+    def reworded(each: Finding) -> Finding:
+        if each in causes:
+            return replace(each, fix=f"{remedy.how}.  Tried on this batch: {verdict}.", tried=verdict)
+        if each.code in _ONLY_WHEN_PACKED:
+            return replace(each, fix=f"{setup.remedies[-1].how}. Those labels come with packing.")
+        return each
+
+    return list(map(reworded, findings))
+
+
+def _first_that_works(call: Call, remedies: list[Remedy], options: Options) -> tuple[Remedy, Verdict]:
+    asked = Options(quick=options.quick, diagnose=False, known_unpacked=True)
+    for remedy in remedies:
+        changed = one_example_a_row(call) if remedy.mode is None else repacked(call, remedy.mode)
+        if (verdict := examine(changed, "", asked).verdict) == "isolated":
+            break
+    return remedy, verdict
+
+
+def _with_hint(cause: Finding, setup: Setup) -> Finding:
+    """Say where the tried change to the batch is made in a trainer."""
+    hints = {"cache-hides-positions": "In a trainer, set model.config.use_cache = False.", **setup.hints}
+    if cause.call is not None and "(model" not in cause.call:
+        hints["cache-hides-positions"] = "Trainer does not do that for this model, so set use_cache in its config."
+    return replace(cause, fix=f"{cause.fix} {hints[cause.code]}") if cause.code in hints else cause
+
+
+def backend_findings(call: Call, setup: Setup) -> Iterator[Finding]:
+    asked, used = setup.backend, call.backend
+    if not asked or not used:
+        return
+    if asked != used and not ("flash" in asked and "flash" in used):
+        message = f"The settings ask for {asked}, but the model runs {used}. The verdict is for {used} alone."
+        fix = f"Install what {asked} needs, and check again."
+        if error := getattr(call.core, "probes_backend_error", None):
+            message += f" Under {asked}, this version of transformers fails before it reaches the kernel. {error}"
+            fix = "Try another version of transformers."
+        yield finding("backend-fallback", message, fix=fix)
+    elif setup.fallback and needs_reference(used, call.tokens.device):
+        message = f"The verdict is for {used}. A real run on this machine would fall back to {setup.fallback}."
+        yield finding("backend-fallback", message, severity="info")

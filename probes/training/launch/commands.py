@@ -1,0 +1,78 @@
+"""From what the user typed to a command line that can be started."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from ...errors import InputError, missing, quote
+from ..adapters import ADAPTERS, Adapter, trl
+from .orders import Orders
+
+_SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+
+
+def search_path() -> str:
+    """Our environment's programs come first, whether or not it was activated."""
+    return os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+
+
+def environment_for(orders: Orders) -> dict[str, str]:
+    environment = os.environ | {"PATH": search_path()}
+    orders.pass_on(environment)
+    return environment
+
+
+def command_line(words: Sequence[str]) -> list[str]:
+    """`words` name a script, a program on PATH or, after -m, a module; and then its arguments."""
+    first, *rest = words
+    if first == "-m":
+        if not rest:
+            raise InputError("-m needs the name of a module.")
+        return [sys.executable, *words]
+    if first.lower().endswith((".yaml", ".yml")):
+        raise InputError(f"{first} is a config. Pass it as --config {first}.")
+    if Path(first).is_file():
+        if Path(first).suffix != ".py" and os.access(first, os.X_OK):
+            return [os.path.abspath(first), *rest]
+        return ["bash" if first.endswith(_SHELL_SUFFIXES) else sys.executable, *words]
+    if program := shutil.which(first, path=search_path()):
+        return [program, *rest]
+    raise InputError(f"There is no script {first}, and no program of that name.")
+
+
+def config_command(path: str) -> list[str]:
+    """The command of the framework whose config this is."""
+    adapter = whose_config(path)
+    argv = adapter.command(path)
+    if adapter is trl and find_spec("trl") is None:
+        raise missing("trl", "trl")
+    if argv[0] != "-m" and not shutil.which(argv[0], path=search_path()):
+        raise InputError(
+            f"{path} is a config for {adapter.NAME}, which is not installed here. Install probes in its environment."
+        )
+    return command_line(argv)
+
+
+def whose_config(path: str) -> Adapter:
+    import yaml
+
+    if not Path(path).is_file():
+        raise InputError(f"There is no config {path}.")
+    try:
+        config = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read the config {path}. {quote(error)}") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{path} holds no settings. A config has one `name: value` on each line.")
+    found = [adapter for adapter in ADAPTERS if adapter.recognises(config)]
+    if len(found) != 1:
+        names = " or ".join(adapter.NAME for adapter in found or ADAPTERS)
+        raise InputError(
+            f"Cannot tell whether {path} is a config for {names}. Give the whole command, as in: "
+            f"python -m probes.trainer axolotl train {path}"
+        )
+    return found[0]

@@ -1,0 +1,105 @@
+"""Which programs a rehearsal may start: Python, which gets our hooks, and tools that change nothing."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from itertools import groupby, takewhile
+from pathlib import Path
+from typing import Any
+
+from .imports import ImportHooks, wrap
+from .orders import Orders
+
+#: What libraries and scripts run to learn about the machine, or to compile a kernel into a cache.
+_HARMLESS = re.compile(
+    r"cat|cd|clear|cut|date|df|du|echo|exit|false|file|free|getconf|grep|head|hostname|id|ldconfig|ldd|ls|lsb_release"
+    r"|lscpu|lspci|nproc|objdump|printenv|ps|pwd|sleep|sw_vers|sysctl|tail|tr|true|uname|wc|which|whoami|[\w-]+-smi"
+    r"|rocminfo|ninja|nvcc|ptxas|cuobjdump|nvdisasm|hipcc|([\w-]+-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|ld)(-\d+)?"
+)
+_GIT_QUERIES = {"rev-parse", "describe", "log", "show", "status", "diff", "version", "--version", "--show-current"}
+_SHELLS = ("sh", "bash", "dash", "zsh")
+_ASSIGNMENT = re.compile(r"\w+=")
+_HARMLESS_REDIRECTION = re.compile(r"\d?>&\d|[\d&]?>\s*/dev/null")
+
+
+def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
+    """Why this program is not started, or None if it may be. `path` is the PATH that it is looked up in."""
+    name, program = Path(argv[0]).name, shutil.which(argv[0], path=path)
+    if name in _SHELLS and len(argv) > 2 and argv[1] == "-c":
+        return _shell_refusal(argv[2], path)
+    if name == "env":
+        return _command_refusal(argv[1:], path) if argv[1:] else None
+    if re.fullmatch(r"(python|pypy)[\d.]*t?(\.exe)?", name) or program == sys.executable:
+        flags = takewhile(lambda word: word.startswith("-") and word[1:2] not in ("m", "c"), argv[1:])
+        if deaf := next((flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*[EIS][a-zA-Z]*", flag)), None):
+            return f"Python ignores our hooks under {deaf}, so it would train for real. Leave that flag out."
+        return None
+    if _HARMLESS.fullmatch(name) or (name == "git" and not _GIT_QUERIES.isdisjoint(argv)):
+        return None
+    if program is None and not Path(argv[0]).exists() or program is not None and _is_python_program(program):
+        return None  # One that does not exist fails by itself.
+    shown = shlex.join(argv[:2] if name in _SHELLS else [name])
+    return (
+        f"`{shown}` is no Python program, so probes cannot keep it from training or from changing your files. "
+        "Give probes the Python command that trains, or use the guard."
+    )
+
+
+def _is_python_program(file: str) -> bool:
+    with open(file, "rb") as content:
+        # Where Python's path is too long for a first line, pip starts it from the second.
+        return bool(re.match(rb"#![^\n]*python[\d.]*( -[uBO]+)?\s*\n|#!/bin/sh\n'''exec'", content.read(1024)))
+
+
+def _shell_refusal(line: str, path: str | None) -> str | None:
+    lexer = shlex.shlex(_HARMLESS_REDIRECTION.sub(" ", line).replace("\n", ";"), posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    words = list(lexer)
+    if "`" in line or "$(" in line or any(word.startswith(("$", ">", "&>")) for word in words):
+        return "probes cannot tell what a shell line with a redirection or a substitution would change."
+    commands = [list(group) for is_word, group in groupby(words, lambda word: bool(word.strip(";&|()"))) if is_word]
+    return next(filter(None, (_command_refusal(command, path) for command in commands)), None)
+
+
+def _command_refusal(words: Sequence[str], path: str | None) -> str | None:
+    settings = list(takewhile(lambda word: _ASSIGNMENT.match(word) or word in ("export", "exec"), words))
+    rest = words[len(settings) :]
+    drops = bool(rest) and (rest[0].startswith("-") or rest[0] in ("unset", "source", ".", "eval"))
+    if drops or any(word.startswith("PYTHONPATH=") for word in settings):
+        return "That command may reset PYTHONPATH, and with it our hooks. Set it before you run probes."
+    return refusal(rest, path) if rest else None
+
+
+def follow(orders: Orders, hooks: ImportHooks) -> None:
+    """Hand the orders to every program that this process starts. In a rehearsal, refuse those that ignore them."""
+
+    def with_orders(original: Any, program: Any, argv: Any, env: Any, **options: Any) -> Any:
+        env = {os.fsdecode(key): os.fsdecode(value) for key, value in (os.environ if env is None else env).items()}
+        orders.pass_on(env)
+        return original(program, argv, env, **options)
+
+    def not_audited(original: Any, *args: Any) -> Any:
+        orders.pass_on(os.environ)
+        return original(*args)
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event == "os.system":
+            argv, environment = ["sh", "-c", args[0]], None
+        elif event in ("subprocess.Popen", "os.exec", "os.posix_spawn"):
+            argv, environment = [args[0] or args[1][0], *args[1][1:]], args[-1]
+        else:
+            return
+        orders.pass_on(os.environ if environment is None else environment)
+        path = os.pathsep.join(os.get_exec_path(environment))
+        if orders.scratch is not None and (reason := refusal(list(map(os.fsdecode, argv)), path)):
+            orders.note("refusals", reason)
+            raise PermissionError(reason)
+
+    sys.addaudithook(audit)
+    for name in ("execve", "posix_spawn", "posix_spawnp"):  # These have read the environment before they are audited.
+        if hasattr(os, name):
+            wrap(os, name, with_orders)
+    hooks.wrap("multiprocessing.util:spawnv_passfds", not_audited)

@@ -1,0 +1,65 @@
+"""Keeping a rehearsal from reaching trackers, the Hub and other machines."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from .imports import ImportHooks, skipped, wrap
+from .orders import Orders
+
+#: Those that send the training to other machines, where our hooks are not.
+_REMOTE = {
+    "ray:init": "Ray",
+    "modal.app:App.run": "Modal",
+    "sagemaker.estimator:EstimatorBase.fit": "SageMaker",
+    "sky:launch": "SkyPilot",
+    "axolotl.cli.cloud:do_cli_train": "a cloud",
+}
+_CHANGES_THE_HUB = ("create_", "upload_", "preupload_", "delete_", "update_", "move_", "super_squash")
+
+
+def offline_settings(orders: Orders) -> dict[str, str]:
+    """Environment variables, so that a tracker which the script starts by itself sends nothing."""
+    return {
+        **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
+        **dict.fromkeys(("DO_NOT_TRACK", "AXOLOTL_DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1"),
+        **dict.fromkeys(("CLEARML_OFFLINE_MODE", "COMET_AUTO_LOG_DISABLE"), "1"),
+        "COMET_START_ONLINE": "0",
+        "NEPTUNE_MODE": "debug",
+        "MLFLOW_TRACKING_URI": orders.path("mlflow").as_uri(),
+        "TRACKIO_DIR": str(orders.path("trackio")),
+    }
+
+
+def publish_nothing(orders: Orders, hooks: ImportHooks) -> None:
+    def disabled(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | {"mode": "disabled"})
+
+    def stopped_before(service: str) -> Any:
+        reason = f"The run would go to {service}, where probes cannot follow. Switch that off, or use the guard."
+        return lambda *_, **__: orders.end(error=reason)
+
+    for tracker in ("wandb", "swanlab"):
+        hooks.wrap(f"{tracker}:init", disabled)
+        hooks.wrap(f"{tracker}:login", skipped)
+    hooks.wrap("mlflow:set_tracking_uri", skipped)
+    hooks.wrap("transformers.utils.hub:PushToHubMixin.push_to_hub", skipped)
+    hooks.wrap("datasets.arrow_dataset:Dataset.push_to_hub", skipped)
+    hooks.wrap("datasets.dataset_dict:DatasetDict.push_to_hub", skipped)
+    hooks.after("huggingface_hub.hf_api", _read_only)
+    for target, service in _REMOTE.items():
+        hooks.wrap(target, stopped_before(service))
+
+
+def is_tracker(callback: Any) -> bool:
+    homes = ("transformers.integrations", "wandb", "swanlab", "mlflow", "comet_ml", "neptune", "clearml", "aim.")
+    return any(kind.__module__.startswith(homes) for kind in type(callback).__mro__)
+
+
+def _read_only(module: Any) -> None:
+    def pretended(original: Any, api: Any, repo_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return SimpleNamespace(repo_id=repo_id)
+
+    for name in [name for name in vars(module.HfApi) if name.startswith(_CHANGES_THE_HUB)]:
+        wrap(module.HfApi, name, pretended)
+        if hasattr(module, name):
+            setattr(module, name, getattr(module.api, name))

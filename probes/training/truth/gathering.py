@@ -1,0 +1,78 @@
+"""Drawing a phase's batches, together with the best account there is of their examples."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...codes import finding
+from ...errors import quote
+from ...models import anatomy
+from ...results import Finding
+from ..adapters import adapter_for
+from ..adapters.answers import Setup
+from ..drawing import Drawn, draw
+from .boundaries import Boundaries
+from .chats import ChatShape
+from .marks import marks_of
+from .padding import padding_of
+from .rows import is_tokenized
+from .sources import found_examples, generates, given_examples
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    found = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    return getattr(found, "tokenizer", found)
+
+
+def gather(
+    trainer: Any, dataset: Any, source: Any, setup: Setup, *, training: bool
+) -> tuple[list[Drawn], Boundaries, list[Finding]]:
+    """The caller's source stands if the rows are made of it, and otherwise the framework's own."""
+    adapter, tokenizer, notes = adapter_for(trainer), tokenizer_of(trainer), list[Finding]()
+
+    def attempt(work: Any, whose: str) -> Any:
+        try:
+            return work()
+        except Exception as error:
+            notes.append(finding("source-unusable", f"{whose} could not be used. {quote(error)}"))
+            return None
+
+    own = f"The examples that {adapter.NAME} packed"
+    found = attempt(lambda: adapter.find_source(trainer, dataset, training=training), own)
+    is_copy = found is not None and found.watched is not None
+    drawn = draw(trainer, found.watched if is_copy else dataset, training=training, is_copy=is_copy)
+    features, core = [feature for entry in drawn for feature in entry.features], anatomy.find_core(trainer.model)
+    marks = marks_of(tokenizer, getattr(core, "config", None), features)
+    boundaries = Boundaries(
+        None, setup.packs, setup.limit, marks, ChatShape(tokenizer), bool(anatomy.declared_causal(core))
+    )
+    if source is not None:
+        given = replace(boundaries, examples=attempt(lambda: given_examples(trainer, source, tokenizer), "The source"))
+        matches = list(_matches(given, drawn)) if given.examples is not None else []
+        if any(matches) or (given.examples is not None and generates(trainer)):
+            notes = [] if all(matches) else [_mismatch(matches, "Those rows were judged without it.")]
+            return drawn, replace(given, source_failed=not all(matches)), notes
+        if given.examples is not None:
+            notes.append(_mismatch(matches, "It was not used."))
+    examples = attempt(lambda: found_examples(found, features), own)
+    is_vouched_for = examples is not None and examples.kind != "tokens"
+    return drawn, replace(boundaries, examples=examples, source_failed=source is not None and not is_vouched_for), notes
+
+
+def _matches(boundaries: Boundaries, drawn: list[Drawn]) -> Iterator[bool]:
+    """For each row that was drawn, whether it is made of the source examples."""
+    for entry in drawn:
+        ids = entry.inputs.get("input_ids") if isinstance(entry.inputs, Mapping) else None
+        if entry.features and all(map(is_tokenized, entry.features)):
+            yield from map(boundaries.knows, entry.features)
+        elif ids is not None and getattr(ids, "ndim", 0) == 2:
+            real = ~padding_of(entry.inputs, ids.cpu(), boundaries.marks.pad)
+            yield from (
+                bool(boundaries.in_source(row[kept].tolist())) for row, kept in zip(ids.cpu(), real, strict=True)
+            )
+
+
+def _mismatch(matches: list[bool], consequence: str) -> Finding:
+    message = f"{matches.count(False)} of the {len(matches)} rows drawn are not made of the source's tokens."
+    fix = "Pass every example that the trainer is given, as input_ids if its template is not the tokenizer's."
+    return finding("source-unusable", f"{message} {consequence}", fix=fix)
