@@ -117,7 +117,7 @@ def _control(model: nn.Module, batch: dict[str, Any], owner: Tensor, real: Resul
     longest = torch.bincount(owner[owner >= 0]).argmax()
     places = (owner.flatten() == longest).nonzero()[:, 0]
     owner.view(-1)[places[len(places) // 2 :]] = owner.max() + 1
-    control = check(model, batch, owner, **options | {"quick": True, "diagnose": False, "strict": False})
+    control = check(model, batch, owner, **options | {"diagnose": False})
     if "crosses-boundary" not in control.codes:
         message = (
             f"The control gave {control.verdict}: a boundary that nothing marks must leak, or this test cannot fail."

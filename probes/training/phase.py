@@ -96,6 +96,7 @@ def _audit_step(
     known = [
         weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked)),
         weighed("labels", audit_step_labels(step, call, window[0], counts)),
+        weighed("framework", coverage=[stand_in(part, used) for part, used in setup.stand_ins.items()]),
         *left_out(step.recorder),
         *_accumulated(len(window), 1 if contents.generated else len(contents.window)),
         *_before_the_loss(step, placed, generated=contents.generated),

@@ -32,6 +32,8 @@ class Setup:
     fallback: str | None = None
     #: What to try on a fault, the mildest first.
     remedies: list[Remedy] = field(default_factory=list)
+    #: What was used in place of each part that a real run may have.
+    stand_ins: dict[str, str] = field(default_factory=dict)
     #: Sentences to add to a fix, by the finding's code.
     hints: dict[str, str] = field(default_factory=dict)
 

@@ -9,6 +9,8 @@ from ..launch.rehearsal import on_a_cpu
 from .answers import LARGEST_READ, STREAMED, Found, Kind, Remedy, Setup, lineage, named
 
 NAME, PACKAGE, DISTRIBUTION = "Axolotl", "axolotl", "axolotl"
+#: Axolotl switches these on by itself, and they need a GPU and a model that it has loaded.
+_LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 _SETTINGS = (
     "sample_packing",
     "eval_sample_packing",
@@ -17,6 +19,7 @@ _SETTINGS = (
     "pretraining_sample_concatenation",
     "sequence_len",
     "attn_implementation",
+    *_LORA_KERNELS,
 )
 _TRACKERS = ("wandb", "mlflow", "comet", "trackio", "swanlab")
 
@@ -29,7 +32,7 @@ def command(config: str) -> list[str]:
     return ["axolotl", "train", config]
 
 
-def rehearsal(output: Path) -> dict[str, Callable[..., Any]]:
+def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def validated(original: Any, cfg: Any, *args: Any, **kwargs: Any) -> Any:
         for key in list(cfg):
             if key.removeprefix("use_").startswith(_TRACKERS):
@@ -37,6 +40,8 @@ def rehearsal(output: Path) -> dict[str, Callable[..., Any]]:
         for key in ("hub_model_id", "push_dataset_to_hub", "resume_from_checkpoint", "auto_resume_from_checkpoints"):
             cfg.pop(key, None)
         cfg["output_dir"] = str(output)
+        if cfg.get("adapter") and (tiny or on_a_cpu()):
+            cfg.update(dict.fromkeys(_LORA_KERNELS, False))
         if on_a_cpu():
             cfg.pop("tf32", None)
             if kwargs.get("capabilities"):
@@ -48,9 +53,11 @@ def rehearsal(output: Path) -> dict[str, Callable[..., Any]]:
 
 def _config(trainer: Any) -> Any:
     """Its missing keys read as None."""
+    if cfg := getattr(trainer, "axolotl_cfg", None):
+        return cfg
     from axolotl.utils.dict import DictDefault
 
-    return getattr(trainer, "axolotl_cfg", None) or DictDefault(named(trainer.args, *_SETTINGS))
+    return DictDefault(named(trainer.args, *_SETTINGS))
 
 
 def setup(trainer: Any, *, training: bool) -> Setup:
@@ -68,7 +75,9 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     elif cfg.batch_flattening:
         remedies.append(Remedy("Set batch_flattening: false"))
     settings = {key: cfg[key] for key in _SETTINGS if cfg.get(key) is not None}
-    return Setup(samples or joins, settings, backend=cfg.attn_implementation, remedies=remedies)
+    plain_lora = bool(cfg.adapter) and all(cfg[kernel] is False for kernel in _LORA_KERNELS)
+    stand_ins = {"Axolotl's LoRA kernels": "PEFT's own LoRA layers"} if plain_lora else {}
+    return Setup(samples or joins, settings, backend=cfg.attn_implementation, remedies=remedies, stand_ins=stand_ins)
 
 
 def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:

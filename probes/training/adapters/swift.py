@@ -21,7 +21,7 @@ def command(config: str) -> list[str]:
     return ["swift", "rlhf" if is_rlhf else "sft", config]
 
 
-def rehearsal(output: Path) -> dict[str, Callable[..., Any]]:
+def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def checked(original: Any, args: Any) -> None:
         args.output_dir, args.logging_dir = str(output), None
         args.report_to, args.push_to_hub, args.check_model = ["none"], False, False

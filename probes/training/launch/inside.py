@@ -75,7 +75,7 @@ def _rehearse(orders: Orders, hooks: ImportHooks) -> None:
     hooks.wrap(_BEGINNING, partial(_first_step, orders))
     hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(own_loop))
     for adapter in ADAPTERS:
-        for target, wrapper in adapter.rehearsal(orders.path("output")).items():
+        for target, wrapper in adapter.rehearsal(orders.path("output"), tiny=orders.tiny).items():
             hooks.wrap(target, wrapper)
 
 

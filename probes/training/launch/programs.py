@@ -21,6 +21,8 @@ _HARMLESS = re.compile(
 )
 _GIT_QUERIES = {"rev-parse", "describe", "log", "show", "status", "diff", "version", "--version", "--show-current"}
 _SHELLS = ("sh", "bash", "dash", "zsh")
+#: Python's own flags, up to one that switches off PYTHONPATH or sitecustomize.
+_DEAF_PYTHON = re.compile(r"(-[WX] ?\S+ |-[bBdOPqsuv]+ )*(?P<flag>-[bBdOPqsuv]*[EIS])")
 _ASSIGNMENT = re.compile(r"\w+=")
 _HARMLESS_REDIRECTION = re.compile(r"\d?>&\d|[\d&]?>\s*/dev/null")
 
@@ -33,9 +35,8 @@ def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
     if name == "env":
         return _command_refusal(argv[1:], path) if argv[1:] else None
     if re.fullmatch(r"(python|pypy)[\d.]*t?(\.exe)?", name) or program == sys.executable:
-        flags = takewhile(lambda word: word.startswith("-") and word[1:2] not in ("m", "c"), argv[1:])
-        if deaf := next((flag for flag in flags if re.fullmatch(r"-[a-zA-Z]*[EIS][a-zA-Z]*", flag)), None):
-            return f"Python ignores our hooks under {deaf}, so it would train for real. Leave that flag out."
+        if deaf := _DEAF_PYTHON.match(shlex.join(argv[1:])):
+            return f"Python ignores our hooks under {deaf['flag']}, so it would train for real. Leave that flag out."
         return None
     if _HARMLESS.fullmatch(name) or (name == "git" and not _GIT_QUERIES.isdisjoint(argv)):
         return None
@@ -57,7 +58,10 @@ def _is_python_program(file: str) -> bool:
 def _shell_refusal(line: str, path: str | None) -> str | None:
     lexer = shlex.shlex(_HARMLESS_REDIRECTION.sub(" ", line).replace("\n", ";"), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
-    words = list(lexer)
+    try:
+        words = list(lexer)
+    except ValueError as error:
+        return f"probes cannot read a shell line that the run starts. {error}."
     if "`" in line or "$(" in line or any(word.startswith(("$", ">", "&>")) for word in words):
         return "probes cannot tell what a shell line with a redirection or a substitution would change."
     commands = [list(group) for is_word, group in groupby(words, lambda word: bool(word.strip(";&|()"))) if is_word]

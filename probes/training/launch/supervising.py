@@ -2,13 +2,14 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import IO, Any
 
@@ -28,7 +29,7 @@ _GRACE = 1.0
 
 def rehearse(argv: Sequence[str], name: str, orders: Orders) -> Report:
     """Run `argv` until a Trainer in any of its processes is about to take its first step, and check that."""
-    with tempfile.TemporaryDirectory(prefix="probes-", ignore_cleanup_errors=True) as scratch:
+    with _ended_gently(), tempfile.TemporaryDirectory(prefix="probes-", ignore_cleanup_errors=True) as scratch:
         orders = replace(orders, scratch=os.path.realpath(scratch))
         for folder in _FOLDERS:
             orders.path(folder).mkdir()
@@ -47,6 +48,15 @@ def rehearse(argv: Sequence[str], name: str, orders: Orders) -> Report:
             relay.join(_GRACE)
             remove_new_files(orders)
         return _answer(name, process.returncode, orders)
+
+
+@contextmanager
+def _ended_gently() -> Iterator[None]:
+    """Treat a request to end as Ctrl-C, so that the run ends too and is cleared up after."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
 
 
 def _relay(output: IO[bytes]) -> None:
