@@ -1,7 +1,6 @@
 """What a rehearsal may do. Most of these scripts import no torch, and so never reach a verdict."""
 
 import json
-import os
 import subprocess
 import sys
 import textwrap
@@ -173,7 +172,7 @@ def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse
 
 def test_the_guard_launcher_stops_a_real_run(project, model_folder):
     argv = [sys.executable, "-m", "probes.guard", "--quick", ROOT / "fixtures/train.py", model_folder, "run"]
-    done = subprocess.run([*argv, "--strategy", "wrapped"], capture_output=True, text=True, env=os.environ)
+    done = subprocess.run([*argv, "--strategy", "wrapped", "--cpu"], capture_output=True, text=True)
     assert done.returncode == 1 and "Stopped before the first update" in done.stderr
     assert json.loads((project / "run/probes/report.json").read_text())["results"][0]["verdict"] == "leaks"
 
