@@ -29,7 +29,10 @@ def setting_of(environment: dict[str, Any]) -> str:
     versions = environment.get("versions", {})
     parts = [environment.get(key) for key in ("backend", "dtype", "device")]
     parts += [f"{name} {versions[name]}" for name in ("transformers", "torch") if name in versions]
-    parts += [f"trl {versions['trl']}"] if "trl" in versions and "layout" not in environment else []
+    if "layout" not in environment:
+        parts += [
+            f"{name} {versions[name]}" for name in ("trl", "llamafactory", "ms-swift", "axolotl") if name in versions
+        ]
     if layout := environment.get("layout"):
         parts.insert(0, f"{sum(map(len, layout))} examples in {sum(map(sum, layout)):,} tokens")
     return ", ".join(str(part) for part in parts if part)

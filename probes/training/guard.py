@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback
 from ..codes import finding
 from ..errors import InputError, quote, require_flags
 from ..models.sharding import from_every_rank
-from ..report.text import printable
+from ..report.text import gaps, printable
 from ..results import Report, Result
 from .adapters.answers import on_the_stack
 from .trainer_check import check_trainer
@@ -84,7 +84,8 @@ class PackingGuard(TrainerCallback):
         if args.process_index == 0:  # Training scripts often silence Python's warnings.
             for result in report:
                 lines = [f"{each.message} [{each.code}]" for each in result.findings if each.severity != "info"]
-                for line in (result.verdict, *lines):
+                verdict = "error" if result.verdict == "isolated" and result.status else result.verdict
+                for line in (f"{verdict}. {gaps(result)}".strip(), *lines):
                     print(printable(f"probes, {result.name}: {line}"), file=sys.stderr)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
