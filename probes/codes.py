@@ -54,6 +54,7 @@ CODES = {
     "attention-ignores-boundaries": ERROR,
     "packed-path-differs": ERROR,
     "depends-on-row": ERROR,
+    "batch-coupled": ERROR,
     "cause-unknown": ERROR,
     # The batch audit.
     "positions-disagree": WARNING,
@@ -95,6 +96,8 @@ CODES = {
     "solo-coarse": WARNING,
     "explanation-failed": WARNING,
     "swap-noise": INFO,
+    "rounding-crosses": INFO,
+    "smaller-pass": WARNING,
     "swap-coverage": INFO,
     "swap-skipped": INFO,
     "quick": INFO,

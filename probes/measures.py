@@ -50,6 +50,7 @@ class Measures(TypedDict, total=False):
     control: str
     # What the probes saw.
     gradient_share: float
+    gradient_stray: float
     swap_change: float
     swap_floor: float
     parameter_change: float

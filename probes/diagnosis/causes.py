@@ -1,24 +1,23 @@
 """Naming the cause by trying the fixes. A cause is shown, or it is not given."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
+from torch import nn
 
 from ..codes import finding
 from ..evidence.audit import positions_restart
 from ..models.call import Call
-from ..packing.modes import Batch
+from ..models.portions import fingerprint
 from ..results import Finding, Verdict
 from .decide import decide
 from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, one_example_a_row
-from .in_model import Cause, cause_in_model, unknown
+from .in_model import Cause, cause_in_model, kernel_packages, kinds_of, unknown
 from .options import Options
 from .probing import Probed, probe
+
+_ONLY_COUPLING = ". That leaves only what also joins separate rows"
 
 
 @dataclass(frozen=True)
@@ -26,22 +25,19 @@ class Trial:
     verdict: Verdict
     #: Whether both probes for leaks passed. An `inconclusive` trial may still show that much.
     nothing_crosses: bool
+    #: Whether only swap saw a leak.
+    leaks_without_gradient: bool = False
+    #: The error with which the model refused the batch.
+    refusal: str = ""
 
     @classmethod
     def of(cls, found: Probed) -> "Trial":
         saw_nothing = {each.probe for each in found.evidence if each.outcome in ("clean", "differs")}
-        return cls(decide(found.evidence), not found.leaks and {"gradient", "swap"} <= saw_nothing)
-
-
-def fingerprint(batch: Batch) -> str:
-    leaves, structure = tree_flatten(dict(sorted(batch.items())))
-    digest = hashlib.sha256(repr(structure).encode())
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-            leaf = (leaf.shape, leaf.dtype)
-        digest.update(repr(leaf).encode())
-    return digest.hexdigest()
+        refusals = [new.message for each in found.evidence for new in each.findings if new.code == "model-refused"]
+        nothing_crosses = not found.leaks and {"gradient", "swap"} <= saw_nothing
+        return cls(
+            decide(found.evidence), nothing_crosses, found.leaks and "gradient" in saw_nothing, "".join(refusals)
+        )
 
 
 def find_causes(
@@ -49,6 +45,7 @@ def find_causes(
 ) -> list[Finding]:
     call = found.runner.call
     padding = bool(found.sightings("gradient", "padding"))
+    by_gradient = bool(found.sightings("gradient", "crossed", "future"))
     symptoms = Symptoms(call, found.leaks, padding, frozenset(each.code for each in audit))
 
     def tried(changed: Call) -> Trial:
@@ -77,6 +74,10 @@ def find_causes(
     if len(suspects) > 1 and tried(reduce(lambda c, fix: fix.apply(c), suspects, call)).verdict == "isolated":
         return [told(fix, "isolated", ", with the other fixes here") for fix in suspects]
 
+    if coupled := _coupling(found, modules, outcomes, tried):
+        marks = [fix for _, fix, trial in outcomes if trial.leaks_without_gradient and by_gradient]
+        return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), told(coupled, None)]
+
     inside = cause_in_model(found, modules)
     for name, fix in REPACKINGS.items():
         if call.core is None or not fix.applies(symptoms):
@@ -91,8 +92,31 @@ def find_causes(
     for _, fix, trial in outcomes:
         if found.leaks and trial.nothing_crosses:
             return [told(fix, trial.verdict, ". That stops the leak, but is not shown to be enough")]
+    if packages := kernel_packages(modules, [trial.refusal for _, _, trial in outcomes]):
+        how = f"Install {packages}, whose kernels can stop at a boundary, and pass seq_idx and offsets as `varlen` does"
+        inside = replace(inside, how=f"{how} (not tried)") if inside.code == "state-carried-over" else inside
     cause, verdict = _after_trials(inside, {name: trial.verdict for name, _, trial in outcomes}, call, tried)
     return [told(cause, verdict)]
+
+
+def _coupling(
+    found: Probed, modules: list[nn.Module], outcomes: list[tuple[str, Fix, Trial]], tried: Callable[[Call], Trial]
+) -> Cause | None:
+    """A leak with no gradient that also joins examples in separate rows, so that packing is not to blame."""
+    call, has_gradient = found.runner.call, bool(found.sightings("gradient", "crossed", "future"))
+    is_left = any(trial.leaks_without_gradient for _, _, trial in outcomes)
+    if not found.leaks or call.core is None or (has_gradient and not is_left):
+        return None
+    if call.layout.is_packed and not tried(one_example_a_row(call)).leaks_without_gradient:
+        return None
+    if not call.layout.is_packed and not found.sightings("swap", "crossed"):
+        return None
+    why = (
+        f"{'The model' if has_gradient else kinds_of(modules)} makes each token depend on the whole batch, by a path "
+        "with no gradient, as a scale for a whole tensor or an expert's capacity does. Packing did not cause this: "
+        "with one example in each row it leaks too."
+    )
+    return Cause("batch-coupled", why, "Use a scale for each token, and experts that drop no token. No batch helps")
 
 
 def _after_trials(

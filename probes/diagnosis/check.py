@@ -14,7 +14,7 @@ from ..packing.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
 from .examine import examine
 from .options import Options
-from .step import Examined, judge_returned_loss, whole_step
+from .step import Examined, all_ranks_together, judge_returned_loss, whole_step
 
 
 def check(
@@ -65,9 +65,13 @@ def check(
         tokenizer=tokenizer,
         keep_tokens=keep_tokens,
     )
-    result = examine(made, name, replace(options, leaves_strict=True))
-    judged, counted = judge_returned_loss(made, result, options), audit_token_count(made, whole_step=True)
-    result = whole_step(name, [Examined(None, result)], judged, options, known=[weighed("audit", counted)])
+
+    def work() -> Result:
+        result = examine(made, name, replace(options, leaves_strict=True))
+        judged, counted = judge_returned_loss(made, result, options), audit_token_count(made, whole_step=True)
+        return whole_step(name, [Examined(None, result)], judged, options, known=[weighed("audit", counted)])
+
+    result = all_ranks_together(model, name, work)
     warn_of_gaps([result])
     return result
 

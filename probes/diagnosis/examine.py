@@ -13,9 +13,10 @@ from ..explain.figures import Figures, gather_figures
 from ..measures import Measures
 from ..models.call import Call
 from ..models.head import LogitsNeeded
-from ..results import Finding, Result, Severity, Verdict
+from ..models.portions import fingerprint, on_each_portion
+from ..results import VERDICTS, Finding, Result, Severity, Verdict
 from . import scope
-from .causes import Trial, find_causes, fingerprint
+from .causes import Trial, find_causes
 from .decide import coverage_of, decide, held_back, left_out
 from .locate import locate
 from .options import Options
@@ -37,10 +38,23 @@ def examine(
     call: Call, name: str, options: Options, *, known: Sequence[Evidence] = (), shared: Shared | None = None
 ) -> Result:
     """`known` is what the caller has found out about the rest of the step. It counts towards the verdict."""
+
+    def on(portion: Call) -> Result:
+        asked = replace(options, known_unpacked=True) if call.replicas > 1 and call.layout.count > 1 else options
+        return portion.borrowing(lambda: _examine(portion, name, asked, known, shared or Shared()))
+
     try:
-        return call.borrowing(lambda: _examine(call, name, options, known, shared or Shared()))
+        return _worst_replica(on_each_portion(call, on))
     except CannotProbe as reason:
         return _result(call, name, [weighed("set-up", [finding("cannot-probe", str(reason))]), *known], options)
+
+
+def _worst_replica(results: list[Result]) -> Result:
+    worst = min(results, key=lambda result: (result.status != 1, VERDICTS.index(result.verdict)))
+    if len(results) > 1:
+        message = f"DataParallel deals the rows to {len(results)} replicas. This is replica {results.index(worst)}."
+        worst.findings.append(finding("worst-of-several", message))
+    return worst
 
 
 def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], shared: Shared) -> Result:

@@ -1,15 +1,18 @@
 """The fixes that are tried, one a row. A row's cause is named only after its fix has been probed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..evidence.audit import given_positions, positions_restart
 from ..models import anatomy
 from ..models.call import Call
+from ..models.state import replaced
 from ..packing.layout import Layout
 from ..packing.masks import SquareMask
 from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
@@ -147,6 +150,22 @@ def _own_positions_restarted(call: Call) -> Call:
     return _with(call, **{k: restarting.to(v) + v.min() for k, v in given.items() if v.shape == call.layout.shape})
 
 
+def _outlier_layers(call: Call) -> list[Any]:
+    """The state of each of bitsandbytes' int8 layers that keeps some columns in 16 bits."""
+    states = [vars(module).get("state") for module in call.model.modules()]
+    return [state for state in states if hasattr(state, "SCB") and getattr(state, "threshold", 0) > 0]
+
+
+def _without_outliers(call: Call) -> Call:
+    def forward(_: nn.Module, batch: Batch) -> Any:
+        with ExitStack() as stack:
+            for state in _outlier_layers(call):
+                stack.enter_context(replaced(state, threshold=0.0))
+            return call.invoke(batch)
+
+    return replace(call, forward=forward)
+
+
 def _audited(code: str) -> Callable[[Symptoms], bool]:
     return lambda symptoms: code in symptoms.audit
 
@@ -161,6 +180,14 @@ _TWO_MASKS = (
     '"full_attention", and "sliding_attention", which also keeps to the window'
 )
 _as_position_ids = partial(repacked, mode="position-ids")
+_OUTLIERS = Fix(
+    "batch-coupled",
+    "bitsandbytes' int8 layers choose their outlier columns over the whole batch, packed or not. So neighbours change "
+    "how an example is rounded.",
+    "Set llm_int8_threshold=0, which may cost accuracy, or load in 4 bits",
+    lambda s: s.leaks and bool(_outlier_layers(s.call)),
+    _without_outliers,
+)
 
 #: Small changes to the batch of a transformers model, each for one suspicion. Audit findings bring their own "why".
 FOR_TRANSFORMERS = [
@@ -244,6 +271,7 @@ FOR_TRANSFORMERS = [
         lambda s: s.starts_other_than(_after_pad(s.call)),
         _from_after_pad,
     ),
+    _OUTLIERS,
 ]
 
 #: Any other model has conventions of its own, which a fix must keep.
@@ -259,6 +287,7 @@ FOR_OTHER_MODELS = [
         _audited("positions-disagree"),
         _own_positions_restarted,
     ),
+    _OUTLIERS,
 ]
 
 #: Whole other ways to mark the boundaries for transformers, by name, for when no small change helps.

@@ -1,7 +1,11 @@
 """The cause of a fault that lies in the model itself, as far as watching its modules shows it."""
 
+import inspect
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from torch import nn
 
@@ -12,6 +16,9 @@ from ..models.runner import Conditions, Runner
 from ..models.solo_runs import SoloRuns
 from ..packing.unpacking import alone
 from .probing import Probed
+
+#: By the name that is imported, the name that is installed.
+_KERNEL_PACKAGES = {"causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm", "fla": "flash-linear-attention"}
 
 
 @dataclass(frozen=True)
@@ -28,21 +35,21 @@ def unknown(known: str, how: str | None = None) -> Cause:
 def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
     """The cause of a fault that no batch removes, as far as the passes show it."""
     if not found.leaks:
-        return _cause_of_difference(found, _kinds(modules))
+        return _cause_of_difference(found, kinds_of(modules))
     if not (sightings := found.sightings("gradient", "crossed", "future")):
-        why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
+        why = f"{kinds_of(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
     seen = _Attention(found.runner, sightings[0].conditions)
     unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
     others = [module for module in modules if module not in seen.open and module not in unread]
     if others:
-        why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
+        why = f"{kinds_of(others)} mixes tokens outside attention, where no mask reaches."
         return Cause(
             "state-carried-over", why, "Reset its state at each boundary, with kernels that take seq_idx or offsets"
         )
     if unread:
-        known = f"The leak is in {_kinds(unread)}, which may attend in a form that the probes cannot read."
+        known = f"The leak is in {kinds_of(unread)}, which may attend in a form that the probes cannot read."
         return unknown(known, "Check which tokens that module lets each token see")
     if not modules:
         return unknown("The leak is in none of the model's modules, so look at the code around them.")
@@ -51,7 +58,7 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
         return Cause(
             "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
         )
-    why = f"{_kinds(modules)} attends across the boundaries that it is given."
+    why = f"{kinds_of(modules)} attends across the boundaries that it is given."
     return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
 
 
@@ -71,8 +78,18 @@ def _cause_of_difference(found: Probed, kinds: str) -> Cause:
     return Cause("depends-on-row", why, "Make that module count from each example's start")
 
 
-def _kinds(modules: list[nn.Module]) -> str:
+def kinds_of(modules: list[nn.Module]) -> str:
     return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "The model"
+
+
+def kernel_packages(modules: list[nn.Module], refusals: list[str]) -> str:
+    """The missing packages whose kernels these modules would use, as their source or their refusals name them."""
+    sources = [*refusals]
+    for kind in dict.fromkeys(map(type, modules)):
+        with suppress(OSError, TypeError):
+            sources.append(inspect.getsource(sys.modules[kind.__module__]))
+    named = [name for name in _KERNEL_PACKAGES if any(re.search(rf"\b{name}\b", text) for text in sources)]
+    return " and ".join(f"{name} (pip install {_KERNEL_PACKAGES[name]})" for name in named if not find_spec(name))
 
 
 class _Attention:

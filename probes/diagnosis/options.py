@@ -7,13 +7,11 @@ from ..errors import InputError, require_flags
 from ..evidence.passes import Plan, every_pair, near_pairs, neighbours
 from ..models.call import Call
 
-#: Swap covers every pair up to this many examples, which takes six passes.
-_FEW_EXAMPLES = 20
-#: Under these amounts of `Call.work`, a forward pass takes about a second, and a tenth of one, on two cores.
-_CHEAP, _VERY_CHEAP = 5e10, 5e9
+#: Passes over the whole batch that are neither gradient nor swap: the first, and every example alone.
+_OTHER_PASSES = 2
 #: The gradient probe has this many passes for pairs and cuts together, and at least one for cuts.
 _GRADIENT_PASSES, _MOST_CUTS = 8, 4
-#: Very cheap passes buy a cut for every so many tokens of the longest example, up to a limit.
+#: Passes that are left over buy a cut for every so many tokens of the longest example, up to a limit.
 _TOKENS_A_CUT, _MOST_CHEAP_CUTS = 5, 16
 _SPARE_CUTS = 2
 
@@ -56,10 +54,12 @@ def effort_for(call: Call, options: Options) -> Effort:
     if options.quick:
         return Effort(neighbours(layout), neighbours(layout), cuts=1, spare_cuts=0, swap_cuts=0)
     every = every_pair(layout)
-    swaps_all = options.strict or layout.count <= _FEW_EXAMPLES or call.work < _CHEAP
-    swap = every if swaps_all else near_pairs(layout, int(options.seed))
     cuts = max(1, min(_MOST_CUTS, _GRADIENT_PASSES - len(every.sets)))
-    if call.work >= _VERY_CHEAP:
+    left = call.budget.passes - _OTHER_PASSES - len(every.sets) - cuts
+    # What is left buys, in this order: one cut in swap, every pair in swap, every cut in swap, and more cuts.
+    left -= 1 + len(every.sets)
+    swap = every if options.strict or left >= 0 or len(every.sets) <= 4 else near_pairs(layout, int(options.seed))
+    if left < cuts + _SPARE_CUTS:
         return Effort(every, swap, cuts, _SPARE_CUTS, swap_cuts=None if options.strict else 1)
-    cuts = max(cuts, min(_MOST_CHEAP_CUTS, max(layout.lengths) // _TOKENS_A_CUT))
-    return Effort(every, swap, cuts, _SPARE_CUTS, swap_cuts=None)
+    more = min(_MOST_CHEAP_CUTS, max(layout.lengths) // _TOKENS_A_CUT, (left - _SPARE_CUTS + cuts) // 2)
+    return Effort(every, swap, max(cuts, more), _SPARE_CUTS, swap_cuts=None)

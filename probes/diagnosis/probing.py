@@ -1,7 +1,8 @@
 """Running the probes on one call. A probe that fails is blind, and does not stop the others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..evidence.attention_calls import FutureCells, WatchAttention
 from ..evidence.cuts import choose_cuts, prefixes_ending_at
 from ..evidence.gradient import probe_gradient
 from ..evidence.parameters import probe_parameters
+from ..evidence.passes import Plan
 from ..evidence.record import Evidence, Fault, Sighting, weighed
 from ..evidence.solo import probe_solo
 from ..evidence.swap import probe_swap
@@ -20,12 +22,15 @@ from ..measures import Measures, not_covered
 from ..models import anatomy
 from ..models.call import Call
 from ..models.head import LogitsNeeded, is_plain_linear
+from ..models.lockstep import largest_on_any_rank
 from ..models.noise import HIGH, LOW
 from ..models.outputs import Refused, open_call
 from ..models.runner import Conditions, Pass, Runner
 from ..packing.masks import SquareMask
 from ..packing.roles import with_role
+from .faint import gradient_in_float64, swap_in_float64
 from .options import Effort, Options, effort_for
+from .smaller import on_fewer_examples, ran_out, told_as_smaller
 
 
 @dataclass
@@ -65,17 +70,69 @@ class Probed:
 
 def probe(call: Call, options: Options, *, stop_early: bool = False) -> Probed:
     """Call inside `call.borrowing`. With `stop_early`, the first sign of a leak ends the work."""
+    found = _with_or_without_head(call, options, stop_early, graph=True)
+    if found.packed is None and any(map(ran_out, found.evidence)):
+        found = _with_or_without_head(call, options, stop_early, graph=False)
+    if any(map(ran_out, found.evidence)) and not found.leaks:
+        found.attempt("smaller", lambda: _faults_of_fewer(call, options))
+    return found
+
+
+def _with_or_without_head(call: Call, options: Options, stop_early: bool, *, graph: bool) -> Probed:
     try:
-        return _probe(Runner(call, int(options.seed), skips_head=is_plain_linear(call.head)), options, stop_early)
+        return _probe(
+            Runner(call, int(options.seed), skips_head=is_plain_linear(call.head)), options, stop_early, graph
+        )
     except LogitsNeeded:
-        return _probe(Runner(call, int(options.seed)), options, stop_early)
+        return _probe(Runner(call, int(options.seed)), options, stop_early, graph)
 
 
-def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
+def _faults_of_fewer(call: Call, options: Options) -> Evidence:
+    """A fault among a few examples is a fault. That they have none says too little of the batch."""
+    count, found = on_fewer_examples(call, lambda c: _with_or_without_head(c, options, True, graph=True).evidence)
+    faults = [each for each in found if each.outcome in ("leaks", "differs")]
+    return told_as_smaller(faults[0], count) if faults else Evidence("smaller", "skipped")
+
+
+def _gradient_on_fewer(runner: Runner, options: Options) -> Evidence:
+    def gradient(call: Call) -> list[Evidence]:
+        few = Probed(runner.on(call), effort_for(call, options))
+
+        def run() -> Evidence:
+            cuts = _cuts(few.runner, few.effort, FutureCells(call.layout))
+            return _gradient(few.runner, few.runner.forward(graph=True), few.effort, cuts, stop_early=False)
+
+        return [few.attempt("gradient", run)]
+
+    count, found = on_fewer_examples(runner.call, gradient)
+    if not found:
+        raise MemoryError
+    return replace(told_as_smaller(found[0], count), measures=Measures(gradient_pairs=count * (count - 1)))
+
+
+def _gradient(runner: Runner, graph: Pass, effort: Effort, cuts: list[Tensor], *, stop_early: bool) -> Evidence:
+    assert graph.graph is not None
+    try:
+        seen = probe_gradient(runner, graph, effort.gradient, cuts, stop_early=stop_early)
+    finally:
+        graph.graph.spend()  # It is most of the memory.
+    with suppress(Exception):
+        return gradient_in_float64(runner, graph, seen, effort.gradient, cuts)
+    return seen
+
+
+def _swap(runner: Runner, packed: Pass, plan: Plan, cuts: list[Tensor], *, settle: bool) -> Evidence:
+    seen = probe_swap(runner, packed, plan, cuts, settle=settle)
+    with suppress(Exception):
+        return swap_in_float64(runner, packed, seen, plan, cuts) if settle else seen
+    return seen
+
+
+def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool) -> Probed:
     call, layout = runner.call, runner.call.layout
     found, open_cells = Probed(runner, effort_for(call, options)), FutureCells(layout)
     try:
-        graph, outputs = open_call(runner, [WatchAttention(call, open_cells)] if call.causal else [])
+        graph, outputs = open_call(runner, [WatchAttention(call, open_cells)] if call.causal else [], graph=with_graph)
         found.evidence.append(account_for_outputs(runner, outputs, pooled_elsewhere=options.pooled_elsewhere))
         cuts = _cuts(runner, found.effort, open_cells)
     except Exception as error:
@@ -89,14 +146,18 @@ def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
         seen = Sighting("non-finite", layout.real, torch.zeros(layout.shape), packed.conditions)
         found.evidence.append(weighed("outputs", [finding("non-finite", message)], sightings=[seen]))
 
-    found.attempt("gradient", lambda: probe_gradient(runner, graph, found.effort.gradient, cuts, stop_early=stop_early))
-    graph = packed  # Frees the graph, which is most of the memory.
+    if with_graph:
+        found.attempt("gradient", lambda: _gradient(runner, graph, found.effort, cuts, stop_early=stop_early))
+    if not with_graph or ran_out(found.evidence[-1]):
+        found.evidence = [each for each in found.evidence if not ran_out(each)]
+        found.effort = replace(found.effort, swap=found.effort.gradient, swap_cuts=None)  # Swap has to make up for it.
+        found.attempt("gradient", lambda: _gradient_on_fewer(runner, options))
     if not packed.is_finite() or (found.leaks and stop_early):
         return found
     if call.model.training and not call.state.grad:  # The real call may take another path than one with a graph.
         found.packed = packed = runner.forward()
     swap_cuts, settle = [] if found.leaks else cuts[: found.effort.swap_cuts], not found.leaks
-    swap = found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
+    swap = found.attempt("swap", lambda: _swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
     if not found.leaks:
         _probe_other_choices(found, cuts, quick=options.quick)
     if found.leaks:
@@ -109,7 +170,7 @@ def _probe(runner: Runner, options: Options, stop_early: bool) -> Probed:
     solo = found.attempt("solo", lambda: probe_solo(runner, packed))
     if solo.outcome != "clean" and not options.quick and not found.effort.swap.is_complete:
         # A difference may be a leak between two examples that swap took together.
-        found.attempt("swap", lambda: probe_swap(runner, packed, found.effort.gradient, [], settle=True))
+        found.attempt("swap", lambda: _swap(runner, packed, found.effort.gradient, [], settle=True))
     if not options.quick and all(each.outcome in ("clean", "skipped") for each in found.evidence):
         found.attempt("parameters", lambda: probe_parameters(runner))
     return found
@@ -123,6 +184,7 @@ def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tenso
     every_token = torch.arange(layout.owner.numel()).view(layout.shape)
     for mask in with_role(call.batch, "square-mask", layout).values():
         open_cells.add(SquareMask(mask, layout).open_cells(), every_token)
+    open_cells.queries = largest_on_any_rank(open_cells.queries)  # Each may hold other heads.
     aimed = [prefixes_ending_at(layout, open_cells.queries)] if open_cells.queries.any() else []
     sizes = anatomy.thresholds(call.config).values()
     return aimed + choose_cuts(layout, effort.cuts, spare=effort.spare_cuts, sizes=sizes, seed=runner.seed)
@@ -157,12 +219,10 @@ def _probe_for_leaks_again(found: Probed, conditions: Conditions, cuts: list[Ten
 
     def gradient() -> Evidence:
         graph = runner.forward(conditions=conditions, graph=True)
-        return probe_gradient(runner, graph, effort.gradient, cuts, stop_early=False)
+        return _gradient(runner, graph, effort, cuts, stop_early=False)
 
     def swap() -> Evidence:
-        return probe_swap(
-            runner, runner.forward(conditions=conditions), effort.swap, cuts[: effort.swap_cuts], settle=True
-        )
+        return _swap(runner, runner.forward(conditions=conditions), effort.swap, cuts[: effort.swap_cuts], settle=True)
 
     for name, run in (("gradient", gradient), ("swap", swap)):
         if not found.leaks:

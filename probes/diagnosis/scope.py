@@ -57,7 +57,7 @@ def limits(found: Probed, options: Options) -> Iterator[Evidence]:
         reason = finding("causality-undeclared", message, fix="Pass causal=True or causal=False.")
         yield weighed("limits", [reason], coverage=[not_covered("leaks of the future", message)])
     elif call.causal:
-        yield weighed("limits", coverage=[_future(call, measures["future_cuts"])])
+        yield weighed("limits", coverage=[_future(call, measures.get("future_cuts", []))])
     longest = max(call.layout.lengths)
     for setting, size in anatomy.thresholds(call.config).items():
         if longest <= size:

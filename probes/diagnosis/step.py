@@ -1,10 +1,12 @@
 """One result for a whole step, out of those of its model calls and of its loss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from ..codes import CODES
+from torch import nn
+
+from ..codes import CODES, finding
 from ..errors import CannotProbe
 from ..evidence.record import Evidence
 from ..loss.explaining import add_gap, is_borne_out
@@ -13,6 +15,8 @@ from ..loss.objective import objective_of
 from ..loss.probe import probe_loss
 from ..measures import END_OF_FORWARD, THE_LOSS, Coverage
 from ..models.call import Call
+from ..models.lockstep import current, from_every_rank, from_leader, in_step
+from ..models.portions import on_each_portion
 from ..results import VERDICTS, Finding, Result, Severity, Verdict
 from .decide import held_back, verdict_shown
 from .options import Options
@@ -31,18 +35,29 @@ class Examined:
 
 def judge_returned_loss(call: Call, result: Result, options: Options) -> Judged | None:
     """The loss probe on what the model itself returns. None if it returns no loss, or could not be called."""
-    if not result.measures.get("returns_loss") or "non-finite" in result.codes:
+    wanted = bool(result.measures.get("returns_loss")) and "non-finite" not in result.codes
+    if not (any(from_every_rank(wanted)) if current() else wanted):
         return None
 
-    def judge() -> Judged:
-        judged = probe_loss(objective_of(call), int(options.seed), quick=options.quick)
-        add_gap(judged, result.verdict)
+    def judge(portion: Call) -> Judged:
+        judged = probe_loss(objective_of(portion), int(options.seed), quick=options.quick)
+        add_gap(judged, from_leader(result.verdict, portion.tokens.device))
         return judged
 
     try:
-        return call.borrowing(judge)
+        found = on_each_portion(call, lambda portion: portion.borrowing(lambda: judge(portion)))
     except CannotProbe:  # The call's own result says why.
         return None
+    return min(found, key=lambda judged: (not judged.has_error, judged.run is not None)) if wanted else None
+
+
+def all_ranks_together(model: nn.Module, name: str, work: Callable[[], Result]) -> Result:
+    """The result of `work`. Where a sharded model's ranks part ways in it, each gets the reason instead."""
+    try:
+        with in_step(model):
+            return work()
+    except CannotProbe as reason:
+        return Result(name, "inconclusive", [finding("cannot-probe", str(reason))])
 
 
 def worst_verdict(calls: Sequence[Examined]) -> Verdict:

@@ -18,16 +18,27 @@ from .record import Evidence, Sighting, numbered, percent, weighed
 _CUTS_BESIDE_A_LEAK = 2
 
 
-def probe_gradient(runner: Runner, graph: Pass, plan: Plan, cuts: list[Tensor], *, stop_early: bool) -> Evidence:
-    """With `stop_early`, the first sign of a leak ends the work."""
+def probe_gradient(
+    runner: Runner, graph: Pass, plan: Plan, cuts: list[Tensor], *, stop_early: bool, rounding: float = 0.0
+) -> Evidence:
+    """With `stop_early`, the first sign of a leak ends the work.
+
+    What arrives elsewhere counts as 0 up to `rounding`, as a share of what the senders typically get themselves.
+    """
     layout, sightings = plan.layout, list[Sighting]()
     alive, across = ~graph.has_entries(layout), 0.0
+
+    stray = [0.0]
 
     def pull(tokens: Tensor) -> Tensor:
         size = runner.pull(graph, tokens)
         if not size.isfinite().all():
             sightings.append(Sighting("non-finite", tokens, size, graph.conditions))
-        return size.nan_to_num(0, 0)
+        size = size.nan_to_num(0, 0)
+        own = size[tokens & (size > 0)]
+        typical = float(own.median()) if len(own) else 1e-300
+        stray.append(float((size * ~tokens).max()) / typical)
+        return size * (tokens | (size > rounding * typical))
 
     for tokens in plan.sets:
         size = pull(tokens)
@@ -36,7 +47,8 @@ def probe_gradient(runner: Runner, graph: Pass, plan: Plan, cuts: list[Tensor], 
         if size[layout.real & ~tokens].any():
             sightings.append(Sighting("crossed", tokens, size * (layout.real & ~tokens), graph.conditions))
             if stop_early:
-                return weighed("gradient", _faults(sightings, 0), sightings=sightings)
+                measures = Measures(gradient_stray=min(max(stray), 1e30))
+                return weighed("gradient", _faults(sightings, 0), measures=measures, sightings=sightings)
         if size[~layout.real].any():
             sightings.append(Sighting("padding", tokens, size * ~layout.real, graph.conditions))
 
@@ -60,7 +72,7 @@ def probe_gradient(runner: Runner, graph: Pass, plan: Plan, cuts: list[Tensor], 
             across = float(size[own].sum())
 
     dead, findings = (~alive).nonzero()[:, 0].tolist(), list(_faults(sightings, share))
-    measures = Measures(gradient_pairs=plan.pairs(dead), future_cuts=cuts_made)
+    measures = Measures(gradient_pairs=plan.pairs(dead), future_cuts=cuts_made, gradient_stray=min(max(stray), 1e30))
     if dead and not findings:
         hint = " If it is the wrong one, pass embedding=." if len(dead) == layout.count else ""
         message = f"No gradient reaches the embedding of {numbered(dead)} from its own outputs.{hint}"

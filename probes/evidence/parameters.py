@@ -4,6 +4,7 @@ Outputs and input gradients can be clean while this is not: a kernel may forget 
 gradient alone, and a leak behind a weight of 0 opens with the first update.
 """
 
+import math
 from contextlib import suppress
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 from ..codes import finding
 from ..measures import Measures, not_covered, probed
 from ..models.call import FEW
-from ..models.gradients import distances, sampled_gradients
-from ..models.runner import Runner
+from ..models.gradients import distances, sampled_gradients, whole_norm
+from ..models.runner import Nudge, Runner
+from ..models.sharding import gives_gradients
 from ..models.state import with_own_leaves
 from ..packing.modes import Batch
 from .record import Evidence, weighed
@@ -28,6 +30,9 @@ def probe_parameters(runner: Runner) -> Evidence:
         return Evidence("parameters", "skipped")
     if any(parameter.is_meta for parameter in call.model.parameters()):
         return weighed("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
+    if not gives_gradients(call.model):
+        note = "The library that shards the model keeps them in buffers that training uses."
+        return weighed("parameters", coverage=[not_covered(_PART, note)])
     if call.is_large:
         with suppress(Exception):  # The model may refuse a batch that it did not collate.
             return _probe(runner.on(call.on_a_few()), f"for {FEW} neighbours packed by themselves")
@@ -39,11 +44,11 @@ def _probe(runner: Runner, scope: str) -> Evidence:
     senders = layout.of(range(1, layout.count, 2))
     before = _gradients(runner, call.batch, senders)
     moved = distances(before, _gradients(runner, runner.swaps.batch(layout.real & ~senders), senders))
-    if not all(gradient.isfinite().all() for gradient in before.values()):
+    if not math.isfinite(whole_norm(before)):
         return weighed("parameters", coverage=[not_covered(_PART, "They hold NaN or infinity with the noise held.")])
     crossed: list[str] = []
     if any(moved.values()):
-        floors = distances(before, _gradients(runner, call.batch, senders, nudge=1))
+        floors = distances(before, _gradients(runner, call.batch, senders, nudge=Nudge(1)))
         allowed = CLEAN / 2 if runner.half else DIFFERENT  # A half-precision floor is high enough as it is.
         least = max(runner.epsilon(), float(torch.tensor(list(floors.values())).median()))
         crossed = [name for name, size in moved.items() if size > allowed * max(floors[name], least)]
@@ -62,14 +67,14 @@ def _probe(runner: Runner, scope: str) -> Evidence:
     return weighed("parameters", [found], measures=measures)
 
 
-def _gradients(runner: Runner, batch: Batch, senders: Tensor, nudge: int = 0) -> dict[str, Tensor]:
+def _gradients(runner: Runner, batch: Batch, senders: Tensor, nudge: Nudge | None = None) -> dict[str, Tensor]:
     call = runner.call
 
     def work() -> dict[str, Tensor]:
         parameters = {name: value for name, value in call.model.named_parameters() if name in call.trainable}
-        samples = sampled_gradients(parameters)
-        graph = runner.forward(batch, conditions=runner.quiet, graph=True, nudge=nudge)
-        runner.pull(graph, senders, skip_zeros=False, also=list(parameters.values()))
+        with sampled_gradients(parameters) as samples:
+            graph = runner.forward(batch, conditions=runner.quiet, graph=True, nudge=nudge)
+            runner.pull(graph, senders, skip_zeros=False, also=list(parameters.values()))
         return samples
 
     return with_own_leaves(call.model, work, trainable=call.trainable)

@@ -12,7 +12,9 @@ from ..codes import finding
 from ..errors import CannotProbe, quote
 from ..measures import probed, stand_in
 from ..models.call import Call
+from ..models.lockstep import together
 from ..models.runner import fresh
+from ..models.sharding import is_sharded, local
 from ..models.state import accelerators, preserved
 from ..packing.nesting import tensors_in
 from .record import Evidence, weighed
@@ -51,6 +53,8 @@ class Start:
 
 def _weights(model: nn.Module) -> list[Any]:
     """Enough to tell that an optimizer has stepped. One that writes to `.data` leaves the version as it was."""
+    if is_sharded(model):  # Its weights may have no memory just now.
+        return [[]]
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not t.is_meta and not t.is_inference()]
     plain = [t.detach() for t in tensors if type(t) in (nn.Parameter, Tensor) and t.is_contiguous()]
     return [[t._version for t in tensors], *(t.view(-1)[:_WEIGHT_SAMPLE].clone() for t in plain)]
@@ -61,7 +65,7 @@ def _equal(first: list[Any], second: list[Any]) -> bool:
 
 
 def sample(output: Any) -> dict[str, Tensor]:
-    floats = {path: tensor.detach() for path, tensor in tensors_in(output).items() if tensor.is_floating_point()}
+    floats = {path: local(tensor).detach() for path, tensor in tensors_in(output).items() if tensor.is_floating_point()}
     # An odd step does not keep to a few columns of a width that is a power of two.
     return {path: tensor.flatten()[:: tensor.numel() // _SAMPLE | 1].clone() for path, tensor in floats.items()}
 
@@ -73,7 +77,7 @@ def check_replay(call: Call, start: Start, real: dict[str, Tensor]) -> Evidence:
 
     def again() -> dict[str, Tensor]:
         start.rewind()
-        with preserved(call.model), torch.set_grad_enabled(start.grad):
+        with preserved(call.model), torch.set_grad_enabled(start.grad), together("the replay"):
             return sample(call.invoke(fresh(call.batch)))
 
     def compare() -> Evidence:

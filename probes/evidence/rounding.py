@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..models.runner import Pass, Runner
+from ..models.kernels import has_reference
+from ..models.runner import Conditions, Nudge, Pass, Runner
 from ..packing.layout import Layout
 from ..packing.modes import Batch
 
@@ -12,6 +13,8 @@ CLEAN = 8.0
 DIFFERENT = 32.0
 #: With a floor this high, a real difference would pass for rounding.
 BLIND = 0.02
+#: Draws, and the rounding steps of each, with which `jump` looks for an edge.
+_JUMP_NUDGES = ((7, 8), (8, 32))
 
 
 def rounding_floor(
@@ -22,6 +25,7 @@ def rounding_floor(
     layout: Layout | None = None,
     *,
     reseed: bool = False,
+    steps: float = 1.0,
 ) -> float:
     """The largest change in any token's output when the embeddings move by one rounding step.
 
@@ -30,6 +34,27 @@ def rounding_floor(
     floor = 0.0
     for draw in draws:
         conditions = replace(reference.conditions, reseed=draw) if reseed else reference.conditions
-        nudged = runner.forward(batch, layout, conditions=conditions, nudge=draw)
+        nudged = runner.forward(batch, layout, conditions=conditions, nudge=Nudge(draw, steps))
         floor = max(floor, float(runner.change(nudged, reference).nan_to_num(0).max()))
     return floor
+
+
+def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: float) -> float:
+    """How far the outputs leap when a value at the edge of a quantiser's bin, or a router's choice, falls over it.
+
+    Such a value is within a few rounding steps of its edge, so one of two opposite nudges takes it across. 0 if the
+    outputs only move in proportion.
+    """
+    nudges = [Nudge(draw, sign * steps) for draw, steps in _JUMP_NUDGES for sign in (1, -1)]
+    passes = (runner.forward(batch, layout, conditions=reference.conditions, nudge=nudge) for nudge in nudges)
+    moved = [float(runner.change(each, reference).nan_to_num(0).max()) for each in passes]
+    leaps = [size for size, nudge in zip(moved, nudges, strict=True) if size > CLEAN * abs(nudge.steps) * floor]
+    return max(leaps, default=0.0)
+
+
+def finer_note(runner: Runner, conditions: Conditions) -> str:
+    """Completes "Probed with ..."."""
+    used = f"{str(conditions.wide).removeprefix('torch.')} arithmetic"
+    if conditions.way != "as it is" and has_reference(runner.call.backend):
+        return f"{used} on the reference attention kernel, since your {runner.call.backend} kernel refuses it"
+    return used

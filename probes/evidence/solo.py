@@ -1,7 +1,7 @@
 """The solo probe: is each example computed as it would be by itself?"""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,16 +14,18 @@ from ..models.runner import Conditions, Pass, Runner
 from ..models.solo_runs import SoloRuns
 from ..results import Finding
 from .record import Evidence, Sighting, weighed
-from .rounding import BLIND, CLEAN, DIFFERENT, rounding_floor
+from .rounding import BLIND, CLEAN, DIFFERENT, finer_note, jump, rounding_floor
 
 #: Up to this many examples run one at a time. More are stacked into rows of similar length.
 FEW = 8
 #: A difference of more floors than this gets a floor of its own, from more draws.
 _DOUBTFUL = CLEAN / 2
-#: A half-precision floor is so high that only this many of them can pass for rounding.
+#: A coarse floor is so high that only this many of them can pass for rounding.
 _CLEAN_IF_COARSE = CLEAN / 4
 #: A comparison that would miss a change of this share says so. Float32 misses about 1e-5.
 _WORTH_NAMING = 0.01
+#: In float64 no floor counts as lower, since a kernel may still work in float32 inside.
+_LEAST_IN_FLOAT64 = 1e-6
 #: An angle's rounding grows by a floor for about this many positions. Faster is a change of behaviour.
 _POSITIONS_A_FLOOR = 8
 
@@ -33,6 +35,7 @@ class _Comparison:
     """The example that differs most, its largest relative change, and the floor to hold that against."""
 
     solo: SoloRuns
+    packed: Pass
     example: int
     difference: float
     floor: float
@@ -40,6 +43,15 @@ class _Comparison:
     @property
     def ratio(self) -> float:
         return self.difference / self.floor if self.floor else 0.0
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.floor * CLEAN > _WORTH_NAMING
+
+    @property
+    def resolution(self) -> float:
+        """The largest difference that passes for rounding."""
+        return self.floor * (_CLEAN_IF_COARSE if self.is_coarse else CLEAN)
 
 
 def probe_solo(runner: Runner, packed: Pass) -> Evidence:
@@ -50,11 +62,13 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
         if out_of_memory(error):
             raise
         return weighed("solo", [finding("solo-failed", f"An example could not be run by itself. {quote(error)}")])
-    coarse = runner.half and found.ratio <= DIFFERENT  # Wrong positions can hide under a half-precision floor.
-    if coarse and (finer := _in_float32(runner, found.solo.conditions)):
-        found, coarse = finer, False
-        coverage.append(stand_in("half precision", "float32 arithmetic for a second, finer solo comparison"))
-        findings.append(finding("stand-in", f"Probed with {coverage[-1]['note']}."))
+    real, found = found, _finest(runner, found)
+    if found is not real:
+        used = f"{finer_note(runner, found.solo.conditions)}, for a second, finer solo comparison"
+        if found.solo.conditions.way != "as it is":
+            used += f". The real kernels were compared down to {real.floor * CLEAN:.0%} of an output"
+        coverage.append(stand_in("half precision" if runner.half else "float32", used))
+        findings.append(finding("stand-in", f"Probed with {used}."))
     if runner.noise.drawn:
         coverage.append(
             stand_in("random draws in solo", "fixed values in their place, since unequal shapes draw unequally")
@@ -63,19 +77,14 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
         used = f"{', '.join(found.solo.rebuilt)} rebuilt for one example, since the model cannot do without"
         coverage.append(stand_in("the unpacked call", used))
 
-    if doubt := _judged(found, coarse):
+    if doubt := _judged(found):
         findings.append(doubt)
-    elif coarse:
-        message = f"The model cannot run in float32, so solo misses changes under {found.floor * _CLEAN_IF_COARSE:.0%}."
+    elif found.is_coarse:
+        message = f"No finer float type lowers the noise, so solo misses changes under {found.resolution:.1%}."
         findings.append(finding("solo-coarse", message))
         coverage.append(not_covered("small differences from solo", message))
-    elif found.floor * CLEAN > _WORTH_NAMING:
-        note = (
-            f"Rounding, or noise that cannot be held still, hides changes under {found.floor * CLEAN:.0%} of an output."
-        )
-        coverage.append(not_covered("small differences from solo", note))
     else:
-        coverage.append(probed("each example against its solo run", f"Down to {found.floor * CLEAN:.0e} of an output."))
+        coverage.append(probed("each example against its solo run", f"Down to {found.resolution:.0e} of an output."))
     tokens = runner.call.layout.of([found.example])
     seen = Sighting("differs", tokens, tokens * found.difference, found.solo.conditions, found.floor)
     measures = Measures(solo_difference=found.difference, solo_floor=found.floor, solo_ratio=found.ratio)
@@ -93,14 +102,23 @@ def _without_noise(runner: Runner, packed: Pass) -> _Comparison:
     return _compare(runner, packed)
 
 
-def _in_float32(runner: Runner, conditions: Conditions) -> _Comparison | None:
-    with suppress(Exception):  # Some kernels take only half precision.
-        found = _compare(runner, runner.forward(conditions=replace(conditions, wide=True)))
-        return found if found.floor else None
-    return None
+def _finest(runner: Runner, found: _Comparison) -> _Comparison:
+    """Wrong positions can hide under a coarse floor, so compare again in each finer float type until it is fine."""
+    first = found
+    for dtype in runner.finer_dtypes:
+        in_half = runner.half and not found.solo.conditions.wide
+        if found.ratio > DIFFERENT or not (in_half or found.is_coarse):
+            break
+        with suppress(Exception):  # An example may fail by itself where the pack did not.
+            packed = runner.widened(first.packed, dtype)
+            if packed and packed.conditions.way != "as it is" and first.ratio > CLEAN:
+                break  # The real kernel is in doubt, and another cannot clear it.
+            if packed and (finer := _compare(runner, packed)).floor:
+                found = finer
+    return found
 
 
-def _judged(found: _Comparison, coarse: bool) -> Finding | None:
+def _judged(found: _Comparison) -> Finding | None:
     size = (
         f"Packed and alone, the outputs of example {found.example + 1} differ by {found.difference:.1e} of their "
         f"size: {found.ratio:,.1f} times the rounding floor."
@@ -112,16 +130,20 @@ def _judged(found: _Comparison, coarse: bool) -> Finding | None:
         return finding("input-without-owner", f"{size} {why}", fix="Pass call= to build it from position_ids.")
     if found.ratio > DIFFERENT:
         return finding("differs-from-solo", size)
-    if found.ratio > (_CLEAN_IF_COARSE if coarse else CLEAN):
+    if found.difference > found.resolution:
         return finding("solo-unclear", f"{size} That is too much for rounding, too little for proof.")
-    if found.floor > BLIND and not coarse:
-        message = f"Outputs move by {found.floor:.0%} between equal runs, which would hide a real difference."
-        return finding("no-floor", message)
+    if found.resolution > BLIND:
+        message = (
+            f"Rounding or noise moves the outputs by {found.floor:.0%}, which would hide a real difference, and no "
+            "finer float type lowers that."
+        )
+        return finding("no-floor", message, fix="Check the same model in float32, or its twin with --tiny.")
     return None
 
 
 def _compare(runner: Runner, packed: Pass) -> _Comparison:
     layout, solo = runner.call.layout, SoloRuns(runner, packed.conditions)
+    in_float64 = packed.conditions.wide == torch.float64
     differences: dict[int, float] = {}
     truly_alone: set[int] = set()
 
@@ -137,7 +159,8 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
         return output
 
     def floor_of(example: int, output: Pass, draws: range, reseed: bool = False) -> float:
-        return rounding_floor(runner, output, draws, solo.batch(example), solo.layout_of(example), reseed=reseed)
+        floor = rounding_floor(runner, output, draws, solo.batch(example), solo.layout_of(example), reseed=reseed)
+        return max(floor, _LEAST_IN_FLOAT64) if floor and in_float64 else floor
 
     # Stacked rows share any fault that comes from a neighbour's length, so the shortest runs truly alone.
     by_length = sorted(range(layout.count), key=layout.lengths.__getitem__)
@@ -165,7 +188,9 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
         floor = max(floor, floor_of(worst, output, range(3, 7), reseed=True))
         if differences[worst] > _DOUBTFUL * floor:
             floor += _drift(solo, worst, output, floor)
-    return _Comparison(solo, worst, differences[worst], floor)
+        if differences[worst] > CLEAN * floor and not in_float64:
+            floor = max(floor, jump(runner, output, solo.batch(worst), solo.layout_of(worst), floor))
+    return _Comparison(solo, packed, worst, differences[worst], floor)
 
 
 def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float:

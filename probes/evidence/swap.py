@@ -4,6 +4,7 @@ It sees what has no gradient: detached paths, routing, and anything read from th
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +16,12 @@ from ..codes import finding
 from ..errors import out_of_memory
 from ..measures import Coverage, Measures, not_covered, stand_in
 from ..models.noise import BY_FEATURE
-from ..models.runner import Conditions, Pass, Runner
+from ..models.precision import TF32_EPSILON
+from ..models.runner import Pass, Runner
 from ..results import Finding
 from .passes import Plan
 from .record import Evidence, Sighting, numbered, weighed
-from .rounding import BLIND, CLEAN, DIFFERENT, rounding_floor
+from .rounding import BLIND, CLEAN, DIFFERENT, finer_note, rounding_floor
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,32 @@ class _Round:
         return max(float((moved * ~where).max()) for where, moved in self.moves)
 
 
-def probe_swap(runner: Runner, baseline: Pass, plan: Plan, cuts: list[Tensor], *, settle: bool) -> Evidence:
-    """With `settle`, a difference is first held against the controls for noise."""
+def probe_swap(
+    runner: Runner,
+    baseline: Pass,
+    plan: Plan,
+    cuts: list[Tensor],
+    *,
+    settle: bool,
+    noise: str | None = None,
+    least_floor: float = 0.0,
+) -> Evidence:
+    """With `settle`, a difference is first held against the controls for noise. `noise` is a reason known already."""
     layout, called = plan.layout, baseline.conditions
     swaps = [*plan.sets, *(layout.real & ~prefix for prefix in cuts)]
     found = _swap_all(runner, baseline, swaps, settle=settle)
-    for finer in _finer_conditions(runner, called) if found.noise else ():
+    if noise:
+        found = replace(found, noise=noise)
+    for finer in _finer_passes(runner, baseline) if found.noise and not noise else ():
         try:
-            found = _swap_all(runner, runner.forward(conditions=finer), swaps, settle=True)
+            found = _swap_all(runner, finer, swaps, settle=True)
         except Exception as error:
             if out_of_memory(error):
                 raise
         if not found.noise:
             break
 
-    floor = rounding_floor(runner, found.baseline, range(1, 4)) if found.noise else 0.0
+    floor = max(rounding_floor(runner, found.baseline, range(1, 4)), least_floor) if found.noise else 0.0
     sightings = list(_sightings(runner, found, len(plan.sets), floor))
     own = sum(layout.per_example(moved * where) for where, moved in found.moves) > 0
     own |= ~baseline.has_entries(layout)
@@ -79,6 +92,8 @@ def probe_swap(runner: Runner, baseline: Pass, plan: Plan, cuts: list[Tensor], *
         findings.append(finding("swap-noise", message))
         if found.largest > CLEAN * floor or floor > BLIND:
             findings.append(finding("swap-unclear", "The noise in swap is too large to tell from a leak."))
+    if found.baseline.conditions.way != "as it is" and not noise:
+        coverage.append(stand_in("the kernels in swap", finer_note(runner, found.baseline.conditions)))
     if found.baseline.conditions.held != called.held:
         coverage.append(
             stand_in("random draws in swap", "the same draws for every token, since equal seeds drew unequally")
@@ -86,13 +101,15 @@ def probe_swap(runner: Runner, baseline: Pass, plan: Plan, cuts: list[Tensor], *
     return weighed("swap", findings, measures=measures, coverage=coverage)
 
 
-def _finer_conditions(runner: Runner, conditions: Conditions) -> Iterator[Conditions]:
-    """Ways to lower the noise, each on top of the last."""
-    if runner.noise.drawn and conditions.held is None:  # Routing hands a token another token's dropout.
-        conditions = Conditions(held=BY_FEATURE)
-        yield conditions
-    if runner.half:  # A half-precision floor would hide a large leak.
-        yield replace(conditions, wide=True)
+def _finer_passes(runner: Runner, baseline: Pass) -> Iterator[Pass]:
+    """Baselines with less noise, each on top of the last."""
+    if runner.noise.drawn and baseline.conditions.held is None:  # Routing hands a token another token's dropout.
+        with suppress(Exception):
+            baseline = runner.forward(conditions=replace(baseline.conditions, held=BY_FEATURE))
+            yield baseline
+    is_coarse = runner.epsilon(baseline.conditions) >= TF32_EPSILON  # Such a floor would hide a large leak.
+    if is_coarse and (finer := runner.widened(baseline, runner.finer_dtypes[0])):
+        yield finer
 
 
 def _swap_all(runner: Runner, baseline: Pass, swaps: list[Tensor], *, settle: bool) -> _Round:

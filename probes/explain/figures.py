@@ -52,7 +52,8 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
         (float((each.packed - each.alone).mean().nan_to_num(0)) for each in compared), key=abs
     )
     measures["kl_divergence"] = max(each.divergence for each in compared)
-    if worst and by_gradient and call.embedding is not None and not (call.is_large or runner.reentrant):
+    plain_backward_only = runner.backward.reentrant or runner.backward.is_sharded
+    if worst and by_gradient and call.embedding is not None and not (call.is_large or plain_backward_only):
         values = rounded(influence.token_attributions(runner, *worst))
         evidence["attributions"] = {"reader": worst[0] + 1, "source": worst[1] + 1, "values": values}
     return figures

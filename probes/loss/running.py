@@ -10,20 +10,23 @@ from torch import Tensor, nn
 
 from ..errors import out_of_memory
 from ..models import kernels
+from ..models.backward import Backward
 from ..models.gradients import sampled_gradients
+from ..models.lockstep import together
 from ..models.noise import BY_FEATURE, MIDDLE, HeldDraws, Level
-from ..models.precision import HALF
+from ..models.precision import HALF, TF32_EPSILON, float32_epsilon
+from ..models.sharding import before_backward, whole
 from ..models.state import accelerators, preserved, random_state_kept, with_own_leaves
 from .lessons import Key, Lesson, Run
-from .objective import Objective, Step
+from .objective import Objective, Part, Step
 from .tap import Follower, Setting, Tap
 
 #: Keeps float16 gradients from rounding to 0, as a loss scaler would.
 _FLOAT16_SCALE = 2.0**8
 
 
-class _Reentrant(Exception):
-    """The model checkpoints in the way that takes only a plain `backward()`, so the run starts again."""
+class _AnotherWay(Exception):
+    """The model refused the backward pass as it was asked for, so the run starts again."""
 
 
 class LossRunner:
@@ -32,7 +35,7 @@ class LossRunner:
         self.follower = Follower(objective.calls, objective.examples)
         self.models = nn.ModuleList(dict.fromkeys(call.model for call in objective.calls))
         self._held: Level = MIDDLE
-        self._reentrant = False
+        self._way = Backward.of(self.models)
         self._real = Setting(below=True, frozen_too=True, past_detach=past_detach)
 
     @cached_property
@@ -48,8 +51,8 @@ class LossRunner:
 
     @property
     def epsilon(self) -> float:
-        tf32 = self.objective.calls[0].tokens.is_cuda and torch.get_float32_matmul_precision() != "highest"
-        return max(torch.finfo(self.dtype).eps, 2.0**-10 if tf32 else 0.0)
+        step = float32_epsilon(self.objective.calls[0].tokens.device)
+        return max(torch.finfo(self.dtype).eps, step if step == TF32_EPSILON else 0.0)
 
     @property
     def least_floor(self) -> float:
@@ -97,26 +100,30 @@ class LossRunner:
         trainable = {f"0.{name}" for name in first.trainable} if setting.deep and self.objective.trains else set()
         run = Run()
 
+        def run_part(part: Part, parameters: list[Any]) -> None:
+            with ExitStack() as stack:
+                stack.enter_context(together("a run of the loss"))
+                stack.enter_context(preserved(self.models))
+                stack.enter_context(torch.enable_grad())
+                # A run that is nudged also draws afresh, so that noise which cannot be held counts as rounding.
+                seed = self.seed + bool(setting.nudge)
+                stack.enter_context(random_state_kept(accelerators(self.models), seed=seed))
+                stack.enter_context(nullcontext() if compiled else HeldDraws(self._held))
+                tap = Tap(self.follower, setting)
+                loss = part(partial(self._backward, tap, parameters, scale))
+            run.loss += float(whole(loss).detach().sum())
+            run.visits += tap.visits(scale)
+
         def work() -> None:
             parameters = {name[2:]: value for name, value in self.models.named_parameters() if name in trainable}
-            samples = sampled_gradients(parameters)
-            for part in step(batches):
-                with ExitStack() as stack:
-                    stack.enter_context(preserved(self.models))
-                    stack.enter_context(torch.enable_grad())
-                    # A run that is nudged also draws afresh, so that noise which cannot be held counts as rounding.
-                    seed = self.seed + bool(setting.nudge)
-                    stack.enter_context(random_state_kept(accelerators(self.models), seed=seed))
-                    stack.enter_context(nullcontext() if compiled else HeldDraws(self._held))
-                    tap = Tap(self.follower, setting)
-                    loss = part(partial(self._backward, tap, list(parameters.values()), scale))
-                run.loss += float(loss.detach().sum())
-                run.visits += tap.visits(scale)
+            with sampled_gradients(parameters) as samples:
+                for part in step(batches):
+                    run_part(part, list(parameters.values()))
             run.parameters = {name: sample / scale for name, sample in samples.items()}
 
         try:
             with_own_leaves(self.models, work, trainable=trainable)
-        except _Reentrant:
+        except _AnotherWay:
             return self._run(batches, setting, step)
         return run
 
@@ -126,12 +133,9 @@ class LossRunner:
             return
         try:
             with torch.autocast(loss.device.type, enabled=False):
-                # Naming the leaves keeps gradients off whatever else the loss is made from.
-                torch.autograd.backward(
-                    loss.sum() * scale, retain_graph=True, inputs=None if self._reentrant else leaves
-                )
+                before_backward(self.models)
+                self._way.run([loss.sum() * scale], None, leaves)
         except RuntimeError as error:
-            if self._reentrant or "checkpoint" not in str(error).lower():
-                raise
-            self._reentrant = True
-            raise _Reentrant from error
+            if self._way.learns_from(error):
+                raise _AnotherWay from error
+            raise

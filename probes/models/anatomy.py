@@ -1,16 +1,18 @@
 """What a model declares about itself: its parts, its limits, its special tokens."""
 
 import re
+import sys
 from typing import Any
 
 from torch import nn
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model under data-parallel and torch.compile wrappers."""
+    """The model under data-parallel and torch.compile wrappers. DeepSpeed's would reduce on every backward pass."""
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", nn.DataParallel)
     while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
+        if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel, engine)):
+            model = model.get_submodule("module")
         elif "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod")
         else:

@@ -22,18 +22,30 @@ from ..packing.ports import Port, input_port
 from ..packing.roles import has_tokens, token_key
 from ..packing.unpacking import repacked
 from . import anatomy
+from .budget import Budget
+from .collectives import whole_rows_only
 from .kernels import reference_kernels
 from .loading import input_device
-from .sharding import gathered
-from .state import accelerators, entries_kept, modes_kept, preserved, random_state_kept, usable, with_own_leaves
+from .lockstep import in_step, largest_on_any_rank, require_alike
+from .sharding import compute_device, whole_size
+from .state import (
+    accelerators,
+    entries_kept,
+    modes_kept,
+    not_ours,
+    preserved,
+    random_state_kept,
+    usable,
+    with_own_leaves,
+)
 
 T = TypeVar("T")
 Forward = Callable[[Any, Batch], Any]
 #: What attention costs a token for each other token of its row, in parameters. It is about 2 × layers × width
 #: for a tiny model; a real model's own parameters outweigh it.
 _ATTENTION_COST = 200
-#: Past this much work a pass takes seconds on two cores, and explanations make do with fewer of them.
-_LARGE_WORK, _LONG_ROW = 2e11, 4096
+#: Past this length the tensors of a few more passes are a burden, whatever the model.
+_LONG_ROW = 4096
 FEW = 3
 
 
@@ -53,7 +65,7 @@ class State:
         configs = {id(m.config): m.config for m in model.modules() if hasattr(getattr(m, "config", None), "__dict__")}
         holders = [vars(item) for item in (*model.modules(), *configs.values())]
         switches = [(live, {k: copy(v) for k, v in live.items() if _is_setting(v)}) for live in holders]
-        kind = input_device(model).type
+        kind = (compute_device(model) or input_device(model)).type
         return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None, grad)
 
     @cached_property
@@ -67,7 +79,8 @@ class State:
         autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
         with entries_kept(*(live for live, _ in self.switches)), autocast:
             for live, values in self.switches:
-                live.update({key: copy(value) for key, value in values.items() if not _holds(live, key, value)})
+                changed = [key for key in values.keys() - not_ours(live) if not _holds(live, key, values[key])]
+                live.update({key: copy(values[key]) for key in changed})
             yield
 
 
@@ -101,6 +114,8 @@ class Call:
     tokenizer: Any
     #: Ids that must stay where they are.
     special: frozenset[int]
+    #: Over how many devices `nn.DataParallel` deals out the rows.
+    replicas: int = 1
 
     @cached_property
     def core(self) -> Any:
@@ -143,31 +158,37 @@ class Call:
         return bool(anatomy.setting(self.config, "use_cache") if given is None else given)
 
     @cached_property
-    def work(self) -> int:
-        """Tokens × parameters: roughly what one pass costs."""
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        return self.layout.owner.numel() * (parameters + _ATTENTION_COST * self.layout.shape[1])
+    def size(self) -> int:
+        """The number of parameters. Every rank counts the same."""
+        counted = torch.tensor([sum(map(whole_size, self.model.parameters()))])
+        return int(largest_on_any_rank(counted))
+
+    @cached_property
+    def budget(self) -> Budget:
+        work = self.layout.owner.numel() * (self.size + _ATTENTION_COST * self.layout.shape[1])
+        return Budget.of(work, self.tokens.device)
 
     @property
     def is_large(self) -> bool:
-        return self.work > _LARGE_WORK or self.layout.shape[1] > _LONG_ROW
+        return self.budget.is_tight or self.layout.shape[1] > _LONG_ROW
 
     @cached_property
     def is_compiled(self) -> bool:
         return any(map(anatomy.is_compiled, self.names))
 
     def with_batch(self, batch: Batch, layout: Layout | None = None) -> "Call":
-        return replace(self, batch=batch, layout=layout or self.layout)
+        return replace(self, batch=batch, layout=layout or self.layout, replicas=1)
 
-    def on_a_few(self) -> "Call":
+    def on_a_few(self, count: int = FEW) -> "Call":
         """The first neighbours of the fullest row, packed by themselves. They stand for a costly batch."""
         row = self.layout.examples_by_row.index(max(self.layout.examples_by_row))
-        examples = self.layout.owner[row][self.layout.real[row]].unique()[:FEW].tolist()
+        examples = self.layout.owner[row][self.layout.real[row]].unique()[:count].tolist()
         return self.with_batch(*repacked(self.batch, self.layout, examples))
 
     def invoke(self, batch: Batch) -> Any:
         """The one place that calls the user's forward."""
-        return self.forward(self.model, batch) if self.forward else self.model(**batch)
+        with whole_rows_only():
+            return self.forward(self.model, batch) if self.forward else self.model(**batch)
 
     def borrowing(self, work: Callable[[], T], *, trainable: bool = False) -> T:
         """Do `work` with the model as it stood for this call, and leave everything as found."""
@@ -175,7 +196,8 @@ class Call:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(modes_kept())
             stack.enter_context(random_state_kept(self.devices))
-            stack.enter_context(gathered(self.model))
+            stack.enter_context(in_step(self.model))
+            require_alike("where the examples are", str(self.layout.row_lengths))
             stack.enter_context(preserved(self.model))
             stack.enter_context(self.state.applied())
             stack.enter_context(reference_kernels(self.backend, self.tokens.device))
@@ -232,6 +254,7 @@ def new_call(
         trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
         tokenizer=tokenizer,
         special=frozenset(special | _whole_numbers(keep_tokens)),
+        replicas=max(len(model.device_ids), 1) if isinstance(model, nn.DataParallel) else 1,
     )
 
 

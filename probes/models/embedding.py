@@ -59,8 +59,7 @@ class EmbeddingTap:
 
     def _changed(self, vectors: Tensor, port: Port | None) -> Tensor:
         if self.nudge:
-            signs = torch.randint(2, vectors.shape, generator=torch.Generator().manual_seed(self.nudge))
-            vectors = vectors + vectors * (2 * signs - 1).to(vectors) * self.step
+            vectors = nudged(vectors, self.nudge, self.step)
         if port is None or not self.differentiable or not port.fits(vectors.shape, self.layout):
             return vectors
         if self.leaf is None:
@@ -71,6 +70,13 @@ class EmbeddingTap:
             added = self.leaf.flatten(0, 1)[index] * (index >= 0)[..., None]
         added = added.reshape(port.view(vectors).shape)
         return vectors + added.movedim(tuple(range(len(port.axes))), port.axes)
+
+
+def nudged(values: Tensor, draw: int, step: float) -> Tensor:
+    """Each value moved up or down by `step` of itself. The signs are drawn on the values' own device."""
+    generator = torch.Generator(values.device).manual_seed(draw)
+    signs = torch.randint(2, values.shape, generator=generator, device=values.device, dtype=torch.int8)
+    return values + values * (2 * signs - 1).to(values.dtype) * step
 
 
 def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .anatomy import setting
+from .lockstep import callable_head
 
 _READS = {"dtype", "device", "ndim", "dim", "is_floating_point", "is_cuda", "requires_grad", "is_nested", "layout"}
 _CASTS = {"to", "float", "half", "bfloat16", "contiguous", "clone"}
@@ -59,6 +60,7 @@ def skip_head(head: nn.Module, core: Any) -> None:
 
 def logits(head: nn.Module, config: Any, hidden: Tensor) -> Tensor:
     """Finish what a skipped or fused head would have done, for a few tokens at a time."""
+    head = callable_head(head)
     scores = head(hidden.to(head.get_parameter("weight").dtype)).float()
     scores = scores * (setting(config, "logit_scale", "lm_head_multiplier") or 1)
     scores = scores / (setting(config, "logits_scaling") or 1)

@@ -6,7 +6,9 @@ varlen itself. That takes its private names, all of which are in this file.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .state import replaced
+from .state import entries_kept, replaced
+
+_PIECE = 1024
+
+
+def is_flash(backend: str | None) -> bool:
+    return "flash" in (backend or "")
+
+
+def has_reference(backend: str | None) -> bool:
+    return backend == "flex_attention" or is_flash(backend)
 
 
 def needs_reference(backend: str | None, device: torch.device) -> bool:
@@ -26,7 +38,7 @@ def needs_reference(backend: str | None, device: torch.device) -> bool:
     if backend == "flash_attention_2" and device.type == "cuda":
         flash = import_module("transformers.modeling_flash_attention_utils")
         return not (utils.is_flash_attn_2_available() or getattr(flash, "_flash_varlen_fn", None))
-    return "flash" in (backend or "") and device.type == "cpu"
+    return is_flash(backend) and device.type == "cpu"
 
 
 def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
@@ -35,14 +47,34 @@ def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
 
 
 @contextmanager
-def reference_kernels(backend: str | None, device: torch.device, *, force: bool = False) -> Iterator[None]:
-    """Put reference kernels under `backend` if it needs them."""
-    flex = backend == "flex_attention"
+def reference_kernels(
+    backend: str | None, device: torch.device, *, force: bool = False, in_pieces: bool = False
+) -> Iterator[None]:
+    """Put reference kernels under `backend` if it needs them. `in_pieces` is faster, and shows no whole map."""
     with ExitStack() as stack:
-        if needs_reference(backend, device) or (force and (flex or "flash" in (backend or ""))):
-            for module, names in _flex_names() if flex else _flash_names():
+        is_unknown = is_flash(backend) and stack.enter_context(_known_as_flash(str(backend)))
+        if is_unknown or needs_reference(backend, device) or (force and has_reference(backend)):
+            for module, names in (
+                _flash_names(partial(_varlen, _in_pieces=in_pieces)) if is_flash(backend) else _flex_names(_flex)
+            ):
+                stack.enter_context(replaced(module, **names))
+        elif is_compiled_kernel(backend, device):
+            for module, names in _flex_names(_own_compiled_flex):
                 stack.enter_context(replaced(module, **names))
         yield
+
+
+@contextmanager
+def _known_as_flash(backend: str) -> Iterator[bool]:
+    """transformers learns the name of a kernel on the Hub only when it downloads it. Yields whether it had not."""
+    import transformers
+
+    tables = [getattr(transformers, name, None) for name in ("AttentionInterface", "AttentionMaskInterface")]
+    lacking = [table._global_mapping for table in tables if table is not None and backend not in table._global_mapping]
+    with entries_kept(*lacking):
+        for names in lacking:
+            names[backend] = names["flash_attention_2"]
+        yield bool(lacking) and lacking[0] is getattr(tables[0], "_global_mapping", None)
 
 
 def set_backend(model: Any, backend: str) -> None:
@@ -52,12 +84,12 @@ def set_backend(model: Any, backend: str) -> None:
             module.config._attn_implementation = backend
 
 
-def _flash_names() -> list[tuple[Any, dict[str, Any]]]:
+def _flash_names(varlen: Callable[..., Tensor]) -> list[tuple[Any, dict[str, Any]]]:
     flash = import_module("transformers.modeling_flash_attention_utils")
     names: dict[str, Any]
     if hasattr(flash, "_lazy_imports"):
         cached = [name for name in vars(flash) if name.startswith("_") and name.endswith("_fn")]
-        leaves: list[Any] = [_dense, _varlen, _pad, _unpad]
+        leaves: list[Any] = [_dense, varlen, _pad, _unpad]
         if "_flash_with_kvcache_fn" in cached:
             leaves.insert(2, None)
         names = dict.fromkeys([*cached, "_loaded_implementation"])
@@ -65,13 +97,13 @@ def _flash_names() -> list[tuple[Any, dict[str, Any]]]:
     else:
         names = {"_flash_supports_window_size": True, "index_first_axis": lambda x, rows: x[rows]}
         names |= dict.fromkeys(("flash_attn_func", "flash_attn_2_func"), _dense)
-        names |= dict.fromkeys(("flash_attn_varlen_func", "flash_attn_2_varlen_func"), _varlen)
+        names |= dict.fromkeys(("flash_attn_varlen_func", "flash_attn_2_varlen_func"), varlen)
         names |= dict.fromkeys(("pad_input", "pad_input_fa2"), _pad)
         names |= dict.fromkeys(("unpad_input", "unpad_input_fa2"), _unpad)
     return [(flash, names)]
 
 
-def _flex_names() -> list[tuple[Any, dict[str, Any]]]:
+def _flex_names(kernel: Callable[..., Any]) -> list[tuple[Any, dict[str, Any]]]:
     from torch.nn.attention.flex_attention import create_block_mask
 
     def uncompiled(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +111,18 @@ def _flex_names() -> list[tuple[Any, dict[str, Any]]]:
 
     flex = import_module("transformers.integrations.flex_attention")
     masks = getattr(import_module("transformers"), "masking_utils", flex)
-    return [(flex, {"compile_friendly_flex_attention": _flex}), (masks, {"create_block_mask": uncompiled})]
+    return [(flex, {"compile_friendly_flex_attention": kernel}), (masks, {"create_block_mask": uncompiled})]
+
+
+def _plain_flex(*args: Any, **options: Any) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return flex_attention(*args, **options)
+
+
+def _own_compiled_flex(q: Tensor, k: Tensor, v: Tensor, training: bool = False, **options: Any) -> Any:
+    """The real kernel. The compiler allows a function few shapes, so the probes must not use up transformers' own."""
+    return torch.compile(_plain_flex)(q, k, v, **options)
 
 
 def _attend(
@@ -142,6 +185,7 @@ def _varlen(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     s_aux: Tensor | None = None,
+    _in_pieces: bool = False,
     **_: Any,
 ) -> Tensor:
     """flash_attn_varlen_func, over [tokens, heads, width]. Tokens that it would skip come out as zeros."""
@@ -154,8 +198,22 @@ def _varlen(
             skipped |= tokens - offsets[segment - 1] >= longest
         return segment.masked_fill(skipped, outside)
 
-    same = segments(cu_seqlens_q, len(q), max_seqlen_q, -1)[:, None] == segments(cu_seqlens_k, len(k), None, -2)
-    return _dense(q[None], k[None], v[None], 0.0, softmax_scale, causal, window_size, softcap, s_aux, same)[0]
+    queries, keys = segments(cu_seqlens_q, len(q), max_seqlen_q, -1), segments(cu_seqlens_k, len(k), None, -2)
+    options, found = (0.0, softmax_scale, causal, window_size, softcap, s_aux), []
+    in_pieces = _in_pieces and len(q) == len(k) > _PIECE and torch.equal(cu_seqlens_q, cu_seqlens_k)
+    for start, end in pairwise(_edges(cu_seqlens_q.tolist(), len(q))) if in_pieces else [(None, None)]:
+        same = queries[start:end, None] == keys[start:end]
+        found.append(_dense(q[None, start:end], k[None, start:end], v[None, start:end], *options, same)[0])
+    return torch.cat(found)
+
+
+def _edges(offsets: list[int], size: int) -> list[int]:
+    """Boundaries at least `_PIECE` apart, so that the cost grows with the row and not with its square."""
+    edges = [0]
+    for offset in offsets:
+        if edges[-1] + _PIECE <= offset < size:
+            edges.append(offset)
+    return [*edges, size]
 
 
 def _unpad(states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:

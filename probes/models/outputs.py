@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..packing.unpacking import alone
 from . import kernels
 from .alignment import aligned
 from .call import Call
+from .lockstep import together
 from .noise import WatchDraws, watching_generators
 from .runner import AS_CALLED, Pass, Runner, Trace, fresh
 from .state import preserved, with_own_leaves
@@ -38,14 +40,16 @@ class Output:
     may_see_ahead: bool
 
 
-def open_call(runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = ()) -> tuple[Pass, list[Output]]:
-    """Make the first pass, with its graph, and give the runner its ports."""
+def open_call(
+    runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = (), *, graph: bool = True
+) -> tuple[Pass, list[Output]]:
+    """Make the first pass, and give the runner its ports."""
     call, layout = runner.call, runner.call.layout
     runner.watched = _backbone_and_above(call)
-    first = _first_trace(runner, watchers)
+    first = _first_trace(runner, watchers, graph)
     if not runner.watched and all(tensor.numel() <= 1 for tensor in first.returned.values()):
         runner.watched = _last_to_see_each_token(runner)
-        first = _first_trace(runner, ())
+        first = _first_trace(runner, (), graph)
     floats = {path: tensor for path, tensor in first.tensors.items() if tensor.is_floating_point() and tensor.numel()}
     if any(is_evident(t.shape, layout) and t.shape[2] > 1 for path, t in floats.items() if path in first.returned):
         floats = {path: tensor for path, tensor in floats.items() if path in first.returned}
@@ -64,7 +68,7 @@ def open_call(runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = 
 
     settled = ports | {port.path: port for port in runner.ports}
     outputs = [_output(settled.get(path, Port(path)), tensor.detach(), call) for path, tensor in first.returned.items()]
-    return runner.laid_out(first, layout, AS_CALLED, graph=True), outputs
+    return runner.laid_out(first, layout, AS_CALLED, partial(runner.forward, graph=True)), outputs
 
 
 def _output(port: Port, tensor: Tensor, call: Call) -> Output:
@@ -113,7 +117,7 @@ def _last_to_see_each_token(runner: Runner) -> list[nn.Module]:
     return [module for module in seen[-1:] if module is not call.embedding]
 
 
-def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]]) -> Trace:
+def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]], graph: bool) -> Trace:
     call = runner.call
 
     def note_dtype(module: nn.Module, args: Any, output: Any) -> None:
@@ -131,9 +135,9 @@ def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]]
             for module in call.model.modules():
                 if module._parameters:
                     module.register_forward_hook(note_dtype)
-            return runner.trace(graph=True, watchers=usable)
+            return runner.trace(graph=graph, watchers=usable)
     except Exception as error:
-        if not out_of_memory(error):
+        if not out_of_memory(error) and not isinstance(error, CannotProbe):
             _raise_if_refused(call)
         raise
 
@@ -141,7 +145,7 @@ def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]]
 def _raise_if_refused(call: Call) -> None:
     """Call the model as its user would. If that works, the failure was ours."""
     try:
-        with torch.set_grad_enabled(call.model.training):
+        with torch.set_grad_enabled(call.model.training), together("a plain call"):
             with_own_leaves(call.model, lambda: call.invoke(fresh(call.batch)), trainable=call.trainable)
     except Exception as error:
         if out_of_memory(error):

@@ -1,41 +1,94 @@
-"""Running a half-precision model in float32 without a second copy of its weights."""
+"""Running a model in a finer float type, without a second copy of its weights."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from .sharding import is_moving_shards
+
 HALF = (torch.float16, torch.bfloat16)
-_READS = {"__get__", "__set__", "size", "dim", "numel", "stride", "data_ptr", "requires_grad_"}
+TF32_EPSILON = 2.0**-10
+_READS = {"__get__", "__set__", "size", "dim", "numel", "stride", "requires_grad_", "element_size", "register_hook"}
+_READS |= {"data_ptr", "untyped_storage", "backward"}
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
 
 
-def _widen(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in HALF else value
-    if isinstance(value, torch.dtype):
-        return torch.float32 if value in HALF else value
-    return value
+def float32_epsilon(device: torch.device) -> float:
+    """One rounding step of a float32 matrix product, which a GPU may be told to compute in TF32."""
+    if device.type != "cuda":
+        return torch.finfo(torch.float32).eps
+    matmul = torch.backends.cuda.matmul
+    # Once the newer setting has been written, reading the older one raises.
+    allowed = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    return TF32_EPSILON if allowed else torch.finfo(torch.float32).eps
 
 
-class InFloat32(TorchFunctionMode):
-    """Widens the arguments of each operation as it is called. For forward passes only."""
+def exact(tensor: Tensor) -> Tensor:
+    """In float64, where squares of faint values do not round to 0. Apple's GPUs have none."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
 
-    def __init__(self, device: torch.device) -> None:
+
+def is_packed_weight(parameter: Tensor) -> bool:
+    """Four-bit weights may be stored in a float type, whose values then mean nothing."""
+    return hasattr(parameter, "quant_state")
+
+
+class Widened(TorchFunctionMode):
+    """Widens the arguments of each operation to `dtype` as it is called.
+
+    With `shown_as`, code that asks a tensor for its dtype gets that answer, and so passes its own assertions.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, shown_as: torch.dtype | None):
         super().__init__()
-        self.device_type = device.type
+        self.device_type, self.dtype, self.shown_as = device.type, dtype, shown_as
+        self._coarser = HALF if dtype == torch.float32 else (*HALF, torch.float32)
+        self._packed = {p.untyped_storage().data_ptr() for p in model.parameters() if is_packed_weight(p)}
+        #: The modules that hand tensors to code outside torch's operations, where nothing is widened.
+        self.native: set[nn.Module] = set()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _READS:
+        if is_moving_shards():
             return func(*args, **kwargs)
-        if name in ("half", "bfloat16"):
-            return args[0].float()
+        if name in ("data_ptr", "numpy") or _is_custom_operator(func):
+            self._note_native(name)
+        if name in _READS or (name == "view" and isinstance(args[-1], torch.dtype) and self._is_packed(args[0])):
+            result = func(*args, **kwargs)
+            return self.shown_as if self.shown_as and result is self.dtype else result
+        if _CASTS.get(name) in self._coarser:
+            return args[0].to(self.dtype)
         kept = int(name in _WRITES or (name.endswith("_") and not name.endswith("__")))
         with torch.autocast(self.device_type, enabled=False):
-            return func(*args[:kept], *tree_map(_widen, args[kept:]), **tree_map(_widen, kwargs))
+            return func(*args[:kept], *tree_map(self._widen, args[kept:]), **tree_map(self._widen, kwargs))
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(self.dtype) if value.dtype in self._coarser and not self._is_packed(value) else value
+        if isinstance(value, torch.dtype):
+            return self.dtype if value in self._coarser else value
+        return value
+
+    def _is_packed(self, tensor: Tensor) -> bool:
+        return bool(self._packed) and tensor.untyped_storage().data_ptr() in self._packed
+
+    def _note_native(self, name: str) -> None:
+        if self.shown_as and name == "data_ptr":
+            raise TypeError("A native kernel would read this memory as another float type.")
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("self"), nn.Module):
+            frame = frame.f_back
+        if frame is not None:
+            self.native.add(frame.f_locals["self"])
+
+
+def _is_custom_operator(func: Any) -> bool:
+    return str(getattr(func, "__module__", "")).startswith("torch._ops.") and not func.__module__.endswith(".aten")

@@ -2,25 +2,30 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from ..errors import out_of_memory
 from ..packing.layout import Layout
 from ..packing.modes import Batch
 from ..packing.nesting import is_cache, tensors_in
 from ..packing.ports import Port
+from .backward import Backward, Graph
 from .call import Call
 from .embedding import EmbeddingTap
 from .head import Unbuilt, skip_head
+from .kernels import reference_kernels
+from .lockstep import current, largest_on_any_rank, together
 from .noise import MIDDLE, HeldDraws, Level, Noise
-from .precision import HALF, InFloat32
+from .precision import HALF, Widened, exact, float32_epsilon
+from .sharding import before_backward, whole
 from .sparse_backward import SkipZeros, worthwhile
 from .state import LARGEST_COPIED, preserved, random_state_kept
 from .swaps import Swaps
@@ -31,14 +36,20 @@ _HIGHEST_SCALE, _LOWEST_SCALE = 2.0**13, 2.0**-10
 _FORBIDDEN = -1e30
 #: Tokens that are compared in float64 at one time.
 _CHUNK = 256
+#: A finer pass that moves the typical token by this share has not computed the same thing.
+_UNRELATED = 0.5
+#: How a finer pass gets past code that insists on its own dtype: it need not, by the reference attention kernel,
+#: or by that and showing each tensor as having the model's dtype.
+Way = Literal["as it is", "reference", "disguised"]
 
 
 @dataclass(frozen=True)
 class Conditions:
     """How a pass departs from the real call."""
 
-    #: Compute in float32.
-    wide: bool = False
+    #: Compute in this float type.
+    wide: torch.dtype | None = None
+    way: Way = "as it is"
     #: Hold torch's random draws at this level of their range.
     held: Level | None = None
     #: Added to the seed.
@@ -46,6 +57,13 @@ class Conditions:
 
 
 AS_CALLED = Conditions()
+
+
+class Nudge(NamedTuple):
+    """A numbered draw of signs, and by how many rounding steps it moves each value."""
+
+    draw: int
+    steps: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -74,11 +92,10 @@ class Pass:
     owned: list[Tensor]
     conditions: Conditions
     #: Only where the pass kept its graph.
-    leaf: Tensor | None = None
-    cotangents: Sequence[Tensor] = ()
+    graph: Graph | None = None
 
     def detached(self) -> "Pass":
-        return Pass([value.detach() for value in self.values], self.owned, self.conditions)
+        return replace(self, graph=None)
 
     def at(self, tokens: Tensor) -> "Pass":
         """These tokens, which index the flattened batch, as a row by themselves."""
@@ -90,7 +107,8 @@ class Pass:
         return layout.per_example(torch.stack(self.owned).any(0).long()) > 0
 
     def is_finite(self) -> bool:
-        return all(value.isfinite().all(-1).cpu()[at].all() for value, at in zip(self.values, self.owned, strict=True))
+        ports = zip(self.values, self.owned, strict=True)
+        return not largest_on_any_rank(torch.stack([~v.isfinite().all(-1).cpu() & at for v, at in ports])).any()
 
 
 class Runner:
@@ -108,8 +126,9 @@ class Runner:
         self.dtypes: set[torch.dtype] = set()
         self.passes: Counter[str] = Counter()
         self._scale = _HIGHEST_SCALE
-        #: Whether the model checkpoints in the reentrant way, which takes only a plain `backward()`.
-        self.reentrant = False
+        self.backward = Backward.of(call.model)
+        #: The modules in which a finer pass met a kernel that it cannot widen.
+        self.native: set[nn.Module] = set()
 
     def on(self, call: Call) -> "Runner":
         """A runner with the same ports, for another batch of the same model."""
@@ -143,12 +162,43 @@ class Runner:
     def epsilon(self, conditions: Conditions = AS_CALLED) -> float:
         if self.half and not conditions.wide:
             return torch.finfo(self.dtype).eps
-        tf32 = self.call.tokens.is_cuda and torch.get_float32_matmul_precision() != "highest"
-        return 2.0**-10 if tf32 else torch.finfo(torch.float32).eps
+        if conditions.wide == torch.float64:
+            return torch.finfo(torch.float64).eps
+        return float32_epsilon(self.call.tokens.device)
+
+    @property
+    def finer_dtypes(self) -> list[torch.dtype]:
+        """Where TF32 is on, float32 is hardly finer than half precision."""
+        plain = float32_epsilon(self.call.tokens.device) == torch.finfo(torch.float32).eps
+        return [torch.float32, torch.float64] if self.half and plain else [torch.float64]
+
+    def widened(self, real: Pass, dtype: torch.dtype, *, graph: bool = False) -> Pass | None:
+        """The same pass in a finer float type. None if the model cannot make it."""
+        for way in get_args(Way):
+            try:
+                finer = self.forward(conditions=replace(real.conditions, wide=dtype, way=way), graph=graph)
+            except Exception as error:
+                if out_of_memory(error):
+                    return None
+                continue
+            moved = self.change(finer, real)[self.call.layout.real]
+            if finer.is_finite() and moved.median() < _UNRELATED:
+                return finer
+        return None
 
     def holding(self, conditions: Conditions) -> AbstractContextManager[Any]:
         """Hold the draws as `conditions` say. A backward pass needs this too, since checkpointing draws again."""
         return nullcontext() if conditions.held is None else HeldDraws(conditions.held, self.call.layout.owner.numel())
+
+    def _enter(self, stack: ExitStack, conditions: Conditions) -> None:
+        call = self.call
+        if conditions.way != "as it is":
+            stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True, in_pieces=True))
+        if conditions.wide:
+            shown_as = self.dtype if conditions.way == "disguised" else None
+            mode = stack.enter_context(Widened(call.model, call.tokens.device, conditions.wide, shown_as))
+            mode.native = self.native
+        stack.enter_context(self.holding(conditions))
 
     def forward(
         self,
@@ -157,14 +207,15 @@ class Runner:
         *,
         conditions: Conditions = AS_CALLED,
         graph: bool = False,
-        nudge: int = 0,
+        nudge: Nudge | None = None,
     ) -> Pass:
         """One pass, by default of the call's own batch.
 
-        With `graph` it can be pulled. `nudge` numbers a draw that moves the embeddings by one rounding step.
+        With `graph` it can be pulled. `nudge` moves the embeddings.
         """
         trace = self.trace(batch, layout, conditions=conditions, graph=graph, nudge=nudge)
-        return self.laid_out(trace, layout or self.call.layout, conditions, graph=graph)
+        again = partial(self.forward, batch, layout, conditions=conditions, graph=True, nudge=nudge)
+        return self.laid_out(trace, layout or self.call.layout, conditions, again if graph else None)
 
     def trace(
         self,
@@ -173,14 +224,17 @@ class Runner:
         *,
         conditions: Conditions = AS_CALLED,
         graph: bool = False,
-        nudge: int = 0,
+        nudge: Nudge | None = None,
         embeds: Tensor | None = None,
         watchers: Sequence[AbstractContextManager[Any]] = (),
     ) -> Trace:
         """`forward`, before its outputs are matched with examples. `embeds` goes to the embedding alone."""
         call, inner = self.call, dict[str, Tensor]()
         batch = fresh(call.batch if batch is None else batch)
-        tap = EmbeddingTap(batch[call.key], layout or call.layout, graph, nudge, self.epsilon(conditions), embeds)
+        draw, steps = nudge or (0, 0)
+        tap = EmbeddingTap(
+            batch[call.key], layout or call.layout, graph, draw, steps * self.epsilon(conditions), embeds
+        )
 
         def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
             if module is self.watched[0] or inner:  # What runs before the backbone is probed through it.
@@ -188,15 +242,15 @@ class Runner:
 
         self.passes["forward"] += 1
         with ExitStack() as stack:
+            stack.enter_context(together("a forward pass"))
             stack.enter_context(preserved(call.model))
             stack.enter_context(random_state_kept(call.devices, seed=self.seed + conditions.reseed))
             stack.enter_context(torch.set_grad_enabled(graph or (call.model.training and call.state.grad)))
             if any(parameter.is_meta for parameter in call.model.parameters()):
                 # The graph of an offloaded model keeps each weight that it used, and would gather them on the GPU.
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
-            if conditions.wide:
-                stack.enter_context(InFloat32(call.tokens.device))
-            for watcher in (self.holding(conditions), *watchers):
+            self._enter(stack, conditions)
+            for watcher in watchers:
                 stack.enter_context(watcher)
             if call.tokens.is_floating_point():
                 batch[call.key] = tap.given(batch[call.key])
@@ -210,55 +264,62 @@ class Runner:
         unbuilt = [path for path, tensor in (returned | inner).items() if isinstance(tensor, Unbuilt)]
         return Trace(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf)
 
-    def laid_out(self, trace: Trace, layout: Layout, conditions: Conditions, *, graph: bool) -> Pass:
+    def laid_out(self, trace: Trace, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None) -> Pass:
+        """With `again`, which makes the trace anew, the pass keeps its graph."""
         values = []
         for port in self.ports:
             value = port.lay_out(trace.tensors[port.path], layout)
             if value.numel() and value.detach().amin() < _FORBIDDEN:
                 value = value.masked_fill(value < _FORBIDDEN, 0)
             values.append(value)
-        found = Pass(values, [port.owned(layout) for port in self.ports], conditions)
-        if not graph:
-            return found.detached()
-        generator = torch.Generator().manual_seed(self.seed)
-        cotangents = [torch.randn(value.shape, generator=generator).clamp_(-4, 4).to(value) for value in values]
-        return replace(found, leaf=trace.leaf, cotangents=cotangents)
+        graph = None if again is None else Graph(values, trace.leaf, lambda: cast(Graph, again().graph))
+        return Pass(
+            [value.detach() for value in values], [port.owned(layout) for port in self.ports], conditions, graph
+        )
 
-    def pull(self, graph: Pass, tokens: Tensor, *, skip_zeros: bool = True, also: Sequence[Tensor] = ()) -> Tensor:
+    def pull(self, made: Pass, tokens: Tensor, *, skip_zeros: bool = True, also: Sequence[Tensor] = ()) -> Tensor:
         """The size of the gradient at every token's embedding, when the outputs at `tokens` send a cotangent.
 
         The leaves in `also` get their gradients too.
         """
-        alive = [pair for pair in zip(graph.values, graph.cotangents, strict=True) if pair[0].requires_grad]
-        if graph.leaf is None or not alive:
-            return torch.zeros(tokens.shape, dtype=torch.double)
-        outputs, scaled = [value for value, _ in alive], torch.float16 in self.dtypes and not also
+        assert made.graph is not None
+        scaled = torch.float16 in self.dtypes and not also and not made.conditions.wide
         while True:
             scale = self._scale if scaled else 1.0
-            sent = [cotangent * (tokens[..., None] * scale).to(cotangent) for _, cotangent in alive]
-            self.passes["backward"] += 1
-            with (
-                torch.autocast(graph.leaf.device.type, enabled=False),
-                self.holding(graph.conditions),
-                SkipZeros() if skip_zeros and worthwhile(graph.leaf) else nullcontext(),
-            ):
-                gradient = self._backward(outputs, sent, graph.leaf, also)
-            size = _exact(gradient).abs().sum(-1).cpu().double() / scale
+            made.graph.renew()
+            try:
+                size = self._pull(made.graph, made.conditions, tokens * scale, skip_zeros, also) / scale
+            except Exception as error:
+                made.graph.spend()
+                if self.backward.learns_from(error):
+                    continue
+                raise
+            if self.backward.reusable is False:
+                made.graph.spend()
+            size = largest_on_any_rank(size)
             if not scaled or size.isfinite().all() or scale < _LOWEST_SCALE:
                 return size
             self._scale /= 8
 
-    def _backward(self, outputs: list[Tensor], sent: list[Tensor], leaf: Tensor, also: Sequence[Tensor]) -> Tensor:
+    def _pull(
+        self, graph: Graph, conditions: Conditions, weights: Tensor, skip_zeros: bool, also: Sequence[Tensor]
+    ) -> Tensor:
+        leaf, outputs = graph.leaf, [output for output in graph.outputs if output.requires_grad]
+        if leaf is None or not outputs:
+            return torch.zeros(weights.shape, dtype=torch.double)
+        sent = [_cotangent(output, self.seed + index, weights) for index, output in enumerate(outputs)]
+        self.passes["backward"] += 1
         leaf.grad = None
-        try:
-            # Naming the leaf keeps gradients off tensors that the model holds outside its modules.
-            torch.autograd.backward(outputs, sent, retain_graph=True, inputs=None if self.reentrant else [leaf, *also])
-        except RuntimeError as error:
-            if self.reentrant or "checkpoint" not in str(error).lower():
-                raise
-            self.reentrant = True
-            return self._backward(outputs, sent, leaf, also)
-        return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        with ExitStack() as stack:
+            stack.enter_context(together("a backward pass"))
+            before_backward(self.call.model)
+            stack.enter_context(torch.autocast(leaf.device.type, enabled=False))
+            self._enter(stack, conditions)  # Checkpointing makes the forward pass again.
+            if skip_zeros and worthwhile(leaf) and current() is None:
+                stack.enter_context(SkipZeros())
+            self.backward.run_and_watch(outputs, sent, [leaf, *also])
+        gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        return exact(gradient).abs().sum(-1).cpu().double()
 
     def change(self, new: Pass, old: Pass) -> Tensor:
         """How far each token's outputs moved, relative to their size. Exactly 0 where they are bit-identical.
@@ -269,13 +330,20 @@ class Runner:
         for index, port in enumerate(self.ports):
             moved = _relative_change(new.values[index], old.values[index], new.owned[index] & old.owned[index])
             largest = torch.maximum(largest, moved.flatten().roll(port.ahead).view_as(moved))
-        return largest
+        return largest_on_any_rank(largest)
+
+
+def _cotangent(output: Tensor, seed: int, weights: Tensor) -> Tensor:
+    """The same draw for every pull, made on the output's device."""
+    generator = torch.Generator(output.device).manual_seed(seed)
+    drawn = torch.randn(output.shape, generator=generator, device=output.device).clamp_(-4, 4)
+    return drawn.mul_(weights.to(drawn)[..., None]).to(output.dtype)
 
 
 def _relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
     norms = []
     for after, before in zip(new.detach().split(_CHUNK, 1), old.detach().split(_CHUNK, 1), strict=True):
-        after, before = _exact(after), _exact(before)
+        after, before = exact(after), exact(before)
         norms.append(torch.stack([part.norm(dim=-1) for part in (after - before, after, before)]))
     moved, after, before = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
     # An entry of one number can be near 0 by chance, so none counts as smaller than is typical.
@@ -283,13 +351,10 @@ def _relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
     return moved / torch.maximum(after, before).clamp(min=typical)
 
 
-def _exact(tensor: Tensor) -> Tensor:
-    """In float64, where squares of faint values do not round to 0. Apple's GPUs have none."""
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
-
-
 def _as_tensors(found: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {path: value.as_subclass(Tensor) if isinstance(value, Unbuilt) else value for path, value in found.items()}
+    return {
+        path: each.as_subclass(Tensor) if isinstance(each, Unbuilt) else whole(each) for path, each in found.items()
+    }
 
 
 def fresh(batch: Batch) -> Batch:

@@ -1,87 +1,193 @@
-"""Making a sharded model whole, so that each rank can probe its own batch without waiting on the others."""
+"""What FSDP2, FSDP1, DeepSpeed ZeRO-3 and tensor parallelism keep for themselves, and how to leave them at rest.
 
+All their private names are in this file. None of the libraries is imported unless the user has done so.
+"""
+
+import inspect
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from ..errors import CannotProbe
-from .memory import available_bytes
-from .state import entries_kept, replaced
+_LIBRARIES = ("torch.distributed.fsdp", "torch.distributed.utils", "deepspeed.runtime.zero", "deepspeed.comm")
+_ZERO_COUNTERS = {"ds_grads_remaining", "applied_pre_backward_ref_cnt", "_external_params"}
 
 
-def from_every_rank(value: Any) -> list[Any]:
-    """Each rank's `value`. Every rank must call this at the same point."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
-def by_itself() -> AbstractContextManager[Any]:
-    """Let this thread run a loss as often as it likes, without waiting on the other ranks."""
-    return _RanksAlike() if dist.is_available() and dist.is_initialized() else nullcontext()
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-class _Finished:
-    def wait(self, *_: Any) -> bool:
-        return True
+def is_dtensor(value: Any) -> bool:
+    return _is_a(value, "torch.distributed.tensor", "DTensor")
 
 
-class _RanksAlike(TorchFunctionMode):
-    """Answers each collective as if every rank held the same batch as this one."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if getattr(func, "__module__", None) != dist.all_reduce.__module__:
-            return func(*args, **kwargs)
-        if name == "all_reduce":
-            if kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM:
-                args[0].data.mul_(dist.get_world_size(kwargs.get("group")))
-        elif name == "all_gather":
-            for place in args[0]:
-                place.data.copy_(args[1].data)
-        elif name in ("all_gather_into_tensor", "all_gather_single"):
-            args[0].data.view(-1, args[1].numel()).copy_(args[1].data.reshape(1, -1))
-        elif name != "broadcast":
-            raise CannotProbe(f"The step calls torch.distributed.{name}, which one rank cannot do alone.")
-        return _Finished() if kwargs.get("async_op") else None
+def _fsdp2(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if _is_a(module, "torch.distributed.fsdp", "FSDPModule")]
 
 
-@contextmanager
-def gathered(model: nn.Module) -> Iterator[None]:
-    """Gather FSDP2's shards once and take its hooks off. Entering is a collective; nothing inside is."""
-    if not (dist.is_available() and dist.is_initialized()) or "_probes_gathered" in vars(model):
-        yield
-        return
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-    from torch.distributed.tensor import DTensor
+def _fsdp1(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")]
 
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-        raise CannotProbe("FSDP1 cannot run a forward pass on one rank alone. Use fsdp_version 2.")
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        raise CannotProbe("DeepSpeed ZeRO-3 cannot run a forward pass on one rank alone.")
-    sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    with ExitStack() as stack:
-        stack.enter_context(replaced(model, _probes_gathered=True))
-        if sharded:
-            size = sum(p.numel() * p.element_size() for p in model.parameters())
-            device = next(model.parameters()).device
-            if not all(from_every_rank(size < available_bytes(device) / 2)):
-                raise CannotProbe(f"The whole model ({size / 2**30:.1f} GiB) does not fit on one rank.")
-            sharded[0]._get_fsdp_state()._lazy_init()
-        for module in sharded:
-            module.unshard()
-            stack.callback(module.reshard)
-            state = module._get_fsdp_state()
-            for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
-                for single in getattr(handle, "handles", [handle]):
-                    stack.enter_context(entries_kept(hooks := single.hooks_dict_ref()))
-                    hooks[single.id] = lambda *_: None
-        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
-            raise CannotProbe("A tensor-parallel model cannot run a forward pass on one rank alone.")
-        yield
+
+def _is_zero3(model: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass needs the other ranks."""
+    if not has_ranks():
+        return False
+    return bool(_fsdp2(model) or _fsdp1(model)) or _is_zero3(model) or any(map(is_dtensor, model.parameters()))
+
+
+def counts_its_passes(model: nn.Module) -> bool:
+    """These expect one backward pass for each forward pass, and keep gradients in buffers of their own."""
+    return has_ranks() and (bool(_fsdp1(model)) or _is_zero3(model))
+
+
+def gives_gradients(model: nn.Module) -> bool:
+    """Whether parameter gradients can be taken without touching any that training is adding up."""
+    adding_up = any(not group.reduce_grads or not group.all_reduce_grads for group in _groups(model))
+    return not counts_its_passes(model) and not adding_up
+
+
+def _groups(model: nn.Module) -> Iterator[Any]:
+    for module in _fsdp2(model):
+        state = module._get_fsdp_state()
+        yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+
+
+def compute_device(model: nn.Module) -> torch.device | None:
+    """Where a sharded model computes. Its weights may be offloaded to the host."""
+    for module in _fsdp2(model):
+        return module._get_fsdp_state()._device
+    for module in _fsdp1(model):
+        return module.compute_device
+    return None
+
+
+def whole_size(parameter: Any) -> int:
+    """The number of values on all ranks together."""
+    if hasattr(parameter, "_is_flat_param") and hasattr(parameter, "_unpadded_unsharded_size"):
+        return parameter._unpadded_unsharded_size.numel()
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def own_attributes(model: nn.Module) -> dict[int, set[str]]:
+    """By the id of a module's `__dict__`, the entries that the library changes as it goes, and must find unchanged."""
+    found = {id(vars(module)): {"_parameters", *_ZERO_COUNTERS} for module in model.modules()}
+    for module in _fsdp1(model):
+        found[id(vars(module))] |= vars(module).keys() - vars(nn.Module()).keys()
+        flat = getattr(module._handle, "flat_param", None)
+        for place in (*flat._param_infos, *flat._shared_param_infos) if flat is not None else ():
+            found[id(vars(place.module))].add(place.param_name)
+    return found
+
+
+def start(model: nn.Module) -> None:
+    """Do the set-up that a first forward pass would, so that it is not undone with that pass."""
+    for module in _fsdp1(model):
+        module.check_is_root()
+    for module in _fsdp2(model):
+        module._get_fsdp_state()._lazy_init()
+
+
+def parameters_at_rest(model: nn.Module) -> list[nn.Parameter]:
+    flat = [module._handle.flat_param for module in _fsdp1(model) if module._handle is not None]
+    return list({id(parameter): parameter for parameter in (*model.parameters(), *flat)}.values())
+
+
+def before_backward(model: nn.Module) -> None:
+    """A pull may start below the root's outputs, whose hook is what gathers the root's own weights."""
+    for module in _fsdp2(model)[:1]:
+        module.unshard()
+
+
+def rest(model: nn.Module) -> None:
+    """Free what is gathered, as after a whole step. A pass may have had no backward, or have raised."""
+    for module in _fsdp2(model):
+        if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+            module.reset_iter_state()
+        module.reshard()
+    _rest_fsdp1(model)
+    for offload in _zero3_owners(model):
+        coordinator = offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        coordinator.release_and_reset_all(offload.module)
+        sys.modules[type(offload).__module__].FWD_MODULE_STACK[:] = [offload.module]
+        for module in offload.module.modules():
+            module.applied_pre_backward_ref_cnt = 0
+
+
+def _rest_fsdp1(model: nn.Module) -> None:
+    for module in _fsdp1(model):
+        from torch.distributed.fsdp._runtime_utils import _reshard
+
+        module.training_state = type(module.training_state).IDLE
+        module._post_backward_callback_queued = False
+        order = module._exec_order_data
+        order.handles_post_forward_order.clear()
+        order._checking_order = False  # It would hold the first step of training to the order of our passes.
+        if (handle := module._handle) is not None:
+            handle._training_state = type(handle._training_state).IDLE
+            if not handle.is_sharded(handle.flat_param) or not handle.uses_sharded_strategy:
+                _reshard(module, handle, True)
+            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+            handle._post_forward_index = None
+            if hooked := vars(handle.flat_param).pop("_post_backward_hook_state", None):
+                hooked[-1].remove()
+
+
+def _zero3_owners(model: nn.Module) -> list[Any]:
+    """DeepSpeed's objects that gather the weights. A module knows them only through its hooks."""
+    hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
+    hooks = [inspect.unwrap(hook) for hook in hooks if "deepspeed" in (getattr(hook, "__module__", None) or "")]
+    held = [cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
+    return list({id(each): each for each in held if hasattr(each, "get_param_coordinator")}.values())
+
+
+def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
+    """A plain copy of one sharded layer, which can be called outside the model's forward."""
+    with ExitStack() as stack, torch.no_grad():
+        if _is_zero3(layer):
+            stack.enter_context(sys.modules["deepspeed"].zero.GatheredParameters(list(layer.parameters())))
+        holders = [module for module in _fsdp1(model) if layer in set(module.modules())]
+        for holder in holders[:1] + holders[1:][-1:]:  # A tied weight is the root's.
+            stack.enter_context(holder.summon_full_params(holder, recurse=False, writeback=False))
+        device = compute_device(model) or layer.weight.device
+        copy = nn.Linear(1, 1, bias=False, device="meta")
+        for name in ("weight", "bias"):
+            if (values := getattr(layer, name, None)) is not None:
+                setattr(copy, name, nn.Parameter(whole(values.to(device)).clone(), requires_grad=False))
+    return copy
+
+
+def is_moving_shards() -> bool:
+    """Whether the calling code is a library's that gathers or frees weights, whose buffers must keep their dtype.
+
+    Its casts of a layer's inputs, and ZeRO-3's own linear function, belong to the computation.
+    """
+    frame = inspect.currentframe() if has_ranks() else None
+    while frame is not None and frame.f_code.co_name != "_call_impl":
+        name = frame.f_globals.get("__name__", "")
+        if name.startswith(_LIBRARIES):
+            return "cast" not in frame.f_code.co_name.replace("broadcast", "") and not name.endswith(".linear")
+        frame = frame.f_back
+    return False

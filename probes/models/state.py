@@ -1,13 +1,17 @@
 """Putting a model, and the random state, back as they were found."""
 
 import random
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Set
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from . import sharding
+from .lockstep import current
 
 T = TypeVar("T")
 _CHANGEABLE = (dict, list, Tensor, torch.Generator)
@@ -21,19 +25,25 @@ def entries_kept(*mappings: MutableMapping[Any, Any]) -> ExitStack:
     Ctrl-C may land anywhere, here too. So no mapping is ever emptied, and this is no generator: one that was left
     suspended would run when it is collected, and bring back a state that an outer block had already undone.
     """
-    saved, stack = [(live, dict(live)) for live in mappings], ExitStack()
+    saved, stack = [(live, dict(live), not_ours(live)) for live in mappings], ExitStack()
 
     @stack.callback
     def put_back() -> None:
-        for live, before in saved:
+        for live, before, theirs in saved:
             if live or before:  # Most are registries of hooks, and empty.
-                for key in live.keys() - before.keys():
+                for key in live.keys() - before.keys() - theirs:
                     del live[key]
                 for key, value in before.items():
-                    if live.get(key, live) is not value:
+                    if live.get(key, live) is not value and key not in theirs:
                         live[key] = value
 
     return stack
+
+
+def not_ours(attributes: Any) -> Set[str]:
+    """The attributes of a sharded module that its library looks after."""
+    step = current()
+    return frozenset() if step is None else step.own_attributes.get(id(attributes), frozenset())
 
 
 def attributes_kept(*objects: Any) -> ExitStack:
@@ -59,7 +69,8 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 def preserved(model: nn.Module) -> ExitStack:
     """Undo changes to the modules' attributes, hooks and buffers, and to the lists, dicts and generators they hold."""
     modules = list(model.modules())
-    held = [value for module in modules for value in vars(module).values() if isinstance(value, _CHANGEABLE)]
+    own = [(vars(module), not_ours(vars(module))) for module in modules]
+    held = [v for live, theirs in own for k, v in live.items() if isinstance(v, _CHANGEABLE) and k not in theirs]
     lists = [(value, list(value)) for value in held if isinstance(value, list)]
     generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
     tensors = [*model.buffers(), *(value for value in held if type(value) is Tensor)]
@@ -74,11 +85,19 @@ def preserved(model: nn.Module) -> ExitStack:
             live[:] = items
         for generator, state in generators:
             generator.set_state(state)
-        for tensor, value in values:
-            if tensor.layout == torch.strided and not torch.equal(tensor, value):
-                tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
+        for tensor, value in _changed(values):
+            tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
 
     return stack
+
+
+def _changed(values: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """The tensors that no longer equal their copies. Finding them waits for the device once, not once for each."""
+    dense = [(now, before) for now, before in values if now.layout == torch.strided]
+    resized = [(now, before) for now, before in dense if now.shape != before.shape or now.dtype != before.dtype]
+    alike = [(now, before) for now, before in dense if now.shape == before.shape and now.dtype == before.dtype]
+    flags = [(now.detach() != before.to(now.device)).any().to(alike[0][0].device) for now, before in alike]
+    return resized + list(compress(alike, torch.stack(flags).tolist() if flags else ()))
 
 
 def modes_kept() -> ExitStack:
@@ -115,7 +134,11 @@ def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Colle
 
     So no `.grad` or `requires_grad` of the user's is touched, and no hook of DDP fires. Tensors made under
     `inference_mode` cannot enter a graph, and an embedding with `max_norm` rescales its weight, so those are copied.
+    A sharded model's library holds on to its parameters, so those are frozen in place.
     """
+    if sharding.is_sharded(model):
+        with preserved(model), _frozen_in_place(model, trainable if sharding.gives_gradients(model) else ()):
+            return work()
     leaves: dict[str, Tensor] = {name: usable(b) for name, b in model.named_buffers() if b.is_inference()}
     rescaled = {m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm}
     for name, parameter in model.named_parameters():
@@ -129,13 +152,37 @@ def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Colle
         return torch.func.functional_call(_Holder(model), {f"model.{k}": v for k, v in leaves.items()}, (work,))
 
 
+@contextmanager
+def _frozen_in_place(model: nn.Module, trainable: Collection[str]) -> Iterator[None]:
+    sharding.rest(model)
+    wanted = {id(parameter) for name, parameter in model.named_parameters() if name in trainable}
+    saved = [(parameter, parameter.requires_grad, parameter.grad) for parameter in sharding.parameters_at_rest(model)]
+    hooks = [each for p, _, _ in saved for each in (p._backward_hooks, p._post_accumulate_grad_hooks) if each]
+    try:
+        with entries_kept(*hooks):
+            for each in hooks if wanted else ():  # One may step an optimizer.
+                each.clear()
+            for parameter, _, _ in saved:
+                parameter.requires_grad_(id(parameter) in wanted)
+                if id(parameter) in wanted:
+                    parameter.grad = None
+            yield
+    finally:
+        sharding.rest(model)
+        for parameter, required, gradient in saved:
+            parameter.requires_grad_(required)
+            if id(parameter) in wanted:
+                parameter.grad = gradient
+
+
 def usable(tensor: Tensor) -> Tensor:
     """The tensor, outside any graph, in a form that autograd accepts."""
     return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
 
 
 def accelerators(model: nn.Module) -> list[torch.device]:
-    return list({p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")})
+    devices = {parameter.device for parameter in model.parameters()} | {sharding.compute_device(model)}
+    return [device for device in devices if device is not None and device.type not in ("cpu", "meta")]
 
 
 @contextmanager

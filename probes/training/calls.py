@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..codes import finding
-from ..diagnosis.causes import fingerprint
 from ..diagnosis.examine import examine
 from ..diagnosis.options import Options
 from ..diagnosis.step import Examined
@@ -14,6 +13,8 @@ from ..evidence.replay import check_replay
 from ..loss.judged import Judged
 from ..measures import not_covered, stand_in
 from ..models.call import FEW, Call
+from ..models.portions import fingerprint
+from ..models.sharding import is_sharded
 from ..models.top import up_to_top
 from ..results import Result
 from .recording import MOST_ALIKE, Recorded, Recorder
@@ -87,6 +88,8 @@ def _examine(placed: Placed, judged: Judged | None, options: Options, replay: bo
 
 def _can_stop_at_top(call: Call, recorded: Recorded, judged: Judged | None, options: Options) -> bool:
     """A fused head cannot be skipped as a plain one is, and more than doubles the cost of a backward pass."""
+    if is_sharded(call.model):  # Its forward must not be broken off.
+        return False
     if not call.is_large or options.strict or "logits" in (recorded.output or {}):
         return False
     if judged is None or judged.reference is None or judged.reference.wrong:

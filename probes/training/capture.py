@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..diagnosis.options import Options
-from ..diagnosis.step import Examined, judge_returned_loss, listed, whole_step
+from ..diagnosis.step import Examined, all_ranks_together, judge_returned_loss, listed, whole_step
 from ..errors import InputError
 from ..evidence.labels import audit_token_count
 from ..evidence.record import weighed
@@ -16,6 +16,10 @@ from ..loss.judged import Judged
 from ..loss.lessons import Run, Visit
 from ..loss.probe import read_loss
 from ..loss.tap import ids_of
+from ..models.call import Call
+from ..models.lockstep import callable_head
+from ..models.sharding import is_sharded
+from ..models.top import vocabulary_head
 from ..packing.layout import Lengths
 from ..packing.tracking import examples_of
 from ..results import Result, warn_of_gaps
@@ -61,19 +65,25 @@ class Capture:
         if (main := self._main) is None:
             raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
         call = main.as_call(lengths, **options)
+        self.result = all_ranks_together(self.model, name, lambda: self._probe(main, call, name, asked, options))
+        warn_of_gaps([self.result])
+        return self.result
+
+    def _probe(self, main: Recorded, call: Call, name: str, asked: Options, options: dict[str, Any]) -> Result:
+        if is_sharded(self.model) and (head := vocabulary_head(self.model)) is not None:
+            callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
         placed = place(self._recorder, Known.from_call(call), call.tokenizer, {main: call})
         shared = {key: value for key, value in options.items() if key != "call"}
         placed = [each if each.recorded is main else self._with_options(each, shared) for each in placed]
         read = _read(placed)
-        calls = examine_calls(placed, read, asked, replay=options.get("call") is None)
+        calls = examine_calls(placed, read, asked, replay=options.get("call") is None and not is_sharded(self.model))
         judged, *others = _losses(placed, calls, read, asked) or [None]
         gaps = [LOSS] if judged is None and main.state.grad and _was_training(main) else []
         known = [weighed("step", audit_token_count(call, whole_step=False), coverage=gaps), *left_out(self._recorder)]
         known += [each.evidence for each in others if each is not None]
-        self.result = whole_step(name, calls, judged, asked, known=known)
-        self.result.measures["calls"] = listed(calls)
-        warn_of_gaps([self.result])
-        return self.result
+        result = whole_step(name, calls, judged, asked, known=known)
+        result.measures["calls"] = listed(calls)
+        return result
 
     def _with_options(self, placed: Placed, options: dict[str, Any]) -> Placed:
         """What the caller says of the model holds for its other calls too. Of other models, only the direction."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..evidence.labels import audit_labels, token_count
 from ..models.call import Call
-from ..models.sharding import from_every_rank
+from ..models.lockstep import from_every_rank
 from ..packing.layout import Layout
 from ..packing.roles import IGNORED
 from ..results import Finding

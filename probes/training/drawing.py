@@ -12,7 +12,7 @@ import datasets
 import torch
 
 from ..errors import CannotProbe, quote
-from ..models.sharding import from_every_rank
+from ..models.lockstep import from_every_rank
 from ..models.state import attributes_kept
 from .keeping import models_of
 

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback
 
 from ..codes import finding
 from ..errors import InputError, quote, require_flags
-from ..models.sharding import from_every_rank
+from ..models.lockstep import from_every_rank
 from ..report.text import gaps, printable
 from ..results import Report, Result
 from .adapters.answers import on_the_stack

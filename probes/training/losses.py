@@ -17,6 +17,7 @@ from ..loss.probe import probe_loss
 from ..measures import stand_in
 from ..models import anatomy
 from ..models.call import Call
+from ..models.lockstep import from_leader
 from ..models.state import random_state_kept
 from ..packing.nesting import tensors_in
 from ..packing.tracking import Tokens
@@ -163,7 +164,7 @@ def _collate(trainer: Any, collator: Any, pieces: list[Piece]) -> Any:
 
 def _collated(trainer: Any, collator: Any, features: list[Any], seed: int = 0) -> Any:
     with random_state_kept([], seed=seed):
-        return copy_of(collator, trainer)(copy.deepcopy(features))
+        return from_leader(copy_of(collator, trainer)(copy.deepcopy(features)), trainer.args.device)
 
 
 def _is_made_again(trainer: Any, entry: Drawn) -> bool:

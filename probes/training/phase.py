@@ -16,8 +16,9 @@ from ..loss.explaining import add_gap
 from ..measures import not_covered, stand_in
 from ..models import anatomy
 from ..models.call import Call
-from ..models.sharding import by_itself
-from ..models.state import with_own_leaves
+from ..models.collectives import by_itself
+from ..models.lockstep import current, following
+from ..models.state import accelerators, random_state_kept, with_own_leaves
 from ..packing.roles import with_role
 from ..results import Finding, Result
 from .adapters import adapter_for
@@ -35,19 +36,45 @@ from .truth.contents import contents_of
 from .truth.gathering import gather, tokenizer_of
 from .truth.overflow import count_overflow
 from .truth.sources import generates
+from .turns import leaders, leaders_batches
 
 #: The loss is probed on up to this many of the batches that an optimizer step accumulates.
 _MOST_BATCHES = 4
 
 
-def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, training: bool) -> Result:
-    """Every rank makes the same collective calls here, all of them before anything is probed."""
+def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, training: bool) -> Result | None:
+    """Every rank must call this. None where the model is sharded, and this rank's batches got no turn."""
     setup = adapter_for(trainer).setup(trainer, training=training)
     drawn, boundaries, notes = gather(trainer, dataset, source, setup, training=training)
     order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
     seen_by = boundaries.aside() if generates(trainer) else boundaries
     first = next((index for index in order if _is_packed(seen_by, drawn[index])), order[0])
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps if training else 1]
+    if current() is None:
+        return _audit_window(trainer, dataset, window, boundaries, notes, setup, options, training)
+    own, chosen = None, leaders(window)
+    for leader in chosen:
+        with following(leader), random_state_kept(accelerators(trainer.model), seed=trainer.args.seed):
+            theirs, known = leaders_batches(window, boundaries, trainer.args.device)
+            result = _audit_window(trainer, dataset, theirs, known, notes, setup, options, training)
+        own = result if leader == trainer.args.process_index else own
+    if own is not None and len(chosen) < trainer.args.world_size:
+        used = f"the batches of {len(chosen)} of {trainer.args.world_size} ranks, one at least of each form"
+        own.measures["coverage"].append(stand_in("the other ranks' batches", used))
+        own.measures["stand_ins"].append(used)
+    return own
+
+
+def _audit_window(
+    trainer: Any,
+    dataset: Any,
+    window: list[Drawn],
+    boundaries: Boundaries,
+    notes: list[Finding],
+    setup: Setup,
+    options: Options,
+    training: bool,
+) -> Result:
     counts = tally(trainer, window, boundaries.aside())
     models = nn.ModuleList(models_of(trainer).values())
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 
 from ..errors import CannotProbe, quote
 from ..loss.objective import Backward
 from ..models import anatomy
+from ..models.collectives import SplitRow, by_itself
+from ..models.lockstep import together
+from ..models.portions import OneReplicaAtATime
 from ..models.runner import fresh
-from ..models.sharding import by_itself
 from ..models.state import replaced
 from .keeping import models_of, tallies_kept
 from .recording import Recorded, Recorder, running_here
@@ -44,6 +46,9 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
     """Every rank must call this. `batches` are those of one optimizer step."""
     if getattr(trainer, "use_vllm", False):
         raise CannotProbe("The step generates with vLLM, which cannot be put back as it was. Set use_vllm=False here.")
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    if getattr(parallel, "cp_enabled", False) or getattr(parallel, "sp_enabled", False):
+        raise SplitRow("the trainer's parallelism_config says so")
     step = Step(Recorder(models_of(trainer)))
     calls, compute_loss = step.recorder.calls, trainer.compute_loss
 
@@ -58,7 +63,7 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
             trainer.compute_loss, batches = watched, list(map(copied, batches))
             if training:
                 batches, step.claimed = batch_samples(trainer, batches)
-            with by_itself():
+            with by_itself(), together("the step"):
                 if training:
                     loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
                 else:
@@ -66,6 +71,8 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
             step.has_loss, step.buffered = loss is not None, list(getattr(trainer, "_buffered_inputs", None) or ())
         if step.has_loss and step.inputs is None and not training:
             step.reports_computed_loss = _is_computed_loss(trainer, batches[0], loss)
+    except SplitRow:
+        raise
     except Exception as error:
         if not calls:
             raise CannotProbe(f"The step failed before it called the model. {quote(error)}") from error
@@ -73,6 +80,13 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
     if not any(each.model is trainer.model for each in calls):
         raise CannotProbe("The step never called the model.")
     return step
+
+
+def as_wrapped(trainer: Any) -> nn.Module:
+    """What the step calls. With several GPUs in one process, each replica gets its share of the rows."""
+    model = anatomy.unwrap(trainer.model)
+    is_quantised = getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False)
+    return OneReplicaAtATime(model, trainer.args.n_gpu) if trainer.args.n_gpu > 1 and not is_quantised else model
 
 
 def copied(inputs: Any) -> Any:
@@ -94,7 +108,7 @@ def train_on(trainer: Any, batch: Any, claimed: Any, count: int, backward: Backw
         stack.enter_context(replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)))
         stack.enter_context(replaced(trainer, current_gradient_accumulation_steps=count))
         stack.enter_context(replaced(trainer.args, gradient_accumulation_steps=count))
-        return trainer.training_step(anatomy.unwrap(trainer.model), batch, claimed)
+        return trainer.training_step(as_wrapped(trainer), batch, claimed)
 
 
 def evaluate_on(trainer: Any, step: Step, batch: Any, backward: Backward) -> Tensor:
@@ -135,5 +149,5 @@ def loss_in(result: Any) -> Tensor:
 
 
 def _predict(trainer: Any, batch: Any) -> Any:
-    model = anatomy.unwrap(trainer.model).eval()
+    model = as_wrapped(trainer).eval()
     return trainer.prediction_step(model, batch, trainer.compute_metrics is None)[0]

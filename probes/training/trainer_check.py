@@ -1,15 +1,18 @@
 """`check_trainer`: does this trainer, at this version, keep examples apart?"""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from os import PathLike
 from typing import Any
+
+from torch import nn
 
 from ..codes import finding
 from ..diagnosis.options import Options
 from ..errors import CannotProbe, InputError, quote
-from ..models.loading import environment
-from ..models.sharding import from_every_rank, gathered
+from ..models.loading import environment, input_device
+from ..models.lockstep import from_every_rank, in_step
+from ..models.sharding import is_sharded
 from ..results import VERDICTS, Report, Result, warn_of_gaps
 from .adapters import adapter_for
 from .keeping import models_of, undisturbed
@@ -71,7 +74,9 @@ def check_trainer(
         for name, dataset in named.items():
             if dataset is not None:
                 mine = _attempt(trainer, dataset, sources.get(name), phase, options)
-                attempts += [(name, rank, result) for rank, result in enumerate(from_every_rank(mine))]
+                attempts += [
+                    (name, rank, result) for rank, result in enumerate(from_every_rank(mine)) if result is not None
+                ]
         if attempts:
             results.append(_worst_of(attempts))
     _compare_phases(results)
@@ -88,17 +93,27 @@ def check_trainer(
     return Report(found, results, "trainer")
 
 
-def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result:
+def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result | None:
     """Never raises, so that every rank arrives where the results are exchanged."""
     try:
-        with ExitStack() as stack:
-            for model in models_of(trainer).values():
-                stack.enter_context(gathered(model))
-            stack.enter_context(undisturbed(trainer))
+        _require_placed(trainer)
+        with in_step(nn.ModuleList(models_of(trainer).values())), undisturbed(trainer):
             return audit_phase(trainer, dataset, source, options, training=phase == "train")
     except Exception as error:
         reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote(error)}"
         return Result(phase, "inconclusive", [finding("cannot-probe", reason)])
+
+
+def _require_placed(trainer: Any) -> None:
+    """Under DeepSpeed and FSDP, only `train()` puts the model on its device."""
+    model, wanted = trainer.model, trainer.args.device.type
+    will_shard = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
+    is_ready = input_device(model).type == wanted or is_sharded(model)
+    if not all(from_every_rank(is_ready or not will_shard)):
+        raise CannotProbe(
+            f"The model is not on its {wanted} device until train() shards it. Use probes.PackingGuard(), or put "
+            "`python -m probes.trainer` before your command: both check it after that."
+        )
 
 
 def _worst_of(found: list[tuple[str, int, Result]]) -> Result:

@@ -88,7 +88,7 @@ def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwarg
     """The run's own callbacks go first, since they may change the model."""
     import transformers
 
-    from ...models.sharding import from_every_rank
+    from ...models.lockstep import from_every_rank
     from ...report.files import to_json
     from ..guard import PackingGuard, calling_trainer
     from ..trainer_check import check_trainer
