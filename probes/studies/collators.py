@@ -105,8 +105,8 @@ def _owner(batch: dict[str, Any], rows: list[list[int]]) -> Tensor:
     ids = ids_of(batch)
     added = set(ids.flatten().tolist()) - {token for row in rows for token in row}
     firsts = {int(row[kept][0]) for row, kept in zip(ids, unmasked(batch, ids), strict=True) if kept.any()}
-    bos, pad = added & firsts, added & set(ids[:, -1].tolist())
-    owner = Known.of(map(tuple, rows), len(rows), added - bos, pad, bos).follow(batch)
+    bos, pad = added & firsts, (added | {row[-1] for row in rows}) & set(ids[:, -1].tolist())
+    owner = Known.of(map(tuple, rows), len(rows), added, pad, bos).follow(batch)
     if owner is None:
         raise InputError("The batch is not made of the examples' tokens, so their boundaries cannot be found.")
     return owner

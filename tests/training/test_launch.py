@@ -54,6 +54,17 @@ CHANGES = {
     "make": "os.makedirs('a/b'); pathlib.Path('a/b/c').touch(); os.rename('a', 'run/z'); os.symlink('z', 'run/y')",
     "touch": "pathlib.Path('run/log.txt').touch(); os.truncate('run/log.txt', 0)",
     "log": "import logging; logging.basicConfig(filename='run/log.txt', filemode='w'); logging.error('new')",
+    "rebuild": "shutil.rmtree('run'); assert not os.path.exists('run/log.txt') and 'run' not in os.listdir()",
+    "rebuild in part": "shutil.rmtree('run'); os.makedirs('run/checkpoint-5'); assert not list(os.walk('run'))[1][2]",
+    "swap in": "os.mkdir('new'); open('new/log.txt', 'w').write('new'); shutil.rmtree('run'); os.rename('new', 'run')\n"
+    "assert os.listdir('run') == ['log.txt'] and open('run/log.txt').read() == 'new'",
+    "delete, then a child": "os.remove('run/log.txt')\n"
+    "subprocess.run([sys.executable, '-c', 'import os; assert not os.path.exists(\"run/log.txt\")'], check=True)",
+    "hard link": "os.link('run/log.txt', 'twin'); open('twin', 'w').write('new')",
+    "folder mode": "os.chmod('run', 0o700); assert os.stat('run').st_mode & 0o077",
+    "beside a cache": "os.environ['HF_HOME'] = 'run'; open('run/log.txt', 'w'); shutil.rmtree('run/checkpoint-5')",
+    "parquet": "import pandas as p; p.DataFrame({'a': [7]}).to_parquet('run/log.txt')\n"
+    "assert p.read_parquet('run/log.txt').a[0] == 7; p.DataFrame().to_parquet('new')",
     "in a child": "subprocess.run([sys.executable, '-c', 'import os; os.remove(\"run/log.txt\")'], env={}, check=True)",
 }
 

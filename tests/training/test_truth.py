@@ -169,3 +169,58 @@ def test_a_guard_that_only_warns_survives_a_check_that_cannot_start():
     trainer.add_callback(probes.PackingGuard(warn=True, source="data.jsonl"))
     with pytest.warns(UserWarning, match="INCONCLUSIVE"):
         assert trainer.train().global_step == 2
+
+
+DOCUMENTS = [each["input_ids"] for each in EXAMPLES]
+STREAM = list(chain(*DOCUMENTS))
+CHUNKS = [STREAM[start : start + 40] for start in range(0, len(STREAM) - 39, 40)]
+AS_GIVEN = {"remove_unused_columns": False, "per_device_train_batch_size": 2}
+
+
+def padded_batch(rows):
+    batch = byte_tokenizer().pad({"input_ids": rows}, return_tensors="pt")
+    return {**batch, "labels": batch["input_ids"].masked_fill(batch["input_ids"] == 1, -100)}
+
+
+@pytest.mark.parametrize(
+    "data, rows",
+    [
+        (list(map(torch.tensor, CHUNKS)), lambda given: [row.tolist() for row in given]),
+        ([[5 if token == EOS else token for token in chunk] for chunk in CHUNKS], list),
+        ([{"tokens": chunk} for chunk in CHUNKS], lambda given: [row["tokens"] for row in given]),
+        ([f"{text}</s>more</s>" for text in sentences()], lambda given: byte_tokenizer()(given)["input_ids"]),
+        ([{"input_ids": [*ids, 1, 1, *DOCUMENTS[0]]} for ids in DOCUMENTS], lambda g: [r["input_ids"] for r in g]),
+    ],
+)
+def test_joined_rows_are_not_called_unpacked_in_any_form(data, rows):
+    result = train_result(plain_trainer(data=data, collator=lambda given: padded_batch(rows(given)), **AS_GIVEN))
+    assert result.status and "not-packed" not in result.codes, result
+
+
+def test_single_texts_that_the_collator_tokenizes_are():
+    def collate(given):
+        return padded_batch(byte_tokenizer()([f"{text}</s>" for text in given])["input_ids"])
+
+    result = train_result(plain_trainer(data=sentences(), collator=collate, **AS_GIVEN))
+    assert result and "not-packed" in result.codes, result
+
+
+@pytest.mark.parametrize("pack, verdict", [(flattening, "isolated"), (without_positions, "leaks")])
+def test_an_eos_that_opens_each_example(pack, verdict):
+    def collate(given):
+        return pack([{"input_ids": [EOS, *each["input_ids"]]} for each in given])
+
+    bodies = [{"input_ids": ids[:-1]} for ids in DOCUMENTS]
+    assert train_result(plain_trainer(data=bodies, collator=collate)).verdict == verdict
+
+
+def test_padding_that_counts_its_own_positions():
+    def row(examples):
+        made = {key: value[0].tolist() for key, value in flattening(examples).items()}
+        extra = 110 - len(made["input_ids"])
+        fills = {"input_ids": [1] * extra, "labels": [-100] * extra, "position_ids": list(range(extra))}
+        return {key: made[key] + fill for key, fill in fills.items()}
+
+    trainer = plain_trainer(data=list(map(row, THREES)), collator=transformers.default_data_collator, **AS_GIVEN)
+    result = train_result(trainer, source=DOCUMENTS)
+    assert (result.status, result.measures["examples"]) == (0, 6), result

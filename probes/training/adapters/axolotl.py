@@ -21,6 +21,8 @@ _SETTINGS = (
     "attn_implementation",
     *_LORA_KERNELS,
 )
+#: What `pretrain_multipack_attn` gives the model. The mask hides the positions from every backend but flash.
+_MULTIPACK = "position-ids-masked"
 _TRACKERS = ("wandb", "mlflow", "comet", "trackio", "swanlab")
 
 
@@ -66,9 +68,9 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     samples = bool(cfg.sample_packing) and (training or cfg.eval_sample_packing is not False)
     joins = pretrains and not cfg.sample_packing and bool(cfg.pretraining_sample_concatenation)
     if pretrains and samples and not cfg.pretrain_multipack_attn:
-        remedies.append(Remedy("Set pretrain_multipack_attn: true", "position-ids"))
+        remedies.append(Remedy("Set pretrain_multipack_attn: true", _MULTIPACK))
     if joins:
-        remedies.append(Remedy("Set sample_packing: true and pretrain_multipack_attn: true", "position-ids"))
+        remedies.append(Remedy("Set sample_packing: true and pretrain_multipack_attn: true", _MULTIPACK))
         remedies.append(Remedy("Set pretraining_sample_concatenation: false"))
     elif samples:
         remedies.append(Remedy("Set sample_packing: false" if training else "Set eval_sample_packing: false"))

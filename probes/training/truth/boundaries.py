@@ -14,7 +14,7 @@ from ...packing.roles import IGNORED
 from .chats import ChatShape
 from .examples import Examples
 from .marks import Marks
-from .padding import has_square_mask, listed, marked_span, padding_of, unpadded_span, with_added_tokens
+from .padding import has_square_mask, listed, marked_span, padding_of, unpadded_span, with_added_tokens, with_openers
 from .rows import answered
 
 SOURCE, ROWS = "the source examples", "the dataset's rows, each taken as one example"
@@ -87,7 +87,8 @@ class Boundaries:
         start, end = unpadded_span(feature, self.marks.pad, self.marks.eos)
         lengths, numbers = torch.tensor(self._examples_in(feature, row[start:end])), torch.full((len(row),), -1)
         numbers[start:end] = torch.arange(len(lengths)).repeat_interleave(lengths)[: end - start]
-        return numbers
+        positions = torch.tensor([listed(feature.get("position_ids"))])
+        return with_openers(numbers[None], positions, torch.tensor([row]), self.marks.eos)[0]
 
     def _examples_in(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
         positions = listed(feature.get("position_ids"))[: len(row)]
@@ -135,7 +136,7 @@ class Boundaries:
         """The dataset's rows are not in the batch token for token, so only their number can be checked."""
         real, positions = ~padding_of(batch, ids, self.marks.pad), batch.get("position_ids")
         if (known := self._by_source(ids, real)) is not None:
-            return known
+            return with_openers(known, positions, ids, self.marks.eos)
         starts = torch.zeros_like(real)
         if isinstance(positions, Tensor) and positions.shape == ids.shape:
             starts[:, 1:] = positions.cpu().diff() <= 0
@@ -146,7 +147,23 @@ class Boundaries:
         self.trusted.add(CLAIMS)
         found = int((starts & real).sum()) + len(ids)
         self.ambiguous |= not self.packs and (bool(found % expected) if expected else found == len(ids))
-        return starts.cumsum(1).masked_fill(~real, -1)
+        owner = starts.cumsum(1).masked_fill(~real, -1)
+        self.ambiguous |= self._may_be_joined(batch, ids, owner)
+        return owner
+
+    def _may_be_joined(self, batch: Mapping[str, Any], ids: Tensor, owner: Tensor) -> bool:
+        """Whether what the batch calls one example has the marks of several."""
+        if self.marks.chunked and not self.marks.opened and not self.packs:
+            return True
+        labels: Any = batch.get("labels")
+        has_labels = isinstance(labels, Tensor) and labels.shape == ids.shape
+        for tokens in Layout.parse(owner, owner.shape).tokens if self.causal else ():
+            piece = ids.flatten()[tokens].tolist()
+            feature = {"labels": labels.cpu().flatten()[tokens]} if has_labels else {}
+            is_one = len(self.marks.cut(piece)) == 1 or self.chats.is_one_chat(piece)
+            if not is_one and not self._has_untrained_turns(feature, piece):
+                return True
+        return False
 
     def _by_source(self, ids: Tensor, real: Tensor) -> Tensor | None:
         rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]

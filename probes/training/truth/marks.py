@@ -31,7 +31,11 @@ class Marks:
         """The lengths of the stretches between marks: after an end, or before a BOS."""
         fillers = self.ends | self.pad
         first = next((index for index, token in enumerate(row) if token not in self.pad), 0)
-        after = [i + 1 for i in range(max(first, 1), len(row) - 2) if row[i] in self.ends and row[i + 1] not in fillers]
+        after, ended = [], False
+        for i in range(max(first, 1), len(row) - 2):
+            ended = row[i] in self.ends or (ended and row[i] in self.pad)  # Padding may follow an end.
+            if ended and row[i + 1] not in fillers:
+                after.append(i + 1)
         openers = self.bos - fillers
         before = [i for i in range(first + 2, len(row) - 1) if row[i] in openers and row[i - 1] not in openers]
         return np.diff([0, *sorted({*after, *before}), len(row)]).tolist()
@@ -45,7 +49,7 @@ def marks_of(tokenizer: Any, config: Any, features: list[Any]) -> Marks:
     eos, pad, bos = ids_of("eos"), ids_of("pad"), ids_of("bos")
     added = getattr(tokenizer, "added_tokens_decoder", {})
     ends = eos | {number for number, token in added.items() if _END_OF_TEXT.search(str(token))}
-    features = [each for each in features if hasattr(each, "keys") and "input_ids" in each][:_ROWS_LOOKED_AT]
+    features = list(filter(None, map(_with_ids, features[:_ROWS_LOOKED_AT])))
     spans = [slice(*unpadded_span(each, pad, eos)) for each in features]
     rows = [listed(each["input_ids"])[span] for each, span in zip(features, spans, strict=True)]
     if len(rows) < 2 or not all(rows):
@@ -60,6 +64,17 @@ def marks_of(tokenizer: Any, config: Any, features: list[Any]) -> Marks:
         ends |= inside
     opened = all(row[0] in bos for row in rows) or len({tuple(row[:2]) for row in rows}) == 1
     return Marks(eos, pad, bos, ends, chunked, opened or all(map(_has_own_labels, features)))
+
+
+def _with_ids(feature: Any) -> Any:
+    """The row as a mapping with `input_ids`, also where its tokens are bare, or its only column."""
+    if hasattr(feature, "keys"):
+        if "input_ids" in feature or len(feature) != 1:
+            return feature if "input_ids" in feature else None
+        (feature,) = feature.values()
+    values = feature.tolist() if hasattr(feature, "tolist") else feature
+    is_tokens = isinstance(values, list | tuple) and bool(values) and all(type(each) is int for each in values)
+    return {"input_ids": values} if is_tokens else None
 
 
 def _has_own_labels(feature: Any) -> bool:

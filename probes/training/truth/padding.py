@@ -20,7 +20,7 @@ def _column(feature: Mapping[str, Any], name: str, size: int) -> np.ndarray | No
 
 
 def marked_span(feature: Mapping[str, Any], pad: set[int]) -> tuple[int, int]:
-    """Where the real tokens lie, as far as the row itself says: by its mask, or by positions that stay at 0."""
+    """Where the real tokens lie, as far as the row itself says: by its mask, or by padding at position 0."""
     row = np.array(listed(feature["input_ids"]))
     mask, positions, labels = (
         _column(feature, name, len(row)) for name in ("attention_mask", "position_ids", "labels")
@@ -29,6 +29,9 @@ def marked_span(feature: Mapping[str, Any], pad: set[int]) -> tuple[int, int]:
     if positions is not None:
         filler = np.isin(row, list(pad)) | (labels is not None and labels == IGNORED)
         real &= ~np.logical_and.accumulate((~real | (filler & (positions == 0)))[::-1])[::-1]
+        # Or the padding counts its own positions from 0.
+        closing = np.logical_and.accumulate((np.isin(row, list(pad)) & (labels is None or labels == IGNORED))[::-1])
+        real &= ~np.logical_or.accumulate(closing[::-1] & (positions == 0))
     places = np.flatnonzero(real)
     return (int(places[0]), int(places[-1]) + 1) if len(places) else (0, len(row))
 
@@ -80,4 +83,16 @@ def with_added_tokens(owner: Tensor, batch: Mapping[str, Any], ids: Tensor, eos:
             owner[row, column] = before[-1]
         elif len(after):
             owner[row, column] = after[0]
-    return owner
+    return with_openers(owner, batch.get("position_ids"), ids, eos)
+
+
+def with_openers(owner: Tensor, positions: Any, ids: Tensor, eos: set[int]) -> Tensor:
+    """GPT-2's EOS is its BOS too. In a row that opens with one, each at position 0 opens the example that follows."""
+    if not isinstance(positions, Tensor) or positions.shape != ids.shape or ids.shape[1] < 2:
+        return owner
+    positions = positions.cpu()
+    opens = torch.isin(ids[:, :-1], torch.tensor(sorted(eos), dtype=ids.dtype))
+    opens &= (positions[:, :-1] == 0) & (positions[:, 1:] == 1) & (owner[:, 1:] >= 0)
+    owner[:, :-1] = torch.where(opens & opens[:, :1], owner[:, 1:], owner[:, :-1])
+    first = int(owner[owner >= 0].min()) if (owner >= 0).any() else 0
+    return torch.where(owner >= 0, owner - first, owner)
