@@ -1,7 +1,6 @@
 """The fixes that are tried, one a row. A row's cause is named only after its fix has been probed."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from ..evidence.audit import given_positions, positions_restart
 from ..models import anatomy
 from ..models.call import Call
-from ..models.state import replaced
+from ..models.int8 import int8_states, without_outliers
 from ..packing.layout import Layout
 from ..packing.masks import SquareMask
 from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
@@ -150,17 +149,9 @@ def _own_positions_restarted(call: Call) -> Call:
     return _with(call, **{k: restarting.to(v) + v.min() for k, v in given.items() if v.shape == call.layout.shape})
 
 
-def _outlier_layers(call: Call) -> list[Any]:
-    """The state of each of bitsandbytes' int8 layers that keeps some columns in 16 bits."""
-    states = [vars(module).get("state") for module in call.model.modules()]
-    return [state for state in states if hasattr(state, "SCB") and getattr(state, "threshold", 0) > 0]
-
-
 def _without_outliers(call: Call) -> Call:
     def forward(_: nn.Module, batch: Batch) -> Any:
-        with ExitStack() as stack:
-            for state in _outlier_layers(call):
-                stack.enter_context(replaced(state, threshold=0.0))
+        with without_outliers(call.model):
             return call.invoke(batch)
 
     return replace(call, forward=forward)
@@ -185,7 +176,7 @@ _OUTLIERS = Fix(
     "bitsandbytes' int8 layers choose their outlier columns over the whole batch, packed or not. So neighbours change "
     "how an example is rounded.",
     "Set llm_int8_threshold=0, which may cost accuracy, or load in 4 bits",
-    lambda s: s.leaks and bool(_outlier_layers(s.call)),
+    lambda s: s.leaks and any(state.threshold > 0 for state in int8_states(s.call.model)),
     _without_outliers,
 )
 

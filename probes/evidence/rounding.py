@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ..models.int8 import int8_states
 from ..models.kernels import has_reference
 from ..models.runner import Conditions, Nudge, Pass, Runner
 from ..packing.layout import Layout
@@ -55,6 +56,8 @@ def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: f
 def finer_note(runner: Runner, conditions: Conditions) -> str:
     """Completes "Probed with ..."."""
     used = f"{str(conditions.wide).removeprefix('torch.')} arithmetic"
+    if conditions.way != "as it is" and int8_states(runner.call.model):
+        used += ", with the inputs of int8 layers left unrounded,"
     if conditions.way != "as it is" and has_reference(runner.call.backend):
         return f"{used} on the reference attention kernel, since your {runner.call.backend} kernel refuses it"
-    return used
+    return used.removesuffix(",")

@@ -21,6 +21,7 @@ from .backward import Backward, Graph
 from .call import Call
 from .embedding import EmbeddingTap
 from .head import Unbuilt, skip_head
+from .int8 import float_products
 from .kernels import reference_kernels
 from .lockstep import current, largest_on_any_rank, together
 from .noise import MIDDLE, HeldDraws, Level, Noise
@@ -38,8 +39,8 @@ _FORBIDDEN = -1e30
 _CHUNK = 256
 #: A finer pass that moves the typical token by this share has not computed the same thing.
 _UNRELATED = 0.5
-#: How a finer pass gets past code that insists on its own dtype: it need not, by the reference attention kernel,
-#: or by that and showing each tensor as having the model's dtype.
+#: How a finer pass gets past code that insists on its own dtype: it need not, by reference kernels,
+#: or by those and showing each tensor as having the model's dtype.
 Way = Literal["as it is", "reference", "disguised"]
 
 
@@ -194,6 +195,7 @@ class Runner:
         call = self.call
         if conditions.way != "as it is":
             stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True, in_pieces=True))
+            stack.enter_context(float_products(call.model))
         if conditions.wide:
             shown_as = self.dtype if conditions.way == "disguised" else None
             mode = stack.enter_context(Widened(call.model, call.tokens.device, conditions.wide, shown_as))

@@ -147,8 +147,7 @@ def _rest_fsdp1(model: nn.Module) -> None:
         order._checking_order = False  # It would hold the first step of training to the order of our passes.
         if (handle := module._handle) is not None:
             handle._training_state = type(handle._training_state).IDLE
-            if not handle.is_sharded(handle.flat_param) or not handle.uses_sharded_strategy:
-                _reshard(module, handle, True)
+            _reshard(module, handle, True)  # Also where a gather was broken off, and left its buffer behind.
             handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
             handle._post_forward_index = None
             if hooked := vars(handle.flat_param).pop("_post_backward_hook_state", None):
