@@ -28,7 +28,7 @@ def trained_on_next_example(visit: Visit, temperature: float) -> list[Key]:
     """The examples whose last token has the first token of the next for its target."""
     if visit.top is None:
         return []
-    trained, ids = visit.top.flatten(0, 1).any(-1), visit.ids.flatten()
+    trained, ids = visit.trained, visit.ids.flatten()
     starts = {int(each.tokens[0]) for each in visit.placed}
     lasts = {int(each.tokens[-1]): key for key, each in zip(visit.keys, visit.placed, strict=True)}
     ends = torch.tensor([last for last in lasts if last + 1 in starts and trained[last]], dtype=torch.long)
@@ -44,7 +44,7 @@ def trained_on_padding(visit: Visit, temperature: float) -> int:
     """How many padding tokens are trained to predict more padding."""
     if visit.top is None:
         return 0
-    tokens = (visit.padding & visit.padding.roll(-1) & visit.top.flatten(0, 1).any(-1)).nonzero()[:, 0]
+    tokens = (visit.padding & visit.padding.roll(-1) & visit.trained).nonzero()[:, 0]
     reading = read_next(visit, tokens, temperature) if len(tokens) else None
     return 0 if reading is None else int(reading.on_target.sum())
 
@@ -57,7 +57,7 @@ def summed_with_a_neighbour(visit: Visit, temperature: float) -> dict[Key, Tenso
     """
     if visit.top is None:
         return {}
-    trained = visit.top.flatten(0, 1).any(-1) & ~visit.padding
+    trained = visit.trained & ~visit.padding
     if (reading := read_next(visit, trained.nonzero()[:, 0], temperature)) is None or not reading.on_target.all():
         return {}
     weights = torch.zeros(len(trained), dtype=torch.double).masked_scatter(trained, reading.weights)

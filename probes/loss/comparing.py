@@ -6,6 +6,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from .fetching import fetched, products
 from .lessons import Key, Run
 
 
@@ -47,33 +48,41 @@ def spread(ratios: list[float]) -> float:
 
 def compare(first: Run, second: Run, *, below: bool = False) -> Comparison:
     """With `below`, the gradients that go round the last hidden state are compared in its place."""
-    found = Comparison()
+    found, pairs = Comparison(), _pairs(first, second, below)
     trained = {visit.role for visit in first.visits if visit.grad}
-    for key, lesson in first.lessons.items():
-        other = second.lessons.get(key)
-        if other is None or not (key.role in trained or key.role in first.taught & second.taught):
+    scaled: dict[Key, tuple[float, Tensor]] = {}
+    for key, measured in zip(pairs, fetched([products(*pair) for pair in pairs.values()]), strict=True):
+        our_sizes, their_sizes, dots = measured.unbind(-1)
+        ours, theirs = our_sizes != 0, their_sizes != 0
+        if not (ours.any() or theirs.any()) or (key.role not in trained and not (ours.any() and theirs.any())):
             continue
-        ours, theirs = (lesson.below, other.below) if below else (lesson.sent, other.sent)
-        if ours is None or not (ours.any() or (theirs is not None and theirs.any())):
-            continue
-        theirs = torch.zeros_like(ours) if theirs is None else theirs
-        if key.role not in trained and not (ours.any() and theirs.any()):
-            continue
-        ratio, found.gaps[key] = _apart(ours.double(), theirs.double())
-        if ratio is not None:
-            (found.ratios if key.role in trained else found.frozen_ratios)[key] = ratio
-        if ours[-1].any() and not theirs[-1].any():
+        if ours[-1] and not theirs[-1]:
             found.ends.append(key)
+        found.gaps[key] = (ours | theirs).double()
+        if (both := ours & theirs).any():
+            # A token that the model is sure of has a gradient near 0, which is mostly rounding.
+            telling = both & (their_sizes >= their_sizes[both].median() / 10)
+            ratio = median((dots / their_sizes**2)[telling].tolist())
+            (found.ratios if key.role in trained else found.frozen_ratios)[key] = ratio
+            larger = torch.maximum(our_sizes, abs(ratio) * their_sizes)
+            scaled[key] = ratio, larger.clamp(min=float(larger[both].median()))
+    rests = fetched([_rest(*pairs[key], ratio) for key, (ratio, _) in scaled.items()])
+    found.gaps |= {key: rest / scaled[key][1] for key, rest in zip(scaled, rests, strict=True)}
     return found
 
 
-def _apart(ours: Tensor, theirs: Tensor) -> tuple[float | None, Tensor]:
-    both = ours.any(-1) & theirs.any(-1)
-    if not both.any():
-        return None, (ours.any(-1) | theirs.any(-1)).double()
-    sizes = theirs.norm(dim=-1)
-    # A token that the model is sure of has a gradient near 0, which is mostly rounding.
-    telling = both & (sizes >= sizes[both].median() / 10)
-    ratio = median(((ours * theirs).sum(-1) / sizes**2)[telling].tolist())
-    larger = torch.maximum(ours.norm(dim=-1), abs(ratio) * sizes)
-    return ratio, (ours - ratio * theirs).norm(dim=-1) / larger.clamp(min=float(larger[both].median()))
+def _pairs(first: Run, second: Run, below: bool) -> dict[Key, tuple[Tensor, Tensor]]:
+    """Both runs' gradients for each example that they share."""
+    roles = {visit.role for visit in first.visits if visit.grad} | (first.taught & second.taught)
+    pairs = {}
+    for key, lesson in first.lessons.items():
+        if (other := second.lessons.get(key)) is None or key.role not in roles:
+            continue
+        ours, theirs = (lesson.below, other.below) if below else (lesson.sent, other.sent)
+        if ours is not None:
+            pairs[key] = ours, torch.zeros_like(ours) if theirs is None else theirs
+    return pairs
+
+
+def _rest(ours: Tensor, theirs: Tensor, ratio: float) -> Tensor:
+    return (ours.double() - ratio * theirs.double()).norm(dim=-1)

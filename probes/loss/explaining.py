@@ -45,14 +45,13 @@ def _trains_a_last_token(run: Run, judged: Judged) -> bool:
 
 
 def _trains_towards_padding(run: Run) -> bool:
-    sent = [(visit, visit.sent.flatten(0, 1).any(-1)) for visit in run.visits if visit.sent is not None]
-    return any((trained & visit.padding.roll(-1)).any() for visit, trained in sent)
+    return any((visit.trained & visit.padding.roll(-1)).any() for visit in run.visits)
 
 
 def _trains_towards_eos(run: Run) -> bool:
     for visit in run.visits:
         eos = torch.isin(visit.ids.flatten(), torch.tensor(sorted(end_tokens(visit.call)), dtype=visit.ids.dtype))
-        if visit.top is not None and (visit.top.flatten(0, 1).any(-1) & (eos & ~visit.padding).roll(-1)).any():
+        if visit.top is not None and (visit.trained & (eos & ~visit.padding).roll(-1)).any():
             return True
     return False
 

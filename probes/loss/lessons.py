@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..models.call import Call
 from ..packing.tracking import Placed, Tokens
+from .fetching import as_index, fetched
 
 
 class Key(NamedTuple):
@@ -28,7 +29,7 @@ class Visit:
     grad: bool
     ids: Tensor
     placed: list[Placed]
-    #: [rows, tokens, width]: the last hidden state, and the gradient there.
+    #: [rows, tokens, width]: the last hidden state, and the gradient there. These may be on any device.
     hidden: Tensor | None = None
     top: Tensor | None = None
     #: The gradient that reaches the embeddings by any other way.
@@ -38,6 +39,13 @@ class Visit:
     def sent(self) -> Tensor | None:
         """Where a model shows no last hidden state, the embeddings serve."""
         return self.below if self.hidden is None else self.top
+
+    @cached_property
+    def trained(self) -> Tensor:
+        """Booleans over the flattened batch, on the host: the tokens that are sent a gradient."""
+        if self.sent is None:
+            return torch.zeros(self.ids.numel(), dtype=torch.bool)
+        return self.sent.flatten(0, 1).any(-1).cpu()
 
     @property
     def keys(self) -> list[Key]:
@@ -63,12 +71,12 @@ class Lesson:
     """[tokens, width] for one example. Where it occurs twice, the gradients add up, as they do in training."""
 
     sent: Tensor
-    hidden: Tensor | None = None
-    below: Tensor | None = None
-
-    @property
-    def trained(self) -> Tensor:
-        return self.sent.any(-1)
+    hidden: Tensor | None
+    below: Tensor | None
+    #: A Boolean a token, on the host: it gets a gradient, that gradient is finite, and it has a hidden state.
+    trained: Tensor
+    finite: Tensor
+    present: Tensor
 
 
 @dataclass
@@ -80,20 +88,20 @@ class Run:
 
     @cached_property
     def lessons(self) -> dict[Key, Lesson]:
-        lessons: dict[Key, Lesson] = {}
+        found: dict[Key, tuple[Tensor, Tensor | None, Tensor | None]] = {}
         for visit in self.visits:
             sent = visit.sent
             if sent is None and visit.hidden is not None:
-                sent = torch.zeros_like(visit.hidden)
+                sent = visit.hidden.new_zeros((), dtype=torch.float32).expand_as(visit.hidden)
             if sent is None:
                 continue
             below = None if visit.hidden is None else visit.below
             for key, each in zip(visit.keys, visit.placed, strict=True):
-                new = Lesson(_part(sent, each), *(x if x is None else _part(x, each) for x in (visit.hidden, below)))
-                if old := lessons.get(key):
-                    new.sent = new.sent + old.sent
-                lessons[key] = new
-        return lessons
+                own = _part(sent, each) + found[key][0] if key in found else _part(sent, each)
+                own_hidden, own_below = (x if x is None else _part(x, each) for x in (visit.hidden, below))
+                found[key] = own, own_hidden, own_below
+        flags = fetched([_flags(sent, hidden) for sent, hidden, _ in found.values()])
+        return {key: Lesson(*found[key], *each.unbind(-1)) for key, each in zip(found, flags, strict=True)}
 
     @cached_property
     def taught(self) -> set[tuple[int, int]]:
@@ -106,15 +114,23 @@ class Run:
 
     @property
     def is_finite(self) -> bool:
-        return all(lesson.sent.isfinite().all() for lesson in self.lessons.values())
+        return all(lesson.finite.all() for lesson in self.lessons.values())
 
-    @property
+    @cached_property
     def goes_below(self) -> bool:
         """Whether some term of the loss does not pass through the last hidden state."""
         return any(visit.below is not None and bool(visit.below.any()) for visit in self.visits)
 
 
 def _part(values: Tensor, placed: Placed) -> Tensor:
-    part = torch.zeros(len(placed.example), values.shape[-1])
-    part[placed.span] = values.flatten(0, 1)[placed.tokens].float()
-    return part
+    """The example's own values, with zeros for the tokens that were cut off it."""
+    part = values.flatten(0, 1)[as_index(placed.tokens)]
+    if len(part) == len(placed.example):
+        return part
+    return torch.nn.functional.pad(part, (0, 0, placed.start, len(placed.example) - placed.span.stop))
+
+
+def _flags(sent: Tensor, hidden: Tensor | None) -> Tensor:
+    trained = sent.any(-1)
+    present = torch.zeros_like(trained) if hidden is None else hidden.any(-1)
+    return torch.stack([trained, sent.isfinite().all(-1), present], -1)

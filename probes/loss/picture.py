@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .fetching import as_index, fetched, products
 from .lessons import Key, Run
-from .reading import directions, read
+from .reading import Reading, directions
 
 #: The figure holds whole examples, up to about this many tokens.
 _TOKENS = 256
@@ -20,35 +21,35 @@ def picture(
     visits = [visit for visit in packed.visits if visit.role in roles[:1] and visit.sent is not None]
     shown = [(visit, key, each) for visit in visits for key, each in zip(visit.keys, visit.placed, strict=True)]
     first = max(next((place for place, (_, key, _) in enumerate(shown) if key in marked), 0) - 1, 0)
-    examples, lengths, readable = list[dict[str, Any]](), 0, True
+    examples, measured, lengths, readable = list[dict[str, Any]](), list[list[Tensor]](), 0, True
     for number, (visit, key, each) in enumerate(shown[first:], first + 1):
         if lengths >= _TOKENS and len(examples) > 1:
             break
         assert visit.sent is not None
-        sent, along = [visit.sent.flatten(0, 1)[each.tokens]], None
+        sent, along = [visit.sent.flatten(0, 1)[as_index(each.tokens)]], None
         if other is not None and key in other.lessons:
             copies = sum(key == seen for _, seen, _ in shown)
             sent.append(other.lessons[key].sent[each.span] * scale / copies)
         if visit.hidden is not None and visit.call.causal is not False:
             following = visit.ids.flatten().roll(-1)[each.tokens]
-            along = directions(visit.call, visit.hidden.flatten(0, 1)[each.tokens], following, temperature)
-        readings = [] if along is None else [read(side, along) for side in sent]
-        trained = sent[0].any(-1)
-        readable &= bool(readings) and bool(2 * readings[0].on_target.sum() >= trained.sum())
+            along = directions(visit.call, visit.hidden.flatten(0, 1)[as_index(each.tokens)], following, temperature)
+        measured.append([products(side, side if along is None else along) for side in sent])
+        readable &= along is not None
         tokenizer = visit.call.tokenizer if quotes else None
         examples.append(
             {
                 "number": number,
-                "weights": [_rounded(reading.weights) for reading in readings],
-                "sizes": [_rounded(side.norm(dim=-1)) for side in sent],
                 "marked": marked[key][each.span].nonzero()[:, 0].tolist() if key in marked else [],
                 "tokens": None if tokenizer is None else [tokenizer.decode([i]) for i in key.example[each.span]],
             }
         )
         lengths += len(each.tokens)
-    for example in examples:
-        weights, sizes = example.pop("weights"), example.pop("sizes")
-        example |= dict(zip(("packed", "unpacked"), weights if readable else sizes, strict=False))
+    on_host = iter(fetched([side for sides in measured for side in sides]))
+    readings = [[Reading.of(next(on_host)) for _ in sides] for sides in measured]
+    readable &= all(2 * ours.on_target.sum() >= ours.sizes.count_nonzero() for ours, *_ in readings)
+    for example, sides in zip(examples, readings, strict=True):
+        values = [_rounded(side.weights if readable else side.sizes) for side in sides]
+        example |= dict(zip(("packed", "unpacked"), values, strict=False))
     return {"shows": "weight" if readable else "size", "of": len(shown), "examples": examples} if examples else None
 
 

@@ -9,6 +9,7 @@ from ..evidence.labels import end_tokens
 from ..measures import THE_LOSS, not_covered, probed, stand_in
 from .boundaries import summed_with_a_neighbour, trained_on_next_example, trained_on_padding
 from .comparing import compare
+from .fetching import fetched
 from .floor import Floor
 from .judged import REFERENCES, Judged
 from .lessons import Key, Run
@@ -188,10 +189,8 @@ def _tell_wrong(judged: Judged, objective: Objective, reference: Reference, *, b
         )
         judged.tell("loss-couples-examples", wrong, message)
         return
-    parallel = {
-        key: torch.cosine_similarity(ours[key].sent.double(), theirs[key].sent.double(), eps=1e-300).abs()
-        for key in wrong
-    }
+    cosines = [torch.cosine_similarity(ours[key].sent.double(), theirs[key].sent.double(), eps=1e-300) for key in wrong]
+    parallel = dict(zip(wrong, map(torch.abs, fetched(cosines)), strict=True))
     _tell_offsets(judged, {key: tokens & (parallel[key] > 0.999) for key, tokens in wrong.items()})
     message = "The loss trains {count} token(s) of {examples} otherwise than it does unpacked."
     fix = "Check that the labels, masks and offsets of each example move with it into the pack."

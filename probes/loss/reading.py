@@ -12,6 +12,7 @@ from torch import Tensor
 from ..models.call import Call
 from ..models.head import logits
 from ..models.top import vocabulary_head
+from .fetching import products
 
 #: Past this cosine a gradient is taken to train that target. Label smoothing of 0.1 keeps well above it, and
 #: another target's direction, in 32 dimensions or more, well under.
@@ -25,6 +26,16 @@ class Reading:
     weights: Tensor
     #: Whether each token is trained on the target that was assumed.
     on_target: Tensor
+    #: The size of each token's gradient, and of its cross-entropy's.
+    sizes: Tensor
+    direction_sizes: Tensor
+
+    @classmethod
+    def of(cls, measured: Tensor) -> "Reading":
+        """From the `products` of gradients and directions, once they are on the host."""
+        sizes, direction_sizes, along = measured.unbind(-1)
+        weights = (along / direction_sizes**2).nan_to_num(0, 0, 0)
+        return cls(weights, along.abs() > _ALONG * direction_sizes * sizes, sizes, direction_sizes)
 
 
 def directions(call: Call, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor | None:
@@ -32,18 +43,16 @@ def directions(call: Call, hidden: Tensor, targets: Tensor, temperature: float =
     head = vocabulary_head(call.model)
     if head is None or call.tokens.is_floating_point() or getattr(head, "in_features", None) != hidden.shape[-1]:
         return None
-    found = [torch.zeros(0, hidden.shape[-1])]
+    found, targets = [hidden.new_zeros(0, hidden.shape[-1], dtype=torch.float32)], targets.to(call.tokens.device)
     for states, wanted in zip(hidden.split(_CHUNK), targets.split(_CHUNK), strict=True):
         with torch.enable_grad(), torch.autocast(call.tokens.device.type, enabled=False):
-            states = states.to(call.tokens.device).requires_grad_()
+            states = states.detach().to(call.tokens.device).requires_grad_()
             scores = logits(head, call.config, states) / temperature
             wanted = wanted.to(scores.device).long().clamp(max=scores.shape[-1] - 1)
             loss = torch.nn.functional.cross_entropy(scores, wanted, reduction="sum")
-            found.append(torch.autograd.grad(loss, states)[0].cpu().float())
+            found.append(torch.autograd.grad(loss, states)[0].to(hidden.device).float())
     return torch.cat(found)
 
 
 def read(sent: Tensor, direction: Tensor) -> Reading:
-    sent, direction = sent.double(), direction.double()
-    along, size = (sent * direction).sum(-1), direction.norm(dim=-1)
-    return Reading((along / size**2).nan_to_num(0, 0, 0), along.abs() > _ALONG * size * sent.norm(dim=-1))
+    return Reading.of(products(sent, direction).cpu())

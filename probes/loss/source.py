@@ -85,18 +85,17 @@ def _confirmed(objective: Objective, run: Run, visit: Visit, key: Key, wanted: W
     """A penalty on every token is no training of a target, and a target that is already learnt sends nothing."""
     lesson = run.lessons[key]
     assert lesson.hidden is not None
-    present = lesson.hidden.any(-1)
-    extra, missing = lesson.trained & ~wanted.trained, wanted.trained & ~lesson.trained & present
+    extra, missing = lesson.trained & ~wanted.trained, wanted.trained & ~lesson.trained & lesson.present
     if not (extra | missing).any():
         return extra, missing
-    along = directions(visit.call, lesson.hidden, torch.tensor(key.example).roll(-1), objective.temperature)
+    along = directions(visit.call, lesson.hidden.float(), torch.tensor(key.example).roll(-1), objective.temperature)
     if along is None:
         return extra, missing
-    sizes, on_target = along.norm(dim=-1), read(lesson.sent, along).on_target
+    reading = read(lesson.sent, along)
     if wanted.kind != "answer":
-        extra &= on_target
+        extra &= reading.on_target
         extra[-1] = False
-    return extra, missing & (sizes > _SURE * sizes.median())
+    return extra, missing & (reading.direction_sizes > _SURE * reading.direction_sizes.median())
 
 
 def at_edges(tokens: dict[Key, Tensor], trained: dict[Key, Tensor], ends: set[int]) -> bool:

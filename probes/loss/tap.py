@@ -22,6 +22,7 @@ from ..packing.layout import Layout
 from ..packing.modes import Batch
 from ..packing.roles import token_key
 from ..packing.tracking import Placed, Tokens, Tracker, examples_of, owner_of, unmasked
+from .fetching import as_index, kept
 from .graphs import Attached, followed
 from .lessons import Key, Lesson, Visit
 
@@ -46,8 +47,8 @@ class Setting:
 
 def ids_of(batch: Batch) -> Tensor:
     """The token ids. Embeddings get numbers that are equal where the embeddings are."""
-    tokens = batch[token_key(batch)].detach().cpu()
-    return tokens.float().view(torch.int32).sum(-1) if tokens.is_floating_point() else tokens
+    tokens = batch[token_key(batch)].detach()
+    return (tokens.float().view(torch.int32).sum(-1) if tokens.is_floating_point() else tokens).cpu()
 
 
 class Follower:
@@ -95,7 +96,7 @@ class Tap:
         """Call this after the backward pass, which was scaled by `scale`."""
 
         def gradient(leaf: Tensor | None) -> Tensor | None:
-            return None if leaf is None or leaf.grad is None else leaf.grad.as_subclass(Tensor).cpu().float() / scale
+            return None if leaf is None or leaf.grad is None else kept(leaf.grad.as_subclass(Tensor)).float() / scale
 
         for visit, below, top in self._made:
             visit.below, visit.top = gradient(below.leaf), gradient(next(iter(top), None))
@@ -123,7 +124,7 @@ class Tap:
 
     def _note(self, hidden: Tensor) -> Tensor:
         visit, _, top = self._made[-1]
-        visit.hidden = hidden.detach().cpu()
+        visit.hidden = kept(hidden)
         if visit.grad:
             top.append(hidden if hidden.requires_grad else hidden.detach().requires_grad_())
             top[0].retain_grad()
@@ -133,11 +134,12 @@ class Tap:
         (visit, _, top), values = self._made[-1], hidden.detach().clone(memory_format=torch.contiguous_format)
         for key, each in zip(visit.keys, visit.placed, strict=True):
             if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None:
-                values.flatten(0, 1)[each.tokens] = lesson.hidden[each.span].to(values)
+                values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
         if self.setting.nudge:
-            signs = torch.randint(2, values.shape, generator=torch.Generator().manual_seed(0))
+            generator = torch.Generator(values.device).manual_seed(0)
+            signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device=values.device)
             values = values + values * (2 * signs - 1).to(values) * self.setting.nudge
-        visit.hidden = values.detach().cpu()
+        visit.hidden = kept(values)
         if not visit.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
             return values.clone()
         torch.set_grad_enabled(True)  # `_leave` puts it back.

@@ -35,4 +35,6 @@ def _chosen(length: int) -> Tensor:
 def _changed(lesson: Lesson) -> Lesson:
     if lesson.hidden is None:
         return lesson
-    return replace(lesson, hidden=torch.where(_chosen(len(lesson.hidden))[:, None], -lesson.hidden, lesson.hidden))
+    hidden = lesson.hidden.clone()
+    hidden[::_EVERY] *= -1
+    return replace(lesson, hidden=hidden)

@@ -46,8 +46,8 @@ class Reference:
 
 def _is_unpacked(run: Run) -> bool:
     """Whether each row held one example, and no padding was trained."""
-    sent = [(visit.sent.flatten(0, 1), visit) for visit in run.visits if visit.sent is not None]
-    return not run.is_packed and not any(values[visit.padding].any() for values, visit in sent)
+    padded = [visit for visit in run.visits if visit.padding.any()]
+    return not run.is_packed and not any((visit.trained & visit.padding).any() for visit in padded)
 
 
 class Unpacked:
