@@ -8,7 +8,7 @@ import torch
 from ..errors import InputError, quote
 from .anatomy import context_length, setting, text_config
 from .kernels import set_backend
-from .loading import auto_class, check_backend, is_model_type, load_config, loadable_backend
+from .loading import Adapter, auto_class, check_backend, find_adapter, is_model_type, load_config, loadable_backend
 from .shrinking import shrunken
 from .state import random_state_kept
 
@@ -31,10 +31,12 @@ def tiny_twin(
     """A small random model with every kind of layer that `source` has.
 
     `source` is a Hub name, a folder, a model type such as "qwen3_5_text", or a config. A rotary model has
-    no table of positions, so its twin's context can be lengthened to `context`.
+    no table of positions, so its twin's context can be lengthened to `context`. The twin of an adapter is
+    its base model's, with a random adapter of the same kind.
     """
     is_default = isinstance(source, str) and is_model_type(source)
     config = load_config(source, trust_remote_code=trust_remote_code) if isinstance(source, str) else source
+    adapter = find_adapter(source) if isinstance(source, str) and not is_default else None
     stand_ins, own = [f"a tiny random twin of {config.model_type}, not its real weights"], context_length(config)
     if context and own and context > own and setting(config, "rope_parameters", "rope_theta"):
         config = copy.deepcopy(config)
@@ -52,12 +54,31 @@ def tiny_twin(
             failures.append(quote(error, 200))
     else:
         raise InputError(f"No tiny twin of {config.model_type} could be built. {failures[0]}")
+    model.config._commit_hash = getattr(config, "_commit_hash", None)
+    if adapter is not None:
+        with random_state_kept([], seed=seed):
+            _add_adapter(model, adapter)
     if attn and attn != loadable_backend(attn, torch.device("cpu")):
         set_backend(model, attn)
     model.probes_stand_ins = stand_ins
     for parameter in model.parameters():  # As in loading a checkpoint, buffers such as rope's stay float32.
         parameter.data = parameter.data.to(dtype)
     return model.to(device).eval()
+
+
+def _add_adapter(model: Any, adapter: Adapter) -> None:
+    from peft import PeftConfig
+
+    # A new LoRA adds zero unless its weights are drawn, and a twin lacks the layers and tokens that these number.
+    changes: dict[str, Any] = {"init_lora_weights": False, "inference_mode": False}
+    changes |= dict.fromkeys(["layers_to_transform", "layers_pattern", "layer_replication", "trainable_token_indices"])
+    try:
+        config = PeftConfig.from_pretrained(adapter.name, revision=adapter.commit)
+        vars(config).update({key: value for key, value in changes.items() if hasattr(config, key)})
+        model.add_adapter(config)
+    except Exception as error:
+        raise InputError(f"The adapter {adapter.name} does not fit a twin. Leave out --tiny. {quote(error)}") from error
+    model.probes_adapter = adapter
 
 
 def _build(config: Any, attn: str | None, trust_remote_code: bool) -> Any:
