@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import CannotProbe
 from ..models.call import Call, State, is_forward_of_tokens, named_arguments
-from ..models.embedding import EmbeddingTap
+from ..models.embedding import EmbeddingTap, nudged
 from ..models.top import watch_top
 from ..packing.layout import Layout
 from ..packing.modes import Batch
@@ -136,9 +136,7 @@ class Tap:
             if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None:
                 values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
         if self.setting.nudge:
-            generator = torch.Generator(values.device).manual_seed(0)
-            signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device=values.device)
-            values = values + values * (2 * signs - 1).to(values) * self.setting.nudge
+            values = nudged(values, 0, self.setting.nudge)
         visit.hidden = kept(values)
         if not visit.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
             return values.clone()
