@@ -18,7 +18,7 @@ import torch
 from .. import __version__
 from ..errors import InputError, out_of_memory, quote
 from . import anatomy
-from .kernels import needs_reference, set_backend
+from .kernels import is_flash, needs_reference, set_backend
 
 #: The options of `from_pretrained` that say which files to read.
 _WHERE = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
@@ -198,7 +198,7 @@ def _is_hub_kernel(attn: str | None) -> bool:
 
 def check_backend(model: Any, attn: str | None) -> None:
     flags = ["_supports_flex_attn"] if attn == "flex_attention" else []
-    if "flash" in (attn or ""):
+    if is_flash(attn):
         flags = ["_supports_flash_attn", "_supports_flash_attn_2"]
     if flags and not any(getattr(model, flag, False) for flag in flags):
         raise InputError(f"{type(model).__name__} does not support {attn}. Choose another --attn.")
