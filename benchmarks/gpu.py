@@ -22,7 +22,10 @@ from transformers.utils import is_flash_attn_2_available
 import probes
 from fixtures.far_device import FAR, far_device
 from fixtures.models import tiny
+from probes.models import budget
+from probes.models.call import Call
 from probes.models.memory import GIB
+from probes.models.state import replaced
 from probes.studies.ab.arms import on_device, peak_memory
 
 from .cost import row
@@ -38,7 +41,13 @@ LLAMA_1B = {
     "tie_word_embeddings": True,
     "max_position_embeddings": TOKENS,
 }
-NARROW = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": TOKENS}
+NARROW = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": TOKENS,
+}
 #: The step is short, so it is timed this many times, and the fastest counts.
 REPEATS = 3
 
@@ -188,8 +197,12 @@ def on_cuda():
 def on_a_simulated_device():
     print("There is no CUDA device, so the GPU tests did not run, and no time or memory was measured.")
     print(f"In their place, counts on a simulated device ({versions()}).")
-    print(f"A narrow Llama in bfloat16 under the reference flash kernel: {EXAMPLES} examples in {TOKENS:,} tokens.")
-    return count_work(in_bfloat16(tiny(attn="flash_attention_2", **NARROW)))
+    print(f"A narrow Llama in bfloat16 under sdpa: {EXAMPLES} examples in {TOKENS:,} tokens, with labels.")
+    print("It is given the budget of passes that the 1B Llama has on a GPU.")
+    with torch.device("meta"):
+        size = tiny(**LLAMA_1B).num_parameters()
+    with replaced(Call, size=size), replaced(budget, _FREE_ON_A_CPU=budget._FREE_ON_AN_ACCELERATOR):
+        return count_work(in_bfloat16(tiny(**NARROW)))
 
 
 def versions():
