@@ -14,7 +14,7 @@ from fixtures.losses import IGNORED, LOSSES, WEIGHTS, flatten
 from fixtures.models import EOS, LENGTHS, Plain, batch_for, tiny
 from fixtures.padding_free import first_gradient
 from fixtures.trainers import plain_trainer, sft_trainer
-from probes.models import call
+from probes.models import budget
 from probes.report.changes import compare_records
 
 every_loss = pytest.mark.parametrize("case", LOSSES, ids=lambda case: case.name)
@@ -53,7 +53,7 @@ def test_clean_twin(case):
 @pytest.mark.parametrize("how", ["bfloat16 with dropout", "costly"])
 def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch):
     if how == "costly":
-        monkeypatch.setattr(call, "_LARGE_WORK", 0)
+        monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
         trainer = case.build(fault)
     else:
         trainer = case.build(fault, tiny(num_hidden_layers=2, use_cache=False, attention_dropout=0.1), bf16=True)
@@ -63,7 +63,7 @@ def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch
 
 @pytest.mark.parametrize("fault", [None, "below", "above"])
 def test_a_costly_call_with_a_fused_head(fault, monkeypatch):
-    monkeypatch.setattr(call, "_LARGE_WORK", 0)
+    monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
     trainer = sft_trainer(packing=True)
     model, fused = trainer.model, trainer.model.forward
     if fault == "below":
