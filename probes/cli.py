@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import shlex
 import sys
 import time
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
 
 _COLUMNS = ("text", "prompt", "completion", "messages", "ids")
 _STARTED = time.monotonic()
+
+_BACKENDS = ("sdpa", "eager", "flash_attention_2", "flex_attention")
+
+
+def _backend(name: str) -> str:
+    if name not in _BACKENDS and not re.fullmatch(r"[\w.-]+/[\w.@:-]+", name):
+        raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(_BACKENDS)})")
+    return name
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -50,8 +59,8 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     if weights:
-        backends = ["sdpa", "eager", "flash_attention_2", "flex_attention"]
-        parser.add_argument("--attn", choices=backends, help="the backend (default: the model's own)")
+        about = f"{', '.join(_BACKENDS)}, or a kernel on the Hub (default: the model's own)"
+        parser.add_argument("--attn", type=_backend, help=about)
         parser.add_argument(
             "--dtype",
             choices=["float32", "bfloat16", "float16", "float64"],

@@ -105,7 +105,7 @@ class _Attention:
 
     def _note(self, attention: AttentionCall) -> None:
         self.attending.add(attention.module)
-        owner = self.call.layout.owner.flatten()[attention.tokens]
+        owner = self.call.layout.owner.flatten()[attention.tokens].to(attention.output.device)
         for queries, cells in attention.open_cells():
             allowed = owner[:, queries, None] == owner[:, None]
             allowed = allowed.tril_(queries.start) if self.call.causal else allowed

@@ -40,16 +40,16 @@ class AttentionCall:
         return bool((self.arguments or {}).get("is_causal"))
 
     def open_cells(self) -> Iterator[tuple[slice, Tensor]]:
-        """(queries, [rows, query, key] Booleans of what any head may see), a few queries at a time."""
+        """(queries, [rows, query, key] Booleans of what any head may see, on the device), a few queries at a time."""
         rows, size = self.tokens.shape
         values = self.output if self.arguments is None else self.mask
-        values = torch.ones(1, dtype=torch.bool) if values is None else values
+        values = torch.ones(1, dtype=torch.bool, device=self.output.device) if values is None else values
         values = values.reshape((1,) * (4 - values.ndim) + values.shape).expand(rows, -1, size, size)
         for queries in query_slices(values.shape):
             part = values[:, :, queries]
             if part.dtype != torch.bool:
                 part = part > (0 if self.arguments is None else BLOCKED)
-            cells = part.any(1).cpu()
+            cells = part.any(1)
             yield queries, cells.tril(queries.start) if self.is_causal else cells
 
     def weights(self) -> Iterator[tuple[int, slice, slice, Tensor]]:
@@ -163,6 +163,7 @@ class FutureCells:
     def add(self, open_cells: Iterator[tuple[slice, Tensor]], tokens: Tensor) -> None:
         owner = self.layout.owner.flatten()[tokens]
         for queries, cells in open_cells:
-            ahead = ((owner[:, queries, None] == owner[:, None, :]).triu_(queries.start + 1) & cells).any(-1)
+            owner = owner.to(cells.device)
+            ahead = ((owner[:, queries, None] == owner[:, None, :]).triu_(queries.start + 1) & cells).any(-1).cpu()
             self.queries.view(-1)[tokens[:, queries][ahead]] = True
         self.queries &= self.layout.real

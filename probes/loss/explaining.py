@@ -60,7 +60,7 @@ def add_gap(judged: Judged, forward: Verdict) -> None:
     """Measure the loss and the gradients against unpacked. `forward` is the verdict on the model calls."""
     if judged.unpacked is None or judged.shown is None or forward in ("unsupported", "inconclusive"):
         return
-    whole = forward != "isolated" or not judged.unpacked.objective.calls[0].is_large
+    whole = not judged.unpacked.objective.calls[0].is_large
     try:
         gap = measure_gap(judged.unpacked, judged.shown, whole=whole, uneven="loss-weights" in judged.codes)
     except Exception as error:

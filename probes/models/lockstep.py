@@ -5,6 +5,7 @@ failed or gone another way, all learn it at that meeting and stop together, so n
 """
 
 import io
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from . import sharding
 
 T = TypeVar("T")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_NOTHING = object()
 
 
 class _OutOfStep(BaseException):
@@ -35,7 +37,6 @@ class Lockstep(TorchDispatchMode):
         self.leader: int | None = None
         self.own_attributes: dict[int, set[str]] = {}
         self.heads: dict[nn.Module, nn.Module] = {}
-        self._meeting = False
         self._stopped: str | None = None
 
     @classmethod
@@ -45,21 +46,20 @@ class Lockstep(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # It runs by itself, and its collectives come back here.
-        if getattr(func, "namespace", None) in _COLLECTIVES and not self._meeting and "wait" not in func.__name__:
-            self.meet(f"{func.__name__.partition('.')[0]}")
+        if getattr(func, "namespace", None) in _COLLECTIVES and "wait" not in func.__name__:
+            self.meet(func.__name__)
         return func(*args, **(kwargs or {}))
 
-    def meet(self, point: str, value: Any = None, error: BaseException | None = None) -> list[Any]:
+    def meet(self, point: str, value: Any = _NOTHING, error: BaseException | None = None) -> list[Any]:
         """Each rank's `value`, once all have come to the same point, all with an error or all without."""
         if self._stopped is None:
-            self._meeting = True
-            try:
-                found = _gathered((point, None if error is None else quote(error), value))
-            finally:
-                self._meeting = False
-            if len({(where, failed is None) for where, failed, _ in found}) == 1:
-                return [given for _, _, given in found]
-            failures = [f"Rank {rank} failed: {failed}" for rank, (_, failed, _) in enumerate(found) if failed]
+            alike = _are_alike(zlib.crc32(f"{point} {error is None}".encode()))
+            if alike and value is _NOTHING:
+                return []
+            found = _gathered((None if error is None else quote(error), value if alike else None))
+            if alike:
+                return [given for _, given in found]
+            failures = [f"Rank {rank} failed: {failed}" for rank, (failed, _) in enumerate(found) if failed]
             self._stopped = failures[0] if failures else "The ranks did not make the same passes."
         raise _OutOfStep(self._stopped)
 
@@ -72,9 +72,17 @@ def current() -> Lockstep | None:
     return _active[0] if _active else None
 
 
+def _are_alike(number: int) -> bool:
+    on_the_host = "gloo" in dist.get_backend() or "mpi" in dist.get_backend()
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        ends = torch.tensor([number, -number], device="cpu" if on_the_host else torch.accelerator.current_accelerator())
+        dist.all_reduce(ends, dist.ReduceOp.MAX)
+        return not ends.sum()
+
+
 def _gathered(value: Any) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size()
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         dist.all_gather_object(values, value)
     return values
 

@@ -152,10 +152,10 @@ class Recorder:
 
         def watch(hidden: Tensor) -> Tensor:
             def keep(gradient: Tensor) -> None:
-                recorded.top = gradient.detach().cpu().float()
+                recorded.top = gradient.detach().float().clone()
 
             if hidden.requires_grad:
-                recorded.hidden = hidden.detach().cpu().clone()
+                recorded.hidden = hidden.detach().clone()
                 self._gradient_hooks.enter_context(hidden.register_hook(keep))
             return hidden
 

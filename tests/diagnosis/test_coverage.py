@@ -10,7 +10,7 @@ import probes
 from fixtures import faults, hidden_cases, output_cases
 from fixtures.cases import Setup
 from fixtures.models import LENGTHS, Plain, batch_for, tiny
-from probes.diagnosis import options
+from probes.models import budget
 
 
 def check(setup, **more):
@@ -125,8 +125,7 @@ def test_layerdrop_at_a_rate_of_zero_leaves_nothing_out():
 
 @pytest.fixture
 def costly(monkeypatch):
-    monkeypatch.setattr(options, "_CHEAP", 0)
-    monkeypatch.setattr(options, "_VERY_CHEAP", 0)
+    monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
 
 
 def test_a_partial_swap_says_so_and_strict_completes_it(costly):

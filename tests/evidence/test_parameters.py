@@ -4,7 +4,7 @@ import torch
 import probes
 from fixtures.faults import previous
 from fixtures.models import LENGTHS, batch_for, tiny
-from probes.models import call
+from probes.models import budget
 
 
 class Shift(torch.autograd.Function):
@@ -42,7 +42,7 @@ class Shifting(torch.nn.Module):
 @pytest.mark.parametrize("fault", [False, True])
 def test_a_weight_gradient_that_crosses(kind, fault, how, monkeypatch):
     if how == "costly":
-        monkeypatch.setattr(call, "_LARGE_WORK", 0)
+        monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
     model = Shifting(kind, fault).to(torch.bfloat16 if how == "bfloat16" else torch.float32)
     result = probes.check(model, batch_for(), LENGTHS)
     assert (result.status, "parameter-gradient-crosses" in result.codes) == (fault, fault), result

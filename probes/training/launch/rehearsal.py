@@ -30,15 +30,15 @@ def checked_arguments(original: Any, args: Any, *, tiny: bool = False, folder: s
 def loaded_model(original: Any, cls: Any, name: Any, *args: Any, **options: Any) -> Any:
     """For `from_pretrained`: a backend with no kernel here is switched to after loading."""
     from ...models import loading
-    from ...models.kernels import set_backend
 
-    attn = _backend(options)
-    if attn is None or attn == loading.loadable_backend(attn, loading.choose_device(None)):
+    attn, device = _backend(options), loading.choose_device(None)
+    if attn is None or attn == loading.loadable_backend(attn, device):
         return original(cls, name, *args, **options)
-    model = original(cls, name, *args, **{**options, "attn_implementation": "eager"})
-    loading.check_backend(model, attn)
-    set_backend(model, attn)
-    return model
+
+    def build(backend: str | None) -> Any:
+        return original(cls, name, *args, **{**options, "attn_implementation": backend})
+
+    return loading.with_backend(build, attn, device)
 
 
 def switch_if_it_runs(model: Any, backend: str) -> None:
