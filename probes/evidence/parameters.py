@@ -26,13 +26,15 @@ _PART = "parameter gradients"
 
 def probe_parameters(runner: Runner) -> Evidence:
     call = runner.call
-    if not call.trainable or not call.state.grad or not call.layout.is_packed:
+    if not call.state.grad or not call.layout.is_packed:
         return Evidence("parameters", "skipped")
-    if any(parameter.is_meta for parameter in call.model.parameters()):
-        return weighed("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
     if not gives_gradients(call.model):
         note = "The library that shards the model keeps them in buffers that training uses."
         return weighed("parameters", coverage=[not_covered(_PART, note)])
+    if not call.trainable:
+        return Evidence("parameters", "skipped")
+    if any(parameter.is_meta for parameter in call.model.parameters()):
+        return weighed("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
     if call.is_large:
         with suppress(Exception):  # The model may refuse a batch that it did not collate.
             return _probe(runner.on(call.on_a_few()), f"for {FEW} neighbours packed by themselves")

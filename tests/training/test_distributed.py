@@ -8,6 +8,9 @@ import sys
 
 import pytest
 
+from fixtures.real_kernels import stack_environment
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 LAUNCHERS = {
     "torchrun": "torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}",
     # Accelerate starts several CPU processes only through MPI, so this borrows its GPU launcher.
@@ -15,22 +18,53 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_two_ranks(launcher, tmp_path):
+def on_two_ranks(module, folder, *words, launcher="torchrun", variables=None):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         command = LAUNCHERS[launcher].format(port=free.getsockname()[1]).split()
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    argv = [sys.executable, "-m", *command, "-m", "fixtures.ranks", tmp_path]
-    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=400)
+    argv = [sys.executable, "-m", *command, "-m", module, folder, *words]
+    done = subprocess.run(argv, env=env | (variables or {}), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-4000:]
-    for rank in range(2):
-        seen = json.loads((tmp_path / f"{rank}.json").read_text())
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.stack)])
+def test_two_ranks(launcher, tmp_path):
+    for seen in on_two_ranks("fixtures.ranks", tmp_path, launcher=launcher):
         for kind in ("ddp", "fsdp"):
             assert seen[kind]["verdicts"] == ["isolated"] * 4
             assert "weights" in seen[kind]["plain"]
             assert seen[kind]["plain"] == seen[kind]["checked"] == seen[kind]["guarded"]
             assert seen[kind]["leak"] == {"stopped": 0, "rank": 1}
             assert len(list((tmp_path / kind).rglob("report.json"))) == 1
-        assert "INCONCLUSIVE" in seen["fsdp1"] and "FSDP1" in seen["fsdp1"]
+
+
+def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
+    for seen in on_two_ranks("fixtures.sharded", tmp_path, "split"):
+        assert [(each["verdict"], "part of the row" in each["text"]) for each in seen["split"]] == [
+            ("inconclusive", True)
+        ] * 4
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("kind", ["fsdp2", "fsdp1", "fsdp1-own-parameters", "tensor-parallel", "zero2", "zero3"])
+def test_a_sharded_model_as_it_stands(kind, tmp_path):
+    variables = stack_environment() if kind.startswith("zero") else {}
+    for rank, found in enumerate(on_two_ranks("fixtures.sharded", tmp_path, kind, variables=variables)):
+        seen, by_itself = found[kind], kind == "zero2"
+        wanted = dict.fromkeys(("clean", "clean in bfloat16", "checkpointed", "captured"), "isolated")
+        wanted |= {"crossing labels": "leaks", "detached": "leaks", "5% off in bfloat16": "differs"}
+        wanted |= {"naive on rank 1": "leaks" if rank else "isolated"}
+        wanted |= {"one rank fails": "isolated" if by_itself and not rank else "inconclusive"}
+        assert {name: seen[name]["verdict"] for name in wanted} == wanted, seen
+        assert "explanation-failed" not in json.dumps(seen)
+        assert [name.rpartition(".")[2] for name in seen["detached"]["modules"]] == ["mlp"]
+        assert by_itself or "Rank 1 failed: RuntimeError: the disk is full" in seen["one rank fails"]["text"]
+        assert seen["plain"] == seen["checked"] == seen["after the failure"]
+        assert seen["gathered in a check"] <= seen["gathered in training"]
+        assert by_itself or seen["gathered in a check"] < 6
+        assert [each["verdict"] for each in seen["trainer"]] == ["isolated"] * 2, seen["trainer"]
+        assert [each["verdict"] for each in seen["trainer, leaking on rank 1"]] == ["leaks"] * 2
+        named = "Not covered: parameter gradients" in seen["trainer"][0]["text"]
+        assert named == kind.startswith(("fsdp1", "zero3"))
