@@ -13,7 +13,7 @@ from ..models.portions import fingerprint
 from ..results import Finding, Verdict
 from .decide import decide
 from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, one_example_a_row
-from .in_model import Cause, cause_in_model, kernel_packages, kinds_of, unknown
+from .in_model import Cause, cause_in_model, kernel_packages, unknown
 from .options import Options
 from .probing import Probed, probe
 
@@ -74,9 +74,10 @@ def find_causes(
     if len(suspects) > 1 and tried(reduce(lambda c, fix: fix.apply(c), suspects, call)).verdict == "isolated":
         return [told(fix, "isolated", ", with the other fixes here") for fix in suspects]
 
-    if coupled := _coupling(found, modules, outcomes, tried):
+    if coupled := _coupling(found, outcomes, tried):
         marks = [fix for _, fix, trial in outcomes if trial.leaks_without_gradient and by_gradient]
-        return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), told(coupled, None)]
+        where = [] if by_gradient else [told(replace(cause_in_model(found, modules), how=None), None)]
+        return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), *where, told(coupled, None)]
 
     inside = cause_in_model(found, modules)
     for name, fix in REPACKINGS.items():
@@ -99,9 +100,7 @@ def find_causes(
     return [told(cause, verdict)]
 
 
-def _coupling(
-    found: Probed, modules: list[nn.Module], outcomes: list[tuple[str, Fix, Trial]], tried: Callable[[Call], Trial]
-) -> Cause | None:
+def _coupling(found: Probed, outcomes: list[tuple[str, Fix, Trial]], tried: Callable[[Call], Trial]) -> Cause | None:
     """A leak with no gradient that also joins examples in separate rows, so that packing is not to blame."""
     call, has_gradient = found.runner.call, bool(found.sightings("gradient", "crossed", "future"))
     is_left = any(trial.leaks_without_gradient for _, _, trial in outcomes)
@@ -112,11 +111,14 @@ def _coupling(
     if not call.layout.is_packed and not found.sightings("swap", "crossed"):
         return None
     why = (
-        f"{'The model' if has_gradient else kinds_of(modules)} makes each token depend on the whole batch, by a path "
-        "with no gradient, as a scale for a whole tensor or an expert's capacity does. Packing did not cause this: "
-        "with one example in each row it leaks too."
+        "Packing did not cause this: with one example in each row it leaks too. Each token depends on the whole "
+        "batch, by a path with no gradient, as under one scale for a tensor or an expert's capacity."
     )
-    return Cause("batch-coupled", why, "Use a scale for each token, and experts that drop no token. No batch helps")
+    return Cause(
+        "batch-coupled",
+        why,
+        "No other batch helps. Make that step go by each token: a scale for each, or experts that drop none",
+    )
 
 
 def _after_trials(

@@ -52,9 +52,9 @@ def swap_in_float64(runner: Runner, real: Pass, seen: Evidence, plan: Plan, cuts
     left = again.measures["swap_change"]
     if again.outcome == "clean":
         return _as_rounding(runner, again, finer, trace, left) if left else seen
-    if again.outcome != "leaks" or not runner.native:
+    if again.outcome != "leaks":
         return seen
-    blamed = by_swap(runner, max(again.sightings, key=lambda each: float(each.size.max())))
+    blamed = by_swap(runner, max(again.sightings, key=lambda each: float(each.size.max()))) if runner.native else None
     if not blamed or not blamed <= runner.native:
         return again
     # It arises inside a kernel that works in float32 whatever it is given, so float32's floor is all there is.

@@ -35,21 +35,21 @@ def unknown(known: str, how: str | None = None) -> Cause:
 def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
     """The cause of a fault that no batch removes, as far as the passes show it."""
     if not found.leaks:
-        return _cause_of_difference(found, kinds_of(modules))
+        return _cause_of_difference(found, _kinds(modules))
     if not (sightings := found.sightings("gradient", "crossed", "future")):
-        why = f"{kinds_of(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
+        why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
     seen = _Attention(found.runner, sightings[0].conditions)
     unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
     others = [module for module in modules if module not in seen.open and module not in unread]
     if others:
-        why = f"{kinds_of(others)} mixes tokens outside attention, where no mask reaches."
+        why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
         return Cause(
             "state-carried-over", why, "Reset its state at each boundary, with kernels that take seq_idx or offsets"
         )
     if unread:
-        known = f"The leak is in {kinds_of(unread)}, which may attend in a form that the probes cannot read."
+        known = f"The leak is in {_kinds(unread)}, which may attend in a form that the probes cannot read."
         return unknown(known, "Check which tokens that module lets each token see")
     if not modules:
         return unknown("The leak is in none of the model's modules, so look at the code around them.")
@@ -58,7 +58,7 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
         return Cause(
             "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
         )
-    why = f"{kinds_of(modules)} attends across the boundaries that it is given."
+    why = f"{_kinds(modules)} attends across the boundaries that it is given."
     return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
 
 
@@ -78,7 +78,7 @@ def _cause_of_difference(found: Probed, kinds: str) -> Cause:
     return Cause("depends-on-row", why, "Make that module count from each example's start")
 
 
-def kinds_of(modules: list[nn.Module]) -> str:
+def _kinds(modules: list[nn.Module]) -> str:
     return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "The model"
 
 

@@ -94,20 +94,28 @@ def _faults_of_fewer(call: Call, options: Options) -> Evidence:
     return told_as_smaller(faults[0], count) if faults else Evidence("smaller", "skipped")
 
 
-def _gradient_on_fewer(runner: Runner, options: Options) -> Evidence:
-    def gradient(call: Call) -> list[Evidence]:
-        few = Probed(runner.on(call), effort_for(call, options))
+def _again_on_fewer(found: Probed, name: str, run: Callable[[Runner], Evidence]) -> None:
+    """Make a probe that needs a graph on as many neighbours as fit."""
 
-        def run() -> Evidence:
-            cuts = _cuts(few.runner, few.effort, FutureCells(call.layout))
-            return _gradient(few.runner, few.runner.forward(graph=True), few.effort, cuts, stop_early=False)
+    def attempt(call: Call) -> list[Evidence]:
+        few = Probed(found.runner.on(call), found.effort)
+        return [few.attempt(name, lambda: run(few.runner))]
 
-        return [few.attempt("gradient", run)]
+    def largest() -> Evidence:
+        count, evidence = on_fewer_examples(found.runner.call, attempt)
+        if not evidence:
+            raise MemoryError
+        pairs = Measures(gradient_pairs=count * (count - 1)) if name == "gradient" else Measures()
+        return replace(told_as_smaller(evidence[0], count), measures=pairs)
 
-    count, found = on_fewer_examples(runner.call, gradient)
-    if not found:
-        raise MemoryError
-    return replace(told_as_smaller(found[0], count), measures=Measures(gradient_pairs=count * (count - 1)))
+    found.evidence = [each for each in found.evidence if not (ran_out(each) and each.probe == name)]
+    found.attempt(name, largest)
+
+
+def _gradient_afresh(runner: Runner, options: Options) -> Evidence:
+    effort = effort_for(runner.call, options)
+    cuts = _cuts(runner, effort, FutureCells(runner.call.layout))
+    return _gradient(runner, runner.forward(graph=True), effort, cuts, stop_early=False)
 
 
 def _gradient(runner: Runner, graph: Pass, effort: Effort, cuts: list[Tensor], *, stop_early: bool) -> Evidence:
@@ -149,9 +157,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool)
     if with_graph:
         found.attempt("gradient", lambda: _gradient(runner, graph, found.effort, cuts, stop_early=stop_early))
     if not with_graph or ran_out(found.evidence[-1]):
-        found.evidence = [each for each in found.evidence if not ran_out(each)]
         found.effort = replace(found.effort, swap=found.effort.gradient, swap_cuts=None)  # Swap has to make up for it.
-        found.attempt("gradient", lambda: _gradient_on_fewer(runner, options))
+        _again_on_fewer(found, "gradient", lambda few: _gradient_afresh(few, options))
     if not packed.is_finite() or (found.leaks and stop_early):
         return found
     if call.model.training and not call.state.grad:  # The real call may take another path than one with a graph.
@@ -171,8 +178,10 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool)
     if solo.outcome != "clean" and not options.quick and not found.effort.swap.is_complete:
         # A difference may be a leak between two examples that swap took together.
         found.attempt("swap", lambda: _swap(runner, packed, found.effort.gradient, [], settle=True))
-    if not options.quick and all(each.outcome in ("clean", "skipped") for each in found.evidence):
-        found.attempt("parameters", lambda: probe_parameters(runner))
+    if options.quick or any(each.outcome not in ("clean", "skipped") for each in found.evidence):
+        return found
+    if ran_out(found.attempt("parameters", lambda: probe_parameters(runner))):
+        _again_on_fewer(found, "parameters", probe_parameters)
     return found
 
 

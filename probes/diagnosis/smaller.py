@@ -34,7 +34,7 @@ def on_fewer_examples(call: Call, probe: Callable[[Call], list[Evidence]]) -> tu
 
 
 def told_as_smaller(evidence: Evidence, count: int) -> Evidence:
-    message = f"The whole batch did not fit in memory, so {evidence.probe} ran on {count} neighbours by themselves."
+    message = f"The whole batch did not fit in memory, so the {evidence.probe} probe took {count} neighbours."
     gap = not_covered(f"the whole batch in the {evidence.probe} probe", message)
     findings = [*evidence.findings, finding("smaller-pass", message)]
     return replace(evidence, findings=findings, coverage=[*evidence.coverage, gap])

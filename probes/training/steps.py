@@ -46,9 +46,6 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
     """Every rank must call this. `batches` are those of one optimizer step."""
     if getattr(trainer, "use_vllm", False):
         raise CannotProbe("The step generates with vLLM, which cannot be put back as it was. Set use_vllm=False here.")
-    parallel = getattr(trainer.accelerator, "parallelism_config", None)
-    if getattr(parallel, "cp_enabled", False) or getattr(parallel, "sp_enabled", False):
-        raise SplitRow("the trainer's parallelism_config says so")
     step = Step(Recorder(models_of(trainer)))
     calls, compute_loss = step.recorder.calls, trainer.compute_loss
 

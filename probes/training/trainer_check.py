@@ -10,6 +10,7 @@ from torch import nn
 from ..codes import finding
 from ..diagnosis.options import Options
 from ..errors import CannotProbe, InputError, quote
+from ..models.collectives import SplitRow
 from ..models.loading import environment, input_device
 from ..models.lockstep import from_every_rank, in_step
 from ..models.sharding import is_sharded
@@ -96,12 +97,19 @@ def check_trainer(
 def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result | None:
     """Never raises, so that every rank arrives where the results are exchanged."""
     try:
+        _require_whole_rows(trainer)
         _require_placed(trainer)
         with in_step(nn.ModuleList(models_of(trainer).values())), undisturbed(trainer):
             return audit_phase(trainer, dataset, source, options, training=phase == "train")
     except Exception as error:
         reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote(error)}"
         return Result(phase, "inconclusive", [finding("cannot-probe", reason)])
+
+
+def _require_whole_rows(trainer: Any) -> None:
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    if getattr(parallel, "cp_enabled", False) or getattr(parallel, "sp_enabled", False):
+        raise SplitRow("the trainer's parallelism_config says so")
 
 
 def _require_placed(trainer: Any) -> None:

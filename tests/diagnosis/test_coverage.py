@@ -129,17 +129,17 @@ def costly(monkeypatch):
 
 
 def test_a_partial_swap_says_so_and_strict_completes_it(costly):
-    setup = Setup(tiny(), batch_for(lengths=[7] * 24), [7] * 24)
+    setup = Setup(tiny(), batch_for(lengths=[7] * 40), [7] * 40)
     partial, whole = check(setup), check(setup, strict=True)
     assert partial.status == whole.status == 0
-    assert partial.measures["swap_pairs"] < whole.measures["swap_pairs"] == 552
+    assert partial.measures["swap_pairs"] < whole.measures["swap_pairs"] == 1560
     assert (len(partial.not_covered), whole.not_covered) == (1, [])
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
     model = faults.after_mlp(tiny(), hidden_cases.six_back(1e-5))
-    assert probes.check(model, batch_for(lengths=[7] * 24), [7] * 24, diagnose=False, seed=seed).codes == [
+    assert probes.check(model, batch_for(lengths=[7] * 40), [7] * 40, diagnose=False, seed=seed).codes == [
         "crosses-boundary"
     ]
 
@@ -147,7 +147,7 @@ def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
 @pytest.mark.parametrize("source", range(8))
 def test_a_strong_leak_in_a_pair_that_swap_left_out_is_still_a_leak(source, costly):
     model = faults.after_mlp(tiny(), faults.copy_token(7 * source + 4, 7 * 20 + 1))
-    result = probes.check(model, batch_for(lengths=[7] * 24), [7] * 24)
+    result = probes.check(model, batch_for(lengths=[7] * 40), [7] * 40)
     assert result.codes[0] == "crosses-boundary" and "sees-future" not in result.codes
     assert result.measures["worst_pair"] == [21, source + 1]
 
