@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    from .models.loading import is_model_type
+    from .models.model_files import is_model_type
     from .studies.architectures import causal_model_types, take_census
 
     known = causal_model_types()

@@ -17,7 +17,8 @@ from ..evidence.swap import probe_swap
 from ..measures import not_covered, stand_in
 from ..models.lockstep import largest_on_any_rank
 from ..models.memory import available_bytes
-from ..models.runner import Pass, Runner
+from ..models.pass_data import Pass
+from ..models.runner import Runner
 from .tracing import by_swap
 
 #: Rounding stays under this share of a value, even at the end of a cumulative sum over a long row.

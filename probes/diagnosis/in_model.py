@@ -12,7 +12,8 @@ from torch import nn
 from ..evidence.attention_calls import AttentionCall, WatchAttention
 from ..evidence.rounding import DIFFERENT
 from ..models.kernels import reference_kernels
-from ..models.runner import Conditions, Runner
+from ..models.pass_data import Conditions
+from ..models.runner import Runner
 from ..models.solo_runs import SoloRuns
 from ..packing.unpacking import alone
 from .probing import Probed

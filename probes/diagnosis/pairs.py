@@ -11,7 +11,8 @@ from ..evidence.record import Sighting, numbered, percent
 from ..evidence.rounding import DIFFERENT
 from ..explain.attention import rounded
 from ..measures import Measures
-from ..models.runner import Pass, Runner
+from ..models.pass_data import Pass
+from ..models.runner import Runner
 from ..packing.layout import Layout
 from .probing import Probed
 

@@ -25,7 +25,8 @@ from ..models.head import LogitsNeeded, is_plain_linear
 from ..models.lockstep import largest_on_any_rank
 from ..models.noise import HIGH, LOW
 from ..models.outputs import Refused, open_call
-from ..models.runner import Conditions, Pass, Runner
+from ..models.pass_data import Conditions, Pass
+from ..models.runner import Runner
 from ..packing.masks import SquareMask
 from ..packing.roles import with_role
 from .faint import gradient_in_float64, swap_in_float64

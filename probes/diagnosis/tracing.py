@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..evidence.record import Sighting
 from ..evidence.rounding import CLEAN
 from ..models.head import Unbuilt
-from ..models.runner import Conditions, Runner
+from ..models.pass_data import Conditions
+from ..models.runner import Runner
 from ..models.solo_runs import SoloRuns
 from ..models.state import preserved
 from ..packing.layout import Layout

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..codes import finding
 from ..measures import Measures
-from ..models.runner import Pass, Runner
+from ..models.pass_data import Pass
+from ..models.runner import Runner
 from ..results import Finding
 from .passes import Plan
 from .record import Evidence, Sighting, numbered, percent, weighed

@@ -14,7 +14,8 @@ from ..codes import finding
 from ..measures import Measures, not_covered, probed
 from ..models.call import FEW
 from ..models.gradients import distances, sampled_gradients, whole_norm
-from ..models.runner import Nudge, Runner
+from ..models.pass_data import Nudge
+from ..models.runner import Runner
 from ..models.sharding import gives_gradients
 from ..models.state import with_own_leaves
 from ..packing.modes import Batch

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..codes import CODES, Outcome
 from ..measures import Coverage, Measures
-from ..models.runner import Conditions
+from ..models.pass_data import Conditions
 from ..results import Finding
 
 Fault = Literal["crossed", "future", "padding", "non-finite", "differs"]

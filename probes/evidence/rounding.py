@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ..models.int8 import int8_states
 from ..models.kernels import has_reference
-from ..models.runner import Conditions, Nudge, Pass, Runner
+from ..models.pass_data import Conditions, Nudge, Pass
+from ..models.runner import Runner
 from ..packing.layout import Layout
 from ..packing.modes import Batch
 

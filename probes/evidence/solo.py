@@ -10,7 +10,8 @@ from ..codes import finding
 from ..errors import out_of_memory, quote
 from ..measures import Coverage, Measures, not_covered, probed, stand_in
 from ..models.noise import BY_FEATURE
-from ..models.runner import Conditions, Pass, Runner
+from ..models.pass_data import Conditions, Pass
+from ..models.runner import Runner
 from ..models.solo_runs import SoloRuns
 from ..results import Finding
 from .record import Evidence, Sighting, weighed

@@ -16,8 +16,9 @@ from ..codes import finding
 from ..errors import out_of_memory
 from ..measures import Coverage, Measures, not_covered, stand_in
 from ..models.noise import BY_FEATURE
+from ..models.pass_data import Pass
 from ..models.precision import TF32_EPSILON
-from ..models.runner import Pass, Runner
+from ..models.runner import Runner
 from ..results import Finding
 from .passes import Plan
 from .record import Evidence, Sighting, numbered, weighed

@@ -11,7 +11,8 @@ from ..codes import finding
 from ..errors import out_of_memory, quote
 from ..measures import END_OF_FORWARD, THE_LOSS, Coverage, Measures, not_covered, probed, stand_in
 from ..models.outputs import Output
-from ..models.runner import Pass, Runner
+from ..models.pass_data import Pass
+from ..models.runner import Runner
 from ..models.swaps import other_values
 from ..packing.nesting import is_cache, tensors_in
 from ..packing.ports import Port

@@ -8,7 +8,8 @@ import torch
 
 from ..measures import Measures
 from ..models.call import Call
-from ..models.runner import Pass, Runner
+from ..models.pass_data import Pass
+from ..models.runner import Runner
 from . import influence
 from .attention import attention_summary, intended_mask, rounded
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..models import head
-from ..models.runner import Pass, Runner
+from ..models.pass_data import Pass
+from ..models.runner import Runner
 from ..models.solo_runs import SoloRuns
 
 #: Tokens whose logits exist at one time.

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..packing.ports import Port
 from ..packing.roles import with_role
-from .runner import Runner, Trace
+from .pass_data import Trace
+from .runner import Runner
 
 #: How far from an entry the token that it scores may be, the likeliest first. Multi-token prediction goes up to 4.
 _DISTANCES = (1, 0, 2, 3, 4)

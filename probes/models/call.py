@@ -27,7 +27,7 @@ from .collectives import whole_rows_only
 from .kernels import reference_kernels
 from .loading import input_device
 from .lockstep import in_step, largest_on_any_rank, require_alike
-from .sharding import compute_device, whole_size
+from .sharding import whole_size
 from .state import (
     accelerators,
     entries_kept,
@@ -65,7 +65,7 @@ class State:
         configs = {id(m.config): m.config for m in model.modules() if hasattr(getattr(m, "config", None), "__dict__")}
         holders = [vars(item) for item in (*model.modules(), *configs.values())]
         switches = [(live, {k: copy(v) for k, v in live.items() if _is_setting(v)}) for live in holders]
-        kind = (compute_device(model) or input_device(model)).type
+        kind = input_device(model).type
         return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None, grad)
 
     @cached_property

@@ -19,7 +19,8 @@ from .alignment import aligned
 from .call import Call
 from .lockstep import together
 from .noise import WatchDraws, watching_generators
-from .runner import AS_CALLED, Pass, Runner, Trace, fresh
+from .pass_data import AS_CALLED, Pass, Trace
+from .runner import Runner, fresh
 from .state import preserved, with_own_leaves
 
 

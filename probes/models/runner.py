@@ -4,9 +4,9 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,8 @@ from .head import Unbuilt, skip_head
 from .int8 import float_products
 from .kernels import reference_kernels
 from .lockstep import current, largest_on_any_rank, together
-from .noise import MIDDLE, HeldDraws, Level, Noise
+from .noise import MIDDLE, HeldDraws, Noise
+from .pass_data import AS_CALLED, Conditions, Nudge, Pass, Trace, Way, relative_change
 from .precision import HALF, Widened, exact, float32_epsilon
 from .sharding import before_backward, whole
 from .sparse_backward import SkipZeros, worthwhile
@@ -35,81 +36,8 @@ from .swaps import Swaps
 _HIGHEST_SCALE, _LOWEST_SCALE = 2.0**13, 2.0**-10
 #: Some heads forbid tokens with the dtype's minimum, which would swamp every norm.
 _FORBIDDEN = -1e30
-#: Tokens that are compared in float64 at one time.
-_CHUNK = 256
 #: A finer pass that moves the typical token by this share has not computed the same thing.
 _UNRELATED = 0.5
-#: How a finer pass gets past code that insists on its own dtype: it need not, by reference kernels,
-#: or by those and showing each tensor as having the model's dtype.
-Way = Literal["as it is", "reference", "disguised"]
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """How a pass departs from the real call."""
-
-    #: Compute in this float type.
-    wide: torch.dtype | None = None
-    way: Way = "as it is"
-    #: Hold torch's random draws at this level of their range.
-    held: Level | None = None
-    #: Added to the seed.
-    reseed: int = 0
-
-
-AS_CALLED = Conditions()
-
-
-class Nudge(NamedTuple):
-    """A numbered draw of signs, and by how many rounding steps it moves each value."""
-
-    draw: int
-    steps: float = 1.0
-
-
-@dataclass(frozen=True)
-class Trace:
-    """The tensors of one pass by path, as the model left them."""
-
-    returned: dict[str, Tensor]
-    #: The outputs of the watched modules.
-    inner: dict[str, Tensor]
-    #: The paths at which the head's input stands in for logits.
-    unbuilt: list[str]
-    leaf: Tensor | None
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return self.returned | self.inner
-
-
-@dataclass(frozen=True)
-class Pass:
-    """The outputs of one pass, a port at a time."""
-
-    #: [rows, tokens, width]
-    values: list[Tensor]
-    #: [rows, tokens]: where each port has an entry that an example owns.
-    owned: list[Tensor]
-    conditions: Conditions
-    #: Only where the pass kept its graph.
-    graph: Graph | None = None
-
-    def detached(self) -> "Pass":
-        return replace(self, graph=None)
-
-    def at(self, tokens: Tensor) -> "Pass":
-        """These tokens, which index the flattened batch, as a row by themselves."""
-        values, owned = ([each.flatten(0, 1)[tokens][None] for each in side] for side in (self.values, self.owned))
-        return Pass(values, owned, self.conditions)
-
-    def has_entries(self, layout: Layout) -> Tensor:
-        """For each example, whether any output is its own. One of a single token has no next token to score."""
-        return layout.per_example(torch.stack(self.owned).any(0).long()) > 0
-
-    def is_finite(self) -> bool:
-        ports = zip(self.values, self.owned, strict=True)
-        return not largest_on_any_rank(torch.stack([~v.isfinite().all(-1).cpu() & at for v, at in ports])).any()
 
 
 class Runner:
@@ -330,7 +258,7 @@ class Runner:
         """
         largest = torch.zeros(new.owned[0].shape, dtype=torch.double)
         for index, port in enumerate(self.ports):
-            moved = _relative_change(new.values[index], old.values[index], new.owned[index] & old.owned[index])
+            moved = relative_change(new.values[index], old.values[index], new.owned[index] & old.owned[index])
             largest = torch.maximum(largest, moved.flatten().roll(port.ahead).view_as(moved))
         return largest_on_any_rank(largest)
 
@@ -340,17 +268,6 @@ def _cotangent(output: Tensor, seed: int, weights: Tensor) -> Tensor:
     generator = torch.Generator(output.device).manual_seed(seed)
     drawn = torch.randn(output.shape, generator=generator, device=output.device).clamp_(-4, 4)
     return drawn.mul_(weights.to(drawn)[..., None]).to(output.dtype)
-
-
-def _relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
-    norms = []
-    for after, before in zip(new.detach().split(_CHUNK, 1), old.detach().split(_CHUNK, 1), strict=True):
-        after, before = exact(after), exact(before)
-        norms.append(torch.stack([part.norm(dim=-1) for part in (after - before, after, before)]))
-    moved, after, before = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
-    # An entry of one number can be near 0 by chance, so none counts as smaller than is typical.
-    typical = float(before[before > 0].median()) if (before > 0).any() else 1e-300
-    return moved / torch.maximum(after, before).clamp(min=typical)
 
 
 def _as_tensors(found: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,8 @@ from ..packing.layout import Layout
 from ..packing.modes import SEPARATION_KEYS, Batch
 from ..packing.roles import role
 from ..packing.unpacking import alone, packing_arguments
-from .runner import Conditions, Pass, Runner
+from .pass_data import Conditions, Pass
+from .runner import Runner
 from .state import preserved
 
 #: A change of less than this share of another, beside it, may be rounding.

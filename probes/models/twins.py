@@ -8,7 +8,8 @@ import torch
 from ..errors import InputError, quote
 from .anatomy import context_length, setting, text_config
 from .kernels import set_backend
-from .loading import Adapter, auto_class, check_backend, find_adapter, is_model_type, load_config, loadable_backend
+from .loading import auto_class, check_backend, loadable_backend
+from .model_files import Adapter, find_adapter, is_model_type, load_config
 from .shrinking import shrunken
 from .state import random_state_kept
 

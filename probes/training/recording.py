@@ -21,7 +21,6 @@ from ..models.call import Call, State, is_forward_of_tokens, named_arguments, ne
 from ..models.kernels import is_compiled_kernel, reference_kernels
 from ..models.loading import input_device
 from ..models.portions import OneReplicaAtATime
-from ..models.sharding import compute_device
 from ..models.top import watch_top
 from ..packing.layout import Lengths
 from ..packing.modes import Batch
@@ -170,13 +169,10 @@ def running_here(models: list[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for model in models:
             if (core := anatomy.find_core(model)) is not None:
-                stack.enter_context(
-                    reference_kernels(anatomy.backend(core), compute_device(model) or input_device(model))
-                )
+                stack.enter_context(reference_kernels(anatomy.backend(core), input_device(model)))
         # Any function of the step may be compiled. Real flex attention is too, and needs to stay so.
         keeps_kernel = any(
-            is_compiled_kernel(anatomy.backend(anatomy.find_core(m)), compute_device(m) or input_device(m))
-            for m in models[:1]
+            is_compiled_kernel(anatomy.backend(anatomy.find_core(m)), input_device(m)) for m in models[:1]
         )
         if not keeps_kernel or any(anatomy.is_compiled(module) for model in models for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))

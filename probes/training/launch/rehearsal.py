@@ -64,7 +64,7 @@ def loaded_twin(original: Any, cls: Any, name: Any, *args: Any, **options: Any) 
     """For `from_pretrained`, under --tiny."""
     import torch
 
-    from ...models.loading import load_config
+    from ...models.model_files import load_config
     from ...models.twins import tiny_twin
 
     if not cls.can_generate():

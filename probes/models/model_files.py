@@ -1,0 +1,152 @@
+"""Finding a model's config, tokenizer and adapter by name, with errors that say what to do."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import util
+from pathlib import Path
+from typing import Any, cast
+
+from ..errors import InputError, out_of_memory, quote
+
+#: The options of `from_pretrained` that say which files to read.
+WHERE = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
+#: The Hub's cache keeps each commit of a model in a folder of its own.
+_SNAPSHOT = re.compile(r"(?:^|/)models--[^/]+/snapshots/([0-9a-f]{40})(?:/|$)")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A peft adapter, in a folder or on the Hub."""
+
+    name: str
+    #: The commit of an adapter from the Hub.
+    commit: str | None
+    #: The model under it. A folder that holds a whole model beside the adapter is its own base.
+    base: str
+    base_revision: str | None
+
+
+@contextmanager
+def explained(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        text, cause = "", cast(BaseException | None, error)
+        while cause is not None:
+            text += f" {type(cause).__name__} {cause}"
+            cause = cause.__cause__ or cause.__context__
+        if out_of_memory(error):
+            reason = "it does not fit in memory. Try --tiny, or --device auto."
+        elif "trust_remote_code" in text:
+            reason = "it ships its own code. If you trust that code, pass --trust-remote-code."
+        elif Path(name).exists():
+            reason = quote(error)
+        elif "GatedRepo" in text:
+            reason = "it is gated. Ask for access and run `hf auth login`, or pass its model type with --tiny."
+        elif any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
+            reason = "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
+        elif any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
+            reason = "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
+        else:
+            reason = quote(error)
+        raise InputError(f"Cannot load the {what} of {name}: {reason}") from error
+
+
+def is_model_type(name: str) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    return name in CONFIG_MAPPING and not Path(name).exists()
+
+
+def commit_in(path: str | None) -> str | None:
+    found = _SNAPSHOT.search(Path(path or "").as_posix())
+    return found[1] if found else None
+
+
+def find_adapter(name: str, **where: Any) -> Adapter | None:
+    """The adapter that this folder or Hub name holds, if it holds one."""
+    from transformers.utils import find_adapter_config_file
+
+    with explained(name, "config"):
+        if (file := find_adapter_config_file(name, **where)) is None:
+            return None
+    if util.find_spec("peft") is None:
+        raise InputError(f"{name} holds an adapter, which needs peft. Run `pip install peft`.")
+    with explained(name, "adapter_config.json"):
+        settings = json.loads(Path(file).read_text(encoding="utf-8"))
+        base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if Path(name).is_dir() and Path(file).with_name("config.json").exists():
+        base, revision = name, None
+    if not base or not isinstance(base, str):
+        raise InputError(f"The adapter {name} names no base model. Set base_model_name_or_path in adapter_config.json.")
+    return Adapter(name, commit_in(file), base, revision)
+
+
+def where_base(adapter: Adapter | None, where: dict[str, Any]) -> dict[str, Any]:
+    """A revision and a subfolder that come with an adapter's name are the adapter's."""
+    if adapter is None or adapter.base == adapter.name:
+        return where
+    return {**where, "revision": adapter.base_revision, "subfolder": ""}
+
+
+@contextmanager
+def as_base_of(adapter: Adapter | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if adapter is None or adapter.base == adapter.name:
+            raise
+        hint = "base_model_name_or_path in its adapter_config.json names that model."
+        raise InputError(f"{adapter.name} is an adapter, and needs its base model. {error} {hint}") from error
+
+
+def load_config(name: str, *, trust_remote_code: bool = False, allow_type: bool = True, **where: Any) -> Any:
+    """The config of a Hub name or a folder, or the default config of a model type. An adapter has its base's."""
+    from transformers import AutoConfig
+    from transformers.utils import cached_file
+
+    if allow_type and is_model_type(name):
+        with explained(name, "config"):
+            return AutoConfig.for_model(name)
+    adapter = find_adapter(name, **where)
+    name, where = adapter.base if adapter else name, where_base(adapter, where)
+    with as_base_of(adapter), explained(name, "config"):
+        commit = None if Path(name).exists() else commit_in(cached_file(name, "config.json", **where))
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **pinned(where, commit))
+    config._commit_hash = commit  # transformers no longer sets this, and still leaves it out of a saved config.
+    return config
+
+
+def pinned(where: dict[str, Any], commit: str | None) -> dict[str, Any]:
+    """So that the commit on record is the one that is read, even if its branch moves meanwhile."""
+    return {**where, "revision": commit} if commit else where
+
+
+def load_tokenizer(name: str, *, trust_remote_code: bool = False, **where: Any) -> Any:
+    """An adapter that was saved without a tokenizer has its base's."""
+    from transformers import AutoTokenizer
+
+    adapter = find_adapter(name, **where)
+    if adapter is not None and _has_tokenizer(name, where):
+        adapter = None
+    name, where = adapter.base if adapter else name, where_base(adapter, where)
+    with as_base_of(adapter):
+        with explained(name, "tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
+        if not tokenizer("a word", add_special_tokens=False)["input_ids"] or len(tokenizer) < 8:
+            raise InputError(f"Cannot load the tokenizer of {name}: its files are missing. --tiny needs none.")
+    return tokenizer
+
+
+def _has_tokenizer(name: str, where: dict[str, Any]) -> bool:
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(name, "tokenizer_config.json", **where) is not None
+    except OSError:
+        return False
