@@ -57,15 +57,15 @@ def _status_of_best_mode(report: Report) -> int:
 
 def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
     """Whatever can be refused is refused before the weights are fetched."""
-    from .models import loading, memory, twins
+    from .models import loading, memory, model_files, twins
     from .studies.survey import choose_examples
 
     trust = {"trust_remote_code": args.trust_remote_code}
     device = loading.choose_device(args.device)
-    config = loading.load_config(args.model, allow_type=args.tiny, **trust)
+    config = model_files.load_config(args.model, allow_type=args.tiny, **trust)
     dtype, model, tokenizer = loading.choose_dtype(args.dtype, config, device), None, None
-    if not args.tiny or (args.data and not loading.is_model_type(args.model)):
-        tokenizer = loading.load_tokenizer(args.model, **trust)
+    if not args.tiny or (args.data and not model_files.is_model_type(args.model)):
+        tokenizer = model_files.load_tokenizer(args.model, **trust)
     if args.tiny:
         options = {"attn": args.attn, "dtype": dtype, "seed": args.seed, "keep_vocabulary": bool(args.data)}
         model = twins.tiny_twin(args.model, device=device, context=args.length, **options, **trust)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..codes import finding
 from ..errors import InputError, require
-from ..models import anatomy, loading
+from ..models import anatomy, loading, model_files
 from ..packing import strategies
 from ..packing.formats import Source, is_histogram, read_examples
 from ..results import Finding, Record, new_record
@@ -47,8 +47,8 @@ def audit_data(
         raise InputError(f"--length must be from 2 to {MAX_LENGTH:,}, not {length:,}.")
     require("trl", "trl")
     source = data if isinstance(data, Source) else Source(str(data))
-    config = loading.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
-    lengths = _read_lengths(source, loading.load_tokenizer(model, trust_remote_code=trust_remote_code), progress)
+    config = model_files.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
+    lengths = _read_lengths(source, model_files.load_tokenizer(model, trust_remote_code=trust_remote_code), progress)
     context = anatomy.context_length(config)
     environment = loading.environment(data=source.name, context=context) | {"model": model}
     return new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
