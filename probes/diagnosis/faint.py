@@ -23,8 +23,8 @@ from .tracing import by_swap
 
 #: Rounding stays under this share of a value, even at the end of a cumulative sum over a long row.
 _FAINT = 1e-3
-#: In half precision, one bit that flips may grow to this share of an output.
-_FAINT_IN_HALF = 0.5
+#: In half precision or a quantiser, one bit that flips may grow to this share of an output.
+_FAINT_IF_IT_FLIPS = 0.5
 #: Float64 rounds 5e8 times finer than float32. A trace has to shrink by this much, and to under that share.
 _SHRINKS_BY, _MOST_LEFT = 1e4, 1e-11
 
@@ -45,7 +45,7 @@ def gradient_in_float64(runner: Runner, real: Pass, seen: Evidence, plan: Plan, 
 def swap_in_float64(runner: Runner, real: Pass, seen: Evidence, plan: Plan, cuts: list[Tensor]) -> Evidence:
     """The same for swap, where the gradient probe has found no path."""
     trace = seen.measures.get("swap_change", 1.0)
-    if seen.outcome != "leaks" or trace > (_FAINT_IN_HALF if runner.epsilon() >= _FAINT / 2 else _FAINT):
+    if seen.outcome != "leaks" or trace > _FAINT_IF_IT_FLIPS:
         return seen
     if (finer := runner.widened(real, torch.float64)) is None:
         return seen
@@ -81,4 +81,5 @@ def _as_rounding(runner: Runner, again: Evidence, finer: Pass, trace: float, lef
     )
     used = stand_in(f"the {again.probe} probe's precision", finer_note(runner, finer.conditions))
     findings = [each for each in again.findings if each.code != "swap-noise"]
-    return replace(again, findings=[*findings, finding("rounding-crosses", message)], coverage=[*again.coverage, used])
+    told = finding("rounding-crosses", message, severity="warning" if trace > _FAINT and not runner.half else None)
+    return replace(again, findings=[*findings, told], coverage=[*again.coverage, used])

@@ -14,9 +14,9 @@ from ..codes import finding
 from ..measures import Measures, not_covered, probed
 from ..models.call import FEW
 from ..models.gradients import distances, sampled_gradients, whole_norm
+from ..models.lockstep import gives_gradients
 from ..models.pass_data import Nudge
 from ..models.runner import Runner
-from ..models.sharding import gives_gradients
 from ..models.state import with_own_leaves
 from ..packing.modes import Batch
 from .record import Evidence, weighed
@@ -29,7 +29,7 @@ def probe_parameters(runner: Runner) -> Evidence:
     call = runner.call
     if not call.state.grad or not call.layout.is_packed:
         return Evidence("parameters", "skipped")
-    if not gives_gradients(call.model):
+    if not gives_gradients():
         note = "The library that shards the model keeps them in buffers that training uses."
         return weighed("parameters", coverage=[not_covered(_PART, note)])
     if not call.trainable:

@@ -57,8 +57,8 @@ def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: f
 def finer_note(runner: Runner, conditions: Conditions) -> str:
     """Completes "Probed with ..."."""
     used = f"{str(conditions.wide).removeprefix('torch.')} arithmetic"
-    if conditions.way != "as it is" and int8_states(runner.call.model):
+    if conditions.reference and int8_states(runner.call.model):
         used += ", with the inputs of int8 layers left unrounded,"
-    if conditions.way != "as it is" and has_reference(runner.call.backend):
+    if conditions.reference and has_reference(runner.call.backend):
         return f"{used} on the reference attention kernel, since your {runner.call.backend} kernel refuses it"
     return used.removesuffix(",")

@@ -66,7 +66,7 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
     real, found = found, _finest(runner, found)
     if found is not real:
         used = f"{finer_note(runner, found.solo.conditions)}, for a second, finer solo comparison"
-        if found.solo.conditions.way != "as it is":
+        if found.solo.conditions.reference:
             used += f". The real kernels were compared down to {real.floor * CLEAN:.0%} of an output"
         coverage.append(stand_in("half precision" if runner.half else "float32", used))
         findings.append(finding("stand-in", f"Probed with {used}."))
@@ -112,7 +112,7 @@ def _finest(runner: Runner, found: _Comparison) -> _Comparison:
             break
         with suppress(Exception):  # An example may fail by itself where the pack did not.
             packed = runner.widened(first.packed, dtype)
-            if packed and packed.conditions.way != "as it is" and first.ratio > CLEAN:
+            if packed and packed.conditions.reference and first.ratio > CLEAN:
                 break  # The real kernel is in doubt, and another cannot clear it.
             if packed and (finer := _compare(runner, packed)).floor:
                 found = finer

@@ -17,7 +17,6 @@ from ..errors import out_of_memory
 from ..measures import Coverage, Measures, not_covered, stand_in
 from ..models.noise import BY_FEATURE
 from ..models.pass_data import Pass
-from ..models.precision import TF32_EPSILON
 from ..models.runner import Runner
 from ..results import Finding
 from .passes import Plan
@@ -93,7 +92,7 @@ def probe_swap(
         findings.append(finding("swap-noise", message))
         if found.largest > CLEAN * floor or floor > BLIND:
             findings.append(finding("swap-unclear", "The noise in swap is too large to tell from a leak."))
-    if found.baseline.conditions.way != "as it is" and not noise:
+    if found.baseline.conditions.reference and not noise:
         coverage.append(stand_in("the kernels in swap", finer_note(runner, found.baseline.conditions)))
     if found.baseline.conditions.held != called.held:
         coverage.append(
@@ -108,9 +107,10 @@ def _finer_passes(runner: Runner, baseline: Pass) -> Iterator[Pass]:
         with suppress(Exception):
             baseline = runner.forward(conditions=replace(baseline.conditions, held=BY_FEATURE))
             yield baseline
-    is_coarse = runner.epsilon(baseline.conditions) >= TF32_EPSILON  # Such a floor would hide a large leak.
-    if is_coarse and (finer := runner.widened(baseline, runner.finer_dtypes[0])):
-        yield finer
+    for dtype in reversed(runner.finer_dtypes):  # Even float32's floor would hide a faint leak.
+        if finer := runner.widened(baseline, dtype):
+            yield finer
+            return
 
 
 def _swap_all(runner: Runner, baseline: Pass, swaps: list[Tensor], *, settle: bool) -> _Round:

@@ -36,6 +36,7 @@ class Lockstep(TorchDispatchMode):
         #: The rank whose batch all are probing. None while each has its own.
         self.leader: int | None = None
         self.own_attributes: dict[int, set[str]] = {}
+        self.gives_gradients = False
         self.heads: dict[nn.Module, nn.Module] = {}
         self._stopped: str | None = None
 
@@ -103,15 +104,17 @@ def in_step(model: nn.Module) -> Iterator[None]:
     sharding.start(model)
     step = Lockstep(model)
     step.own_attributes = sharding.own_attributes(model)
-    try:
-        _active.append(step)
-        with step, together("the end"):
-            yield
-    except _OutOfStep as error:
-        raise CannotProbe(f"A sharded model needs every rank, so all stopped. {error}") from None
-    finally:
-        _active.clear()
-        sharding.rest(model)
+    step.gives_gradients = sharding.gives_gradients(model)
+    with sharding.gradients_kept(model):
+        try:
+            _active.append(step)
+            with step, together("the end"):
+                yield
+        except _OutOfStep as error:
+            raise CannotProbe(f"A sharded model needs every rank, so all stopped. {error}") from None
+        finally:
+            _active.clear()
+            sharding.rest(model)
 
 
 @contextmanager
@@ -141,6 +144,11 @@ def following(leader: int) -> Iterator[None]:
         yield
     finally:
         step.leader = None
+
+
+def gives_gradients() -> bool:
+    """Whether parameter gradients can be taken, as things stood before the first pass."""
+    return (step := current()) is None or step.gives_gradients
 
 
 def is_following() -> bool:

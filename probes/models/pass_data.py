@@ -1,7 +1,7 @@
 """How a pass is made, and what it gives."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from .precision import exact
 
 #: Tokens that are compared in float64 at one time.
 _CHUNK = 256
-#: How a finer pass gets past code that insists on its own dtype: it need not, by reference kernels,
-#: or by those and showing each tensor as having the model's dtype.
-Way = Literal["as it is", "reference", "disguised"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,10 @@ class Conditions:
 
     #: Compute in this float type.
     wide: torch.dtype | None = None
-    way: Way = "as it is"
+    #: Show Python code the model's own dtype, so that it takes the branches and passes the assertions that it would.
+    disguised: bool = False
+    #: Put reference kernels in place of those that refuse the wider type.
+    reference: bool = False
     #: Hold torch's random draws at this level of their range.
     held: Level | None = None
     #: Added to the seed.

@@ -67,6 +67,8 @@ class Widened(TorchFunctionMode):
         if _CASTS.get(name) in self._coarser:
             return args[0].to(self.dtype)
         kept = int(name in _WRITES or (name.endswith("_") and not name.endswith("__")))
+        if self.dtype == torch.float64 and name in ("_grouped_mm", "grouped_mm"):
+            func = _grouped_product
         with torch.autocast(self.device_type, enabled=False):
             return func(*args[:kept], *tree_map(self._widen, args[kept:]), **tree_map(self._widen, kwargs))
 
@@ -88,6 +90,15 @@ class Widened(TorchFunctionMode):
             frame = frame.f_back
         if frame is not None:
             self.native.add(frame.f_locals["self"])
+
+
+def _grouped_product(rows: Tensor, weights: Tensor, offs: Tensor, **unset: None) -> Tensor:
+    """Each expert's rows times its weight. torch's own kernel takes no float64."""
+    if any(value is not None for value in unset.values()):
+        raise NotImplementedError(f"grouped_mm with {', '.join(unset)}")
+    *groups, rest = rows.tensor_split(offs.tolist())
+    products = [group @ weight for group, weight in zip(groups, weights, strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[-1])])
 
 
 def _is_custom_operator(func: Any) -> bool:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, cast, get_args
+from itertools import product
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ from .int8 import float_products
 from .kernels import reference_kernels
 from .lockstep import current, largest_on_any_rank, together
 from .noise import MIDDLE, HeldDraws, Noise
-from .pass_data import AS_CALLED, Conditions, Nudge, Pass, Trace, Way, relative_change
+from .pass_data import AS_CALLED, Conditions, Nudge, Pass, Trace, relative_change
 from .precision import HALF, Widened, exact, float32_epsilon
 from .sharding import before_backward, whole
 from .sparse_backward import SkipZeros, worthwhile
@@ -103,9 +104,10 @@ class Runner:
 
     def widened(self, real: Pass, dtype: torch.dtype, *, graph: bool = False) -> Pass | None:
         """The same pass in a finer float type. None if the model cannot make it."""
-        for way in get_args(Way):
+        for reference, disguised in product((False, True), (True, False)):
+            conditions = replace(real.conditions, wide=dtype, disguised=disguised, reference=reference)
             try:
-                finer = self.forward(conditions=replace(real.conditions, wide=dtype, way=way), graph=graph)
+                finer = self.forward(conditions=conditions, graph=graph)
             except Exception as error:
                 if out_of_memory(error):
                     return None
@@ -121,11 +123,11 @@ class Runner:
 
     def _enter(self, stack: ExitStack, conditions: Conditions) -> None:
         call = self.call
-        if conditions.way != "as it is":
+        if conditions.reference:
             stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True, in_pieces=True))
             stack.enter_context(float_products(call.model))
         if conditions.wide:
-            shown_as = self.dtype if conditions.way == "disguised" else None
+            shown_as = self.dtype if conditions.disguised else None
             mode = stack.enter_context(Widened(call.model, call.tokens.device, conditions.wide, shown_as))
             mode.native = self.native
         stack.enter_context(self.holding(conditions))

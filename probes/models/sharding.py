@@ -6,7 +6,7 @@ All their private names are in this file. None of the libraries is imported unle
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -55,8 +55,36 @@ def counts_its_passes(model: nn.Module) -> bool:
 
 def gives_gradients(model: nn.Module) -> bool:
     """Whether parameter gradients can be taken without touching any that training is adding up."""
-    adding_up = any(not group.reduce_grads or not group.all_reduce_grads for group in _groups(model))
-    return not counts_its_passes(model) and not adding_up
+    return not counts_its_passes(model) and not any(map(_is_adding_up, _groups(model)))
+
+
+def _is_adding_up(group: Any) -> bool:
+    held = [each.unsharded_accumulated_grad for each in group.fsdp_params]
+    held += [each._unsharded_param.grad for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+    held.append(group._partial_reduce_output)
+    return not group.reduce_grads or not group.all_reduce_grads or any(each is not None for each in held)
+
+
+def note_trainable(model: nn.Module) -> None:
+    """FSDP2 takes the dtypes of its gradients from the parameters that are trainable when it looks."""
+    for group in _groups(model):
+        group._init_mp_dtypes()
+
+
+@contextmanager
+def gradients_kept(model: nn.Module) -> Iterator[None]:
+    """What FSDP has added up so far. Any backward pass would move it, also one that adds nothing."""
+    holders = [(group, "_partial_reduce_output") for group in _groups(model)]
+    for flat in [module._handle.flat_param for module in _fsdp1(model) if module._handle is not None]:
+        holders += [(parameter, "grad") for parameter in (flat, *(flat._params or ()))]
+        holders += [(flat, name) for name in ("_saved_grad_shard", "_cpu_grad") if hasattr(flat, name)]
+    saved = [(holder, name, getattr(holder, name)) for holder, name in holders]
+    try:
+        yield
+    finally:
+        for holder, name, value in saved:
+            if getattr(holder, name, None) is not value:
+                setattr(holder, name, value)
 
 
 def _groups(model: nn.Module) -> Iterator[Any]:

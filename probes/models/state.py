@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import sharding
-from .lockstep import current
+from .lockstep import current, gives_gradients
 
 T = TypeVar("T")
 _CHANGEABLE = (dict, list, Tensor, torch.Generator)
@@ -137,7 +137,7 @@ def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Colle
     A sharded model's library holds on to its parameters, so those are frozen in place.
     """
     if sharding.is_sharded(model):
-        with preserved(model), _frozen_in_place(model, trainable if sharding.gives_gradients(model) else ()):
+        with preserved(model), _frozen_in_place(model, trainable if gives_gradients() else ()):
             return work()
     leaves: dict[str, Tensor] = {name: usable(b) for name, b in model.named_buffers() if b.is_inference()}
     rescaled = {m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm}
@@ -166,6 +166,7 @@ def _frozen_in_place(model: nn.Module, trainable: Collection[str]) -> Iterator[N
                 parameter.requires_grad_(id(parameter) in wanted)
                 if id(parameter) in wanted:
                     parameter.grad = None
+            sharding.note_trainable(model)
             yield
     finally:
         sharding.rest(model)
@@ -173,6 +174,7 @@ def _frozen_in_place(model: nn.Module, trainable: Collection[str]) -> Iterator[N
             parameter.requires_grad_(required)
             if id(parameter) in wanted:
                 parameter.grad = gradient
+        sharding.note_trainable(model)
 
 
 def usable(tensor: Tensor) -> Tensor:

@@ -48,7 +48,9 @@ def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize("kind", ["fsdp2", "fsdp1", "fsdp1-own-parameters", "tensor-parallel", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    "kind", ["fsdp2", "fsdp2-mixed", "fsdp1", "fsdp1-own-parameters", "tensor-parallel", "zero2", "zero3"]
+)
 def test_a_sharded_model_as_it_stands(kind, tmp_path):
     variables = stack_environment() if kind.startswith("zero") else {}
     for rank, found in enumerate(on_two_ranks("fixtures.sharded", tmp_path, kind, variables=variables)):
