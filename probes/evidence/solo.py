@@ -191,6 +191,8 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
             floor += _drift(solo, worst, output, floor)
         if differences[worst] > CLEAN * floor and not in_float64:
             floor = max(floor, jump(runner, output, solo.batch(worst), solo.layout_of(worst), floor))
+    if in_float64 and differences[worst] <= _LEAST_IN_FLOAT64:
+        floor = min(floor, _LEAST_IN_FLOAT64)  # A nudge breaks a quantiser's exact ties, which both sides share.
     return _Comparison(solo, packed, worst, differences[worst], floor)
 
 

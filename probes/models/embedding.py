@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..packing.layout import Layout
 from ..packing.ports import Port, ids_port
+from .sharding import is_dtensor, whole
 
 
 @dataclass
@@ -28,9 +29,11 @@ class EmbeddingTap:
     leaf: Tensor | None = None
 
     def attach(self, embedding: nn.Module) -> list[RemovableHandle]:
-        handles = [embedding.register_forward_hook(self._after, with_kwargs=True, prepend=True)]
+        # A vocabulary that is split over ranks has hooks of its own, outside which tensors are whole.
+        is_split = any(map(is_dtensor, embedding.parameters()))
+        handles = [embedding.register_forward_hook(self._after, with_kwargs=True, prepend=not is_split)]
         if self.embeds is not None:
-            handles.append(embedding.register_forward_pre_hook(self._feed, with_kwargs=True))
+            handles.append(embedding.register_forward_pre_hook(self._feed, with_kwargs=True, prepend=is_split))
         return handles
 
     def given(self, vectors: Tensor) -> Tensor:
@@ -80,4 +83,4 @@ def nudged(values: Tensor, draw: int, step: float) -> Tensor:
 
 
 def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:
-    return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+    return next((whole(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
