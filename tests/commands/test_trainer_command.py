@@ -30,6 +30,7 @@ def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, statu
     assert not list((tmp_path / "run").rglob("*"))
 
 
+@pytest.mark.slow
 def test_a_config_and_an_upgrade_that_flips_its_verdict(capsys, model_folder, tmp_path):
     for strategy, status in (("bfd", 0), ("wrapped", 1)):
         (tmp_path / "sft.yaml").write_text(

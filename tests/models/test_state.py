@@ -56,6 +56,7 @@ def test_everything_is_left_as_found(build):
     assert torch.equal(batch["input_ids"], ids)
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
     model, batch = tiny(num_hidden_layers=1, attention_dropout=0.1).train(), batch_for("naive", [3, 4])
     batch["labels"], package = batch["input_ids"], str(Path(probes.__file__).parent)

@@ -42,6 +42,7 @@ def test_intervals():
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora", "--config", "fixtures/sft.yaml"]])
+@pytest.mark.slow
 def test_command_resumes_after_an_interruption(model_folder, tmp_path, capsys, monkeypatch, flags):
     argv = [model_folder, "--data", "fixtures/chat/train.jsonl", "--steps", "2", "--seeds", "2", "--batch-size", "4"]
     argv += ["--held-out", "3", "--learning-rate", "0.01", "--out", str(tmp_path), "--json", *flags]

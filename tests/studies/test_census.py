@@ -39,6 +39,7 @@ def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
     assert probes.survey(twin, modes=["block-mask"]).results[0].measures["modules"] == ["model.layers.9.conv"]
 
 
+@pytest.mark.slow
 def test_failures_do_not_stop_the_rest():
     from fixtures.faults import unruly_judge
 

@@ -11,6 +11,7 @@ ISOLATED = {"position-ids", "varlen", "block-mask"}
 
 @pytest.mark.parametrize("backend", ["sdpa", "eager"])
 @pytest.mark.parametrize("name, rotary", [("distilbert/distilgpt2", False), ("EleutherAI/pythia-70m", True)])
+@pytest.mark.slow
 def test_modes(name, rotary, backend):
     model, tokenizer = probes.load(name, attn=backend, device="cpu")
     examples = choose_examples(model.config, tokenizer)

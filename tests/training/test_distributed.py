@@ -29,7 +29,8 @@ def on_two_ranks(module, folder, *words, launcher="torchrun", variables=None):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.stack)])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.slow
 def test_two_ranks(launcher, tmp_path):
     for seen in on_two_ranks("fixtures.ranks", tmp_path, launcher=launcher):
         for kind in ("ddp", "fsdp"):

@@ -146,6 +146,7 @@ def test_a_loop_of_ones_own_neither_trains_nor_saves(rehearse):
     assert status == 2 and "probes.capture" in err and "trained\n" not in err
 
 
+@pytest.mark.slow
 def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse, project, model_folder):
     (project / "texts.jsonl").write_text("".join(json.dumps({"Text": f"number {n}"}) + "\n" for n in range(12)))
     (project / "worker.py").write_text(
@@ -181,6 +182,7 @@ def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse
     assert (result["verdict"], result["measures"]["examples"]) == ("leaks", 2)
 
 
+@pytest.mark.slow
 def test_the_guard_launcher_stops_a_real_run(project, model_folder):
     argv = [sys.executable, "-m", "probes.guard", "--quick", ROOT / "fixtures/train.py", model_folder, "run"]
     done = subprocess.run([*argv, "--strategy", "wrapped", "--cpu"], capture_output=True, text=True)
