@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..codes import finding
 from ..errors import out_of_memory
 from ..measures import Coverage, Measures, not_covered, stand_in
+from ..models.int8 import int8_states
 from ..models.noise import BY_FEATURE
 from ..models.pass_data import Pass
 from ..models.runner import Runner
@@ -108,7 +109,8 @@ def _finer_passes(runner: Runner, baseline: Pass) -> Iterator[Pass]:
             baseline = runner.forward(conditions=replace(baseline.conditions, held=BY_FEATURE))
             yield baseline
     for dtype in reversed(runner.finer_dtypes):  # Even float32's floor would hide a faint leak.
-        if finer := runner.widened(baseline, dtype):
+        finer = runner.widened(baseline, dtype)
+        if finer and not (finer.conditions.reference and int8_states(runner.call.model)):  # That would hide outliers.
             yield finer
             return
 
@@ -181,7 +183,9 @@ class _MatrixShapes(TorchDispatchMode):
         self.seen: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if any(word in func.__name__ for word in ("mm", "matmul", "linear", "addmv")):
+        # Other outlier columns in an int8 product change its result by far more than rounding.
+        is_int8 = "int8" in func.__name__
+        if not is_int8 and any(word in func.__name__ for word in ("mm", "matmul", "linear", "addmv")):
             tensors = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, Tensor)]
             self.seen.append([t.tolist() if t.ndim == 1 and t.dtype in _OFFSETS else t.shape for t in tensors])
         return func(*args, **(kwargs or {}))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 _LIBRARIES = ("torch.distributed.fsdp", "torch.distributed.utils", "deepspeed.runtime.zero", "deepspeed.comm")
 _ZERO_COUNTERS = {"ds_grads_remaining", "applied_pre_backward_ref_cnt", "_external_params"}
+_ABSENT = object()
 
 
 def has_ranks() -> bool:
@@ -77,13 +78,15 @@ def gradients_kept(model: nn.Module) -> Iterator[None]:
     holders = [(group, "_partial_reduce_output") for group in _groups(model)]
     for flat in [module._handle.flat_param for module in _fsdp1(model) if module._handle is not None]:
         holders += [(parameter, "grad") for parameter in (flat, *(flat._params or ()))]
-        holders += [(flat, name) for name in ("_saved_grad_shard", "_cpu_grad") if hasattr(flat, name)]
-    saved = [(holder, name, getattr(holder, name)) for holder, name in holders]
+        holders += [(flat, name) for name in ("_saved_grad_shard", "_cpu_grad")]
+    saved = [(holder, name, getattr(holder, name, _ABSENT)) for holder, name in holders]
     try:
         yield
     finally:
         for holder, name, value in saved:
-            if getattr(holder, name, None) is not value:
+            if value is _ABSENT:
+                vars(holder).pop(name, None)
+            elif getattr(holder, name, _ABSENT) is not value:
                 setattr(holder, name, value)
 
 
