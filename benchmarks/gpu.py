@@ -140,7 +140,8 @@ class Work:
     def count(self, module, args, output):
         hidden = output[0] if isinstance(output, tuple) else output
         self.passes["forward"] += 1
-        self.forward_tokens[str(hidden.dtype).removeprefix("torch.")] += hidden.shape[:2].numel()
+        # A finer pass shows its tensors as having the model's own dtype.
+        self.forward_tokens[f"{8 * hidden.element_size()} bits"] += hidden.shape[:2].numel()
         if hidden.requires_grad:
             hidden.register_hook(self._count_backward)
 
