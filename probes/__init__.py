@@ -9,6 +9,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "check": "diagnosis.check",
     "assert_isolated": "diagnosis.check",
+    "isolate": "diagnosis.remedies",
+    "Repair": "repair.remedy",
+    "RepairError": "errors",
     "check_trainer": "training.trainer_check",
     "PackingGuard": "training.guard",
     "PackingError": "training.guard",
@@ -36,12 +39,15 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from .diagnosis.check import assert_isolated as assert_isolated
     from .diagnosis.check import check as check
+    from .diagnosis.remedies import isolate as isolate
     from .errors import CoverageWarning as CoverageWarning
     from .errors import InputError as InputError
+    from .errors import RepairError as RepairError
     from .models.loading import load as load
     from .models.twins import tiny_twin as tiny_twin
     from .packing.modes import pack as pack
     from .packing.names import MODES as MODES
+    from .repair.remedy import Repair as Repair
     from .results import Finding as Finding
     from .results import IsolationError as IsolationError
     from .results import Record as Record

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """The caller's input cannot be used. The commands print the message and exit with 2."""
 
 
+class RepairError(InputError):
+    """No remedy makes this model safe to pack, or a repaired model was given a batch that it cannot keep apart."""
+
+
 class CoverageWarning(UserWarning):
     """A verdict of `isolated` does not speak for some part of the training step."""
 

@@ -10,7 +10,8 @@ import probes
 
 PACKAGE = Path(probes.__file__).parent
 COMMANDS = ["leak", "trainer", "data", "ab", "census", "compare", "render", "guard"]
-FOLDERS = ["plugins", "studies", "training", "report", "diagnosis", "explain", "loss", "evidence", "models", "packing"]
+FOLDERS = ["plugins", "studies", "training", "report", "diagnosis", "repair", "explain", "loss", "evidence"]
+FOLDERS += ["models", "packing"]
 ORDER = ["__init__", *COMMANDS, "pytest_plugin", "cli", *FOLDERS, "codes", "results", "measures", "errors"]
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 

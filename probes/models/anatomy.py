@@ -93,6 +93,12 @@ def thresholds(config: Any) -> dict[str, int]:
     return {name: value for name, value in found.items() if type(value) is int and value > 0}
 
 
+def position_after_pad(config: Any) -> int | None:
+    """Where a model may start to count, if it numbers positions from after its pad id. Such a pad id is small."""
+    pad = setting(config, "pad_token_id")
+    return pad + 1 if isinstance(pad, int) and 0 <= pad < 4 else None
+
+
 def token_ids(config: Any, pattern: str = r"token_(id|index)$") -> set[int]:
     """The ids that the config names under settings matching `pattern`."""
     if config is None:

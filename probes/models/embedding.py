@@ -8,8 +8,27 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..packing.layout import Layout
+from ..packing.pieces import running_piece
 from ..packing.ports import Port, ids_port
 from .sharding import is_dtensor, whole
+
+_PLAIN = Port("", "token", (0, 1))
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where the entries of one call of the embedding are in the batch."""
+
+    port: Port
+    layout: Layout
+    #: Where `layout` is that of a piece of the batch, its tokens.
+    piece: Tensor | None = None
+
+    @property
+    def tokens(self) -> Tensor:
+        """For each entry, an index into the flattened batch, or -1."""
+        index = self.port.tokens(self.layout)
+        return index if self.piece is None else torch.where(index >= 0, self.piece.cpu().flatten()[index], -1)
 
 
 @dataclass
@@ -38,38 +57,49 @@ class EmbeddingTap:
 
     def given(self, vectors: Tensor) -> Tensor:
         """The same for a batch that holds embeddings in place of ids."""
-        return self._changed(vectors, Port("", "token", (0, 1)))
+        return self._changed(vectors, _Place(_PLAIN, self.layout))
 
     def _feed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         ids = _first_tensor(args, kwargs)
-        port = None if ids is None else ids_port(ids, self.tokens, self.layout)
-        if ids is None or port is None or self.embeds is None:
+        place = None if ids is None else self._place(ids)
+        if ids is None or place is None or self.embeds is None:
             return None
-        index, fed = port.tokens(self.layout).to(ids.device), ids.clone()
-        entries = port.view(fed)
+        index, fed = place.tokens.to(ids.device), ids.clone()
+        entries = place.port.view(fed)
         entries[index >= 0] = self.embeds.to(ids).flatten()[index[index >= 0]].view_as(entries[index >= 0])
         return tuple(fed if v is ids else v for v in args), {k: fed if v is ids else v for k, v in kwargs.items()}
 
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Tensor | None:
         if not isinstance(output, Tensor):
             return None
-        ids, port = _first_tensor(args, kwargs), None
+        ids, place = _first_tensor(args, kwargs), None
         if self.differentiable and ids is not None:
-            port = ids_port(ids, self.tokens, self.layout)
-            if port is None and ids.shape == self.tokens.shape and self.leaf is None:
-                port = Port("", "token", (0, 1))  # The model replaced some ids, as it does with placeholders.
-        return self._changed(output, port)
+            place = self._place(ids)
+            if place is None and ids.shape == self.tokens.shape and self.leaf is None:
+                place = _Place(_PLAIN, self.layout)  # The model replaced some ids, as it does with placeholders.
+        return self._changed(output, place)
 
-    def _changed(self, vectors: Tensor, port: Port | None) -> Tensor:
+    def _place(self, ids: Tensor) -> _Place | None:
+        """A repair says which examples it is running. That is believed only if their ids are the ones embedded."""
+        tokens, layout, piece = self.tokens, self.layout, running_piece.get()
+        index = piece.tokens if piece is not None and piece.whole == layout.shape else None
+        if index is not None:
+            tokens = tokens.flatten()[index.to(tokens.device)]
+            layout = Layout(torch.arange(len(index))[:, None].expand(index.shape))
+        port = ids_port(ids, tokens, layout)
+        return None if port is None else _Place(port, layout, index)
+
+    def _changed(self, vectors: Tensor, place: _Place | None) -> Tensor:
         if self.nudge:
             vectors = nudged(vectors, self.nudge, self.step)
-        if port is None or not self.differentiable or not port.fits(vectors.shape, self.layout):
+        if place is None or not self.differentiable or not place.port.fits(vectors.shape, place.layout):
             return vectors
+        port = place.port
         if self.leaf is None:
             self.leaf = vectors.new_zeros(*self.layout.shape, port.width(vectors.shape)).requires_grad_()
         added = self.leaf
-        if not port.is_plain:
-            index = port.tokens(self.layout).to(vectors.device)
+        if not port.is_plain or place.piece is not None:
+            index = place.tokens.to(vectors.device)
             added = self.leaf.flatten(0, 1)[index] * (index >= 0)[..., None]
         added = added.reshape(port.view(vectors).shape)
         return vectors + added.movedim(tuple(range(len(port.axes))), port.axes)

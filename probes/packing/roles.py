@@ -44,7 +44,7 @@ _BY_NAME: dict[Role, str] = {
 def role(key: str, value: Any, layout: Layout) -> Role | None:
     if value is None:
         return None
-    named = _named(key)
+    named = named_role(key)
     if named in (None, "positions") and (held := _boundaries_held(value, layout)):
         return held
     if named:
@@ -59,7 +59,7 @@ def role(key: str, value: Any, layout: Layout) -> Role | None:
     return "square-mask" if is_square(value.shape, layout) and (is_mask or value.dtype == torch.bool) else None
 
 
-def _named(key: str) -> Role | None:
+def named_role(key: str) -> Role | None:
     return next((name for name, pattern in _BY_NAME.items() if re.search(pattern, key)), None)
 
 
@@ -111,7 +111,9 @@ def token_key(batch: Batch) -> str:
     """The argument that carries the tokens, as ids or as embeddings."""
     tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
     named = [key for key in ("input_ids", "tokens", "inputs_embeds") if key in tensors]
-    others = [key for key, value in tensors.items() if value.ndim in (2, 3) and "mask" not in key and not _named(key)]
+    others = [
+        key for key, value in tensors.items() if value.ndim in (2, 3) and "mask" not in key and not named_role(key)
+    ]
     for key in named + sorted(others, key=lambda key: tensors[key].is_floating_point()):
         if tensors[key].ndim != 2 + tensors[key].is_floating_point() or not tensors[key].numel():
             raise InputError(

@@ -1,0 +1,198 @@
+"""`isolate`: finding the lightest remedy that the probes confirm."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from torch import nn
+
+from ..errors import CannotProbe, InputError, RepairError
+from ..models import anatomy, sharding
+from ..models.call import Call, new_call
+from ..models.twins import tiny_twin
+from ..repair.apart import long_scans
+from ..repair.arguments import Marks
+from ..repair.remedy import Level, Remedy, Repair, Site
+from .bench import LONGEST, Bench, Outcome, token_batch
+
+#: Mending some modules may show others at fault, as a difference shows only once a leak is gone.
+_MOST_ROUNDS = 4
+_SCAN_SIZES = ("chunk_size", "mamba_chunk_size")
+_DOES = {"leaks": "carries information across a boundary", "differs": "computes an example differently in a row"}
+_GIVEN = {
+    "position-ids": "restarting positions",
+    "varlen": "offsets and seq_idx",
+    "block-mask": "a block-diagonal mask",
+}
+
+
+def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Module | str | None = None) -> Repair:
+    """Change the model, in place, so that each example of a packed batch computes as it does alone.
+
+    It probes the model, and takes the lightest remedy that the probes confirm. Unpacked batches, `generate` and the
+    weights stay as they are. A sharded model needs every rank to call this.
+
+    Args:
+        causal: whether later tokens stay unseen. By default, what the head and config declare.
+        embedding: the module that embeds the tokens, or its name, if the model does not declare one.
+
+    Raises:
+        RepairError: if no remedy is confirmed. The model is then as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    call = _call_of(model, causal, embedding)
+    if call.replicas > 1:
+        raise RepairError("nn.DataParallel's replicas cannot carry a repair. Launch with torchrun, or use one GPU.")
+    search = Search(call)
+    remedy = search.lightest()
+    search.site.apply(remedy)
+    return described(remedy, search.site, call)
+
+
+def described(remedy: Remedy, site: Site, call: Call) -> Repair:
+    changed = remedy.apart
+    if remedy.level == "arguments":
+        start = f", counted from {remedy.marks.first_position}" if remedy.marks.first_position else ""
+        changed = {site.backbone: f"It keeps examples apart when it is handed {_GIVEN[remedy.marks.form]}{start}."}
+    return Repair(
+        call.model, remedy.level, {name: changed[each] for each, name in call.names.items() if each in changed}
+    )
+
+
+def _call_of(model: nn.Module, causal: bool | None, embedding: nn.Module | str | None = None) -> Call:
+    batch, layout = token_batch(anatomy.unwrap(model), [[2, 2]])
+    return new_call(model, batch, layout.row_lengths, causal=causal, embedding=embedding)
+
+
+class Search:
+    """Tries remedies on the model of `call`, and leaves it as it was."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self._bench = call, Bench(call)
+        self._failures: dict[Level, Outcome] = {}
+        #: What each module was seen to do.
+        self._guilty: dict[nn.Module, str] = {}
+
+    @property
+    def site(self) -> Site:
+        return self._bench.site
+
+    def lightest(self) -> Remedy:
+        try:
+            return next(self._confirmed())
+        except CannotProbe as reason:
+            raise RepairError(str(reason)) from reason
+        except StopIteration:
+            tried = ", ".join(f"{level} gives {outcome.verdict}" for level, outcome in self._failures.items())
+            last = list(self._failures.values())[-1].reason
+            raise RepairError(f"No remedy was confirmed, and the model is as it was. Tried: {tried}. {last}") from None
+
+    def _confirmed(self) -> Iterator[Remedy]:
+        plain = Marks(causal=self.call.causal)
+        if self._holds(remedy := Remedy("nothing", plain), locating=True):
+            yield remedy
+        yield from filter(self._holds, (Remedy("arguments", marks) for marks in self._other_marks(plain)))
+        yield from self._on_parts("modules", self._part_of_layer, plain)
+        yield from self._on_parts("layers", self._layer, plain)
+        if not self._bench.backbone_makes_the_loss:
+            apart = {self.site.backbone: "Nothing lighter keeps the examples apart, so it gets each as a row."}
+            whole = Remedy("backbone", replace(plain, form="none"), apart)
+            yield from filter(self._holds, self._ways(whole))
+
+    def _other_marks(self, plain: Marks) -> Iterator[Marks]:
+        if self.call.core is None:
+            return
+        yield replace(plain, form="varlen")
+        yield replace(plain, form="block-mask")
+        start = anatomy.position_after_pad(self.call.config)
+        if start and any(outcome.verdict == "differs" for outcome in self._failures.values()):
+            yield replace(plain, first_position=start)
+            yield replace(plain, form="block-mask", first_position=start)
+
+    def _ways(self, remedy: Remedy) -> Iterator[Remedy]:
+        """The fastest first. Right padding is exact for a causal module, and for a backbone that is given a mask."""
+        if self.call.causal or (remedy.level == "backbone" and self.call.core is not None):
+            if any(map(long_scans, remedy.apart)):
+                yield replace(remedy, pads=True, short_chunks=True)
+            yield replace(remedy, pads=True)
+        yield remedy
+
+    def _on_parts(self, level: Level, around: Callable[[nn.Module], nn.Module], marks: Marks) -> Iterator[Remedy]:
+        if level == "layers" and all(self._layer(each) is self._part_of_layer(each) for each in self._guilty):
+            return
+        for _ in range(_MOST_ROUNDS):
+            apart = self._outermost(around)
+            if not apart or any(entry in set(each.modules()) for each in apart for entry in self.site.entries):
+                return
+            for remedy in self._ways(Remedy(level, marks, apart)):
+                if self._holds(remedy, locating=True):
+                    yield remedy
+                if self._outermost(around).keys() != apart.keys():
+                    break
+            else:
+                return
+
+    def _outermost(self, around: Callable[[nn.Module], nn.Module]) -> dict[nn.Module, str]:
+        found: dict[nn.Module, str] = {}
+        for module, does in self._guilty.items():
+            who = "It" if around(module) is module else f"Its {type(module).__name__}"
+            found.setdefault(around(module), f"{who} {does}, so it gets each example as a row.")
+        inner = {part for module in found for part in module.modules() if part is not module}
+        return {module: why for module, why in found.items() if module not in inner}
+
+    def _layer(self, module: nn.Module) -> nn.Module:
+        return self._below_list(module, 0)
+
+    def _part_of_layer(self, module: nn.Module) -> nn.Module:
+        return self._below_list(module, 1)
+
+    def _below_list(self, module: nn.Module, depth: int) -> nn.Module:
+        """A layer is an item of the outermost list that holds the module. Outside any, the module stands for itself."""
+        path = self._paths[module].split(".")
+        layer = next((place for place, name in enumerate(path) if name.isdigit()), None)
+        if layer is None:
+            return module
+        called = (self.call.model.get_submodule(".".join(path[:end])) for end in range(layer + 1 + depth, len(path)))
+        # Wrappers that shard or checkpoint a layer are named with an underscore, and lists are never called.
+        return next((each for each in called if each in self.site.known and not self._is_wrapped(each, depth)), module)
+
+    def _is_wrapped(self, module: nn.Module, depth: int) -> bool:
+        is_wrapper = any(name.endswith("_wrapped_module") for name in module._modules)
+        return is_wrapper or (bool(depth) and self._paths[module].endswith("_wrapped_module"))
+
+    @cached_property
+    def _paths(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.call.model.named_modules()}
+
+    def _holds(self, remedy: Remedy, *, locating: bool = False) -> bool:
+        outcome = self._bench.tried(remedy, locating=locating)
+        if outcome.verdict == "isolated" and self._twin is not None:
+            outcome = self._on_the_twin(self._twin, remedy, locating) or outcome
+        if outcome.verdict != "isolated":
+            self._failures[remedy.level] = outcome
+            self._guilty = dict.fromkeys(outcome.modules, _DOES.get(outcome.verdict, "breaks a pack")) | self._guilty
+        return outcome.verdict == "isolated"
+
+    @cached_property
+    def _twin(self) -> Bench | None:
+        """A twin's windows and top-k selections are short enough for our examples to pass, as the user's will."""
+        sizes = [size for name, size in anatomy.thresholds(self.call.config).items() if name not in _SCAN_SIZES]
+        if max(sizes, default=0) >= LONGEST and not sharding.is_sharded(self.call.model):
+            with suppress(InputError):
+                return Bench(_call_of(tiny_twin(self.call.config, attn=self.call.backend), self.call.causal))
+        return None
+
+    def _on_the_twin(self, twin: Bench, remedy: Remedy, locating: bool) -> Outcome | None:
+        """A fault that the remedy leaves there. Modules are matched by their class."""
+
+        def like(modules: Iterable[nn.Module], bench: Bench) -> list[nn.Module]:
+            kinds = {type(module).__name__ for module in modules}
+            return [module for module in bench.site.known if type(module).__name__ in kinds]
+
+        apart = [twin.site.backbone] if remedy.level == "backbone" else like(remedy.apart, twin)
+        outcome = twin.tried(replace(remedy, apart=dict.fromkeys(apart, ""), short_chunks=False), locating=locating)
+        if outcome.verdict not in ("leaks", "differs"):
+            return None
+        return replace(outcome, modules=like(outcome.modules, self._bench))

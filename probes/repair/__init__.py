@@ -1,0 +1,1 @@
+"""Making a model keep packed examples apart. `diagnosis/remedies.py` chooses how."""

@@ -1,0 +1,156 @@
+"""Reading where the examples are from a batch's own marks. An example ends wherever any of them says so."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import RepairError
+from ..packing.modes import Batch
+from ..packing.nesting import is_cache
+from ..packing.roles import has_tokens, named_role, token_key
+
+
+@dataclass(frozen=True)
+class Spans:
+    """The examples of a packed batch, in reading order. Small and hashable, so that many can be remembered."""
+
+    shape: tuple[int, int]
+    #: Indices into the flattened batch.
+    starts: tuple[int, ...]
+    lengths: tuple[int, ...]
+
+    def owner(self) -> Tensor:
+        """[rows, tokens] example numbers, with -1 for padding."""
+        owner = np.full(self.shape[0] * self.shape[1], -1)
+        for number, (start, length) in enumerate(zip(self.starts, self.lengths, strict=True)):
+            owner[start : start + length] = number
+        return torch.from_numpy(owner.reshape(self.shape))
+
+
+def shape_of(batch: Batch) -> tuple[int, int] | None:
+    if not has_tokens(batch):
+        return None
+    rows, width = batch[token_key(batch)].shape[:2]
+    return rows, width
+
+
+def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
+    """None where no row holds two examples, and in generation."""
+    shape, mask = shape_of(batch), batch.get("attention_mask")
+    caches = [value for value in batch.values() if is_cache(value)]
+    if shape is None or shape[1] == 1 or _is_generating(caches, mask):
+        return None
+    cells = _open_cells(mask, shape)
+    real = _real_tokens(batch, cells, shape, causal)
+    tokens = np.flatnonzero(real)
+    by_row = np.diff(tokens // shape[1], prepend=-1) != 0
+    by_mask = by_row if cells is None else by_row | _blind_to_previous(cells, tokens)
+    begins = by_mask | _marked(batch, tokens, shape)
+    if begins.sum() == by_row.sum():
+        return None
+
+    if caches:
+        raise RepairError("A packed batch cannot use a cache, which would join its examples. Leave the cache out.")
+    if (holes := tokens[1:][(np.diff(tokens) > 1) & ~begins[1:]]).size:
+        row, column = divmod(int(holes[0]) - 1, shape[1])
+        raise RepairError(
+            f"attention_mask hides a token inside an example, at row {row}, column {column}. In a packed batch it may "
+            "only mark padding between examples. If it is built from the pad id, and that is also EOS, leave it out."
+        )
+    if mask is not None and not _is_flat(mask) and not _only_marks(cells, _spans(shape, tokens, by_mask), causal):
+        raise RepairError(
+            "attention_mask says more than where the examples are, and the repair cannot keep that. "
+            "Pass restarting position_ids in its place, or remove the repair."
+        )
+    return _spans(shape, tokens, begins)
+
+
+def _spans(shape: tuple[int, int], tokens: np.ndarray, begins: np.ndarray) -> Spans:
+    lengths = np.diff(np.flatnonzero(begins), append=len(tokens))
+    return Spans(shape, tuple(tokens[begins].tolist()), tuple(lengths.tolist()))
+
+
+def _is_flat(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2
+
+
+def _is_generating(caches: list[Any], mask: Any) -> bool:
+    """`generate` may build masks over its cache. Continuous batching packs requests, and keeps them apart itself."""
+    is_paged = any("Paged" in type(cache).__name__ for cache in caches)
+    return is_paged or (bool(caches) and mask is not None and not _is_flat(mask))
+
+
+def _open_cells(mask: Any, shape: tuple[int, int]) -> Tensor | None:
+    """A square mask as [rows, heads, query, key] Booleans. Its highest value means "attend" in every convention."""
+    if isinstance(mask, Mapping):  # The model builds the masks of its other kinds of layer again.
+        mask = mask.get("full_attention")
+    if not isinstance(mask, Tensor) or mask.ndim < 3 or mask.shape[-2:] != (shape[1], shape[1]):
+        return None
+    return (mask == mask.max()).reshape(len(mask), -1, shape[1], shape[1]).expand(shape[0], -1, -1, -1)
+
+
+def _real_tokens(batch: Batch, cells: Tensor | None, shape: tuple[int, int], causal: bool | None) -> np.ndarray:
+    real, mask = np.ones(shape, dtype=bool), batch.get("attention_mask")
+    if mask is not None and _is_flat(mask) and mask.shape[1] >= shape[1]:
+        real &= _on_host(mask[:, -shape[1] :] != 0)
+    if cells is not None:
+        real &= _on_host(cells[:, 0].diagonal(dim1=1, dim2=2))
+    if cells is not None and causal:  # transformers opens the whole row of a padding token that would see nothing.
+        sees_all = _on_host(cells[:, 0].all(-1))
+        real[:, :-1] &= ~sees_all[:, :-1] | sees_all.all(1, keepdims=True)
+    if isinstance(numbers := batch.get("seq_idx"), Tensor) and numbers.shape == shape:
+        real &= _on_host(numbers >= 0)
+    return real
+
+
+def _blind_to_previous(cells: Tensor, tokens: np.ndarray) -> np.ndarray:
+    rows, columns = torch.from_numpy(np.stack(np.divmod(tokens, cells.shape[-1]))).to(cells.device)
+    return ~_on_host(cells[rows, 0, columns, columns.roll(1)])
+
+
+def _only_marks(cells: Tensor | None, spans: Spans, causal: bool | None) -> bool:
+    if cells is None:
+        return False
+    owner = spans.owner().to(cells.device)
+    same, real = (owner[:, :, None] == owner[:, None])[:, None], (owner >= 0)[:, None, :, None]
+    ways = (True, False) if causal is None else (causal,)
+    return any(not ((cells != (same.tril() if way else same)) & real).any() for way in ways)
+
+
+def _marked(batch: Batch, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """For each real token, whether positions, offsets or example numbers begin an example there."""
+    begins = np.zeros(len(tokens), dtype=bool)
+    for key, value in batch.items():
+        if not isinstance(value, Tensor):
+            continue
+        if named_role(key) == "offsets":
+            begins |= _at_offsets(key, _on_host(value).ravel(), tokens, shape)
+        elif named_role(key) == "positions" and value.shape[-1:] == shape[1:]:
+            begins[1:] |= _restarts(_on_host(value.float()), tokens, shape)
+        elif key in ("seq_idx", "attention_mask") and value.shape == shape:
+            begins[1:] |= np.diff(_on_host(value.float()).ravel()[tokens]) != 0
+    return begins
+
+
+def _restarts(positions: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """A position that does not rise. Of several sections, as for images, all must be back at 0."""
+    sections = np.broadcast_to(positions, (*positions.shape[:-2], *shape)).reshape(-1, shape[0] * shape[1])[:, tokens]
+    return np.diff(sections[0]) <= 0 if len(sections) == 1 else ~sections[:, 1:].any(0)
+
+
+def _at_offsets(key: str, offsets: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Offsets count every column, or else only the real tokens. Those of one row may stop before its padding."""
+    end, size = offsets.max(initial=0), shape[0] * shape[1]
+    if end == len(tokens):
+        return np.isin(np.arange(len(tokens)), offsets)
+    if end == size or (shape[0] == 1 and end < size):
+        return np.isin(tokens, offsets)
+    raise RepairError(f"{key} ends at {end}, but the batch has {shape[0]} row(s) of {shape[1]} tokens.")
+
+
+def _on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()

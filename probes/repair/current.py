@@ -1,0 +1,82 @@
+"""Which batch a module is being called for, also when checkpointing calls it again in the backward pass.
+
+Autograd numbers its nodes as they are made. So the node that is running tells which forward pass is being redone,
+whatever does the checkpointing and however many forward passes came before the backward.
+"""
+
+import math
+from collections import deque
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import RepairError
+from .boundaries import Spans
+
+#: So many of the latest forward passes can still be recomputed.
+_REMEMBERED = 2048
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the modules above have made of the batch."""
+
+    #: None where it is not packed.
+    spans: Spans | None
+    #: Whether a transformers model has read it. The masks that it builds for its parts are no marks of the user's.
+    settled: bool = False
+    #: Whether the backbone has been given its arguments.
+    handed_over: bool = False
+
+
+UNPACKED = Reading(None, settled=True)
+
+
+@dataclass
+class _Pass:
+    spans: Spans | None
+    #: The numbers of its nodes.
+    first: int
+    end: float = math.inf
+
+
+reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
+_passes: deque[_Pass] = deque(maxlen=_REMEMBERED)
+
+
+class Running:
+    """A block in which modules are called for this reading."""
+
+    def __init__(self, now: Reading) -> None:
+        self._now = now
+
+    @torch.compiler.disable
+    def __enter__(self) -> None:
+        above, self._token = reading.get(), reading.set(self._now)
+        self._pass = _Pass(self._now.spans, torch.autograd._get_sequence_nr())
+        is_news = above is None or (not above.settled and above.spans != self._now.spans)
+        if is_news and torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
+            _passes.append(self._pass)
+
+    @torch.compiler.disable
+    def __exit__(self, *_: object) -> None:
+        self._pass.end = torch.autograd._get_sequence_nr()
+        reading.reset(self._token)
+
+
+def current_spans() -> Spans | None:
+    if (now := reading.get()) is not None:
+        return now.spans
+    if (node := torch._C._current_autograd_node()) is None:
+        return None
+    number, passes = node._sequence_nr(), list(_passes)
+    for each in reversed(passes):
+        if each.first <= number < each.end:
+            return each.spans
+    if any(each.spans for each in passes):
+        raise RepairError(
+            "A repaired module is being recomputed, and the repair cannot tell for which batch. "
+            "Do not nest a checkpoint inside a reentrant one: pass use_reentrant=False."
+        )
+    return None

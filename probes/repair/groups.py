@@ -1,0 +1,94 @@
+"""Dealing a batch's examples into groups, each of which goes through a module as rows of its own."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .boundaries import Spans
+
+#: One call an example; rows of like length, padded on the right; or all of them in one call.
+Grouping = Literal["singly", "by length", "all at once"]
+#: What one more call of a module costs, in tokens. `benchmarks/repair.py` is flat around these.
+_CALL_ON_A_CPU, _CALL_ON_AN_ACCELERATOR = 32, 2048
+#: No example is padded to more than this many times its length, however cheap that is.
+_MOST_STRETCHED = 8
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Padding repeats an example's last token. For lengths [2, 5, 4] in one row:
+
+    tokens[0]   2 3 4 5 6
+                7 8 9 10 10
+    tokens[1]   0 1
+    """
+
+    spans: Spans
+    #: For each group, its [rows, tokens] as indices into the flattened batch, and which of them are no padding.
+    tokens: list[Tensor]
+    real: list[Tensor]
+    #: For each group, how many real tokens it has.
+    counts: list[int]
+    #: All groups' `tokens`, end to end.
+    forth: Tensor
+    #: For each token of the batch, its place in `forth`. Padding has the place after the last.
+    back: Tensor
+    #: For each row of the batch, the place of its first example among all groups' rows, or the place after the last.
+    leaders: Tensor
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(len(each), each.shape[1]) for each in self.tokens]
+
+
+@lru_cache(maxsize=8)
+def groups_of(spans: Spans, grouping: Grouping, device: torch.device) -> Groups:
+    starts, lengths = np.array(spans.starts), np.array(spans.lengths)
+    members = _members(lengths, grouping, _CALL_ON_A_CPU if device.type == "cpu" else _CALL_ON_AN_ACCELERATOR)
+    tokens, real = [], []
+    for examples in members:
+        columns = np.arange(lengths[examples].max())
+        tokens.append(starts[examples, None] + np.minimum(columns, lengths[examples, None] - 1))
+        real.append(columns < lengths[examples, None])
+    forth, is_real = (np.concatenate([each.ravel() for each in parts]) for parts in (tokens, real))
+    back = np.full(spans.shape[0] * spans.shape[1], len(forth))
+    back[forth[is_real]] = np.flatnonzero(is_real)
+    leaders = np.full(spans.shape[0], len(lengths))
+    rows, firsts = np.unique(starts // spans.shape[1], return_index=True)
+    leaders[rows] = np.concatenate(members).argsort()[firsts]
+
+    def moved(values: np.ndarray) -> Tensor:
+        with torch.inference_mode(False):  # They are kept, and a later pass may have a graph.
+            return torch.from_numpy(values).to(device)
+
+    counts = [int(each.sum()) for each in real]
+    return Groups(spans, [*map(moved, tokens)], [*map(moved, real)], counts, *map(moved, (forth, back, leaders)))
+
+
+def _members(lengths: np.ndarray, grouping: Grouping, call: int) -> list[np.ndarray]:
+    examples = np.arange(len(lengths))
+    if grouping == "singly":
+        return list(examples[:, None])
+    if grouping == "all at once":
+        return [examples]
+    return [examples[(lengths >= low) & (lengths <= high)] for low, high in _cheapest_ranges(lengths, call)]
+
+
+def _cheapest_ranges(lengths: np.ndarray, call: int) -> list[tuple[int, int]]:
+    """The ranges of lengths, longest first, for which calls and padded tokens together cost least."""
+    sizes, counts = np.unique(lengths, return_counts=True)
+    shorter = np.concatenate([[0], counts.cumsum()])
+    least, opens_at = np.zeros(len(sizes) + 1), np.zeros(len(sizes), dtype=int)
+    for last, size in enumerate(sizes):
+        costs = least[: last + 1] + call + (shorter[last + 1] - shorter[: last + 1]) * size
+        costs[sizes[: last + 1] * _MOST_STRETCHED < size] = np.inf
+        opens_at[last], least[last + 1] = costs.argmin(), costs.min()
+    ranges, last = [], len(sizes) - 1
+    while last >= 0:
+        ranges.append((int(sizes[opens_at[last]]), int(sizes[last])))
+        last = opens_at[last] - 1
+    return ranges
