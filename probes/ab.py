@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="train LoRA adapters",
     )
     parser.add_argument("--learning-rate", type=float, metavar="LR", help="default: 2e-5, or 2e-4 with --lora")
-    parser.add_argument("--config", metavar="YAML", help="a TRL config, for a fourth arm")
+    parser.add_argument("--config", metavar="YAML", help="a TRL config, for one more arm")
+    parser.add_argument("--repair", action="store_true", help="add an arm that is packed, with probes.isolate")
     cli.add_data(parser, required=True)
     return cli.run(parser, _work, argv)
 
@@ -58,7 +59,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     loaded = load(
         args.model, attn=args.attn, dtype=args.dtype, device=args.device, trust_remote_code=args.trust_remote_code
     )
-    names = ("seeds", "config", "steps", "batch_size", "length", "example_length", "held_out", "lora")
+    names = ("seeds", "config", "steps", "batch_size", "length", "example_length", "held_out", "lora", "repair")
     options = {name: getattr(args, name) for name in names}
     return run_ab(*loaded, source, learning_rate=rate, folder=args.out / "arms", progress=cli.progress, **options), 0
 

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="default: all of them")
     parser.add_argument("--mode", action="append", choices=MODES, metavar="M", help="repeatable (default: all)")
     parser.add_argument("--jobs", type=cli.at_least(1), default=min(os.cpu_count() or 1, 8), help="types at a time")
-    parser.add_argument("--timeout", type=cli.at_least(1), default=180, metavar="SECONDS", help="for each type")
+    parser.add_argument("--timeout", type=cli.at_least(1), default=400, metavar="SECONDS", help="for each type")
     return cli.run(parser, _work, argv)
 
 

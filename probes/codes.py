@@ -56,6 +56,10 @@ CODES = {
     "depends-on-row": ERROR,
     "batch-coupled": ERROR,
     "cause-unknown": ERROR,
+    # The repair.
+    "native-kernel": INFO,
+    "repaired": WARNING,
+    "repair-failed": WARNING,
     # The batch audit.
     "positions-disagree": WARNING,
     "mask-convention": WARNING,

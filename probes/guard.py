@@ -16,13 +16,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--warn", action="store_true", help="warn, and train on")
     parser.add_argument("--quick", action="store_true", help="test neighbours only")
     parser.add_argument("--strict", action="store_true", help="also stop if any part of the step is not covered")
+    parser.add_argument("--repair", action="store_true", help="if the model leaks, repair it and check again")
     cli.add_training_command(parser)
     args = parser.parse_args(argv)
 
     def become_the_run() -> int:
         if not (words := cli.training_command(args)):
             raise InputError("Pass the command that trains, such as: llamafactory-cli train sft.yaml")
-        options = {"warn": args.warn, "quick": args.quick, "strict": args.strict}
+        options = {"warn": args.warn, "quick": args.quick, "strict": args.strict, "repair": args.repair}
         line = command_line(words)
         os.execvpe(line[0], line, environment_for(Orders(options=options, sources=cli.source_files(args))))
 

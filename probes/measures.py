@@ -64,6 +64,8 @@ class Measures(TypedDict, total=False):
     worst_pair: list[int]
     worst_tokens: dict[str, list[int]]
     reach: int
+    # The census.
+    repaired: dict[str, Any]
     # The figures.
     attention_crossing: float
     attention_on_sinks: float

@@ -1,7 +1,7 @@
 """Naming the cause by trying the fixes. A cause is shown, or it is not given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from torch import nn
@@ -11,9 +11,11 @@ from ..evidence.audit import positions_restart
 from ..models.call import Call
 from ..models.portions import fingerprint
 from ..results import Finding, Verdict
+from .changes import one_example_a_row
 from .decide import decide
-from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, one_example_a_row
+from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms
 from .in_model import Cause, cause_in_model, kernel_packages, unknown
+from .offer import Offer
 from .options import Options
 from .probing import Probed, probe
 
@@ -40,8 +42,34 @@ class Trial:
         )
 
 
+@dataclass
+class Trials:
+    """What came of the batches already probed on one model, by fingerprint, and of repairing it."""
+
+    by_batch: dict[str, Trial] = field(default_factory=dict)
+    offer: Offer = field(default_factory=Offer)
+
+    def repair_that_works(self, call: Call, options: Options) -> str | None:
+        return self.offer.tried(call, lambda repaired: decide(probe(repaired, options, stop_early=True).evidence))
+
+
+def with_fix_for_refusal(refusal: Finding, call: Call, trials: Trials, options: Options) -> list[Finding]:
+    """A model may refuse boundaries that it has no kernel for. The repair reads them itself."""
+    if (how := trials.repair_that_works(call, options)) is None:
+        return [refusal]
+    mended = replace(refusal, fix=f"{how}.  Tried: isolated.", tried="isolated")
+    return [mended, *_native_kernels([], [refusal.message])]
+
+
+def _native_kernels(modules: list[nn.Module], refusals: list[str]) -> list[Finding]:
+    if not (packages := kernel_packages(modules, refusals)):
+        return []
+    fix = f"Install {packages}, and pass seq_idx and offsets as `varlen` does (not tried)."
+    return [finding("native-kernel", "On a GPU, this model has kernels that can stop at a boundary.", fix=fix)]
+
+
 def find_causes(
-    found: Probed, audit: Sequence[Finding], modules: list[nn.Module], trials: dict[str, Trial], options: Options
+    found: Probed, audit: Sequence[Finding], modules: list[nn.Module], trials: Trials, options: Options
 ) -> list[Finding]:
     call = found.runner.call
     padding = bool(found.sightings("gradient", "padding"))
@@ -52,9 +80,9 @@ def find_causes(
         if changed.forward is not call.forward:  # The batch alone does not tell this trial from another.
             return Trial.of(probe(changed, options, stop_early=True))
         key = fingerprint(changed.batch)
-        if key not in trials:
-            trials[key] = Trial.of(probe(changed, options, stop_early=True))
-        return trials[key]
+        if key not in trials.by_batch:
+            trials.by_batch[key] = Trial.of(probe(changed, options, stop_early=True))
+        return trials.by_batch[key]
 
     def told(cause: Fix | Cause, verdict: Verdict | None, more: str = "") -> Finding:
         why, how = cause.why, cause.how
@@ -74,7 +102,7 @@ def find_causes(
     if len(suspects) > 1 and tried(reduce(lambda c, fix: fix.apply(c), suspects, call)).verdict == "isolated":
         return [told(fix, "isolated", ", with the other fixes here") for fix in suspects]
 
-    if coupled := _coupling(found, outcomes, tried):
+    if coupled := _coupling(found, outcomes, tried, has_gradient=by_gradient):
         marks = [fix for _, fix, trial in outcomes if trial.leaks_without_gradient and by_gradient]
         where = [] if by_gradient else [told(replace(cause_in_model(found, modules), how=None), None)]
         return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), *where, told(coupled, None)]
@@ -90,19 +118,26 @@ def find_causes(
         outcomes.append((name, fix, tried(fix.apply(call))))
         if outcomes[-1][2].verdict == "isolated":
             return [told(fix, "isolated")]
+    repair = trials.repair_that_works(call, options)
     for _, fix, trial in outcomes:
-        if found.leaks and trial.nothing_crosses:
+        if found.leaks and trial.nothing_crosses and not repair:
             return [told(fix, trial.verdict, ". That stops the leak, but is not shown to be enough")]
-    if packages := kernel_packages(modules, [trial.refusal for _, _, trial in outcomes]):
-        how = f"Install {packages}, whose kernels can stop at a boundary, and pass seq_idx and offsets as `varlen` does"
-        inside = replace(inside, how=f"{how} (not tried)") if inside.code == "state-carried-over" else inside
-    cause, verdict = _after_trials(inside, {name: trial.verdict for name, _, trial in outcomes}, call, tried)
-    return [told(cause, verdict)]
+    cause = _with_trials(inside, {name: trial.verdict for name, _, trial in outcomes})
+    is_state = cause.code == "state-carried-over"
+    kernels = _native_kernels(modules, [trial.refusal for _, _, trial in outcomes]) if is_state else []
+    if repair:
+        return [told(replace(cause, how=repair if is_state else _meanwhile(cause, repair)), "isolated"), *kernels]
+    if call.core is None or not call.layout.is_packed:
+        return [told(cause, None), *kernels]
+    unpacked = replace(cause, how=_meanwhile(cause, "Put one example in each row"))
+    return [told(unpacked, tried(one_example_a_row(call)).verdict), *kernels]
 
 
-def _coupling(found: Probed, outcomes: list[tuple[str, Fix, Trial]], tried: Callable[[Call], Trial]) -> Cause | None:
+def _coupling(
+    found: Probed, outcomes: list[tuple[str, Fix, Trial]], tried: Callable[[Call], Trial], *, has_gradient: bool
+) -> Cause | None:
     """A leak with no gradient that also joins examples in separate rows, so that packing is not to blame."""
-    call, has_gradient = found.runner.call, bool(found.sightings("gradient", "crossed", "future"))
+    call = found.runner.call
     is_left = any(trial.leaks_without_gradient for _, _, trial in outcomes)
     if not found.leaks or call.core is None or (has_gradient and not is_left):
         return None
@@ -121,16 +156,15 @@ def _coupling(found: Probed, outcomes: list[tuple[str, Fix, Trial]], tried: Call
     )
 
 
-def _after_trials(
-    cause: Cause, verdicts: dict[str, Verdict], call: Call, tried: Callable[[Call], Trial]
-) -> tuple[Cause, Verdict | None]:
+def _meanwhile(cause: Cause, how: str) -> str:
+    return f"{cause.how}. Until then, {how[0].lower()}{how[1:]}" if cause.how else how
+
+
+def _with_trials(cause: Cause, verdicts: dict[str, Verdict]) -> Cause:
     """What is left to say when no other batch helped. A trial with no answer rules nothing out."""
     failed = [f"{name} gives {verdict}" for name, verdict in verdicts.items() if verdict != "inconclusive"]
     if unanswered := [name for name, verdict in verdicts.items() if verdict == "inconclusive"]:
         cause = unknown(f"Another batch may fix it: there was no answer for {', '.join(unanswered)}.")
     if failed:
         cause = replace(cause, why=f"{cause.why} These did not fix it: {', '.join(failed)}.")
-    if call.core is None or not call.layout.is_packed:
-        return cause, None
-    how = f"{cause.how}. Until then, put one example in each row" if cause.how else "Put one example in each row"
-    return replace(cause, how=how), tried(one_example_a_row(call)).verdict
+    return cause

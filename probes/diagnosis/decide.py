@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..codes import Outcome, finding
 from ..evidence.record import Evidence
 from ..measures import Coverage
-from ..results import Finding, Verdict
+from ..results import VERDICTS, Finding, Result, Verdict
 
 REQUIRED = frozenset({"outputs", "inputs", "gradient", "swap", "solo"})
 _GRAVEST_FIRST: dict[Outcome, Verdict] = {
@@ -29,6 +29,10 @@ def decide(evidence: Sequence[Evidence], *, strict: bool = False) -> Verdict:
     if not passed >= REQUIRED or (strict and left_out(evidence)):
         return "inconclusive"
     return "isolated"
+
+
+def worst_first(result: Result) -> tuple[bool, int]:
+    return result.status != 1, VERDICTS.index(result.verdict)
 
 
 def coverage_of(evidence: Sequence[Evidence]) -> list[Coverage]:

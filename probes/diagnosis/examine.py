@@ -14,10 +14,10 @@ from ..measures import Measures
 from ..models.call import Call
 from ..models.head import LogitsNeeded
 from ..models.portions import fingerprint, on_each_portion
-from ..results import VERDICTS, Finding, Result, Severity, Verdict
+from ..results import Finding, Result, Severity, Verdict
 from . import scope
-from .causes import Trial, find_causes
-from .decide import coverage_of, decide, held_back, left_out
+from .causes import Trial, Trials, find_causes, with_fix_for_refusal
+from .decide import coverage_of, decide, held_back, left_out, worst_first
 from .locate import locate
 from .options import Options
 from .pairs import Pairs, find_pairs
@@ -28,8 +28,7 @@ from .probing import Probed, probe
 class Shared:
     """What one batch of a survey leaves for the next. Verdicts are never shared between unequal batches."""
 
-    #: What came of batches already probed on this model, by fingerprint.
-    trials: dict[str, Trial] = field(default_factory=dict)
+    trials: Trials = field(default_factory=Trials)
     #: By verdict and output. Modes that give the same bits have the same figures.
     figures: dict[tuple[Verdict, str], Figures] = field(default_factory=dict)
 
@@ -50,17 +49,25 @@ def examine(
 
 
 def _worst_replica(results: list[Result]) -> Result:
-    worst = min(results, key=lambda result: (result.status != 1, VERDICTS.index(result.verdict)))
+    worst = min(results, key=worst_first)
     if len(results) > 1:
         message = f"DataParallel deals the rows to {len(results)} replicas. This is replica {results.index(worst)}."
         worst.findings.append(finding("worst-of-several", message))
+        named = {entry["part"] for entry in worst.measures["coverage"] if entry["state"] != "probed"}
+        others = {
+            entry["part"]: entry
+            for each in results
+            for entry in each.measures["coverage"]
+            if entry["state"] != "probed"
+        }
+        worst.measures["coverage"] += [entry for part, entry in others.items() if part not in named]
     return worst
 
 
 def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], shared: Shared) -> Result:
     audit = _audit(call)
     found = probe(call, options)
-    shared.trials[fingerprint(call.batch)] = Trial.of(found)
+    shared.trials.by_batch[fingerprint(call.batch)] = Trial.of(found)
     evidence = [*known, *scope.set_up(call, options), *found.evidence, audit]
     if decide(evidence) == "isolated":
         evidence += scope.limits(found, options)
@@ -124,6 +131,11 @@ def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -
 
 def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, shared: Shared) -> Pairs | None:
     """Add where, between which examples and why. Each step is kept if a later one fails."""
+    if result.verdict == "unsupported" and options.try_fixes:
+        place = result.codes.index("model-refused")
+        result.findings[place : place + 1] = with_fix_for_refusal(
+            result.findings[place], found.runner.call, shared.trials, options
+        )
     if not any(each.sightings for each in found.evidence):
         return None
     call, modules = found.runner.call, locate(found)

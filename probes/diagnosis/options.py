@@ -58,7 +58,7 @@ def effort_for(call: Call, options: Options) -> Effort:
     left = call.budget.passes - _OTHER_PASSES - len(every.sets) - cuts
     # What is left buys, in this order: one cut in swap, every pair in swap, every cut in swap, and more cuts.
     left -= 1 + len(every.sets)
-    swap = every if options.strict or left >= 0 or len(every.sets) <= 4 else near_pairs(layout, int(options.seed))
+    swap = every if options.strict or left >= 0 else near_pairs(layout, int(options.seed))
     if left < cuts + _SPARE_CUTS:
         return Effort(every, swap, cuts, _SPARE_CUTS, swap_cuts=None if options.strict else 1)
     more = min(_MOST_CHEAP_CUTS, max(layout.lengths) // _TOKENS_A_CUT, (left - _SPARE_CUTS + cuts) // 2)

@@ -18,7 +18,6 @@ from .bench import LONGEST, Bench, Outcome, token_batch
 
 #: Mending some modules may show others at fault, as a difference shows only once a leak is gone.
 _MOST_ROUNDS = 4
-_SCAN_SIZES = ("chunk_size", "mamba_chunk_size")
 _DOES = {"leaks": "carries information across a boundary", "differs": "computes an example differently in a row"}
 _GIVEN = {
     "position-ids": "restarting positions",
@@ -178,7 +177,7 @@ class Search:
     @cached_property
     def _twin(self) -> Bench | None:
         """A twin's windows and top-k selections are short enough for our examples to pass, as the user's will."""
-        sizes = [size for name, size in anatomy.thresholds(self.call.config).items() if name not in _SCAN_SIZES]
+        sizes = [size for name, size in anatomy.thresholds(self.call.config).items() if name not in anatomy.SCAN_CHUNKS]
         if max(sizes, default=0) >= LONGEST and not sharding.is_sharded(self.call.model):
             with suppress(InputError):
                 return Bench(_call_of(tiny_twin(self.call.config, attn=self.call.backend), self.call.causal))

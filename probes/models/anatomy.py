@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+SCAN_CHUNKS = ("chunk_size", "mamba_chunk_size")
+
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model under data-parallel and torch.compile wrappers. DeepSpeed's would reduce on every backward pass."""
@@ -79,7 +81,7 @@ def context_length(config: Any) -> int | None:
 def thresholds(config: Any) -> dict[str, int]:
     """Lengths past which the model behaves differently: windows, chunks and rope switches."""
     names = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "index_topk")
-    found = {name: setting(config, name) for name in (*names, "chunk_size", "mamba_chunk_size")}
+    found = {name: setting(config, name) for name in (*names, "indexer_budget", "keep_window_size", *SCAN_CHUNKS)}
     kinds = setting(config, "layer_types")
     if setting(config, "use_sliding_window") is False or (kinds and set(kinds) == {"full_attention"}):
         del found["sliding_window"]

@@ -12,6 +12,7 @@ class PackingGuardArguments(BaseModel):
     packing_guard_warn: bool = False
     packing_guard_quick: bool = False
     packing_guard_strict: bool = False
+    packing_guard_repair: bool = False
 
 
 class PackingGuardPlugin(BasePlugin):
@@ -19,5 +20,5 @@ class PackingGuardPlugin(BasePlugin):
         return f"{__name__}.{PackingGuardArguments.__name__}"
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[PackingGuard]:
-        options = {name: bool(cfg.get(f"packing_guard_{name}")) for name in ("warn", "quick", "strict")}
+        options = {name: bool(cfg.get(f"packing_guard_{name}")) for name in ("warn", "quick", "strict", "repair")}
         return [PackingGuard(**options)]

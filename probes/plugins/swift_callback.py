@@ -13,3 +13,4 @@ else:
     callbacks_map["packing_guard"] = lambda args, trainer: PackingGuard()
     callbacks_map["packing_guard_warn"] = lambda args, trainer: PackingGuard(warn=True)
     callbacks_map["packing_guard_strict"] = lambda args, trainer: PackingGuard(strict=True)
+    callbacks_map["packing_guard_repair"] = lambda args, trainer: PackingGuard(repair=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 from .groups import Groups
 
 Shape = Sequence[int]
-Kind = Literal["grid", "square", "flat", "columns", "rows", "none"]
+Kind = Literal["grid", "square", "flat", "pairs", "columns", "rows", "none"]
+_WITHOUT_A_GRID: tuple[Kind, ...] = ("pairs", "columns", "rows", "none")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Axes:
     grid     [rows, tokens, ...], on any two axes     columns  [tokens, ...], the same for every row
     square   [rows, heads, tokens, tokens]            rows     [rows, ...]
     flat     [rows × tokens, ...]                     none     neither
+    pairs    [tokens, tokens], such as distances
     """
 
     kind: Kind
@@ -35,6 +37,8 @@ class Axes:
             return has_rows and len(shape) == 4 and shape[2] == shape[3] == width
         if self.kind == "grid":
             return has_rows and shape[self.tokens] == width
+        if self.kind == "pairs":
+            return tuple(shape) == (width, width)
         return shape[0] == {"flat": rows * width, "columns": width, "rows": rows}[self.kind]
 
 
@@ -46,7 +50,7 @@ def guess(shapes: Sequence[Shape], batches: Sequence[tuple[int, int]]) -> Axes:
 
     by_token = [Axes("square"), *_grids(len(shapes[0])), Axes("flat")]
     ways = [*((axes, False) for axes in by_token), *((axes, True) for axes in by_token)]
-    ways += [(Axes("columns"), False), (Axes("rows"), False), (Axes("none"), False)]
+    ways += [(Axes(kind), False) for kind in _WITHOUT_A_GRID]
     return next(axes for axes, shared_row in ways if fitting(axes, shared_row))
 
 
@@ -60,6 +64,8 @@ def cut(tensor: Tensor, axes: Axes, groups: Groups) -> list[Tensor]:
         return [tensor] * len(shapes)
     if axes.kind == "columns":
         return [tensor[:length] for _, length in shapes]
+    if axes.kind == "pairs":
+        return [tensor[:length, :length] for _, length in shapes]
     if axes.kind == "rows":
         return [tensor[tokens[:, 0].to(tensor.device) // width] for tokens in groups.tokens]
     if axes.kind == "square":
@@ -90,13 +96,12 @@ def _blocks(square: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
 def join(parts: Sequence[Tensor], axes: Axes, groups: Groups) -> Tensor:
     """The tensor of the whole batch, with zeros at its padding."""
     first = parts[0]
-    if axes.kind in ("none", "columns"):
+    if axes.kind in ("none", "columns", "pairs"):
         if first.ndim or not first.is_floating_point():
             return first
         # A module's own auxiliary loss is a mean over tokens.
-        return torch.stack([part * count for part, count in zip(parts, groups.counts, strict=True)]).sum() / sum(
-            groups.counts
-        )
+        sums = [part * count for part, count in zip(parts, groups.counts, strict=True)]
+        return torch.stack(sums).sum() / sum(groups.counts)
     if axes.kind == "rows":  # A pooled vector, which the model takes from a row's first example.
         return _picked(parts, groups.leaders)
     if axes.kind == "square":

@@ -139,7 +139,7 @@ def _marked(batch: Batch, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndar
 def _restarts(positions: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """A position that does not rise. Of several sections, as for images, all must be back at 0."""
     sections = np.broadcast_to(positions, (*positions.shape[:-2], *shape)).reshape(-1, shape[0] * shape[1])[:, tokens]
-    return np.diff(sections[0]) <= 0 if len(sections) == 1 else ~sections[:, 1:].any(0)
+    return np.diff(sections[0]) <= 0 if len(sections) == 1 else np.count_nonzero(sections[:, 1:], axis=0) == 0
 
 
 def _at_offsets(key: str, offsets: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

@@ -9,6 +9,7 @@ from ..results import VERDICTS, Record
 from .style import CROSSED, DIFFERS, GREY, INK, OWN, VERDICT_COLOURS, drawable, new_figure, styled
 
 _ARMS = {"unpacked": (INK, "-"), "isolated": (OWN, "--"), "naive": (CROSSED, "-"), "config": ("#009E73", ":")}
+_ARMS["repaired"] = ("#56B4E9", "-.")
 
 
 def lengths_figure(record: Record) -> Figure:
@@ -105,6 +106,9 @@ def census_figure(record: Record) -> Figure:
     verdicts: dict[str, list[str]] = {}
     for result in record["results"]:
         verdicts.setdefault(drawable(result["name"].rpartition("/")[2]), []).append(result["verdict"])
+    repairs = [result["measures"]["repaired"] for result in record["results"] if "repaired" in result["measures"]]
+    if repairs:
+        verdicts["position-ids, repaired"] = [repair["verdict"] for repair in repairs]
     with styled():
         figure = new_figure(9, 1.5 + 0.33 * len(verdicts))
         axes, left = figure.subplots(), np.zeros(len(verdicts))

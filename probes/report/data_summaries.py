@@ -80,6 +80,7 @@ def ab_summary(record: Record) -> Summary:
             ),
             *(("unlike", printable(text)) for text in arm["differences"] or ()),
         ]
+        found += [("repair", printable(line)) for line in (arm.get("repair") or "").splitlines()]
         details.append((printable(arm["name"]), found))
     columns = [
         "Arm",

@@ -1,5 +1,7 @@
 """Summaries of the records that hold verdicts: modes, trainer phases and the census."""
 
+from typing import Any
+
 from ..packing.names import MODES
 from ..results import Record, Report, Result
 from .text import cause, gaps, lines, printable
@@ -98,14 +100,25 @@ def census_summary(record: Record) -> Summary:
         name, _, mode = result.name.rpartition("/")
         types.setdefault(name, {})[mode] = result
     modes = list(next(iter(types.values())))
+    repairs = {
+        name: each.measures["repaired"]
+        for name, found in types.items()
+        for each in found.values()
+        if "repaired" in each.measures
+    }
     rows, judged = [], 0
     for name, results in types.items():
         judged += any(result.verdict in ("isolated", "leaks", "differs") for result in results.values())
-        rows.append([name, *(results[mode].verdict for mode in modes), _census_remark(results)])
+        repaired = _repair_cells(repairs.get(name)) if repairs else []
+        rows.append([name, *(results[mode].verdict for mode in modes), *repaired, _census_remark(results)])
     safe = sum(any(result.verdict == "isolated" for result in results.values()) for results in types.values())
     conclusion = f"Judged {judged} of {len(types)} model types; {safe} have a mode that is isolated."
     notes = ["Each verdict is for a tiny random twin of the type's default config."]
     columns = ["Model type", *modes, "Where"]
+    if repairs:
+        mended = sum(each["verdict"] == "isolated" for each in repairs.values())
+        conclusion += f" After probes.isolate(model), {mended} are isolated under position-ids."
+        columns[-1:-1] = ["Repaired", "Remedy"]
     return Summary(
         "Which architectures keep packed examples apart?",
         setting_of(record["environment"]),
@@ -114,6 +127,12 @@ def census_summary(record: Record) -> Summary:
         conclusion,
         notes=notes,
     )
+
+
+def _repair_cells(repaired: dict[str, Any] | None) -> list[str]:
+    if repaired is None:
+        return ["inconclusive", ""]
+    return [repaired["verdict"], repaired["remedy"]] if repaired["verdict"] else ["", "none found"]
 
 
 def _census_remark(results: dict[str, Result]) -> str:

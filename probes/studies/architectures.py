@@ -12,7 +12,8 @@ from typing import Any, cast
 import torch
 
 from ..codes import finding
-from ..errors import InputError, quote
+from ..diagnosis.remedies import isolate
+from ..errors import InputError, RepairError, quote
 from ..measures import Measures
 from ..models.loading import environment
 from ..models.twins import tiny_twin
@@ -30,8 +31,24 @@ def causal_model_types() -> list[str]:
 
 
 def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
-    report = survey(tiny_twin(model_type), modes=modes, explain=False, try_fixes=False)
-    return [replace(result, name=f"{model_type}/{result.name}", measures=_brief(result.measures)) for result in report]
+    twin = tiny_twin(model_type)
+    report = survey(twin, modes=modes, explain=False, try_fixes=False)
+    results = {
+        each.name: replace(each, name=f"{model_type}/{each.name}", measures=_brief(each.measures)) for each in report
+    }
+    if "position-ids" in results:
+        results["position-ids"].measures["repaired"] = _repaired(twin)
+    return list(results.values())
+
+
+def _repaired(twin: Any) -> dict[str, Any]:
+    """The verdict on the same batch, which is none of those by which the repair is chosen."""
+    try:
+        repair = isolate(twin)
+    except RepairError as error:
+        return {"verdict": None, "reason": str(error)}
+    (result,) = survey(twin, modes=["position-ids"], explain=False, try_fixes=False)
+    return {"verdict": result.verdict, "remedy": repair.remedy, "modules": list(repair.modules)}
 
 
 def _brief(measures: Measures) -> Measures:
@@ -62,7 +79,7 @@ def take_census(
     modes: Sequence[str] = tuple(MODES),
     *,
     jobs: int = 2,
-    timeout: float = 180,
+    timeout: float = 400,
     judge: Judge = judge_type,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..codes import finding
+from ..diagnosis.changes import one_example_a_row, repacked
 from ..diagnosis.examine import examine
-from ..diagnosis.fixes import one_example_a_row, repacked
+from ..diagnosis.offer import CALL, is_repair_alone
 from ..diagnosis.options import Options
 from ..models.call import Call
 from ..models.kernels import needs_reference
@@ -24,6 +25,9 @@ def advised(findings: list[Finding], call: Call, setup: Setup, options: Options)
     remedy, verdict = _first_that_works(call, setup.remedies, options) if causes else (setup.remedies[-1], None)
 
     def reworded(each: Finding) -> Finding:
+        if each in causes and remedy.mode is None and is_repair_alone(each.fix):
+            keeps = f"To keep packing, put `python -m probes.guard --repair` before your command, which calls {CALL}"
+            return replace(each, fix=f"{remedy.how}.  Tried on this batch: {verdict}.  {keeps}.  Tried: isolated.")
         if each in causes:
             return replace(each, fix=f"{remedy.how}.  Tried on this batch: {verdict}.", tried=verdict)
         if each.code in _ONLY_WHEN_PACKED:

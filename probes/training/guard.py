@@ -14,6 +14,7 @@ from ..models.lockstep import from_every_rank
 from ..report.text import gaps, printable
 from ..results import Report, Result
 from .adapters.answers import on_the_stack
+from .repairing import check_and_repair
 from .trainer_check import check_trainer
 
 _LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
@@ -45,6 +46,8 @@ class PackingGuard(TrainerCallback):
     Args:
         warn: warn instead of stopping.
         strict: also stop when there is no answer, or when any part of the step is not covered.
+        repair: where the step leaks, differs or is refused, call `probes.isolate` on the trainer's models and check
+            again. If that mends it, say what was changed and train on. If not, take the repair off.
         options: those of `check_trainer`: `source`, `quick` and `explain`.
     """
 
@@ -56,8 +59,10 @@ class PackingGuard(TrainerCallback):
         quick: bool = False,
         strict: bool = False,
         explain: bool = False,
+        repair: bool = False,
     ) -> None:
-        require_flags(warn=warn, quick=quick, strict=strict, explain=explain)
+        require_flags(warn=warn, quick=quick, strict=strict, explain=explain, repair=repair)
+        self.repair = repair
         self.warn, self.options = warn, {"source": source, "quick": quick, "strict": strict, "explain": explain}
         self.report: Report | None = None
         self._logs: dict[str, Any] = {}
@@ -94,7 +99,8 @@ class PackingGuard(TrainerCallback):
 
     def _check(self) -> Report:
         try:
-            return check_trainer(calling_trainer(), **self.options)
+            trainer = calling_trainer()
+            return check_and_repair(trainer, self.options) if self.repair else check_trainer(trainer, **self.options)
         except Exception as error:
             if isinstance(error, InputError) and not self.warn:
                 raise

@@ -8,13 +8,14 @@ from typing import Any
 from torch import nn
 
 from ..codes import finding
+from ..diagnosis.decide import worst_first
 from ..diagnosis.options import Options
 from ..errors import CannotProbe, InputError, quote
 from ..models.collectives import SplitRow
 from ..models.loading import environment, input_device
 from ..models.lockstep import from_every_rank, in_step
 from ..models.sharding import is_sharded
-from ..results import VERDICTS, Report, Result, warn_of_gaps
+from ..results import Report, Result, warn_of_gaps
 from .adapters import adapter_for
 from .keeping import models_of, undisturbed
 from .phase import audit_phase
@@ -125,7 +126,7 @@ def _require_placed(trainer: Any) -> None:
 
 
 def _worst_of(found: list[tuple[str, int, Result]]) -> Result:
-    name, rank, result = min(found, key=lambda entry: (entry[2].status != 1, VERDICTS.index(entry[2].verdict)))
+    name, rank, result = min(found, key=lambda entry: worst_first(entry[2]))
     if len(found) > 1:
         every = [{"dataset": each, "rank": number, "verdict": other.verdict} for each, number, other in found]
         result.measures.update({"dataset": name, "rank": rank, "probed": every})

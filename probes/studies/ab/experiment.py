@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ...diagnosis.check import check
+from ...diagnosis.remedies import isolate
 from ...errors import InputError, require
 from ...models import anatomy
 from ...models.kernels import reference_kernels
@@ -41,17 +42,22 @@ def run_ab(
     *,
     seeds: int = 1,
     config: str | None = None,
+    repair: bool = False,
     folder: Path | None = None,
     progress: Callable[[str], None] = lambda message: None,
     **settings: Any,
 ) -> Record:
-    """Fine-tune copies of `model` unpacked, isolated and naively packed. `settings` are those of `Settings`."""
+    """Fine-tune copies of `model` unpacked, isolated and naively packed. `settings` are those of `Settings`.
+
+    `repair` adds an arm that is packed with restarting positions, on a copy that `isolate` has repaired.
+    """
     if not anatomy.declared_causal(model):
         raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
     source, chosen = data if isinstance(data, Source) else Source(str(data)), Settings(**settings)
     stream = within_vocabulary(read_examples(source, tokenizer), anatomy.setting(model.config, "vocab_size"))
     examples = list(islice(stream, POOL + chosen.steps * chosen.batch_size))
-    record = Experiment(model, tokenizer, examples, chosen, config=config, folder=folder, progress=progress).run(seeds)
+    experiment = Experiment(model, tokenizer, examples, chosen, config=config, folder=folder, progress=progress)
+    record = experiment.run(seeds, repair=repair)
     record["environment"]["data"] = source.name
     return record
 
@@ -96,9 +102,11 @@ class Experiment:
         identity = [self.environment, settings, [(e.ids, e.prompt_length) for e in usable], weights]
         self.folder = folder and folder / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
-    def run(self, seeds: int) -> Record:
+    def run(self, seeds: int, *, repair: bool = False) -> Record:
         """The record of the A/B."""
         names = ["unpacked", "isolated", "naive"]
+        if repair:
+            names.insert(2, "repaired")
         if self.config:
             names.append("config")
         missing = [(name, seed) for seed in range(seeds) for name in names if not self._is_saved(name, seed)]
@@ -108,6 +116,8 @@ class Experiment:
             if missing:
                 self.progress(f"{len(missing)} arm(s) to train; expect about {self._minutes(missing)} min")
             start = self._kept("start", 0, self._start)
+            if repair:  # A model that cannot be repaired is refused before any arm is trained.
+                start["repaired"] = self._kept("start-repaired", 0, self._start_repaired)
             runs: dict[str, list[Run]] = {name: [] for name in names}
             for seed in range(seeds):
                 for name in names:
@@ -174,18 +184,27 @@ class Experiment:
 
     def _start(self) -> Run:
         """The score before training, and each packed arm's mode with its verdict on a real step."""
-        step = min(self._steps(0), key=lambda step: sum(len(example.ids) for example in step))
         verdicts: dict[str, str] = {}
         model = self._fresh(0).train()
         for mode in ("naive", *_ISOLATING):
             self.progress(f"probing {mode}")
-            batch, lengths = collate(step, mode, self.settings.length, model.dtype)
-            verdicts[mode] = check(model, on_device(batch, model.device), lengths, diagnose=False).verdict
+            verdicts[mode] = self._verdict(model, mode)
             if mode != "naive" and verdicts[mode] == "isolated":
                 break
         else:
             mode = _ISOLATING[0]
         return {"losses": scoring.losses(model.eval(), self.held_out), "verdicts": verdicts, "mode": mode}
+
+    def _start_repaired(self) -> Run:
+        self.progress("finding a repair")
+        model = self._fresh(0).train()
+        repair = isolate(model)
+        return {"verdict": self._verdict(model, "position-ids"), "repair": repr(repair)}
+
+    def _verdict(self, model: Any, mode: str) -> str:
+        step = min(self._steps(0), key=lambda step: sum(len(example.ids) for example in step))
+        batch, lengths = collate(step, mode, self.settings.length, model.dtype)
+        return check(model, on_device(batch, model.device), lengths, diagnose=False).verdict
 
     def _fresh(self, seed: int) -> Any:
         gc.collect()
@@ -200,12 +219,15 @@ class Experiment:
 
     def _arm(self, name: str, seed: int, start: Run) -> Run:
         settings, model, steps = self.settings, self._fresh(seed), self._steps(seed)
-        mode = {"isolated": start["mode"], "naive": "naive"}.get(name)
+        mode = {"isolated": start["mode"], "repaired": "position-ids", "naive": "naive"}.get(name)
         run: Run = {
             "mode": mode,
             "verdict": start["verdicts"].get(mode),
             "curve": [[0, fmean(start["losses"])]],
         }
+        if name == "repaired":
+            isolate(model.train())
+            run |= start["repaired"]
         tokens = [sum(len(example.ids) for step in steps for example in step)]
         if self.config and name == "config":
             trainer = trl_config.config_trainer(model, self.tokenizer, self.training, self.config, settings, seed)

@@ -138,4 +138,5 @@ def compare(name: str, runs: list[Run], baseline: list[Run]) -> dict[str, Any]:
             [points[0][0], fmean(p[1] for p in points)] for points in zip(*(run["curve"] for run in runs), strict=True)
         ],
         **{key: first.get(key) for key in ("mode", "verdict", "symptoms", "differences")},
+        **({"repair": first["repair"]} if "repair" in first else {}),
     }

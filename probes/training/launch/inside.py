@@ -37,8 +37,11 @@ def _guard(orders: Orders, hooks: ImportHooks) -> None:
         from ..guard import PackingGuard
 
         began.append(True)
-        if not any(isinstance(callback, PackingGuard) for callback in handler.callbacks):
+        guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
+        if not guards:
             handler.add_callback(PackingGuard(source=_sources(orders) or None, **orders.options))
+        for guard in guards:
+            guard.repair |= orders.options.get("repair", False)
         return original(handler, *args, **kwargs)
 
     def stepping(*_: Any) -> None:
@@ -91,6 +94,7 @@ def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwarg
     from ...models.lockstep import from_every_rank
     from ...report.files import to_json
     from ..guard import PackingGuard, calling_trainer
+    from ..repairing import check_and_repair
     from ..trainer_check import check_trainer
 
     guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
@@ -102,7 +106,9 @@ def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwarg
     transformers.logging.set_verbosity_error()
     try:
         source = _sources(orders) or (guards[0].options["source"] if guards else None)
-        report = check_trainer(calling_trainer(), source=source, **orders.options)
+        trainer, options = calling_trainer(), dict[str, Any](source=source, **orders.options)
+        repairs = any(guard.repair for guard in guards)  # The real run would train the repaired model.
+        report = check_and_repair(trainer, options) if repairs else check_trainer(trainer, **options)
         from_every_rank(None)  # The first answer ends every rank.
     except InputError as error:
         orders.end(error=str(error))

@@ -1,0 +1,100 @@
+"""The changes to a call that fixes make. Each returns the call to try."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models import anatomy
+from ..models.call import Call
+from ..models.int8 import without_outliers
+from ..packing.layout import Layout
+from ..packing.masks import SquareMask
+from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
+from ..packing.roles import with_role
+
+
+def _marks(call: Call, mode: str) -> Batch:
+    dtype = next((p.dtype for p in call.model.parameters() if p.is_floating_point()), torch.float32)
+    return separation(mode, call.layout, dtype=dtype, device=call.tokens.device, causal=bool(call.causal))
+
+
+def with_arguments(call: Call, **changes: object) -> Call:
+    return call.with_batch(call.batch | changes)
+
+
+def without(call: Call, *keys: str) -> Call:
+    return call.with_batch({key: value for key, value in call.batch.items() if key not in keys})
+
+
+def repacked(call: Call, mode: str) -> Call:
+    return with_arguments(without(call, *SEPARATION_KEYS), **_marks(call, mode))
+
+
+def with_block_mask(call: Call) -> Call:
+    return with_arguments(call, attention_mask=_marks(call, "block-mask")["attention_mask"])
+
+
+def with_offsets(call: Call) -> Call:
+    return with_arguments(call, **{key: value for key, value in _marks(call, "varlen").items() if key in VARLEN_KEYS})
+
+
+def restarted(call: Call, start: int = 0) -> Call:
+    return with_arguments(call, position_ids=positions(call.layout).to(call.tokens.device) + start)
+
+
+def from_after_pad(call: Call) -> Call:
+    return restarted(call, anatomy.position_after_pad(call.config) or 0)
+
+
+def with_mask_for_each_kind_of_layer(call: Call) -> Call:
+    call = repacked(call, "block-mask")
+    full, window = call.batch["attention_mask"], anatomy.thresholds(call.config)["sliding_window"]
+    # transformers counts the token itself in a causal window, and not in one that looks both ways.
+    reach = window - 1 if call.causal else window
+    near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach).tril_(reach)
+    sliding = full.masked_fill(~near, torch.finfo(full.dtype).min)
+    return with_arguments(call, attention_mask={"full_attention": full, "sliding_attention": sliding})
+
+
+def with_closed_masks(call: Call) -> Call:
+    """Block the cells between examples, in each mask's own convention."""
+    forbidden, changes = ~call.layout.allowed(causal=bool(call.causal))[:, None], {}
+    for key, tensor in with_role(call.batch, "square-mask", call.layout).items():
+        mask = SquareMask(tensor, call.layout)
+        if len(mask.values) == len(forbidden):
+            blocked = torch.finfo(tensor.dtype).min if mask.convention == "additive" else mask.inverted
+            changes[key] = mask.values.masked_fill(forbidden.to(tensor.device), blocked).view_as(tensor)
+    return with_arguments(call, **changes)
+
+
+def with_own_positions_restarted(call: Call) -> Call:
+    given = with_role(call.batch, "positions", call.layout)
+    restarting = positions(call.layout)
+    return with_arguments(
+        call, **{k: restarting.to(v) + v.min() for k, v in given.items() if v.shape == call.layout.shape}
+    )
+
+
+def with_no_outliers(call: Call) -> Call:
+    def forward(_: nn.Module, batch: Batch) -> Any:
+        with without_outliers(call.model):
+            return call.invoke(batch)
+
+    return replace(call, forward=forward)
+
+
+def one_example_a_row(call: Call, examples: int = 4) -> Call:
+    """The first few examples, unpacked and right-padded."""
+    layout, lengths = call.layout, call.layout.lengths[:examples]
+    columns = torch.arange(max(lengths))
+    picks = torch.stack([tokens[columns.clamp(max=len(tokens) - 1)] for tokens in layout.tokens[:examples]])
+    unpacked, batch = (
+        Layout.parse([[length] for length in lengths], picks.shape),
+        without(call, *SEPARATION_KEYS).batch,
+    )
+    for key, value in batch.items():
+        if isinstance(value, Tensor) and call.inputs[key][0].is_plain:
+            batch[key] = value.flatten(0, len(call.inputs[key][0].axes) - 1)[picks]
+    return call.with_batch(batch | {"attention_mask": unpacked.real.long().to(call.tokens.device)}, unpacked)
