@@ -12,6 +12,7 @@ import probes
 from fixtures import faults
 from fixtures.cases import half
 from fixtures.models import batch_for
+from fixtures.repairs import alone, gap, gaps, gradients, hybrid, packed, pair
 from probes.models.state import attributes_kept, replaced
 from probes.studies.ab.arms import on_device
 
@@ -125,3 +126,28 @@ def test_a_small_fault_under_flash_in_bfloat16(share):
         torch.bfloat16, "position-ids", plant=lambda model: larger_when_packed(model, share), attn="flash_attention_2"
     )
     assert (result.verdict == "isolated") == (not share), result
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "flex_attention", "flash_attention_2"])
+def test_a_hybrid_is_repaired_in_bfloat16(backend):
+    if backend == "flash_attention_2" and not is_flash_attn_2_available():
+        pytest.skip("flash-attn is not installed")
+    plain, repaired = (hybrid(attn=backend, hidden_size=256).cuda().bfloat16() for _ in range(2))
+    rows = [LENGTHS, [100, 1, 30]]
+    batch = on_device(batch_for(lengths=rows), "cuda")
+    assert probes.isolate(repaired).remedy == "modules"
+    assert probes.check(repaired, batch, rows).verdict == "isolated"
+    plain.set_attn_implementation("sdpa")
+    assert max(gaps(plain, repaired, batch, rows)) < 0.05 < min(gaps(plain, plain, batch, rows))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("name", ["lfm2", "bloom"])
+def test_a_repair_is_recomputed_on_the_devices_own_thread(name, reentrant):
+    plain, repaired = (model.cuda() for model in pair(name))
+    repaired.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    batches = [(on_device(batch_for(lengths=each), "cuda"), each) for each in ([9, 6, 25], [40], [3, 30, 7])]
+    found, wanted = (
+        sum(run(model, *each)[1] for each in batches) for run, model in ((packed, repaired), (alone, plain))
+    )
+    assert gap(gradients(repaired, found), gradients(plain, wanted)) < 1e-4

@@ -1,0 +1,177 @@
+"""Which remedy is taken, and where it is offered."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import probes
+from fixtures import faults
+from fixtures.models import LENGTHS, Plain, batch_for, tiny, twin
+from fixtures.repairs import MODELS, Recurrent, gaps, hybrid, pair, repair_of
+from fixtures.trainers import dpo_trainer, plain_trainer, sft_trainer, text_data
+from probes.repair.groups import _cheapest_ranges
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_lightest_remedy(name):
+    repair = repair_of(name)
+    assert repair.remedy == MODELS[name][1] and bool(repair.modules) == (name != "llama")
+    assert set(repair.modules) <= dict(repair.model.named_modules()).keys()
+    assert all(why in repr(repair) for why in repair.modules.values())
+
+
+def test_only_the_guilty_module_is_changed():
+    model = faults.after_mlp(tiny(), lambda hidden: hidden + faults.previous(hidden.detach()))
+    assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda hidden: hidden * (1 + hidden.shape[1] / 20),
+        lambda hidden: hidden * (1 + hidden.shape[0] / 4) + faults.previous(hidden),
+    ],
+    ids=["by the row's length", "by the number of rows"],
+)
+def test_a_module_that_padding_or_company_changes_gets_a_call_for_each_example(change):
+    plain = faults.after_mlp(tiny(), change)
+    repaired = copy.deepcopy(plain)
+    assert probes.isolate(repaired).remedy == "modules"
+    assert max(gaps(plain, repaired, batch_for(lengths=[7, 7, 8, 30]), [7, 7, 8, 30])) < 2e-5
+
+
+def test_a_leak_behind_a_weight_of_zero_is_mended():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Parameter(torch.zeros(()))
+
+        def forward(self, hidden):
+            return hidden + self.gate * faults.previous(hidden)
+
+    model = faults.after_mlp(tiny(), Gated())
+    probes.isolate(model)
+    model.model.layers[1].mlp.change.gate.data.fill_(1)
+    assert probes.check(model, batch_for(), LENGTHS).verdict == "isolated"
+
+
+def test_a_switch_that_only_long_examples_reach_is_found_on_a_twin():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
+    plain = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=64, max_position_embeddings=256)
+    repaired, batch = copy.deepcopy(plain), batch_for(lengths=[90, 12])
+    assert min(gaps(plain, repaired, batch, [90, 12])) > 1e-2
+    assert list(probes.isolate(repaired).modules) == ["model.rotary_emb"]
+    assert max(gaps(plain, repaired, batch, [90, 12])) < 2e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["doge", "glm_moe_dsa"])
+def test_ties_in_a_top_k_are_broken_as_they_are_alone(model_type):
+    plain, lengths = twin(model_type), [50, 31, 44, 38]
+    repaired, batch = copy.deepcopy(plain), batch_for(lengths=lengths)
+    probes.isolate(repaired)
+    assert max(gaps(plain, repaired, batch | {"input_ids": batch["input_ids"] % 9 + 20}, lengths)) < 2e-5
+
+
+def test_a_model_of_ones_own():
+    plain, batch = Recurrent(), batch_for()
+    repaired = copy.deepcopy(plain)
+    assert list(probes.isolate(repaired, causal=True).modules) == ["gru"]
+    wanted = torch.cat([plain(ids) for ids in batch["input_ids"].split(LENGTHS, 1)], 1)
+    torch.testing.assert_close(repaired(batch["input_ids"], position_ids=batch["position_ids"]), wanted)
+
+
+def test_where_nothing_is_confirmed_the_model_is_as_it_was():
+    model = faults.after_mlp(tiny(), lambda hidden: hidden + faults.following(hidden))
+    before = [dict(vars(module)) for module in model.modules()]
+    with pytest.raises(probes.RepairError, match="backbone gives leaks.*later tokens"):
+        probes.isolate(model)
+    assert [vars(module) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize(
+    "model, message",
+    [("gpt2", "torch.nn.Module, not str"), (nn.Linear(2, 2), "no embedding"), (Plain(), "token ids alone")],
+)
+def test_bad_input(model, message):
+    with pytest.raises(probes.InputError, match=message):
+        probes.isolate(model)
+
+
+def test_groups_trade_padding_against_calls():
+    lengths = torch.tensor([100, 98, 50, 49, 48, 3]).numpy()
+    assert _cheapest_ranges(lengths, 32) == [(98, 100), (48, 50), (3, 3)]
+    assert _cheapest_ranges(lengths, 2048) == [(48, 100), (3, 3)]
+
+
+@pytest.mark.parametrize(
+    "mode, verdict, fix",
+    [
+        ("position-ids", "leaks", "Call probes.isolate(model).  Tried: isolated."),
+        ("varlen", "unsupported", "Call probes.isolate(model).  Tried: isolated."),
+        ("naive", "leaks", "restart at each example, and call probes.isolate(model).  Tried: isolated."),
+    ],
+)
+def test_it_is_offered_where_no_batch_helps(mode, verdict, fix):
+    model = hybrid()
+    result = probes.check(model, batch_for(mode), LENGTHS)
+    assert result.verdict == verdict and fix in repr(result) and "pip install causal-conv1d" in repr(result)
+    assert "forward" not in vars(model)
+
+
+def test_it_is_not_offered_where_a_batch_helps_or_it_does_not():
+    future = faults.after_mlp(tiny(), lambda hidden: hidden + faults.following(hidden))
+    for model, batch in ((tiny(), batch_for("naive")), (future, batch_for()), (tiny(), batch_for() | {"labels": 3})):
+        result = probes.check(model, batch, LENGTHS)
+        assert result.status and "probes.isolate" not in repr(result)
+
+
+def test_a_repair_hides_no_fault_of_the_batch():
+    _, repaired = pair("bloom")
+    for wrong, verdict in (([15, 20, 5], "leaks"), ([4, 5, 6, 20, 5], "differs")):
+        batch = batch_for() | {"position_ids": batch_for(lengths=wrong)["position_ids"]}
+        assert probes.check(repaired, batch, LENGTHS, diagnose=False).verdict == verdict
+
+
+def trained(trainer, **options):
+    trainer.add_callback(guard := probes.PackingGuard(**options))
+    trainer.train()
+    return guard.report
+
+
+@pytest.mark.parametrize("settings", [{}, {"bf16": True, "gradient_checkpointing": True}], ids=["plain", "bf16"])
+def test_the_guard_repairs_an_sft_trainer_whose_batch_is_refused(settings, capsys):
+    trainer = sft_trainer(hybrid(), evaluation=text_data(8, 1), packing=True, **settings)
+    report = trained(trainer, repair=True)
+    assert [result.verdict for result in report] == ["isolated"] * 2 and trainer.state.global_step == 2
+    assert "train gave unsupported" in (said := capsys.readouterr().err) and "model.layers.*.conv" in said
+    assert report.environment["repairs"]["model"]["remedy"] == "modules"
+
+
+def test_a_repaired_run_trains_as_an_unpacked_one():
+    from transformers import DataCollatorForSeq2Seq
+
+    def padded(features):
+        labelled = [each | {"labels": each["input_ids"]} for each in features]
+        return DataCollatorForSeq2Seq(unpacked.processing_class)(labelled)
+
+    unpacked = plain_trainer(hybrid(), collator=padded, optim="sgd", learning_rate=0.1)
+    repaired = plain_trainer(hybrid(), optim="sgd", learning_rate=0.1)
+    unpacked.train()
+    assert "repaired" in trained(repaired, repair=True)["train"].codes
+    torch.testing.assert_close(repaired.model.state_dict(), unpacked.model.state_dict())
+
+
+def test_the_guard_leaves_a_sound_trainer_alone():
+    trainer = dpo_trainer(hybrid())
+    assert "repairs" not in trained(trainer, repair=True, quick=True).environment
+    assert "_probes_patch" not in vars(trainer.model)
+
+
+def test_the_guard_takes_off_a_repair_that_does_not_help():
+    trainer = sft_trainer(hybrid(), packing=True, packing_strategy="wrapped")
+    with pytest.raises(probes.PackingError, match="The repair did not help, and was taken off"):
+        trained(trainer, repair=True, quick=True)
+    assert trainer.state.global_step == 0 and not any("_probes_patch" in vars(m) for m in trainer.model.modules())
