@@ -15,6 +15,7 @@ from ..evidence.record import Evidence
 from ..evidence.rounding import CLEAN, finer_note, rounding_floor
 from ..evidence.swap import probe_swap
 from ..measures import not_covered, stand_in
+from ..models.kernels import has_reference
 from ..models.lockstep import largest_on_any_rank
 from ..models.memory import available_bytes
 from ..models.pass_data import Pass
@@ -82,4 +83,10 @@ def _as_rounding(runner: Runner, again: Evidence, finer: Pass, trace: float, lef
     used = stand_in(f"the {again.probe} probe's precision", finer_note(runner, finer.conditions))
     findings = [each for each in again.findings if each.code != "swap-noise"]
     told = finding("rounding-crosses", message, severity="warning" if trace > _FAINT and not runner.half else None)
-    return replace(again, findings=[*findings, told], coverage=[*again.coverage, used])
+    coverage, backend = [*again.coverage, used], runner.call.backend
+    if finer.conditions.reference and has_reference(backend):
+        note = (
+            f"The trace of {trace:.0e} was cleared on the reference kernel, and a leak of that size would go with it."
+        )
+        coverage.append(not_covered(f"faint leaks made by the {backend} kernel itself", note))
+    return replace(again, findings=[*findings, told], coverage=coverage)

@@ -125,7 +125,8 @@ class Search:
             apart = self._outermost(around)
             if not apart or any(entry in set(each.modules()) for each in apart for entry in self.site.entries):
                 return
-            for remedy in self._ways(Remedy(level, marks, apart)):
+            are_layers = all(self._paths[each].rpartition(".")[2].isdigit() for each in apart)
+            for remedy in self._ways(Remedy("layers" if are_layers else level, marks, apart)):
                 if self._holds(remedy, locating=True):
                     yield remedy
                 if self._outermost(around).keys() != apart.keys():

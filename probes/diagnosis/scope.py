@@ -8,7 +8,7 @@ from ..evidence.record import Evidence, weighed
 from ..measures import Coverage, Measures, not_covered, probed, stand_in
 from ..models import anatomy
 from ..models.call import Call
-from ..models.kernels import needs_reference
+from ..models.kernels import is_standing_in
 from .options import Options
 from .probing import Probed
 
@@ -23,7 +23,7 @@ QUICK_SKIPS = [
 def set_up(call: Call, options: Options) -> Iterator[Evidence]:
     """What is known before any pass."""
     used = [stand_in("the model", note) for note in getattr(call.core, "probes_stand_ins", ())]
-    if needs_reference(call.backend, call.tokens.device):
+    if is_standing_in(call.backend, call.tokens.device):
         note = f"a reference kernel: your {call.backend} kernel is not tested here. The code that chooses its mask is"
         used.append(stand_in(f"the {call.backend} kernel", note))
     if call.is_compiled:

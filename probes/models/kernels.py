@@ -41,6 +41,15 @@ def needs_reference(backend: str | None, device: torch.device) -> bool:
     return is_flash(backend) and device.type == "cpu"
 
 
+def is_standing_in(backend: str | None, device: torch.device) -> bool:
+    """Ask inside `reference_kernels`, which also stands in for a Hub kernel that was never downloaded."""
+    if is_flash(backend):
+        loader = getattr(import_module("transformers.modeling_flash_attention_utils"), "_lazy_imports", None)
+        if getattr(loader, "__module__", None) == __name__:
+            return True
+    return needs_reference(backend, device)
+
+
 def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
     """Whether attention is a compiled kernel here, which cannot run while operations are being watched."""
     return backend == "flex_attention" and not needs_reference(backend, device)

@@ -16,6 +16,7 @@ from ..loss.judged import Judged
 from ..loss.lessons import Run, Visit
 from ..loss.probe import read_loss
 from ..loss.tap import ids_of
+from ..measures import not_covered
 from ..models.call import Call
 from ..models.lockstep import callable_head
 from ..models.sharding import is_sharded
@@ -79,6 +80,9 @@ class Capture:
         calls = examine_calls(placed, read, asked, replay=options.get("call") is None and not is_sharded(self.model))
         judged, *others = _losses(placed, calls, read, asked) or [None]
         gaps = [LOSS] if judged is None and main.state.grad and _was_training(main) else []
+        if is_sharded(self.model):
+            note = "The ranks' calls differ, so no rank can repeat its own and compare the outputs."
+            gaps.append(not_covered("whether the probes repeat the real call exactly", note))
         known = [weighed("step", audit_token_count(call, whole_step=False), coverage=gaps), *left_out(self._recorder)]
         known += [each.evidence for each in others if each is not None]
         result = whole_step(name, calls, judged, asked, known=known)

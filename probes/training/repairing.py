@@ -1,5 +1,6 @@
 """Repairing a trainer's models where its check fails, and checking again."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from ..codes import finding
@@ -7,8 +8,9 @@ from ..diagnosis.remedies import isolate
 from ..errors import RepairError
 from ..models import anatomy
 from ..models.lockstep import from_every_rank
+from ..models.state import attributes_kept
 from ..repair.remedy import Repair
-from ..results import Report
+from ..results import Report, Result
 from .keeping import models_of
 from .trainer_check import check_trainer
 
@@ -16,34 +18,24 @@ _MENDABLE = ("leaks", "differs", "unsupported")
 
 
 def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
-    """The report on the trainer as it is left. A repair stays only if the step is then clean."""
+    """The report on the trainer as it is left. A repair stays only if it makes the faulty phases isolated."""
     before = check_trainer(trainer, **options)
     faulty = [result for result in before if result.verdict in _MENDABLE]
     if not faulty:
         return before
     repairs: dict[str, Repair] = {}
-    after, failure = None, ""
-    try:
-        failure = next(filter(None, from_every_rank(_repair_models(trainer, repairs))), "")
-        after = None if failure else check_trainer(trainer, **options)
-        for result in after or ():
-            if result.status and (result.verdict != "inconclusive" or result.name in [each.name for each in faulty]):
-                reason = next((each.message for each in result.findings if each.severity != "info"), "")
-                after, failure = None, f"With it, {result.name} is {result.verdict}. {reason}"
-    finally:
-        for repair in repairs.values() if after is None else ():
-            repair.remove()
-    if after is None:
-        faulty[0].findings.append(finding("repair-failed", f"The repair did not help, and was taken off. {failure}"))
-        return before
-    changes = " ".join(f"In {name}: {' '.join(repr(repair).splitlines())}" for name, repair in repairs.items())
-    was = ", ".join(f"{result.name} gave {result.verdict}" for result in faulty)
-    first = after.results[0]
-    first.findings.append(finding("repaired", f"Before probes.isolate, {was}. {changes}"))
-    after.environment["repairs"] = {
-        name: {"remedy": each.remedy, "modules": each.modules} for name, each in repairs.items()
-    }
-    return after
+    with ExitStack() as undo:
+        for model in models_of(trainer).values():
+            undo.enter_context(attributes_kept(*model.modules()))
+        failures = list(filter(None, from_every_rank(_repair_models(trainer, repairs))))
+        if not failures:
+            after = check_trainer(trainer, **options)
+            failures = [_why_not(result) for result in after if not _is_mended(result, before)]
+        if not failures:
+            undo.pop_all()
+            return _with_changes(after, faulty, repairs)
+    faulty[0].findings.append(finding("repair-failed", f"The repair did not help, and was taken off. {failures[0]}"))
+    return before
 
 
 def _repair_models(trainer: Any, repairs: dict[str, Repair]) -> str:
@@ -58,3 +50,24 @@ def _repair_models(trainer: Any, repairs: dict[str, Repair]) -> str:
                 if name == "model":  # Any other may never see a packed batch. The second check tells.
                     return str(error)
     return ""
+
+
+def _is_mended(result: Result, before: Report) -> bool:
+    had_no_answer = before[result.name].verdict == result.verdict == "inconclusive"
+    return result.verdict == "isolated" or "not-covered" in result.codes or had_no_answer
+
+
+def _why_not(result: Result) -> str:
+    reason = next((each.message for each in result.findings if each.severity != "info"), "")
+    return f"With it, {result.name} gives {result.verdict}. {reason}"
+
+
+def _with_changes(report: Report, faulty: list[Result], repairs: dict[str, Repair]) -> Report:
+    was = ", ".join(f"{result.name} gave {result.verdict}" for result in faulty)
+    changes = " ".join(f"trainer.{name}: {' '.join(repr(each).splitlines())}" for name, each in repairs.items())
+    message = f"probes.isolate was applied, since {was}. In {changes}"
+    report.results[0].findings.append(finding("repaired", message))
+    report.environment["repairs"] = {
+        name: {"remedy": each.remedy, "modules": each.modules} for name, each in repairs.items()
+    }
+    return report

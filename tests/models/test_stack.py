@@ -66,6 +66,19 @@ def test_the_fine_pass_runs_on_the_reference_kernel(fault, flash_that_refuses_fl
     assert any("refuses it" in note for note in result.measures["stand_ins"])
 
 
+def test_a_trace_cleared_on_the_reference_kernel_leaves_the_real_one_in_doubt(flash_that_refuses_float32):
+    result = on_long(stack_cases.scanning(half(attn="flash_attention_2"))(), diagnose=False)
+    assert (
+        result.verdict == "isolated" and "faint leaks made by the flash_attention_2 kernel itself" in result.not_covered
+    )
+
+
+def test_a_hub_kernel_that_was_never_fetched_is_named_as_stood_in_for(monkeypatch):
+    monkeypatch.setattr(kernels, "needs_reference", lambda *_: False)  # As on a GPU.
+    result = probes.check(tiny(attn="kernels-community/flash-attn9"), batch_for(), LENGTHS)
+    assert result.verdict == "isolated" and "kernel is not tested here" in result.measures["stand_ins"][0]
+
+
 @pytest.mark.parametrize("fault", [False, True])
 def test_a_floor_that_would_hide_a_fault_never_gives_isolated(fault):
     model = stack_cases.insisting(half(), stack_cases.is_half_in_memory)()

@@ -146,7 +146,7 @@ def test_the_guard_repairs_an_sft_trainer_whose_batch_is_refused(settings, capsy
     trainer = sft_trainer(hybrid(), evaluation=text_data(8, 1), packing=True, **settings)
     report = trained(trainer, repair=True)
     assert [result.verdict for result in report] == ["isolated"] * 2 and trainer.state.global_step == 2
-    assert "train gave unsupported" in (said := capsys.readouterr().err) and "model.layers.*.conv" in said
+    assert "since train gave unsupported" in (said := capsys.readouterr().err) and "model.layers.*.conv" in said
     assert report.environment["repairs"]["model"]["remedy"] == "modules"
 
 

@@ -71,3 +71,21 @@ def test_a_sharded_model_as_it_stands(kind, tmp_path):
         assert [each["verdict"] for each in seen["trainer, leaking on rank 1"]] == ["leaks"] * 2
         named = "Not covered: parameter gradients" in seen["trainer"][0]["text"]
         assert named == kind.startswith(("fsdp1", "zero3"))
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        pytest.param("ddp reentrant-ddp fsdp2", marks=pytest.mark.slow),
+        pytest.param("fsdp1", marks=pytest.mark.stack),
+        pytest.param("zero3", marks=pytest.mark.stack),
+    ],
+)
+def test_a_repaired_model_trains_as_its_examples_do_alone(kinds, tmp_path):
+    variables = stack_environment() if kinds == "zero3" else {}
+    for seen in on_two_ranks("fixtures.repaired_ranks", tmp_path, *kinds.split(), variables=variables):
+        assert "ddp" not in kinds or seen.pop("guarded") == ["isolated", True, 2]
+        assert len(seen) == 4 * len(kinds.split())
+        for name, found in seen.items():
+            assert found["remedy"] == ("modules" if "lfm2" in name else "backbone"), seen
+            assert found["verdict"] == "isolated" and found["gap"] < 1e-3, seen
