@@ -3,7 +3,9 @@ import json
 import pytest
 import torch
 
-from fixtures.models import tiny
+import probes
+from fixtures.models import byte_tokenizer, tiny
+from fixtures.repairs import hybrid
 from fixtures.trainers import token_data
 from probes import ab
 from probes.packing.formats import Example
@@ -67,3 +69,17 @@ def test_command_resumes_after_an_interruption(model_folder, tmp_path, capsys, m
     assert arms["naive"]["seed_interval"] and arms["naive"]["tokens_per_second"] > 0
     assert not flags or (arms["config"]["verdict"] == "isolated" and arms["config"]["differences"])
     assert (tmp_path / "losses.png").exists()
+
+
+@pytest.mark.slow
+def test_a_repaired_arm_trains_as_the_unpacked_one_does():
+    settings = {"steps": 2, "batch_size": 4, "held_out": 3, "learning_rate": 0.01}
+    model = hybrid(max_position_embeddings=1024)
+    record = probes.run_ab(model, byte_tokenizer(chat=True), "fixtures/chat/train.jsonl", repair=True, **settings)
+    arms = {arm["name"]: arm for arm in record["arms"]}
+    assert [(name, arm["verdict"]) for name, arm in arms.items()][1:3] == [
+        ("isolated", "leaks"),
+        ("repaired", "isolated"),
+    ]
+    assert abs(arms["repaired"]["delta"]) < 1e-4 < abs(arms["isolated"]["delta"])
+    assert "model.layers.*.conv" in repr(record) and record.figures() and "forward" not in vars(model)

@@ -29,6 +29,8 @@ def test_architectures(model_type, expected):
     assert tuple(result.verdict for result in results) == expected
     assert all(result.measures["modules"] for result in results if result.verdict in ("leaks", "differs"))
     assert not any("under-threshold" in result.codes for result in results)
+    repaired = results[0].measures["repaired"]
+    assert repaired["verdict"] == "isolated" and (repaired["remedy"] == "nothing") == (expected[0] == "isolated")
 
 
 def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
@@ -53,6 +55,12 @@ def test_command(tmp_path, capsys):
     assert command.main(["gpt2", "vit", "--out", str(tmp_path), "--json"]) == 0
     results = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)["results"]}
     assert len(results) == 18 and results["gpt2/block-mask-only"]["verdict"] == "differs"
+    assert results["gpt2/position-ids"]["measures"]["repaired"] == {
+        "verdict": "isolated",
+        "remedy": "nothing",
+        "modules": [],
+    }
+    assert "| Repaired | Remedy |" in (tmp_path / "summary.md").read_text()
     assert results["vit/naive"]["verdict"] == "inconclusive" and results["vit/naive"]["findings"]
     assert command.main(["lama", "--out", str(tmp_path)]) == 2
     assert "llama" in capsys.readouterr().err
