@@ -79,6 +79,20 @@ def probe(call: Call, options: Options, *, stop_early: bool = False) -> Probed:
     return found
 
 
+def probe_against_solo(call: Call) -> Probed:
+    """The solo probe alone, which needs no graph. Call inside `call.borrowing`."""
+
+    def compare(runner: Runner) -> Probed:
+        found = Probed(runner, effort_for(call, Options()))
+        found.attempt("solo", lambda: probe_solo(runner, open_call(runner, graph=False)[0].detached()))
+        return found
+
+    try:
+        return compare(Runner(call, 0, skips_head=is_plain_linear(call.head)))
+    except LogitsNeeded:
+        return compare(Runner(call, 0))
+
+
 def _with_or_without_head(call: Call, options: Options, stop_early: bool, *, graph: bool) -> Probed:
     try:
         return _probe(

@@ -1,5 +1,6 @@
 """`isolate`: finding the lightest remedy that the probes confirm."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,13 +9,14 @@ from functools import cached_property
 from torch import nn
 
 from ..errors import CannotProbe, InputError, RepairError
-from ..models import anatomy, sharding
+from ..models import anatomy, sharding, shrinking
 from ..models.call import Call, new_call
 from ..models.twins import tiny_twin
 from ..repair.apart import long_scans
 from ..repair.arguments import Marks
 from ..repair.remedy import Level, Remedy, Repair, Site
-from .bench import LONGEST, Bench, Outcome, token_batch
+from .bench import Bench, Outcome
+from .trial_batches import ROW_LIMITS, limits_not_passed, token_batch
 
 #: Mending some modules may show others at fault, as a difference shows only once a leak is gone.
 _MOST_ROUNDS = 4
@@ -47,10 +49,10 @@ def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Modul
     search = Search(call)
     remedy = search.lightest()
     search.site.apply(remedy)
-    return described(remedy, search.site, call)
+    return _described(remedy, search.site, call)
 
 
-def described(remedy: Remedy, site: Site, call: Call) -> Repair:
+def _described(remedy: Remedy, site: Site, call: Call) -> Repair:
     changed = remedy.apart
     if remedy.level == "arguments":
         start = f", counted from {remedy.marks.first_position}" if remedy.marks.first_position else ""
@@ -104,15 +106,17 @@ class Search:
         if self.call.core is None:
             return
         yield replace(plain, form="varlen")
-        yield replace(plain, form="block-mask")
+        # A square mask would replace the model's own, and with it a window that no trial can pass.
+        masks = [] if limits_not_passed(self.call.config) else [replace(plain, form="block-mask")]
+        yield from masks
         start = anatomy.position_after_pad(self.call.config)
         if start and any(outcome.verdict == "differs" for outcome in self._failures.values()):
-            yield replace(plain, first_position=start)
-            yield replace(plain, form="block-mask", first_position=start)
+            yield from (replace(marks, first_position=start) for marks in (plain, *masks))
 
     def _ways(self, remedy: Remedy) -> Iterator[Remedy]:
         """The fastest first. Right padding is exact for a causal module, and for a backbone that is given a mask."""
-        if self.call.causal or (remedy.level == "backbone" and self.call.core is not None):
+        can_pad = self.call.causal or (remedy.level == "backbone" and self.call.core is not None)
+        if can_pad and not any(map(self.site.gives_totals, remedy.apart)):
             if any(map(long_scans, remedy.apart)):
                 yield replace(remedy, pads=True, short_chunks=True)
             yield replace(remedy, pads=True)
@@ -156,7 +160,7 @@ class Search:
             return module
         called = (self.call.model.get_submodule(".".join(path[:end])) for end in range(layer + 1 + depth, len(path)))
         # Wrappers that shard or checkpoint a layer are named with an underscore, and lists are never called.
-        return next((each for each in called if each in self.site.known and not self._is_wrapped(each, depth)), module)
+        return next((each for each in called if each in self.site.seen and not self._is_wrapped(each, depth)), module)
 
     def _is_wrapped(self, module: nn.Module, depth: int) -> bool:
         is_wrapper = any(name.endswith("_wrapped_module") for name in module._modules)
@@ -168,7 +172,7 @@ class Search:
 
     def _holds(self, remedy: Remedy, *, locating: bool = False) -> bool:
         outcome = self._bench.tried(remedy, locating=locating)
-        if outcome.verdict == "isolated" and self._twin is not None:
+        if outcome.verdict == "isolated" and not remedy.is_unpacking and self._twin is not None:
             outcome = self._on_the_twin(self._twin, remedy, locating) or outcome
         if outcome.verdict != "isolated":
             self._failures[remedy.level] = outcome
@@ -178,10 +182,14 @@ class Search:
     @cached_property
     def _twin(self) -> Bench | None:
         """A twin's windows and top-k selections are short enough for our examples to pass, as the user's will."""
-        sizes = [size for name, size in anatomy.thresholds(self.call.config).items() if name not in anatomy.SCAN_CHUNKS]
-        if max(sizes, default=0) >= LONGEST and not sharding.is_sharded(self.call.model):
-            with suppress(InputError):
-                return Bench(_call_of(tiny_twin(self.call.config, attn=self.call.backend), self.call.causal))
+        if not limits_not_passed(self.call.config) or sharding.is_sharded(self.call.model):
+            return None
+        config = copy.deepcopy(self.call.config)
+        for name in ROW_LIMITS:
+            if anatomy.setting(config, name):
+                setattr(anatomy.text_config(config), name, shrinking.WINDOW)
+        with suppress(InputError):
+            return Bench(_call_of(tiny_twin(config, attn=self.call.backend), self.call.causal))
         return None
 
     def _on_the_twin(self, twin: Bench, remedy: Remedy, locating: bool) -> Outcome | None:
@@ -189,10 +197,10 @@ class Search:
 
         def like(modules: Iterable[nn.Module], bench: Bench) -> list[nn.Module]:
             kinds = {type(module).__name__ for module in modules}
-            return [module for module in bench.site.known if type(module).__name__ in kinds]
+            return [module for module in bench.site.seen if type(module).__name__ in kinds]
 
         apart = [twin.site.backbone] if remedy.level == "backbone" else like(remedy.apart, twin)
         outcome = twin.tried(replace(remedy, apart=dict.fromkeys(apart, ""), short_chunks=False), locating=locating)
-        if outcome.verdict not in ("leaks", "differs"):
+        if outcome.verdict in ("isolated", "unsupported"):  # The twin is on a CPU, without the user's kernels.
             return None
         return replace(outcome, modules=like(outcome.modules, self._bench))

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,23 +21,22 @@ from .axes import Axes, cut, guess, join
 from .boundaries import Spans
 from .current import UNPACKED, Running
 from .groups import Grouping, Groups, groups_of
+from .watching import Seen, items_of
 
 #: A chunked scan pads every row to whole chunks, and gives the same result with chunks of any size.
 SHORT_CHUNK = 64
-#: By a tensor's path among a module's arguments or outputs, and its number of axes.
-Known = dict[tuple[str, int], Axes]
 
 
 @dataclass(frozen=True)
 class Apart:
     """How one module is run."""
 
-    why: str
     #: Whether examples may share a call as right-padded rows.
     pads: bool
-    short_chunks: bool = False
-    #: Learnt on a batch whose sizes nothing else has. At run time a row may be as long as the model is wide.
-    known: Known = field(default_factory=dict)
+    short_chunks: bool
+    seen: Seen
+    #: The totals that it and its parts leave in attributes, by the path from it.
+    stored: dict[str, Axes]
 
     def run(
         self,
@@ -52,18 +52,21 @@ class Apart:
         if not any(guess([each.shape], [spans.shape]).kind not in ("rows", "none") for each in tensors):
             raise RepairError(f"{type(module).__name__} was not given the batch's {list(spans.shape)} tokens.")
         groups = groups_of(spans, self._grouping(module), tensors[0].device)
-        outputs, recorded = [], _Recorded()
+        outputs, totals, recorded = [], [], _Recorded()
         with ExitStack() as stack:
-            stack.enter_context(Running(UNPACKED))
+            stack.enter_context(Running(UNPACKED, remembered=False))
             stack.callback(running_piece.reset, running_piece.set(None))
             for scan in long_scans(module) if self.short_chunks else ():
                 stack.enter_context(replaced(scan, chunk_size=SHORT_CHUNK))
-            for (some, named), tokens, real in zip(
-                self._cut((args, kwargs), "in", groups), groups.tokens, groups.real, strict=True
-            ):
+            calls = self._cut((args, kwargs), "in", groups)
+            for (some, named), tokens, real in zip(calls, groups.tokens, groups.real, strict=True):
                 running_piece.set(Piece(spans.shape, tokens))
                 outputs.append(forward(*some, **(named | {"attention_mask": real.long()} if masks_padding else named)))
-        joiner = _Joiner(self.known, groups)
+                totals.append([attrgetter(path)(module) for path in self.stored])
+        for (path, axes), parts in zip(self.stored.items(), zip(*totals, strict=True), strict=True):
+            owner, _, name = path.rpartition(".")
+            setattr(module.get_submodule(owner), name, join(parts, axes, groups))
+        joiner = _Joiner(self.seen, groups)
         recorded.join(joiner)
         return joiner.join(outputs, "out")
 
@@ -80,8 +83,8 @@ class Apart:
     def _cut(self, value: Any, path: str, groups: Groups) -> list[Any]:
         """One `value` for each group. A container with nothing to cut stays itself, since the model may fill it."""
         if isinstance(value, Tensor):
-            return cut(value, _axes(self.known, path, [value], [groups.spans.shape]), groups)
-        whole, count = _items(value) if isinstance(value, tuple | list | dict) else {}, len(groups.tokens)
+            return cut(value, _axes(self.seen, path, [value], [groups.spans.shape]), groups)
+        whole, count = items_of(value) if isinstance(value, tuple | list | dict) else {}, len(groups.tokens)
         parts = {key: self._cut(item, f"{path}/{key}", groups) for key, item in whole.items()}
         if all(parts[key][0] is item for key, item in whole.items()):
             return [value] * count
@@ -93,15 +96,8 @@ def long_scans(module: nn.Module) -> list[nn.Module]:
     return [each for each, size in sizes.items() if type(size) is int and size > SHORT_CHUNK]
 
 
-def learn(value: Any, path: str, batch: tuple[int, int]) -> Known:
-    if isinstance(value, Tensor):
-        return {(path, value.ndim): guess([value.shape], [batch])}
-    found = [learn(item, f"{path}/{key}", batch) for key, item in _items(value).items()]
-    return {place: axes for each in found for place, axes in each.items()}
-
-
-def _axes(known: Known, path: str, tensors: Sequence[Tensor], batches: Sequence[tuple[int, int]]) -> Axes:
-    shapes, axes = [tensor.shape for tensor in tensors], known.get((path, tensors[0].ndim))
+def _axes(seen: Seen, path: str, tensors: Sequence[Tensor], batches: Sequence[tuple[int, int]]) -> Axes:
+    shapes, axes = [tensor.shape for tensor in tensors], seen.axes.get((path, tensors[0].ndim))
     return axes if axes and all(map(axes.fits, shapes, batches)) else guess(shapes, batches)
 
 
@@ -120,14 +116,6 @@ def _reenters_under_ddp(module: nn.Module) -> bool:
     return any(getattr(each, "keywords", {}).get("use_reentrant", True) for each in checkpoints)
 
 
-def _items(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    return dict(vars(value)) if dataclasses.is_dataclass(value) and not isinstance(value, type) else {}
-
-
 def _rebuilt(like: Any, items: dict[Any, Any]) -> Any:
     if isinstance(like, tuple | list):
         return like._make(items.values()) if hasattr(like, "_make") else type(like)(items.values())
@@ -141,7 +129,7 @@ def _rebuilt(like: Any, items: dict[Any, Any]) -> Any:
 
 @dataclass
 class _Joiner:
-    known: Known
+    seen: Seen
     groups: Groups
     #: A tensor that is returned twice stays one tensor.
     _joined: dict[int, Tensor] = field(default_factory=dict)
@@ -150,9 +138,9 @@ class _Joiner:
         first = parts[0]
         if isinstance(first, Tensor):
             if id(first) not in self._joined:
-                self._joined[id(first)] = join(parts, _axes(self.known, path, parts, self.groups.shapes), self.groups)
+                self._joined[id(first)] = join(parts, _axes(self.seen, path, parts, self.groups.shapes), self.groups)
             return self._joined[id(first)]
-        items = [_items(part) for part in parts]
+        items = [items_of(part) for part in parts]
         joined = {key: self.join([each[key] for each in items], f"{path}/{key}") for key in items[0]}
         return _rebuilt(first, joined) if joined else first
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .groups import Groups
 
 Shape = Sequence[int]
-Kind = Literal["grid", "square", "flat", "pairs", "columns", "rows", "none"]
+Kind = Literal["grid", "square", "flat", "pairs", "columns", "rows", "none", "mean", "sum"]
 _WITHOUT_A_GRID: tuple[Kind, ...] = ("pairs", "columns", "rows", "none")
 
 
@@ -21,17 +21,23 @@ class Axes:
     grid     [rows, tokens, ...], on any two axes     columns  [tokens, ...], the same for every row
     square   [rows, heads, tokens, tokens]            rows     [rows, ...]
     flat     [rows × tokens, ...]                     none     neither
-    pairs    [tokens, tokens], such as distances
+    pairs    [tokens, tokens], such as distances      mean, sum  a total over the tokens, such as a loss
     """
 
     kind: Kind
     rows: int = 0
     tokens: int = 0
 
+    @property
+    def is_total(self) -> bool:
+        return self.kind in ("mean", "sum")
+
     def fits(self, shape: Shape, batch: tuple[int, int], *, shared_row: bool = True) -> bool:
         rows, width = batch
-        if self.kind == "none" or len(shape) <= max(self.rows, self.tokens):
-            return self.kind == "none"
+        if self.kind == "none" or self.is_total:
+            return True
+        if len(shape) <= max(self.rows, self.tokens):
+            return False
         has_rows = shape[self.rows] == rows or (shared_row and shape[self.rows] == 1)
         if self.kind == "square":
             return has_rows and len(shape) == 4 and shape[2] == shape[3] == width
@@ -96,12 +102,13 @@ def _blocks(square: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
 def join(parts: Sequence[Tensor], axes: Axes, groups: Groups) -> Tensor:
     """The tensor of the whole batch, with zeros at its padding."""
     first = parts[0]
+    if axes.kind == "sum":
+        return torch.stack(list(parts)).sum(0)
+    if axes.kind == "mean" or (axes.kind == "none" and first.is_floating_point() and not first.ndim):
+        shares = [part * (count / sum(groups.counts)) for part, count in zip(parts, groups.counts, strict=True)]
+        return torch.stack(shares).sum(0)
     if axes.kind in ("none", "columns", "pairs"):
-        if first.ndim or not first.is_floating_point():
-            return first
-        # A module's own auxiliary loss is a mean over tokens.
-        sums = [part * count for part, count in zip(parts, groups.counts, strict=True)]
-        return torch.stack(sums).sum() / sum(groups.counts)
+        return first
     if axes.kind == "rows":  # A pooled vector, which the model takes from a row's first example.
         return _picked(parts, groups.leaders)
     if axes.kind == "square":

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RepairError
+from ..packing.masks import BLOCKED
 from ..packing.modes import Batch
 from ..packing.nesting import is_cache
 from ..packing.roles import has_tokens, named_role, token_key
@@ -39,34 +40,49 @@ def shape_of(batch: Batch) -> tuple[int, int] | None:
 
 
 def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
-    """None where no row holds two examples, and in generation."""
+    """None for a batch that is not packed, and in generation.
+
+    A packer may fill a row with one example. Its batch is known by marks that nothing else gives.
+    """
     shape, mask = shape_of(batch), batch.get("attention_mask")
     caches = [value for value in batch.values() if is_cache(value)]
-    if shape is None or shape[1] == 1 or _is_generating(caches, mask):
+    if shape is None or _is_generating(caches, mask, shape):
         return None
     cells = _open_cells(mask, shape)
-    real = _real_tokens(batch, cells, shape, causal)
-    tokens = np.flatnonzero(real)
+    tokens = np.flatnonzero(_real_tokens(batch, cells, shape, causal))
     by_row = np.diff(tokens // shape[1], prepend=-1) != 0
     by_mask = by_row if cells is None else by_row | _blind_to_previous(cells, tokens)
     begins = by_mask | _marked(batch, tokens, shape)
-    if begins.sum() == by_row.sum():
+    is_packed = begins.sum() > by_row.sum()
+    if not is_packed and not (len(tokens) and _comes_from_a_packer(batch)):
         return None
 
     if caches:
-        raise RepairError("A packed batch cannot use a cache, which would join its examples. Leave the cache out.")
-    if (holes := tokens[1:][(np.diff(tokens) > 1) & ~begins[1:]]).size:
+        obstacle = "A packed batch cannot use a cache, which would join its examples. Leave the cache out."
+    elif (holes := tokens[1:][(np.diff(tokens) > 1) & ~begins[1:]]).size:
         row, column = divmod(int(holes[0]) - 1, shape[1])
-        raise RepairError(
+        obstacle = (
             f"attention_mask hides a token inside an example, at row {row}, column {column}. In a packed batch it may "
             "only mark padding between examples. If it is built from the pad id, and that is also EOS, leave it out."
         )
-    if mask is not None and not _is_flat(mask) and not _only_marks(cells, _spans(shape, tokens, by_mask), causal):
-        raise RepairError(
+    elif mask is not None and not _is_flat(mask) and not _only_marks(mask, _spans(shape, tokens, by_mask), causal):
+        obstacle = (
             "attention_mask says more than where the examples are, and the repair cannot keep that. "
             "Pass restarting position_ids in its place, or remove the repair."
         )
-    return _spans(shape, tokens, begins)
+    else:
+        return _spans(shape, tokens, begins)
+    if is_packed:
+        raise RepairError(obstacle)
+    return None
+
+
+def _comes_from_a_packer(batch: Batch) -> bool:
+    mask = batch.get("attention_mask")
+    marks = [
+        key for key, value in batch.items() if value is not None and (key == "seq_idx" or named_role(key) == "offsets")
+    ]
+    return bool(marks) or (mask is not None and _is_flat(mask) and bool((mask > 1).any()))
 
 
 def _spans(shape: tuple[int, int], tokens: np.ndarray, begins: np.ndarray) -> Spans:
@@ -78,19 +94,26 @@ def _is_flat(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 2
 
 
-def _is_generating(caches: list[Any], mask: Any) -> bool:
+def _is_generating(caches: list[Any], mask: Any, shape: tuple[int, int]) -> bool:
     """`generate` may build masks over its cache. Continuous batching packs requests, and keeps them apart itself."""
     is_paged = any("Paged" in type(cache).__name__ for cache in caches)
-    return is_paged or (bool(caches) and mask is not None and not _is_flat(mask))
+    return bool(caches) and (is_paged or shape[1] == 1 or (mask is not None and not _is_flat(mask)))
 
 
-def _open_cells(mask: Any, shape: tuple[int, int]) -> Tensor | None:
-    """A square mask as [rows, heads, query, key] Booleans. Its highest value means "attend" in every convention."""
-    if isinstance(mask, Mapping):  # The model builds the masks of its other kinds of layer again.
+def _square(mask: Any, shape: tuple[int, int]) -> Tensor | None:
+    """As [rows, heads, query, key]. The model builds the masks of its other kinds of layer again."""
+    if isinstance(mask, Mapping):
         mask = mask.get("full_attention")
     if not isinstance(mask, Tensor) or mask.ndim < 3 or mask.shape[-2:] != (shape[1], shape[1]):
         return None
-    return (mask == mask.max()).reshape(len(mask), -1, shape[1], shape[1]).expand(shape[0], -1, -1, -1)
+    return mask.reshape(len(mask), -1, shape[1], shape[1]).expand(shape[0], -1, -1, -1)
+
+
+def _open_cells(mask: Any, shape: tuple[int, int]) -> Tensor | None:
+    if (square := _square(mask, shape)) is None:
+        return None
+    is_additive = square.is_floating_point() and (square.min() < 0 or square.max() != 1)
+    return square >= BLOCKED if is_additive else square != 0
 
 
 def _real_tokens(batch: Batch, cells: Tensor | None, shape: tuple[int, int], causal: bool | None) -> np.ndarray:
@@ -112,8 +135,10 @@ def _blind_to_previous(cells: Tensor, tokens: np.ndarray) -> np.ndarray:
     return ~_on_host(cells[rows, 0, columns, columns.roll(1)])
 
 
-def _only_marks(cells: Tensor | None, spans: Spans, causal: bool | None) -> bool:
-    if cells is None:
+def _only_marks(mask: Any, spans: Spans, causal: bool | None) -> bool:
+    """Whether it opens just the cells inside each example, and adds no bias to them."""
+    square, cells = _square(mask, spans.shape), _open_cells(mask, spans.shape)
+    if square is None or cells is None or (cells & (square != square.max())).any():
         return False
     owner = spans.owner().to(cells.device)
     same, real = (owner[:, :, None] == owner[:, None])[:, None], (owner >= 0)[:, None, :, None]
@@ -137,9 +162,11 @@ def _marked(batch: Batch, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndar
 
 
 def _restarts(positions: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """A position that does not rise. Of several sections, as for images, all must be back at 0."""
+    """A position that falls, or stays at the lowest. Of several sections, as for images, all must be back at 0."""
     sections = np.broadcast_to(positions, (*positions.shape[:-2], *shape)).reshape(-1, shape[0] * shape[1])[:, tokens]
-    return np.diff(sections[0]) <= 0 if len(sections) == 1 else np.count_nonzero(sections[:, 1:], axis=0) == 0
+    if len(sections) > 1:
+        return np.count_nonzero(sections[:, 1:], axis=0) == 0
+    return (np.diff(sections[0]) < 0) | (sections[0, 1:] == sections.min(initial=np.inf))
 
 
 def _at_offsets(key: str, offsets: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

@@ -5,6 +5,7 @@ whatever does the checkpointing and however many forward passes came before the 
 """
 
 import math
+import threading
 from collections import deque
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -36,9 +37,12 @@ UNPACKED = Reading(None, settled=True)
 @dataclass
 class _Pass:
     spans: Spans | None
-    #: The numbers of its nodes.
+    thread: threading.Thread
+    #: The numbers of its nodes. Each thread counts from 0.
     first: int
     end: float = math.inf
+    #: The backward pass that last recomputed it.
+    redone_by: int | None = None
 
 
 reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
@@ -48,15 +52,15 @@ _passes: deque[_Pass] = deque(maxlen=_REMEMBERED)
 class Running:
     """A block in which modules are called for this reading."""
 
-    def __init__(self, now: Reading) -> None:
-        self._now = now
+    def __init__(self, now: Reading, *, remembered: bool = True) -> None:
+        self._now, self._remembered = now, remembered
 
     @torch.compiler.disable
     def __enter__(self) -> None:
         above, self._token = reading.get(), reading.set(self._now)
-        self._pass = _Pass(self._now.spans, torch.autograd._get_sequence_nr())
+        self._pass = _Pass(self._now.spans, threading.current_thread(), torch.autograd._get_sequence_nr())
         is_news = above is None or (not above.settled and above.spans != self._now.spans)
-        if is_news and torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
+        if self._remembered and is_news and torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
             _passes.append(self._pass)
 
     @torch.compiler.disable
@@ -71,9 +75,13 @@ def current_spans() -> Spans | None:
     if (node := torch._C._current_autograd_node()) is None:
         return None
     number, passes = node._sequence_nr(), list(_passes)
-    for each in reversed(passes):
-        if each.first <= number < each.end:
-            return each.spans
+    if found := [each for each in passes if each.first <= number < each.end]:
+        latest, task = found[-1], torch._C._current_graph_task_id()
+        waiting = [each for each in found if each.redone_by in (None, task)]
+        if any(each.thread is not latest.thread and each.spans != latest.spans for each in waiting):
+            raise RepairError("A repaired model cannot recompute forward passes that were made on several threads.")
+        latest.redone_by = task
+        return latest.spans
     if any(each.spans for each in passes):
         raise RepairError(
             "A repaired module is being recomputed, and the repair cannot tell for which batch. "

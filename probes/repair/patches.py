@@ -32,9 +32,11 @@ class Entry:
     causal: bool | None
     is_transformers: bool
     #: What it hands on, if it is the backbone or part of it.
-    marks: Marks | None = None
+    marks: Marks | None
     #: How it is run, if the whole backbone goes an example at a time.
-    apart: Apart | None = None
+    apart: Apart | None
+    #: How its repaired parts are run, by their paths.
+    parts: dict[str, Apart]
 
 
 class Patch:
@@ -95,9 +97,9 @@ class Patch:
         now, batch = _read(job, signature.batch), signature.batch
         if now.spans is None or now.handed_over:
             return Running(now), self.inner, signature.arguments(batch)
+        _renew_patches(module, job)
         if job.marks is None:
             return Running(now), self.inner, signature.arguments(for_the_head(batch) if job.is_transformers else batch)
-        _renew_patches(module)
         arguments = signature.arguments(job.marks.handed_over(module, batch, now.spans))
         running = Running(replace(now, handed_over=True))
         if job.apart is None:
@@ -122,12 +124,15 @@ def _read(entry: Entry, batch: dict[str, Any]) -> Reading:
     return Reading(spans, settled=entry.is_transformers)
 
 
-def _renew_patches(backbone: nn.Module) -> None:
-    """A library may have given a repaired module a new `forward`, as kernel libraries do."""
-    for module in backbone.modules():
-        patch = patch_of(module)
-        if patch is not None and isinstance(patch.job, Apart) and vars(module).get("forward") is not patch:
+def _renew_patches(model: nn.Module, entry: Entry) -> None:
+    """Kernel libraries give a module a new `forward`, and merging an adapter puts another module in its place."""
+    modules = dict(model.named_modules())
+    for module in list(modules.values())[1:]:
+        if (patch := patch_of(module)) is not None and vars(module).get("forward") is not patch:
             put_on(module, patch.job)
+    for path in entry.parts.keys() & modules.keys():
+        if not any(map(patch_of, modules[path].modules())):
+            put_on(modules[path], entry.parts[path])
 
 
 def patch_of(module: nn.Module) -> Patch | None:

@@ -2,16 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
 from ..models.call import Call
-from ..models.lockstep import together
-from ..models.state import preserved
-from .apart import Apart, Known, learn
-from .arguments import Marks, Signature
+from .apart import Apart
+from .arguments import Marks
+from .axes import Axes
 from .patches import Entry, put_on, take_off
+from .watching import Seen, watch
 
 Level = Literal["nothing", "arguments", "modules", "layers", "backbone"]
 
@@ -25,6 +25,11 @@ class Remedy:
     pads: bool = False
     short_chunks: bool = False
 
+    @property
+    def is_unpacking(self) -> bool:
+        """Whether each example goes through the backbone by itself, so that its length can make no difference."""
+        return self.level == "backbone" and not self.pads
+
 
 @dataclass(frozen=True)
 class Site:
@@ -35,46 +40,45 @@ class Site:
     #: From the model itself down to the module that holds the embedding and the layers.
     entries: list[nn.Module]
     backbone: nn.Module
-    #: For each module that was called, the axes of its tensors.
-    known: dict[nn.Module, Known]
+    #: Each module that was called.
+    seen: dict[nn.Module, Seen]
 
     @classmethod
     def of(cls, call: Call) -> "Site":
-        """Call inside `call.borrowing`. The batch is unpacked, with sizes that no other axis is likely to have."""
+        """`call` is as for `watch`."""
         from transformers import PreTrainedModel
 
-        known: dict[nn.Module, Known] = {}
-
-        def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            found = learn((args, kwargs), "in", call.layout.shape) | learn(output, "out", call.layout.shape)
-            known.setdefault(module, found)
-
-        with preserved(call.model), together("a plain call"):
-            for module in call.model.modules():
-                module.register_forward_hook(note, with_kwargs=True)
-            args, kwargs = Signature(call.model.forward, (), {}).arguments(call.batch)
-            call.model(*args, **kwargs)
+        seen = watch(call)
         inner = [each for each in call.model.modules() if isinstance(each, PreTrainedModel)]
         holders = [each for each in inner if each is call.core or call.embedding in set(each.modules())]
         below = set(call.core.base_model.modules()) if call.core is not None else set()
-        backbone = next((each for each in holders if each in below and each in known), call.core or call.model)
-        return cls(call.model, call.causal, list(dict.fromkeys([call.model, *holders])), backbone, known)
+        backbone = next((each for each in holders if each in below and each in seen), call.core or call.model)
+        return cls(call.model, call.causal, list(dict.fromkeys([call.model, *holders])), backbone, seen)
+
+    def stored_by(self, module: nn.Module) -> dict[str, Axes]:
+        parts = [(path, self.seen[part]) for path, part in module.named_modules() if part in self.seen]
+        return {f"{path}.{name}".lstrip("."): axes for path, seen in parts for name, axes in seen.stored.items()}
+
+    def gives_totals(self, module: nn.Module) -> bool:
+        """Padding would count towards them."""
+        return self.seen.get(module, Seen()).returns_totals or bool(self.stored_by(module))
 
     def apply(self, remedy: Remedy) -> None:
         """In place of any earlier repair."""
         from transformers import PreTrainedModel
 
         def apart(module: nn.Module) -> Apart:
-            return Apart(remedy.apart[module], remedy.pads, remedy.short_chunks, self.known.get(module, {}))
+            return Apart(remedy.pads, remedy.short_chunks, self.seen.get(module, Seen()), self.stored_by(module))
 
         remove_from(self.model)
-        below = set(self.backbone.modules())
+        below, parts = set(self.backbone.modules()), {each: apart(each) for each in remedy.apart.keys() - self.entries}
+        for module, job in parts.items():
+            put_on(module, job)
         for module in self.entries:
             marks = remedy.marks if module in below else None
-            whole = apart(self.backbone) if remedy.level == "backbone" and module in below else None
-            put_on(module, Entry(self.causal, isinstance(module, PreTrainedModel), marks, whole))
-        for module in remedy.apart.keys() - self.entries:
-            put_on(module, apart(module))
+            whole = apart(module) if remedy.level == "backbone" and module in below else None
+            own = {path: parts[each] for path, each in module.named_modules() if each in parts}
+            put_on(module, Entry(self.causal, isinstance(module, PreTrainedModel), marks, whole, own))
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import probes
 from fixtures import faults
 from fixtures.models import LENGTHS, Plain, batch_for, tiny, twin
-from fixtures.repairs import MODELS, Recurrent, gaps, hybrid, pair, repair_of
+from fixtures.repairs import MODELS, Recurrent, WithTotals, gap, gaps, gradients, hybrid, pair, repair_of
 from fixtures.trainers import dpo_trainer, plain_trainer, sft_trainer, text_data
 from probes.repair.groups import _cheapest_ranges
 
@@ -42,7 +43,8 @@ def test_a_module_that_padding_or_company_changes_gets_a_call_for_each_example(c
     assert max(gaps(plain, repaired, batch_for(lengths=[7, 7, 8, 30]), [7, 7, 8, 30])) < 2e-5
 
 
-def test_a_leak_behind_a_weight_of_zero_is_mended():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_leak_behind_a_weight_of_zero_is_mended(frozen):
     class Gated(nn.Module):
         def __init__(self):
             super().__init__()
@@ -51,19 +53,61 @@ def test_a_leak_behind_a_weight_of_zero_is_mended():
         def forward(self, hidden):
             return hidden + self.gate * faults.previous(hidden)
 
-    model = faults.after_mlp(tiny(), Gated())
-    probes.isolate(model)
+    model = faults.after_mlp(tiny(), Gated()).requires_grad_(not frozen)
+    assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]
     model.model.layers[1].mlp.change.gate.data.fill_(1)
     assert probes.check(model, batch_for(), LENGTHS).verdict == "isolated"
 
 
 def test_a_switch_that_only_long_examples_reach_is_found_on_a_twin():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
-    plain = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=64, max_position_embeddings=256)
-    repaired, batch = copy.deepcopy(plain), batch_for(lengths=[90, 12])
-    assert min(gaps(plain, repaired, batch, [90, 12])) > 1e-2
+    plain = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=600, max_position_embeddings=2400)
+    repaired, batch = copy.deepcopy(plain), batch_for(lengths=[610, 12])
+    assert gaps(plain, repaired, batch, [610, 12])[0] > 1e-2
     assert list(probes.isolate(repaired).modules) == ["model.rotary_emb"]
-    assert max(gaps(plain, repaired, batch, [90, 12])) < 2e-5
+    assert max(gaps(plain, repaired, batch, [610, 12])) < 2e-5
+
+
+def encoder(model_type, **settings):
+    sizes = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "cls_token_id": 1, "sep_token_id": 2}
+    config = transformers.AutoConfig.for_model(
+        model_type, num_attention_heads=2, initializer_range=0.2, **sizes | tokens | settings
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForMaskedLM.from_config(config).eval()
+
+
+def falcon_with_alibi():
+    sizes = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return transformers.FalconForCausalLM(transformers.FalconConfig(alibi=True, initializer_range=0.2, **sizes)).eval()
+
+
+@pytest.mark.parametrize(
+    "build, lengths",
+    [
+        (lambda: encoder("modernbert"), [100, 130]),
+        (lambda: encoder("modernbert", local_attention=1200), [650, 30]),
+        (lambda: encoder("esm", position_embedding_type="rotary", token_dropout=True, mask_token_id=40), [200, 30]),
+        (falcon_with_alibi, [400, 300, 300]),
+    ],
+    ids=["a window", "a long window", "a special token", "a late column"],
+)
+def test_faults_that_a_short_batch_of_ordinary_tokens_would_hide(build, lengths):
+    plain, batch = build(), batch_for(lengths=lengths)
+    repaired = copy.deepcopy(plain)
+    probes.isolate(repaired)
+    assert max(gaps(plain, repaired, batch, lengths)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["mean", "sum", "vector", "stored"])
+def test_a_modules_own_total_is_that_of_the_examples_alone(kind):
+    plain, lengths = WithTotals(kind), [80, 3, 9, 50, 60]
+    repaired, batch = copy.deepcopy(plain), batch_for(lengths=lengths)
+    probes.isolate(repaired, causal=True)
+    found, examples = repaired(**batch)["total"], batch["input_ids"].split(lengths, 1)
+    wanted = sum(plain(ids)["total"] * (1 if kind == "sum" else ids.numel() / sum(lengths)) for ids in examples)
+    assert gap(found, wanted) < 2e-5 and gap(gradients(repaired, found), gradients(plain, wanted)) < 2e-5
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """A repaired pack against the unrepaired model, run on each example alone."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -8,10 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
 import probes
 from fixtures.models import LENGTHS, batch_for, tiny
-from fixtures.repairs import MODELS, alone, gap, gaps, gradients, hybrid, packed, pair
+from fixtures.repairs import MODELS, Recurrent, alone, gap, gaps, gradients, hybrid, packed, pair
 from probes.models.kernels import reference_kernels
 from probes.packing.layout import Layout
 from probes.packing.modes import separation
@@ -89,6 +92,18 @@ def test_sizes_that_equal_the_models_own(name, lengths):
     assert max(gaps(*pair(name), batch_for(lengths=lengths), lengths)) < ROUNDING
 
 
+@pytest.mark.parametrize("lengths", [[13], [1], [[13], [8]]])
+@pytest.mark.parametrize("name", ["lfm2", "mamba2", "bloom"])
+def test_a_packers_batch_with_one_example_a_row(name, lengths):
+    batch = batch_for("varlen", lengths)
+    numbered = {
+        "input_ids": batch["input_ids"],
+        "attention_mask": Layout.parse(lengths, batch["input_ids"].shape).owner + 1,
+    }
+    for each in (batch, numbered):
+        assert max(gaps(*pair(name), each, lengths)) < ROUNDING
+
+
 def test_embeddings_in_place_of_ids():
     for plain, repaired in map(pair, ("lfm2", "bloom")):
         batch = batch_for()
@@ -128,6 +143,41 @@ def test_checkpointing_with_several_forward_passes_before_the_backward(name, kin
     found = sum(packed(repaired, batch_for(lengths=each), each)[1] for each in layouts)
     wanted = sum(alone(plain, batch_for(lengths=each), each)[1] for each in layouts)
     assert gap(gradients(repaired, found), gradients(plain, wanted)) < ROUNDING
+
+
+def test_forward_passes_on_several_threads_are_not_mixed_up():
+    plain, repaired = pair("lfm2")
+    checkpointed(repaired, "reentrant")
+
+    def on_a_thread(lengths):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(packed, repaired, batch_for(lengths=lengths), lengths).result()[1]
+
+    for lengths in ([7, 3, 9], [4, 12, 3]):
+        wanted = gradients(plain, alone(plain, batch_for(lengths=lengths), lengths)[1])
+        assert gap(gradients(repaired, on_a_thread(lengths)), wanted) < ROUNDING
+    with pytest.raises(probes.RepairError, match="several threads"):
+        (on_a_thread([7, 3, 9]) + on_a_thread([4, 12, 3])).backward()
+
+
+def test_a_model_of_ones_own_under_a_checkpoint():
+    class Checkpointing(Recurrent):
+        def forward(self, tokens):
+            mixed = checkpoint(lambda hidden: self.gru(hidden)[0], self.words(tokens), use_reentrant=False)
+            return SimpleNamespace(logits=self.out(mixed))
+
+    plain, repaired, batch = Checkpointing(), Checkpointing(), batch_for()
+    probes.isolate(repaired, causal=True)
+    found = repaired(batch["input_ids"], position_ids=batch["position_ids"]).logits.square().sum()
+    wanted = sum(plain(ids).logits.square().sum() for ids in batch["input_ids"].split(LENGTHS, 1))
+    assert gap(gradients(repaired, found), gradients(plain, wanted)) < ROUNDING
+
+
+def test_merging_an_adapter_that_holds_a_copy_of_the_repaired_module():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], modules_to_save=["layers.0.conv"])
+    repaired = peft.get_peft_model(hybrid(), config)
+    probes.isolate(repaired)
+    assert gaps(hybrid(), repaired.merge_and_unload().requires_grad_(), batch_for(), LENGTHS)[0] < ROUNDING
 
 
 def test_a_checkpoint_inside_a_reentrant_one_is_refused():

@@ -32,6 +32,7 @@ def test_unpacked_batches_and_generation_keep_every_bit(name):
         {"attention_mask": LEFT.flip(1)},
         {"attention_mask": LEFT, "position_ids": positions},
         {"position_ids": torch.arange(9)[None] * 2},
+        {"position_ids": torch.tensor([[0, 1, 2, 2, 2, 3, 4, 5, 6]]), "attention_mask": torch.ones_like(IDS)},
     ):
         assert torch.equal(plain(IDS, **more).logits, repaired(IDS, **more).logits)
     options = {"attention_mask": LEFT, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
@@ -43,7 +44,8 @@ def test_unpacked_batches_and_generation_keep_every_bit(name):
 def test_a_padded_square_mask_is_not_taken_for_a_pack():
     plain, repaired = pair("llama")
     sees = torch.ones(9, 9, dtype=torch.bool).tril() & LEFT.bool()[:, None, None]
-    for mask in (sees, sees | ~sees.any(-1, keepdim=True)):
+    biased = (-0.1 * (torch.arange(9)[:, None] - torch.arange(9))).masked_fill(~sees, torch.finfo().min)
+    for mask in (sees, sees | ~sees.any(-1, keepdim=True), biased):
         batch = {"attention_mask": mask, "position_ids": (LEFT.cumsum(1) - 1).clamp(min=0)}
         assert torch.equal(plain(IDS, **batch).logits, repaired(IDS, **batch).logits)
 
@@ -110,10 +112,11 @@ def test_another_librarys_wrapper(steps):
     assert torch.equal(model(**batch_for()).logits, plain(**batch_for()).logits)
 
 
-def test_a_forward_that_is_replaced_later_is_repaired_too():
-    plain, repaired = pair("lfm2")
-    conv = repaired.model.layers[0].conv
-    conv.forward = MethodType(type(conv).forward, conv)
+@pytest.mark.parametrize("name, path", [("lfm2", "model.layers.0.conv"), ("bloom", "transformer")])
+def test_a_forward_that_is_replaced_later_is_repaired_too(name, path):
+    plain, repaired = pair(name)
+    module = repaired.get_submodule(path)
+    module.forward = MethodType(type(module).forward, module)
     assert max(gaps(plain, repaired, batch_for(), LENGTHS)) < 2e-5
 
 
@@ -135,6 +138,7 @@ def with_prefix():
     [
         ({"attention_mask": (torch.arange(40) != 3).long()[None]}, "inside an example, at row 0, column 3"),
         (with_prefix(), "says more than where the examples are"),
+        ({"attention_mask": batch_for("block-mask")["attention_mask"] - torch.arange(40.0)}, "says more than"),
         ({"past_key_values": transformers.DynamicCache()}, "cannot use a cache"),
         ({"cu_seq_lens_q": torch.tensor([0, 9, 50])}, "ends at 50"),
     ],

@@ -1,0 +1,88 @@
+"""The batches on which a remedy is tried."""
+
+import inspect
+import random
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import RepairError
+from ..models import anatomy, shrinking
+from ..models.loading import input_device
+from ..packing.crafted import random_examples
+from ..packing.layout import Layout
+from ..packing.modes import Batch, positions
+
+#: Examples of one token, of equal length, and too unlike to share a group.
+ONE_ROW, PADDED_ROWS = [[11, 1, 21, 2, 6, 6]], [[2, 19, 5], [7, 1, 10]]
+#: Settings past which a model may count by the column, and not by the example's own positions.
+ROW_LIMITS = ("floor_scale",)
+#: Columns past 256 cannot be counted in bfloat16, and sparse attention may set in from 700. Like lengths share a call.
+_LONG_ROW = [70, 7, 290, 60, 275, 47, 300]
+#: The long row's first example passes a window of up to this many tokens.
+_LONGEST_WINDOW = 512
+#: A top-k breaks ties by the length of its row. Many tokens of so few ids are sure to hold some.
+_FEW_IDS = 12
+
+
+def token_batch(model: nn.Module, lengths: list[list[int]], *, packed: bool = True) -> tuple[Batch, Layout]:
+    """Random ids, under the name by which the model takes them."""
+    layout = Layout.parse(lengths, (len(lengths), max(map(sum, lengths))))
+    return _batch(model, _ordinary_ids(model, layout.owner.numel()), layout, packed), layout
+
+
+def long_row(model: nn.Module) -> tuple[Batch, Layout]:
+    """For faults that take long examples, late columns, ties or special tokens."""
+    config = _config(model)
+    context, windows = anatomy.context_length(config) or sum(_LONG_ROW), _windows_in_reach(config).values()
+    first = max([min(_LONG_ROW[0], context // 2), *(window + 5 for window in windows)])
+    wanted = [first, *_LONG_ROW[1:]]
+    lengths = wanted[:2] + [
+        size for size, end in zip(wanted[2:], list(accumulate(wanted))[2:], strict=True) if end <= context
+    ]
+    special = anatomy.token_ids(config, r"^(bos|eos|mask|sep|cls)_token_id$") - anatomy.token_ids(config, "^pad_")
+    pool = _ordinary_ids(model, _FEW_IDS) + sorted(each for each in special if 0 <= each < _vocabulary(model))
+    layout = Layout.parse(lengths, (1, sum(lengths)))
+    return _batch(model, random.Random(0).choices(pool, k=sum(lengths)), layout, packed=True), layout
+
+
+def limits_not_passed(config: Any) -> bool:
+    """Whether the model behaves differently past some length that the trials stay under."""
+    names = anatomy.thresholds(config).keys() - _windows_in_reach(config).keys() - set(anatomy.SCAN_CHUNKS)
+    return bool(names or anatomy.setting(config, *ROW_LIMITS))
+
+
+def _windows_in_reach(config: Any) -> dict[str, int]:
+    """Dynamic rope's limit is the context itself, which such a model may pass."""
+    context = anatomy.context_length(config) or sum(_LONG_ROW)
+    small = {name: size for name, size in anatomy.thresholds(config).items() if size <= _LONGEST_WINDOW}
+    return {name: size for name, size in small.items() if size + 16 <= context or name == "max_position_embeddings"}
+
+
+def _config(model: nn.Module) -> Any:
+    return getattr(anatomy.find_core(model), "config", None)
+
+
+def _vocabulary(model: nn.Module) -> int:
+    if (embedding := anatomy.find_embedding(model)) is None:
+        raise RepairError("isolate needs a model that embeds token ids, and found no embedding in this one.")
+    return anatomy.setting(_config(model), "vocab_size") or getattr(embedding, "num_embeddings", shrinking.VOCABULARY)
+
+
+def _ordinary_ids(model: nn.Module, count: int) -> list[int]:
+    return next(random_examples([count], _vocabulary(model), anatomy.token_ids(_config(model)), seed=0))
+
+
+def _batch(model: nn.Module, ids: list[int], layout: Layout, packed: bool) -> Batch:
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+    key = "input_ids" if "input_ids" in names or not names else names[0]
+    batch: Batch = {key: torch.tensor(ids).view(layout.shape), "use_cache": False}
+    if packed:
+        batch["position_ids"] = positions(layout)
+    if not layout.real.all():
+        batch["attention_mask"] = layout.real.long()
+    device = input_device(model)
+    return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
