@@ -6,13 +6,17 @@ whatever does the checkpointing and however many forward passes came before the 
 
 import math
 import threading
+import weakref
 from collections import deque
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from ..errors import RepairError
+from ..models.head import Unbuilt
+from ..packing.nesting import tensors_in
 from .boundaries import Spans
 
 #: So many of the latest forward passes can still be recomputed.
@@ -37,12 +41,17 @@ UNPACKED = Reading(None, settled=True)
 @dataclass
 class _Pass:
     spans: Spans | None
-    thread: threading.Thread
     #: The numbers of its nodes. Each thread counts from 0.
     first: int
     end: float = math.inf
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    #: Dies with its graph.
+    block: "weakref.ref[Running] | None" = None
     #: The backward pass that last recomputed it.
     redone_by: int | None = None
+
+    def awaits(self, backward: int) -> bool:
+        return self.block is not None and self.block() is not None and self.redone_by in (None, backward)
 
 
 reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
@@ -53,14 +62,16 @@ class Running:
     """A block in which modules are called for this reading."""
 
     def __init__(self, now: Reading, *, remembered: bool = True) -> None:
-        self._now, self._remembered = now, remembered
+        above = reading.get()
+        is_news = above is None or (not above.settled and above.spans != now.spans)
+        is_first_time = torch.is_grad_enabled() and torch._C._current_autograd_node() is None
+        self._now, self._remembered = now, remembered and is_news and is_first_time
 
     @torch.compiler.disable
     def __enter__(self) -> None:
-        above, self._token = reading.get(), reading.set(self._now)
-        self._pass = _Pass(self._now.spans, threading.current_thread(), torch.autograd._get_sequence_nr())
-        is_news = above is None or (not above.settled and above.spans != self._now.spans)
-        if self._remembered and is_news and torch.is_grad_enabled() and torch._C._current_autograd_node() is None:
+        self._token = reading.set(self._now)
+        self._pass = _Pass(self._now.spans, torch.autograd._get_sequence_nr(), block=weakref.ref(self))
+        if self._remembered:
             _passes.append(self._pass)
 
     @torch.compiler.disable
@@ -68,19 +79,26 @@ class Running:
         self._pass.end = torch.autograd._get_sequence_nr()
         reading.reset(self._token)
 
+    @torch.compiler.disable
+    def live_with(self, output: Any) -> None:
+        """Keep the block for as long as the graph of its output is kept."""
+        for tensor in tensors_in(output).values() if self._remembered else ():
+            node: Any = None if isinstance(tensor, Unbuilt) else tensor.grad_fn
+            if node is not None:
+                node.metadata["probes"] = self
+
 
 def current_spans() -> Spans | None:
     if (now := reading.get()) is not None:
         return now.spans
     if (node := torch._C._current_autograd_node()) is None:
         return None
-    number, passes = node._sequence_nr(), list(_passes)
+    number, backward, passes = node._sequence_nr(), torch._C._current_graph_task_id(), list(_passes)
     if found := [each for each in passes if each.first <= number < each.end]:
-        latest, task = found[-1], torch._C._current_graph_task_id()
-        waiting = [each for each in found if each.redone_by in (None, task)]
-        if any(each.thread is not latest.thread and each.spans != latest.spans for each in waiting):
+        *others, latest = [each for each in found if each.awaits(backward)] or found[-1:]
+        if any(each.thread is not latest.thread and each.spans != latest.spans for each in others):
             raise RepairError("A repaired model cannot recompute forward passes that were made on several threads.")
-        latest.redone_by = task
+        latest.redone_by = backward
         return latest.spans
     if any(each.spans for each in passes):
         raise RepairError(

@@ -80,7 +80,9 @@ class Patch:
         if now is None:
             return forward(*args, **kwargs)
         with now:
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+        now.live_with(output)
+        return output
 
     @torch.compiler.disable
     def _prepared(self, arguments: Arguments) -> tuple[Running | None, Callable[..., Any], Arguments]:
