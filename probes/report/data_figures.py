@@ -7,6 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..results import VERDICTS, Record
 from .style import CROSSED, DIFFERS, GREY, INK, OWN, VERDICT_COLOURS, drawable, new_figure, styled
+from .verdict_summaries import census_repairs
 
 _ARMS = {"unpacked": (INK, "-"), "isolated": (OWN, "--"), "naive": (CROSSED, "-"), "config": ("#009E73", ":")}
 _ARMS["repaired"] = ("#56B4E9", "-.")
@@ -106,9 +107,8 @@ def census_figure(record: Record) -> Figure:
     verdicts: dict[str, list[str]] = {}
     for result in record["results"]:
         verdicts.setdefault(drawable(result["name"].rpartition("/")[2]), []).append(result["verdict"])
-    repairs = [result["measures"]["repaired"] for result in record["results"] if "repaired" in result["measures"]]
-    if repairs:
-        verdicts["position-ids, repaired"] = [repair["verdict"] for repair in repairs]
+    if repairs := census_repairs(record):
+        verdicts["position-ids, repaired"] = [verdict for verdict, _ in repairs.values()]
     with styled():
         figure = new_figure(9, 1.5 + 0.33 * len(verdicts))
         axes, left = figure.subplots(), np.zeros(len(verdicts))

@@ -26,17 +26,16 @@ def show(record: Record, folder: Path | None = None) -> None:
     console.print(Text(summary.setting, "dim"))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     brief = record.get("kind") == "census" and len(summary.columns) > _WIDE
+    lettered = [i for i, column in enumerate(summary.columns) if brief and i and column not in ("Remedy", "Where")]
     for index, column in enumerate(summary.columns):
-        last = index == len(summary.columns) - 1
-        table.add_column(
-            Text(str(index) if brief and index and not last else column), no_wrap=not index, overflow="fold"
-        )
+        title = str(index) if index in lettered else column
+        table.add_column(Text(title), no_wrap=not index or column == "Remedy", overflow="fold")
     for row in summary.rows:
-        cells = [_LETTERS[cell] if brief and 0 < i < len(row) - 1 else cell for i, cell in enumerate(row)]
+        cells = [_LETTERS[cell] if i in lettered else cell for i, cell in enumerate(row)]
         table.add_row(*(Text(cell, _STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
     console.print(table)
     if brief:
-        console.print(Text(", ".join(f"{i} {mode}" for i, mode in enumerate(summary.columns[1:-1], 1))))
+        console.print(Text(", ".join(f"{index} {summary.columns[index].lower()}" for index in lettered)))
         console.print(Text(", ".join(f"{letter} {verdict}" for verdict, letter in _LETTERS.items())))
     for name, lines in summary.details:
         console.print(Text(name, "bold underline"))

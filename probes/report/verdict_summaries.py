@@ -1,7 +1,5 @@
 """Summaries of the records that hold verdicts: modes, trainer phases and the census."""
 
-from typing import Any
-
 from ..packing.names import MODES
 from ..results import Record, Report, Result
 from .text import cause, gaps, lines, printable
@@ -94,29 +92,38 @@ def _overall(report: Report) -> str:
     return f"{states}. Not covered: {'; '.join(left_out)}." if left_out else f"{states}."
 
 
+def census_repairs(record: Record) -> dict[str, tuple[str, str]]:
+    """For each type, (the verdict under position-ids after `isolate`, its remedy). Empty if none was tried."""
+    results = [each for each in Report.from_dict(record) if each.name.endswith("/position-ids")]
+    if not any("repaired" in each.measures for each in results):
+        return {}
+    found = {}
+    for each in results:
+        repaired = each.measures.get("repaired", {"verdict": each.verdict, "remedy": ""})
+        found[each.name.rpartition("/")[0]] = (
+            repaired["verdict"],
+            "none found" if "reason" in repaired else repaired["remedy"],
+        )
+    return found
+
+
 def census_summary(record: Record) -> Summary:
     types: dict[str, dict[str, Result]] = {}
     for result in Report.from_dict(record):
         name, _, mode = result.name.rpartition("/")
         types.setdefault(name, {})[mode] = result
     modes = list(next(iter(types.values())))
-    repairs = {
-        name: each.measures["repaired"]
-        for name, found in types.items()
-        for each in found.values()
-        if "repaired" in each.measures
-    }
+    repairs = census_repairs(record)
     rows, judged = [], 0
     for name, results in types.items():
         judged += any(result.verdict in ("isolated", "leaks", "differs") for result in results.values())
-        repaired = _repair_cells(repairs.get(name)) if repairs else []
-        rows.append([name, *(results[mode].verdict for mode in modes), *repaired, _census_remark(results)])
+        rows.append([name, *(results[mode].verdict for mode in modes), *repairs.get(name, ()), _census_remark(results)])
     safe = sum(any(result.verdict == "isolated" for result in results.values()) for results in types.values())
     conclusion = f"Judged {judged} of {len(types)} model types; {safe} have a mode that is isolated."
     notes = ["Each verdict is for a tiny random twin of the type's default config."]
     columns = ["Model type", *modes, "Where"]
     if repairs:
-        mended = sum(each["verdict"] == "isolated" for each in repairs.values())
+        mended = sum(verdict == "isolated" for verdict, _ in repairs.values())
         conclusion += f" After probes.isolate(model), {mended} are isolated under position-ids."
         columns[-1:-1] = ["Repaired", "Remedy"]
     return Summary(
@@ -127,12 +134,6 @@ def census_summary(record: Record) -> Summary:
         conclusion,
         notes=notes,
     )
-
-
-def _repair_cells(repaired: dict[str, Any] | None) -> list[str]:
-    if repaired is None:
-        return ["inconclusive", ""]
-    return [repaired["verdict"], repaired["remedy"]] if repaired["verdict"] else ["", "none found"]
 
 
 def _census_remark(results: dict[str, Result]) -> str:

@@ -18,7 +18,7 @@ from ..measures import Measures
 from ..models.loading import environment
 from ..models.twins import tiny_twin
 from ..packing.names import MODES
-from ..results import Report, Result
+from ..results import Report, Result, Verdict
 from .survey import survey
 
 _KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins")
@@ -37,16 +37,16 @@ def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
         each.name: replace(each, name=f"{model_type}/{each.name}", measures=_brief(each.measures)) for each in report
     }
     if "position-ids" in results:
-        results["position-ids"].measures["repaired"] = _repaired(twin)
+        results["position-ids"].measures["repaired"] = _repaired(twin, results["position-ids"].verdict)
     return list(results.values())
 
 
-def _repaired(twin: Any) -> dict[str, Any]:
+def _repaired(twin: Any, before: Verdict) -> dict[str, Any]:
     """The verdict on the same batch, which is none of those by which the repair is chosen."""
     try:
         repair = isolate(twin)
     except RepairError as error:
-        return {"verdict": None, "reason": str(error)}
+        return {"verdict": before, "remedy": None, "modules": [], "reason": str(error)}
     (result,) = survey(twin, modes=["position-ids"], explain=False, try_fixes=False)
     return {"verdict": result.verdict, "remedy": repair.remedy, "modules": list(repair.modules)}
 

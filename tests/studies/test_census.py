@@ -5,6 +5,7 @@ import transformers
 
 import probes
 from probes import census as command
+from probes.report.terminal import show
 from probes.studies.architectures import judge_type, take_census
 
 WINDOWED = ("isolated", "differs")
@@ -71,3 +72,10 @@ def test_the_twin_of_a_saved_encoder_is_an_encoder(model_type, tmp_path):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     (result,) = probes.survey(probes.tiny_twin(str(tmp_path)), modes=["block-mask"])
     assert (result.verdict, result.measures["causal"]) == ("isolated", False)
+
+
+def test_the_terminal_shows_each_remedy(capsys):
+    results = [*judge_type("cpmant", list(probes.MODES)), *judge_type("lfm2", list(probes.MODES))]
+    show(probes.Report({}, results, "census").to_dict())
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "L none found" in shown and "I modules" in shown and "10 repaired" in shown and "1 are isolated" in shown
