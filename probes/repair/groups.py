@@ -12,8 +12,9 @@ from .boundaries import Spans
 
 #: One call an example; rows of like length, padded on the right; or all of them in one call.
 Grouping = Literal["singly", "by length", "all at once"]
-#: What one more call of a module costs, in tokens. `benchmarks/repair.py` is flat around these.
-_CALL_ON_A_CPU, _CALL_ON_AN_ACCELERATOR = 32, 2048
+#: What one more call of a module costs, in tokens. On a CPU, LFM2 in `benchmarks/repair.py` is fastest from 64 to 256.
+#: The other is an estimate, from a millisecond of kernel launches.
+_CALL_ON_A_CPU, _CALL_ON_AN_ACCELERATOR = 96, 2048
 #: No example is padded to more than this many times its length, however cheap that is.
 _MOST_STRETCHED = 8
 

@@ -32,6 +32,8 @@ def results_summary(record: Record) -> Summary:
     details = [(printable(r.name), lines(r, notes=not by_mode)) for r in report if r.status or not by_mode]
     notes = [f.message for r in report for f in r.findings if by_mode and f.severity != "error" and not r.status]
     notes += [f.message for r in report for f in r.findings if by_mode and f.code in ("stand-in", "quick")]
+    kernels = [f"{f.message} {f.fix}" for r in report for f in r.findings if by_mode and f.code == "native-kernel"]
+    notes += sorted(kernels, key=len)[-1:]  # A refusal names only the first package that is missing.
     if any(result.measures.get("gradient_share") for result in report):
         notes.insert(0, "Leak: how much of the worst example's gradient lands on other examples.")
     if "Loss change" in columns:

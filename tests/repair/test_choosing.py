@@ -219,3 +219,8 @@ def test_the_guard_takes_off_a_repair_that_does_not_help():
     with pytest.raises(probes.PackingError, match="The repair did not help, and was taken off"):
         trained(trainer, repair=True, quick=True)
     assert trainer.state.global_step == 0 and not any("_probes_patch" in vars(m) for m in trainer.model.modules())
+
+
+def test_a_survey_ends_on_the_repair_and_names_the_kernel():
+    shown = repr(probes.survey(twin("lfm2"), modes=["position-ids", "varlen"], explain=False).to_dict())
+    assert "No mode probed here is isolated. Call probes.isolate(model)" in shown and "causal-conv1d" in shown
