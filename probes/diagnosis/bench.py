@@ -71,6 +71,8 @@ class Bench:
         return any(name in names for name in ("labels", "label", "targets", "target"))
 
     def tried(self, remedy: Remedy, *, locating: bool = False) -> Outcome:
+        if remedy.pads and any(map(self.site.minds_padding, remedy.apart)):
+            return Outcome("differs", "Padding would change what a module computes.")
         for call, run in self._trials(remedy):
             if (outcome := self._probed(call, run, remedy, locating)).verdict != "isolated":
                 break

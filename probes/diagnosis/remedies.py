@@ -115,8 +115,7 @@ class Search:
 
     def _ways(self, remedy: Remedy) -> Iterator[Remedy]:
         """The fastest first. Right padding is exact for a causal module, and for a backbone that is given a mask."""
-        can_pad = self.call.causal or (remedy.level == "backbone" and self.call.core is not None)
-        if can_pad and not any(map(self.site.gives_totals, remedy.apart)):
+        if self.call.causal or (remedy.level == "backbone" and self.call.core is not None):
             if any(map(long_scans, remedy.apart)):
                 yield replace(remedy, pads=True, short_chunks=True)
             yield replace(remedy, pads=True)

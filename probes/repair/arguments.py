@@ -12,7 +12,7 @@ from ..errors import RepairError
 from ..models import anatomy
 from ..models.kernels import is_flash
 from ..packing.layout import Layout
-from ..packing.modes import SEPARATION_KEYS, Batch, separation
+from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, separation
 from ..packing.roles import token_key
 from .boundaries import Spans
 
@@ -46,7 +46,8 @@ class Marks:
 
 
 def for_the_head(batch: Batch) -> Batch:
-    """A head may weigh its routing loss by the mask, which must then hold no example numbers."""
+    """A head may refuse offsets, or weigh its routing loss by the mask, which must then hold no example numbers."""
+    batch = {key: value for key, value in batch.items() if key not in VARLEN_KEYS}
     mask = batch.get("attention_mask")
     is_flat = isinstance(mask, Tensor) and mask.ndim == 2
     return batch | {"attention_mask": (mask != 0).to(mask.dtype) if mask is not None and is_flat else None}

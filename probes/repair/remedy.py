@@ -59,9 +59,10 @@ class Site:
         parts = [(path, self.seen[part]) for path, part in module.named_modules() if part in self.seen]
         return {f"{path}.{name}".lstrip("."): axes for path, seen in parts for name, axes in seen.stored.items()}
 
-    def gives_totals(self, module: nn.Module) -> bool:
-        """Padding would count towards them."""
-        return self.seen.get(module, Seen()).returns_totals or bool(self.stored_by(module))
+    def minds_padding(self, module: nn.Module) -> bool:
+        """Padding counts towards a total, and a top-k breaks ties by the row's length. A trial may miss both."""
+        seen = self.seen.get(module, Seen())
+        return seen.selects or seen.returns_totals or bool(self.stored_by(module))
 
     def apply(self, remedy: Remedy) -> None:
         """In place of any earlier repair."""

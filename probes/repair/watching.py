@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ..models.call import Call
+from ..models.kernels import is_compiled_kernel
 from ..models.lockstep import together
 from ..models.state import preserved
 from ..packing.modes import Batch
@@ -28,17 +31,47 @@ class Seen:
     axes: dict[tuple[str, int], Axes] = field(default_factory=dict)
     #: Totals over its tokens that it leaves in attributes, as some routers leave their loss.
     stored: dict[str, Axes] = field(default_factory=dict)
+    #: Whether it, or a part of it, picks the best of a row's tokens.
+    selects: bool = False
 
     @property
     def returns_totals(self) -> bool:
         return any(axes.is_total for axes in self.axes.values())
 
 
+class _Selections(TorchFunctionMode):
+    """Counts each top-k over a row's tokens. An experts' router works on a flat list of them."""
+
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("topk", "sort", "argsort") and args and args[0].ndim > 2:
+            self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _noting_selections(call: Call) -> Iterator[set[nn.Module]]:
+    selections, before, found = _Selections(), dict[nn.Module, int](), set[nn.Module]()
+
+    def note(module: nn.Module, *_: Any) -> None:
+        if selections.count > before[module]:
+            found.add(module)
+
+    with preserved(call.model), nullcontext() if is_compiled_kernel(call.backend, call.tokens.device) else selections:
+        for module in call.model.modules():
+            module.register_forward_pre_hook(lambda called, _: before.update({called: selections.count}))
+            module.register_forward_hook(note)
+        yield found
+
+
 def watch(call: Call) -> dict[nn.Module, Seen]:
     """Call inside `call.borrowing`, with an unpacked batch of `ODD_SHAPE`."""
     seen, totals = dict[nn.Module, Seen](), dict[tuple[nn.Module, str], Tensor]()
-    for module, tensors in _tensors(call, call.batch).items():
-        seen[module] = Seen()
+    with _noting_selections(call) as selecting:
+        first = _tensors(call, call.batch)
+    for module, tensors in first.items():
+        seen[module] = Seen(selects=module in selecting)
         for path, tensor in tensors.items():
             axes = guess([tensor.shape], [call.layout.shape])
             if axes.kind == "none" and not path.startswith("in") and tensor.is_floating_point() and tensor.ndim < 2:

@@ -236,6 +236,7 @@ def test_running_out_of_memory(tokens, only_graphs, clean, leaking):
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
+@pytest.mark.long
 def test_a_far_leak_is_found_where_only_the_graph_does_not_fit():
     model = short_of_memory(faults.after_mlp(tiny(), faults.copy_token(1, 38, scale=1e-4)), 20, only_graphs=True)
     assert probes.check(model, batch_for(), LENGTHS).verdict == "leaks"

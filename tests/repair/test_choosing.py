@@ -59,6 +59,7 @@ def test_a_leak_behind_a_weight_of_zero_is_mended(frozen):
     assert probes.check(model, batch_for(), LENGTHS).verdict == "isolated"
 
 
+@pytest.mark.slow
 def test_a_switch_that_only_long_examples_reach_is_found_on_a_twin():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     plain = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=600, max_position_embeddings=2400)
@@ -83,6 +84,7 @@ def falcon_with_alibi():
     return transformers.FalconForCausalLM(transformers.FalconConfig(alibi=True, initializer_range=0.2, **sizes)).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build, lengths",
     [
@@ -110,13 +112,25 @@ def test_a_modules_own_total_is_that_of_the_examples_alone(kind):
     assert gap(found, wanted) < 2e-5 and gap(gradients(repaired, found), gradients(plain, wanted)) < 2e-5
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["doge", "glm_moe_dsa"])
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", ["doge", "glm_moe_dsa", "qwen4_exp"])
 def test_ties_in_a_top_k_are_broken_as_they_are_alone(model_type):
     plain, lengths = twin(model_type), [50, 31, 44, 38]
     repaired, batch = copy.deepcopy(plain), batch_for(lengths=lengths)
     probes.isolate(repaired)
     assert max(gaps(plain, repaired, batch | {"input_ids": batch["input_ids"] % 9 + 20}, lengths)) < 2e-5
+
+
+def test_a_module_that_picks_tokens_is_never_padded():
+    def change(hidden):
+        hidden.topk(1, dim=1)
+        return hidden + faults.previous(hidden)
+
+    model, shapes = faults.after_mlp(tiny(), change), []
+    probes.isolate(model)
+    model.model.layers[1].mlp.inner.register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
+    model(**batch_for())
+    assert shapes == [(1, length) for length in LENGTHS]
 
 
 def test_a_model_of_ones_own():
@@ -185,7 +199,9 @@ def trained(trainer, **options):
     return guard.report
 
 
-@pytest.mark.parametrize("settings", [{}, {"bf16": True, "gradient_checkpointing": True}], ids=["plain", "bf16"])
+@pytest.mark.parametrize(
+    "settings", [{}, pytest.param({"bf16": True, "gradient_checkpointing": True}, marks=pytest.mark.slow)]
+)
 def test_the_guard_repairs_an_sft_trainer_whose_batch_is_refused(settings, capsys):
     trainer = sft_trainer(hybrid(), evaluation=text_data(8, 1), packing=True, **settings)
     report = trained(trainer, repair=True)
@@ -214,6 +230,7 @@ def test_the_guard_leaves_a_sound_trainer_alone():
     assert "_probes_patch" not in vars(trainer.model)
 
 
+@pytest.mark.slow
 def test_the_guard_takes_off_a_repair_that_does_not_help():
     trainer = sft_trainer(hybrid(), packing=True, packing_strategy="wrapped")
     with pytest.raises(probes.PackingError, match="The repair did not help, and was taken off"):

@@ -243,7 +243,7 @@ def test_a_long_scan_runs_in_short_chunks_and_keeps_its_setting():
     assert (set(seen), mixer.chunk_size) == ({64}, 256)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["lfm2", "bloom"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_compiled(name, checkpointing):

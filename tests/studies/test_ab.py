@@ -43,8 +43,13 @@ def test_intervals():
     assert scoring.interval([-1.0, 1.0] * 20)[1] == pytest.approx(2.0227 / 39**0.5, abs=1e-3)
 
 
-@pytest.mark.parametrize("flags", [[], ["--lora", "--config", "fixtures/sft.yaml"]])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param([], marks=pytest.mark.long),
+        pytest.param(["--lora", "--config", "fixtures/sft.yaml"], marks=pytest.mark.slow),
+    ],
+)
 def test_command_resumes_after_an_interruption(model_folder, tmp_path, capsys, monkeypatch, flags):
     argv = [model_folder, "--data", "fixtures/chat/train.jsonl", "--steps", "2", "--seeds", "2", "--batch-size", "4"]
     argv += ["--held-out", "3", "--learning-rate", "0.01", "--out", str(tmp_path), "--json", *flags]
@@ -82,4 +87,4 @@ def test_a_repaired_arm_trains_as_the_unpacked_one_does():
         ("repaired", "isolated"),
     ]
     assert abs(arms["repaired"]["delta"]) < 1e-4 < abs(arms["isolated"]["delta"])
-    assert "model.layers.*.conv" in repr(record) and record.figures() and "forward" not in vars(model)
+    assert "model.layers.*.conv" in arms["repaired"]["repair"] and record.figures() and "forward" not in vars(model)

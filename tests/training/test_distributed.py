@@ -29,8 +29,9 @@ def on_two_ranks(module, folder, *words, launcher="torchrun", variables=None):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("torchrun", marks=pytest.mark.slow), pytest.param("accelerate", marks=pytest.mark.long)]
+)
 def test_two_ranks(launcher, tmp_path):
     for seen in on_two_ranks("fixtures.ranks", tmp_path, launcher=launcher):
         for kind in ("ddp", "fsdp"):
@@ -76,7 +77,7 @@ def test_a_sharded_model_as_it_stands(kind, tmp_path):
 @pytest.mark.parametrize(
     "kinds",
     [
-        pytest.param("ddp reentrant-ddp fsdp2", marks=pytest.mark.slow),
+        pytest.param("ddp reentrant-ddp fsdp2", marks=pytest.mark.long),
         pytest.param("fsdp1", marks=pytest.mark.stack),
         pytest.param("zero3", marks=pytest.mark.stack),
     ],
