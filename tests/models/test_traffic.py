@@ -12,6 +12,7 @@ from fixtures.cases import half
 from fixtures.far_device import FAR, far_device, trainers_on_far_device
 from fixtures.losses import LOSSES
 from fixtures.models import LENGTHS, batch_for, tiny
+from fixtures.repairs import pair
 from fixtures.trainers import dpo_trainer, sft_trainer
 from probes.loss.objective import objective_of
 from probes.loss.probe import probe_loss
@@ -178,3 +179,16 @@ def test_a_trainers_check_finds_the_same_on_the_device(build):
         assert trainer.model.device == FAR
     assert not traffic.refused
     assert (result.verdict, result.codes) == (wanted.verdict, wanted.codes), result
+
+
+@pytest.mark.parametrize("name", ["lfm2", "mpt", "openai-gpt", "bloom"])
+def test_a_repaired_model_keeps_its_tensors_on_the_device(name):
+    rows, model = [[9, 1, 20], [6, 5]], pair(name)[1]
+    wanted = model(**batch_for(lengths=rows)).logits[0]
+    with far_device() as traffic:
+        model = model.to(FAR)
+        for mode in ("position-ids", "varlen", "block-mask", "segment-mask"):
+            logits = model(**on_device(batch_for(mode, rows), FAR)).logits
+            logits.sum().backward()
+            torch.testing.assert_close(logits[0].cpu(), wanted)
+    assert not traffic.refused
