@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..models.call import Call
 from ..models.kernels import is_compiled_kernel
 from ..models.lockstep import together
-from ..models.state import preserved
+from ..models.state import not_ours, preserved
 from ..packing.modes import Batch
 from .arguments import Signature
 from .axes import Axes, guess
@@ -95,7 +95,8 @@ def _tensors(call: Call, batch: Batch) -> dict[nn.Module, dict[str, Tensor]]:
 
     def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         new = {key: value for key, value in vars(module).items() if value is not before[module].get(key)}
-        stored = {key: value for key, value in new.items() if isinstance(value, Tensor)}
+        weights = not_ours(vars(module))  # FSDP1 puts views of them there, and frees their memory after the call.
+        stored = {key: value for key, value in new.items() if isinstance(value, Tensor) and key not in weights}
         tensors = [*_by_path((args, kwargs), "in"), *_by_path(output, "out"), *_by_path(stored, "stored")]
         found.setdefault(
             module, {path: t if t.ndim < 2 else torch.empty(t.shape, device="meta") for path, t in tensors}
