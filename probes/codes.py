@@ -27,6 +27,7 @@ CODES = {
     "one-output-a-row": Code("error", "differs"),
     "non-finite": Code("error", "blind"),
     "parameter-gradient-crosses": Code("error", "leaks"),
+    "input-unlike-source": Code("error", "differs"),
     # The loss.
     "loss-crosses-boundary": Code("error", "leaks"),
     "loss-wrong-offsets": Code("error", "leaks"),
@@ -47,6 +48,16 @@ CODES = {
     "positions-start-wrong": ERROR,
     "mask-erases-window": ERROR,
     "padding-unmasked": ERROR,
+    "input-misplaced": ERROR,
+    "token-types-lost": ERROR,
+    "mask-erases-image-block": ERROR,
+    "image-blocks-misplaced": ERROR,
+    "mrope-positions-flat": ERROR,
+    "mrope-positions-wrong": ERROR,
+    "mrope-text-row-missing": ERROR,
+    "source-unmasked": ERROR,
+    "decoder-unmasked": ERROR,
+    "decoder-start-lost": ERROR,
     # Causes in the model.
     "state-carried-over": ERROR,
     "leak-without-gradient": ERROR,
@@ -54,6 +65,7 @@ CODES = {
     "attention-ignores-boundaries": ERROR,
     "packed-path-differs": ERROR,
     "depends-on-row": ERROR,
+    "side-inputs-mixed": ERROR,
     "batch-coupled": ERROR,
     "cause-unknown": ERROR,
     # The repair.
@@ -107,6 +119,7 @@ CODES = {
     "quick": INFO,
     "stand-in": INFO,
     "auxiliary-loss": INFO,
+    "crafted-batch": INFO,
     # Trainers and data.
     "separation": INFO,
     "not-packed": INFO,

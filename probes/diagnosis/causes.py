@@ -18,8 +18,10 @@ from .in_model import Cause, cause_in_model, kernel_packages, unknown
 from .offer import Offer
 from .options import Options
 from .probing import Probed, probe
+from .side_fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, MEDIA_REPACKINGS, MISPLACED
 
 _ONLY_COUPLING = ". That leaves only what also joins separate rows"
+_IN_FOUR_ROWS = "On this model, follow the text's positions with the rows that get_rope_index gives for each example"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ def find_causes(
     call = found.runner.call
     padding = bool(found.sightings("gradient", "padding"))
     by_gradient = bool(found.sightings("gradient", "crossed", "future"))
-    symptoms = Symptoms(call, found.leaks, padding, frozenset(each.code for each in audit))
+    crosses = any(new.code == "crosses-boundary" for each in found.evidence for new in each.findings)
+    symptoms = Symptoms(call, found.leaks, padding, frozenset(each.code for each in audit), crosses)
 
     def tried(changed: Call) -> Trial:
         if changed.forward is not call.forward:  # The batch alone does not tell this trial from another.
@@ -84,19 +87,31 @@ def find_causes(
             trials.by_batch[key] = Trial.of(probe(changed, options, stop_early=True))
         return trials.by_batch[key]
 
+    needs_mrope: list[Fix] = []
+
+    def applied(fix: Fix) -> Call:
+        changed = fix.apply(call)
+        made = changed.batch.get("position_ids")
+        if made is not call.batch.get("position_ids") and getattr(made, "ndim", 0) == 3 and fix not in FOR_MEDIA:
+            needs_mrope.append(fix)
+        return changed
+
     def told(cause: Fix | Cause, verdict: Verdict | None, more: str = "") -> Finding:
         why, how = cause.why, cause.how
         if isinstance(cause, Fix):
             why, how = cause.why.format(**symptoms.words), cause.how.format(**symptoms.words)
+        if isinstance(cause, Fix) and cause in needs_mrope:
+            how = f"{how}. {_IN_FOUR_ROWS}"
+        guilty = found.mixers if cause.code == "side-inputs-mixed" else modules
         fix = how and (f"{how}{more}.  Tried: {verdict}." if verdict else f"{how}.")
-        return finding(cause.code, why, module=call.names[modules[0]] if modules else None, fix=fix, tried=verdict)
+        return finding(cause.code, why, module=call.names[guilty[0]] if guilty else None, fix=fix, tried=verdict)
 
-    table = FOR_TRANSFORMERS if call.core is not None else FOR_OTHER_MODELS
+    table, repackings = _tables(call)
     by_how = {fix.how: fix for fix in reversed(table) if fix.applies(symptoms)}
     suspects = [fix for fix in table if fix in by_how.values()]
     outcomes: list[tuple[str, Fix, Trial]] = []
     for fix in suspects:
-        outcomes.append((f"the fix for {fix.code}", fix, tried(fix.apply(call))))
+        outcomes.append((f"the fix for {fix.code}", fix, tried(applied(fix))))
         if outcomes[-1][2].verdict == "isolated":
             return [told(fix, "isolated")]
     if len(suspects) > 1 and tried(reduce(lambda c, fix: fix.apply(c), suspects, call)).verdict == "isolated":
@@ -108,14 +123,16 @@ def find_causes(
         return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), *where, told(coupled, None)]
 
     inside = cause_in_model(found, modules)
-    for name, fix in REPACKINGS.items():
-        if call.core is None or not fix.applies(symptoms):
+    if found.mixers and not call.has_source:  # They meet before any mask or position is read.
+        return [told(inside, None)]
+    for name, fix in repackings.items():
+        if not fix.applies(symptoms):
             continue
         if suspects and not positions_restart(call):
             fix = replace(fix, code=suspects[0].code, why=suspects[0].why)
         elif inside.code == "boundaries-lost":
             fix = replace(fix, code=inside.code, why=inside.why)
-        outcomes.append((name, fix, tried(fix.apply(call))))
+        outcomes.append((name, fix, tried(applied(fix))))
         if outcomes[-1][2].verdict == "isolated":
             return [told(fix, "isolated")]
     repair = trials.repair_that_works(call, options)
@@ -131,6 +148,15 @@ def find_causes(
         return [told(cause, None), *kernels]
     unpacked = replace(cause, how=_meanwhile(cause, "Put one example in each row"))
     return [told(unpacked, tried(one_example_a_row(call)).verdict), *kernels]
+
+
+def _tables(call: Call) -> tuple[list[Fix], dict[str, Fix]]:
+    """The small changes to try, and the whole other ways to mark the boundaries."""
+    if call.has_source:
+        return FOR_ENCODER_DECODERS, {}
+    if call.core is None:
+        return [MISPLACED, *FOR_OTHER_MODELS], {}
+    return [*FOR_MEDIA, *FOR_TRANSFORMERS], REPACKINGS | MEDIA_REPACKINGS
 
 
 def _coupling(

@@ -9,15 +9,29 @@ from torch import Tensor, nn
 from ..models import anatomy
 from ..models.call import Call
 from ..models.int8 import without_outliers
+from ..models.mrope import packed_positions
+from ..models.restoring import restored
 from ..packing.layout import Layout
 from ..packing.masks import SquareMask
 from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
 from ..packing.roles import with_role
+from ..packing.stacking import stacked
+from ..packing.unpacking import alone
 
 
-def _marks(call: Call, mode: str) -> Batch:
-    dtype = next((p.dtype for p in call.model.parameters() if p.is_floating_point()), torch.float32)
-    return separation(mode, call.layout, dtype=dtype, device=call.tokens.device, causal=bool(call.causal))
+def float_type(call: Call) -> torch.dtype:
+    return next((p.dtype for p in call.model.parameters() if p.is_floating_point()), torch.float32)
+
+
+def _marks(call: Call, mode: str, *, two_way: bool = False) -> Batch:
+    options: dict[str, Any] = {"dtype": float_type(call), "device": call.tokens.device, "two_way": two_way}
+    return separation(mode, call.layout, causal=bool(call.causal), **options)
+
+
+def _restarting(call: Call) -> Tensor:
+    """With images, restarting positions have M-RoPE's rows where the model does."""
+    in_rows = packed_positions(call) if call.layout.filled.any() else None
+    return positions(call.layout).to(call.tokens.device) if in_rows is None else in_rows
 
 
 def with_arguments(call: Call, **changes: object) -> Call:
@@ -28,8 +42,10 @@ def without(call: Call, *keys: str) -> Call:
     return call.with_batch({key: value for key, value in call.batch.items() if key not in keys})
 
 
-def repacked(call: Call, mode: str) -> Call:
-    return with_arguments(without(call, *SEPARATION_KEYS), **_marks(call, mode))
+def repacked(call: Call, mode: str, *, two_way: bool = False) -> Call:
+    marks = _marks(call, mode, two_way=two_way)
+    marks |= {"position_ids": _restarting(call)} if "position_ids" in marks else {}
+    return with_arguments(without(call, *SEPARATION_KEYS), **marks)
 
 
 def with_block_mask(call: Call) -> Call:
@@ -41,26 +57,27 @@ def with_offsets(call: Call) -> Call:
 
 
 def restarted(call: Call, start: int = 0) -> Call:
-    return with_arguments(call, position_ids=positions(call.layout).to(call.tokens.device) + start)
+    return with_arguments(call, position_ids=_restarting(call) + start)
 
 
 def from_after_pad(call: Call) -> Call:
     return restarted(call, anatomy.position_after_pad(call.config) or 0)
 
 
-def with_mask_for_each_kind_of_layer(call: Call) -> Call:
-    call = repacked(call, "block-mask")
+def with_mask_for_each_kind_of_layer(call: Call, *, two_way: bool = False) -> Call:
+    call = repacked(call, "block-mask", two_way=two_way)
     full, window = call.batch["attention_mask"], anatomy.thresholds(call.config)["sliding_window"]
     # transformers counts the token itself in a causal window, and not in one that looks both ways.
     reach = window - 1 if call.causal else window
-    near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach).tril_(reach)
+    near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach)
+    near = near if call.causal else near.tril_(reach)
     sliding = full.masked_fill(~near, torch.finfo(full.dtype).min)
     return with_arguments(call, attention_mask={"full_attention": full, "sliding_attention": sliding})
 
 
 def with_closed_masks(call: Call) -> Call:
     """Block the cells between examples, in each mask's own convention."""
-    forbidden, changes = ~call.layout.allowed(causal=bool(call.causal))[:, None], {}
+    forbidden, changes = ~call.layout.allowed(causal=bool(call.causal), two_way=True)[:, None], {}
     for key, tensor in with_role(call.batch, "square-mask", call.layout).items():
         mask = SquareMask(tensor, call.layout)
         if len(mask.values) == len(forbidden):
@@ -87,6 +104,8 @@ def with_no_outliers(call: Call) -> Call:
 
 def one_example_a_row(call: Call, examples: int = 4) -> Call:
     """The first few examples, unpacked and right-padded."""
+    if call.layout.sides:
+        return _rows_with_their_sides(call, call.layout.tokens[:examples])
     layout, lengths = call.layout, call.layout.lengths[:examples]
     columns = torch.arange(max(lengths))
     picks = torch.stack([tokens[columns.clamp(max=len(tokens) - 1)] for tokens in layout.tokens[:examples]])
@@ -98,3 +117,14 @@ def one_example_a_row(call: Call, examples: int = 4) -> Call:
         if isinstance(value, Tensor) and call.inputs[key][0].is_plain:
             batch[key] = value.flatten(0, len(call.inputs[key][0].axes) - 1)[picks]
     return call.with_batch(batch | {"attention_mask": unpacked.real.long().to(call.tokens.device)}, unpacked)
+
+
+def _rows_with_their_sides(call: Call, examples: list[Tensor]) -> Call:
+    whole, marks = call.batch | restored(call), {*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids"}
+    singles = [alone(whole, call.layout, tokens, without=marks) for tokens in examples]
+    batch = stacked(singles, min(anatomy.token_ids(call.config, "^pad_token_id$"), default=0))
+    layout = Layout.parse([[len(tokens)] for tokens in examples], batch[call.key].shape[:2])
+    batch["decoder_attention_mask" if call.has_source else "attention_mask"] = layout.real.long().to(call.tokens.device)
+    encoded = None if call.source is None else batch["attention_mask"].cpu() != 0
+    source = None if encoded is None else torch.where(encoded, torch.arange(len(encoded))[:, None], -1)
+    return call.with_batch(batch).owned_afresh(batch, layout.owner, source)

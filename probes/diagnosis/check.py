@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..evidence.labels import audit_token_count
 from ..evidence.record import weighed
 from ..models.call import Forward, new_call
+from ..models.placeholders import with_placeholders
 from ..packing.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
 from .examine import examine
@@ -27,6 +28,8 @@ def check(
     call: Forward | None = None,
     tokenizer: Any = None,
     keep_tokens: Iterable[int] = (),
+    owners: Mapping[str, Any] | None = None,
+    decoder_lengths: Lengths | None = None,
     quick: bool = False,
     strict: bool = False,
     diagnose: bool = True,
@@ -47,6 +50,10 @@ def check(
         call: `call(model, batch)` in place of `model(**batch)`. Every tensor that it returns is probed.
         tokenizer: gives the special tokens, and the text for the figures.
         keep_tokens: further ids that swap must leave in place.
+        owners: for an input such as `pixel_values`, the example of each entry along its first axis, counted from 0;
+            or "shared". By default an image or a clip belongs to the example whose placeholder tokens it fills.
+        decoder_lengths: for an encoder-decoder, the targets' lengths; `lengths` are then the sources'. By default the
+            same, where the two have one shape.
         quick: test neighbours only. The result lists what was skipped.
         strict: swap every pair whatever it costs, and give `inconclusive` if anything is not covered.
         diagnose: on a bad verdict, find the pairs, the modules and the cause, and try the fix.
@@ -64,7 +71,10 @@ def check(
         call=call,
         tokenizer=tokenizer,
         keep_tokens=keep_tokens,
+        owners=owners,
+        decoder_lengths=decoder_lengths,
     )
+    made = with_placeholders(made)
 
     def work() -> Result:
         result = examine(made, name, replace(options, leaves_strict=True))

@@ -7,12 +7,15 @@ from functools import cached_property, partial
 import torch
 
 from ..evidence.audit import given_positions, positions_restart
+from ..evidence.record import numbered
 from ..models import anatomy
 from ..models.call import Call
 from ..models.int8 import int8_states
 from ..models.kernels import is_flash
+from ..models.restoring import token_types
 from ..packing.modes import positions
 from ..packing.roles import Role, with_role
+from ..packing.sides import Side
 from . import changes
 
 
@@ -25,6 +28,8 @@ class Symptoms:
     reads_padding: bool
     #: The codes that the batch audit gave.
     audit: frozenset[str]
+    #: Whether the leak goes from one example to another, and not only from the future.
+    crosses: bool = False
 
     def has(self, role: Role) -> bool:
         return "attention_mask" in with_role(self.call.batch, role, self.call.layout)
@@ -65,7 +70,23 @@ class Symptoms:
         longest = max(self.call.layout.lengths)
         windows = [f"{k} of {v} tokens" for k, v in anatomy.thresholds(self.call.config).items() if v < longest]
         keys = with_role(self.call.batch, "positions", self.call.layout)
-        return {"window": next(iter(windows), ""), "after_pad": self.after_pad, "positions": ", ".join(keys)}
+        misplaced = {key: side for key, side in self.call.layout.sides.items() if side.is_misplaced}
+        return {
+            "window": next(iter(windows), ""),
+            "after_pad": self.after_pad,
+            "positions": ", ".join(keys),
+            "types": ", ".join(token_types(self.call)),
+            "misplaced": next((_mix_up(key, side) for key, side in misplaced.items() if side.is_content), ""),
+            "misplaced_keys": " and ".join(misplaced),
+        }
+
+
+def _mix_up(key: str, side: Side) -> str:
+    if side.lands is None or torch.equal(side.lands, side.owner):
+        return f"The entries of {key} are not in the order of their placeholders: their sizes do not fit them."
+    entry = int((side.lands != side.owner).flatten().nonzero()[0])
+    gets, owns = (numbered([int(each.flatten()[entry])]) for each in (side.lands, side.owner))
+    return f"In {key}, {gets} is handed the {side.medium} of {owns}."
 
 
 @dataclass(frozen=True)
@@ -78,7 +99,7 @@ class Fix:
     apply: Callable[[Call], Call]
 
 
-def _has_sliding_layers(symptoms: Symptoms) -> bool:
+def has_sliding_layers(symptoms: Symptoms) -> bool:
     kinds = anatomy.setting(symptoms.call.config, "layer_types") or ()
     return "sliding_attention" in kinds and "sliding_window" in anatomy.thresholds(symptoms.call.config)
 
@@ -177,7 +198,7 @@ FOR_TRANSFORMERS = [
         "mask-erases-window",
         _ERASED,
         _TWO_MASKS,
-        lambda s: s.lost_window and _has_sliding_layers(s),
+        lambda s: s.lost_window and has_sliding_layers(s),
         changes.with_mask_for_each_kind_of_layer,
     ),
     Fix(
@@ -227,7 +248,7 @@ REPACKINGS = {
         partial(changes.repacked, mode="varlen"),
     ),
     "a mask for each kind of layer": Fix(
-        "boundaries-ignored", _IGNORED, _TWO_MASKS, _has_sliding_layers, changes.with_mask_for_each_kind_of_layer
+        "boundaries-ignored", _IGNORED, _TWO_MASKS, has_sliding_layers, changes.with_mask_for_each_kind_of_layer
     ),
     "block-mask with positions from after the pad id": Fix(
         "boundaries-ignored",

@@ -9,12 +9,13 @@ from importlib.util import find_spec
 
 from torch import nn
 
-from ..evidence.attention_calls import AttentionCall, WatchAttention
+from ..evidence.attention_calls import AttentionCall, WatchAttention, last_seen
 from ..evidence.rounding import DIFFERENT
 from ..models.kernels import reference_kernels
 from ..models.pass_data import Conditions
 from ..models.runner import Runner
 from ..models.solo_runs import SoloRuns
+from ..packing.layout import Layout
 from ..packing.unpacking import alone
 from .probing import Probed
 
@@ -37,6 +38,9 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
     """The cause of a fault that no batch removes, as far as the passes show it."""
     if not found.leaks:
         return _cause_of_difference(found, _kinds(modules))
+    if found.mixers:
+        why = f"{_kinds(found.mixers)} mixes the {side_names(found.runner.call.layout)} of different examples."
+        return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
     if not (sightings := found.sightings("gradient", "crossed", "future")):
         why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
@@ -70,13 +74,20 @@ def _cause_of_difference(found: Probed, kinds: str) -> Cause:
         return unknown(f"{kinds} reads the padding.")
     seen, layout = sightings[0], runner.call.layout
     solo, example = SoloRuns(runner, seen.conditions), int(layout.owner[seen.tokens][0])
-    with_arguments = alone(runner.call.batch, layout, layout.tokens[example])
+    with_arguments = alone(runner.call.batch | solo.restored, layout, layout.tokens[example])
     given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
     if runner.change(given, solo.output(example)).max() > DIFFERENT * seen.floor:
         why = f"Given {', '.join(sorted(solo.left_out))}, {kinds} computes even a single example differently."
         return Cause("packed-path-differs", why, "Make its packed path compute what its plain path does")
     why = f"{kinds} computes an example differently in a row: by its place, the row's length or special tokens."
     return Cause("depends-on-row", why, "Make that module count from each example's start")
+
+
+def side_names(layout: Layout) -> str:
+    words = {"image": "images", "video": "videos", "audio": "audio", "source": "sources"}
+    return " and ".join(
+        dict.fromkeys(words.get(side.medium, key) for key, side in layout.sides.items() if side.is_content)
+    )
 
 
 def _kinds(modules: list[nn.Module]) -> str:
@@ -107,9 +118,10 @@ class _Attention:
     def _note(self, attention: AttentionCall) -> None:
         self.attending.add(attention.module)
         owner = self.call.layout.owner.flatten()[attention.tokens].to(attention.output.device)
+        tokens, last = attention.tokens.to(owner), last_seen(self.call.layout, attention.tokens).to(owner)
         for queries, cells in attention.open_cells():
             allowed = owner[:, queries, None] == owner[:, None]
-            allowed = allowed.tril_(queries.start) if self.call.causal else allowed
+            allowed = allowed & (tokens[:, None] <= last[:, queries, None]) if self.call.causal else allowed
             if (cells & ~allowed & (owner[:, queries, None] >= 0) & (owner[:, None] >= 0)).any():
                 self.open.add(attention.module)
                 return

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .mixing import by_mixing
 from .probing import Probed
 from .tracing import by_gradient, by_solo, by_swap, makers_of_nan
 
@@ -11,11 +12,16 @@ _FEW_PASSES = 3
 
 def locate(found: Probed) -> list[nn.Module]:
     """The modules that make the call leak, differ or give NaN, in the order of `named_modules()`."""
-    runner, blamed = found.runner, set[nn.Module]()
+    runner, blamed = found.runner.on(found.runner.call), set[nn.Module]()
+    runner.follows_sides = False  # Their tensors are not laid out as the tokens are.
     if leaks := found.sightings("gradient", "crossed", "future"):
         blamed |= by_gradient(runner, leaks[-_FEW_PASSES:] if runner.call.is_large else leaks)
     if leaks := found.sightings("swap", "crossed", "future"):
         blamed |= by_swap(runner, max(leaks, key=lambda seen: float(seen.size.max())))
+    if found.leaks and any(side.is_content for side in runner.call.layout.sides.values()):
+        mixers = _mixers(found, in_the_text_too=not blamed or runner.call.has_source)
+        found.mixers = [module for module in runner.call.names if module in mixers - blamed]
+        blamed |= mixers
     if not found.leaks:
         if padding := found.sightings("gradient", "padding"):
             blamed = by_gradient(runner, padding[:1])
@@ -28,3 +34,13 @@ def locate(found: Probed) -> list[nn.Module]:
     if not blamed and runner.call.forward is None:  # Every module's tensors were right, and the outputs are not.
         blamed = {runner.call.model}
     return [module for module in runner.call.names if module in blamed]
+
+
+def _mixers(found: Probed, *, in_the_text_too: bool) -> set[nn.Module]:
+    """An image in the wrong place meets its neighbour in the text, through no fault of that module."""
+    seen = [each for probe in ("gradient", "swap") for each in found.sightings(probe, "crossed", "future")]
+    is_in_order = not any(side.is_misplaced for side in found.runner.call.layout.sides.values())
+    for each in seen[:_FEW_PASSES]:
+        if mixers := by_mixing(found.runner, each, in_the_text_too and is_in_order and each.fault == "crossed"):
+            return mixers
+    return set()

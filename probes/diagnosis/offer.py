@@ -31,7 +31,7 @@ class Offer:
 
     def tried(self, call: Call, verdict_of: Callable[[Call], Verdict]) -> str | None:
         """What to do, if doing it gives `isolated`. Call inside `call.borrowing`."""
-        if not call.layout.is_packed or call.replicas > 1:
+        if not call.layout.is_packed or call.replicas > 1 or call.has_source:
             return None
         how = f"Call {CALL}"
         if not _marks_its_examples(call):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..codes import finding
 from ..errors import CannotProbe, out_of_memory, quote
@@ -43,6 +43,8 @@ class Probed:
     evidence: list[Evidence] = field(default_factory=list)
     #: The outputs of the call as it was made.
     packed: Pass | None = None
+    #: The modules in which the side inputs of two examples meet, once `locate` has looked.
+    mixers: list[nn.Module] = field(default_factory=list)
 
     def sightings(self, probe: str, *faults: Fault) -> list[Sighting]:
         """Those of the first evidence that has any, so that all were made under the same conditions."""

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from ..codes import finding
 from ..evidence.passes import NEAR
-from ..evidence.record import Evidence, weighed
+from ..evidence.record import Evidence, numbered, weighed
 from ..measures import Coverage, Measures, not_covered, probed, stand_in
 from ..models import anatomy
 from ..models.call import Call
 from ..models.kernels import is_standing_in
+from ..models.restoring import decoder_starts
 from .options import Options
 from .probing import Probed
 
@@ -34,10 +35,21 @@ def set_up(call: Call, options: Options) -> Iterator[Evidence]:
     if anatomy.setting(call.config, "output_router_logits") or call.batch.get("output_router_logits"):
         message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
         yield weighed("set-up", [finding("auxiliary-loss", message)])
+    if carried := _carried_labels(call):
+        message = f"The decoder's first token in {numbered(carried)} is the last label of the example before."
+        yield weighed("set-up", [finding("crosses-boundary", message)])
     if options.quick:
         message = f"The quick check skipped: {'; '.join(QUICK_SKIPS)}."
         skipped = not_covered("what the quick check skips", message)
         yield weighed("set-up", [finding("quick", message)], measures=Measures(skipped=QUICK_SKIPS), coverage=[skipped])
+
+
+def _carried_labels(call: Call) -> list[int]:
+    """A shift over the whole row hands each target the end of the last. That tells it nothing if it is always EOS."""
+    if not (right := decoder_starts(call)):
+        return []
+    given, wanted = (ids.flatten()[call.layout.first_tokens].tolist() for ids in (call.tokens, right[call.key]))
+    return [example for example, token in enumerate(given) if token != wanted[example] and token not in call.special]
 
 
 def limits(found: Probed, options: Options) -> Iterator[Evidence]:

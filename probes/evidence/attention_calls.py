@@ -115,7 +115,7 @@ class WatchAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if re.search("softmax|logsumexp|attention|attn", name):
+        if re.search("softmax|logsumexp|attention|attn", name) and self.stack[-1] not in self.call.side_modules:
             found = self._read(name, result, dict(zip(_SDPA, args, strict=False)) | (kwargs or {}))
             if found is None:
                 self.unread.add(self.stack[-1])
@@ -144,6 +144,11 @@ class WatchAttention(TorchFunctionMode):
         return None
 
 
+def last_seen(layout: Layout, tokens: Tensor) -> Tensor:
+    """For each of these indices into the flattened batch, that of the last token which it may see."""
+    return tokens - tokens % layout.shape[1] + layout.horizon.flatten()[tokens]
+
+
 class FutureCells:
     """Finds queries whose mask is open to a later token of their own example.
 
@@ -161,9 +166,10 @@ class FutureCells:
             self.add(call.open_cells(), call.tokens)
 
     def add(self, open_cells: Iterator[tuple[slice, Tensor]], tokens: Tensor) -> None:
-        owner = self.layout.owner.flatten()[tokens]
+        owner, last = self.layout.owner.flatten()[tokens], last_seen(self.layout, tokens)
+        sent = None
         for queries, cells in open_cells:
-            owner = owner.to(cells.device)
-            ahead = ((owner[:, queries, None] == owner[:, None, :]).triu_(queries.start + 1) & cells).any(-1).cpu()
-            self.queries.view(-1)[tokens[:, queries][ahead]] = True
+            sent = torch.stack([owner, tokens, last]).to(cells.device) if sent is None else sent
+            ahead = (sent[0, :, queries, None] == sent[0, :, None]) & (sent[1, :, None] > sent[2, :, queries, None])
+            self.queries.view(-1)[last[:, queries][(ahead & cells).any(-1).cpu()]] = True
         self.queries &= self.layout.real

@@ -37,12 +37,20 @@ def given_positions(call: Call) -> Tensor | None:
 def positions_restart(call: Call) -> bool:
     """Whether every example counts up from the same number."""
     positions, layout = given_positions(call), call.layout
+    if positions is not None and _follow_images(call):
+        return len(positions.flatten()[layout.first_tokens].unique()) == 1
     return positions is not None and len((positions - layout.offset)[layout.real].unique()) == 1
+
+
+def _follow_images(call: Call) -> bool:
+    """Whether the positions are M-RoPE's three rows alone, which stand still or jump at an image."""
+    given = call.batch.get("position_ids")
+    return isinstance(given, Tensor) and given.ndim == 3 and len(given) == 3 and bool(call.layout.filled.any())
 
 
 def _positions(call: Call) -> Iterator[Finding]:
     positions, layout = given_positions(call), call.layout
-    if positions is None or positions_restart(call):
+    if positions is None or positions_restart(call) or _follow_images(call):
         return
     start = (positions - layout.offset).flatten()
     first = int(start[layout.tokens[0][0]])
@@ -71,7 +79,11 @@ def _square_masks(call: Call) -> Iterator[Finding]:
     for key, tensor in with_role(call.batch, "square-mask", call.layout).items():
         mask = SquareMask(tensor, call.layout)
         understood = ["additive"] if call.backend in ("eager", "flex_attention") else ["additive", "boolean"]
-        if key == "attention_mask" and call.core is not None and mask.convention not in understood:
+        if (
+            key in ("attention_mask", "decoder_attention_mask")
+            and call.core is not None
+            and mask.convention not in understood
+        ):
             yield finding(
                 "mask-convention",
                 f"{key} is {mask.convention}. Under {call.backend}, transformers expects 0 to attend and the "
@@ -83,7 +95,8 @@ def _square_masks(call: Call) -> Iterator[Finding]:
 
 
 def _forbidden(call: Call, queries: slice) -> Tensor:
-    return ~call.layout.allowed(causal=bool(call.causal), queries=queries) & call.layout.real[:, queries, None]
+    allowed = call.layout.allowed(causal=bool(call.causal), two_way=True, queries=queries)
+    return ~allowed & call.layout.real[:, queries, None]
 
 
 def _open_cells(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:

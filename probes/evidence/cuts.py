@@ -27,6 +27,8 @@ def choose_cuts(layout: Layout, passes: int, *, spare: int, sizes: Iterable[int]
     if layout.shape[0] > 1:
         counts.append(torch.arange(layout.owner.numel()).view(layout.shape) + 1)
 
+    for example in range(layout.count) if layout.filled.any() else ():
+        cuts.add((layout.owner == example) & (layout.filled == 0) & (layout.filled.roll(-1, 1) > 0), passes + spare)
     for count in counts:
         cuts.add(cuts.roundest(count), passes + spare)
         cuts.add(cuts.roundest(count * (cuts.used[layout.owner] == 0)), 1)  # Swap may repeat only the first pass.
@@ -51,8 +53,10 @@ def _lesser_wishes(cuts: "_Cuts", counts: list[Tensor], sizes: list[int]) -> Ite
 class _Cuts:
     def __init__(self, layout: Layout, seed: int) -> None:
         self.layout, self.generator = layout, torch.Generator().manual_seed(seed)
-        #: A cut comes after a token, and needs one behind it.
-        self.possible = layout.real & ~layout.marked(layout.last_tokens)
+        #: A cut comes after a token, and needs one behind it. The tokens of one image may see each other.
+        self.possible = (
+            layout.real & ~layout.marked(layout.last_tokens) & (layout.horizon == torch.arange(layout.shape[1]))
+        )
         #: For each token, the pass that cuts after it, or -1.
         self.passes = torch.full(layout.shape, -1)
         self.used = torch.zeros(layout.count, dtype=torch.long)
@@ -78,7 +82,7 @@ class _Cuts:
         """Give every example a cut in every pass, at random, as far as it has places."""
         total, flat = max(passes, int(self.used.max())), self.passes.view(-1)
         for tokens, used in zip(self.layout.tokens, self.used.tolist(), strict=True):
-            free = tokens[:-1][flat[tokens[:-1]] < 0]
+            free = tokens[(flat[tokens] < 0) & self.possible.flatten()[tokens]]
             drawn = free[torch.randperm(len(free), generator=self.generator)[: total - used]]
             flat[drawn] = torch.arange(used, used + len(drawn))
 

@@ -78,6 +78,9 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
         used = f"{', '.join(found.solo.rebuilt)} rebuilt for one example, since the model cannot do without"
         coverage.append(stand_in("the unpacked call", used))
 
+    if found.solo.restored:
+        used = f"{', '.join(found.solo.restored)} as each example has it when it is prepared by itself"
+        coverage.append(stand_in("the solo runs' arguments", used))
     if doubt := _judged(found):
         findings.append(doubt)
     elif found.is_coarse:
@@ -128,7 +131,8 @@ def _judged(found: _Comparison) -> Finding | None:
         return finding("no-floor", "Nudging the embeddings moved nothing, so there is no floor.")
     if found.ratio > CLEAN and found.solo.undivided:
         why = f"But {', '.join(found.solo.undivided)} went into the solo run whole, and may describe the pack."
-        return finding("input-without-owner", f"{size} {why}", fix="Pass call= to build it from position_ids.")
+        fix = "Say with owners= whose each entry is, or pass call= to build it from position_ids."
+        return finding("input-without-owner", f"{size} {why}", fix=fix)
     if found.ratio > DIFFERENT:
         return finding("differs-from-solo", size)
     if found.difference > found.resolution:
@@ -201,14 +205,17 @@ def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float
     runner, call, tokens = solo.runner, solo.runner.call, solo.layout.tokens[example]
     given = call.batch.get("position_ids")
     start = int(tokens[0]) % solo.layout.shape[1]
-    if isinstance(given, Tensor) and given.ndim == 2:
+    own = torch.arange(len(tokens), device=call.tokens.device)[None]
+    if isinstance(given, Tensor) and given.ndim == 2 and not call.has_source:
         start = int(given.expand(solo.layout.shape).flatten()[tokens[0]])
+    elif isinstance(given, Tensor) and given.ndim == 3:  # M-RoPE
+        own = given.expand(-1, *solo.layout.shape).flatten(1)[:, None, tokens]
+        start, own = int(own[-1, 0, 0]), own - own[..., :1]
     if not start or call.core is None or (runner.half and not solo.conditions.wide):
         return 0.0
 
     def shifted(by: int) -> float:
-        positions = torch.arange(len(tokens), device=call.tokens.device)[None] + by
-        batch = {**solo.batch(example), "position_ids": positions}
+        batch = {**solo.batch(example), "position_ids": own + by}
         moved = runner.forward(batch, solo.layout_of(example), conditions=solo.conditions)
         return float(runner.change(moved, reference).max())
 

@@ -69,7 +69,7 @@ def probe_swap(
     sightings = list(_sightings(runner, found, len(plan.sets), floor))
     own = sum(layout.per_example(moved * where) for where, moved in found.moves) > 0
     own |= ~baseline.has_entries(layout)
-    movable = layout.per_example(runner.swaps.movable.long()) > 0
+    movable = layout.per_example(runner.swaps.changeable.long()) > 0
     dead, fixed = (movable & ~own).nonzero()[:, 0].tolist(), (~movable).nonzero()[:, 0].tolist()
     measures = Measures(swap_pairs=plan.pairs([*dead, *fixed]), swap_change=found.largest)
     if sightings:

@@ -14,9 +14,11 @@ from ..models.outputs import Output
 from ..models.pass_data import Pass
 from ..models.runner import Runner
 from ..models.swaps import other_values
+from ..packing.modes import Batch
 from ..packing.nesting import is_cache, tensors_in
 from ..packing.ports import Port
 from ..packing.roles import loss_path, role
+from ..packing.sides import MEDIA
 from ..packing.unpacking import packing_arguments
 from .record import Evidence, numbered, weighed
 from .rounding import DIFFERENT
@@ -55,7 +57,7 @@ def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhe
 
 def _main_output(runner: Runner, outputs: list[Output]) -> Output | None:
     """The logits, or what is named as a score; else the first output that is no loss."""
-    results = [output for output in outputs if output.is_float and not _is_loss(output)]
+    results = [output for output in outputs if output.is_float and not _is_loss(output) and not output.of_side_inputs]
     by_token = [output for output in results if output.port.by_token]
     logits = [output for output in by_token if output.port.path in runner.unbuilt or output.port.path == "logits"]
     if named := logits or [output for output in results if re.fullmatch("logits|scores?|rewards?", output.port.path)]:
@@ -78,7 +80,9 @@ def _output_coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     name = _name(port)
     if not port.has_owners and not port.path.startswith("["):
         name = re.sub(r"\[\d+\]", "[*]", name)  # One line for a list with a tensor for each layer.
-    if port.ahead:
+    if output.of_side_inputs:
+        yield probed(name.partition(".")[0], "It is made before the tokens come in, and probed where they read it.")
+    elif port.ahead:
         yield probed(name, "Each entry scores a later token, whose id it may read.")
         if output.scores_across:
             note = "It scores a token of the next example, so the loss must leave it out."
@@ -111,7 +115,9 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
             coverage.append(not_covered(name, "Nothing says which example owns what the cache holds."))
         if not ports or all(tensor.numel() <= 1 for tensor in tensors):
             continue  # A setting, which is the same for every example.
-        if key in runner.swaps.others:
+        if key in call.layout.sides:
+            coverage.append(_side_coverage(runner, packed, key, floor))
+        elif key in runner.swaps.others:
             coverage.append(probed(name, "Changed for some examples, while the others were watched."))
         elif kind == "labels":
             coverage.append(LOSS)
@@ -123,9 +129,31 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
             reached, note = _reach(runner, packed, key, floor)
             coverage.append(not_covered(name, note))
             if len(reached) > 1:
-                fix = "If every example is meant to get it, leave it out of the batch and add it in call=."
+                fix = f"Pass owners={{{key!r}: the example number of each entry}}, or {{{key!r}: 'shared'}} if all may read it."
                 findings.append(finding("input-without-owner", note, fix=fix))
     return weighed("inputs", findings, coverage=coverage)
+
+
+def _side_coverage(runner: Runner, packed: Pass, key: str, floor: float) -> Coverage:
+    """The control for a side input: changing it must move the examples that own it."""
+    layout, name = runner.call.layout, f"input {key}"
+    side = layout.sides[key]
+    if side.form == "shared":
+        return probed(name, "Every example may read all of it, as owners= says, and got it in its solo run.")
+    if not side.is_content:
+        return probed(name, "It describes another input, and each example's part went into its solo run.")
+    moved = _moved(runner, packed, runner.swaps.sides(layout.real, [key]), floor)
+    if unmoved := sorted(set(side.owner[side.owner >= 0].tolist()) - set(moved)):
+        return not_covered(name, f"Changing it moves no output of {numbered(unmoved)}, so a mix-up might not show.")
+    how = "as stated" if side.is_stated else "by the placeholders" if side.medium in MEDIA else "by their place"
+    return probed(name, f"Its entries have owners {how}, and were changed with their tokens.")
+
+
+def _moved(runner: Runner, packed: Pass, batch: Batch, floor: float) -> list[int]:
+    """The examples whose outputs are others under this batch."""
+    before, after = (runner.forward(given, conditions=packed.conditions) for given in (runner.call.batch, batch))
+    moved = runner.call.layout.per_example(runner.change(after, before).nan_to_num(1), "amax")
+    return (moved > DIFFERENT * floor).nonzero()[:, 0].tolist()
 
 
 def _reach(runner: Runner, packed: Pass, key: str, floor: float) -> tuple[list[int], str]:
@@ -139,12 +167,10 @@ def _reach(runner: Runner, packed: Pass, key: str, floor: float) -> tuple[list[i
 
     batch = {**call.batch, key: tree_map_only(Tensor, changed, call.batch[key])}
     try:
-        before, after = (runner.forward(given, conditions=packed.conditions) for given in (call.batch, batch))
+        reached = _moved(runner, packed, batch, floor)
     except Exception as error:
         if out_of_memory(error):
             raise
         return [], f"Nothing says which example owns {key}, and other values for it were refused. {quote(error)}"
-    moved = call.layout.per_example(runner.change(after, before).nan_to_num(1), "amax")
-    reached = (moved > DIFFERENT * floor).nonzero()[:, 0].tolist()
     where = numbered(reached) if reached else "no output that was probed"
     return reached, f"{key} reaches {where}, and nothing says which example owns it."

@@ -47,6 +47,8 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
         members = sorted(number for group in groups[0] for number in group)
         batches = [unpacked.objective.collate([unpacked.objective.units[0][number] for number in members])]
     packed, padded = runner.deep(batches), reference.kind.startswith("padded") and not runner.packed.goes_below
+    # Nothing says how the model would have a stated input padded.
+    padded &= all(side.medium != "input" for side in unpacked.objective.calls[0].layout.sides.values())
     other: Run | None
     if reference.kind == "stock":
         stock = runner.deep(batches, step=unpacked.objective.stock)

@@ -1,5 +1,6 @@
 """What one run of a loss teaches: the gradient that it sends to each token of each example."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -77,6 +78,8 @@ class Lesson:
     trained: Tensor
     finite: Tensor
     present: Tensor
+    #: False where the same tokens occur twice beside images or sources, which may be unlike.
+    is_unique: bool = True
 
 
 @dataclass
@@ -101,7 +104,11 @@ class Run:
                 own_hidden, own_below = (x if x is None else _part(x, each) for x in (visit.hidden, below))
                 found[key] = own, own_hidden, own_below
         flags = fetched([_flags(sent, hidden) for sent, hidden, _ in found.values()])
-        return {key: Lesson(*found[key], *each.unbind(-1)) for key, each in zip(found, flags, strict=True)}
+        beside = Counter(key for visit in self.visits if visit.call.layout.sides for key in visit.keys)
+        pairs = zip(found, flags, strict=True)
+        return {
+            key: Lesson(*found[key], each[..., 0], each[..., 1], each[..., 2], beside[key] < 2) for key, each in pairs
+        }
 
     @cached_property
     def taught(self) -> set[tuple[int, int]]:

@@ -133,7 +133,7 @@ class Tap:
     def _cut(self, hidden: Tensor) -> Tensor:
         (visit, _, top), values = self._made[-1], hidden.detach().clone(memory_format=torch.contiguous_format)
         for key, each in zip(visit.keys, visit.placed, strict=True):
-            if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None:
+            if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None and lesson.is_unique:
                 values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
         if self.setting.nudge:
             values = nudged(values, 0, self.setting.nudge)

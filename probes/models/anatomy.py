@@ -127,6 +127,21 @@ def find_embedding(model: nn.Module) -> nn.Module | None:
     return next((module for name, module in tables if "pos" not in name and "wpe" not in name), None)
 
 
+def token_tables(model: nn.Module) -> dict[str, nn.Module]:
+    """The tables that may embed tokens."""
+    tables = {name: module for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+    return {name: module for name, module in tables.items() if not re.search("pos|wpe|bias|type", name)}
+
+
+def find_decoder_embedding(model: nn.Module) -> nn.Module | None:
+    """As declared, else the first table that is named for the decoder, else the last."""
+    if (declared := part(part(find_core(model), "get_decoder"), "get_input_embeddings")) is not None:
+        return declared
+    tables = token_tables(model)
+    named = [module for name, module in tables.items() if re.search("dec|tgt|target", name)]
+    return next(iter([*named, *reversed(tables.values())]), None)
+
+
 def is_compiled(module: nn.Module) -> bool:
     compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     return compiled_forward or "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -5,7 +5,7 @@ checkpointing and compiled kernels refuse a second pass. Each pull then gets a f
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ..errors import out_of_memory
 from ..packing.nesting import tensors_in
 from .lockstep import largest_on_any_rank
 from .sharding import counts_its_passes, is_sharded
+from .side_tap import Leaves
 
 
 @dataclass
@@ -26,10 +27,11 @@ class Graph:
     leaf: Tensor | None
     #: Makes the same forward pass again.
     again: Callable[[], "Graph"]
+    sides: Leaves = field(default_factory=list)
     is_spent: bool = False
 
     def spend(self) -> None:
-        self.outputs, self.leaf, self.is_spent = [], None, True
+        self.outputs, self.leaf, self.sides, self.is_spent = [], None, [], True
 
     def renew(self) -> None:
         if self.is_spent:

@@ -1,11 +1,12 @@
 """One forward call of a model: all that is needed to make it again."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeVar
@@ -18,8 +19,10 @@ from ..errors import InputError, require_flags
 from ..packing.layout import Layout, Lengths
 from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
+from ..packing.owners import Stated
 from ..packing.ports import Port, input_port
 from ..packing.roles import has_tokens, token_key
+from ..packing.sources import has_decoder
 from ..packing.unpacking import repacked
 from . import anatomy
 from .budget import Budget
@@ -27,6 +30,7 @@ from .collectives import whole_rows_only
 from .kernels import reference_kernels
 from .loading import input_device
 from .lockstep import in_step, largest_on_any_rank, require_alike
+from .owning import lay_out, owned, placeholder_ids, with_decoder_inputs
 from .sharding import whole_size
 from .state import (
     accelerators,
@@ -116,6 +120,8 @@ class Call:
     special: frozenset[int]
     #: Over how many devices `nn.DataParallel` deals out the rows.
     replicas: int = 1
+    #: For each id that an image, a video or a clip takes the place of, its medium's number from 1.
+    placeholders: Mapping[int, int] = field(default_factory=dict)
 
     @cached_property
     def core(self) -> Any:
@@ -146,6 +152,33 @@ class Call:
         """For each argument, a port for every tensor in it."""
         found = {key: tensors_in(value, key) for key, value in self.batch.items()}
         return {key: [input_port(*entry, self.layout) for entry in each.items()] for key, each in found.items()}
+
+    @property
+    def has_source(self) -> bool:
+        """Whether the tokens are those of an encoder-decoder's decoder."""
+        return has_decoder(self.batch)
+
+    @property
+    def source(self) -> Tensor | None:
+        """The example numbers of an encoder's tokens."""
+        return next((side.owner for side in self.layout.sides.values() if side.medium == "source"), None)
+
+    @cached_property
+    def source_embeddings(self) -> list[nn.Module]:
+        """The tables that may embed the source's ids. The decoder's counts if the encoder holds it, or has no other."""
+        if all(side.form != "ids" for side in self.layout.sides.values()):
+            return []
+        encoder = anatomy.part(self.core, "get_encoder")
+        others = [table for table in anatomy.token_tables(self.model).values() if table is not self.embedding]
+        is_shared = self.embedding in set(encoder.modules()) if encoder is not None else not others
+        return [self.embedding] if is_shared and self.embedding is not None else others
+
+    @cached_property
+    def side_modules(self) -> set[nn.Module]:
+        """Those that attend to a side input. Their maps are not tokens by tokens, even where they have that shape."""
+        pattern = r"cross_?att|EncDec|encoder_attn|(^|\.)(visual|vision_\w+|audio_\w+)\."
+        pattern += r"|(^|\.)encoder\." if self.has_source else ""
+        return {module for module, name in self.names.items() if self.layout.sides and re.search(pattern, name)}
 
     @cached_property
     def devices(self) -> list[torch.device]:
@@ -178,6 +211,19 @@ class Call:
 
     def with_batch(self, batch: Batch, layout: Layout | None = None) -> "Call":
         return replace(self, batch=batch, layout=layout or self.layout, replicas=1)
+
+    def owned_afresh(
+        self, batch: Batch, owner: Tensor | None = None, source: Tensor | None = None, stated: Stated | None = None
+    ) -> "Call":
+        """The call on a batch whose side inputs lie otherwise. With another `owner`, only "shared" stays stated."""
+        sides = self.layout.sides
+        kept: dict[str, Any] = {key: "shared" for key, side in sides.items() if side.form == "shared"}
+        if owner is None:
+            owner, source = self.layout.owner, self.source
+            numbered = {key: side.owner for key, side in sides.items() if side.is_stated and side.is_content}
+            kept |= numbered if stated is None else {}
+        layout = owned(batch, owner, self.placeholders, {**kept, **(stated or {})}, source)
+        return replace(self, batch=batch, layout=layout)
 
     def on_a_few(self, count: int = FEW) -> "Call":
         """The first neighbours of the fullest row, packed by themselves. They stand for a costly batch."""
@@ -219,6 +265,8 @@ def new_call(
     call: Forward | None = None,
     tokenizer: Any = None,
     keep_tokens: Iterable[int] = (),
+    owners: Mapping[str, Any] | None = None,
+    decoder_lengths: Lengths | None = None,
     state: State | None = None,
 ) -> Call:
     """A call from the arguments of `probes.check`, which are checked here."""
@@ -238,10 +286,16 @@ def new_call(
     names = {module: name for name, module in model.named_modules()}
     inner = anatomy.unwrap(model)
     core = anatomy.find_core(inner)
+    config = getattr(core, "config", None)
     with torch.inference_mode(False):
         batch = {key: tree_map_only(Tensor, usable, value) for key, value in batch.items()}
-        layout = Layout.parse(lengths, batch[token_key(batch)].shape[:2])
-    special = anatomy.token_ids(getattr(core, "config", None)) | set(getattr(tokenizer, "all_special_ids", ()))
+        batch, placeholders = with_decoder_inputs(core, batch), placeholder_ids(config)
+        layout = lay_out(batch, lengths, placeholders, decoder_lengths=decoder_lengths, owners=owners)
+    special = anatomy.token_ids(config) | placeholders.keys() | set(getattr(tokenizer, "all_special_ids", ()))
+    decodes = has_decoder(batch)
+    if causal is None:
+        causal = True if decodes else anatomy.declared_causal(core)
+    own_embedding = anatomy.find_decoder_embedding(inner) if decodes else anatomy.find_embedding(inner)
     return Call(
         model=inner,
         names=names,
@@ -249,12 +303,13 @@ def new_call(
         batch=batch,
         layout=layout,
         state=state or State.of(model),
-        causal=anatomy.declared_causal(core) if causal is None else bool(causal),
-        embedding=anatomy.find_embedding(inner) if embedding is None else _named_module(embedding, names),
+        causal=None if causal is None else bool(causal),
+        embedding=own_embedding if embedding is None else _named_module(embedding, names),
         trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
         tokenizer=tokenizer,
         special=frozenset(special | _whole_numbers(keep_tokens)),
         replicas=max(len(model.device_ids), 1) if isinstance(model, nn.DataParallel) else 1,
+        placeholders=placeholders,
     )
 
 

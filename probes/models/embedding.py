@@ -44,6 +44,8 @@ class EmbeddingTap:
     step: float = 0.0
     #: Ids to embed in place of `tokens`, which the rest of the model still gets.
     embeds: Tensor | None = None
+    #: Set where an encoder uses the same table before the decoder does.
+    skips_first: bool = False
     #: [rows, tokens, width] zeros that collect the embeddings' gradient. None if they were never reached.
     leaf: Tensor | None = None
 
@@ -60,7 +62,7 @@ class EmbeddingTap:
         return self._changed(vectors, _Place(_PLAIN, self.layout))
 
     def _feed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        ids = _first_tensor(args, kwargs)
+        ids = first_tensor(args, kwargs)
         place = None if ids is None else self._place(ids)
         if ids is None or place is None or self.embeds is None:
             return None
@@ -72,7 +74,10 @@ class EmbeddingTap:
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Tensor | None:
         if not isinstance(output, Tensor):
             return None
-        ids, place = _first_tensor(args, kwargs), None
+        if self.skips_first:
+            self.skips_first = False
+            return None
+        ids, place = first_tensor(args, kwargs), None
         if self.differentiable and ids is not None:
             place = self._place(ids)
             if place is None and ids.shape == self.tokens.shape and self.leaf is None:
@@ -112,5 +117,5 @@ def nudged(values: Tensor, draw: int, step: float) -> Tensor:
     return values + values * (2 * signs - 1).to(values.dtype) * step
 
 
-def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:
+def first_tensor(args: Any, kwargs: Any) -> Tensor | None:
     return next((whole(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)

@@ -94,10 +94,21 @@ def with_backend(build: Callable[[str | None], Any], attn: str | None, device: t
     return model
 
 
-def auto_class(config: Any) -> Any:
-    """The head that the config declares: masked for an encoder, else causal."""
+def is_image_text(config: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def auto_class(config: Any, *, images: bool = False) -> Any:
+    """The head that the config declares: masked for an encoder, else causal. With `images`, one that takes them."""
+    import transformers
     from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, AutoModelForMaskedLM
 
+    if is_image_text(config) and (images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        return transformers.AutoModelForImageTextToText
+    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
     decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decoder
     return AutoModelForMaskedLM if masked else AutoModelForCausalLM
@@ -110,17 +121,22 @@ def load(
     dtype: str | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
+    images: bool = False,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """(model, tokenizer) from a Hub name or a folder, which may hold an adapter. `options` go to `from_pretrained`."""
+    """(model, tokenizer) from a Hub name or a folder, which may hold an adapter. `options` go to `from_pretrained`.
+
+    With `images`, a model that can also be loaded for text alone gets its vision tower.
+    """
     import transformers
 
     place, where = choose_device(device), {key: options.pop(key) for key in WHERE if key in options}
     adapter = find_adapter(name, **where)
     config = load_config(name, trust_remote_code=trust_remote_code, allow_type=False, **where)
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code, **where)
-    if config.is_encoder_decoder:
-        raise InputError(f"{name} is an encoder-decoder model. The commands take decoders and encoders.")
+    kind = auto_class(config, images=images)
+    if config.is_encoder_decoder and kind is transformers.AutoModelForCausalLM:
+        raise InputError(f"{name} is an encoder-decoder model that reads no text. Load it yourself, and use check.")
     renamed = hasattr(transformers.PretrainedConfig(), "dtype")
     options |= {"dtype" if renamed else "torch_dtype": choose_dtype(dtype, config, place)}
     if device == "auto":
@@ -131,7 +147,7 @@ def load(
     options |= {"trust_remote_code": trust_remote_code, **pinned(where_base(adapter, where), config._commit_hash)}
 
     def build(backend: str | None) -> Any:
-        return auto_class(config).from_pretrained(base, attn_implementation=backend, **options)
+        return kind.from_pretrained(base, attn_implementation=backend, **options)
 
     with as_base_of(adapter), explained(base, "weights"):
         model = with_backend(build, attn, place)

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,8 @@ class Output:
     scores_across: bool
     #: Whether it was taken to lack its first tokens, with nothing at the boundaries to prove that.
     may_see_ahead: bool
+    #: Whether no token moves it, as none moves an image's features or an encoder's states.
+    of_side_inputs: bool = False
 
 
 def open_call(
@@ -52,6 +54,8 @@ def open_call(
         runner.watched = _last_to_see_each_token(runner)
         first = _first_trace(runner, (), graph)
     floats = {path: tensor for path, tensor in first.tensors.items() if tensor.is_floating_point() and tensor.numel()}
+    aside = _of_side_inputs(runner, floats)
+    floats = {path: tensor for path, tensor in floats.items() if path not in aside}
     if any(is_evident(t.shape, layout) and t.shape[2] > 1 for path, t in floats.items() if path in first.returned):
         floats = {path: tensor for path, tensor in floats.items() if path in first.returned}
     ports = _ports(runner, floats)
@@ -69,7 +73,20 @@ def open_call(
 
     settled = ports | {port.path: port for port in runner.ports}
     outputs = [_output(settled.get(path, Port(path)), tensor.detach(), call) for path, tensor in first.returned.items()]
+    outputs = [replace(output, of_side_inputs=output.port.path in aside) for output in outputs]
     return runner.laid_out(first, layout, AS_CALLED, partial(runner.forward, graph=True)), outputs
+
+
+def _of_side_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
+    """The outputs that are made before the tokens come in. Their shapes may match the tokens' by chance."""
+    call, layout = runner.call, runner.call.layout
+    doubtful = {path for path, t in floats.items() if t.ndim and (call.has_source or not is_evident(t.shape, layout))}
+    if not doubtful or not any(side.is_content for side in layout.sides.values()):
+        return set()
+    swapped = runner.swaps.batch(layout.real) | {key: call.batch[key] for key in layout.sides if key in call.batch}
+    before, after = (runner.trace(batch, conditions=runner.quiet).tensors for batch in (call.batch, swapped))
+    unmoved = {path for path in doubtful & before.keys() & after.keys() if torch.equal(before[path], after[path])}
+    return unmoved if len(unmoved) < len(floats) else set()
 
 
 def _output(port: Port, tensor: Tensor, call: Call) -> Output:

@@ -11,6 +11,7 @@ from .backward import Graph
 from .lockstep import largest_on_any_rank
 from .noise import Level
 from .precision import exact
+from .side_tap import Leaves
 
 #: Tokens that are compared in float64 at one time.
 _CHUNK = 256
@@ -52,6 +53,7 @@ class Trace:
     #: The paths at which the head's input stands in for logits.
     unbuilt: list[str]
     leaf: Tensor | None
+    sides: Leaves
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -41,8 +41,7 @@ def _in_turns(call: Call, work: Callable[[Call], T]) -> T:
     batches, done = from_every_rank(fingerprint({**call.batch, " owner": call.layout.owner})), {}
     for name in dict.fromkeys(batches):
         with following(batches.index(name)):
-            batch, owner = from_leader((call.batch, call.layout.owner), call.tokens.device)
-            done[name] = work(call.with_batch(batch, Layout(owner)))
+            done[name] = work(call.with_batch(*from_leader((call.batch, call.layout), call.tokens.device)))
     return done[batches[dist.get_rank()]]
 
 
@@ -52,8 +51,13 @@ def _shares(call: Call) -> list[Call]:
     if len(owners) == 1:
         return [call]
     batches = dealt(call.batch, call.replicas, len(owners))
-    pairs = [(batch, owner) for batch, owner in zip(batches, owners, strict=True) if (owner >= 0).any()]
-    return [call.with_batch(batch, Layout.parse(owner, owner.shape)) for batch, owner in pairs]
+    sources = [None] * len(owners) if call.source is None else call.source.chunk(call.replicas)
+
+    def renumbered(owner: Tensor | None) -> Tensor | None:
+        return None if owner is None else Layout.parse(owner, owner.shape).owner
+
+    shares = [share for share in zip(batches, owners, sources, strict=True) if (share[1] >= 0).any()]
+    return [call.with_batch(batch).owned_afresh(batch, *map(renumbered, numbers)) for batch, *numbers in shares]
 
 
 def dealt(values: Any, replicas: int, used: int) -> list[Any]:

@@ -29,6 +29,7 @@ from .noise import MIDDLE, HeldDraws, Noise
 from .pass_data import AS_CALLED, Conditions, Nudge, Pass, Trace, relative_change
 from .precision import HALF, Widened, exact, float32_epsilon
 from .sharding import before_backward, whole
+from .side_tap import SideTap, at_tokens
 from .sparse_backward import SkipZeros, worthwhile
 from .state import LARGEST_COPIED, preserved, random_state_kept
 from .swaps import Swaps
@@ -52,6 +53,8 @@ class Runner:
         self.watched: list[nn.Module] = []
         #: The ports at which the head's input stands in for logits.
         self.unbuilt: list[str] = []
+        #: Whether a pull also reaches images and the like.
+        self.follows_sides = True
         self.noise = Noise()
         self.dtypes: set[torch.dtype] = set()
         self.passes: Counter[str] = Counter()
@@ -164,9 +167,9 @@ class Runner:
         call, inner = self.call, dict[str, Tensor]()
         batch = fresh(call.batch if batch is None else batch)
         draw, steps = nudge or (0, 0)
-        tap = EmbeddingTap(
-            batch[call.key], layout or call.layout, graph, draw, steps * self.epsilon(conditions), embeds
-        )
+        step, is_shared = steps * self.epsilon(conditions), call.embedding in call.source_embeddings
+        tap = EmbeddingTap(batch[call.key], layout or call.layout, graph, draw, step, embeds, is_shared)
+        side_tap = SideTap(call.layout.sides, graph and self.follows_sides, draw, step)
 
         def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
             if module is self.watched[0] or inner:  # What runs before the backbone is probed through it.
@@ -188,13 +191,14 @@ class Runner:
                 batch[call.key] = tap.given(batch[call.key])
             elif call.embedding is not None:
                 tap.attach(call.embedding)
+            batch = side_tap.given(batch, call.source_embeddings)
             if self.skips_head and call.head is not None:
                 skip_head(call.head, call.core)
             for module in self.watched:
                 module.register_forward_hook(partial(keep, call.names[module]))
             returned = tensors_in(call.invoke(batch))
         unbuilt = [path for path, tensor in (returned | inner).items() if isinstance(tensor, Unbuilt)]
-        return Trace(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf)
+        return Trace(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf, side_tap.leaves)
 
     def laid_out(self, trace: Trace, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None) -> Pass:
         """With `again`, which makes the trace anew, the pass keeps its graph."""
@@ -204,7 +208,7 @@ class Runner:
             if value.numel() and value.detach().amin() < _FORBIDDEN:
                 value = value.masked_fill(value < _FORBIDDEN, 0)
             values.append(value)
-        graph = None if again is None else Graph(values, trace.leaf, lambda: cast(Graph, again().graph))
+        graph = None if again is None else Graph(values, trace.leaf, lambda: cast(Graph, again().graph), trace.sides)
         return Pass(
             [value.detach() for value in values], [port.owned(layout) for port in self.ports], conditions, graph
         )
@@ -212,6 +216,7 @@ class Runner:
     def pull(self, made: Pass, tokens: Tensor, *, skip_zeros: bool = True, also: Sequence[Tensor] = ()) -> Tensor:
         """The size of the gradient at every token's embedding, when the outputs at `tokens` send a cotangent.
 
+        That of an image, or of an encoder's source, is added at the token where it enters the row.
         The leaves in `also` get their gradients too.
         """
         assert made.graph is not None
@@ -241,7 +246,9 @@ class Runner:
             return torch.zeros(weights.shape, dtype=torch.double)
         sent = [_cotangent(output, self.seed + index, weights) for index, output in enumerate(outputs)]
         self.passes["backward"] += 1
-        leaf.grad = None
+        leaves = [leaf, *(each for _, each in graph.sides)]
+        for each in leaves:
+            each.grad = None
         with ExitStack() as stack:
             stack.enter_context(together("a backward pass"))
             before_backward(self.call.model)
@@ -249,9 +256,9 @@ class Runner:
             self._enter(stack, conditions)  # Checkpointing makes the forward pass again.
             if skip_zeros and worthwhile(leaf) and current() is None:
                 stack.enter_context(SkipZeros())
-            self.backward.run_and_watch(outputs, sent, [leaf, *also])
+            self.backward.run_and_watch(outputs, sent, [*leaves, *also])
         gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-        return exact(gradient).abs().sum(-1).cpu().double()
+        return exact(gradient).abs().sum(-1).cpu().double() + at_tokens(graph.sides, weights.shape)
 
     def change(self, new: Pass, old: Pass) -> Tensor:
         """How far each token's outputs moved, relative to their size. Exactly 0 where they are bit-identical.

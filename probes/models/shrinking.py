@@ -14,15 +14,15 @@ from .anatomy import text_config
 
 #: Every window, chunk and top-k of a twin is this many tokens.
 WINDOW = 8
-VOCABULARY = 256
+VOCABULARY, WIDTH = 256, 64
 
 #: The new value of every whole-number setting whose name matches. The first match counts.
 _SIZES = {
     r"gram.*vocab|hash_group_vocab": 97,
     r"vocab_size(_per_layer_input)?$": VOCABULARY,
     r"sliding_window|window_size|chunk_size|chunk_length|^(index|indexer)_(topk|budget)$|^keep_window": WINDOW,
-    r"^(hidden_size|d_model|n_embd|dim|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim)$": 64,
-    r"^(lru_width|attention_hidden_size|d_embed|(input|output)_embedding_size)$": 64,
+    r"^(hidden_size|d_model|n_embd|dim|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim)$": WIDTH,
+    r"^(lru_width|attention_hidden_size|d_embed|(input|output)_embedding_size)$": WIDTH,
     r"intermediate|ffn_(hidden_size|dim)|^(d_ff|dff|d_inner|n_inner|dim_ff|ffn_size)$": 48,
     r"lora_rank|low_rank|_rank$|per_layer_input$|latent_size": 16,
     r"state_size$|d_state$|state_dim$": 8,
@@ -31,7 +31,7 @@ _SIZES = {
     r"experts$|expert_num$": 4,
 }
 _HEADS = r"(^|_)heads$|^n_head$|num_query_groups"
-_HEAD_WIDTH = r"head_dim|head_size$|^(d_head|dim_head|d_kv|kv_channels|rotary_dim)$|_d_head$|headdim"
+HEAD_WIDTH = r"head_dim|head_size$|^(d_head|dim_head|d_kv|kv_channels|rotary_dim)$|_d_head$|headdim"
 _DEPTH = r"^(num_hidden_layers|n_layers?|num_layers|(num_)?(de|en)coder_layers|num_blocks|depth)$"
 #: Values for settings that a default config leaves blank although the model cannot do without them.
 _BLANKS = {
@@ -46,7 +46,7 @@ _BLANKS = {
 def shrunken(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterator[Callable[[], Any]]:
     """Makers of small configs, boldest first. Some architectures tie their sizes in ways of their own."""
     sources = [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
-    keeps = ("$^", _HEAD_WIDTH, "index", _DEPTH, f"{_HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
+    keeps = ("$^", HEAD_WIDTH, "index", _DEPTH, f"{HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
     for source, keep, fill in product(sources, keeps, (False, True)):
         pattern = f"{keep}|vocab_size$|token_i" if keep_vocabulary else keep
         yield partial(_shrunk, source, pattern, fill=fill, is_default=is_default)
@@ -59,9 +59,16 @@ def _shrunk(config: Any, keep: str, *, fill: bool, is_default: bool) -> Any:
         _add_unused_kinds(settings, type(config))
         if "is_decoder" in settings and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             settings["is_decoder"] = True
-    settings = _shrink(settings, keep)
-    for name in [name for name, value in settings.items() if value is None and fill]:
-        settings[name] = next((size for pattern, size in _BLANKS.items() if re.search(pattern, name)), None)
+    settings = shrink(settings, keep)
+    return rebuilt(config, settings | (filled_in(settings) if fill else {}))
+
+
+def filled_in(settings: dict[str, Any]) -> dict[str, Any]:
+    blank = [name for name, value in settings.items() if value is None and isinstance(name, str)]
+    return {name: next((size for each, size in _BLANKS.items() if re.search(each, name)), None) for name in blank}
+
+
+def rebuilt(config: Any, settings: dict[str, Any]) -> Any:
     for name in ("quantization_config", "dtype", "torch_dtype", "transformers_version"):
         settings.pop(name, None)
     return type(config).from_dict(settings)
@@ -77,14 +84,14 @@ def _add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
             settings["layer_types"] = [*others, *kinds[len(others) :]]
 
 
-def _shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
+def shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
     small = dict(settings)
     heads = next((settings[k] for k in ("num_attention_heads", "n_heads", "n_head") if type(settings.get(k)) is int), 0)
     for name, value in settings.items():
         if not isinstance(name, str) or re.search(keep, name):
             continue
         if isinstance(value, dict):
-            small[name] = _shrink(value, keep)
+            small[name] = shrink(value, keep)
         elif isinstance(value, list) and value and all(type(item) is int for item in value):
             small[name] = [_resized(name, item, heads) for item in value]
         elif type(value) is int:
@@ -102,7 +109,7 @@ def _resized(name: str, value: int, heads: int) -> int:
         return value if value < VOCABULARY else 4 + value % 11
     if name == "original_max_position_embeddings":
         return 2 * WINDOW
-    if re.search(_HEAD_WIDTH, name):
+    if re.search(HEAD_WIDTH, name):
         return 8 if "rope" in name or "nope" in name or name == "rotary_dim" else 16
     if re.search(_HEADS, name):
         return min(value, 2) if re.search("key_value|kv|query_groups", name) and value != heads else min(value, 4)

@@ -12,11 +12,13 @@ from ..packing.modes import SEPARATION_KEYS, Batch
 from ..packing.roles import role
 from ..packing.unpacking import alone, packing_arguments
 from .pass_data import Conditions, Pass
+from .restoring import restored
 from .runner import Runner
 from .state import preserved
 
 #: A change of less than this share of another, beside it, may be rounding.
 _SEEN = 0.02
+_STANDARD = (*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids")
 
 
 class SoloRuns:
@@ -31,7 +33,10 @@ class SoloRuns:
         call = runner.call
         arguments = packing_arguments(call.batch, call.layout)
         # transformers builds these for itself, whatever they held.
-        standard = frozenset(SEPARATION_KEYS if call.core is not None else ()) & call.batch.keys()
+        standard = frozenset(_STANDARD if call.core is not None else ()) & call.batch.keys()
+        #: What a packer lost, and the example would have by itself.
+        self.restored = restored(call)
+        self._whole = call.batch | self.restored
         if "logits_to_keep" in arguments.unknown:  # Columns of the packed row.
             standard |= {"logits_to_keep"}
         marks, positions, masks = (keys - standard for keys in (arguments.marks, arguments.positions, arguments.masks))
@@ -52,7 +57,7 @@ class SoloRuns:
         self.rebuilt = sorted(key for key in arguments.all - self.left_out if call.batch[key] is not None)
 
     def batch(self, example: int) -> Batch:
-        return alone(self.runner.call.batch, self.layout, self.layout.tokens[example], without=self.left_out)
+        return alone(self._whole, self.layout, self.layout.tokens[example], without=self.left_out)
 
     def layout_of(self, example: int) -> Layout:
         return Layout.single(self.layout.lengths[example])
@@ -65,7 +70,7 @@ class SoloRuns:
 
     def _runs_without(self, keys: frozenset[str]) -> bool:
         shortest = self.layout.lengths.index(min(self.layout.lengths))
-        batch = alone(self.runner.call.batch, self.layout, self.layout.tokens[shortest], without=keys)
+        batch = alone(self._whole, self.layout, self.layout.tokens[shortest], without=keys)
         try:
             self._outputs[shortest] = self.runner.forward(batch, self.layout_of(shortest), conditions=self.conditions)
         except Exception as error:
@@ -125,7 +130,8 @@ class SoloRuns:
         others -= {call.key, *self.left_out}
         only_labels = all(role(key, call.batch[key], call.layout) == "labels" for key in others)
         by_token = all(port.by_token for port in self.runner.ports)
-        return call.core is not None and not self.rebuilt and only_labels and by_token
+        has_sides = bool(call.layout.sides or self.restored)
+        return call.core is not None and not self.rebuilt and not has_sides and only_labels and by_token
 
     def stacked(self) -> Iterator[tuple[int, Pass]]:
         """Every example's outputs, from one pass for each half-octave of lengths."""

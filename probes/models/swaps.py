@@ -1,13 +1,19 @@
 """Batches that hold other tokens in chosen places, and keep every shape."""
 
 from collections import Counter
+from collections.abc import Collection
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
+from ..packing.layout import Layout
 from ..packing.modes import Batch
 from ..packing.roles import role
+from ..packing.sides import Side
 from .call import Call
 
 #: With fewer different ids than this in the batch, replacements are also drawn from the start of the vocabulary.
@@ -15,7 +21,10 @@ _FEW_IDS, _VOCABULARY_START = 8, 1024
 
 
 class Swaps:
-    """Special, padding and placeholder tokens stay. Other inputs with a vector for each token change at any token."""
+    """Special, padding and placeholder tokens stay. Other inputs with a vector for each token change at any token.
+
+    An image, a clip or an encoder's source changes with the token at which it enters the row.
+    """
 
     def __init__(self, call: Call, seed: int) -> None:
         self.call = call
@@ -24,10 +33,28 @@ class Swaps:
         self.others: dict[str, Tensor] = {}
         self.movable = call.layout.real
         if not tokens.is_floating_point():
-            self.movable, self.others[call.key] = self._other_ids(tokens, generator)
+            self.movable, self.others[call.key] = self._other_ids(tokens, call.layout, generator)
         for key, value in call.batch.items():
             if self._is_vector_a_token(key):
                 self.others[key] = other_values(value, generator)
+        self._sides = {key: side for key, side in call.layout.sides.items() if side.is_content and key in call.batch}
+        self._other_sides = {
+            key: self._other_side(call.batch[key], side, generator) for key, side in self._sides.items()
+        }
+
+    @property
+    def changeable(self) -> Tensor:
+        """The tokens at which anything is swapped."""
+        entered = [side.tokens[side.tokens >= 0] for side in self._sides.values()]
+        return self.movable | (
+            self.call.layout.marked(torch.cat(entered)) & self.call.layout.real if entered else False
+        )
+
+    def _other_side(self, value: Any, side: Side, generator: torch.Generator) -> Any:
+        if side.form == "values":
+            return tree_map_only(Tensor, partial(other_values, generator=generator), value)
+        movable, others = self._other_ids(value.cpu(), Layout(side.owner), generator)
+        return others.where(movable, value.cpu())
 
     def _is_vector_a_token(self, key: str) -> bool:
         value, ports = self.call.batch[key], self.call.inputs[key]
@@ -38,14 +65,14 @@ class Swaps:
         # Whole numbers in a float tensor are marks, such as one-hot example numbers.
         return ports[0].is_plain and not role(key, value, self.call.layout) and bool(value.frac().any())
 
-    def _other_ids(self, tokens: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def _other_ids(self, tokens: Tensor, layout: Layout, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         def all_but(ids: frozenset[int]) -> Tensor:
-            return self.call.layout.real & ~torch.isin(tokens, torch.tensor(sorted(ids), dtype=tokens.dtype))
+            return layout.real & ~torch.isin(tokens, torch.tensor(sorted(ids), dtype=tokens.dtype))
 
-        special = self.call.special | self._delimiters(tokens)
+        special = self.call.special | self._delimiters(tokens, layout)
         if not all_but(special).any():  # What makes up the examples is no delimiter.
             special = self.call.special
-        movable = all_but(special)
+        movable = all_but(special) & (layout.filled == 0)
         pool = tokens[movable].unique()
         if len(pool) < _FEW_IDS:
             size = min(getattr(self.call.embedding, "num_embeddings", int(tokens.max()) + 1), _VOCABULARY_START)
@@ -55,9 +82,9 @@ class Swaps:
         step = torch.randint(1, len(pool), tokens.shape, generator=generator)
         return movable, pool[(torch.searchsorted(pool, tokens.contiguous()) + step) % len(pool)]
 
-    def _delimiters(self, tokens: Tensor) -> set[int]:
+    def _delimiters(self, tokens: Tensor, layout: Layout) -> set[int]:
         """A token that opens or closes most examples is a delimiter, whether or not a config says so."""
-        found, layout = set(), self.call.layout
+        found = set()
         several = [indices for indices in layout.tokens if len(indices) > 1]
         # The last example of a row may have been cut short of its delimiter.
         closing = {total - 1 for total in accumulate(layout.examples_by_row)}
@@ -71,16 +98,32 @@ class Swaps:
 
     def batch(self, where: Tensor) -> Batch:
         """The call's batch, with the movable tokens among `where` swapped."""
-        batch = dict(self.call.batch)
+        batch = self.sides(where)
         for key, others in self.others.items():
             value, chosen = batch[key], where & (self.movable if key == self.call.key else self.call.layout.real)
             chosen = chosen.to(value.device).view(*where.shape, *[1] * (value.ndim - 2))
             batch[key] = torch.where(chosen, others.to(value.device), value)
         return batch
 
+    def sides(self, where: Tensor, keys: Collection[str] | None = None) -> Batch:
+        """The call's batch, with its tokens as they are and the side inputs that enter at `where` swapped."""
+
+        def swapped(side: Side, value: Any, other: Any) -> Any:
+            return (
+                torch.where(side.at(where, value), other.to(value.device), value) if torch.is_tensor(value) else value
+            )
+
+        batch = dict(self.call.batch)
+        for key, side in self._sides.items():
+            if keys is None or key in keys:
+                batch[key] = tree_map(partial(swapped, side), batch[key], self._other_sides[key])
+        return batch
+
 
 def other_values(value: Tensor, generator: torch.Generator) -> Tensor:
     """Floats of about the same size. Those that are never negative stay so, since they may be probabilities."""
+    if not value.is_floating_point():  # Pixels as bytes.
+        return torch.randint(int(value.max()) + 1, value.shape, generator=generator).to(value)
     size = value.float().std().nan_to_num(1).clamp(min=1e-3)
     drawn = (torch.randn(value.shape, generator=generator).to(value.device) * size).to(value.dtype)
     return drawn.abs() if value.min() >= 0 else drawn

@@ -8,9 +8,11 @@ import torch
 from ..errors import InputError, quote
 from .anatomy import context_length, setting, text_config
 from .kernels import set_backend
-from .loading import auto_class, check_backend, loadable_backend
+from .loading import auto_class, check_backend, is_image_text, loadable_backend
 from .model_files import Adapter, find_adapter, is_model_type, load_config
+from .pictures import NoPicture, easel_for
 from .shrinking import shrunken
+from .shrinking_towers import shrunken_with_towers
 from .state import random_state_kept
 
 #: The examples of a twin fall on both sides of its windows, chunks and convolution kernels.
@@ -28,12 +30,14 @@ def tiny_twin(
     context: int | None = None,
     keep_vocabulary: bool = False,
     trust_remote_code: bool = False,
+    images: bool = False,
 ) -> Any:
     """A small random model with every kind of layer that `source` has.
 
     `source` is a Hub name, a folder, a model type such as "qwen3_5_text", or a config. A rotary model has
     no table of positions, so its twin's context can be lengthened to `context`. The twin of an adapter is
-    its base model's, with a random adapter of the same kind.
+    its base model's, with a random adapter of the same kind. With `images`, the twin of an image-text model
+    keeps its vision tower; otherwise it is the text side alone.
     """
     is_default = isinstance(source, str) and is_model_type(source)
     config = load_config(source, trust_remote_code=trust_remote_code) if isinstance(source, str) else source
@@ -44,11 +48,16 @@ def tiny_twin(
         text_config(config).max_position_embeddings = context
         stand_ins.append(f"a context of {context:,} tokens, past the model's own {own:,}")
     failures = []
-    for candidate in shrunken(config, keep_vocabulary=keep_vocabulary, is_default=is_default):
+    candidates = shrunken(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
+    if images := images and is_image_text(config):
+        candidates = shrunken_with_towers(config, keep_vocabulary=keep_vocabulary)
+    for candidate in candidates:
         try:
             with random_state_kept([], seed=seed):
-                model = _build(candidate(), attn, trust_remote_code)
+                model = _build(candidate(), attn, trust_remote_code, images)
             break
+        except NoPicture as error:
+            failures.append(str(error))
         except InputError:
             raise
         except Exception as error:
@@ -82,11 +91,11 @@ def _add_adapter(model: Any, adapter: Adapter) -> None:
     model.probes_adapter = adapter
 
 
-def _build(config: Any, attn: str | None, trust_remote_code: bool) -> Any:
+def _build(config: Any, attn: str | None, trust_remote_code: bool, images: bool) -> Any:
     def create() -> Any:
         backend = loadable_backend(attn, torch.device("cpu"))
         options = {"attn_implementation": backend, "trust_remote_code": trust_remote_code}
-        return auto_class(config).from_config(copy.deepcopy(config), **options).float()
+        return auto_class(config, images=images).from_config(copy.deepcopy(config), **options).float()
 
     with torch.device("meta"):
         outline = create()
@@ -104,5 +113,10 @@ def _build(config: Any, attn: str | None, trust_remote_code: bool) -> Any:
                 parameter.normal_(0, min(0.1, parameter[0].numel() ** -0.5) if parameter.ndim == 2 else 0.1)
         if hasattr(model, "set_default_language"):
             model.set_default_language(config.languages[0])
-        model.eval()(input_ids=torch.arange(20, 43)[None], use_cache=False)
+        if images:
+            easel_for(model)
+        else:
+            ids = torch.arange(20, 43)[None]
+            target = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+            model.eval()(input_ids=ids, use_cache=False, **target)
     return model

@@ -1,6 +1,6 @@
 """Which token belongs to which example. This truth comes from outside the batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .sides import Side
 
 MAX_TOKENS = 1 << 20
 MAX_EXAMPLES = 1 << 15
@@ -18,8 +19,12 @@ Lengths = Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray
 class Layout:
     """`owner[row, column]` is the example a token belongs to, from 0, or -1 for padding."""
 
-    def __init__(self, owner: Tensor) -> None:
+    def __init__(self, owner: Tensor, sides: Mapping[str, Side] | None = None, filled: Tensor | None = None) -> None:
         self.owner = owner
+        #: By argument, who owns the entries of the inputs that stand beside the tokens.
+        self.sides = dict(sides or {})
+        #: For each token, 0 for text, or else the number from 1 of the medium that takes its place.
+        self.filled = torch.zeros_like(owner) if filled is None else filled
         self.real = owner >= 0
         self.shape = (owner.shape[0], owner.shape[1])
         self.lengths: list[int] = torch.bincount(owner[self.real]).tolist()
@@ -58,6 +63,10 @@ class Layout:
         return torch.bincount(self.last_tokens // self.shape[1], minlength=self.shape[0]).tolist()
 
     @cached_property
+    def first_tokens(self) -> Tensor:
+        return torch.stack([tokens[0] for tokens in self.tokens])
+
+    @cached_property
     def last_tokens(self) -> Tensor:
         return torch.stack([tokens[-1] for tokens in self.tokens])
 
@@ -79,6 +88,13 @@ class Layout:
     def starts(self) -> Tensor:
         """True where a row, an example or a stretch of padding begins."""
         return self.owner.diff(prepend=torch.full((self.shape[0], 1), -2)) != 0
+
+    @cached_property
+    def horizon(self) -> Tensor:
+        """The last column that each token of a causal model may see: its own, or the last of its image."""
+        columns = torch.arange(self.shape[1]).expand(self.shape)
+        goes_on = (self.filled > 0) & (self.filled == self.filled.roll(-1, 1)) & ~self.starts.roll(-1, 1)
+        return columns.masked_fill(goes_on, self.shape[1]).flip(1).cummin(1).values.flip(1)
 
     @property
     def row_lengths(self) -> list[list[int]]:
@@ -103,8 +119,10 @@ class Layout:
         empty = values.new_zeros(self.count)
         return empty.scatter_reduce(0, self.owner[self.real], values[self.real], reduce, include_self=False)
 
-    def allowed(self, *, causal: bool = True, queries: slice = slice(None)) -> Tensor:
+    def allowed(self, *, causal: bool = True, two_way: bool = False, queries: slice = slice(None)) -> Tensor:
         """Which keys each query may see, as a [rows, query, key] Boolean. Padding sees itself.
+
+        With `two_way`, the tokens of one image see each other in a causal model too.
 
         Lengths [2, 3]:   x . . . .
                           x x . . .
@@ -115,7 +133,20 @@ class Layout:
         first = queries.start or 0
         same = (self.owner[:, queries, None] == self.owner[:, None, :]).logical_and_(self.real[:, queries, None])
         same.diagonal(first, dim1=1, dim2=2).fill_(True)
+        if causal and two_way:
+            return same.logical_and_(torch.arange(self.shape[1]) <= self.horizon[:, queries, None])
         return same.tril_(first) if causal else same
+
+    def repacked(self, examples: Sequence[int]) -> "Layout":
+        """These examples, in this order, as one row."""
+        tokens, sizes = torch.cat([self.tokens[e] for e in examples]), torch.tensor([self.lengths[e] for e in examples])
+        moved = torch.full((self.owner.numel(),), -1).index_copy(0, tokens, torch.arange(len(tokens)))
+        kept = {key: side for key, side in self.sides.items() if side.form == "shared" or len(side.entries(examples))}
+        return Layout(
+            torch.arange(len(examples)).repeat_interleave(sizes)[None],
+            {key: side.repacked(examples, moved) for key, side in kept.items()},
+            self.filled.flatten()[tokens][None],
+        )
 
 
 def within_limits(*, tokens: int = 0, examples: int = 0) -> None:

@@ -32,9 +32,15 @@ def pack(
 
 
 def separation(
-    mode: str, layout: Layout, *, dtype: torch.dtype, device: torch.device | str, causal: bool = True
+    mode: str,
+    layout: Layout,
+    *,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    causal: bool = True,
+    two_way: bool = False,
 ) -> Batch:
-    """What `mode` gives the model besides `input_ids`."""
+    """What `mode` gives the model besides `input_ids`. With `two_way`, a mask is open inside each image."""
     if mode not in MODES:
         raise InputError(f"Unknown mode {mode!r}. Choose from: {', '.join(MODES)}.")
     extras: Batch = {"use_cache": mode == "position-ids-cached"}
@@ -43,16 +49,19 @@ def separation(
     if mode == "varlen":
         extras |= _varlen(layout)
     elif mode in ("block-mask", "block-mask-only"):
-        blocked = ~layout.allowed(causal=causal)[:, None]
-        mask = torch.zeros(blocked.shape, dtype=dtype)
-        extras["attention_mask"] = mask.masked_fill_(blocked, torch.finfo(dtype).min)
+        extras["attention_mask"] = additive(layout.allowed(causal=causal, two_way=two_way), dtype)
     elif mode == "bool-mask":
-        extras["attention_mask"] = layout.allowed(causal=causal)[:, None]
+        extras["attention_mask"] = layout.allowed(causal=causal, two_way=two_way)[:, None]
     elif mode == "position-ids-masked":
         extras["attention_mask"] = layout.real.long()
     elif mode == "segment-mask":
         extras["attention_mask"] = (layout.starts & layout.real).cumsum(1) * layout.real
     return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in extras.items()}
+
+
+def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, query, key] Booleans as the 4D mask that transformers adds to its scores."""
+    return torch.zeros(allowed.shape, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)[:, None]
 
 
 def positions(layout: Layout) -> Tensor:

@@ -178,6 +178,8 @@ def output_port(
 
 def input_port(path: str, tensor: Tensor, layout: Layout) -> Port:
     """How to read an argument. Inputs put rows first, and a float [tokens, width] may be a table to look up."""
+    if path in layout.sides:
+        return Port(path)
     for port in readings(tensor.shape, layout, path=path, extras=[-1]):
         flat_marks = port.is_plain and tensor.ndim == 1
         if port.axes == (0, 1) or (port.axes == (0,) and (flat_marks or not port.by_token)):

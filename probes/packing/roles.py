@@ -15,6 +15,8 @@ from .ports import is_square
 
 #: The label of a token that the loss leaves out.
 IGNORED = -100
+#: Where a batch has one of these, its tokens are the decoder's, and `input_ids` is the source.
+DECODER_KEYS = ("decoder_input_ids", "decoder_inputs_embeds")
 
 Role = Literal[
     "positions",
@@ -29,6 +31,7 @@ Role = Literal[
     "labels",
     "square-mask",
     "padding-mask",
+    "side",
 ]
 
 _BY_NAME: dict[Role, str] = {
@@ -44,6 +47,8 @@ _BY_NAME: dict[Role, str] = {
 def role(key: str, value: Any, layout: Layout) -> Role | None:
     if value is None:
         return None
+    if key in layout.sides:
+        return "side"
     named = named_role(key)
     if named in (None, "positions") and (held := _boundaries_held(value, layout)):
         return held
@@ -110,7 +115,7 @@ def has_tokens(batch: Batch) -> bool:
 def token_key(batch: Batch) -> str:
     """The argument that carries the tokens, as ids or as embeddings."""
     tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
-    named = [key for key in ("input_ids", "tokens", "inputs_embeds") if key in tensors]
+    named = [key for key in (*DECODER_KEYS, "input_ids", "tokens", "inputs_embeds") if key in tensors]
     others = [
         key for key, value in tensors.items() if value.ndim in (2, 3) and "mask" not in key and not named_role(key)
     ]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .layout import Layout
 from .modes import Batch
+from .sources import has_decoder
 
 Tokens = tuple[int, ...]
 
@@ -43,7 +44,7 @@ def owner_of(placed: Iterable[Placed], shape: tuple[int, ...]) -> Tensor:
 
 def unmasked(batch: Batch, ids: Tensor) -> Tensor:
     """The tokens that a 2D mask does not call padding."""
-    mask = batch.get("attention_mask")
+    mask = batch.get("decoder_attention_mask" if has_decoder(batch) else "attention_mask")
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
         return mask.cpu() != 0
     return torch.ones(ids.shape, dtype=torch.bool)

@@ -44,7 +44,7 @@ def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
         elif kind == "square-mask":
             if SquareMask(value, layout).marks_only_boundaries():
                 masks.add(key)
-        elif key == "attention_mask":
+        elif key in ("attention_mask", "decoder_attention_mask") or (kind == "side" and layout.sides[key].is_mask):
             masks.add(key)
         elif kind is None and _is_undivided(key, value, layout):
             unknown.add(key)
@@ -80,20 +80,38 @@ def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[s
 
     The keys in `without` are left out. Other arguments that describe the boundaries are rebuilt.
     """
-    single = {key: _argument(key, value, layout, [tokens]) for key, value in batch.items() if key not in without}
+    single = _arguments({key: value for key, value in batch.items() if key not in without}, layout, [tokens])
     if not _runs_on(batch[token_key(batch)], layout):  # Positions that run on are plain to see under any name.
-        single |= {key: _ramp(batch[key], len(tokens)) for key in single if _runs_on(batch[key], layout)}
+        running = [key for key in single if key not in layout.sides and _runs_on(batch[key], layout)]
+        single |= {key: _ramp(batch[key], len(tokens)) for key in running}
     return single
 
 
 def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Batch, Layout]:
     """These examples of one row, in this order, marked in the way that the batch marks its own."""
     parts = [layout.tokens[example] for example in examples]
-    sizes = [len(part) for part in parts]
-    if len(parts) == 1:
-        return alone(batch, layout, parts[0]), Layout.single(sizes[0])
-    packed = {key: _argument(key, value, layout, parts) for key, value in batch.items()}
-    return packed, Layout.parse(sizes, (1, sum(sizes)))
+    packed = alone(batch, layout, parts[0]) if len(parts) == 1 else _arguments(batch, layout, parts)
+    return packed, layout.repacked(examples)
+
+
+def _arguments(batch: Batch, layout: Layout, parts: list[Tensor]) -> Batch:
+    """An input of which these examples own nothing is left out, as a processor leaves it out for plain text."""
+    examples = [int(layout.owner.flatten()[part[0]]) for part in parts]
+    (rows, width), tokens, taken = layout.shape, torch.cat(parts), {}
+    row = int(tokens[0]) // width
+
+    def own_row(tensor: Tensor) -> Tensor:
+        return tensor[row : row + 1] if tensor.shape[:1] == (rows,) else tensor
+
+    for key, value in batch.items():
+        side = None if value is None else layout.sides.get(key)
+        if side is None:
+            taken[key] = _argument(key, value, layout, parts)
+        elif side.form == "shared":
+            taken[key] = tree_map_only(Tensor, own_row, value)
+        elif len(entries := side.entries(examples)):
+            taken[key] = side.take(value, entries, row, tokens % width)
+    return taken
 
 
 def _runs_on(value: Any, layout: Layout) -> bool:
@@ -130,6 +148,9 @@ def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Ten
     (rows, width), tokens = layout.shape, torch.cat(parts)
     kind, row, columns = role(key, value, layout), int(tokens[0]) // width, tokens % width
     if kind == "positions" and value.shape[-1:] == (width,):
+        if len(parts) == 1 and value.ndim == 3 and layout.filled.any():  # An image's positions are no ramp.
+            own = value.expand(-1, rows, -1)[:, row : row + 1, columns]
+            return own - own[..., :1]
         if len(parts) == 1 or _runs_on(value, layout):
             return _ramp(value, len(tokens))
         return value[..., row : row + 1, columns] if value.shape[-2:] == layout.shape else value[..., columns]

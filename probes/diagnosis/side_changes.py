@@ -1,0 +1,95 @@
+"""The changes to a call that mend its images, its audio, or an encoder-decoder's masks."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..models import anatomy
+from ..models.call import Call
+from ..models.mrope import packed_positions
+from ..packing.layout import Layout
+from ..packing.masks import SquareMask
+from ..packing.modes import additive
+from ..packing.roles import with_role
+from ..packing.sides import Side
+from .changes import float_type, with_arguments
+
+_CROSS = "cross_attention_mask"
+
+
+def in_their_places(call: Call) -> Call:
+    """Each example gets what its source has, or else its entries are put in the order of the placeholders."""
+    batch, stated = dict(call.batch), {}
+    for key, side in call.layout.sides.items():
+        batch[key] = side.reordered(batch[key]) if side.truth is None else side.truth
+        if side.is_stated and side.is_content and side.truth is None:
+            stated[key] = side.owner if side.order is None else side.owner.flatten()[side.order].view_as(side.owner)
+    return call.with_batch(batch).owned_afresh(batch, stated=stated)
+
+
+def with_mrope(call: Call) -> Call:
+    found = packed_positions(call)
+    return call if found is None else with_arguments(call, position_ids=found)
+
+
+def with_images_open(call: Call) -> Call:
+    """Open the batch's own masks inside each image."""
+    layout = call.layout
+    inside = (layout.allowed(two_way=True) & ~layout.allowed())[:, None].to(call.tokens.device)
+
+    def opened(mask: Any) -> Any:
+        if not isinstance(mask, Tensor) or mask.ndim != 4:
+            return mask
+        return torch.where(inside, mask.new_tensor(SquareMask(mask, layout).kind != "additive"), mask)
+
+    given = call.batch["attention_mask"]
+    masks = {kind: opened(mask) for kind, mask in given.items()} if isinstance(given, dict) else opened(given)
+    return with_arguments(call, attention_mask=masks)
+
+
+def with_decoder_masked(call: Call) -> Call:
+    key = next(iter(with_role(call.batch, "square-mask", call.layout)), "decoder_attention_mask")
+    return with_arguments(call, **{key: _mask_like(call, key, call.layout.allowed())})
+
+
+def shares_one_mask(call: Call) -> bool:
+    """Whether the mask of the encoder also fits cross-attention, to which transformers hands it."""
+    return call.source is not None and torch.equal(call.source, call.layout.owner)
+
+
+def with_source_masked(call: Call) -> Call:
+    """Masks for the encoder and for cross-attention: those that the batch has, or else new ones."""
+    assert call.source is not None
+    source, sides = call.source, call.layout.sides
+    # Padding is open to the first token, so that no softmax is empty.
+    across = (call.layout.owner[:, :, None] == source[:, None]) & call.layout.real[:, :, None]
+    across[:, :, 0] |= ~call.layout.real
+    cells = {"square": Layout(source).allowed(causal=False), "cross": across}
+    forms = {key: side.form for key, side in sides.items() if side.is_mask}
+    runs_encoder = call.forward is None and call.core is not None and "encoder_outputs" not in call.batch
+    if runs_encoder:
+        forms = {"attention_mask": "square"} if shares_one_mask(call) else {"attention_mask": "square", _CROSS: "cross"}
+    elif "encoder_outputs" in call.batch:
+        forms["attention_mask"] = "cross"
+    like = next(side for side in sides.values() if side.medium == "source")
+    masked = {key: Side("source", form, like.owner, like.tokens) for key, form in forms.items()}
+    batch = call.batch | {key: _mask_like(call, key, cells[form]) for key, form in forms.items()}
+    changed = call.with_batch(batch, Layout(call.layout.owner, sides | masked))
+    return replace(changed, forward=_encoder_first) if runs_encoder and _CROSS in forms else changed
+
+
+def _mask_like(call: Call, key: str, allowed: Tensor) -> Tensor:
+    """Additive for transformers; for a model of one's own, as the mask that it had."""
+    given = call.batch.get(key)
+    if call.core is None and isinstance(given, Tensor) and given.numel() == allowed.numel():
+        is_additive = given.is_floating_point() and float(given.max()) <= 0
+        return (additive(allowed, given.dtype) if is_additive else allowed).to(given).view_as(given)
+    return additive(allowed, float_type(call)).to(call.tokens.device)
+
+
+def _encoder_first(model: nn.Module, batch: dict[str, Any]) -> Any:
+    source = {key: batch.pop(key) for key in ("input_ids", "inputs_embeds", "attention_mask") if key in batch}
+    encoded, mask = anatomy.find_core(model).get_encoder()(**source), batch.pop(_CROSS, None)
+    return model(encoder_outputs=encoded, attention_mask=mask, **batch)

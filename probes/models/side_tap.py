@@ -1,0 +1,70 @@
+"""Reaching images, audio and an encoder's source during a pass: to collect their gradient, or nudge them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..packing.modes import Batch
+from ..packing.sides import Side
+from .embedding import first_tensor, nudged
+from .precision import exact
+
+#: Zeros that were added to a side input, and collect its gradient.
+Leaves = list[tuple[Side, Tensor]]
+
+
+@dataclass
+class SideTap:
+    """What `EmbeddingTap` does for the tokens."""
+
+    sides: Mapping[str, Side]
+    differentiable: bool
+    nudge: int
+    step: float
+    leaves: Leaves = field(default_factory=list)
+    _embedded: bool = False
+
+    def given(self, batch: Batch, embeddings: Iterable[nn.Module]) -> Batch:
+        """The batch to pass. `embeddings` may embed a source's ids. Call inside `preserved`, which unhooks them."""
+        if not self.differentiable and not self.nudge:
+            return batch
+        batch = dict(batch)
+        for key, side in self.sides.items():
+            if key in batch and side.form == "values":
+                batch[key] = tree_map_only(Tensor, partial(self._changed, side), batch[key])
+            for embedding in embeddings if key in batch and side.form == "ids" else ():
+                embedding.register_forward_hook(partial(self._after, side, batch[key]), with_kwargs=True)
+        return batch
+
+    def _after(self, side: Side, source: Tensor, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        """The encoder goes first, and the decoder may share its table."""
+        ids = first_tensor(args, kwargs)
+        if self._embedded or ids is None or ids.shape != source.shape or not isinstance(output, Tensor):
+            return None
+        self._embedded = True
+        return self._changed(side, output)
+
+    def _changed(self, side: Side, values: Tensor) -> Tensor:
+        if not values.is_floating_point():
+            return values
+        if self.nudge:
+            values = nudged(values, self.nudge, self.step)
+        if not self.differentiable:
+            return values
+        self.leaves.append((side, torch.zeros_like(values).requires_grad_()))
+        return values + self.leaves[-1][1]
+
+
+def at_tokens(leaves: Leaves, shape: torch.Size) -> Tensor:
+    """[rows, tokens]: the size of each entry's gradient, at the token that it stands at."""
+    sizes = torch.zeros(shape.numel(), dtype=torch.double)
+    for side, leaf in leaves:
+        if leaf.grad is not None:
+            size, tokens = side.per_entry(exact(leaf.grad).abs()).cpu(), side.tokens.flatten()
+            sizes.index_add_(0, tokens[tokens >= 0], size[tokens >= 0])
+    return sizes.view(shape)
