@@ -1,4 +1,4 @@
-"""Probe a tiny twin of every causal-LM type in the installed transformers."""
+"""Probe a tiny twin of every causal-LM and image-text type in the installed transformers."""
 
 import argparse
 import difflib
@@ -23,9 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
     from .models.model_files import is_model_type
-    from .studies.architectures import causal_model_types, take_census
+    from .studies.architectures import every_model_type, take_census
 
-    known = causal_model_types()
+    known = every_model_type()
     for name in args.types:
         if name not in known and not is_model_type(name):
             close = difflib.get_close_matches(name.lower(), known)

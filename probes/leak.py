@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row")
     parser.add_argument("--length", type=cli.at_least(4), metavar="T", help="tokens in the row")
     parser.add_argument("--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type")
+    parser.add_argument("--text-only", action="store_true", help="give an image-text model no pictures")
     cli.add_effort(parser)
     parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
     parser.add_argument("--seed", type=cli.at_least(0), default=0)
@@ -42,10 +43,15 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
         strict=args.strict,
         explain=not args.no_figures,
         seed=args.seed,
+        images=_with_images(args),
         progress=cli.progress,
     )
     report.environment |= {"model": args.model, "data": args.data}
     return report.to_dict(), report.status if args.mode else _status_of_best_mode(report)
+
+
+def _with_images(args: argparse.Namespace) -> bool:
+    return not args.text_only and not args.data
 
 
 def _status_of_best_mode(report: Report) -> int:
@@ -68,7 +74,8 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
         tokenizer = model_files.load_tokenizer(args.model, **trust)
     if args.tiny:
         options = {"attn": args.attn, "dtype": dtype, "seed": args.seed, "keep_vocabulary": bool(args.data)}
-        model = twins.tiny_twin(args.model, device=device, context=args.length, **options, **trust)
+        build = twins.twin_with_any_images if _with_images(args) else twins.tiny_twin
+        model = build(args.model, device=device, context=args.length, **options, **trust)
         config = model.config
     data = cli.data_source(args) if args.data else None
     examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
@@ -81,7 +88,8 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
         extra = "; eager keeps every attention map, and sdpa needs far less" if backend == "eager" else ""
         cli.progress(f"{tokens:,} tokens will take about {needed / memory.GIB:.1f} GiB{extra}")
     if model is None:
-        model, tokenizer = loading.load(args.model, attn=args.attn, dtype=args.dtype, device=args.device, **trust)
+        chosen = {"attn": args.attn, "dtype": args.dtype, "device": args.device, "images": _with_images(args)}
+        model, tokenizer = loading.load(args.model, **chosen, **trust)
     return model, tokenizer, examples
 
 

@@ -38,6 +38,8 @@ class Measures(TypedDict, total=False):
     training: bool
     causal: bool | None
     returns_loss: bool
+    side_inputs: dict[str, list[int]]
+    source_lengths: list[list[int]]
     # What ran.
     coverage: list[Coverage]
     stand_ins: list[str]

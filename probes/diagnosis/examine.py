@@ -14,6 +14,7 @@ from ..measures import Measures
 from ..models.call import Call
 from ..models.head import LogitsNeeded
 from ..models.portions import fingerprint, on_each_portion
+from ..packing.layout import Layout
 from ..results import Finding, Result, Severity, Verdict
 from . import scope
 from .causes import Trial, Trials, find_causes, with_fix_for_refusal
@@ -124,6 +125,10 @@ def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -
         modules=[],
         skipped=[],
     )
+    if read := {key: side.owner for key, side in layout.sides.items() if side.is_content}:
+        measures["side_inputs"] = {key: (owner[owner >= 0].unique() + 1).tolist() for key, owner in read.items()}
+    if call.source is not None:
+        measures["source_lengths"] = Layout(call.source).row_lengths
     for each in evidence:
         measures.update(each.measures)
     return Result(name, verdict, findings, measures)

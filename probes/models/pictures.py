@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from .owning import TOKEN_TYPES, placeholder_ids
 from .pixel_forms import Canvas, Form, forms_for, sides_to_try
 from .state import accelerators, preserved, random_state_kept
 
-#: How many pictures each example gets, in turn. The first has one, the second none, and the third several.
+#: How many pictures the first examples get.
 PICTURES = (1, 0, 2, 1)
 _TEXT = [20, 21, 22]
 _OPENS = r"^(boi|(vision|image)_(start|bos))_token_(id|index)$"
@@ -32,6 +33,10 @@ _MOST_UNCHECKED = 300
 
 class NoPicture(InputError):
     """No known form of picture fits this model."""
+
+
+class NoPlaceholder(NoPicture):
+    """The model takes one picture for a whole row."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Easel:
         """The examples with placeholders, and how many pictures each has. Text opens each, and parts two pictures."""
         done, counts = [], []
         for number, ids in enumerate(examples):
-            counts.append(min(PICTURES[number % len(PICTURES)], len(ids) - 1))
+            counts.append(min(PICTURES[number], len(ids) - 1) if number < len(PICTURES) else 0)
             shown = [token for place in range(counts[-1]) for token in (ids[place], *self.tokens)]
             done.append([*shown, *ids[counts[-1] :]])
         return done, counts
@@ -67,7 +72,7 @@ class Easel:
             batch = {key: value.transpose(0, 1) for key, value in batch.items()}
             batch |= self._seen_from(filled, lengths, counts, batch)
         types = [*(key for key in TOKEN_TYPES if key in self.takes)][:1]
-        if types == ["token_type_ids"] and not anatomy.setting(self.canvas.config, "is_causal") and self._is_prefix:
+        if self._is_prefix:
             types = []
         return batch | dict.fromkeys([*types, *self.takes & {"image_embeds_position_mask"}], filled)
 
@@ -95,21 +100,26 @@ def on_model(batch: Batch, model: Any) -> Batch:
 
 
 def takes_pictures(model: Any) -> bool:
-    return next(forms_for(inspect.signature(model.forward).parameters), None) is not None
+    return next(forms_for(_arguments_of(model)), None) is not None
+
+
+def _arguments_of(model: Any) -> frozenset[str]:
+    """A head may hand on what only its backbone names."""
+    parameters = inspect.signature(model.forward).parameters
+    return frozenset(parameters) | frozenset(inspect.signature(model.base_model.forward).parameters)
 
 
 def easel_for(model: Any) -> Easel:
     """The first form and size under which a picture moves the text behind it."""
-    takes, failures = frozenset(inspect.signature(model.forward).parameters), list[str]()
+    takes, failures = _arguments_of(model), list[str]()
     placeholder = _placeholder(model.config, takes)
-    with preserved(model), random_state_kept(accelerators(model)), torch.no_grad():
-        with reference_kernels(anatomy.backend(model), input_device(model)):
-            model.eval()
-            for form in forms_for(takes):
-                for side in sides_to_try(model.config):
-                    easel = Easel(Canvas(model.config, side), form, takes, placeholder, 1)
-                    if (found := _with_count(model, easel, failures)) is not None:
-                        return found
+    kernels = reference_kernels(anatomy.backend(model), input_device(model))
+    with preserved(model), random_state_kept(accelerators(model)), kernels, torch.no_grad():
+        model.eval()
+        for form, side in product(forms_for(takes), sides_to_try(model.config)):
+            easel = Easel(Canvas(model.config, side), form, takes, placeholder, 1)
+            if (found := _with_count(model, easel, failures)) is not None:
+                return found
     reason = failures[0] if failures else "Its forward takes no pixels in a form that is known."
     raise NoPicture(f"No picture could be crafted for {type(model).__name__}. {reason}")
 
@@ -120,7 +130,9 @@ def _placeholder(config: Any, takes: frozenset[str]) -> int:
         return min(ids, key=ids.__getitem__)
     if takes & {"image_embeds_position_mask", "image_attention_mask"}:
         return min(anatomy.token_ids(config) or {0}) + 9
-    raise InputError(f"{config.model_type} has no placeholder token, so no example of a row can have its own picture.")
+    raise NoPlaceholder(
+        f"{config.model_type} has no placeholder token, so no example of a row can have its own picture."
+    )
 
 
 def _with_count(model: Any, easel: Easel, failures: list[str]) -> Easel | None:

@@ -23,7 +23,7 @@ class Canvas:
 
     @property
     def patch(self) -> int:
-        return vision_setting(self.config, "patch_size", "spatial_patch_size") or 16
+        return vision_setting(self.config, "model_patch_size", "patch_size", "spatial_patch_size") or 16
 
     @property
     def grid(self) -> int:
@@ -47,7 +47,7 @@ def vision_setting(config: Any, *names: str) -> Any:
     for holder in holders:
         inner = (getattr(holder, name, None) for name in (*_TOWERS, "sam_config"))
         holders += [each for each in inner if hasattr(each, "to_dict")]
-    values = (vars(holder).get(name) for name in names for holder in reversed(holders))
+    values = (getattr(holder, name, None) for name in names for holder in reversed(holders))
     value = next((each for each in values if each), None)
     return value[0] if isinstance(value, list | tuple) else value
 
@@ -70,6 +70,10 @@ def _by_row(canvas: Canvas, number: int) -> Batch:
     return {"pixel_values": canvas.picture(number)[None, None]}
 
 
+def _by_row_under_a_mask(canvas: Canvas, number: int) -> Batch:
+    return _by_row(canvas, number) | {"pixel_attention_mask": torch.ones(1, 1, dtype=torch.bool)}
+
+
 def _with_sizes(canvas: Canvas, number: int) -> Batch:
     return _whole(canvas, number) | {"image_sizes": torch.tensor([[canvas.side] * 2])}
 
@@ -80,7 +84,8 @@ def _with_overview(canvas: Canvas, number: int) -> Batch:
 
 def _grid(canvas: Canvas) -> Batch:
     merge = vision_setting(canvas.config, "spatial_merge_size") or 2
-    return {"image_grid_thw": torch.tensor([[1, canvas.grid, canvas.grid]]), "image_merge_sizes": torch.tensor([merge])}
+    grid = torch.tensor([[1, canvas.grid, canvas.grid]])
+    return {"image_grid_thw": grid, "image_grid_hw": grid[:, 1:], "image_merge_sizes": torch.tensor([merge])}
 
 
 def _flat_patches(canvas: Canvas, number: int) -> Batch:
@@ -94,6 +99,25 @@ def _flat_frames(canvas: Canvas, number: int) -> Batch:
 
 def _square_patches(canvas: Canvas, number: int) -> Batch:
     return _grid(canvas) | {"pixel_values": canvas.patches(number)}
+
+
+def _channels_last(canvas: Canvas, number: int) -> Batch:
+    """Patches that are merged already, with a grid to match."""
+    side = canvas.patch * (vision_setting(canvas.config, "spatial_merge_size") or 1)
+    grid = torch.tensor([[1, canvas.side // side, canvas.side // side]])
+    return {"pixel_values": patches(canvas.picture(number), side).movedim(1, -1), "image_grid_thw": grid}
+
+
+def _pooled(canvas: Canvas, number: int) -> Batch:
+    """One crop, with the patches that each token is pooled from."""
+    half, numbers = canvas.grid // 2, torch.arange(canvas.grid**2).view(1, canvas.grid, canvas.grid)
+    return {
+        "pixel_values": canvas.patches(number).flatten(1)[None],
+        "image_token_pooling": patches(numbers, 2).flatten(1),
+        "image_grids": torch.tensor([[half, half, 0, 0]]),
+        "image_num_crops": torch.tensor([1]),
+        "image_position_ids": torch.arange(half * half),
+    }
 
 
 def _patches_by_image(canvas: Canvas, number: int) -> Batch:
@@ -145,6 +169,9 @@ _FORMS: list[tuple[str, Form]] = [
     ("image_grid_thw", _flat_frames),
     ("image_grid_thw", _flat_patches),
     ("image_grid_thw", _square_patches),
+    ("image_grid_thw", _channels_last),
+    ("image_grid_hw", _flat_patches),
+    ("image_token_pooling", _pooled),
     ("spatial_shapes", _patches_by_image),
     ("image_position_ids", _patches_by_image),
     ("target_sizes", _strip),
@@ -157,6 +184,7 @@ _FORMS: list[tuple[str, Form]] = [
     ("image_patches", _patches_by_image),
     ("pixel_values", _whole),
     ("pixel_values", _by_row),
+    ("pixel_attention_mask", _by_row_under_a_mask),
     ("image_sizes", _with_sizes),
     ("image_sizes", _with_overview),
 ]

@@ -56,7 +56,7 @@ def _shrunk(config: Any, keep: str, *, fill: bool, is_default: bool) -> Any:
     """A config of the same class, built again from its shrunken settings."""
     settings = config.to_dict()
     if is_default:
-        _add_unused_kinds(settings, type(config))
+        add_unused_kinds(settings, type(config))
         if "is_decoder" in settings and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             settings["is_decoder"] = True
     settings = shrink(settings, keep)
@@ -74,12 +74,18 @@ def rebuilt(config: Any, settings: dict[str, Any]) -> Any:
     return type(config).from_dict(settings)
 
 
-def _add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
-    """A hybrid's default config may list attention layers only, while every real one has the others too."""
+def modeling_source(config_class: type) -> str:
+    """The code of one of transformers' own models."""
     spec = find_spec(config_class.__module__.replace(".configuration_", ".modeling_"))
+    is_own = spec and spec.origin and "transformers" in spec.origin
+    return Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin and is_own else ""
+
+
+def add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
+    """A hybrid's default config may list attention layers only, while every real one has the others too."""
     kinds = settings.get("layer_types", [None]) or ["full_attention"] * settings.get("num_hidden_layers", 0)
-    if set(kinds) == {"full_attention"} and spec and spec.origin and "transformers" in spec.origin:
-        code = Path(spec.origin).read_text(encoding="utf-8")
+    if set(kinds) == {"full_attention"}:
+        code = modeling_source(config_class)
         if others := [kind for kind in ("conv", "linear_attention") if f'"{kind}"' in code]:
             settings["layer_types"] = [*others, *kinds[len(others) :]]
 
@@ -175,3 +181,5 @@ def _reconcile(small: dict[str, Any], large: dict[str, Any]) -> None:
         if sections := entry.get("mrope_section"):
             share = pairs // len(sections)
             entry["mrope_section"] = [pairs - share * (len(sections) - 1), *[share] * (len(sections) - 1)]
+            if len(sections) == 3 and sections[0] == sections[1] != sections[2]:  # Height and width come first.
+                entry["mrope_section"].reverse()

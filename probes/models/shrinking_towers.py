@@ -1,73 +1,125 @@
 """Shrinking the whole config of an image-text model, so that its twin keeps a vision tower that fits its text side."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
 
-from .shrinking import HEAD_WIDTH, VOCABULARY, WIDTH, filled_in, rebuilt, shrink
+from .default_towers import CODES, FIRST_CODE, completed
+from .shrinking import HEAD_WIDTH, VOCABULARY, WIDTH, WINDOW, filled_in, rebuilt, shrink
 
-_IS_ID = r"token_(id|index)$|_(patch|col)_id$"
-#: A tower's windows count pixels or patches, and its layers may be named by number.
+_IS_ID = r"token_(id|index)$|_(patch|col|res|subpatch|loc|mask)_id$|^im_\w+_id$"
+#: A tower's windows count pixels or patches, and not tokens.
 _KEPT_IN_TOWERS = r"window_size"
 _WIDTHS = (
     r"^(out_hidden_size|text_hidden_size|encoder_hidden_size|mm_hidden_size|output_dim|out_dim|hidden_dim)$"
     r"|^(projection_dim|projector_hidden_size|(projector|vision)_(in|out)put_dim|adapter_\w*dim|d_model|output_size)$"
 )
-_NAMED_LAYERS = r"feature_layers?$|_indexes$|_indices$|^vit_layers$"
+#: These may be another part's width, or four times that where neighbouring patches are joined.
+_MAY_FOLLOW = r"(hidden|input)_size$|_dim$"
+_NAMED_LAYERS = r"feature_layers?$|_indexes$|_indices$|_target_layers$|^insert_layer_id$"
+_AT_MOST = {
+    r"^mm_tokens_per_image$|num_query_tokens|n_latents|latent_query_num|^max_value_projector": 4,
+    r"^(codebook_size|num_embeddings)$": CODES,
+    r"^(base|latent)_channels$": 32,
+    r"^(num_res_blocks|num_global_layers|decoder_num_layers)$": 1,
+    r"^index_kpool$": WINDOW // 2,
+}
 #: Patches along a picture's side.
-_GRIDS = (4, 8, None)
+_GRIDS = (4, None)
 
 
-def shrunken_with_towers(config: Any, *, keep_vocabulary: bool) -> Iterator[Callable[[], Any]]:
+def shrunken_with_towers(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterator[Callable[[], Any]]:
     """Makers of small configs, boldest first."""
-    for keep, grid, fill in product(("$^", HEAD_WIDTH), _GRIDS, (False, True)):
-        pattern = f"{keep}|{_IS_ID}" + ("|vocab_size$" if keep_vocabulary else "")
-        yield partial(_shrunk, config, pattern, grid, fill=fill, renumber=not keep_vocabulary)
+    for keep, grid, fill in product(("$^", HEAD_WIDTH), _GRIDS, (True, False) if is_default else (False,)):
+        pattern = f"{keep}|{_IS_ID}|^vocabulary_map$" + ("|vocab_size$" if keep_vocabulary else "")
+        yield partial(_shrunk, config, pattern, grid, fill=fill, renumber=not keep_vocabulary, is_default=is_default)
 
 
-def _shrunk(config: Any, keep: str, grid: int | None, *, fill: bool, renumber: bool) -> Any:
-    large = config.to_dict()
-    small = shrink(large, keep)
-    ids = sorted({value for value in _ids(large) if value >= VOCABULARY - 32}) if renumber else []
-    _mend(small, large, {value: VOCABULARY - 1 - place for place, value in enumerate(ids)}, grid, fill, False)
+def _shrunk(config: Any, keep: str, grid: int | None, *, fill: bool, renumber: bool, is_default: bool) -> Any:
+    large = completed(config) if is_default else config.to_dict()
+    small = shrink(copy.deepcopy(large), keep)
+    named = [each for name, value in _settings(large) if re.search(_IS_ID, name) for each in _listed(value)]
+    ids = sorted({each for each in named if type(each) is int and each >= VOCABULARY - 32}, reverse=True)
+    renumbered = {value: VOCABULARY - 1 - place for place, value in enumerate(ids)} if renumber else {}
+    widths = {value for name, value in _settings(large) if name == "hidden_size"}
+    _Mending(renumbered, widths, grid, fill).apply(small, large, in_tower=False)
     return rebuilt(config, small)
 
 
-def _ids(settings: dict[str, Any]) -> Iterator[int]:
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _settings(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _ids(value)
-        elif re.search(_IS_ID, str(name)):
-            yield from (each for each in (value if isinstance(value, list) else [value]) if type(each) is int)
+        yield from _settings(value) if isinstance(value, dict) else [(str(name), value)]
 
 
-def _mend(
-    small: dict[str, Any], large: dict[str, Any], ids: dict[int, int], grid: int | None, fill: bool, in_tower: bool
-) -> None:
-    """Special ids stay distinct, and settings that name another part's width or layers follow it."""
-    if fill:
-        small |= filled_in(small)
-    for name, value in list(small.items()):
-        if isinstance(value, dict) and isinstance(large.get(name), dict):
-            is_tower = in_tower or (str(name).endswith("config") and "text" not in name and "llm" not in name)
-            _mend(value, large[name], ids, grid, fill, is_tower and name != "encoder")
-        elif not isinstance(name, str):
-            continue
-        elif re.search(_IS_ID, name):
-            small[name] = [ids.get(each, each) for each in value] if isinstance(value, list) else ids.get(value, value)
-        elif in_tower and re.search(_KEPT_IN_TOWERS, name):
-            small[name] = large[name]
-        elif re.search(_WIDTHS, name) and type(value) is int:
-            small[name] = min(value, WIDTH)
-        elif re.search(_NAMED_LAYERS, name) and value:
-            small[name] = [min(max(each, -2), 1) for each in value[:2]] if isinstance(value, list) else max(value, -2)
-        elif name == "mm_tokens_per_image" or re.search("num_query_tokens|n_latents|latent_query_num", name):
-            small[name] = min(value, 4)
-    patch, side = small.get("patch_size"), small.get("image_size")
-    if grid and type(patch) is int and type(side) is int:
-        small["image_size"] = min(side, patch * grid)
-    if tower := small.get("vision_config"):
+@dataclass(frozen=True)
+class _Mending:
+    """What the rules for text leave undone: ids stay distinct, and a setting that names another part follows it."""
+
+    ids: dict[int, int]
+    #: The hidden size of each part, before shrinking.
+    widths: set[int]
+    grid: int | None
+    fill: bool
+
+    def apply(self, small: dict[str, Any], large: dict[str, Any], *, in_tower: bool) -> None:
+        for name, value in list(small.items()):
+            if isinstance(value, dict) and isinstance(large.get(name), dict):
+                is_tower = str(name).endswith("config") and not re.search("text|llm", name)
+                self.apply(value, large[name], in_tower=in_tower or is_tower)
+            elif isinstance(name, str) and name in large and value is not None:
+                small[name] = self._mended(name, value, large[name], in_tower)
+        if self.fill:
+            small |= {
+                name: value for name, value in filled_in(small).items() if not re.search("top_k|^num_experts$", name)
+            }
+        self._fit_pictures(small)
+
+    def _mended(self, name: str, value: Any, old: Any, in_tower: bool) -> Any:
+        if isinstance(value, list) and re.search(_IS_ID, name):
+            return [self._mended(name, *pair, in_tower) for pair in zip(value, old, strict=False)]
+        if re.search(_IS_ID, name) or name == "<image>":
+            return self.ids.get(value, value)
+        if in_tower and re.search(_KEPT_IN_TOWERS, name):
+            return old
+        if re.search(_NAMED_LAYERS, name) and old:
+            return sorted({min(max(each, -2), 1) for each in old}) if isinstance(old, list) else min(max(old, -2), 1)
+        if type(value) is not int:
+            return value
+        if re.search(_MAY_FOLLOW, name) and "head" not in name and old in self.widths:
+            return min(value, WIDTH)
+        if name in ("out_hidden_size", "intermediate_size") and old / 4 in self.widths:
+            return 4 * WIDTH
+        if re.search(_WIDTHS, name):
+            return min(value, WIDTH)
+        return next((min(value, most) for pattern, most in _AT_MOST.items() if re.search(pattern, name)), value)
+
+    def _fit_pictures(self, small: dict[str, Any]) -> None:
+        patch, side = small.get("patch_size"), small.get("image_size")
+        if self.grid and type(patch) is int and side:
+            sides = [min(each, patch * self.grid) for each in _listed(side)]
+            small["image_size"] = sides if isinstance(side, list) else sides[0]
+            if isinstance(side, list) and "num_position_embeddings" in small:
+                small["num_position_embeddings"] = self.grid**2
+        if layers := small.get("intermediate_layers_indices"):
+            small["vision_output_dim"] = small["hidden_size"] * (len(layers) + 1)
+        if small.get("downsample_channels"):
+            small["downsample_channels"] = [WIDTH] * len(small["downsample_channels"])
+        if small.get("channel_multiplier"):
+            small["channel_multiplier"] = [
+                min(each, WIDTH // small["base_channels"]) for each in small["channel_multiplier"]
+            ]
+        if small.get("image_token_offset"):
+            small |= {"image_token_offset": FIRST_CODE, "audio_token_offset": FIRST_CODE + CODES}
+        tower = small.get("vision_config") or {}
         if small.get("image_grid_pinpoints"):
             small["image_grid_pinpoints"] = [[tower["image_size"]] * 2]
+        if small.get("projector_patch_to_query_dict"):
+            small["projector_patch_to_query_dict"] = {(tower["image_size"] // tower["patch_size"]) ** 2: 4}

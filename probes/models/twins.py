@@ -10,7 +10,7 @@ from .anatomy import context_length, setting, text_config
 from .kernels import set_backend
 from .loading import auto_class, check_backend, is_image_text, loadable_backend
 from .model_files import Adapter, find_adapter, is_model_type, load_config
-from .pictures import NoPicture, easel_for
+from .pictures import NoPicture, NoPlaceholder, easel_for
 from .shrinking import shrunken
 from .shrinking_towers import shrunken_with_towers
 from .state import random_state_kept
@@ -18,6 +18,10 @@ from .state import random_state_kept
 #: The examples of a twin fall on both sides of its windows, chunks and convolution kernels.
 LENGTHS = (11, 3, 21, 6)
 MAX_PARAMETERS = 150_000_000
+
+
+class NoTower(InputError):
+    """No twin with a vision tower could be built."""
 
 
 def tiny_twin(
@@ -50,12 +54,14 @@ def tiny_twin(
     failures = []
     candidates = shrunken(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
     if images := images and is_image_text(config):
-        candidates = shrunken_with_towers(config, keep_vocabulary=keep_vocabulary)
+        candidates = shrunken_with_towers(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
     for candidate in candidates:
         try:
             with random_state_kept([], seed=seed):
                 model = _build(candidate(), attn, trust_remote_code, images)
             break
+        except NoPlaceholder as error:
+            raise NoTower(str(error)) from error
         except NoPicture as error:
             failures.append(str(error))
         except InputError:
@@ -63,7 +69,10 @@ def tiny_twin(
         except Exception as error:
             failures.append(quote(error, 200))
     else:
-        raise InputError(f"No tiny twin of {config.model_type} could be built. {failures[0]}")
+        kind = NoTower if images else InputError
+        raise kind(
+            f"No tiny twin of {config.model_type} could be built{' with images' if images else ''}. {failures[0]}"
+        )
     model.config._commit_hash = getattr(config, "_commit_hash", None)
     if adapter is not None:
         with random_state_kept([], seed=seed):
@@ -74,6 +83,19 @@ def tiny_twin(
     for parameter in model.parameters():  # As in loading a checkpoint, buffers such as rope's stay float32.
         parameter.data = parameter.data.to(dtype)
     return model.to(device).eval()
+
+
+def twin_with_any_images(source: Any, **options: Any) -> Any:
+    """A twin with its vision tower; or, if that cannot be built, of the text side, which says why it has none."""
+    try:
+        return tiny_twin(source, images=True, **options)
+    except NoTower as reason:
+        try:
+            twin = tiny_twin(source, **options)
+        except InputError:
+            raise reason from None
+        twin.probes_no_tower = str(reason)
+        return twin
 
 
 def _add_adapter(model: Any, adapter: Adapter) -> None:

@@ -68,7 +68,7 @@ def items_of(medium: str, group: Mapping[str, Any], shape: tuple[int, ...]) -> I
     if grid is None and medium == "image" and content.ndim > 4:
         return _by_row(group, content, shape)
     count = len(content) if grid is None else len(grid)
-    cells = None if grid is None else grid.long().prod(-1)
+    cells = None if grid is None else _cells(grid.long())
     # An item may have several entries: a patch for each cell of its grid, or as many crops as some argument says.
     repeats = [torch.ones(count, dtype=torch.long), *([] if cells is None else [cells])]
     repeats += [each for each in whole.values() if each.shape == (count,) and not each.is_floating_point()]
@@ -83,6 +83,11 @@ def items_of(medium: str, group: Mapping[str, Any], shape: tuple[int, ...]) -> I
     if cells is None and masks:
         cells = (masks[0] != 0).reshape(count, -1).sum(1)
     return Items(count, numbers, axes, cells)
+
+
+def _cells(grid: Tensor) -> Tensor:
+    """Four numbers are two grids: one of an overview, and one of its crops."""
+    return grid.unflatten(1, (2, 2)).prod(-1).sum(-1) if grid.shape[1] == 4 else grid.prod(-1)
 
 
 def _lists_counts(value: Any, count: int) -> bool:

@@ -31,7 +31,9 @@ def results_summary(record: Record) -> Summary:
         columns, rows = columns[:3] + columns[4:], [row[:3] + row[4:] for row in rows]
     details = [(printable(r.name), lines(r, notes=not by_mode)) for r in report if r.status or not by_mode]
     notes = [f.message for r in report for f in r.findings if by_mode and f.severity != "error" and not r.status]
-    notes += [f.message for r in report for f in r.findings if by_mode and f.code in ("stand-in", "quick")]
+    notes += [
+        f.message for r in report for f in r.findings if by_mode and f.code in ("stand-in", "quick", "crafted-batch")
+    ]
     kernels = [f"{f.message} {f.fix}" for r in report for f in r.findings if by_mode and f.code == "native-kernel"]
     notes += sorted(kernels, key=len)[-1:]  # A refusal names only the first package that is missing.
     if any(result.measures.get("gradient_share") for result in report):
@@ -123,6 +125,9 @@ def census_summary(record: Record) -> Summary:
     safe = sum(any(result.verdict == "isolated" for result in results.values()) for results in types.values())
     conclusion = f"Judged {judged} of {len(types)} model types; {safe} have a mode that is isolated."
     notes = ["Each verdict is for a tiny random twin of the type's default config."]
+    if with_towers := record["environment"].get("image_text_types"):
+        shown = sum(any(map(_is_judged_with_images, types[name].values())) for name in with_towers)
+        conclusion += f" Of the {len(with_towers)} image-text types, {shown} were judged with pictures in the pack."
     columns = ["Model type", *modes, "Where"]
     if repairs:
         mended = sum(verdict == "isolated" for verdict, _ in repairs.values())
@@ -136,6 +141,11 @@ def census_summary(record: Record) -> Summary:
         conclusion,
         notes=notes,
     )
+
+
+def _is_judged_with_images(result: Result) -> bool:
+    has_images = result.measures.get("side_inputs", {}).keys() - {"input_ids"}
+    return bool(has_images) and result.verdict in ("isolated", "leaks", "differs")
 
 
 def _census_remark(results: dict[str, Result]) -> str:

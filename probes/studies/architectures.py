@@ -16,12 +16,12 @@ from ..diagnosis.remedies import isolate
 from ..errors import InputError, RepairError, quote
 from ..measures import Measures
 from ..models.loading import environment
-from ..models.twins import tiny_twin
+from ..models.twins import twin_with_any_images
 from ..packing.names import MODES
 from ..results import Report, Result, Verdict
 from .survey import survey
 
-_KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins")
+_KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins", "side_inputs")
 
 
 def causal_model_types() -> list[str]:
@@ -30,13 +30,23 @@ def causal_model_types() -> list[str]:
     return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
+def image_text_types() -> list[str]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+
+
+def every_model_type() -> list[str]:
+    return sorted({*causal_model_types(), *image_text_types()})
+
+
 def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
-    twin = tiny_twin(model_type)
+    twin = twin_with_any_images(model_type)
     report = survey(twin, modes=modes, explain=False, try_fixes=False)
     results = {
         each.name: replace(each, name=f"{model_type}/{each.name}", measures=_brief(each.measures)) for each in report
     }
-    if "position-ids" in results:
+    if "position-ids" in results and not twin.config.is_encoder_decoder:
         results["position-ids"].measures["repaired"] = _repaired(twin, results["position-ids"].verdict)
     return list(results.values())
 
@@ -84,7 +94,7 @@ def take_census(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
     """One result for each type (by default, all) and mode. One that fails, crashes or hangs is `inconclusive`."""
-    model_types, modes = list(dict.fromkeys(model_types or causal_model_types())), list(dict.fromkeys(modes))
+    model_types, modes = list(dict.fromkeys(model_types or every_model_type())), list(dict.fromkeys(modes))
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":  # Import once, in the server, instead of once a type.
         context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
@@ -118,4 +128,6 @@ def take_census(
         for _, process, _ in running.values():
             process.kill()
     results = [result for name in model_types for result in done[name]]
-    return Report(environment(dtype="float32", device="cpu", seed=0, tiny=True), results, "census")
+    with_towers = sorted(set(model_types) & set(image_text_types()))
+    found = environment(dtype="float32", device="cpu", seed=0, tiny=True, image_text_types=with_towers)
+    return Report(found, results, "census")

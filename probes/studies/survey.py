@@ -8,16 +8,15 @@ from torch import nn
 
 from ..diagnosis.examine import Shared, examine
 from ..diagnosis.options import Options
-from ..errors import InputError
+from ..errors import InputError, require_flags
 from ..models import anatomy, shrinking, twins
-from ..models.call import new_call
-from ..models.loading import environment, input_device
+from ..models.loading import environment
 from ..packing import crafted
 from ..packing.formats import Source, read_examples, within_vocabulary
 from ..packing.layout import within_limits
-from ..packing.modes import pack
 from ..packing.names import MODES
 from ..results import Report, Result, warn_of_gaps
+from .rows import Row
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
 DATA_EXAMPLES, DATA_LENGTH = 3, 256
@@ -70,37 +69,41 @@ def survey(
     explain: bool = True,
     try_fixes: bool = True,
     seed: int = 0,
+    images: bool | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
-    """Check each mode on one row of tokenized `examples`: by default, the crafted ones."""
+    """Check each mode on one row of tokenized `examples`: by default, the crafted ones.
+
+    With `images`, a model that takes pictures gets some drawn into the first examples. By default the crafted ones do.
+    """
     options = Options(quick=quick, strict=strict, explain=explain, try_fixes=try_fixes, seed=seed)
     core = anatomy.find_core(model) if isinstance(model, nn.Module) else None
     if core is None:
         raise InputError(f"survey takes a transformers model, not {type(model).__name__}. Use check for any other.")
+    require_flags(images=images)
+    images = not examples if images is None else images
     examples = examples or choose_examples(core.config, tokenizer, seed=seed)
-    fact = tokenizer and crafted.planted_fact(tokenizer, examples)
-    packing = {
-        "dtype": core.dtype,
-        "device": input_device(model),
-        "causal": bool(anatomy.declared_causal(core)),
-    }
+    fact = tokenizer and not core.config.is_encoder_decoder and crafted.planted_fact(tokenizer, examples)
+    row = Row(model, tokenizer, examples, images=images)
     modes, shared = list(dict.fromkeys(modes)), Shared()
     results: dict[str, Result] = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
-        call = new_call(model, *pack(examples, mode, **packing), tokenizer=tokenizer)
-        results[mode] = examine(call, mode, options, shared=shared)
+        call = row.call(mode)
+        results[mode] = examine(call, mode, options, known=list(row.remarks(call)), shared=shared)
         if fact:
-            _add_planted_fact(results[mode], fact)
+            _add_planted_fact(results[mode], fact, len(row.examples[fact.example]) - len(examples[fact.example]))
     warn_of_gaps(results.values())
-    layout = [[len(example) for example in examples]]
+    layout = [[len(example) for example in row.examples]]
     return Report(environment(model, seed=seed, layout=layout), [results[mode] for mode in modes])
 
 
-def _add_planted_fact(result: Result, fact: crafted.PlantedFact) -> None:
+def _add_planted_fact(result: Result, fact: crafted.PlantedFact, later: int) -> None:
+    """Pictures have put the answer `later` by so many tokens."""
+    answer = slice(fact.start + later - 1, fact.end + later - 1)
     if losses := result.evidence.get("losses", {}).get(str(fact.example + 1)):
-        chances = {how: exp(-sum(values[fact.start - 1 : fact.end - 1])) for how, values in losses.items()}
+        chances = {how: exp(-sum(values[answer])) for how, values in losses.items()}
         result.measures["planted_fact"] = {
             "question": crafted.QUESTION,
             "answer": crafted.ANSWER.strip(),
