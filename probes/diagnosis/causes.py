@@ -117,14 +117,14 @@ def find_causes(
     if len(suspects) > 1 and tried(reduce(lambda c, fix: fix.apply(c), suspects, call)).verdict == "isolated":
         return [told(fix, "isolated", ", with the other fixes here") for fix in suspects]
 
+    if found.mixers and not call.has_source:  # No other way of marking the tokens reaches such a module.
+        return [told(cause_in_model(found, modules), None)]
     if coupled := _coupling(found, outcomes, tried, has_gradient=by_gradient):
         marks = [fix for _, fix, trial in outcomes if trial.leaks_without_gradient and by_gradient]
         where = [] if by_gradient else [told(replace(cause_in_model(found, modules), how=None), None)]
         return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), *where, told(coupled, None)]
 
     inside = cause_in_model(found, modules)
-    if found.mixers and not call.has_source:  # They meet before any mask or position is read.
-        return [told(inside, None)]
     for name, fix in repackings.items():
         if not fix.applies(symptoms):
             continue

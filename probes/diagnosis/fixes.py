@@ -111,7 +111,7 @@ def _audited(code: str) -> Callable[[Symptoms], bool]:
 _POSITION_IDS = "Pass position_ids that restart at each example, no attention_mask, and use_cache=False"
 _BLOCK_MASK = "Pass restarting position_ids and an additive 4D mask that is block-diagonal"
 _RUN_ON = "Positions do not start afresh, from the same number, at each example."
-_ERASED = "A 4D mask replaces the model's own, and with it the {window}."
+ERASES_WINDOW = "A 4D mask replaces the model's own, and with it the {window}."
 _IGNORED = "The model does not act rightly on boundaries given in this form."
 _TWO_MASKS = (
     "Pass restarting position_ids, and as attention_mask a dict of two block-diagonal 4D masks: "
@@ -193,10 +193,10 @@ FOR_TRANSFORMERS = [
         lambda s: s.reads_padding and not s.leaks and not s.has("square-mask"),
         _as_position_ids,
     ),
-    Fix("mask-erases-window", _ERASED, _POSITION_IDS, lambda s: s.lost_window, _as_position_ids),
+    Fix("mask-erases-window", ERASES_WINDOW, _POSITION_IDS, lambda s: s.lost_window, _as_position_ids),
     Fix(
         "mask-erases-window",
-        _ERASED,
+        ERASES_WINDOW,
         _TWO_MASKS,
         lambda s: s.lost_window and has_sliding_layers(s),
         changes.with_mask_for_each_kind_of_layer,

@@ -36,7 +36,7 @@ class _Made:
 
 
 def by_mixing(runner: Runner, seen: Sighting, in_the_text_too: bool) -> set[nn.Module]:
-    """The first such module. With `in_the_text_too` it may be one that the tokens pass through, as cross-attention is."""
+    """The first such module. With `in_the_text_too` it may be one that tokens pass through, as in cross-attention."""
     blamed = _first_to_mix(runner, seen, in_the_text_too, None)
     encoder = anatomy.part(runner.call.core, "get_encoder") if runner.call.source is not None else None
     if encoder is not None and blamed & set(encoder.modules()):

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..models.mrope import has_mrope, own_positions
+from ..models.portions import fingerprint
 from ..models.restoring import decoder_starts, token_types
 from . import changes, side_changes
-from .fixes import Fix, Symptoms, has_sliding_layers
+from .fixes import ERASES_WINDOW, Fix, Symptoms, has_sliding_layers
 
 
 def _mrope_rows(symptoms: Symptoms) -> int | None:
@@ -53,6 +54,13 @@ def _has_own_mask(symptoms: Symptoms) -> bool:
 def _has_blocks(symptoms: Symptoms) -> bool:
     layout = symptoms.call.layout
     return bool(symptoms.call.causal) and bool((layout.horizon != torch.arange(layout.shape[1])).any())
+
+
+def _closes_images(symptoms: Symptoms) -> bool:
+    call = symptoms.call
+    if symptoms.leaks or not _has_blocks(symptoms) or not _has_own_mask(symptoms) or has_mrope(call):
+        return False
+    return fingerprint(side_changes.with_images_open(call).batch) != fingerprint(call.batch)
 
 
 def _misplaces_blocks(symptoms: Symptoms) -> bool:
@@ -120,8 +128,22 @@ FOR_MEDIA = [
         "mask-erases-image-block",
         _ERASED,
         "Open the mask both ways inside each image",
-        lambda s: not s.leaks and _has_blocks(s) and _has_own_mask(s) and not has_mrope(s.call),
+        _closes_images,
         side_changes.with_images_open,
+    ),
+    Fix(
+        "mask-erases-image-block",
+        _ERASED,
+        _TWO_WAY_TWICE,
+        lambda s: _closes_images(s) and has_sliding_layers(s),
+        _two_way_twice,
+    ),
+    Fix(
+        "mask-erases-window",
+        ERASES_WINDOW,
+        _TWO_WAY_TWICE,
+        lambda s: s.lost_window and _has_blocks(s) and has_sliding_layers(s),
+        _two_way_twice,
     ),
     Fix("image-blocks-misplaced", _ON_OTHER_TOKENS, _TWO_WAY, _misplaces_blocks, _two_way),
     Fix(

@@ -209,7 +209,7 @@ def by_swap(runner: Runner, seen: Sighting) -> set[nn.Module]:
     steps = _HALF_STEPS if runner.half and not seen.conditions.wide else _STEPS
     in_float64 = seen.conditions.wide == torch.float64  # There the floor is that of rounding which crosses.
     for tolerance in (max(steps * runner.epsilon(seen.conditions), _STEPS * seen.floor * in_float64), 0.0):
-        swapped = runner.swaps.batch(seen.tokens)
+        swapped = runner.swaps.batch(seen.tokens, sides=runner.follows_sides)
         if blamed := _by_comparison(runner, unswapped, (call.batch, layout), swapped, seen.conditions, tolerance):
             break
     return blamed

@@ -129,7 +129,7 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
             reached, note = _reach(runner, packed, key, floor)
             coverage.append(not_covered(name, note))
             if len(reached) > 1:
-                fix = f"Pass owners={{{key!r}: the example number of each entry}}, or {{{key!r}: 'shared'}} if all may read it."
+                fix = f"Pass owners={{{key!r}: each entry's example number}}, or 'shared' there if all may read it."
                 findings.append(finding("input-without-owner", note, fix=fix))
     return weighed("inputs", findings, coverage=coverage)
 

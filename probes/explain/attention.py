@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..evidence.attention_calls import AttentionCall, WatchAttention
+from ..evidence.attention_calls import AttentionCall, WatchAttention, last_seen
 from ..evidence.labels import end_tokens
 from ..models import anatomy
 from ..models.call import Call
@@ -23,7 +23,7 @@ def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, 
     """[query, key] Booleans: in another example, and in the query's own future."""
     owner = call.layout.owner.flatten()
     same, real = owner[queries, None] == owner[keys], (owner[queries] >= 0)[:, None]
-    return ~same & real, same & real & (keys > queries[:, None]) & bool(call.causal)
+    return ~same & real, same & real & (keys > last_seen(call.layout, queries)[:, None]) & bool(call.causal)
 
 
 def intended_mask(call: Call) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ..measures import Measures
 from ..models.call import Call
 from ..models.pass_data import Pass
 from ..models.runner import Runner
+from ..packing.sides import MEDIA
 from . import influence
 from .attention import attention_summary, intended_mask, rounded
 
@@ -36,7 +37,10 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
         measures["attention_if_uniform"] = sum(attention["uniform_by_token"]) / sum(layout.lengths)
 
     shown, has_loss = _shown(call, worst), influence.has_loss(runner, packed)
+    if layout.filled.any():
+        evidence["filled"] = layout.filled.flatten().tolist()
     with torch.no_grad():
+        evidence |= _side_reach(runner, shown)
         evidence["influence"] = {
             "examples": [example + 1 for example in shown],
             "matrix": [rounded(row) for row in influence.influence_matrix(runner, shown, by_loss=has_loss)],
@@ -56,8 +60,19 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
     plain_backward_only = runner.backward.reentrant or runner.backward.is_sharded
     if worst and by_gradient and call.embedding is not None and not (call.is_large or plain_backward_only):
         values = rounded(influence.token_attributions(runner, *worst))
-        evidence["attributions"] = {"reader": worst[0] + 1, "source": worst[1] + 1, "values": values}
+        if any(values):  # A leak may come through an image alone.
+            evidence["attributions"] = {"reader": worst[0] + 1, "source": worst[1] + 1, "values": values}
     return figures
+
+
+def _side_reach(runner: Runner, shown: list[int]) -> dict[str, Any]:
+    read = [side for side in runner.call.layout.sides.values() if side.is_content]
+    owners = [example for example in shown if any(len(side.entries([example])) for side in read)]
+    if not owners:
+        return {}
+    kinds = dict.fromkeys("picture" if side.medium == "image" else side.medium for side in read)
+    moved = [rounded(row) for row in influence.side_reach(runner, owners)]
+    return {"side_reach": {"what": " or ".join(kinds), "owners": [each + 1 for each in owners], "moved": moved}}
 
 
 def _shown(call: Call, worst: tuple[int, int] | None) -> list[int]:
@@ -72,4 +87,5 @@ def _token_texts(call: Call) -> list[str]:
         return ["·"] * call.layout.owner.numel()
     ids = call.tokens.flatten().tolist()
     texts = {i: call.tokenizer.decode([i]) if call.tokenizer else f"{i} " for i in set(ids)}
-    return [texts[i] for i in ids]
+    filled = call.layout.filled.flatten().tolist()
+    return [f"[{MEDIA[medium - 1]}]" if medium else texts[i] for i, medium in zip(ids, filled, strict=True)]

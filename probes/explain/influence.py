@@ -49,11 +49,12 @@ def _token_losses(runner: Runner, states: Tensor, targets: Tensor) -> Tensor:
 
 
 def _example_losses(runner: Runner, states: Tensor, examples: list[int]) -> Tensor:
-    """Each example's mean loss on its own true tokens."""
+    """Each example's mean loss on its own true text."""
     states, ids = states.flatten(0, 1), runner.call.tokens.flatten()
-    spans = [runner.call.layout.tokens[example] for example in examples]
-    losses = _token_losses(runner, states[torch.cat([s[:-1] for s in spans])], ids[torch.cat([s[1:] for s in spans])])
-    return torch.stack([part.sum() / max(len(part), 1) for part in losses.split([len(s) - 1 for s in spans])])
+    spans, is_text = [runner.call.layout.tokens[each] for each in examples], runner.call.layout.filled.flatten() == 0
+    asking, asked = [s[:-1][is_text[s[1:]]] for s in spans], [s[1:][is_text[s[1:]]] for s in spans]
+    losses = _token_losses(runner, states[torch.cat(asking)], ids[torch.cat(asked)])
+    return torch.stack([part.sum() / max(len(part), 1) for part in losses.split(list(map(len, asked)))])
 
 
 def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool) -> Tensor:
@@ -63,24 +64,26 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool) -> T
     """
     call, layout = runner.call, runner.call.layout
 
-    def scores(tokens: Tensor) -> Tensor:
-        output = runner.forward({**call.batch, call.key: tokens[0]}, conditions=runner.quiet)
+    def scores(kept: Tensor) -> Tensor:
+        swapped = layout.of(example for example, is_kept in zip(examples, kept[0].tolist(), strict=True) if not is_kept)
+        output = runner.forward(runner.swaps.batch(swapped), conditions=runner.quiet)
         if by_loss:
-            return _example_losses(runner, output.values[0], examples)[None]
+            return _example_losses(runner, output.values[0], examples)[None].to(kept.device)
         generator = torch.Generator().manual_seed(runner.seed)
         projections = [
             value.float().cpu() @ torch.randn(value.shape[-1], generator=generator) for value in output.values
         ]
-        return layout.per_example(torch.stack(projections).sum(0), "mean")[examples][None].to(tokens.device)
+        return layout.per_example(torch.stack(projections).sum(0), "mean")[examples][None].to(kept.device)
 
-    features = torch.zeros(layout.shape, dtype=torch.long)
-    for index, example in enumerate(examples):
-        features[layout.of([example])] = index
-    swapped = runner.swaps.batch(layout.of(examples))[call.key]
-    features = features.view(*layout.shape, *[1] * (swapped.ndim - 2)).to(swapped.device)
-    effect = FeatureAblation(scores).attribute(call.tokens[None], swapped[None], feature_mask=features[None])
-    effect = effect.reshape(len(examples), layout.owner.numel(), -1)[..., 0]
-    return -effect[:, [int(layout.tokens[example][0]) for example in examples]].cpu() + 0.0
+    effect = FeatureAblation(scores).attribute(torch.ones(1, len(examples), device=call.tokens.device))
+    return -effect.reshape(len(examples), len(examples)).cpu() + 0.0
+
+
+def side_reach(runner: Runner, examples: list[int]) -> Tensor:
+    """[owner, tokens]: how far each token's outputs move when an example's images, clips or source are swapped."""
+    before, layout = runner.forward(conditions=runner.quiet), runner.call.layout
+    passes = (runner.forward(runner.swaps.sides(layout.of([each])), conditions=runner.quiet) for each in examples)
+    return torch.stack([runner.change(after, before).flatten() for after in passes])
 
 
 def token_attributions(runner: Runner, reader: int, source: int) -> Tensor:
@@ -111,6 +114,7 @@ class Losses:
 
 def against_solo(runner: Runner, packed: Pass, examples: list[int]) -> Iterator[Losses]:
     ids, solo = runner.call.tokens.flatten().cpu(), SoloRuns(runner, packed.conditions)
+    filled = runner.call.layout.filled.flatten()
     for example in examples:
         span = runner.call.layout.tokens[example]
         here, there = packed.at(span[:-1]).values[0][0], solo.output(example).values[0][0, :-1]
@@ -118,6 +122,7 @@ def against_solo(runner: Runner, packed: Pass, examples: list[int]) -> Iterator[
         for part in torch.arange(len(here)).split(CHUNK):
             both = _log_probs(runner, torch.stack([here[part], there[part]])).cpu()
             divergence += float((both[1].exp() * (both[1] - both[0])).nan_to_num(0).sum())
-            losses.append(-both[:, torch.arange(len(part)), ids[span[1:][part]]])
+            is_text = filled[span[1:][part]] == 0  # A placeholder is no target, and may lie past the vocabulary.
+            losses.append(-both[:, torch.arange(len(part)), ids[span[1:][part]] * is_text] * is_text)
         together, apart = torch.cat(losses, 1)
         yield Losses(together, apart, max(divergence, 0.0) / max(len(here), 1))

@@ -29,7 +29,7 @@ def completed(config: Any) -> dict[str, Any]:
     for entry in [rope, *rope.values()] if "mrope_section" in code else ():
         if isinstance(entry, dict) and "rope_theta" in entry:
             entry.setdefault("mrope_section", sections)
-    blanks = {
+    blanks: dict[str, Any] = {
         "mlp_layer_types": ["dense", *["sparse"] * (text.get("num_hidden_layers", 1) - 1)],
         "downsample_rate": "1/2",
         "deepstack_layer_map": [[-1, 0]],

@@ -83,7 +83,7 @@ def _of_side_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
     doubtful = {path for path, t in floats.items() if t.ndim and (call.has_source or not is_evident(t.shape, layout))}
     if not doubtful or not any(side.is_content for side in layout.sides.values()):
         return set()
-    swapped = runner.swaps.batch(layout.real) | {key: call.batch[key] for key in layout.sides if key in call.batch}
+    swapped = runner.swaps.batch(layout.real, sides=False)
     before, after = (runner.trace(batch, conditions=runner.quiet).tensors for batch in (call.batch, swapped))
     unmoved = {path for path in doubtful & before.keys() & after.keys() if torch.equal(before[path], after[path])}
     return unmoved if len(unmoved) < len(floats) else set()

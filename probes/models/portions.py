@@ -57,7 +57,9 @@ def _shares(call: Call) -> list[Call]:
         return None if owner is None else Layout.parse(owner, owner.shape).owner
 
     shares = [share for share in zip(batches, owners, sources, strict=True) if (share[1] >= 0).any()]
-    return [call.with_batch(batch).owned_afresh(batch, *map(renumbered, numbers)) for batch, *numbers in shares]
+    return [
+        call.with_batch(batch).owned_afresh(batch, renumbered(own), renumbered(read)) for batch, own, read in shares
+    ]
 
 
 def dealt(values: Any, replicas: int, used: int) -> list[Any]:

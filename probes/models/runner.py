@@ -53,7 +53,7 @@ class Runner:
         self.watched: list[nn.Module] = []
         #: The ports at which the head's input stands in for logits.
         self.unbuilt: list[str] = []
-        #: Whether a pull also reaches images and the like.
+        #: Whether pulls, and the tracing of modules, also take in images and the like.
         self.follows_sides = True
         self.noise = Noise()
         self.dtypes: set[torch.dtype] = set()

@@ -96,9 +96,9 @@ class Swaps:
                     found.add(token)
         return found
 
-    def batch(self, where: Tensor) -> Batch:
+    def batch(self, where: Tensor, *, sides: bool = True) -> Batch:
         """The call's batch, with the movable tokens among `where` swapped."""
-        batch = self.sides(where)
+        batch = self.sides(where) if sides else dict(self.call.batch)
         for key, others in self.others.items():
             value, chosen = batch[key], where & (self.movable if key == self.call.key else self.call.layout.real)
             chosen = chosen.to(value.device).view(*where.shape, *[1] * (value.ndim - 2))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..errors import InputError
 from .layout import Layout, Lengths
 from .media import Items, first_tokens, groups_of, is_content, items_of, order_by_size, placeholders_of, sides_of
+from .modes import Batch
 from .nesting import tensors_in
 from .ports import input_port
 from .roles import holds_targets, role, token_key
@@ -21,7 +22,7 @@ from .sources import at_first_tokens, masks_over, source_sides
 Stated = Mapping[str, Tensor | Literal["shared"]]
 
 
-def read_owners(owners: Any, batch: Mapping[str, Any], lengths: Lengths, layout: Layout) -> Stated:
+def read_owners(owners: Any, batch: Batch, lengths: Lengths, layout: Layout) -> Stated:
     """The `owners` of `probes.check`, which are checked here."""
     if owners is None:
         return {}
@@ -61,7 +62,7 @@ def _numbers(key: str, given: Any, names: list[int]) -> Tensor:
     return numbers.long().clone().apply_(places.__getitem__)
 
 
-def with_sides(batch: Mapping[str, Any], layout: Layout, stated: Stated, source: Layout | None = None) -> Layout:
+def with_sides(batch: Batch, layout: Layout, stated: Stated, source: Layout | None = None) -> Layout:
     """The layout, with a side for each argument whose owners are known. `source` is an encoder's own layout."""
     numbered = {key: owner for key, owner in stated.items() if isinstance(owner, Tensor)}
     sides = _media_sides(
@@ -79,8 +80,8 @@ def with_sides(batch: Mapping[str, Any], layout: Layout, stated: Stated, source:
     return Layout(layout.owner, {key: sides[key] for key in batch if key in sides}, layout.filled)
 
 
-def _media_sides(batch: Mapping[str, Any], layout: Layout, stated: Mapping[str, Tensor]) -> dict[str, Side]:
-    groups, sides = groups_of(batch, layout.shape), {}
+def _media_sides(batch: Batch, layout: Layout, stated: Mapping[str, Tensor]) -> dict[str, Side]:
+    groups, sides = groups_of(batch, layout.shape), dict[str, Side]()
     for medium, group in groups.items():
         items, filled = items_of(medium, group, layout.shape), placeholders_of(medium, layout, list(groups))
         tokens = first_tokens(items, filled, layout, by_length=medium == "audio")
@@ -137,12 +138,16 @@ def _stated_side(key: str, value: Any, owner: Tensor, layout: Layout) -> Side:
     return Side("input", "values" if holds_values else "marks", owner, at_first_tokens(owner, layout), is_stated=True)
 
 
-def _one_for_each_example(batch: Mapping[str, Any], layout: Layout) -> dict[str, Side]:
+def _one_for_each_example(batch: Batch, layout: Layout) -> dict[str, Side]:
     """Where nothing has placeholders: pictures and sequences of states that come one to an example."""
     sides = {}
     for key, value in batch.items():
         is_read = is_content(key, value) and value.ndim > 2 and not holds_targets(key) and not role(key, value, layout)
-        if is_read and key != token_key(batch) and input_port(key, value, layout).unit == "example":
-            if len(value) == layout.count:
-                sides[key] = Side("input", "values", torch.arange(layout.count), layout.first_tokens)
+        if (
+            is_read
+            and key != token_key(batch)
+            and len(value) == layout.count
+            and not input_port(key, value, layout).by_token
+        ):
+            sides[key] = Side("input", "values", torch.arange(layout.count), layout.first_tokens)
     return sides

@@ -37,7 +37,7 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
         elif isinstance(value, Tensor) and value.ndim:
             fill = pad if name == key else 0
             if holds_targets(name) and not value.is_floating_point():
-                fill = _ignored(name, singles, key)
+                fill = IGNORED if has_decoder(longest) else _ignored(name, singles, key)
             batch[name] = torch.cat([_widened(_own(single, name, value), value, kind, fill) for single in singles])
         else:
             batch[name] = value

@@ -8,6 +8,7 @@ from ..results import Record, Report
 from .data_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .leak_figures import attention_figure, contrast, lead_figure, tokens_figure
 from .loss_figure import loss_figure, with_loss
+from .reach_figure import reach_figure
 from .style import styled
 
 
@@ -21,6 +22,8 @@ def figures_for(record: Record) -> dict[str, Figure]:
     report, figures = Report.from_dict(record), {}
     for result in contrast(report)[:1]:
         figures["leak"] = lead_figure(report)
+        if any("side_reach" in each.evidence for each in contrast(report)):
+            figures["reach"] = reach_figure(report)
         if "attention" in result.evidence:
             figures["attention"] = attention_figure(result)
         if "attributions" in result.evidence:

@@ -12,6 +12,7 @@ from ..results import Report, Result
 from .style import (
     CROSSED,
     CROSSED_SHADES,
+    FILLED,
     GREY,
     INK,
     OWN,
@@ -34,9 +35,9 @@ def contrast(report: Report) -> list[Result]:
     return bad[:1] + good[:1]
 
 
-def _spans(owner: list[int]) -> list[tuple[int, int, int]]:
+def spans_of(owner: list[int]) -> list[tuple[int, int, int]]:
     edges = [0, *(np.flatnonzero(np.diff(owner)) + 1).tolist(), len(owner)]
-    return [(owner[start], start, end) for start, end in zip(edges, edges[1:], strict=False) if owner[start]]
+    return [(owner[start], start, end) for start, end in zip(edges, edges[1:], strict=False) if any(owner[start:end])]
 
 
 def _token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, flat: bool = False) -> None:
@@ -45,7 +46,7 @@ def _token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, flat: bo
     depth = np.where(cells % maps.CROSSED < 21, 0.0, depth)
     colours = np.where((cells > maps.CROSSED)[..., None], CROSSED_SHADES(depth), OWN_SHADES(depth))
     colours[cells == 0] = 1
-    side, total, spans = len(cells) * stored["step"], len(owner), _spans(owner)
+    side, total, spans = len(cells) * stored["step"], len(owner), spans_of(owner)
     axes.imshow(colours, extent=(0, side, side, 0), interpolation="nearest")
     for _, start, end in spans:
         width = 1.3 if len(spans) <= 16 else 0.3
@@ -57,6 +58,17 @@ def _token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, flat: bo
     named = spans[:: len(spans) // 9 + 1]
     _square(axes, [(start + end) / 2 for _, start, end in named], [number for number, _, _ in named])
     axes.set(xlim=(0, total), ylim=(total, 0))
+
+
+def mark_filled(axes: Axes, filled: list[int], *, both_axes: bool, thickness: float = 0.03) -> None:
+    """Bars outside the axes, at the tokens of images and clips."""
+    bar: dict[str, Any] = {"color": FILLED, "clip_on": False, "lw": 0}
+    for _, start, end in spans_of(filled):
+        axes.add_patch(Rectangle((start, 1.01), end - start, thickness, transform=axes.get_xaxis_transform(), **bar))
+        if both_axes:
+            axes.add_patch(
+                Rectangle((1.01, start), thickness, end - start, transform=axes.get_yaxis_transform(), **bar)
+            )
 
 
 def _square(axes: Axes, ticks: Any, numbers: list[int]) -> None:
@@ -101,11 +113,15 @@ def lead_figure(report: Report) -> Figure:
             panel.suptitle(title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left")
             mask, attention, influence = panel.subplots(1, 3)
             _token_map(mask, evidence["intended"], evidence["owner"], flat=True)
-            mask.set_title("Intended mask")
+            filled = evidence.get("filled", [])
+            room = 13 if filled else None
+            mask.set_title("Intended mask", pad=room)
+            mark_filled(mask, filled, both_axes=True)
             if "attention" in evidence:
                 _token_map(attention, evidence["attention"]["map"], evidence["owner"])
                 crossing = measures["attention_crossing"]
-                attention.set_title(f"Attention: {share(crossing) if crossing else 'none'} crosses")
+                attention.set_title(f"Attention: {share(crossing) if crossing else 'none'} crosses", pad=room)
+                mark_filled(attention, filled, both_axes=True)
             else:
                 attention.text(0.5, 0.5, "No attention calls", ha="center", color=GREY)
                 attention.set_axis_off()
@@ -118,7 +134,9 @@ def lead_figure(report: Report) -> Figure:
             Patch(fc="white", ec=GREY, label="exactly 0"),
             Patch(fc="white", ec=INK, lw=1.5, label="true boundaries"),
         ]
-        footer.legend(handles=keys, loc="center", ncols=4, fontsize=11)
+        if any("filled" in result.evidence for result in results):
+            keys.append(Patch(fc=FILLED, label="image or audio tokens"))
+        footer.legend(handles=keys, loc="center", ncols=len(keys), fontsize=11)
     return figure
 
 
@@ -150,7 +168,7 @@ def attention_figure(result: Result) -> Figure:
         depth.legend(loc="upper left", fontsize=9)
         position.plot(attention["by_token"], color=CROSSED, label="measured")
         position.plot(attention["uniform_by_token"], color=INK, ls="--", lw=1, label="if uniform")
-        for _, start, _ in _spans(owner)[1:40]:
+        for _, start, _ in spans_of(owner)[1:40]:
             position.axvline(start - 0.5, color=GREY, lw=0.6)
         position.set(title="By position (grey: boundaries)", xlabel="token", ylim=(-0.02, 1.1))
         position.legend(loc="upper left", fontsize=9)

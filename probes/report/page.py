@@ -15,7 +15,7 @@ from .files import to_json
 from .leak_figures import contrast
 from .loss_figure import with_loss
 from .markdown import markdown
-from .style import CROSSED, OWN, VERDICT_COLOURS
+from .style import CROSSED, FILLED, OWN, VERDICT_COLOURS
 from .summary import summarize
 from .text import headline, printable
 
@@ -63,7 +63,7 @@ def _explorer(record: Record) -> bytes | None:
         "maps": stored,
         "first": [result.name for result in contrast(report)],
         "code": {"levels": maps.LEVELS, "crossed": maps.CROSSED, "perDecade": maps.PER_DECADE},
-        "colours": {"own": OWN, "crossed": CROSSED},
+        "colours": {"own": OWN, "crossed": CROSSED, "filled": FILLED},
     }
     return gzip.compress(to_json(data).encode(), 6, mtime=0) if results else None
 

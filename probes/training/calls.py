@@ -16,6 +16,7 @@ from ..models.call import FEW, Call
 from ..models.portions import fingerprint
 from ..models.sharding import is_sharded
 from ..models.top import up_to_top
+from ..packing.sources import has_decoder
 from ..results import Result
 from .recording import MOST_ALIKE, Recorded, Recorder
 from .truth.following import Known
@@ -38,6 +39,8 @@ def place(recorder: Recorder, known: Known, tokenizer: Any, given: Mapping[Recor
     for recorded in recorder.calls:
         if recorded in given:
             placed.append(Placed(recorded, given[recorded]))
+        elif has_decoder(recorded.batch):  # Its targets alone do not say where its sources end.
+            placed.append(Placed(recorded, None))
         elif (owner := known.follow(recorded.batch)) is not None:
             placed.append(Placed(recorded, recorded.as_call(owner, tokenizer=tokenizer)))
         else:

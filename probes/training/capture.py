@@ -74,7 +74,7 @@ class Capture:
         if is_sharded(self.model) and (head := vocabulary_head(self.model)) is not None:
             callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
         placed = place(self._recorder, Known.from_call(call), call.tokenizer, {main: call})
-        shared = {key: value for key, value in options.items() if key != "call"}
+        shared = {key: value for key, value in options.items() if key not in ("call", "owners", "decoder_lengths")}
         placed = [each if each.recorded is main else self._with_options(each, shared) for each in placed]
         read = _read(placed)
         calls = examine_calls(placed, read, asked, replay=options.get("call") is None and not is_sharded(self.model))

@@ -13,11 +13,14 @@ import torch
 
 from ..errors import CannotProbe, quote
 from ..models.lockstep import from_every_rank
-from ..models.state import attributes_kept
+from ..models.state import attributes_kept, random_state_kept
+from ..packing.media import has_media
 from .keeping import models_of
 
 #: How many batches are searched for one that has several examples in a row.
 LOOK_AHEAD = 64
+#: The same for batches with images or audio, which are slow to make and large to keep.
+_LOOK_AHEAD_WITH_MEDIA = 4
 
 
 @dataclass
@@ -54,7 +57,7 @@ def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -
             if isinstance(inner, torch.utils.data.DataLoader):
                 stack.enter_context(attributes_kept(inner))
                 inner.collate_fn, inner.num_workers = _watched(inner.collate_fn, trainer, calls), 0
-            batches = list(islice(loader, max(LOOK_AHEAD, trainer.args.gradient_accumulation_steps)))
+            batches = _first_batches(loader, trainer.args.gradient_accumulation_steps)
             drawn = [_with_origin(inputs, calls, index) for index, inputs in enumerate(batches)]
             problem = None if drawn else "The dataloader gives no batch."
         except CannotProbe as error:
@@ -64,6 +67,27 @@ def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -
     if problems := [entry for entry in from_every_rank(problem) if entry]:
         raise CannotProbe(problems[0])
     return drawn
+
+
+def _first_batches(loader: Any, least: int) -> list[Any]:
+    batches, with_media = [], 0
+    for batch in islice(loader, max(LOOK_AHEAD, least)):
+        batches.append(batch)
+        with_media += has_media(batch)
+        if with_media >= _LOOK_AHEAD_WITH_MEDIA and len(batches) >= least:
+            break
+    return batches
+
+
+def each_alone(trainer: Any, entry: Drawn, seed: int = 0) -> list[Any]:
+    """What the collator makes of each of the rows by itself, where that is one row of tokens."""
+    made = []
+    for feature, group in entry.grouped:
+        given = copy.deepcopy([feature] if group is None else [[feature]])
+        with suppress(Exception), random_state_kept([], seed=seed):  # It may not do without an image, or a neighbour.
+            if len((batch := copy_of(entry.collator, trainer)(given))["input_ids"]) == 1:
+                made.append(batch)
+    return made
 
 
 def _dataloader(trainer: Any, *, training: bool) -> Any:

@@ -29,7 +29,9 @@ from .counting import Counts, audit_step_labels, count_examples, layout_of, tall
 from .drawing import Drawn
 from .keeping import models_of
 from .losses import judge_loss
-from .recording import running_here
+from .pictures import with_source_media
+from .recording import Recorded, running_here
+from .seq2seq import examine_both, has_source_and_target, source_and_target
 from .steps import Step, take_step
 from .truth.boundaries import ROWS, SOURCE, Boundaries
 from .truth.contents import contents_of
@@ -103,10 +105,15 @@ def _audit_step(
 ) -> Result:
     own = [each for each in step.in_loss or step.recorder.calls if each.model is trainer.model] or step.recorder.calls
     main = next((each for each in own if each.state.grad), own[0])
+    if has_source_and_target(main):
+        return _audit_encoder_decoder(trainer, step, main, window[0], boundaries, options, training)
     contents = contents_of(
         step, _most_telling(window, boundaries.aside()), main.batch, boundaries, generates=generates(trainer)
     )
     placed = place(step.recorder, contents.known(boundaries), tokenizer_of(trainer), {})
+    of_media = list[Evidence]()
+    if not contents.generated:
+        placed, of_media = with_source_media(trainer, placed, window[0], boundaries)
     if (call := placed[step.recorder.calls.index(main)].call) is None:
         raise CannotProbe("The model is not given the dataset's tokens. Use probes.capture, and pass the lengths.")
 
@@ -124,6 +131,7 @@ def _audit_step(
         weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked)),
         weighed("labels", audit_step_labels(step, call, window[0], counts)),
         weighed("framework", coverage=[stand_in(part, used) for part, used in setup.stand_ins.items()]),
+        *of_media,
         *left_out(step.recorder),
         *_accumulated(len(window), 1 if contents.generated else len(contents.window)),
         *_before_the_loss(step, placed, generated=contents.generated),
@@ -134,6 +142,24 @@ def _audit_step(
     result.measures.update({"packed": packed, "separation": separation, "boundaries": sorted(boundaries.trusted)})
     result.measures["calls"] = listed(calls)
     result.findings = [*advised(result.findings, call, setup, options), *backend_findings(call, setup)]
+    return result
+
+
+def _audit_encoder_decoder(
+    trainer: Any, step: Step, main: Recorded, first: Drawn, boundaries: Boundaries, options: Options, training: bool
+) -> Result:
+    call = source_and_target(main, first.features, boundaries, tokenizer_of(trainer))
+    packed = call.layout.is_packed
+    unpacked = not (packed or boundaries.packs or boundaries.ambiguous or boundaries.source_failed)
+    asked = replace(options, known_unpacked=unpacked, leaves_strict=True)
+    examined, judged, rest = examine_both(call, main, first.features, len(step.recorder.calls) - 1, asked)
+    trust = weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked))
+    known = [trust, rest, *left_out(step.recorder)]
+    result = whole_step("train" if training else "eval", [examined], judged, options, known=known)
+    result.measures.update(
+        {"packed": packed, "separation": _separation(call), "boundaries": sorted(boundaries.trusted)}
+    )
+    result.measures["calls"] = listed([replace(examined, name="call 1 (model)")])
     return result
 
 

@@ -20,6 +20,7 @@ from ..models import anatomy
 from ..models.call import Call, State, is_forward_of_tokens, named_arguments, new_call
 from ..models.kernels import is_compiled_kernel, reference_kernels
 from ..models.loading import input_device
+from ..models.placeholders import with_placeholders
 from ..models.portions import OneReplicaAtATime
 from ..models.top import watch_top
 from ..packing.layout import Lengths
@@ -61,7 +62,7 @@ class Recorded:
 
         if self.by_place or self.module is not anatomy.unwrap(self.model):
             options.setdefault("call", forward)
-        return new_call(self.model, self.batch, lengths, state=self.state, **options)
+        return with_placeholders(new_call(self.model, self.batch, lengths, state=self.state, **options))
 
 
 class Recorder:

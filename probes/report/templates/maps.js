@@ -16,7 +16,7 @@ for (const [key, text] of Object.entries(data.maps)) {
   data.maps[key] = new Uint8Array(await (await inflate(text, "deflate")).arrayBuffer());
 }
 
-const { own: OWN, crossed: CROSSED } = data.colours;
+const { own: OWN, crossed: CROSSED, filled: FILLED } = data.colours;
 const INK = "#1b1f24", GREY = "#8a8f98", PALE = "#fbcda6";
 // Allowed values run from -1 to 0 and forbidden ones from 0 to 1. An exact zero is a gap, and stays white.
 const SCALE = [[0, "#003554"], [0.25, OWN], [0.499, "#d3e6f3"], [0.501, PALE], [0.75, CROSSED], [1, "#7f3000"]];
@@ -62,6 +62,13 @@ function spans(owner) {
   return found.filter((span) => span.example);
 }
 
+// Bars beside a plot, at the tokens that an image or a clip fills.
+const filledBars = (result, axes) => spans(result.filled ?? []).flatMap(({ start, end }) => axes.map((axis) => {
+  const other = axis === "x" ? "y" : "x";
+  return { type: "rect", fillcolor: FILLED, line: { width: 0 }, [`${axis}0`]: start - 0.5, [`${axis}1`]: end - 0.5,
+    [`${other}ref`]: `${other} domain`, [`${other}0`]: 1.005, [`${other}1`]: 1.025 };
+}));
+
 function nameTokens(result, start, count) {
   const last = Math.min(start + count, result.owner.length) - 1;
   const owners = [...new Set([result.owner[start], result.owner[last]])].map((e) => (e ? `example ${e}` : "padding"));
@@ -86,7 +93,8 @@ async function tokenMap(parent, result, stored, { index = 0, flat = false, exact
       line: { color: INK, width: blocks.length > 16 ? 0.5 : 1.5 } },
     { x: marked.map((cell) => cell[1]), y: marked.map((cell) => cell[0]), mode: "markers", visible: exact.length <= 12,
       marker: { symbol: "circle-open", color: "#7f3000", size: 14, line: { width: 2 } } },
-  ], { height: squareHeight(parent), ...squareAxes({ range: [...whole], ...ticks }, { range: [...whole].reverse(), ...ticks }) },
+  ], { height: squareHeight(parent), shapes: filledBars(result, ["x", "y"]),
+    ...squareAxes({ range: [...whole], ...ticks }, { range: [...whole].reverse(), ...ticks }) },
   (point) => {
     if (point.curveNumber === 2) {
       const [query, key, weight, layer, head] = marked[point.pointNumber];
@@ -109,5 +117,6 @@ async function tokenMap(parent, result, stored, { index = 0, flat = false, exact
     element("button", parent, "Zoom to the strongest leak").onclick = () => view(near(exact[0][1]), near(exact[0][0]));
   }
   if (!flat) element("button", parent, "Show all").onclick = () => view([...whole], whole);
+  if (result.filled && !flat) element("p", parent, "Green bars mark image or audio tokens.", "note");
   if (step > 1 && !flat) element("p", parent, `Each cell is the largest of ${step} × ${step} tokens; a leak always wins.`, "note");
 }

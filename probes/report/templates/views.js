@@ -32,6 +32,22 @@ function influenceView(box, result) {
   }, ({ x, y }) => `example ${examples[y]} reads example ${examples[x]}\n${matrix[y][x] ? `${matrix[y][x]} ${unit}` : "exactly 0"}`);
 }
 
+function reachView(box, result) {
+  if (!result.side_reach) return say(box, "This batch has no input beside its tokens.");
+  const { what, owners, moved } = result.side_reach, blocks = spans(result.owner);
+  const shade = (value) => Math.max(0.02, Math.min(1, 1 + Math.log10(value) / 4) * 0.6);
+  const z = moved.map((row, i) => row.map((v, t) => (!v ? null : result.owner[t] === owners[i] ? -shade(v) : shade(v))));
+  say(box, `How far each token's output moves when one example's ${what} is changed.`
+    + (result.filled ? " Green bars mark image or audio tokens." : ""));
+  return plot(box, [{ type: "heatmap", z, zmin: -1, zmax: 1, colorscale: SCALE, showscale: false, ygap: 2 }], {
+    height: 110 + 40 * owners.length,
+    shapes: [...filledBars(result, ["x"]), ...blocks.slice(1).map(({ start }) => (
+      { type: "line", x0: start - 0.5, x1: start - 0.5, yref: "y domain", y0: 0, y1: 1, line: { color: INK, width: 1.5 } }))],
+    xaxis: { title: "tokens, by example", mirror: true, tickvals: blocks.map((s) => (s.start + s.end - 1) / 2), ticktext: blocks.map((s) => s.example) },
+    yaxis: { title: `${what} of example`, mirror: true, range: [owners.length - 0.5, -0.5], tickvals: range(owners.length), ticktext: owners },
+  }, ({ x, y }) => `${nameTokens(result, x, 1)}\nmoves by ${percent(moved[y][x])} with the ${what} of example ${owners[y]}`);
+}
+
 const masksView = needsAttention(async (box, result) => {
   const pair = element("div", box, "", "pair");
   const halves = ["Intended", "Observed: any weight at all"].map((name) => {
@@ -130,6 +146,7 @@ function textView(box, result) {
 const VIEWS = {
   attention: ["Where attention goes", attentionView],
   influence: ["Who moves whom", influenceView],
+  ...(data.results.some((result) => result.side_reach) && { reach: ["Whose picture, audio or source reaches which text", reachView] }),
   heads: ["Every head", headsView],
   masks: ["The intended mask against the observed one", masksView],
   depth: ["The leak by depth", depthView],

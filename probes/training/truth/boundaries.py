@@ -53,7 +53,7 @@ class Boundaries:
             raise CannotProbe("The model is not given input_ids. Use probes.capture, and pass the lengths.")
         ids = batch["input_ids"].cpu()
         rows = [listed(f["input_ids"]) if isinstance(f, Mapping) and "input_ids" in f else [] for f in features]
-        placed = _place(rows, ids) if rows and all(rows) else None
+        placed = places_of(rows, ids) if rows and all(rows) else None
         if placed is None:
             return self._claimed(batch, ids, len(features))
         owner, count = torch.full((ids.numel(),), -1), 0
@@ -182,7 +182,7 @@ def _with_unmarked_padding(numbers: Tensor, marked: tuple[int, int]) -> Tensor:
     return numbers
 
 
-def _place(rows: list[list[int]], ids: Tensor) -> list[tuple[int, int]] | None:
+def places_of(rows: list[list[int]], ids: Tensor) -> list[tuple[int, int]] | None:
     """(start, size) of each dataset row in the flattened batch. A collator may reorder them, or cut them."""
     width, free = ids.shape[1], ids.numpy().astype(np.int64).reshape(-1)
     placed: dict[int, tuple[int, int]] = {}

@@ -51,6 +51,13 @@ class Examples:
                 return found
         return []
 
+    def whole_rows(self, example: Tokens) -> list[Any]:
+        """The source's rows that hold just these tokens."""
+        alike = np.flatnonzero(self.lengths == len(example))
+        for offset, token in enumerate(example):
+            alike = alike[self.tokens[self.starts[alike] + offset] == token]
+        return [self._rows[self._row_numbers[number]] for number in alike[:_MOST_PLACES].tolist()]
+
     def split(
         self, row: list[int], limit: int | None, *, closers: Collection[int] = (), openers: Collection[int] = ()
     ) -> list[int] | None:

@@ -7,12 +7,15 @@ from typing import Any
 from ...codes import finding
 from ...errors import quote
 from ...models import anatomy
+from ...packing.media import has_media
+from ...packing.tracking import unmasked
 from ...results import Finding
 from ..adapters import adapter_for
 from ..adapters.answers import Setup
-from ..drawing import Drawn, draw
+from ..drawing import Drawn, draw, each_alone
 from .boundaries import Boundaries
 from .chats import ChatShape
+from .examples import Examples
 from .marks import marks_of
 from .padding import padding_of
 from .rows import is_tokenized
@@ -46,6 +49,8 @@ def gather(
     boundaries = Boundaries(
         None, setup.packs, setup.limit, marks, ChatShape(tokenizer), bool(anatomy.declared_causal(core))
     )
+    if (examples := _made_by_the_collator(trainer, drawn)) is not None:
+        return drawn, replace(boundaries, examples=examples), []
     if source is not None:
         given = replace(boundaries, examples=attempt(lambda: given_examples(trainer, source, tokenizer), "The source"))
         matches = list(_matches(given, drawn)) if given.examples is not None else []
@@ -57,6 +62,20 @@ def gather(
     examples = attempt(lambda: found_examples(found, features), own)
     is_vouched_for = examples is not None and examples.kind != "tokens"
     return drawn, replace(boundaries, examples=examples, source_failed=source is not None and not is_vouched_for), notes
+
+
+def _made_by_the_collator(trainer: Any, drawn: list[Drawn]) -> Examples | None:
+    """A vision collator is handed raw rows, each one example, and tokenizes them itself."""
+    features = [feature for entry in drawn for feature in entry.features]
+    is_raw = all(isinstance(each, Mapping) and not is_tokenized(each) for each in features)
+    if not is_raw or not any(has_media(entry.inputs) for entry in drawn):
+        return None
+    rows = [
+        {"input_ids": batch["input_ids"].cpu()[unmasked(batch, batch["input_ids"])]}
+        for entry in drawn
+        for batch in each_alone(trainer, entry)
+    ]
+    return Examples(rows, kind="examples", whole=False, labelled=False) if rows else None
 
 
 def _matches(boundaries: Boundaries, drawn: list[Drawn]) -> Iterator[bool]:

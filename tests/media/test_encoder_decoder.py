@@ -1,0 +1,153 @@
+"""Packed sources and targets. Each verdict is held against a brute force."""
+
+import datasets
+import pytest
+import torch
+import transformers
+
+import probes
+from fixtures.multimodal import Translations, additive, encoder_first, same_example
+from fixtures.trainers import plain_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
+UNEVEN = [(7, 4, 9), (3, 8, 5)]
+ENCODER, DECODER = "encoder.block.0.layer.0.SelfAttention", "decoder.block.0.layer.0.SelfAttention"
+CROSS = "decoder.block.0.layer.1.EncDecAttention"
+
+
+def judged(pack, batch, call=None, **options):
+    result = probes.check(pack.model, batch, pack.lengths, call=call, **options)
+    assert (pack.gap(batch, call) < 1e-3) == (result.verdict == "isolated"), result
+    return result
+
+
+def tried(result):
+    return {each.code: each.tried for each in result.findings if each.tried}
+
+
+def test_a_clean_pack_is_isolated_with_nothing_left_out():
+    pack = Translations.of()
+    result = judged(pack, pack.batch(), strict=True)
+    assert result and not [each for each in result.findings if each.severity != "info"], result
+    assert judged(pack, pack.batch(labels=None, decoder_input_ids=pack.batch()["decoder_input_ids"]), strict=True)
+
+
+@pytest.mark.parametrize("lengths", [UNEVEN, [(7, 4, 9), (9, 7, 4)]])
+def test_targets_of_other_lengths(lengths):
+    pack = Translations.of(*lengths)
+    options = {"call": encoder_first, "decoder_lengths": pack.decoder_lengths}
+    result = judged(pack, pack.batch(cross_mask=pack.cross_mask), strict=True, **options)
+    assert result and not [each for each in result.findings if each.severity != "info"], result
+    assert (result.measures["source_lengths"], result.measures["lengths"]) == tuple([list(each)] for each in lengths)
+
+
+@pytest.mark.parametrize(
+    "opened, module, code",
+    [
+        ("attention_mask", ENCODER, "source-unmasked"),
+        ("cross_mask", CROSS, "source-unmasked"),
+        ("decoder_attention_mask", DECODER, "decoder-unmasked"),
+    ],
+)
+def test_each_kind_of_attention_is_probed(opened, module, code):
+    pack = Translations.of(*UNEVEN)
+    batch = pack.batch(cross_mask=pack.cross_mask)
+    batch[opened] = None if module == DECODER else torch.zeros_like(batch[opened])
+    result = judged(pack, batch, encoder_first, decoder_lengths=pack.decoder_lengths)
+    assert (result.verdict, result.measures["modules"][0], tried(result)) == ("leaks", module, {code: "isolated"}), (
+        result
+    )
+    assert all(name.split(".")[::5] == module.split(".")[::5] for name in result.measures["modules"]), result.measures
+
+
+def test_a_naive_pack_gets_all_three_fixes():
+    pack = Translations.of(*UNEVEN)
+    batch = pack.batch(attention_mask=None, decoder_attention_mask=None, decoder_input_ids=None)
+    result = judged(pack, batch, decoder_lengths=pack.decoder_lengths)
+    assert tried(result) == dict.fromkeys(["decoder-start-lost", "source-unmasked", "decoder-unmasked"], "isolated")
+    assert {ENCODER, DECODER, CROSS} <= set(result.measures["modules"])
+
+
+def test_only_the_decoder_is_causal():
+    pack = Translations.of()
+    both_ways = additive(same_example(pack.lengths, pack.lengths))
+    assert judged(pack, pack.batch(decoder_attention_mask=both_ways)).codes[0] == "sees-future"
+    causal = additive(same_example(pack.lengths, pack.lengths).tril())
+    result = judged(pack, pack.batch(attention_mask=causal, cross_mask=both_ways), encoder_first)
+    assert result.verdict == "differs"
+
+
+def test_labels_shifted_over_the_whole_row():
+    pack = Translations.of()
+    result = judged(pack, pack.batch(decoder_input_ids=None))
+    assert (result.verdict, tried(result)) == ("differs", {"decoder-start-lost": "isolated"}), result
+    pack.targets[0][-1] = 55
+    assert judged(pack, pack.batch(decoder_input_ids=None)).verdict == "leaks"
+
+
+def test_a_table_that_encoder_and_decoder_share_on_equal_ids():
+    pack = Translations.of()
+    pack.model.encoder.embed_tokens = pack.model.decoder.embed_tokens = pack.model.shared
+    pack.sources = [[0, *each[:-1]] for each in pack.targets]
+    assert judged(pack, pack.batch())
+
+
+@pytest.mark.parametrize("lengths, said", [(None, "decoder_lengths="), ([8, 8], "a source and a target")])
+def test_lengths_that_do_not_fit(lengths, said):
+    pack = Translations.of(*UNEVEN)
+    with pytest.raises(probes.InputError, match=said):
+        probes.check(pack.model, pack.batch(), pack.lengths, decoder_lengths=lengths)
+
+
+def trainer_on(pack, collator):
+    rows = [{"input_ids": source, "labels": target} for source, target in zip(pack.sources, pack.targets, strict=True)]
+    trainer = plain_trainer(pack.model, datasets.Dataset.from_list(rows), collator)
+    trainer.eval_dataset = trainer.processing_class = None
+    return trainer
+
+
+def test_a_trainer_that_pads():
+    pack = Translations.of(*UNEVEN)
+
+    def padded(rows):
+        def column(key, fill):
+            return torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, fill)
+
+        return {
+            "input_ids": column("input_ids", 0),
+            "attention_mask": column("input_ids", 0) != 0,
+            "labels": column("labels", -100),
+        }
+
+    (result,) = probes.check_trainer(trainer_on(pack, padded))
+    assert result and "not-packed" in result.codes, result
+
+
+@pytest.mark.parametrize("fault, verdict", [(None, "isolated"), ("mask", "leaks"), ("order", "leaks")])
+def test_a_trainer_that_packs(fault, verdict):
+    pack = Translations.of((6, 6, 6))
+
+    def packed(rows):
+        targets = [row["labels"] for row in (rows[::-1] if fault == "order" else rows)]
+        made = Translations(pack.model, [row["input_ids"] for row in rows], targets)
+        return made.batch(**{"attention_mask": None} if fault == "mask" else {})
+
+    (result,) = probes.check_trainer(trainer_on(pack, packed))
+    assert (result.verdict, result.status) == (verdict, int(fault is not None)), result
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_pretrained_t5():
+    model, tokenizer = probes.load("google-t5/t5-small")
+    assert isinstance(model, transformers.T5ForConditionalGeneration)
+    pairs = {
+        "The house is small.": "Das Haus ist klein.",
+        "Thank you!": "Danke!",
+        "We ride home today.": "Wir fahren heim.",
+    }
+    sources = tokenizer([f"translate English to German: {text}" for text in pairs])["input_ids"]
+    pack = Translations(model, sources, tokenizer(list(pairs.values()))["input_ids"])
+    options = {"call": encoder_first, "decoder_lengths": pack.decoder_lengths}
+    assert judged(pack, pack.batch(cross_mask=pack.cross_mask), strict=True, **options)
+    assert judged(pack, pack.batch(), diagnose=False, **options).verdict == "leaks"

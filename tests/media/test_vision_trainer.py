@@ -1,0 +1,132 @@
+"""Real trainers with vision collators. The truth is the dataset's."""
+
+import datasets
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import probes
+from fixtures.models import byte_tokenizer
+from fixtures.multimodal import ONE_EACH, SQUARE_TOWER, TEXT, Pack
+from fixtures.trainers import plain_trainer, sentences, sft_trainer
+from probes.packing.drawings import drawing
+
+pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}{% endfor %}"
+)
+OWN_IMAGES = "whether each example gets its own images and audio"
+
+
+def vision_trainer():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 4}, crop_size={"height": 4, "width": 4})
+    options = {"patch_size": 2, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    processor = transformers.LlavaProcessor(pixels, tokenizer, chat_template=TEMPLATE, **options)
+    torch.manual_seed(0)
+    config = transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(**TEXT | {"vocab_size": len(tokenizer), "pad_token_id": 1}),
+        vision_config=transformers.CLIPVisionConfig(**SQUARE_TOWER),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    rows = [
+        {
+            "messages": [{"role": "user", "content": "What?"}, {"role": "assistant", "content": text[:12]}],
+            "images": [Image.fromarray((drawing(number, 8, 8) * 127 + 127).byte().permute(1, 2, 0).numpy())],
+        }
+        for number, text in enumerate(sentences(6))
+    ]
+    model = transformers.LlavaForConditionalGeneration(config)
+    return sft_trainer(model, datasets.Dataset.from_list(rows), tokenizer=processor, per_device_train_batch_size=3)
+
+
+def flattened(batch):
+    kept = batch["attention_mask"].bool()
+    positions = (kept.cumsum(1) - 1)[kept][None]
+    labels = batch["labels"][kept][None].masked_fill(positions == 0, -100)
+    return {
+        "input_ids": batch["input_ids"][kept][None],
+        "labels": labels,
+        "position_ids": positions,
+        "pixel_values": batch["pixel_values"],
+    }
+
+
+def with_collator(change):
+    trainer = vision_trainer()
+    stock = trainer.data_collator
+    trainer.data_collator = lambda rows: change(stock(rows))
+    return probes.check_trainer(trainer)["train"]
+
+
+def test_the_stock_vision_collator():
+    result = probes.check_trainer(vision_trainer())["train"]
+    assert result and "not-packed" in result.codes and not result.not_covered, result
+    assert result.measures["side_inputs"] == {"pixel_values": [1, 2, 3]}
+
+
+def test_a_vision_collator_that_packs():
+    result = with_collator(flattened)
+    assert result and result.measures["packed"] and not result.not_covered, result
+    assert not [each for each in result.findings if each.severity != "info"], result
+
+
+@pytest.mark.parametrize("packs, order", [(True, [0, 0, 2]), (False, [1, 0, 2])])
+def test_a_collator_that_hands_example_2_the_picture_of_example_1(packs, order):
+    def mixed_up(batch):
+        batch["pixel_values"] = batch["pixel_values"][order if len(batch["pixel_values"]) == 3 else slice(None)]
+        return flattened(batch) if packs else batch
+
+    result = with_collator(mixed_up)
+    assert result.verdict == "leaks" and [2, 1] in result.measures["leaking_pairs"], result
+    assert {each.code: each.tried for each in result.findings}["input-misplaced"] == "isolated", result
+
+
+def test_pictures_that_change_at_random_are_not_covered():
+    result = with_collator(lambda batch: batch | {"pixel_values": batch["pixel_values"] + torch.randn(3, 4, 4)})
+    assert result and result.not_covered == [OWN_IMAGES], result
+
+
+def on_ready_rows(pack, rows, collate, **options):
+    trainer = plain_trainer(pack.model, rows, collate, remove_unused_columns=False)
+    trainer.eval_dataset = trainer.processing_class = None
+    return probes.check_trainer(trainer, **options)["train"]
+
+
+def rows_of(pack):
+    return [{key: value[0] if key.endswith("ids") else value for key, value in each.items()} for each in pack.singles]
+
+
+def packer(pack, change=lambda made: {}):
+    def collate(rows):
+        made = Pack(pack.model, [{k: v[None] if k.endswith("ids") else v for k, v in row.items()} for row in rows])
+        return made.batch(labels=made.labels(), **change(made))
+
+    return collate
+
+
+def test_rows_that_hold_their_patches():
+    pack = Pack.of("qwen2.5-vl", [[0], [], [1, 0]])
+    result = on_ready_rows(pack, rows_of(pack), packer(pack))
+    assert result and not result.not_covered, result
+
+
+def test_a_collator_that_drops_the_pictures():
+    pack = Pack.of("llava", ONE_EACH)
+    result = on_ready_rows(pack, rows_of(pack), packer(pack, lambda made: {"pixel_values": None}))
+    assert (result.verdict, result.codes[0]) == ("differs", "input-unlike-source"), result
+
+
+def test_rows_that_are_packed_already_need_the_source():
+    pack = Pack.of("llava", ONE_EACH)
+    batch = pack.batch(labels=pack.labels(), use_cache=None, **pack.media_in([1, 0, 2]))
+    row = {key: value if key == "pixel_values" else value[0] for key, value in batch.items()}
+
+    def collate(rows):
+        return {key: value if key == "pixel_values" else value[None] for key, value in rows[0].items()}
+
+    assert OWN_IMAGES in on_ready_rows(pack, [row], collate).not_covered
+    assert on_ready_rows(pack, [row], collate, source=rows_of(pack)).verdict == "leaks"
