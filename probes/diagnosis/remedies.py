@@ -44,22 +44,26 @@ def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Modul
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     call = _call_of(model, causal, embedding)
+    if getattr(call.config, "is_encoder_decoder", False) and anatomy.part(call.core, "get_decoder") is not None:
+        raise RepairError("isolate takes no encoder-decoder. probes.check names the masks that one needs.")
     if call.replicas > 1:
         raise RepairError("nn.DataParallel's replicas cannot carry a repair. Launch with torchrun, or use one GPU.")
     search = Search(call)
     remedy = search.lightest()
     search.site.apply(remedy)
-    return _described(remedy, search.site, call)
+    return _described(remedy, search, call)
 
 
-def _described(remedy: Remedy, site: Site, call: Call) -> Repair:
-    changed = remedy.apart
+def _described(remedy: Remedy, search: "Search", call: Call) -> Repair:
+    changed, site = remedy.apart, search.site
     if remedy.level == "arguments":
         start = f", counted from {remedy.marks.first_position}" if remedy.marks.first_position else ""
         changed = {site.backbone: f"It keeps examples apart when it is handed {_GIVEN[remedy.marks.form]}{start}."}
-    return Repair(
-        call.model, remedy.level, {name: changed[each] for each, name in call.names.items() if each in changed}
-    )
+    modules = {name: changed[each] for each, name in call.names.items() if each in changed}
+    not_tried = ["images or audio"] if call.placeholders else []
+    if limits_not_passed(call.config) and not remedy.is_unpacking and not search.twin_confirmed:
+        not_tried.append("examples longer than the model's windows")
+    return Repair(call.model, remedy.level, modules, tuple(not_tried))
 
 
 def _call_of(model: nn.Module, causal: bool | None, embedding: nn.Module | str | None = None) -> Call:
@@ -75,6 +79,8 @@ class Search:
         self._failures: dict[Level, Outcome] = {}
         #: What each module was seen to do.
         self._guilty: dict[nn.Module, str] = {}
+        #: Whether the last remedy that was tried on a twin held there.
+        self.twin_confirmed = False
 
     @property
     def site(self) -> Site:
@@ -200,6 +206,7 @@ class Search:
 
         apart = [twin.site.backbone] if remedy.level == "backbone" else like(remedy.apart, twin)
         outcome = twin.tried(replace(remedy, apart=dict.fromkeys(apart, ""), short_chunks=False), locating=locating)
+        self.twin_confirmed = outcome.verdict == "isolated"
         if outcome.verdict in ("isolated", "unsupported"):  # The twin is on a CPU, without the user's kernels.
             return None
         return replace(outcome, modules=like(outcome.modules, self._bench))

@@ -21,8 +21,8 @@ _WIDTHS = (
 #: These may be another part's width, or four times that where neighbouring patches are joined.
 _MAY_FOLLOW = r"(hidden|input)_size$|_dim$"
 _NAMED_LAYERS = r"feature_layers?$|_indexes$|_indices$|_target_layers$|^insert_layer_id$"
+_TOKENS_A_PICTURE = r"^mm_tokens_per_image$|num_query_tokens|n_latents|latent_query_num|^max_value_projector"
 _AT_MOST = {
-    r"^mm_tokens_per_image$|num_query_tokens|n_latents|latent_query_num|^max_value_projector": 4,
     r"^(codebook_size|num_embeddings)$": CODES,
     r"^(base|latent)_channels$": 32,
     r"^(num_res_blocks|num_global_layers|decoder_num_layers)$": 1,
@@ -33,8 +33,9 @@ _GRIDS = (4, None)
 
 
 def shrunken_with_towers(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterator[Callable[[], Any]]:
-    """Makers of small configs, boldest first."""
-    for keep, grid, fill in product(("$^", HEAD_WIDTH), _GRIDS, (True, False) if is_default else (False,)):
+    """Makers of small configs, boldest first. With `keep_vocabulary` they also take the real processor's pictures."""
+    grids = (None,) if keep_vocabulary else _GRIDS
+    for keep, grid, fill in product(("$^", HEAD_WIDTH), grids, (True, False) if is_default else (False,)):
         pattern = f"{keep}|{_IS_ID}|^vocabulary_map$" + ("|vocab_size$" if keep_vocabulary else "")
         yield partial(_shrunk, config, pattern, grid, fill=fill, renumber=not keep_vocabulary, is_default=is_default)
 
@@ -97,6 +98,8 @@ class _Mending:
             return min(value, WIDTH)
         if name in ("out_hidden_size", "intermediate_size") and old / 4 in self.widths:
             return 4 * WIDTH
+        if self.grid and re.search(_TOKENS_A_PICTURE, name):
+            return min(value, 4)
         if re.search(_WIDTHS, name):
             return min(value, WIDTH)
         return next((min(value, most) for pattern, most in _AT_MOST.items() if re.search(pattern, name)), value)
@@ -119,7 +122,7 @@ class _Mending:
         if small.get("image_token_offset"):
             small |= {"image_token_offset": FIRST_CODE, "audio_token_offset": FIRST_CODE + CODES}
         tower = small.get("vision_config") or {}
-        if small.get("image_grid_pinpoints"):
+        if self.grid and small.get("image_grid_pinpoints"):
             small["image_grid_pinpoints"] = [[tower["image_size"]] * 2]
-        if small.get("projector_patch_to_query_dict"):
+        if self.grid and small.get("projector_patch_to_query_dict"):
             small["projector_patch_to_query_dict"] = {(tower["image_size"] // tower["patch_size"]) ** 2: 4}

@@ -12,6 +12,7 @@ from ..errors import RepairError
 from ..models import anatomy
 from ..models.kernels import is_flash
 from ..packing.layout import Layout
+from ..packing.media import has_media
 from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, separation
 from ..packing.roles import token_key
 from .boundaries import Spans
@@ -29,6 +30,8 @@ class Marks:
     causal: bool | None = None
 
     def handed_over(self, module: nn.Module, batch: Batch, spans: Spans) -> Batch:
+        if has_media(batch) and (self.form == "none" or (self.form == "block-mask" and "token_type_ids" in batch)):
+            raise RepairError("This model's repair cannot keep images or audio apart. Put one example in each row.")
         layout, device = Layout(spans.owner()), batch[token_key(batch)].device
         positions = _from_each_start(batch, layout, device)
         batch = {key: value for key, value in batch.items() if key not in SEPARATION_KEYS} | {"use_cache": False}

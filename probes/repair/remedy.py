@@ -91,12 +91,18 @@ class Repair:
     remedy: Level
     #: Why each module was changed, by its name in `named_modules()`. Empty where the remedy is "nothing".
     modules: dict[str, str]
+    #: What the remedy was not tried on. `probes.check` on a batch of yours can tell.
+    not_tried: tuple[str, ...] = ()
 
     def remove(self) -> None:
         """Leave the model as it was before."""
         remove_from(self.model)
 
     def __repr__(self) -> str:
+        gaps = f"\nNot tried on {' or '.join(self.not_tried)}: check a batch that has them." if self.not_tried else ""
+        return self._changes() + gaps
+
+    def _changes(self) -> str:
         if not self.modules:
             return "No module was changed: restarting positions are enough, and other marks are turned into those."
         alike: dict[tuple[str, str], list[str]] = {}

@@ -149,6 +149,15 @@ def test_changing_head_and_mode_and_hovering(open_page, report):
 
 
 @pytest.mark.browser
+def test_the_page_shows_whose_picture_reaches_which_text(open_page):
+    report = probes.survey(probes.tiny_twin("qwen2_vl", images=True), modes=["naive", "position-ids"])
+    page, second = open_page(report), report.environment["layout"][0][0]
+    assert "example 2)\nmoves by" in (tip := point_at(page, "reach-0", second + 1, 0)) and "exactly 0" not in tip
+    assert "exactly 0 with the picture of example 1" in point_at(page, "reach-1", second + 1, 0)
+    assert "“[image]”" in point_at(page, "attention-1", 2, 3) and "reach" in report.figures()
+
+
+@pytest.mark.browser
 def test_a_hybrid_shows_spotless_attention_beside_its_leak(open_page):
     page = open_page(probes.survey(twin("lfm2"), modes=["block-mask"]))
     assert "sees the future: exactly 0" in point_at(page, "heads-0", 1, 0)

@@ -51,7 +51,7 @@ def run_ab(
 
     `repair` adds an arm that is packed with restarting positions, on a copy that `isolate` has repaired.
     """
-    if not anatomy.declared_causal(model):
+    if not anatomy.declared_causal(model) or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
     source, chosen = data if isinstance(data, Source) else Source(str(data)), Settings(**settings)
     stream = within_vocabulary(read_examples(source, tokenizer), anatomy.setting(model.config, "vocab_size"))

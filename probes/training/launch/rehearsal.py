@@ -62,10 +62,12 @@ def switch_if_it_runs(model: Any, backend: str) -> None:
 
 def loaded_twin(original: Any, cls: Any, name: Any, *args: Any, **options: Any) -> Any:
     """For `from_pretrained`, under --tiny."""
+    import inspect
+
     import torch
 
     from ...models.model_files import load_config
-    from ...models.twins import tiny_twin
+    from ...models.twins import tiny_twin, twin_with_any_images
 
     if not cls.can_generate():
         raise InputError(f"No twin can stand in for {cls.__name__}. Leave out --tiny.")
@@ -73,7 +75,8 @@ def loaded_twin(original: Any, cls: Any, name: Any, *args: Any, **options: Any) 
     config = options.get("config") or load_config(str(name), trust_remote_code=trust, allow_type=False)
     dtype = options.get("dtype") or options.get("torch_dtype")
     dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) or torch.float32
-    twin = tiny_twin(config, attn=_backend(options), dtype=dtype, keep_vocabulary=True, trust_remote_code=trust)
+    build = twin_with_any_images if "pixel_values" in inspect.signature(cls.forward).parameters else tiny_twin
+    twin = build(config, attn=_backend(options), dtype=dtype, keep_vocabulary=True, trust_remote_code=trust)
     twin.config._name_or_path = twin.name_or_path = str(name)
     return twin
 
