@@ -12,6 +12,8 @@ CODES, FIRST_CODE = 16, 180
 def completed(config: Any) -> dict[str, Any]:
     """Its settings, with a tower, placeholder ids, and whatever else the model's code reads and the config lacks."""
     settings, code = config.to_dict(), modeling_source(type(config))
+    if hasattr(config, "text_config"):
+        code += modeling_source(type(config.text_config))
     if settings.get("vision_config", {}) is None:
         settings["vision_config"] = _default_tower(config).to_dict()
     blank = [

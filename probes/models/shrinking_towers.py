@@ -29,7 +29,7 @@ _AT_MOST = {
     r"^index_kpool$": WINDOW // 2,
 }
 #: Patches along a picture's side.
-_GRIDS = (4, None)
+_GRIDS = (4, 8, None)
 
 
 def shrunken_with_towers(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterator[Callable[[], Any]]:

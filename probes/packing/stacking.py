@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad as padded
 
 from .layout import Layout
-from .media import groups_of
+from .media import groups_of, items_of
 from .modes import Batch
 from .roles import IGNORED, holds_targets, role, token_key
 from .sources import has_decoder, is_the_decoders, source_key, source_shape
@@ -56,11 +56,20 @@ def _own(single: Batch, name: str, like: Tensor) -> Tensor:
 def joined_media(singles: Sequence[Batch]) -> Batch:
     """Their images and clips one after another, padded with zeros to the largest, as processors pad them."""
     parts: dict[str, list[Any]] = {}
+    axes: dict[str, int] = {}
     for single in singles:
-        for group in groups_of(single, tuple(single[token_key(single)].shape[:2])).values():
+        shape = tuple(single[token_key(single)].shape[:2])
+        for medium, group in groups_of(single, shape).items():
+            axes |= items_of(medium, group, shape).axes
             for name, value in group.items():
                 parts.setdefault(name, []).append(value)
-    return {name: sum(each, []) if isinstance(each[0], list) else _joined(each, 0) for name, each in parts.items()}
+
+    def joined(name: str, each: list[Any]) -> Any:
+        if isinstance(each[0], list):
+            return sum(each, [])
+        return torch.cat(each, axes[name]) if name in axes else _joined(each, 0)
+
+    return {name: joined(name, each) for name, each in parts.items()}
 
 
 def _joined(tensors: list[Tensor], fill: float) -> Tensor:
