@@ -56,6 +56,7 @@ CODES = {
     "mrope-positions-wrong": ERROR,
     "mrope-text-row-missing": ERROR,
     "source-unmasked": ERROR,
+    "source-mask-wrong": ERROR,
     "decoder-unmasked": ERROR,
     "decoder-start-lost": ERROR,
     # Causes in the model.
@@ -85,6 +86,7 @@ CODES = {
     "labels-cross-boundary": ERROR,
     "labels-on-padding": ERROR,
     "eos-labels-lost": ERROR,
+    "labels-unshifted": WARNING,
     "token-count": ERROR,
     # Why there is no answer.
     "model-refused": Code("warning", "refused"),
@@ -94,6 +96,7 @@ CODES = {
     "swap-unclear": NO_ANSWER,
     "no-token-output": NO_ANSWER,
     "input-without-owner": NO_ANSWER,
+    "placeholders-unfilled": NO_ANSWER,
     "solo-failed": NO_ANSWER,
     "solo-unclear": NO_ANSWER,
     "no-floor": NO_ANSWER,

@@ -18,7 +18,7 @@ from .in_model import Cause, cause_in_model, kernel_packages, unknown
 from .offer import Offer
 from .options import Options
 from .probing import Probed, probe
-from .side_fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, MEDIA_REPACKINGS, MISPLACED
+from .side_fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, FOR_STATED_OWNERS, MEDIA_REPACKINGS
 
 _ONLY_COUPLING = ". That leaves only what also joins separate rows"
 _IN_FOUR_ROWS = "On this model, follow the text's positions with the rows that get_rope_index gives for each example"
@@ -102,7 +102,7 @@ def find_causes(
             why, how = cause.why.format(**symptoms.words), cause.how.format(**symptoms.words)
         if isinstance(cause, Fix) and cause in needs_mrope:
             how = f"{how}. {_IN_FOUR_ROWS}"
-        guilty = found.mixers if cause.code == "side-inputs-mixed" else modules
+        guilty = found.mixers if cause.code == "side-inputs-mixed" and found.mixers else modules
         fix = how and (f"{how}{more}.  Tried: {verdict}." if verdict else f"{how}.")
         return finding(cause.code, why, module=call.names[guilty[0]] if guilty else None, fix=fix, tried=verdict)
 
@@ -155,7 +155,7 @@ def _tables(call: Call) -> tuple[list[Fix], dict[str, Fix]]:
     if call.has_source:
         return FOR_ENCODER_DECODERS, {}
     if call.core is None:
-        return [MISPLACED, *FOR_OTHER_MODELS], {}
+        return [*FOR_STATED_OWNERS, *FOR_OTHER_MODELS], {}
     return [*FOR_MEDIA, *FOR_TRANSFORMERS], REPACKINGS | MEDIA_REPACKINGS
 
 

@@ -1,6 +1,6 @@
 """`check` and `assert_isolated`: from a model and a batch to a result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import nn
 
 from ..errors import InputError
 from ..evidence.labels import audit_token_count
-from ..evidence.record import weighed
-from ..models.call import Forward, new_call
+from ..evidence.record import Evidence, weighed
+from ..models.call import Call, Forward, new_call
 from ..models.placeholders import with_placeholders
 from ..packing.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
@@ -74,12 +74,14 @@ def check(
         owners=owners,
         decoder_lengths=decoder_lengths,
     )
-    made = with_placeholders(made)
+    return check_call(model, with_placeholders(made), name, options)
 
+
+def check_call(model: nn.Module, call: Call, name: str, options: Options, known: Sequence[Evidence] = ()) -> Result:
     def work() -> Result:
-        result = examine(made, name, replace(options, leaves_strict=True))
-        judged, counted = judge_returned_loss(made, result, options), audit_token_count(made, whole_step=True)
-        return whole_step(name, [Examined(None, result)], judged, options, known=[weighed("audit", counted)])
+        result = examine(call, name, replace(options, leaves_strict=True))
+        judged, counted = judge_returned_loss(call, result, options), audit_token_count(call, whole_step=True)
+        return whole_step(name, [Examined(None, result)], judged, options, known=[*known, weighed("audit", counted)])
 
     result = all_ranks_together(model, name, work)
     warn_of_gaps([result])

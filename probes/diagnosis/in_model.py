@@ -11,6 +11,7 @@ from torch import nn
 
 from ..evidence.attention_calls import AttentionCall, WatchAttention, last_seen
 from ..evidence.rounding import DIFFERENT
+from ..models.call import Call
 from ..models.kernels import reference_kernels
 from ..models.pass_data import Conditions
 from ..models.runner import Runner
@@ -41,6 +42,9 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
     if found.mixers:
         why = f"{_kinds(found.mixers)} mixes the {side_names(found.runner.call.layout)} of different examples."
         return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
+    if _only_put_in_side_inputs(found.runner.call, modules):
+        why = f"{_kinds(modules)} hands an example what was made of another's {side_names(found.runner.call.layout)}."
+        return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
     if not (sightings := found.sightings("gradient", "crossed", "future")):
         why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
@@ -65,6 +69,12 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
         )
     why = f"{_kinds(modules)} attends across the boundaries that it is given."
     return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
+
+
+def _only_put_in_side_inputs(call: Call, modules: list[nn.Module]) -> bool:
+    """Whether each holds both a tower and the text model, and so has little code but that which joins the two."""
+    inside = [set(module.modules()) for module in modules]
+    return bool(inside) and all(call.embedding in each and each & call.side_modules for each in inside)
 
 
 def _cause_of_difference(found: Probed, kinds: str) -> Cause:

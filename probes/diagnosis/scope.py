@@ -10,6 +10,7 @@ from ..models import anatomy
 from ..models.call import Call
 from ..models.kernels import is_standing_in
 from ..models.restoring import decoder_starts
+from ..packing.media import unfilled
 from .options import Options
 from .probing import Probed
 
@@ -38,10 +39,26 @@ def set_up(call: Call, options: Options) -> Iterator[Evidence]:
     if carried := _carried_labels(call):
         message = f"The decoder's first token in {numbered(carried)} is the last label of the example before."
         yield weighed("set-up", [finding("crosses-boundary", message)])
+    yield from _missing_inputs(call)
     if options.quick:
         message = f"The quick check skipped: {'; '.join(QUICK_SKIPS)}."
         skipped = not_covered("what the quick check skips", message)
         yield weighed("set-up", [finding("quick", message)], measures=Measures(skipped=QUICK_SKIPS), coverage=[skipped])
+
+
+def _missing_inputs(call: Call) -> Iterator[Evidence]:
+    """What was made before the call, or never made, is the same in the pack and in a solo run."""
+    if call.source is not None and call.batch.get("encoder_outputs") is not None:
+        note = "The batch holds its outputs. Pass the source's input_ids, and a call= that runs the encoder."
+        yield weighed("set-up", coverage=[not_covered("the encoder", note)])
+    empty = unfilled(call.batch, call.layout)
+    if call.tokens.is_floating_point() or not empty.any():
+        return
+    who = numbered(call.layout.owner[empty].unique().tolist())
+    message = f"The batch has no image, video or audio for the placeholders in {who}."
+    if (empty & empty.roll(1, 1)).any():  # One by itself may be a word of the text.
+        fix = "Have the collator pass on each example's pixel_values or the like, in the batch."
+        yield weighed("set-up", [finding("placeholders-unfilled", message, fix=fix)])
 
 
 def _carried_labels(call: Call) -> list[int]:

@@ -14,9 +14,8 @@ from ..packing.masks import SquareMask
 from ..packing.modes import additive
 from ..packing.roles import with_role
 from ..packing.sides import Side
+from ..packing.sources import CROSS_MASK
 from .changes import float_type, with_arguments
-
-_CROSS = "cross_attention_mask"
 
 
 def in_their_places(call: Call) -> Call:
@@ -63,21 +62,34 @@ def with_source_masked(call: Call) -> Call:
     """Masks for the encoder and for cross-attention: those that the batch has, or else new ones."""
     assert call.source is not None
     source, sides = call.source, call.layout.sides
-    # Padding is open to the first token, so that no softmax is empty.
-    across = (call.layout.owner[:, :, None] == source[:, None]) & call.layout.real[:, :, None]
-    across[:, :, 0] |= ~call.layout.real
-    cells = {"square": Layout(source).allowed(causal=False), "cross": across}
+    cells = {"square": Layout(source).allowed(causal=False), "cross": _across(call.layout, source)}
     forms = {key: side.form for key, side in sides.items() if side.is_mask}
     runs_encoder = call.forward is None and call.core is not None and "encoder_outputs" not in call.batch
     if runs_encoder:
-        forms = {"attention_mask": "square"} if shares_one_mask(call) else {"attention_mask": "square", _CROSS: "cross"}
+        forms = {"attention_mask": "square"}
+        if not shares_one_mask(call):
+            forms[CROSS_MASK] = "cross"
     elif "encoder_outputs" in call.batch:
         forms["attention_mask"] = "cross"
     like = next(side for side in sides.values() if side.medium == "source")
     masked = {key: Side("source", form, like.owner, like.tokens) for key, form in forms.items()}
     batch = call.batch | {key: _mask_like(call, key, cells[form]) for key, form in forms.items()}
     changed = call.with_batch(batch, Layout(call.layout.owner, sides | masked))
-    return replace(changed, forward=_encoder_first) if runs_encoder and _CROSS in forms else changed
+    return replace(changed, forward=_encoder_first) if runs_encoder and CROSS_MASK in forms else changed
+
+
+def with_cross_masks(call: Call) -> Call:
+    """The batch's masks over inputs with stated owners, each open to just its own example's entries."""
+    masks = {key: side for key, side in call.layout.sides.items() if side.form == "cross"}
+    made = {key: _mask_like(call, key, _across(call.layout, side.owner)) for key, side in masks.items()}
+    return call.with_batch(call.batch | made)
+
+
+def _across(layout: Layout, owner: Tensor) -> Tensor:
+    """[rows, tokens, entries]. Padding is open to the first entry, so that no softmax is empty."""
+    allowed = (layout.owner[:, :, None] == owner[:, None]) & layout.real[:, :, None]
+    allowed[:, :, 0] |= ~layout.real
+    return allowed
 
 
 def _mask_like(call: Call, key: str, allowed: Tensor) -> Tensor:
@@ -91,5 +103,5 @@ def _mask_like(call: Call, key: str, allowed: Tensor) -> Tensor:
 
 def _encoder_first(model: nn.Module, batch: dict[str, Any]) -> Any:
     source = {key: batch.pop(key) for key in ("input_ids", "inputs_embeds", "attention_mask") if key in batch}
-    encoded, mask = anatomy.find_core(model).get_encoder()(**source), batch.pop(_CROSS, None)
+    encoded, mask = anatomy.find_core(model).get_encoder()(**source), batch.pop(CROSS_MASK, None)
     return model(encoder_outputs=encoded, attention_mask=mask, **batch)

@@ -93,8 +93,19 @@ MISPLACED = Fix(
     side_changes.in_their_places,
 )
 
-FOR_MEDIA = [
+FOR_STATED_OWNERS = [
     MISPLACED,
+    Fix(
+        "source-unmasked",
+        "The mask of cross-attention is open to the entries of other examples.",
+        "Keep each example to its own entries in that mask",
+        lambda s: s.crosses and any(side.form == "cross" for side in s.call.layout.sides.values()),
+        side_changes.with_cross_masks,
+    ),
+]
+
+FOR_MEDIA = [
+    *FOR_STATED_OWNERS,
     Fix(
         "token-types-lost",
         "The model tells an image's tokens from text by {types}, which the batch lacks or has lost marks of.",
@@ -198,6 +209,13 @@ FOR_ENCODER_DECODERS = [
         "Run the encoder with a block-diagonal 4D mask. Then pass its result as encoder_outputs, with a "
         "[rows, 1, target, source] attention_mask",
         lambda s: s.crosses and s.call.source is not None and not _has_one_source_mask(s) and s.call.core is not None,
+        side_changes.with_source_masked,
+    ),
+    Fix(
+        "source-mask-wrong",
+        "The masks hide part of an example's own source, or leave its padding open.",
+        "Open the encoder both ways within each source, and cross-attention to all of that source and nothing else",
+        lambda s: not s.leaks and s.call.source is not None and not decoder_starts(s.call),
         side_changes.with_source_masked,
     ),
     Fix(

@@ -134,8 +134,12 @@ def token_tables(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def find_decoder_embedding(model: nn.Module) -> nn.Module | None:
-    """As declared, else the first table that is named for the decoder, else the last."""
-    if (declared := part(part(find_core(model), "get_decoder"), "get_input_embeddings")) is not None:
+    """As declared, else the first table that is named for the decoder, else the last.
+
+    What an image-text model declares as its decoder may be a whole encoder-decoder.
+    """
+    decoder = part(find_core(model), "get_decoder")
+    if (declared := part(part(decoder, "get_decoder") or decoder, "get_input_embeddings")) is not None:
         return declared
     tables = token_tables(model)
     named = [module for name, module in tables.items() if re.search("dec|tgt|target", name)]

@@ -88,19 +88,25 @@ def lay_out(
 
 def _targets(batch: Batch, source: Layout, shape: tuple[int, ...]) -> Tensor:
     """The decoder's example numbers, where they were not given."""
-    mask, labels = batch.get("decoder_attention_mask"), batch.get("labels")
     if not source.is_packed and source.shape[0] == shape[0]:
-        if isinstance(mask, Tensor) and mask.shape == shape:
-            return (mask.cpu() != 0).long() - 1
-        if isinstance(labels, Tensor) and labels.shape == shape:
-            return (labels.cpu() != IGNORED).flip(1).cummax(1).values.flip(1).long() - 1
-        return source.owner if source.shape == shape else torch.zeros(shape, dtype=torch.long)
+        return one_target_a_row(batch, source.owner if source.shape == shape else None)
     if source.shape != shape:
         raise InputError(
             f"The source has shape {list(source.shape)} and the target {list(shape)}, so lengths cannot describe "
             "both. Pass the targets' lengths as decoder_lengths=."
         )
     return source.owner
+
+
+def one_target_a_row(batch: Batch, otherwise: Tensor | None = None) -> Tensor:
+    """The decoder's example numbers, with padding as its mask or its labels show it."""
+    shape = batch[token_key(batch)].shape[:2]
+    mask, labels = batch.get("decoder_attention_mask"), batch.get("labels")
+    if isinstance(mask, Tensor) and mask.shape == shape:
+        return (mask.cpu() != 0).long() - 1
+    if isinstance(labels, Tensor) and labels.shape == shape:
+        return (labels.cpu() != IGNORED).flip(1).cummax(1).values.flip(1).long() - 1
+    return torch.zeros(shape, dtype=torch.long) if otherwise is None else otherwise
 
 
 def owned(

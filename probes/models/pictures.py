@@ -49,6 +49,8 @@ class Easel:
     placeholder: int
     #: Placeholders for one picture.
     count: int
+    #: 1 where the model cannot run without a picture.
+    fewest: int = 0
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -59,7 +61,7 @@ class Easel:
         """The examples with placeholders, and how many pictures each has. Text opens each, and parts two pictures."""
         done, counts = [], []
         for number, ids in enumerate(examples):
-            counts.append(min(PICTURES[number], len(ids) - 1) if number < len(PICTURES) else 0)
+            counts.append(min(max(PICTURES[number] if number < len(PICTURES) else 0, self.fewest), len(ids) - 1))
             shown = [token for place in range(counts[-1]) for token in (ids[place], *self.tokens)]
             done.append([*shown, *ids[counts[-1] :]])
         return done, counts
@@ -119,9 +121,23 @@ def easel_for(model: Any) -> Easel:
         for form, side in product(forms_for(takes), sides_to_try(model.config)):
             easel = Easel(Canvas(model.config, side), form, takes, placeholder, 1)
             if (found := _with_count(model, easel, failures)) is not None:
-                return found
+                return replace(found, fewest=int(_needs_a_picture(model)))
     reason = failures[0] if failures else "Its forward takes no pixels in a form that is known."
     raise NoPicture(f"No picture could be crafted for {type(model).__name__}. {reason}")
+
+
+def _needs_a_picture(model: Any) -> bool:
+    ids = torch.tensor([_TEXT])
+    batch = {"input_ids": ids, "use_cache": False}
+    batch |= {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    try:
+        with preserved(model):
+            model(**on_model(batch, model))
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        return True
+    return False
 
 
 def _placeholder(config: Any, takes: frozenset[str]) -> int:

@@ -43,13 +43,17 @@ def decoder_starts(call: Call) -> Batch:
     if call.key != "decoder_input_ids" or call.core is None or not layout.is_packed:
         return {}
     ids = call.tokens.clone(memory_format=torch.contiguous_format)
-    if isinstance(labels, Tensor) and labels.shape == ids.shape:
-        if torch.equal(shifted_right(call.core, labels).cpu()[layout.real], ids.cpu()[layout.real]):
-            for tokens in layout.tokens:
-                ids.view(-1)[tokens] = shifted_right(call.core, labels.flatten()[tokens][None])[0].to(ids)
+    if isinstance(labels, Tensor) and labels.shape == ids.shape and _are_shifted_whole(call, labels):
+        for tokens in layout.tokens:
+            ids.view(-1)[tokens] = shifted_right(call.core, labels.flatten()[tokens][None])[0].to(ids)
     elif (start := _start_that_only_rows_have(call)) is not None:
         ids.view(-1)[layout.first_tokens] = start
     return {} if torch.equal(ids, call.tokens) else {call.key: ids}
+
+
+def _are_shifted_whole(call: Call, labels: Tensor) -> bool:
+    real = call.layout.real
+    return torch.equal(shifted_right(call.core, labels).cpu()[real], call.tokens.cpu()[real])
 
 
 def _start_that_only_rows_have(call: Call) -> int | None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..packing.modes import Batch
 from ..packing.sides import Side
@@ -36,7 +35,7 @@ class SideTap:
         batch = dict(batch)
         for key, side in self.sides.items():
             if key in batch and side.form == "values":
-                batch[key] = tree_map_only(Tensor, partial(self._changed, side), batch[key])
+                batch[key] = side.mapped(self._changed, batch[key])
             for embedding in embeddings if key in batch and side.form == "ids" else ():
                 embedding.register_forward_hook(partial(self._after, side, batch[key]), with_kwargs=True)
         return batch

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ..packing.layout import Layout
 from ..packing.modes import Batch
@@ -108,15 +108,13 @@ class Swaps:
     def sides(self, where: Tensor, keys: Collection[str] | None = None) -> Batch:
         """The call's batch, with its tokens as they are and the side inputs that enter at `where` swapped."""
 
-        def swapped(side: Side, value: Any, other: Any) -> Any:
-            return (
-                torch.where(side.at(where, value), other.to(value.device), value) if torch.is_tensor(value) else value
-            )
+        def swapped(side: Side, value: Tensor, other: Tensor) -> Tensor:
+            return torch.where(side.at(where, value), other.to(value.device), value)
 
         batch = dict(self.call.batch)
         for key, side in self._sides.items():
             if keys is None or key in keys:
-                batch[key] = tree_map(partial(swapped, side), batch[key], self._other_sides[key])
+                batch[key] = side.mapped(swapped, batch[key], self._other_sides[key])
         return batch
 
 

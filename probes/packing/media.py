@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from .layout import Layout
+from .nesting import tensors_in
+from .ports import input_port
+from .roles import holds_targets, role
 from .sides import MEDIA, Form, Side
 
 #: The first match counts.
@@ -31,12 +34,24 @@ def medium_of(key: str) -> str | None:
 
 def is_content(key: str, value: Any) -> bool:
     """Whether the model reads this, rather than learns from it how to read something else."""
+    if isinstance(value, list):
+        return bool(value) and all(is_content(key, each) for each in value)
     holds_values = isinstance(value, Tensor) and (value.is_floating_point() or value.dtype == torch.uint8)
     return holds_values and value.ndim > 1 and value.numel() > 0 and not re.search(_DESCRIBES, key)
 
 
 def has_media(batch: Any) -> bool:
     return isinstance(batch, Mapping) and any(medium_of(key) and is_content(key, batch[key]) for key in batch)
+
+
+def loose_inputs(batch: Mapping[str, Any], layout: Layout) -> list[str]:
+    """The arguments, under any name, that the model may read and that are not laid out as the tokens are."""
+
+    def is_loose(key: str, value: Tensor) -> bool:
+        return is_content(key, value) and not input_port(key, value, layout).by_token
+
+    others = [key for key in batch if not holds_targets(key) and role(key, batch[key], layout) in (None, "side")]
+    return [key for key in others if any(is_loose(key, each) for each in tensors_in(batch[key]).values())]
 
 
 def groups_of(batch: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, dict[str, Any]]:
@@ -65,7 +80,7 @@ def items_of(medium: str, group: Mapping[str, Any], shape: tuple[int, ...]) -> I
     content = next(value for key, value in group.items() if is_content(key, value))
     whole = {k: v.cpu() for k, v in group.items() if isinstance(v, Tensor) and not is_content(k, v)}
     grid = next((v for k, v in whole.items() if re.search("grid|sizes|shapes", k) and v.ndim == 2), None)
-    if grid is None and medium == "image" and content.ndim > 4:
+    if grid is None and medium == "image" and getattr(content, "ndim", 0) > 4:
         return _by_row(group, content, shape)
     count = len(content) if grid is None else len(grid)
     cells = None if grid is None else _cells(grid.long())
@@ -82,6 +97,8 @@ def items_of(medium: str, group: Mapping[str, Any], shape: tuple[int, ...]) -> I
     masks = [each for key, each in whole.items() if "mask" in key and len(each) == count]
     if cells is None and masks:
         cells = (masks[0] != 0).reshape(count, -1).sum(1)
+    elif cells is None and isinstance(content, list):
+        cells = torch.tensor([sum(map(Tensor.numel, tensors_in(each).values())) for each in content])
     return Items(count, numbers, axes, cells)
 
 
@@ -96,7 +113,7 @@ def _lists_counts(value: Any, count: int) -> bool:
 
 def _is_one_strip(key: str, value: Any, cells: Tensor) -> bool:
     """Whether all patches lie side by side, as [1, channels, patch, patches × patch]."""
-    is_flat = is_content(key, value) and value.ndim == 4 and len(value) == 1
+    is_flat = is_content(key, value) and getattr(value, "ndim", 0) == 4 and len(value) == 1
     return is_flat and value.shape[3] == value.shape[2] * int(cells.sum())
 
 
@@ -114,6 +131,16 @@ def placeholders_of(medium: str, layout: Layout, present: list[str]) -> Tensor:
     own = layout.filled == MEDIA.index(medium) + 1
     others = torch.tensor([MEDIA.index(each) + 1 for each in present])
     return own if own.any() else (layout.filled > 0) & ~torch.isin(layout.filled, others)
+
+
+def unfilled(batch: Mapping[str, Any], layout: Layout) -> Tensor:
+    """[rows, tokens] Booleans: the placeholders for which the batch holds nothing."""
+    groups, empty = groups_of(batch, layout.shape), (layout.filled > 0) & layout.real
+    if set(loose_inputs(batch, layout)) - {key for group in groups.values() for key in group}:
+        return torch.zeros_like(empty)  # It may be pictures under another name.
+    for medium in groups:
+        empty &= ~placeholders_of(medium, layout, list(groups))
+    return empty
 
 
 def first_tokens(items: Items, filled: Tensor, layout: Layout, *, by_length: bool) -> Tensor | None:
@@ -155,6 +182,8 @@ def _snapped(sizes: Tensor, boundaries: Tensor) -> Tensor | None:
 def order_by_size(items: Items, filled: Tensor, layout: Layout) -> Tensor | None:
     """The order in which the items fit their placeholders, where a larger one has fewer than a smaller one."""
     runs, sizes = _runs(filled, layout), items.sizes
+    if len(runs) != items.count:  # Text parts the frames of one video, so only whole examples can be compared.
+        runs = layout.owner[filled].unique_consecutive(return_counts=True)[1]
     if sizes is None or len(runs) != items.count or not ((sizes[:, None] > sizes) & (runs[:, None] < runs)).any():
         return None
     return torch.empty_like(runs).index_copy(0, runs.argsort(stable=True), sizes.argsort(stable=True))

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from .layout import Layout, Lengths
-from .media import Items, first_tokens, groups_of, is_content, items_of, order_by_size, placeholders_of, sides_of
+from .media import Items, first_tokens, groups_of, items_of, loose_inputs, order_by_size, placeholders_of, sides_of
 from .modes import Batch
 from .nesting import tensors_in
-from .ports import input_port
-from .roles import holds_targets, role, token_key
+from .roles import token_key
 from .sides import SHARED, Side
 from .sources import at_first_tokens, masks_over, source_sides
 
@@ -134,20 +133,14 @@ def _stated_side(key: str, value: Any, owner: Tensor, layout: Layout) -> Side:
             f"owners[{key!r}] has shape {list(owner.shape)}, but {key} has {list(shape)}. Give one example number "
             "for each entry along its first axis, or along its first two."
         )
-    holds_values = len(shape) == tensor.ndim and tensor.is_floating_point() and "mask" not in key
+    holds_values = tensor.is_floating_point() and "mask" not in key
     return Side("input", "values" if holds_values else "marks", owner, at_first_tokens(owner, layout), is_stated=True)
 
 
 def _one_for_each_example(batch: Batch, layout: Layout) -> dict[str, Side]:
     """Where nothing has placeholders: pictures and sequences of states that come one to an example."""
-    sides = {}
+    sides, loose = {}, loose_inputs(batch, layout)
     for key, value in batch.items():
-        is_read = is_content(key, value) and value.ndim > 2 and not holds_targets(key) and not role(key, value, layout)
-        if (
-            is_read
-            and key != token_key(batch)
-            and len(value) == layout.count
-            and not input_port(key, value, layout).by_token
-        ):
+        if key in loose and getattr(value, "ndim", 0) > 2 and len(value) == layout.count:
             sides[key] = Side("input", "values", torch.arange(layout.count), layout.first_tokens)
     return sides

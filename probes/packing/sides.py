@@ -1,12 +1,12 @@
 """Inputs that stand beside the tokens: images, audio, an encoder's source. Each entry has an example that owns it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 #: What fills placeholder tokens, in the order in which processors number their token types from 1.
 MEDIA = ("image", "video", "audio")
@@ -70,6 +70,13 @@ class Side:
         chosen = tokens.flatten()[self.tokens] & (self.tokens >= 0)
         after = value.ndim - self.axis - chosen.ndim
         return chosen.view(*[1] * self.axis, *chosen.shape, *[1] * after).to(value.device)
+
+    def mapped(self, change: Callable[..., Tensor], value: Any, *others: Any) -> Any:
+        """`change(side, tensor, ...)` on each tensor of the argument. A list may hold one for each entry."""
+        if isinstance(value, list) and self.owner.shape == (len(value),):
+            parts = [replace(self, owner=self.owner[n], tokens=self.tokens[n]) for n in range(len(value))]
+            return [part.mapped(change, *items) for part, *items in zip(parts, value, *others, strict=True)]
+        return tree_map(lambda own, *rest: change(self, own, *rest) if torch.is_tensor(own) else own, value, *others)
 
     def per_entry(self, values: Tensor) -> Tensor:
         """The sum of each entry, flattened."""

@@ -13,6 +13,8 @@ from .nesting import tensors_in
 from .roles import DECODER_KEYS, holds_targets, named_role
 from .sides import Form, Side
 
+#: Where we run the encoder first, the mask that the model then gets as `attention_mask`.
+CROSS_MASK = "cross_attention_mask"
 _SOURCE_KEYS = ("encoder_outputs", "input_ids", "inputs_embeds")
 
 
@@ -50,7 +52,7 @@ def source_sides(batch: Mapping[str, Any], source: Layout, layout: Layout) -> di
 
 def _source_form(key: str, value: Any, source: Layout, layout: Layout) -> Form | None:
     tensor = next(iter(tensors_in(value).values()), None)
-    if tensor is None or (medium_of(key) and key != "cross_attention_mask"):
+    if tensor is None or (medium_of(key) and key != CROSS_MASK):
         return None
     if re.search("mask|bias", key):
         return mask_form(key, tuple(tensor.shape), source.shape, layout)

@@ -20,7 +20,8 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
     sizes = [single[key].shape[1] for single in singles]
     longest = singles[sizes.index(max(sizes))]
     layout = Layout.single(max(sizes))
-    batch = joined_media(singles) | (_sources(singles, pad) if has_decoder(longest) else {})
+    media = joined_media(singles)
+    batch = media | (_sources(singles, pad) if has_decoder(longest) else {})
     for name, value in longest.items():
         kind = role(name, value, layout)
         if name in batch or kind in ("offsets", "longest", "lengths", "switch") or name == "seq_idx":
@@ -41,6 +42,8 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
             batch[name] = torch.cat([_widened(_own(single, name, value), value, kind, fill) for single in singles])
         else:
             batch[name] = value
+    if media and "token_type_ids" in batch and batch.get("attention_mask") is None:
+        batch["attention_mask"] = _real(sizes).to(longest[key].device)  # Its type may let others see the padding.
     return batch
 
 

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from ..codes import CODES
-from ..diagnosis.check import check
+from ..diagnosis.check import check, check_call
+from ..diagnosis.options import Options
 from ..errors import InputError
 from ..loss.tap import ids_of
 from ..models import anatomy
+from ..models.call import new_call
 from ..models.loading import input_device
+from ..models.placeholders import with_placeholders
 from ..models.twins import LENGTHS, tiny_twin
+from ..packing.media import has_media, medium_of
 from ..packing.tracking import unmasked
 from ..results import IsolationError, Result
+from ..training.drawing import collated_alone
 from ..training.truth.following import Known
+from ..training.truth.media import with_true_owners
 from ..training.truth.padding import listed
 
 Example = dict[str, Any]
@@ -35,6 +41,7 @@ _SYMPTOMS = {
     "gradients-differ",
     "parameter-gradient-crosses",
 }
+_HOW_TO_PROBE = ("quick", "strict", "diagnose", "explain", "seed")
 _SHOWN_BY = {"labels-cross-boundary": "loss-crosses-boundary", "labels-on-padding": "loss-on-padding"}
 
 
@@ -74,7 +81,8 @@ def check_collator(
     examples = made_up_examples() if examples is None else list(examples)
     if len(examples) < 2 or not all(isinstance(each, Mapping) and "input_ids" in each for each in examples):
         raise InputError("examples must be two or more dicts, each with input_ids.")
-    model = model if isinstance(model, nn.Module) else _twin(model, attn)
+    has_pictures = any(medium_of(key) for each in examples for key in each)
+    model = model if isinstance(model, nn.Module) else _twin(model, attn, images=has_pictures)
     rows, core = [listed(each["input_ids"]) for each in examples], anatomy.find_core(model)
     if forward is None:
         forward = {"use_cache": False} if core is not None else {}
@@ -86,7 +94,10 @@ def check_collator(
         key: value.to(device) if isinstance(value, Tensor) else value for key, value in {**forward, **made}.items()
     }
     owner = _owner(batch, rows)
-    result = check(model, batch, owner, **options)
+    if has_media(batch) or has_pictures:
+        result = _check_with_pictures(model, batch, owner, examples, collator, dict(options))
+    else:
+        result = check(model, batch, owner, **options)
     if max(map(len, result.measures["lengths"])) < 2:
         raise IsolationError("The collator put one example in each row, so this test cannot fail.", result)
     if not result.status:
@@ -94,9 +105,20 @@ def check_collator(
     return result
 
 
-def _twin(source: Any, attn: str | None) -> nn.Module:
+def _check_with_pictures(
+    model: nn.Module, batch: dict[str, Any], owner: Tensor, examples: list[Example], collator: Any, options: Any
+) -> Result:
+    """`check`, with each image and clip owned by the example that it came from."""
+    asked = Options(**{key: options.pop(key) for key in _HOW_TO_PROBE if key in options})
+    name = options.pop("name", "batch")
+    call = with_placeholders(new_call(model, batch, owner, **options))
+    call, held = with_true_owners(call, examples, collated_alone(collator, examples))
+    return check_call(model, call, name, asked, [held])
+
+
+def _twin(source: Any, attn: str | None, *, images: bool) -> nn.Module:
     """It keeps its whole vocabulary, since a collator may add the model's own special tokens."""
-    twin: nn.Module = tiny_twin(source, attn=attn, keep_vocabulary=True)
+    twin: nn.Module = tiny_twin(source, attn=attn, keep_vocabulary=True, images=images)
     return twin.train()
 
 

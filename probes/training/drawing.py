@@ -1,11 +1,11 @@
 """Drawing batches from a Trainer's own dataloader, with the dataset rows that each was made from."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import datasets
@@ -79,15 +79,22 @@ def _first_batches(loader: Any, least: int) -> list[Any]:
     return batches
 
 
-def each_alone(trainer: Any, entry: Drawn, seed: int = 0) -> list[Any]:
-    """What the collator makes of each of the rows by itself, where that is one row of tokens."""
-    made = []
-    for feature, group in entry.grouped:
-        given = copy.deepcopy([feature] if group is None else [[feature]])
-        with suppress(Exception), random_state_kept([], seed=seed):  # It may not do without an image, or a neighbour.
-            if len((batch := copy_of(entry.collator, trainer)(given))["input_ids"]) == 1:
-                made.append(batch)
-    return made
+def each_alone(trainer: Any, entry: Drawn) -> Iterator[list[Any]]:
+    """`collated_alone` on the rows of this batch."""
+    rows = [feature if group is None else [feature] for feature, group in entry.grouped]
+    return collated_alone(copy_of(entry.collator, trainer), rows)
+
+
+def collated_alone(collator: Any, rows: list[Any]) -> Iterator[list[Any]]:
+    """What the collator makes of each row by itself, where that is one row of tokens; again and again, drawn afresh."""
+    for seed in count():
+        made = []
+        with random_state_kept([], seed=seed):
+            for row in rows:
+                with suppress(Exception):  # It may not do without an image, or a neighbour.
+                    if len((batch := collator(copy.deepcopy([row])))["input_ids"]) == 1:
+                        made.append(batch)
+        yield made
 
 
 def _dataloader(trainer: Any, *, training: bool) -> Any:
@@ -120,9 +127,9 @@ def _watched(collator: Any, trainer: Any, calls: list[Drawn]) -> Callable[[Any],
     collate = copy_of(collator, trainer)
 
     def watched(features: Any) -> Any:
-        before, count = copy.deepcopy(features), len(calls)
+        before, earlier = copy.deepcopy(features), len(calls)
         inputs = collate(features)
-        if len(calls) == count:
+        if len(calls) == earlier:
             calls.append(Drawn(inputs, before if isinstance(before, list) else [], collator))
         return inputs
 

@@ -154,7 +154,7 @@ def _audit_encoder_decoder(
     asked = replace(options, known_unpacked=unpacked, leaves_strict=True)
     examined, judged, rest = examine_both(call, main, first.features, len(step.recorder.calls) - 1, asked)
     trust = weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked))
-    known = [trust, rest, *left_out(step.recorder)]
+    known = [trust, *rest, *left_out(step.recorder)]
     result = whole_step("train" if training else "eval", [examined], judged, options, known=known)
     result.measures.update(
         {"packed": packed, "separation": _separation(call), "boundaries": sorted(boundaries.trusted)}

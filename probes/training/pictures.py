@@ -11,7 +11,7 @@ from ..packing.tracking import examples_of
 from .calls import Placed
 from .drawing import Drawn, each_alone
 from .truth.boundaries import Boundaries
-from .truth.media import Single, single_of, singles_in, with_true_owners
+from .truth.media import with_true_owners
 
 
 def with_source_media(
@@ -23,18 +23,11 @@ def with_source_media(
         call = each.call
         has_any = call is not None and (has_media(call.batch) or call.layout.filled.any())
         if call is not None and has_any and not call.tokens.is_floating_point():
-            call, found = _held_against(trainer, call, entry, boundaries)
+            rows = [*_source_rows(call, boundaries)]
+            call, found = with_true_owners(call, entry.features, each_alone(trainer, entry), source=rows)
             evidence.append(found)
         calls.append(replace(each, call=call))
     return calls, evidence
-
-
-def _held_against(trainer: Any, call: Call, entry: Drawn, boundaries: Boundaries) -> tuple[Call, Evidence]:
-    def collated(seed: int) -> list[Single]:
-        return [single_of(batch, call) for batch in each_alone(trainer, entry, seed)]
-
-    ready = list(singles_in([*_source_rows(call, boundaries), *entry.features], call))
-    return with_true_owners(call, ready, collated)
 
 
 def _source_rows(call: Call, boundaries: Boundaries) -> Iterator[Any]:

@@ -4,7 +4,7 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ..evidence.replay import Start, sample
 from ..loss.objective import returned_loss
 from ..models import anatomy
-from ..models.call import Call, State, is_forward_of_tokens, named_arguments, new_call
+from ..models.call import Call, Forward, State, is_forward_of_tokens, named_arguments, new_call
 from ..models.kernels import is_compiled_kernel, reference_kernels
 from ..models.loading import input_device
 from ..models.placeholders import with_placeholders
@@ -26,6 +26,7 @@ from ..models.top import watch_top
 from ..packing.layout import Lengths
 from ..packing.modes import Batch
 from ..packing.roles import token_key
+from .earlier import Earlier
 
 #: At most this many calls of one model, in one state and with the same arguments by name, are kept.
 MOST_ALIKE = 8
@@ -50,6 +51,10 @@ class Recorded:
     hidden: Tensor | None = None
     top: Tensor | None = None
     own_loss_is_trained: bool = False
+    #: Where an encoder ran first by itself, what makes both calls again.
+    forward: Forward | None = None
+    #: The other modules that ran before it, if it takes what a module may have made.
+    made_by: Sequence[str] = ()
 
     @property
     def tokens(self) -> Tensor:
@@ -60,7 +65,9 @@ class Recorded:
             named = {name: value for name, value in batch.items() if name not in self.by_place}
             return self.module(*(batch[name] for name in self.by_place), **named)
 
-        if self.by_place or self.module is not anatomy.unwrap(self.model):
+        if self.forward is not None:
+            options.setdefault("call", self.forward)
+        elif self.by_place or self.module is not anatomy.unwrap(self.model):
             options.setdefault("call", forward)
         return with_placeholders(new_call(self.model, self.batch, lengths, state=self.state, **options))
 
@@ -75,6 +82,7 @@ class Recorder:
         self.generated, self.dropped = False, 0
         self._alike: Counter[Any] = Counter()
         self._running: nn.Module | None = None
+        self._earlier = Earlier(self.models.values())
         self._hooks, self._gradient_hooks = ExitStack(), ExitStack()
 
     @contextmanager
@@ -99,6 +107,9 @@ class Recorder:
         if isinstance(module, OneReplicaAtATime):
             return
         inner = anatomy.unwrap(module)
+        self._earlier.note(inner)
+        if self._earlier.is_encoder(inner):
+            self._hooks.enter_context(self._earlier.watch(inner, named_arguments(inner, args, kwargs)))
         if (owner := self._owner(inner)) is None:
             return
         if not is_forward_of_tokens(batch := named_arguments(inner, args, kwargs)):
@@ -141,6 +152,7 @@ class Recorder:
 
     def _keep(self, name: str, model: nn.Module, module: nn.Module, batch: Batch, places: int) -> Recorded | None:
         state = State.of(model, grad=torch.is_grad_enabled())
+        encoding, made_by = (None, []) if self._earlier.is_encoder(module) else self._earlier.handed_to(model, batch)
         self._alike[kind := (module, state.signature, tuple(batch))] += 1
         if self._alike[kind] > MOST_ALIKE:
             self.dropped += 1
@@ -148,6 +160,11 @@ class Recorder:
         by_place = list(batch)[:places] if any(key.startswith("args[") for key in batch) else []
         batch = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
         recorded = Recorded(model, module, name, batch, by_place, state, Start.of(anatomy.unwrap(model)))
+        recorded.made_by = made_by
+        if encoding is not None:
+            recorded.batch, recorded.forward = encoding.joined(batch, module)
+            recorded.start = encoding.start
+            self.calls = [each for each in self.calls if each.module is not encoding.encoder]
         self.calls.append(recorded)
 
         def watch(hidden: Tensor) -> Tensor:

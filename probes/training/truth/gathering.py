@@ -73,7 +73,7 @@ def _made_by_the_collator(trainer: Any, drawn: list[Drawn]) -> Examples | None:
     rows = [
         {"input_ids": batch["input_ids"].cpu()[unmasked(batch, batch["input_ids"])]}
         for entry in drawn
-        for batch in each_alone(trainer, entry)
+        for batch in next(each_alone(trainer, entry))
     ]
     return Examples(rows, kind="examples", whole=False, labelled=False) if rows else None
 

@@ -1,0 +1,99 @@
+"""What a step runs before a model call, and hands to it: an encoder, or a tower whose features go in as embeddings."""
+
+import re
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..evidence.replay import Start
+from ..models import anatomy
+from ..models.call import Forward
+from ..packing.modes import Batch
+from ..packing.nesting import tensors_in
+from ..packing.sources import CROSS_MASK
+
+_COMPUTED = r"embeds|hidden_states|_outputs"
+
+
+@dataclass
+class Encoding:
+    """One run of an encoder by itself."""
+
+    encoder: nn.Module
+    arguments: Batch
+    start: Start
+    states: Tensor | None = None
+
+    def feeds(self, batch: Batch) -> bool:
+        given = next(iter(tensors_in(batch.get("encoder_outputs")).values()), None)
+        return given is not None and given is self.states
+
+    def joined(self, batch: Batch, module: nn.Module) -> tuple[Batch, Forward]:
+        """The two calls as one, in which the model's own `attention_mask` has the name of a cross mask."""
+        own = {CROSS_MASK if key == "attention_mask" else key: value for key, value in batch.items()}
+        del own["encoder_outputs"]
+        encoder, source = self.encoder, {*self.arguments, "attention_mask"}
+        source_only = source - own.keys()
+
+        def forward(_: nn.Module, given: Batch) -> Any:
+            encoded = encoder(**{key: value for key, value in given.items() if key in source})
+            rest = {key: value for key, value in given.items() if key not in source_only}
+            return module(encoder_outputs=encoded, attention_mask=rest.pop(CROSS_MASK, None), **rest)
+
+        return own | self.arguments, forward
+
+
+class Earlier:
+    """The modules that have run by themselves since the last model call."""
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self._models = [anatomy.unwrap(model) for model in models]
+        cores = {model: anatomy.find_core(model) for model in self._models}
+        self._encoders = {
+            anatomy.part(core, "get_encoder"): model
+            for model, core in cores.items()
+            if core is not None and getattr(core.config, "is_encoder_decoder", False)
+        }
+        self._ran: dict[nn.Module, None] = {}
+        self._encodings: list[Encoding] = []
+
+    def is_encoder(self, module: nn.Module) -> bool:
+        return module in self._encoders
+
+    def note(self, module: nn.Module) -> None:
+        if module._parameters and not isinstance(module, nn.Embedding):
+            self._ran[module] = None
+
+    def watch(self, encoder: nn.Module, arguments: Batch) -> AbstractContextManager[Any]:
+        """Keep what this run of the encoder gets and gives. Leaving the context takes the hook off."""
+        copied = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
+        encoding = Encoding(encoder, copied, Start.of(self._encoders[encoder]))
+        self._encodings.append(encoding)
+
+        def keep(_: nn.Module, __: Any, output: Any) -> None:
+            if encoding.states is None:
+                encoding.states = next(iter(tensors_in(output).values()), None)
+
+        return encoder.register_forward_hook(keep)
+
+    def handed_to(self, model: nn.Module, batch: Batch) -> tuple[Encoding | None, list[str]]:
+        """The encoding that this call reads, and the names of any other modules that may have made its inputs."""
+        encoding = next((each for each in self._encodings if each.feeds(batch)), None)
+        ran, self._ran = self._ran, {}
+        self._encodings = [] if encoding is None else [encoding]
+        given = batch if encoding is None else encoding.joined(batch, model)[0]
+        if not ran or not any(_is_computed(key, value) for key, value in given.items()):
+            return encoding, []
+        head = anatomy.part(anatomy.find_core(model), "get_output_embeddings")
+        parts = [anatomy.find_embedding(model), head, None if encoding is None else encoding.encoder]
+        known = {module for part in parts if part is not None for module in part.modules()}
+        names = {module: name for name, module in model.named_modules()}
+        return encoding, [names.get(module) or type(module).__name__ for module in ran if module not in known]
+
+
+def _is_computed(key: str, value: Any) -> bool:
+    return any(each.grad_fn is not None or re.search(_COMPUTED, key) for each in tensors_in(value).values())
