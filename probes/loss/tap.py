@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import CannotProbe
+from ..models import anatomy
 from ..models.call import Call, State, is_forward_of_tokens, named_arguments
 from ..models.embedding import EmbeddingTap, nudged
 from ..models.top import watch_top
@@ -83,8 +84,10 @@ class Tap:
         self._running: nn.Module | None = None
         self._hooks = ExitStack()
         for call in {call.model: call for call in reversed(follower.calls)}.values():
+            encoder = anatomy.part(call.core, "get_encoder") if call.has_source else None
             for module in call.model.modules():
-                if module is call.model or (module is not call.embedding and call.embedding in set(module.modules())):
+                holds_embedding = module not in (call.embedding, encoder) and call.embedding in set(module.modules())
+                if module is call.model or holds_embedding:
                     module.register_forward_pre_hook(partial(self._enter, call), with_kwargs=True, prepend=True)
                     module.register_forward_hook(self._leave, always_call=True)
 

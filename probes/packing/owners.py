@@ -10,7 +10,17 @@ from torch import Tensor
 
 from ..errors import InputError
 from .layout import Layout, Lengths
-from .media import Items, first_tokens, groups_of, items_of, loose_inputs, order_by_size, placeholders_of, sides_of
+from .media import (
+    Items,
+    first_tokens,
+    groups_of,
+    is_content,
+    items_of,
+    loose_inputs,
+    order_by_size,
+    placeholders_of,
+    sides_of,
+)
 from .modes import Batch
 from .nesting import tensors_in
 from .roles import token_key
@@ -133,7 +143,7 @@ def _stated_side(key: str, value: Any, owner: Tensor, layout: Layout) -> Side:
             f"owners[{key!r}] has shape {list(owner.shape)}, but {key} has {list(shape)}. Give one example number "
             "for each entry along its first axis, or along its first two."
         )
-    holds_values = tensor.is_floating_point() and "mask" not in key
+    holds_values = (tensor.is_floating_point() or is_content(key, tensor)) and "mask" not in key
     return Side("input", "values" if holds_values else "marks", owner, at_first_tokens(owner, layout), is_stated=True)
 
 

@@ -164,7 +164,7 @@ class Recorder:
         if encoding is not None:
             recorded.batch, recorded.forward = encoding.joined(batch, module)
             recorded.start = encoding.start
-            self.calls = [each for each in self.calls if each.module is not encoding.encoder]
+            self.calls[:] = [each for each in self.calls if each.module is not encoding.encoder]
         self.calls.append(recorded)
 
         def watch(hidden: Tensor) -> Tensor:

@@ -46,6 +46,15 @@ def test_an_encoder_decoder_is_surveyed():
         probes.isolate(tiny_t5())
 
 
+@pytest.mark.parametrize("model_type, owners", [("florence2", [1, 3, 4]), ("blip-2", [1, 2, 3, 4])])
+@pytest.mark.slow
+def test_a_nested_decoder_and_a_model_that_needs_a_picture(model_type, owners):
+    (result,) = judge_type(model_type, ["block-mask"])
+    assert result.verdict in ("isolated", "differs") and result.measures["side_inputs"]["pixel_values"] == owners, (
+        result
+    )
+
+
 def test_a_twin_keeps_its_tower_only_on_request():
     assert not any("vision" in name for name, _ in probes.tiny_twin("gemma3").named_modules())
 
@@ -61,7 +70,7 @@ def test_a_repair_says_that_it_saw_no_images():
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "llava_next", "idefics3", "minicpmv4_6", "kosmos-2"])
 def test_each_form_of_picture(model_type):
     (result,) = judge_type(model_type, ["naive"])
-    assert (result.verdict, result.measures["side_inputs"]) == ("leaks", {"pixel_values": [1, 3, 4]})
+    assert result.verdict == "leaks" and {1, 3, 4} <= set(result.measures["side_inputs"]["pixel_values"])
 
 
 @pytest.mark.long

@@ -74,7 +74,7 @@ def test_only_the_decoder_is_causal():
     assert judged(pack, pack.batch(decoder_attention_mask=both_ways)).codes[0] == "sees-future"
     causal = additive(same_example(pack.lengths, pack.lengths).tril())
     result = judged(pack, pack.batch(attention_mask=causal, cross_mask=both_ways), encoder_first)
-    assert result.verdict == "differs"
+    assert (result.verdict, tried(result)) == ("differs", {"source-mask-wrong": "isolated"}), result
 
 
 def test_labels_shifted_over_the_whole_row():
@@ -83,6 +83,41 @@ def test_labels_shifted_over_the_whole_row():
     assert (result.verdict, tried(result)) == ("differs", {"decoder-start-lost": "isolated"}), result
     pack.targets[0][-1] = 55
     assert judged(pack, pack.batch(decoder_input_ids=None)).verdict == "leaks"
+
+
+def test_a_shift_over_the_row_is_seen_though_the_last_labels_are_masked():
+    pack = Translations.of()
+    batch = pack.batch()
+    batch["decoder_input_ids"] = pack.model.prepare_decoder_input_ids_from_labels(batch["labels"])
+    batch["labels"][batch["labels"] == 1] = -100
+    assert judged(pack, batch, diagnose=False).verdict == "differs"
+
+
+def test_labels_that_are_not_shifted():
+    pack = Translations.of()
+    batch = pack.batch(decoder_input_ids=pack.batch()["labels"])
+    assert "labels-unshifted" in probes.check(pack.model, batch, pack.lengths, quick=True).codes
+
+
+def test_an_encoder_that_has_run_already_is_not_covered():
+    pack = Translations.of()
+    batch = pack.batch(labels=None)
+    batch["encoder_outputs"] = (pack.model.encoder(batch.pop("input_ids"))[0].detach(),)
+    assert probes.check(pack.model, batch, pack.lengths).not_covered == ["the encoder"]
+
+
+@pytest.mark.parametrize("shares_its_table", [False, True])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_captured_step_that_runs_the_encoder_first(is_open, shares_its_table):
+    pack = Translations.of(*UNEVEN)
+    if shares_its_table:
+        pack.model.encoder.embed_tokens = pack.model.decoder.embed_tokens = pack.model.shared
+    batch = pack.batch(cross_mask=pack.cross_mask)
+    batch["attention_mask"] *= not is_open
+    with probes.capture(pack.model, pack.lengths, decoder_lengths=pack.decoder_lengths, strict=True) as seen:
+        encoder_first(pack.model, batch).loss.backward()
+    expected = ("leaks", {"source-unmasked": "isolated"}) if is_open else ("isolated", {})
+    assert (seen.result.verdict, tried(seen.result)) == expected, seen.result
 
 
 def test_a_table_that_encoder_and_decoder_share_on_equal_ids():
@@ -123,17 +158,50 @@ def test_a_trainer_that_pads():
     assert result and "not-packed" in result.codes, result
 
 
-@pytest.mark.parametrize("fault, verdict", [(None, "isolated"), ("mask", "leaks"), ("order", "leaks")])
-def test_a_trainer_that_packs(fault, verdict):
+@pytest.mark.parametrize("fault", [None, "mask", "order", "one source"])
+def test_a_trainer_that_packs(fault):
     pack = Translations.of((6, 6, 6))
 
     def packed(rows):
         targets = [row["labels"] for row in (rows[::-1] if fault == "order" else rows)]
-        made = Translations(pack.model, [row["input_ids"] for row in rows], targets)
+        sources = [row["input_ids"] for row in (rows[:1] * len(rows) if fault == "one source" else rows)]
+        made = Translations(pack.model, sources, targets)
         return made.batch(**{"attention_mask": None} if fault == "mask" else {})
 
     (result,) = probes.check_trainer(trainer_on(pack, packed))
-    assert (result.verdict, result.status) == (verdict, int(fault is not None)), result
+    assert (result.verdict, result.status) == (("leaks", 1) if fault else ("isolated", 0)), result
+
+
+@pytest.mark.parametrize("opened", [None, "attention_mask", "cross_mask"])
+def test_a_trainer_that_runs_the_encoder_first(opened):
+    pack = Translations.of(*UNEVEN)
+
+    def packed(rows):
+        made = Translations(pack.model, [row["input_ids"] for row in rows], [row["labels"] for row in rows])
+        return {k: v * 0 if k == opened else v for k, v in made.batch(cross_mask=made.cross_mask).items()}
+
+    trainer = trainer_on(pack, packed)
+    trainer.compute_loss = lambda model, inputs, **_: encoder_first(model, inputs).loss
+    (result,) = probes.check_trainer(trainer)
+    assert result.verdict == ("leaks" if opened else "isolated"), result
+
+
+@pytest.mark.parametrize("rolled, verdict", [(0, "isolated"), (1, "leaks")])
+def test_a_trainer_whose_sources_are_clips(rolled, verdict):
+    sizes = {"vocab_size": 96, "num_mel_bins": 8, "d_model": 24, "max_source_positions": 8, "pad_token_id": 3}
+    sizes |= {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
+    torch.manual_seed(0)
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, decoder_start_token_id=0))
+    rows = [{"input_features": torch.randn(8, 16), "labels": torch.randint(10, 80, (6,))} for _ in range(3)]
+
+    def collate(rows):
+        batch = transformers.default_data_collator(rows)
+        return batch | {"input_features": batch["input_features"].roll(rolled, 0)}
+
+    trainer = plain_trainer(model, rows, collate)
+    trainer.eval_dataset = trainer.processing_class = None
+    (result,) = probes.check_trainer(trainer)
+    assert (result.verdict, result.not_covered) == (verdict, []), result
 
 
 @pytest.mark.hub

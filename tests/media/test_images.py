@@ -2,10 +2,22 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import probes
-from fixtures.multimodal import FAMILIES, IMAGE, ONE_EACH, VIDEO, Pack, additive, mix_in_tower, same_example
+from fixtures.multimodal import (
+    FAMILIES,
+    IMAGE,
+    ONE_EACH,
+    SQUARE_TOWER,
+    TEXT,
+    VIDEO,
+    Pack,
+    additive,
+    mix_in_tower,
+    same_example,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 ROUNDING, PLAIN = 1e-4, 1e-2
@@ -158,3 +170,30 @@ def test_half_precision_training_with_checkpoints():
         ).verdict
         == "differs"
     )
+
+
+def test_placeholders_with_no_picture():
+    pack = Pack.of("llava")
+    result = probes.check(pack.model, pack.batch(pixel_values=None), pack.lengths)
+    assert (result.verdict, result.codes[0]) == ("inconclusive", "placeholders-unfilled"), result
+
+
+def test_a_projector_that_reverses_the_pictures():
+    pack = Pack.of("llava", ONE_EACH)
+    pack.model.model.multi_modal_projector.register_forward_hook(lambda module, args, output: output.flip(0))
+    result = probes.check(pack.model, pack.batch(), pack.lengths)
+    assert result.codes[:2] == ["crosses-boundary", "side-inputs-mixed"], result
+
+
+def test_a_prompt_that_is_read_both_ways_is_no_alarm():
+    pack, text = Pack.of("llava", ONE_EACH), TEXT | {"model_type": "gemma"}
+    sizes = {"projection_dim": 32, "hidden_size": 32, "vocab_size": 96, "image_token_index": IMAGE}
+    config = transformers.PaliGemmaConfig(text_config=text, vision_config=dict(SQUARE_TOWER), **sizes)
+    pack.model = transformers.PaliGemmaForConditionalGeneration(config).eval()
+    for single, length in zip(pack.singles, pack.lengths, strict=True):
+        single["token_type_ids"] = (torch.arange(length) >= length - 4).long()[None]
+    batch = pack.batch(attention_mask=None, position_ids=pack.flat + 1)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["token_type_ids"] == 0, -100)
+    assert pack.gap(batch) < 1e-4
+    result = probes.check(pack.model, batch, pack.lengths)
+    assert result and not result.not_covered, result

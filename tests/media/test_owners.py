@@ -64,19 +64,29 @@ def test_states_with_owners(masked):
     assert result.measures["modules"] == ([] if masked else ["transformer.h.0.crossattention"])
 
 
+def test_one_open_cell_of_a_cross_mask():
+    model, batch = cross_attending(masked=True)
+    batch["encoder_attention_mask"][0, 0, -1, 0] = 0
+    owners = {"encoder_hidden_states": torch.arange(4).repeat_interleave(torch.tensor(STATES))}
+    result = probes.check(model, batch, LENGTHS, owners=owners)
+    assert {each.code: each.tried for each in result.findings}["source-unmasked"] == "isolated", result
+
+
 class Own(nn.Module):
     """It declares no placeholder. Each picture takes two tokens of id 9."""
 
-    def __init__(self, mixes):
+    def __init__(self, mixes, adds=False):
         super().__init__()
+        self.adds = adds
         torch.manual_seed(0)
         self.words, self.eye, self.out = nn.Embedding(40, 8), nn.Linear(12, 16), nn.Linear(8, 40)
         self.norm = nn.BatchNorm1d(16, track_running_stats=False) if mixes else nn.LayerNorm(16)
 
-    def forward(self, input_ids, mask, pixel_values=None):
-        hidden = self.words(input_ids)
-        if pixel_values is not None:
-            hidden = hidden.masked_scatter((input_ids == 9)[..., None], self.norm(self.eye(pixel_values.flatten(1))))
+    def forward(self, input_ids, mask, **pictures):
+        hidden, filled = self.words(input_ids), (input_ids == 9)[..., None]
+        for pixels in pictures.values():
+            features = self.norm(self.eye(torch.stack(list(pixels)).flatten(1)))
+            hidden = hidden.masked_scatter(filled, features) + self.adds * filled * hidden
         return self.out(nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, mask))
 
 
@@ -89,10 +99,14 @@ def own_batch():
     }
 
 
-def test_the_placeholders_of_a_model_of_ones_own_are_measured():
-    result = probes.check(Own(mixes=False), own_batch(), [3, 7, 5], causal=True)
-    assert (result.verdict, result.measures["side_inputs"]) == ("isolated", {"pixel_values": [2, 3]}), result
-    result = probes.check(Own(mixes=True), own_batch(), [3, 7, 5], causal=True)
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("key, form", [("pixel_values", torch.clone), ("images", list), ("scans", torch.clone)])
+def test_the_placeholders_of_a_model_of_ones_own_are_measured(key, form, adds):
+    batch = own_batch()
+    batch[key] = form(batch.pop("pixel_values"))
+    result = probes.check(Own(mixes=False, adds=adds), batch, [3, 7, 5], causal=True)
+    assert (result.verdict, result.measures["side_inputs"]) == ("isolated", {key: [2, 3]}), result
+    result = probes.check(Own(mixes=True, adds=adds), batch, [3, 7, 5], causal=True)
     assert (result.verdict, result.measures["modules"]) == ("leaks", ["norm"]), result
 
 

@@ -1,5 +1,7 @@
 """Real trainers with vision collators. The truth is the dataset's."""
 
+import random
+
 import datasets
 import pytest
 import torch
@@ -8,7 +10,7 @@ from PIL import Image
 
 import probes
 from fixtures.models import byte_tokenizer
-from fixtures.multimodal import ONE_EACH, SQUARE_TOWER, TEXT, Pack
+from fixtures.multimodal import IMAGE, ONE_EACH, SQUARE_TOWER, TEXT, Pack
 from fixtures.trainers import plain_trainer, sentences, sft_trainer
 from probes.packing.drawings import drawing
 
@@ -118,6 +120,69 @@ def test_a_collator_that_drops_the_pictures():
     pack = Pack.of("llava", ONE_EACH)
     result = on_ready_rows(pack, rows_of(pack), packer(pack, lambda made: {"pixel_values": None}))
     assert (result.verdict, result.codes[0]) == ("differs", "input-unlike-source"), result
+
+
+@pytest.mark.parametrize("spoil", [torch.zeros_like, lambda pixels: pixels.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)])
+def test_a_collator_that_spoils_the_pictures_of_one_row_too(spoil):
+    pack = Pack.of("llava", [[0, 0], [0, 0]])
+    result = on_ready_rows(pack, rows_of(pack), on_pixels(pack, spoil))
+    assert (result.verdict, result.codes[0]) == ("differs", "input-unlike-source"), result
+
+
+def on_pixels(pack, change):
+    return packer(pack, lambda made: {"pixel_values": change(made.batch()["pixel_values"])})
+
+
+def test_a_collator_that_scales_the_pictures():
+    pack = Pack.of("llava", ONE_EACH)
+    result = on_ready_rows(pack, rows_of(pack), on_pixels(pack, lambda pixels: pixels * 2 - 1))
+    assert result and not result.not_covered, result
+
+
+@pytest.mark.parametrize("rolled", [0, 1])
+def test_a_collator_that_seldom_flips_a_picture(rolled):
+    pack, chances = Pack.of("llava", ONE_EACH), iter([1])
+
+    def flipped(pixels):
+        first = pixels[:1].flip(-1) if random.random() < next(chances, 0.1) else pixels[:1]
+        return torch.cat([first, pixels[1:]]).roll(rolled, 0)
+
+    result = on_ready_rows(pack, rows_of(pack), on_pixels(pack, flipped))
+    assert (result.verdict, result.not_covered) == (("leaks", []) if rolled else ("isolated", [OWN_IMAGES])), result
+
+
+def test_examples_of_one_text_that_get_one_picture():
+    pack = Pack.of("llava", ONE_EACH)
+    for single in pack.singles:
+        single["input_ids"] = pack.singles[0]["input_ids"]
+    assert on_ready_rows(pack, rows_of(pack), packer(pack))
+    result = on_ready_rows(pack, rows_of(pack), on_pixels(pack, lambda pixels: pixels[[0] * len(pixels)]))
+    assert result.verdict == "leaks" and "input-misplaced" in result.codes, result
+
+
+@pytest.mark.parametrize("rolled, verdict", [(0, "isolated"), (1, "leaks")])
+def test_a_collator_by_itself_is_held_against_its_examples(rolled, verdict):
+    pack = Pack.of("llava", ONE_EACH)
+    collator = on_pixels(pack, lambda pixels: pixels.roll(rolled, 0))
+    result = probes.check_collator(collator, pack.model, examples=rows_of(pack), diagnose=False)
+    assert (result.verdict, result.not_covered) == (verdict, []), result
+
+
+def test_a_tower_that_runs_before_the_captured_call_is_named():
+    pack = Pack.of("llava", ONE_EACH)
+    model, batch = pack.model, pack.batch()
+    ids, pixels = batch.pop("input_ids"), batch.pop("pixel_values")
+    with probes.capture(model, pack.lengths) as words_only:
+        model(inputs_embeds=model.get_input_embeddings()(ids), **batch)
+    with probes.capture(model, pack.lengths) as seen:
+        features = torch.cat(list(model.model.get_image_features(pixels).pooler_output))
+        model(
+            inputs_embeds=model.get_input_embeddings()(ids).masked_scatter(ids[..., None] == IMAGE, features), **batch
+        )
+    assert (words_only.result.not_covered, seen.result.not_covered) == (
+        [],
+        ["the modules that make the model's inputs"],
+    )
 
 
 def test_rows_that_are_packed_already_need_the_source():
