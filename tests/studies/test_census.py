@@ -18,7 +18,7 @@ WINDOWED = ("isolated", "differs")
             (name, ("isolated", "isolated"))
             for name in ("llama", "qwen3", "mixtral", "deepseek_v3", "gpt2", "param2moe")
         ),
-        *((name, WINDOWED) for name in ("gemma3_text", "gpt_oss", "mistral", "gemma3")),
+        *((name, WINDOWED) for name in ("gemma3_text", "gpt_oss", "mistral")),
         ("mpt", ("leaks", "isolated")),
         *((name, ("leaks", "unsupported")) for name in ("bloom", "mamba")),
         *((name, ("leaks", "leaks")) for name in ("lfm2", "qwen3_5_text", "jamba", "falcon_h1")),
@@ -32,6 +32,11 @@ def test_architectures(model_type, expected):
     assert not any("under-threshold" in result.codes for result in results)
     repaired = results[0].measures["repaired"]
     assert repaired["verdict"] == "isolated" and (repaired["remedy"] == "nothing") == (expected[0] == "isolated")
+
+
+def test_an_image_text_type_is_judged_with_pictures():
+    (result,) = judge_type("gemma3", ["position-ids"])
+    assert "sees-future" in result.codes and result.measures["side_inputs"] == {"pixel_values": [1, 3, 4]}
 
 
 def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
