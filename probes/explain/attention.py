@@ -1,5 +1,6 @@
 """Where attention goes under the real backend, summarised one layer at a time."""
 
+from contextlib import suppress
 from math import ceil, isqrt
 from typing import Any
 
@@ -13,6 +14,8 @@ from ..models import anatomy
 from ..models.call import Call
 from ..models.kernels import reference_kernels
 from ..models.runner import Runner
+from ..models.solo_runs import SoloRuns
+from ..packing.layout import Layout
 from . import maps
 
 #: Cells a side in the overall map, cells in all the per-head maps together, and forbidden cells kept exactly.
@@ -26,8 +29,27 @@ def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, 
     return ~same & real, same & real & (keys > last_seen(call.layout, queries)[:, None]) & bool(call.causal)
 
 
-def intended_mask(call: Call) -> dict[str, Any]:
-    total = call.layout.owner.numel()
+def _reads_images_both_ways(runner: Runner) -> bool:
+    """Whether an example with an image, by itself, gets a mask that is open to any later token."""
+    call, layout, ahead = runner.call, runner.call.layout, list[bool]()
+    with_blocks = layout.owner[layout.real & (layout.horizon != torch.arange(layout.shape[1]))]
+    if not call.causal or not len(with_blocks):
+        return False
+
+    def note(attention: AttentionCall) -> None:
+        ahead.extend(bool(cells.triu(queries.start + 1).any()) for queries, cells in attention.open_cells())
+
+    with suppress(Exception), reference_kernels(call.backend, call.tokens.device, force=True):
+        solo, example = SoloRuns(runner, runner.quiet), int(with_blocks[0])
+        single = call.with_batch(solo.batch(example), layout.repacked([example]))
+        runner.on(single).trace(conditions=runner.quiet, watchers=[WatchAttention(single, note)])
+    return any(ahead)
+
+
+def intended_mask(runner: Runner) -> dict[str, Any]:
+    call, total = runner.call, runner.call.layout.owner.numel()
+    if not _reads_images_both_ways(runner):
+        call = call.with_batch(call.batch, Layout(call.layout.owner))
     step, tokens = ceil(total / SIDE), torch.arange(total)
     pooled = torch.zeros(ceil(total / step), ceil(total / step))
     for queries in tokens.split(512):

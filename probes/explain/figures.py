@@ -29,7 +29,7 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
     call, layout, figures = runner.call, runner.call.layout, Figures()
     evidence, measures = figures.evidence, figures.measures
     evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
-    evidence |= {"tokens": _token_texts(call), "intended": intended_mask(call)}
+    evidence |= {"tokens": _token_texts(call), "intended": intended_mask(runner)}
     if attention := attention_summary(runner):
         evidence["attention"], layers = attention, attention["layers"]
         measures["attention_crossing"] = fmean(value for layer in layers for value in layer["crossing"])

@@ -116,6 +116,7 @@ def _pooled(canvas: Canvas, number: int) -> Batch:
         "image_token_pooling": patches(numbers, 2).flatten(1),
         "image_grids": torch.tensor([[half, half, 0, 0]]),
         "image_num_crops": torch.tensor([1]),
+        "image_position_ids": torch.nn.functional.pad(canvas.places(), (1, 0))[None],
     }
 
 

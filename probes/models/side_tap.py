@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..packing.modes import Batch
-from ..packing.sides import Side
+from ..packing.sides import Side, with_numbers_kept
 from .embedding import first_tensor, nudged
 from .precision import exact
 
@@ -52,7 +52,7 @@ class SideTap:
         if not values.is_floating_point():
             return values
         if self.nudge:
-            values = nudged(values, self.nudge, self.step)
+            values = with_numbers_kept(nudged(values, self.nudge, self.step), values)
         if not self.differentiable:
             return values
         self.leaves.append((side, torch.zeros_like(values).requires_grad_()))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ..packing.layout import Layout
 from ..packing.modes import Batch
 from ..packing.roles import role
-from ..packing.sides import Side
+from ..packing.sides import Side, with_numbers_kept
 from .call import Call
 
 #: With fewer different ids than this in the batch, replacements are also drawn from the start of the vocabulary.
@@ -52,7 +51,7 @@ class Swaps:
 
     def _other_side(self, value: Any, side: Side, generator: torch.Generator) -> Any:
         if side.form == "values":
-            return tree_map_only(Tensor, partial(other_values, generator=generator), value)
+            return tree_map_only(Tensor, lambda own: with_numbers_kept(other_values(own, generator), own), value)
         movable, others = self._other_ids(value.cpu(), Layout(side.owner), generator)
         return others.where(movable, value.cpu())
 

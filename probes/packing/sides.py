@@ -122,4 +122,13 @@ class Side:
         return replace(self, owner=owner.view(shape), tokens=tokens.view(shape), order=None, lands=None, truth=None)
 
 
+def with_numbers_kept(changed: Tensor, value: Tensor) -> Tensor:
+    """A patch may carry its row and column among its pixels, as in Pix2Struct. Those index a table, and must stay."""
+    if value.ndim != 3 or not value.is_floating_point():
+        return changed
+    features = value.detach().flatten(0, 1)
+    is_whole = (features.frac() == 0).all(0)
+    return changed if is_whole.all() else torch.where(is_whole & (features != features[:1]).any(0), value, changed)
+
+
 SHARED = Side("input", "shared", torch.zeros(0, dtype=torch.long), torch.zeros(0, dtype=torch.long))

@@ -46,9 +46,16 @@ def test_an_encoder_decoder_is_surveyed():
         probes.isolate(tiny_t5())
 
 
-@pytest.mark.parametrize("model_type, owners", [("florence2", [1, 3, 4]), ("blip-2", [1, 2, 3, 4])])
 @pytest.mark.slow
-def test_a_nested_decoder_and_a_model_that_needs_a_picture(model_type, owners):
+@pytest.mark.parametrize(
+    "model_type, owners",
+    [
+        pytest.param("florence2", [1, 3, 4], id="a decoder inside another"),
+        pytest.param("blip-2", [1, 2, 3, 4], id="no run without a picture"),
+        pytest.param("kosmos-2.5", [1, 2, 3, 4], id="patches that hold their places"),
+    ],
+)
+def test_nothing_crosses_under_a_mask(model_type, owners):
     (result,) = judge_type(model_type, ["block-mask"])
     assert result.verdict in ("isolated", "differs") and result.measures["side_inputs"]["pixel_values"] == owners, (
         result

@@ -18,6 +18,7 @@ from fixtures.multimodal import (
     mix_in_tower,
     same_example,
 )
+from probes.explain import maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 ROUNDING, PLAIN = 1e-4, 1e-2
@@ -197,3 +198,11 @@ def test_a_prompt_that_is_read_both_ways_is_no_alarm():
     assert pack.gap(batch) < 1e-4
     result = probes.check(pack.model, batch, pack.lengths)
     assert result and not result.not_covered, result
+
+
+@pytest.mark.parametrize("family, two_way", [("gemma3", True), ("llava", False)])
+def test_the_intended_mask_is_open_inside_images_only_where_the_model_is(family, two_way):
+    pack = Pack.of(family)
+    batch = pack.batch(attention_mask=pack.mask(two_way=not two_way))
+    result = probes.check(pack.model, batch, pack.lengths, quick=True, diagnose=False, explain=True)
+    assert ((maps.from_json(result.evidence["intended"]) != 0) == (pack.mask(two_way=two_way)[0, 0] == 0).numpy()).all()
