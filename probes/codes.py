@@ -28,6 +28,7 @@ CODES = {
     "non-finite": Code("error", "blind"),
     "parameter-gradient-crosses": Code("error", "leaks"),
     "input-unlike-source": Code("error", "differs"),
+    "labels-unshifted": Code("error", "differs"),
     # The loss.
     "loss-crosses-boundary": Code("error", "leaks"),
     "loss-wrong-offsets": Code("error", "leaks"),
@@ -86,7 +87,6 @@ CODES = {
     "labels-cross-boundary": ERROR,
     "labels-on-padding": ERROR,
     "eos-labels-lost": ERROR,
-    "labels-unshifted": WARNING,
     "token-count": ERROR,
     # Why there is no answer.
     "model-refused": Code("warning", "refused"),

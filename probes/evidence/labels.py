@@ -10,6 +10,7 @@ from ..models import anatomy
 from ..models.call import Call
 from ..packing.roles import IGNORED
 from ..results import Finding
+from .targets import audit_targets
 
 
 def targets(call: Call) -> Tensor | None:
@@ -37,9 +38,8 @@ def _own_targets(call: Call) -> Tensor | None:
 
 
 def audit_labels(call: Call) -> Iterator[Finding]:
-    if call.has_source and call.core is not None and _own_targets(call) is not None:
-        message = "The labels repeat decoder_input_ids, so unless the loss shifts them, each token reads its own label."
-        yield finding("labels-unshifted", message, fix="Feed the decoder its start token, then the labels.")
+    if call.has_source:
+        yield from audit_targets(call, call.batch.get("labels"))
         return
     labels, layout = _own_targets(call), call.layout
     if labels is None:

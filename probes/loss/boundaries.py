@@ -26,7 +26,7 @@ def read_next(visit: Visit, tokens: Tensor, temperature: float) -> Reading | Non
 
 def trained_on_next_example(visit: Visit, temperature: float) -> list[Key]:
     """The examples whose last token has the first token of the next for its target."""
-    if visit.top is None:
+    if visit.top is None or visit.call.has_source:  # There that is a start token, which may also close a target.
         return []
     trained, ids = visit.trained, visit.ids.flatten()
     starts = {int(each.tokens[0]) for each in visit.placed}

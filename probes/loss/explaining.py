@@ -32,7 +32,8 @@ def is_borne_out(audited: Finding, judged: Judged) -> bool:
     if audited.code == "labels-cross-boundary":
         return "loss-crosses-boundary" in judged.codes or _trains_a_last_token(run, judged)
     if audited.code == "labels-on-padding":
-        return _trains_towards_padding(run)
+        # A decoder's padding shows only in its labels, so labelled padding passes for part of the target.
+        return _trains_towards_padding(run) or any(visit.call.has_source for visit in run.visits)
     if audited.code == "eos-labels-lost":
         return not _trains_towards_eos(run)
     return True

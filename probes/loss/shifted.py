@@ -42,6 +42,8 @@ def _other_targets(name: str, batch: Batch, runner: LossRunner) -> Tensor | None
     ahead = max(range(len(matches)), key=lambda ahead: int(matches[ahead].sum()))
     if not ahead or matches[ahead].sum() <= counted.sum() / 2:
         return None
+    if ahead == 1 and call.has_source:  # The next example opens with a start token, which may also close a target.
+        return None
     across = matches[ahead] & (owner.roll(-ahead, 1) > owner)
     all_end = bool(counted.flatten()[layout.last_tokens[-1]]) and set(given[across].tolist()) <= end_tokens(call)
     lasts = layout.marked(layout.last_tokens) & counted & (owner.roll(-1, 1) > owner)

@@ -43,11 +43,14 @@ def with_placeholders(call: Call) -> Call:
 def _as_pictures(call: Call, key: str) -> Call:
     """Nothing else is there to fill the placeholders, so this does, whatever its name."""
     layout, value = call.layout, call.batch[key]
-    if not is_content(key, value):
+    if not is_content(key, value) or value[0].ndim < 2:  # Plain vectors may be a prompt that all examples share.
         return call
-    items = items_of("input", {key: value}, layout.shape)
-    tokens = first_tokens(items, layout.filled > 0, layout, by_length=False)
-    return call if tokens is None else call.owned_afresh(call.batch, stated={key: layout.owner.flatten()[tokens]})
+    items, filled = items_of("input", {key: value}, layout.shape), layout.filled > 0
+    if (tokens := first_tokens(items, filled, layout, by_length=False)) is None:
+        return call
+    owner = layout.owner.flatten()[tokens]
+    serves_all = torch.equal(owner.unique(), layout.owner[filled].unique())
+    return call.owned_afresh(call.batch, stated={key: owner}) if serves_all else call
 
 
 def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:

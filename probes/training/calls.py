@@ -130,9 +130,9 @@ def left_out(recorder: Recorder) -> Iterator[Evidence]:
         note = "It takes one prompt a row, and only what is done with its tokens is probed."
         yield weighed("step", coverage=[not_covered("generation", note)])
     if names := list(dict.fromkeys(name for each in recorder.calls for name in each.made_by)):
-        more = f" and {len(names) - 1} more modules" if names[1:] else ""
-        note = f"{names[0]}{more} ran before the model's call. Use probes.check, with a call= that runs them too."
-        yield weighed("step", coverage=[not_covered("the modules that make the model's inputs", note)])
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        note = f"{names[0]}{more} ran before the model's call. Use probes.check, with a call= that includes that."
+        yield weighed("step", coverage=[not_covered("what makes the model's inputs", note)])
     if recorder.dropped:
         note = f"{recorder.dropped} more were like {MOST_ALIKE} that were probed, in model, state and arguments."
         yield weighed("step", coverage=[not_covered("repeated model calls", note)])

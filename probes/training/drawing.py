@@ -86,13 +86,13 @@ def each_alone(trainer: Any, entry: Drawn) -> Iterator[list[Any]]:
 
 
 def collated_alone(collator: Any, rows: list[Any]) -> Iterator[list[Any]]:
-    """What the collator makes of each row by itself, where that is one row of tokens; again and again, drawn afresh."""
+    """What the collator makes of each row by itself; again and again, drawn afresh."""
     for seed in count():
         made = []
         with random_state_kept([], seed=seed):
             for row in rows:
                 with suppress(Exception):  # It may not do without an image, or a neighbour.
-                    if len((batch := collator(copy.deepcopy([row])))["input_ids"]) == 1:
+                    if (batch := collator(copy.deepcopy([row])))["input_ids"].ndim == 2:
                         made.append(batch)
         yield made
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..evidence.replay import Start
 from ..models import anatomy
-from ..models.call import Forward
+from ..models.call import Forward, named_arguments
 from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
 from ..packing.sources import CROSS_MASK
@@ -60,16 +60,26 @@ class Earlier:
         }
         self._ran: dict[nn.Module, None] = {}
         self._encodings: list[Encoding] = []
+        self._tables = {anatomy.find_embedding(model) for model in self._models}
+        #: What the models' own tables gave when they were called by themselves.
+        self._embedded: list[Tensor] = []
 
     def is_encoder(self, module: nn.Module) -> bool:
         return module in self._encoders
 
-    def note(self, module: nn.Module) -> None:
+    def note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: ExitStack) -> None:
+        """A module is about to run outside any model call. Closing `hooks` takes off those that this adds."""
         if module._parameters and not isinstance(module, nn.Embedding):
             self._ran[module] = None
+        if module in self._tables:
+            hooks.enter_context(module.register_forward_hook(self._keep_embedded))
+        if module in self._encoders:
+            hooks.enter_context(self._watch(module, named_arguments(module, args, kwargs)))
 
-    def watch(self, encoder: nn.Module, arguments: Batch) -> AbstractContextManager[Any]:
-        """Keep what this run of the encoder gets and gives. Leaving the context takes the hook off."""
+    def _keep_embedded(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._embedded += [each.detach().clone() for each in tensors_in(output).values()]
+
+    def _watch(self, encoder: nn.Module, arguments: Batch) -> AbstractContextManager[Any]:
         copied = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
         encoding = Encoding(encoder, copied, Start.of(self._encoders[encoder]))
         self._encodings.append(encoding)
@@ -81,18 +91,26 @@ class Earlier:
         return encoder.register_forward_hook(keep)
 
     def handed_to(self, model: nn.Module, batch: Batch) -> tuple[Encoding | None, list[str]]:
-        """The encoding that this call reads, and the names of any other modules that may have made its inputs."""
+        """The encoding that this call reads, and the names of whatever else may have made its inputs."""
         encoding = next((each for each in self._encodings if each.feeds(batch)), None)
-        ran, self._ran = self._ran, {}
+        ran, embedded, self._ran, self._embedded = self._ran, self._embedded, {}, []
         self._encodings = [] if encoding is None else [encoding]
         given = batch if encoding is None else encoding.joined(batch, model)[0]
-        if not ran or not any(_is_computed(key, value) for key, value in given.items()):
+        if not any(_is_computed(key, value) for key, value in given.items()):
             return encoding, []
         head = anatomy.part(anatomy.find_core(model), "get_output_embeddings")
         parts = [anatomy.find_embedding(model), head, None if encoding is None else encoding.encoder]
         known = {module for part in parts if part is not None for module in part.modules()}
         names = {module: name for name, module in model.named_modules()}
-        return encoding, [names.get(module) or type(module).__name__ for module in ran if module not in known]
+        others = [names.get(module) or type(module).__name__ for module in ran if module not in known]
+        vectors = given.get("inputs_embeds")
+        if embedded and isinstance(vectors, Tensor) and not any(_is_cast_of(vectors, each) for each in embedded):
+            others.append("The code that makes inputs_embeds")
+        return encoding, others
+
+
+def _is_cast_of(vectors: Tensor, embedded: Tensor) -> bool:
+    return vectors.shape == embedded.shape and bool((vectors == embedded.to(vectors)).all())
 
 
 def _is_computed(key: str, value: Any) -> bool:

@@ -148,11 +148,11 @@ def _audit_step(
 def _audit_encoder_decoder(
     trainer: Any, step: Step, main: Recorded, first: Drawn, boundaries: Boundaries, options: Options, training: bool
 ) -> Result:
-    call = source_and_target(main, first.features, boundaries, tokenizer_of(trainer))
+    call = source_and_target(main, first, boundaries, tokenizer_of(trainer))
     packed = call.layout.is_packed
     unpacked = not (packed or boundaries.packs or boundaries.ambiguous or boundaries.source_failed)
     asked = replace(options, known_unpacked=unpacked, leaves_strict=True)
-    examined, judged, rest = examine_both(call, main, first.features, len(step.recorder.calls) - 1, asked)
+    examined, judged, rest = examine_both(call, main, first, len(step.recorder.calls) - 1, asked)
     trust = weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked))
     known = [trust, *rest, *left_out(step.recorder)]
     result = whole_step("train" if training else "eval", [examined], judged, options, known=known)

@@ -107,9 +107,7 @@ class Recorder:
         if isinstance(module, OneReplicaAtATime):
             return
         inner = anatomy.unwrap(module)
-        self._earlier.note(inner)
-        if self._earlier.is_encoder(inner):
-            self._hooks.enter_context(self._earlier.watch(inner, named_arguments(inner, args, kwargs)))
+        self._earlier.note(inner, args, kwargs, self._hooks)
         if (owner := self._owner(inner)) is None:
             return
         if not is_forward_of_tokens(batch := named_arguments(inner, args, kwargs)):

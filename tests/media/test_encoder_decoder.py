@@ -96,7 +96,20 @@ def test_a_shift_over_the_row_is_seen_though_the_last_labels_are_masked():
 def test_labels_that_are_not_shifted():
     pack = Translations.of()
     batch = pack.batch(decoder_input_ids=pack.batch()["labels"])
-    assert "labels-unshifted" in probes.check(pack.model, batch, pack.lengths, quick=True).codes
+    assert judged(pack, batch, quick=True).codes[0] == "labels-unshifted"
+
+
+def test_a_decoder_that_reads_the_labels_of_another_example():
+    pack = Translations.of((6, 6, 6))
+    batch = pack.batch(decoder_input_ids=pack.batch()["decoder_input_ids"].roll(6, 1))
+    assert judged(pack, batch, quick=True).verdict == "leaks"
+
+
+def test_a_target_that_ends_in_the_start_token_is_not_trained_on_the_next():
+    pack = Translations.of()
+    pack.model.config.pad_token_id = 3
+    pack.targets = [[*each[:-1], 0] for each in pack.targets]
+    assert not judged(pack, pack.batch(), quick=True).status
 
 
 def test_an_encoder_that_has_run_already_is_not_covered():
@@ -134,28 +147,31 @@ def test_lengths_that_do_not_fit(lengths, said):
         probes.check(pack.model, pack.batch(), pack.lengths, decoder_lengths=lengths)
 
 
-def trainer_on(pack, collator):
+def trainer_on(pack, collator, **settings):
     rows = [{"input_ids": source, "labels": target} for source, target in zip(pack.sources, pack.targets, strict=True)]
-    trainer = plain_trainer(pack.model, datasets.Dataset.from_list(rows), collator)
+    trainer = plain_trainer(pack.model, datasets.Dataset.from_list(rows), collator, **settings)
     trainer.eval_dataset = trainer.processing_class = None
     return trainer
 
 
-def test_a_trainer_that_pads():
-    pack = Translations.of(*UNEVEN)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("fault", [None, "crosses-boundary", "labels-on-padding"])
+def test_a_trainer_that_pads(fault, smoothing):
+    pack = Translations.of((7, 4), (5, 3))
+    pack.targets[1] = pack.targets[0][2:]
 
     def padded(rows):
         def column(key, fill):
             return torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, fill)
 
-        return {
-            "input_ids": column("input_ids", 0),
-            "attention_mask": column("input_ids", 0) != 0,
-            "labels": column("labels", -100),
-        }
+        ids, labels = column("input_ids", 0), column("labels", 0 if fault == "labels-on-padding" else -100)
+        labels = labels.roll(int(fault == "crosses-boundary"), 0)
+        shifted = pack.model.prepare_decoder_input_ids_from_labels(labels)
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels, "decoder_input_ids": shifted}
 
-    (result,) = probes.check_trainer(trainer_on(pack, padded))
-    assert result and "not-packed" in result.codes, result
+    (result,) = probes.check_trainer(trainer_on(pack, padded, label_smoothing_factor=smoothing))
+    assert [each.code for each in result.findings if each.severity == "error"] == ([fault] if fault else []), result
+    assert "not-packed" in result.codes and ("the loss" in result.not_covered) == bool(smoothing), result
 
 
 @pytest.mark.parametrize("fault", [None, "mask", "order", "one source"])

@@ -110,6 +110,17 @@ def test_the_placeholders_of_a_model_of_ones_own_are_measured(key, form, adds):
     assert (result.verdict, result.measures["modules"]) == ("leaks", ["norm"]), result
 
 
+@pytest.mark.parametrize("shape", [(2, 8), (1, 2, 8)])
+def test_a_prompt_that_fills_every_examples_placeholders_has_no_owner(shape):
+    def prompted(model, batch):
+        ids, filled = batch["input_ids"], (batch["input_ids"] == 9)[..., None]
+        hidden = model.words(ids).masked_scatter(filled, batch["prompt"].view(2, 8).repeat(3, 1))
+        return nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, batch.get("mask"))
+
+    batch = {"input_ids": own_batch()["input_ids"], "mask": own_batch()["mask"], "prompt": torch.randn(shape)}
+    assert probes.check(Own(mixes=False), batch, [3, 7, 5], call=prompted).codes[0] == "input-without-owner"
+
+
 def test_owners_use_the_numbers_of_a_lengths_tensor():
     numbers = torch.tensor([[7] * 3 + [4] * 7 + [5] * 5])
     assert probes.check(Own(mixes=False), own_batch(), numbers, owners={"pixel_values": [4, 4, 5]})

@@ -1,11 +1,13 @@
 """Real trainers with vision collators. The truth is the dataset's."""
 
+import copy
 import random
 
 import datasets
 import pytest
 import torch
 import transformers
+import trl
 from PIL import Image
 
 import probes
@@ -168,6 +170,37 @@ def test_a_collator_by_itself_is_held_against_its_examples(rolled, verdict):
     assert (result.verdict, result.not_covered) == (verdict, []), result
 
 
+def test_embeddings_that_are_changed_before_the_captured_call_are_named():
+    pack = Pack.of("llava", [[], []])
+    batch = pack.batch()
+    with probes.capture(pack.model, pack.lengths, quick=True) as seen:
+        vectors = pack.model.get_input_embeddings()(batch.pop("input_ids"))
+        pack.model(inputs_embeds=vectors + vectors.mean(1), **batch)
+    assert "what makes the model's inputs" in seen.result.not_covered
+
+
+@pytest.mark.parametrize("rolled, verdict", [(0, "isolated"), (1, "leaks")])
+def test_preference_pairs_with_pictures(rolled, verdict):
+    sft = vision_trainer()
+    rows = [
+        {"prompt": row["messages"][:1], "chosen": row["messages"][1:], "images": row["images"]}
+        | {"rejected": [{"role": "assistant", "content": f"No {number}"}]}
+        for number, row in enumerate(sft.train_dataset.select(range(2)))
+    ]
+    settings = trl.DPOConfig(sft.args.output_dir, use_cpu=True, bf16=False, report_to=[], max_length=None)
+    data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": sft.processing_class}
+    trainer = trl.DPOTrainer(sft.model, copy.deepcopy(sft.model), args=settings, **data)
+    stock = trainer.data_collator
+
+    def collate(rows):
+        batch = stock(rows)
+        return batch | {"pixel_values": batch["pixel_values"].roll(rolled, 0)}
+
+    trainer.data_collator = collate
+    result = probes.check_trainer(trainer, quick=True)["train"]
+    assert result.verdict == verdict and OWN_IMAGES not in result.not_covered, result
+
+
 def test_a_tower_that_runs_before_the_captured_call_is_named():
     pack = Pack.of("llava", ONE_EACH)
     model, batch = pack.model, pack.batch()
@@ -181,7 +214,7 @@ def test_a_tower_that_runs_before_the_captured_call_is_named():
         )
     assert (words_only.result.not_covered, seen.result.not_covered) == (
         [],
-        ["the modules that make the model's inputs"],
+        ["what makes the model's inputs"],
     )
 
 

@@ -65,15 +65,16 @@ def gather(
 
 
 def _made_by_the_collator(trainer: Any, drawn: list[Drawn]) -> Examples | None:
-    """A vision collator is handed raw rows, each one example, and tokenizes them itself."""
+    """A vision collator is handed raw rows, each one example or one pair, and tokenizes them itself."""
     features = [feature for entry in drawn for feature in entry.features]
     is_raw = all(isinstance(each, Mapping) and not is_tokenized(each) for each in features)
     if not is_raw or not any(has_media(entry.inputs) for entry in drawn):
         return None
     rows = [
-        {"input_ids": batch["input_ids"].cpu()[unmasked(batch, batch["input_ids"])]}
+        {"input_ids": ids[real]}
         for entry in drawn
         for batch in next(each_alone(trainer, entry))
+        for ids, real in zip(batch["input_ids"].cpu(), unmasked(batch, batch["input_ids"]), strict=True)
     ]
     return Examples(rows, kind="examples", whole=False, labelled=False) if rows else None
 

@@ -16,6 +16,7 @@ from ...packing.modes import Batch
 from ...packing.nesting import tensors_in
 from ...packing.sides import MEDIA, Side
 from ...packing.tracking import Tokens, examples_of, unmasked
+from ...packing.unpacking import alone
 
 #: Two items are the same up to the first share of their size. Up to the second, padding may have changed an edge.
 SAME, _ALIKE = 1e-3, 0.1
@@ -31,13 +32,15 @@ class Single:
     items: dict[str, list[Tensor]]
 
 
-def single_of(batch: Mapping[str, Any], call: Call) -> Single:
-    """From a batch of one example."""
-    ids = batch["input_ids"]
-    real = unmasked(dict(batch), ids)
-    layout = owned(dict(batch), real.long() - 1, call.placeholders, {})
-    items = {key: [item for _, item in _items(batch[key], side, 0)] for key, side in contents(layout).items()}
-    return Single(tuple(ids.cpu()[real].tolist()), dict(batch), items)
+def singles_of(made: Mapping[str, Any], call: Call) -> Iterator[Single]:
+    """From the batch of one row of the dataset. A preference pair takes two rows of it."""
+    batch, ids = dict(made), made["input_ids"].cpu()
+    owner = torch.where(unmasked(batch, ids), torch.arange(len(ids))[:, None], -1)
+    layout = owned(batch, owner, call.placeholders, {})
+    for example, tokens in enumerate(layout.tokens):
+        items = {key: [item for _, item in _items(batch[key], side, example)] for key, side in contents(layout).items()}
+        own = batch if layout.count == 1 else alone(batch, layout, tokens)
+        yield Single(tuple(ids.flatten()[tokens].tolist()), own, items)
 
 
 def singles_in(rows: Iterable[Any], call: Call) -> Iterator[Single]:
@@ -48,7 +51,7 @@ def singles_in(rows: Iterable[Any], call: Call) -> Iterator[Single]:
                 batch = {"input_ids": torch.as_tensor(row["input_ids"]).view(1, -1)}
                 for key in (key for key in row if medium_of(key) and row[key] is not None):
                     batch[key] = _with_axes(torch.as_tensor(row[key]), call.batch.get(key))
-                yield single_of(batch, call)
+                yield from singles_of(batch, call)
 
 
 def _with_axes(value: Tensor, like: Any) -> Tensor:

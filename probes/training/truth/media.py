@@ -13,7 +13,7 @@ from ...measures import not_covered, probed
 from ...models.call import Call
 from ...packing.layout import Layout
 from ...packing.stacking import joined_media
-from .matching import SAME, Match, Single, contents, distance, match, single_of, singles_in
+from .matching import SAME, Match, Single, contents, distance, match, singles_in, singles_of
 
 _PART = "whether each example gets its own images and audio"
 #: A collator may change few pictures at random, so before a fault is named, each row is collated this often.
@@ -32,7 +32,7 @@ def with_true_owners(
     if held is not None and not (held.unexplained and contents(call.layout)):
         return _judged(call, held, "its row of the dataset")
 
-    draws = ([single_of(batch, call) for batch in each] for each in islice(alone, _DRAWS))
+    draws = ([single for batch in each for single in singles_of(batch, call)] for each in islice(alone, _DRAWS))
     if (found := match(call, first := next(draws), once=True)) is None:
         return call, _left_out("The rows are packed already. Pass the examples, with their pixel_values, as source=.")
     found.unexplained += [(example, key, True) for example, key in held.spoilt] if held is not None else []
