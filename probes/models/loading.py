@@ -107,7 +107,9 @@ def auto_class(config: Any, *, images: bool = False) -> Any:
 
     if is_image_text(config) and (images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
-    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+    has_both = config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    # BART and its kin are causal models too. Only a checkpoint's config says that the encoder is there.
+    if has_both and (config.architectures or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForSeq2SeqLM
     decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decoder

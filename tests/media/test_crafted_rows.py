@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import probes
 from fixtures.models import byte_tokenizer
@@ -64,6 +65,12 @@ def test_nothing_crosses_under_a_mask(model_type, owners):
 
 def test_a_twin_keeps_its_tower_only_on_request():
     assert not any("vision" in name for name, _ in probes.tiny_twin("gemma3").named_modules())
+
+
+def test_the_twin_of_bart_has_an_encoder_where_a_checkpoint_does():
+    saved = transformers.BartConfig(architectures=["BartModel"])
+    twins = [type(probes.tiny_twin(source)).__name__ for source in ("bart", saved)]
+    assert twins == ["BartForCausalLM", "BartForConditionalGeneration"]
 
 
 def test_a_repair_says_that_it_saw_no_images():
