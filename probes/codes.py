@@ -123,6 +123,7 @@ CODES = {
     "stand-in": INFO,
     "auxiliary-loss": INFO,
     "crafted-batch": INFO,
+    "same-computation": INFO,
     # Trainers and data.
     "separation": INFO,
     "not-packed": INFO,

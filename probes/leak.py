@@ -31,21 +31,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
     cli.progress(f"loading {args.model}")
     cli.quiet_libraries()
+    from .report.progress import VerdictBar
     from .studies.survey import survey
 
     model, tokenizer, examples = _prepare(args)
-    report = survey(
-        model,
-        tokenizer,
-        examples=examples,
-        modes=args.mode or MODES,
-        quick=args.quick,
-        strict=args.strict,
-        explain=not args.no_figures,
-        seed=args.seed,
-        images=_with_images(args),
-        progress=cli.progress,
-    )
+    modes = list(dict.fromkeys(args.mode or MODES))
+    with VerdictBar(modes, cli.progress) as bar:
+        report = survey(
+            model,
+            tokenizer,
+            examples=examples,
+            modes=modes,
+            quick=args.quick,
+            strict=args.strict,
+            explain=not args.no_figures,
+            seed=args.seed,
+            images=_with_images(args),
+            progress=bar.status,
+            on_verdict=bar.verdict,
+        )
     report.environment |= {"model": args.model, "data": args.data}
     return report.to_dict(), report.status if args.mode else _status_of_best_mode(report)
 

@@ -45,6 +45,7 @@ class Measures(TypedDict, total=False):
     stand_ins: list[str]
     skipped: list[str]
     passes: dict[str, int]
+    same_as: str
     pairs: int
     gradient_pairs: int
     swap_pairs: int

@@ -1,6 +1,6 @@
 """The way from a call to its result: audit, probe, decide, and then explain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
@@ -9,10 +9,11 @@ from ..errors import CannotProbe, quote
 from ..evidence.audit import audit_batch
 from ..evidence.labels import audit_labels
 from ..evidence.record import Evidence, weighed
-from ..explain.figures import Figures, gather_figures
+from ..explain.figures import Figures, attributions, gather_figures
 from ..measures import Measures
 from ..models.call import Call
 from ..models.head import LogitsNeeded
+from ..models.pass_data import Pass
 from ..models.portions import fingerprint, on_each_portion
 from ..packing.layout import Layout
 from ..results import Finding, Result, Severity, Verdict
@@ -23,30 +24,40 @@ from .locate import locate
 from .options import Options
 from .pairs import Pairs, find_pairs
 from .probing import Probed, probe
+from .sharing import Computation, Recall
 
 
 @dataclass
 class Shared:
-    """What one batch of a survey leaves for the next. Verdicts are never shared between unequal batches."""
+    """What one batch of a survey leaves for the next."""
 
     trials: Trials = field(default_factory=Trials)
     #: By verdict and output. Modes that give the same bits have the same figures.
     figures: dict[tuple[Verdict, str], Figures] = field(default_factory=dict)
+    #: By what the model does with the tokens. None where every batch is to be probed by itself.
+    computations: dict[str, Computation] | None = None
+    #: Gets each name and verdict before the diagnosis starts.
+    on_verdict: Callable[[str, Verdict], None] = lambda name, verdict: None
 
 
 def examine(
     call: Call, name: str, options: Options, *, known: Sequence[Evidence] = (), shared: Shared | None = None
 ) -> Result:
     """`known` is what the caller has found out about the rest of the step. It counts towards the verdict."""
+    shared = shared or Shared()
 
     def on(portion: Call) -> Result:
         asked = replace(options, known_unpacked=True) if call.replicas > 1 and call.layout.count > 1 else options
-        return portion.borrowing(lambda: _examine(portion, name, asked, known, shared or Shared()))
+        return portion.borrowing(
+            lambda: _examine(portion, name, asked, known, shared if call.replicas == 1 else Shared())
+        )
 
     try:
         return _worst_replica(on_each_portion(call, on))
     except CannotProbe as reason:
-        return _result(call, name, [weighed("set-up", [finding("cannot-probe", str(reason))]), *known], options)
+        result = _result(call, name, [weighed("set-up", [finding("cannot-probe", str(reason))]), *known], options)
+        shared.on_verdict(name, result.verdict)
+        return result
 
 
 def _worst_replica(results: list[Result]) -> Result:
@@ -67,7 +78,7 @@ def _worst_replica(results: list[Result]) -> Result:
 
 def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], shared: Shared) -> Result:
     audit = _audit(call)
-    found = probe(call, options)
+    found = probe(call, options, recall=Recall(name, shared.computations))
     shared.trials.by_batch[fingerprint(call.batch)] = Trial.of(found)
     evidence = [*known, *scope.set_up(call, options), *found.evidence, audit]
     if decide(evidence) == "isolated":
@@ -75,22 +86,36 @@ def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence],
     result = _result(call, name, evidence, options)
     result.measures.update(found.measures)
     result.measures["dtype"] = str(found.runner.dtype).removeprefix("torch.")
+    if (same := found.recall.source) is not None:
+        message = f"Under {name} the model computes the same as under {same}, so the two share their probes."
+        result.findings.append(finding("same-computation", message))
+        result.measures["same_as"] = same
+    shared.on_verdict(name, result.verdict)
     try:
         pairs = _diagnose(result, found, audit, options, shared) if options.diagnose else None
         if options.explain and found.packed and decide(found.evidence) in ("leaks", "differs", "isolated"):
-            key = (result.verdict, fingerprint({"outputs": found.packed.values}))
-            if key not in shared.figures:
-                worst = (pairs.reader, pairs.source) if pairs else None
-                shared.figures[key] = gather_figures(
-                    found.runner, found.packed, worst, by_gradient=bool(pairs and pairs.share)
-                )
-            result.measures.update(shared.figures[key].measures)
-            result.evidence |= shared.figures[key].evidence
+            _add_figures(result, found, found.packed, pairs, options, shared)
     except (Exception, LogitsNeeded) as error:
         message = f"The verdict stands, but its explanation is incomplete. {quote(error)}"
         result.findings.append(finding("explanation-failed", message))
     result.findings.sort(key=lambda each: get_args(Severity).index(each.severity))
     return result
+
+
+def _add_figures(
+    result: Result, found: Probed, packed: Pass, pairs: Pairs | None, options: Options, shared: Shared
+) -> None:
+    key = (result.verdict, fingerprint({"outputs": packed.values}))
+    worst = (pairs.reader, pairs.source) if pairs else None
+    if key not in shared.figures:
+        seen = found.measures
+        is_apart = not found.leaks and seen.get("swap_change") == 0 and seen["swap_pairs"] == result.measures["pairs"]
+        shared.figures[key] = gather_figures(found.runner, packed, worst, is_apart=is_apart)
+    figures = shared.figures[key]
+    if options.attributes and worst and pairs and pairs.share and "attributions" not in figures.evidence:
+        figures.evidence |= attributions(found.runner, packed, *worst)
+    result.measures.update(figures.measures)
+    result.evidence |= figures.evidence
 
 
 def _audit(call: Call) -> Evidence:
@@ -143,7 +168,8 @@ def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, 
         )
     if not any(each.sightings for each in found.evidence):
         return None
-    call, modules = found.runner.call, locate(found)
+    call = found.runner.call
+    modules = found.recall.answer("modules", lambda: locate(found)) if found.leaks else locate(found)
     result.measures["modules"] = [call.names[module] for module in modules]
     measured = [new for each in found.evidence if each.sightings for new in each.findings if new.severity == "error"]
     if modules:
@@ -152,7 +178,7 @@ def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, 
     if not options.try_fixes or result.verdict not in ("leaks", "differs"):
         return None
 
-    if pairs := find_pairs(found):
+    if pairs := found.recall.answer("pairs", lambda: find_pairs(found)):
         result.measures.update(pairs.measures(call.layout))
         result.evidence |= pairs.evidence()
         result.findings[0] = replace(result.findings[0], message=pairs.sentence())

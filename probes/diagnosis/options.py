@@ -23,6 +23,8 @@ class Options:
     diagnose: bool = True
     try_fixes: bool = True
     explain: bool = False
+    #: Whether the figures include token attributions, which cost as much as all the others.
+    attributes: bool = True
     seed: int = 0
     #: Set where the source data shows that nothing is packed, so that one example is a fair batch.
     known_unpacked: bool = False

@@ -115,7 +115,7 @@ def _by_gradient(runner: Runner, crossed: list[Sighting], plan: Plan) -> Pairs:
     source = int(_without(draws[reader], reader).argmax())
 
     read, own = layout.of([source]), layout.tokens[reader]
-    profile = _moved_by(runner, read, runner.forward(conditions=conditions)).flatten()[own]
+    profile = _moved_by(runner, read, runner.baseline(conditions)).flatten()[own]
     reading = own[int(profile.argmax())].view(1)
     size = runner.pull(graph, layout.marked(reading)) * read
     if not size.any():  # Too faint to move an output, or in the backward pass alone.
@@ -128,7 +128,7 @@ def _by_gradient(runner: Runner, crossed: list[Sighting], plan: Plan) -> Pairs:
 
 
 def _by_swap(runner: Runner, seen: Sighting) -> Pairs:
-    layout, baseline = runner.call.layout, runner.forward(conditions=seen.conditions)
+    layout, baseline = runner.call.layout, runner.baseline(seen.conditions)
     token, read = int(seen.size.argmax()), seen.tokens.flatten().nonzero()[:, 0]
 
     def moves_token(tokens: Tensor) -> float:

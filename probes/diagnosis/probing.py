@@ -1,8 +1,9 @@
 """Running the probes on one call. A probe that fails is blind, and does not stop the others."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,11 +27,14 @@ from ..models.lockstep import largest_on_any_rank
 from ..models.noise import HIGH, LOW
 from ..models.outputs import Refused, open_call
 from ..models.pass_data import Conditions, Pass
+from ..models.portions import fingerprint
 from ..models.runner import Runner
+from ..models.solo_runs import SoloRuns
 from ..packing.masks import SquareMask
 from ..packing.roles import with_role
 from .faint import gradient_in_float64, swap_in_float64
 from .options import Effort, Options, effort_for
+from .sharing import Recall
 from .smaller import on_fewer_examples, ran_out, told_as_smaller
 
 
@@ -45,6 +49,7 @@ class Probed:
     packed: Pass | None = None
     #: The modules in which the side inputs of two examples meet, once `locate` has looked.
     mixers: list[nn.Module] = field(default_factory=list)
+    recall: Recall = field(default_factory=Recall)
 
     def sightings(self, probe: str, *faults: Fault) -> list[Sighting]:
         """Those of the first evidence that has any, so that all were made under the same conditions."""
@@ -70,10 +75,14 @@ class Probed:
         self.evidence.append(evidence)
         return evidence
 
+    def attempt_once(self, probe: str, run: Callable[[], Evidence]) -> Evidence:
+        """For a probe that sees nothing of the batch but what the model computes from it."""
+        return self.attempt(probe, lambda: self.recall.answer(probe, run))
 
-def probe(call: Call, options: Options, *, stop_early: bool = False) -> Probed:
+
+def probe(call: Call, options: Options, *, stop_early: bool = False, recall: Recall | None = None) -> Probed:
     """Call inside `call.borrowing`. With `stop_early`, the first sign of a leak ends the work."""
-    found = _with_or_without_head(call, options, stop_early, graph=True)
+    found = _with_or_without_head(call, options, stop_early, graph=True, recall=recall)
     if found.packed is None and any(map(ran_out, found.evidence)):
         found = _with_or_without_head(call, options, stop_early, graph=False)
     if any(map(ran_out, found.evidence)) and not found.leaks:
@@ -95,13 +104,14 @@ def probe_against_solo(call: Call) -> Probed:
         return compare(Runner(call, 0))
 
 
-def _with_or_without_head(call: Call, options: Options, stop_early: bool, *, graph: bool) -> Probed:
+def _with_or_without_head(
+    call: Call, options: Options, stop_early: bool, *, graph: bool, recall: Recall | None = None
+) -> Probed:
+    seed, recall = int(options.seed), recall or Recall()
     try:
-        return _probe(
-            Runner(call, int(options.seed), skips_head=is_plain_linear(call.head)), options, stop_early, graph
-        )
+        return _probe(Runner(call, seed, skips_head=is_plain_linear(call.head)), options, stop_early, graph, recall)
     except LogitsNeeded:
-        return _probe(Runner(call, int(options.seed)), options, stop_early, graph)
+        return _probe(Runner(call, seed), options, stop_early, graph, recall)
 
 
 def _faults_of_fewer(call: Call, options: Options) -> Evidence:
@@ -153,13 +163,17 @@ def _swap(runner: Runner, packed: Pass, plan: Plan, cuts: list[Tensor], *, settl
     return seen
 
 
-def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool) -> Probed:
+def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool, recall: Recall) -> Probed:
     call, layout = runner.call, runner.call.layout
-    found, open_cells = Probed(runner, effort_for(call, options)), FutureCells(layout)
+    found, open_cells = Probed(runner, effort_for(call, options), recall=recall), FutureCells(layout)
+    watchers: list[AbstractContextManager[Any]] = [WatchAttention(call, open_cells)] if call.causal else []
+    if transcript := recall.transcript_for(call):
+        watchers.append(transcript)
     try:
-        graph, outputs = open_call(runner, [WatchAttention(call, open_cells)] if call.causal else [], graph=with_graph)
+        graph, outputs = open_call(runner, watchers, graph=with_graph)
         found.evidence.append(account_for_outputs(runner, outputs, pooled_elsewhere=options.pooled_elsewhere))
         cuts = _cuts(runner, found.effort, open_cells)
+        recall.recognise(runner, transcript, graph, cuts)
     except Exception as error:
         found.evidence.append(_failure("outputs", error))
         return found
@@ -172,7 +186,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool)
         found.evidence.append(weighed("outputs", [finding("non-finite", message)], sightings=[seen]))
 
     if with_graph:
-        found.attempt("gradient", lambda: _gradient(runner, graph, found.effort, cuts, stop_early=stop_early))
+        found.attempt_once("gradient", lambda: _gradient(runner, graph, found.effort, cuts, stop_early=stop_early))
+        graph = packed  # Frees the graph, also where an earlier batch had the answer.
     if not with_graph or ran_out(found.evidence[-1]):
         found.effort = replace(found.effort, swap=found.effort.gradient, swap_cuts=None)  # Swap has to make up for it.
         _again_on_fewer(found, "gradient", lambda few: _gradient_afresh(few, options))
@@ -181,7 +196,7 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool)
     if call.model.training and not call.state.grad:  # The real call may take another path than one with a graph.
         found.packed = packed = runner.forward()
     swap_cuts, settle = [] if found.leaks else cuts[: found.effort.swap_cuts], not found.leaks
-    swap = found.attempt("swap", lambda: _swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
+    swap = found.attempt_once("swap", lambda: _swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
     if not found.leaks:
         _probe_other_choices(found, cuts, quick=options.quick)
     if found.leaks:
@@ -191,15 +206,24 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool)
     if inputs.outcome != "clean":  # With an input that cannot be divided, no solo run is a fair one.
         found.evidence.append(Evidence("solo", "skipped"))
         return found
-    solo = found.attempt("solo", lambda: probe_solo(runner, packed))
+    solo = found.attempt("solo", lambda: _solo(runner, packed, recall))
     if solo.outcome != "clean" and not options.quick and not found.effort.swap.is_complete:
         # A difference may be a leak between two examples that swap took together.
         found.attempt("swap", lambda: _swap(runner, packed, found.effort.gradient, [], settle=True))
     if options.quick or any(each.outcome not in ("clean", "skipped") for each in found.evidence):
         return found
-    if ran_out(found.attempt("parameters", lambda: probe_parameters(runner))):
+    if ran_out(found.attempt_once("parameters", lambda: probe_parameters(runner))):
         _again_on_fewer(found, "parameters", probe_parameters)
     return found
+
+
+def _solo(runner: Runner, packed: Pass, recall: Recall) -> Evidence:
+    """Batches that compute the same may still leave other arguments in an example's solo run."""
+    if not recall.is_recognised:
+        return probe_solo(runner, packed)
+    solo = SoloRuns(runner, packed.conditions)
+    batches = tuple(fingerprint(solo.batch(example)) for example in range(runner.call.layout.count))
+    return recall.answer(("solo", batches, tuple(solo.undivided)), lambda: probe_solo(runner, packed))
 
 
 def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tensor]:

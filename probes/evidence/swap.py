@@ -122,7 +122,7 @@ def _swap_all(runner: Runner, baseline: Pass, swaps: list[Tensor], *, settle: bo
         moved = runner.change(swapped, baseline)
         if not rerun and moved[~where].any():
             # The first pass kept a graph, and kernels may differ for that reason alone.
-            baseline, rerun = runner.forward(conditions=conditions), True
+            baseline, rerun = runner.baseline(conditions), True
             moved = runner.change(swapped, baseline)
         if not moved.isfinite().all():
             raise FloatingPointError("with other tokens, the outputs hold NaN or infinity")

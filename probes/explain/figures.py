@@ -24,8 +24,8 @@ class Figures:
     evidence: dict[str, Any] = field(default_factory=dict)
 
 
-def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, *, by_gradient: bool) -> Figures:
-    """`worst` is the (reader, source) that leaks most, and `by_gradient` whether that leak has a gradient."""
+def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, *, is_apart: bool) -> Figures:
+    """`worst` is the (reader, source) that leaks most, and `is_apart` whether swap moved no other example."""
     call, layout, figures = runner.call, runner.call.layout, Figures()
     evidence, measures = figures.evidence, figures.measures
     evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
@@ -41,9 +41,10 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
         evidence["filled"] = layout.filled.flatten().tolist()
     with torch.no_grad():
         evidence |= _side_reach(runner, shown)
+        matrix = influence.influence_matrix(runner, shown, by_loss=has_loss, is_apart=is_apart)
         evidence["influence"] = {
             "examples": [example + 1 for example in shown],
-            "matrix": [rounded(row) for row in influence.influence_matrix(runner, shown, by_loss=has_loss)],
+            "matrix": [rounded(row) for row in matrix],
             "unit": "nats a token" if has_loss else "output units",
         }
         if not has_loss:
@@ -57,12 +58,18 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
         (float((each.packed - each.alone).mean().nan_to_num(0)) for each in compared), key=abs
     )
     measures["kl_divergence"] = max(each.divergence for each in compared)
-    plain_backward_only = runner.backward.reentrant or runner.backward.is_sharded
-    if worst and by_gradient and call.embedding is not None and not (call.is_large or plain_backward_only):
-        values = rounded(influence.token_attributions(runner, *worst))
-        if any(values):  # A leak may come through an image alone.
-            evidence["attributions"] = {"reader": worst[0] + 1, "source": worst[1] + 1, "values": values}
     return figures
+
+
+def attributions(runner: Runner, packed: Pass, reader: int, source: int) -> dict[str, Any]:
+    """The evidence on which tokens of `source` matter to `reader`, for a leak that has a gradient."""
+    call, plain_backward_only = runner.call, runner.backward.reentrant or runner.backward.is_sharded
+    if call.embedding is None or call.is_large or plain_backward_only or not influence.has_loss(runner, packed):
+        return {}
+    values = rounded(influence.token_attributions(runner, reader, source))
+    if not any(values):  # A leak may come through an image alone.
+        return {}
+    return {"attributions": {"reader": reader + 1, "source": source + 1, "values": values}}
 
 
 def _side_reach(runner: Runner, shown: list[int]) -> dict[str, Any]:

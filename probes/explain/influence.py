@@ -57,16 +57,20 @@ def _example_losses(runner: Runner, states: Tensor, examples: list[int]) -> Tens
     return torch.stack([part.sum() / max(len(part), 1) for part in losses.split(list(map(len, asked)))])
 
 
-def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool) -> Tensor:
+def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_apart: bool) -> Tensor:
     """[reader, source]: the change in the reader's loss, in nats a token, when the source is swapped.
 
-    Without `by_loss`, the change is in a fixed random projection of the outputs.
+    Without `by_loss`, the change is in a fixed random projection of the outputs. With `is_apart`, the swap probe has
+    measured every other cell as exactly 0, so one pass gives the whole diagonal.
     """
     call, layout = runner.call, runner.call.layout
 
     def scores(kept: Tensor) -> Tensor:
         swapped = layout.of(example for example, is_kept in zip(examples, kept[0].tolist(), strict=True) if not is_kept)
-        output = runner.forward(runner.swaps.batch(swapped), conditions=runner.quiet)
+        if swapped.any():
+            output = runner.forward(runner.swaps.batch(swapped), conditions=runner.quiet)
+        else:
+            output = runner.baseline(runner.quiet)
         if by_loss:
             return _example_losses(runner, output.values[0], examples)[None].to(kept.device)
         generator = torch.Generator().manual_seed(runner.seed)
@@ -75,13 +79,16 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool) -> T
         ]
         return layout.per_example(torch.stack(projections).sum(0), "mean")[examples][None].to(kept.device)
 
-    effect = FeatureAblation(scores).attribute(torch.ones(1, len(examples), device=call.tokens.device))
+    every = torch.ones(1, len(examples), device=call.tokens.device)
+    if is_apart:
+        return torch.diag((scores(0 * every) - scores(every))[0]).cpu() + 0.0
+    effect = FeatureAblation(scores).attribute(every)
     return -effect.reshape(len(examples), len(examples)).cpu() + 0.0
 
 
 def side_reach(runner: Runner, examples: list[int]) -> Tensor:
     """[owner, tokens]: how far each token's outputs move when an example's images, clips or source are swapped."""
-    before, layout = runner.forward(conditions=runner.quiet), runner.call.layout
+    before, layout = runner.baseline(runner.quiet), runner.call.layout
     passes = (runner.forward(runner.swaps.sides(layout.of([each])), conditions=runner.quiet) for each in examples)
     return torch.stack([runner.change(after, before).flatten() for after in passes])
 

@@ -79,6 +79,11 @@ class Backward:
         return was_kept
 
 
+def has_custom_code(outputs: Sequence[Tensor]) -> bool:
+    """Whether the backward pass runs any function but torch's own."""
+    return next(_custom_nodes(outputs), None) is not None
+
+
 def _custom_nodes(outputs: Sequence[Tensor]) -> Iterator[BackwardCFunction]:
     waiting, seen = [output.grad_fn for output in outputs], set()
     while waiting:

@@ -11,6 +11,7 @@ from ..packing.layout import Layout
 from ..packing.pieces import running_piece
 from ..packing.ports import Port, ids_port
 from .sharding import is_dtensor, whole
+from .transcript import off_the_record
 
 _PLAIN = Port("", "token", (0, 1))
 
@@ -79,7 +80,8 @@ class EmbeddingTap:
             return None
         ids, place = first_tensor(args, kwargs), None
         if self.differentiable and ids is not None:
-            place = self._place(ids)
+            with off_the_record():
+                place = self._place(ids)
             if place is None and ids.shape == self.tokens.shape and self.leaf is None:
                 place = _Place(_PLAIN, self.layout)  # The model replaced some ids, as it does with placeholders.
         return self._changed(output, place)

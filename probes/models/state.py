@@ -22,20 +22,22 @@ LARGEST_COPIED = 1 << 22
 def entries_kept(*mappings: MutableMapping[Any, Any]) -> ExitStack:
     """Undo every assignment to these mappings, from now until the block ends.
 
-    Ctrl-C may land anywhere, here too. So no mapping is ever emptied, and this is no generator: one that was left
+    Ctrl-C may land anywhere, here too. So none is emptied to be refilled, and this is no generator: one that was left
     suspended would run when it is collected, and bring back a state that an outer block had already undone.
     """
-    saved, stack = [(live, dict(live), not_ours(live)) for live in mappings], ExitStack()
+    empty, stack = [live for live in mappings if not live], ExitStack()  # Most are registries of hooks.
+    saved = [(live, dict(live), not_ours(live)) for live in mappings if live]
 
     @stack.callback
     def put_back() -> None:
+        for live in filter(None, empty):
+            live.clear()
         for live, before, theirs in saved:
-            if live or before:  # Most are registries of hooks, and empty.
-                for key in live.keys() - before.keys() - theirs:
-                    del live[key]
-                for key, value in before.items():
-                    if live.get(key, live) is not value and key not in theirs:
-                        live[key] = value
+            for key in live.keys() - before.keys() - theirs:
+                del live[key]
+            for key, value in before.items():
+                if live.get(key, live) is not value and key not in theirs:
+                    live[key] = value
 
     return stack
 

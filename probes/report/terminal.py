@@ -12,7 +12,7 @@ from ..results import Record
 from .summary import summarize
 from .text import printable
 
-_STYLES = {"isolated": "bold blue", "leaks": "bold dark_orange", "differs": "bold magenta", "error": "bold"}
+STYLES = {"isolated": "bold blue", "leaks": "bold dark_orange", "differs": "bold magenta", "error": "bold"}
 #: A census has a column for each mode, which fits only in letters.
 _WIDE = 8
 _LETTERS = {"isolated": "I", "leaks": "L", "differs": "D", "unsupported": "U", "inconclusive": "?"}
@@ -32,7 +32,7 @@ def show(record: Record, folder: Path | None = None) -> None:
         table.add_column(Text(title), no_wrap=not index or column == "Remedy", overflow="fold")
     for row in summary.rows:
         cells = [_LETTERS[cell] if i in lettered else cell for i, cell in enumerate(row)]
-        table.add_row(*(Text(cell, _STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
+        table.add_row(*(Text(cell, STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
     console.print(table)
     if brief:
         console.print(Text(", ".join(f"{index} {summary.columns[index].lower()}" for index in lettered)))
@@ -43,7 +43,7 @@ def show(record: Record, folder: Path | None = None) -> None:
         grid.add_column(no_wrap=True)
         grid.add_column(overflow="fold")
         for label, text in lines:
-            grid.add_row(Text(label, _STYLES.get(label.lower(), "dim")), Text(text))
+            grid.add_row(Text(label, STYLES.get(label.lower(), "dim")), Text(text))
         console.print(grid)
         console.print()
     if samples := record.get("samples"):

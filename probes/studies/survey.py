@@ -1,6 +1,7 @@
 """One row of examples, packed in each mode and checked."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from math import exp
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..packing import crafted
 from ..packing.formats import Source, read_examples, within_vocabulary
 from ..packing.layout import within_limits
 from ..packing.names import MODES
-from ..results import Report, Result, warn_of_gaps
+from ..results import Report, Result, Verdict, warn_of_gaps
 from .rows import Row
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
@@ -71,10 +72,13 @@ def survey(
     seed: int = 0,
     images: bool | None = None,
     progress: Callable[[str], None] = lambda message: None,
+    on_verdict: Callable[[str, Verdict], None] = lambda mode, verdict: None,
 ) -> Report:
     """Check each mode on one row of tokenized `examples`: by default, the crafted ones.
 
     With `images`, a model that takes pictures gets some drawn into the first examples. By default the crafted ones do.
+    Modes under which the model computes the same are probed once, unless `strict`. `on_verdict(mode, verdict)` is
+    called as each becomes known.
     """
     options = Options(quick=quick, strict=strict, explain=explain, try_fixes=try_fixes, seed=seed)
     core = anatomy.find_core(model) if isinstance(model, nn.Module) else None
@@ -85,13 +89,19 @@ def survey(
     examples = examples or choose_examples(core.config, tokenizer, seed=seed)
     fact = tokenizer and not core.config.is_encoder_decoder and crafted.planted_fact(tokenizer, examples)
     row = Row(model, tokenizer, examples, images=images)
-    modes, shared = list(dict.fromkeys(modes)), Shared()
+    modes = list(dict.fromkeys(modes))
+    shared = Shared(computations={} if len(modes) > 1 and not strict else None, on_verdict=on_verdict)
     results: dict[str, Result] = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
         call = row.call(mode)
-        results[mode] = examine(call, mode, options, known=list(row.remarks(call)), shared=shared)
+        # The report shows token attributions for the first mode that has a leak.
+        has_some = any(
+            "attributions" in results[each].evidence for each in modes[: modes.index(mode)] if each in results
+        )
+        asked = replace(options, attributes=not has_some)
+        results[mode] = examine(call, mode, asked, known=list(row.remarks(call)), shared=shared)
         if fact:
             _add_planted_fact(results[mode], fact, len(row.examples[fact.example]) - len(examples[fact.example]))
     warn_of_gaps(results.values())

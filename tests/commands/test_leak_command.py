@@ -28,6 +28,8 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
     assert (status, record["schema"], len(record["results"])) == (0, 1, 9)
     assert {"versions", "revision", "backend", "dtype", "device", "seed", "layout"} <= set(record["environment"])
     assert out.splitlines()[-1].startswith("Use position-ids") and "9 of 9" in err
+    told = [line.split()[-2:] for line in err.splitlines() if line.endswith(("leaks", "isolated"))]
+    assert sorted(told) == sorted([result["name"], result["verdict"]] for result in record["results"])
     written = {path.name for path in (tmp_path / "out").iterdir()}
     assert written == {"report.json", "report.html", "summary.md", "leak.png", "attention.png", "tokens.png"}
     assert "python -m probes.leak" in (tmp_path / "out/summary.md").read_text()
@@ -102,6 +104,14 @@ def test_a_failure_while_writing_leaves_the_earlier_report_whole(run, tmp_path, 
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == earlier
     run("llama", "--tiny", "--mode", "varlen")
     assert not (tmp_path / "out/tokens.png").exists()
+
+
+def test_a_terminal_gets_the_verdicts_under_a_bar(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    _, out, err = run("llama", "--tiny", "--json", "--no-figures", "--mode", "varlen", "--mode", "naive")
+    assert err.index("isolated") < err.index("probing naive") < err.index("leaks") < err.index("2/2")
+    assert len(json.loads(out)["results"]) == 2
 
 
 def test_remote_code_runs_only_on_request(run, tmp_path):

@@ -1,0 +1,72 @@
+"""Probing once for the batches that make a model compute the same thing, as several modes of a survey do."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ..models.backward import has_custom_code
+from ..models.call import Call
+from ..models.lockstep import current
+from ..models.pass_data import Pass
+from ..models.portions import fingerprint
+from ..models.runner import Runner
+from ..models.transcript import Transcript
+
+T = TypeVar("T")
+
+
+@dataclass
+class Computation:
+    """What has been found out about one function of the tokens."""
+
+    #: The first batch that computed it.
+    name: str
+    answers: dict[Hashable, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Recall:
+    """One batch's access to the answers of earlier ones. Until `recognise` finds a match, it has none."""
+
+    name: str = ""
+    known: dict[str, Computation] | None = None
+    _computation: Computation | None = None
+    _asked: Counter[Hashable] = field(default_factory=Counter)
+    #: The earlier batch from which some answer was taken.
+    source: str | None = None
+
+    def transcript_for(self, call: Call) -> Transcript | None:
+        """Native kernels of an accelerator, checkpointing and other ranks all work out of a transcript's sight."""
+        is_in_sight = call.tokens.device.type == "cpu" and not call.model.training and current() is None
+        if self.known is None or not is_in_sight or call.layout.sides or call.forward is not None:
+            return None
+        return Transcript(call.model, call.key)
+
+    def recognise(self, runner: Runner, transcript: Transcript | None, first: Pass, cuts: list[Tensor]) -> None:
+        self._computation, self._asked, self.source = None, Counter(), None
+        if self.known is None or transcript is None or transcript.digest is None or first.graph is None:
+            return
+        if runner.noise.drawn or runner.noise.beyond_reach or has_custom_code(first.graph.outputs):
+            return
+        seen = {"digest": transcript.digest, "outputs": first.values, "ports": runner.ports, "cuts": cuts}
+        key = fingerprint({**seen, "owner": runner.call.layout.owner, "tokens": runner.call.tokens})
+        self._computation = self.known.setdefault(key, Computation(self.name))
+
+    @property
+    def is_recognised(self) -> bool:
+        return self._computation is not None
+
+    def answer(self, question: Hashable, work: Callable[[], T]) -> T:
+        """What `work` gives, or gave for an earlier batch the same time that it was asked this question."""
+        if self._computation is None:
+            return work()
+        self._asked[question] += 1
+        key, answers = (question, self._asked[question]), self._computation.answers
+        if key in answers:
+            self.source = self._computation.name
+        else:
+            answers[key] = work()
+        return answers[key]
