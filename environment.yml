@@ -1,4 +1,4 @@
-# conda env create -f environment.yml, from the checkout.
+# conda env create -f environment.yml, from the checkout. Then: conda activate probes; jupyter lab notebooks
 # The libraries come from pip, because conda-forge's Captum is too old.
 name: probes
 channels:
@@ -9,5 +9,4 @@ dependencies:
   - pip
   - pip:
       - -c constraints.txt
-      - -e .[trl,lora]
-      - ipykernel
+      - -e .[notebooks]
