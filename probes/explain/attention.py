@@ -17,9 +17,11 @@ from ..models.runner import Runner
 from ..models.solo_runs import SoloRuns
 from ..packing.layout import Layout
 from . import maps
+from .pooling import encode, pool_into
+from .strongest import Strongest
 
-#: Cells a side in the overall map, cells in all the per-head maps together, and forbidden cells kept exactly.
-SIDE, HEAD_CELLS, STRONGEST = 384, 1 << 20, 200
+#: Cells a side in the overall map, and cells in all the per-head maps together.
+SIDE, HEAD_CELLS = 384, 1 << 20
 
 
 def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,8 +57,8 @@ def intended_mask(runner: Runner) -> dict[str, Any]:
     for queries in tokens.split(512):
         other, future = forbidden_cells(call, queries, tokens)
         allowed = ~(other | future) & call.layout.real.flatten()[queries, None]
-        maps.pool_into(pooled, allowed.float(), queries, tokens, step)
-    return maps.to_json(maps.encode(pooled, torch.zeros_like(pooled)), step)
+        pool_into(pooled, allowed.float(), queries, tokens, step)
+    return maps.to_json(encode(pooled, torch.zeros_like(pooled)), step)
 
 
 class _Summary:
@@ -77,12 +79,13 @@ class _Summary:
         self.layers: list[dict[str, Any]] = []
         self.heads: list[np.ndarray] = []
         self.by_token = torch.zeros(self.total)
-        self.strongest: list[list[Any]] = []
+        self.strongest = Strongest()
         self.error = 0.0
 
     def __call__(self, attention: AttentionCall) -> None:
         count, side = attention.output.shape[1], ceil(self.total / self.head_step)
         pooled, sums = torch.zeros(2, count, side, side), torch.zeros(3, count)
+        self.strongest.begin_layer(count)
         for row, asking, asked, weights in attention.weights():
             queries, keys = attention.tokens[row, asking], attention.tokens[row, asked]
             other, future = forbidden_cells(self.call, queries, keys)
@@ -97,10 +100,10 @@ class _Summary:
                 sums[2] += ahead.sum((1, 2))
                 forbidden = ahead.add_(crossing)
             for plane, values in enumerate((weights * own, forbidden)):
-                maps.pool_into(pooled[plane], values, queries, keys, self.head_step)
+                pool_into(pooled[plane], values, queries, keys, self.head_step)
                 # In float32, dividing could round a faint cell to 0.
-                maps.pool_into(self.overall[plane], values.sum(0).double() / count, queries, keys, self.step)
-            self._keep_strongest(forbidden, queries, keys)
+                pool_into(self.overall[plane], values.sum(0).double() / count, queries, keys, self.step)
+            self.strongest.add(forbidden, queries, keys)
         crossed, on_sinks, on_future = (rounded(values) for values in sums / self.real.sum())
         self.layers.append(
             {
@@ -108,25 +111,11 @@ class _Summary:
                 "crossing": crossed,
                 "sinks": on_sinks,
                 "future": on_future,
+                "strongest": self.strongest.of_each_head(),
             }
         )
-        self.heads.append(maps.encode(pooled[0], pooled[1]))
+        self.heads.append(encode(pooled[0], pooled[1]))
         self.error = max(self.error, attention.error)
-
-    def _keep_strongest(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
-        largest = forbidden.amax(0).flatten()
-        least = self.strongest[-1][2] if len(self.strongest) == STRONGEST else 0
-        if largest.max() <= least:
-            return
-        for weight, cell in zip(*largest.topk(min(STRONGEST, len(largest))), strict=True):
-            if weight > least:
-                query, key = divmod(int(cell), len(keys))
-                head = int(forbidden[:, query, key].argmax())
-                self.strongest.append(
-                    [int(queries[query]), int(keys[key]), float(f"{weight:.3g}"), len(self.layers), head]
-                )
-        best = {(q, k): [q, k, *rest] for q, k, *rest in sorted(self.strongest, key=lambda cell: cell[2])}
-        self.strongest = sorted(best.values(), key=lambda cell: -cell[2])[:STRONGEST]
 
 
 def _if_uniform(call: Call) -> Tensor:
@@ -156,8 +145,8 @@ def attention_summary(runner: Runner) -> dict[str, Any] | None:
         "layers": summary.layers,
         "by_token": rounded(summary.by_token / len(summary.layers)),
         "uniform_by_token": rounded(_if_uniform(call).flatten()),
-        "map": maps.to_json(maps.encode(*summary.overall), summary.step),
+        "map": maps.to_json(encode(*summary.overall), summary.step),
         "heads": maps.to_json(np.concatenate(summary.heads), summary.head_step),
-        "strongest": summary.strongest,
+        "strongest": summary.strongest.overall(),
         "capture_error": summary.error,
     }

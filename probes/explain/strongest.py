@@ -1,0 +1,69 @@
+"""The strongest forbidden attention weights at their exact tokens, which a shrunken map no longer tells."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+#: How many pairs of tokens are kept for the model as a whole.
+KEPT = 200
+
+
+class _Cell(NamedTuple):
+    query: int
+    key: int
+    weight: float
+    layer: int
+    head: int
+
+    def to_json(self) -> list[Any]:
+        return [self.query, self.key, float(f"{self.weight:.3g}"), self.layer, self.head]
+
+
+class Strongest:
+    """Takes a layer's weights a few queries at a time."""
+
+    def __init__(self) -> None:
+        self._layer = -1
+        self._by_head: list[_Cell | None] = []
+        self._overall: list[_Cell] = []
+
+    def begin_layer(self, heads: int) -> None:
+        self._layer += 1
+        self._by_head = [None] * heads
+
+    def add(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
+        """`forbidden` is [head, query, key], and 0 wherever attention is allowed."""
+        weights, rows = forbidden.amax(2).max(1)
+        if not weights.any():
+            return
+        columns = forbidden[torch.arange(len(rows)), rows].argmax(1)
+        found = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), strict=True)
+        for head, (query, key, weight) in enumerate(found):
+            known = self._by_head[head]
+            if weight > (known.weight if known else 0):
+                self._by_head[head] = _Cell(query, key, weight, self._layer, head)
+        least = self._overall[-1].weight if len(self._overall) == KEPT else 0
+        if weights.max() > least:
+            self._add_overall(forbidden, queries, keys, least)
+
+    def _add_overall(self, forbidden: Tensor, queries: Tensor, keys: Tensor, least: float) -> None:
+        largest = forbidden.amax(0).flatten()
+        weights, places = largest.topk(min(KEPT, len(largest)))
+        weights, places = weights[weights > least], places[weights > least]
+        rows, columns = places // len(keys), places % len(keys)
+        heads = forbidden[:, rows, columns].argmax(0)
+        found = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), heads.tolist(), strict=True)
+        cells = [_Cell(query, key, weight, self._layer, head) for query, key, weight, head in found]
+        by_tokens: dict[tuple[int, int], _Cell] = {}
+        for cell in sorted(self._overall + cells, key=lambda cell: -cell.weight):
+            by_tokens.setdefault((cell.query, cell.key), cell)
+        self._overall = list(by_tokens.values())[:KEPT]
+
+    def of_each_head(self) -> list[list[Any] | None]:
+        """[query, key, weight] for each head of the present layer; None for one that keeps to its example."""
+        return [cell.to_json()[:3] if cell else None for cell in self._by_head]
+
+    def overall(self) -> list[list[Any]]:
+        """[query, key, weight, layer, head], strongest first. A pair of tokens is listed once, at its strongest."""
+        return [cell.to_json() for cell in self._overall]
