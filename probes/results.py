@@ -127,7 +127,7 @@ class Report:
         return 1 if 1 in statuses else 0 if statuses == {0} else 3
 
     def to_dict(self) -> Record:
-        """The record, as it is written to report.json."""
+        """The record, as `read_record` gives it back from report.json."""
         results = [
             {
                 "name": result.name,
@@ -142,7 +142,9 @@ class Report:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Report":
-        known = {entry.name for entry in fields(Finding)}
+        from .report.storage import restored
+
+        known, record = {entry.name for entry in fields(Finding)}, restored(record)
         results = [
             Result(
                 entry["name"],
@@ -203,6 +205,8 @@ def new_record(kind: str, environment: dict[str, Any], **body: Any) -> Record:
 
 def read_record(path: str | Path) -> Record:
     """A saved report.json, given the file or its folder."""
+    from .report.storage import restored
+
     path = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
     try:
         record = json.loads(path.read_bytes())
@@ -221,6 +225,7 @@ def read_record(path: str | Path) -> Record:
     record.setdefault("kind", kinds[body])
     if body == "results":
         try:
+            record = restored(record)
             for result in Report.from_dict(record):
                 VERDICTS.index(result.verdict)
         except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -10,7 +10,9 @@ from ..errors import InputError
 from ..results import Record
 
 #: Every figure that a report may hold. One left from an earlier report would contradict the new one.
-FIGURES = ("leak", "attention", "tokens", "loss", "census", "lengths", "rows", "losses")
+FIGURES = ("leak", "attention", "tokens", "reach", "loss", "census", "lengths", "rows", "losses")
+#: A record of up to this many bytes is written as it is. A larger one has its evidence stored compactly.
+PLAIN_UP_TO = 500_000
 
 
 def check_writable(folder: Path) -> None:
@@ -39,12 +41,15 @@ def write_report(record: Record, folder: Path, *, with_json: bool = True) -> lis
     from .figures import figures_for, png
     from .markdown import markdown
     from .page import page
+    from .storage import as_stored, restored
 
-    text = to_json(record)
+    text = to_json(restored(record))
     record = Record(json.loads(text))
     files = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
     files |= {"report.html": page(record, files).encode(), "summary.md": markdown(record).encode()}
     if with_json:
+        if len(text) > PLAIN_UP_TO:
+            text = json.dumps(as_stored(record), separators=(",", ":"))
         files["report.json"] = text.encode()
     try:
         folder.mkdir(parents=True, exist_ok=True)
