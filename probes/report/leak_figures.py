@@ -94,6 +94,24 @@ def _influence(axes: Axes, influence: dict[str, Any]) -> None:
     _square(axes, range(len(matrix)), influence["examples"])
 
 
+def _attention_title(result: Result) -> str:
+    layers = result.evidence["attention"]["layers"]
+    if worst := max(value for layer in layers for value in layer["crossing"]):
+        mean = result.measures["attention_crossing"]
+        return f"Attention: {share(mean)} crosses on average,\n{share(worst)} in the worst head"
+    if any(any(layer["future"]) for layer in layers):
+        return "Attention: some sees the future"
+    return "Attention: none crosses"
+
+
+def _claim(result: Result) -> str:
+    if result.verdict == "leaks":
+        size = result.measures.get("gradient_share")
+        return f"{share(size)} of an example's gradient lands on others" if size else "information crosses"
+    said = {"isolated": "nothing crosses a boundary", "differs": "examples do not compute as they do alone"}
+    return said.get(result.verdict, "no verdict was reached")
+
+
 def lead_figure(report: Report) -> Figure:
     """A failing and an isolated result: the intended mask, the attention and the measured influence."""
     results = contrast(report)
@@ -102,14 +120,8 @@ def lead_figure(report: Report) -> Figure:
         heights = [4.2] * len(results) + [0.4]
         *panels, footer = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
         for panel, result in zip(panels, results, strict=True):
-            evidence, measures = result.evidence, result.measures
-            said = {
-                "isolated": "nothing crosses a boundary",
-                "differs": "examples do not compute as they do alone",
-            }
-            size = measures.get("gradient_share")
-            leak = f"{share(size)} of an example's gradient lands on others" if size else "information crosses"
-            title = f"{result.verdict.upper()}   {drawable(result.name)}: {said.get(result.verdict, leak)}"
+            evidence = result.evidence
+            title = f"{result.verdict.upper()}   {drawable(result.name)}: {_claim(result)}"
             panel.suptitle(title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left")
             mask, attention, influence = panel.subplots(1, 3)
             _token_map(mask, evidence["intended"], evidence["owner"], flat=True)
@@ -119,11 +131,10 @@ def lead_figure(report: Report) -> Figure:
             mark_filled(mask, filled, both_axes=True)
             if "attention" in evidence:
                 _token_map(attention, evidence["attention"]["map"], evidence["owner"])
-                crossing = measures["attention_crossing"]
-                attention.set_title(f"Attention: {share(crossing) if crossing else 'none'} crosses", pad=room)
+                attention.set_title(_attention_title(result), pad=room)
                 mark_filled(attention, filled, both_axes=True)
             else:
-                attention.text(0.5, 0.5, "No attention calls", ha="center", color=GREY)
+                attention.text(0.5, 0.5, "No attention was seen", ha="center", color=GREY)
                 attention.set_axis_off()
             _influence(influence, evidence["influence"])
             loss = evidence["influence"]["unit"].startswith("nats")
@@ -164,7 +175,9 @@ def attention_figure(result: Result) -> Figure:
             label="on their first tokens and EOS",
         )
         depth.axhline(result.measures["attention_if_uniform"], color=INK, ls="--", label="if attention were uniform")
-        depth.set(title="By layer", xlabel="attention layer", ylim=(0, 1.1), yticks=np.linspace(0, 1, 6))
+        depth.set(
+            title="By layer (mean over heads)", xlabel="attention layer", ylim=(0, 1.1), yticks=np.linspace(0, 1, 6)
+        )
         depth.legend(loc="upper left", fontsize=9)
         position.plot(attention["by_token"], color=CROSSED, label="measured")
         position.plot(attention["uniform_by_token"], color=INK, ls="--", lw=1, label="if uniform")

@@ -20,11 +20,13 @@ def markdown(record: Record) -> str:
     rows = [summary.columns, ["---"] * len(summary.columns), *summary.rows]
     parts = [
         f"### {_escaped(summary.title)}",
-        f"**{_escaped(summary.conclusion)}**",
+        *(f"**{_escaped(text)}**" for text in (summary.finding, summary.conclusion) if text),
         "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows),
     ]
-    for name, lines in summary.details[:2]:
-        parts.append(_fenced("\n".join([name, *(f"{label:<8} {text}" for label, text in lines)])))
+    names_by_account: dict[str, list[str]] = {}
+    for name, lines in summary.details:
+        names_by_account.setdefault("\n".join(f"{label:<8} {text}" for label, text in lines), []).append(name)
+    parts += [_fenced(f"{', '.join(names)}\n{account}") for account, names in names_by_account.items()]
     parts += [_escaped(note) for note in summary.notes] + [_escaped(summary.setting)]
     if command := record["environment"].get("command"):
         parts.append(f"To reproduce:\n\n{_fenced(command)}")

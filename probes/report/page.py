@@ -19,10 +19,12 @@ from .style import CROSSED, FILLED, OWN, VERDICT_COLOURS
 from .summary import summarize
 from .text import headline, printable
 
+#: A census has a column for each mode, which fits only in letters.
+_LETTERS = {"isolated": "I", "leaks": "L", "differs": "D", "unsupported": "U", "inconclusive": "?"}
 _TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
 _TEMPLATES.filters["printable"] = printable
-_TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS}
+_TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS, "letters": _LETTERS}
 
 
 @cache
@@ -73,6 +75,13 @@ def _loss(record: Record, images: dict[str, bytes]) -> dict[str, Any] | None:
     return None if shown is None else shown.evidence["loss"] | {"image": images["loss.png"]}
 
 
+def _environment_tables(environment: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A table for each group, such as the versions, and one for all that stands alone."""
+    groups = {key.capitalize(): value for key, value in environment.items() if isinstance(value, dict) and value}
+    alone = {key: value for key, value in environment.items() if not isinstance(value, dict)}
+    return {**groups, "This run": alone}
+
+
 def page(record: Record, images: dict[str, bytes]) -> str:
     explorer = _explorer(record)
     return _TEMPLATES.get_template("page.html").render(
@@ -83,7 +92,8 @@ def page(record: Record, images: dict[str, bytes]) -> str:
         explorer=explorer,
         plotly=_plotly() if explorer else None,
         markdown=markdown(record),
-        environment=record["environment"],
+        environment=_environment_tables(record["environment"]),
+        census=record.get("kind") == "census",
     )
 
 
@@ -92,4 +102,5 @@ def notebook_view(record: Record) -> str:
     figures = figures_for(record)
     images = {name: png(figure, 70) for name, figure in figures.items() if name not in ("attention", "tokens")}
     template = _TEMPLATES.get_template("notebook.html")
-    return template.render(summary=summarize(record), images=images, samples=record.get("samples"))
+    census = record.get("kind") == "census"
+    return template.render(summary=summarize(record), images=images, samples=record.get("samples"), census=census)

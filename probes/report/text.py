@@ -51,8 +51,12 @@ def cause(result: Result) -> Finding | None:
     return next((f for f in fixable if f.tried), fixable[0] if fixable else None)
 
 
+def modules_at_fault(result: Result) -> list[str]:
+    return [printable(name) or "the model's own forward" for name in result.measures.get("modules", [])]
+
+
 def where(result: Result) -> str:
-    modules = [name or "the model's own forward" for name in result.measures.get("modules", [])]
+    modules = modules_at_fault(result)
     return "".join(modules[:1]) + (f", and {len(modules) - 1} more" if len(modules) > 1 else "")
 
 

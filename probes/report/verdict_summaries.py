@@ -1,9 +1,21 @@
 """Summaries of the records that hold verdicts: modes, trainer phases and the census."""
 
+from collections import Counter
+
 from ..packing.names import MODES
 from ..results import Record, Report, Result
-from .text import cause, gaps, lines, printable
+from .text import cause, gaps, lines, modules_at_fault, printable
 from .wording import Summary, setting_of, share
+
+#: What is said of one mode, and of several, in the order in which it is said.
+_STATES = {
+    "leaks": ("leaks", "leak"),
+    "differs": ("differs from unpacked", "differ from unpacked"),
+    "error": ("has another error", "have another error"),
+    "unsupported": ("is refused by the model", "are refused by the model"),
+    "inconclusive": ("is inconclusive", "are inconclusive"),
+    "isolated": ("is isolated", "are isolated"),
+}
 
 
 def _size(result: Result) -> str:
@@ -53,7 +65,26 @@ def results_summary(record: Record) -> Summary:
     setting, notes = setting_of(report.environment), list(dict.fromkeys(notes))
     several = [result for result in report if len(result.measures.get("calls", [])) > 1]
     calls = [[result.name, call["name"], call["verdict"]] for result in several for call in result.measures["calls"]]
-    return Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report), calls)
+    summary = Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report), calls)
+    summary.finding = _count_of_modes(report) if by_mode else ""
+    summary.modules = {printable(result.name): modules_at_fault(result) for result in report}
+    return summary
+
+
+def _count_of_modes(report: Report) -> str:
+    """Such as "4 of 9 modes leak; 5 are isolated."."""
+    counts = Counter("error" if each.verdict == "isolated" and each.status else each.verdict for each in report)
+    said = [
+        (counts[state], one if counts[state] == 1 else many) for state, (one, many) in _STATES.items() if counts[state]
+    ]
+    if not said:
+        return ""
+    (count, first), total = said[0], len(report.results)
+    if total == 1:
+        return f"The mode {report.results[0].name} {first}."
+    if count == total:
+        return f"{'Both' if total == 2 else f'All {total}'} modes {first}."
+    return "; ".join([f"{count} of {total} modes {first}", *(f"{count} {words}" for count, words in said[1:])]) + "."
 
 
 def _coverage(report: Report) -> list[list[str]]:

@@ -18,6 +18,10 @@ class Summary:
     coverage: list[list[str]] = field(default_factory=list)
     #: [result, call, verdict], where a step makes several model calls.
     calls: list[list[str]] = field(default_factory=list)
+    #: What was found, where the conclusion only says what to do about it.
+    finding: str = ""
+    #: For each name in `details`, all the modules of which its line "where" names the first.
+    modules: dict[str, list[str]] = field(default_factory=dict)
 
 
 def share(value: float | None) -> str:

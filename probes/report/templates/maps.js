@@ -1,122 +1,191 @@
-// Unpacking the evidence, and drawing token-by-token maps. A user's text only ever goes into textContent.
+// Token-by-token maps. The part in view is a square {x, y, size}: its first key, its first query, and its tokens a side.
 
-async function inflate(text, format) {
-  const bytes = Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream(format)));
+const RING_RADIUS = 8, DOT_RADIUS = 3;
+// Up to this many leaking cells are each marked, since a lone one is too small to notice.
+const FEW = 12;
+
+const wholeOf = (result) => ({ x: 0, y: 0, size: result.owner.length });
+const middleOf = ({ x, y, size }) => ({ x: x + (size - 1) / 2, y: y + (size - 1) / 2 });
+const holds = (square, { x, y }) => x >= square.x && x < square.x + square.size && y >= square.y && y < square.y + square.size;
+const overlaps = (a, b) => a.x < b.x + b.size && b.x < a.x + a.size && a.y < b.y + b.size && b.y < a.y + a.size;
+
+// The square of that size around a point, moved so that it lies inside the map.
+function squareAround(result, { x, y }, wanted) {
+  const total = result.owner.length, size = clamp(Math.round(wanted), Math.min(4, total), total);
+  const first = (at) => clamp(Math.round(at - (size - 1) / 2), 0, total - size);
+  return { x: first(x), y: first(y), size };
 }
 
-function element(tag, parent, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+function exampleTicks(result, first, size, most) {
+  const inView = spans(result.owner.slice(first, first + size));
+  const wide = inView.filter(({ start, end }) => end - start >= size / most / 2);
+  const named = wide.length > 1 && wide.length <= most ? wide : inView.filter((_, i) => i % Math.ceil(inView.length / most) === 0);
+  return { tickvals: named.map((s) => first + (s.start + s.end - 1) / 2), ticktext: named.map((s) => String(s.example)) };
 }
 
-const byId = (id) => document.getElementById(id);
-element("script", document.head, await (await inflate(byId("plotly").textContent, "gzip")).text());
-const data = await (await inflate(byId("evidence").textContent, "gzip")).json();
-for (const [key, text] of Object.entries(data.maps)) {
-  data.maps[key] = new Uint8Array(await (await inflate(text, "deflate")).arrayBuffer());
+// A zoomed axis names each token by its text where there is room, and else some tokens by their place.
+function tokenTicks(result, first, size, most) {
+  const every = Math.ceil(size / most) > 1 ? Math.ceil(2 * size / most) : 1;
+  const tickvals = range(Math.ceil(size / every)).map((index) => first + index * every);
+  const name = (token) => {
+    const text = [...visible(result.tokens[token].replace(/^ +(?=.)/, "")).replaceAll(" ", "␣")];
+    return every > 1 ? token % result.width : inert(text.length > 9 ? `${text.slice(0, 8).join("")}…` : text.join(""));
+  };
+  return { tickvals, ticktext: tickvals.map((token) => `${name(token)} · ${result.owner[token] || "pad"}`) };
 }
 
-const { own: OWN, crossed: CROSSED, filled: FILLED } = data.colours;
-const INK = "#1b1f24", GREY = "#8a8f98", PALE = "#fbcda6";
-// Allowed values run from -1 to 0 and forbidden ones from 0 to 1. An exact zero is a gap, and stays white.
-const SCALE = [[0, "#003554"], [0.25, OWN], [0.499, "#d3e6f3"], [0.501, PALE], [0.75, CROSSED], [1, "#7f3000"]];
-const range = (count) => Array.from({ length: count }, (_, index) => index);
-const percent = (x) => (x === 0 ? "exactly 0" : x >= 0.01 ? `${(100 * x).toFixed(0)}%` : x.toExponential(1));
-const visible = (text) => text.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, (char) =>
-  char === "\n" ? "\\n" : `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
-
-function showTooltip(event, text) {
-  const tip = Object.assign(byId("tooltip"), { textContent: text, hidden: false });
-  tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 8))}px`;
-  tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 8)}px`;
-}
-const hideTooltip = () => (byId("tooltip").hidden = true);
-
-async function plot(parent, traces, layout, describe) {
-  const node = element("div", parent, "", "plot");
-  const axis = (given) => ({ zeroline: false, showgrid: false, showline: true, linecolor: GREY, automargin: true,
-    ...given, title: { text: given.title, standoff: 6 } });
-  await Plotly.newPlot(node, traces.map((trace) => ({ hoverinfo: describe ? "none" : "x+y+name", ...trace })), {
-    height: 280, margin: { l: 50, r: 10, t: 10, b: 40 }, font: { size: 12, color: INK }, showlegend: false,
-    legend: { orientation: "h", y: 1, yanchor: "bottom" }, ...layout, xaxis: axis(layout.xaxis), yaxis: axis(layout.yaxis),
-  }, { responsive: true, displayModeBar: false });
-  if (describe) {
-    node.on("plotly_hover", ({ event, points }) => event && showTooltip(event, describe(points[0])));
-    node.on("plotly_unhover", hideTooltip);
+function axesFor(result, square, pixels) {
+  const { size } = square, isWhole = size === result.owner.length, changes = {};
+  for (const [axis, role] of [["x", "being read"], ["y", "reading"]]) {
+    const first = square[axis], ends = [first - 0.5, first + size - 0.5];
+    const ticks = isWhole ? exampleTicks(result, first, size, 10) : tokenTicks(result, first, size, Math.max(17, (pixels - 110) / 13));
+    const given = { ...ticks, range: axis === "x" ? ends : ends.reverse(), tickangle: axis === "x" && !isWhole ? -90 : 0,
+      "title.text": isWhole ? `example ${role}` : `token ${role} · its example` };
+    for (const [key, value] of Object.entries(given)) changes[`${axis}axis.${key}`] = value;
   }
-  return node;
+  return changes;
 }
 
-const squareHeight = (parent) => Math.min(470, parent.clientWidth - 10);
-const squareAxes = (x, y) => ({
-  xaxis: { title: "example being read", constrain: "domain", mirror: true, ...x },
-  yaxis: { title: "example reading", scaleanchor: "x", constrain: "domain", mirror: true, ...y },
-});
-
-function spans(owner) {
-  const found = [];
-  owner.forEach((example, token) => {
-    if (found.at(-1)?.example !== example) found.push({ example, start: token });
-    found.at(-1).end = token + 1;
-  });
-  return found.filter((span) => span.example);
+function markTraces(marks) {
+  const trace = (cells, marker) => ({ x: cells.map((cell) => middleOf(cell).x), y: cells.map((cell) => middleOf(cell).y),
+    mode: "markers", cliponaxis: false, marker });
+  const ring = (color, width) => trace(marks.slice(0, 1), { symbol: "circle-open", size: 2 * RING_RADIUS - 2, color, line: { width } });
+  return [trace(marks.slice(1), { size: 2 * DOT_RADIUS, color: INK, line: { color: "white", width: 1 } }), ring("white", 5), ring(INK, 2)];
 }
 
-// Bars beside a plot, at the tokens that an image or a clip fills.
-const filledBars = (result, axes) => spans(result.filled ?? []).flatMap(({ start, end }) => axes.map((axis) => {
-  const other = axis === "x" ? "y" : "x";
-  return { type: "rect", fillcolor: FILLED, line: { width: 0 }, [`${axis}0`]: start - 0.5, [`${axis}1`]: end - 0.5,
-    [`${other}ref`]: `${other} domain`, [`${other}0`]: 1.005, [`${other}1`]: 1.025 };
-}));
-
-function nameTokens(result, start, count) {
-  const last = Math.min(start + count, result.owner.length) - 1;
-  const owners = [...new Set([result.owner[start], result.owner[last]])].map((e) => (e ? `example ${e}` : "padding"));
-  const text = visible(result.tokens.slice(start, last + 1).join("")).slice(0, 60);
-  return `“${text}” (${last > start ? `tokens ${start}–${last}` : `token ${start}`}, ${owners.join(" to ")})`;
-}
-
-// `exact` lists single forbidden cells as [query, key, weight, layer, head]; they are drawn over a shrunken map.
-async function tokenMap(parent, result, stored, { index = 0, flat = false, exact = [] } = {}) {
-  const { levels, crossed, perDecade } = data.code, side = stored.shape.at(-1), { step } = stored;
-  const cells = data.maps[stored.data].subarray(index * side * side), total = result.owner.length;
-  const shade = (cell) => !cell ? null
-    : (cell > crossed ? 1 : -1) * (flat ? 0.5 : Math.max(0.02, ((cell % crossed) - 21) / (levels - 21)));
-  const blocks = spans(result.owner), named = blocks.filter((_, i) => i % Math.ceil(blocks.length / 10) === 0);
-  const ticks = { tickvals: named.map((s) => (s.start + s.end - 1) / 2), ticktext: named.map((s) => s.example) };
+async function drawMap(parent, result, { cells, side, step }, marks, shade) {
+  const blocks = spans(result.owner), height = squareHeight(parent), whole = wholeOf(result);
   const outline = (corners) => blocks.flatMap((s) => [...corners.map((end) => (end ? s.end : s.start) - 0.5), null]);
-  const marked = step > 1 || exact.length <= 12 ? exact : [], whole = [-0.5, total - 0.5];
-  const node = await plot(parent, [
-    { type: "heatmap", z: range(side).map((row) => Array.from(cells.subarray(row * side, (row + 1) * side), shade)),
-      x0: (step - 1) / 2, y0: (step - 1) / 2, dx: step, dy: step, zmin: -1, zmax: 1, colorscale: SCALE, showscale: false },
-    { x: outline([0, 1, 1, 0, 0]), y: outline([0, 0, 1, 1, 0]), mode: "lines", hoverinfo: "skip",
-      line: { color: INK, width: blocks.length > 16 ? 0.5 : 1.5 } },
-    { x: marked.map((cell) => cell[1]), y: marked.map((cell) => cell[0]), mode: "markers", visible: exact.length <= 12,
-      marker: { symbol: "circle-open", color: "#7f3000", size: 14, line: { width: 2 } } },
-  ], { height: squareHeight(parent), shapes: filledBars(result, ["x", "y"]),
-    ...squareAxes({ range: [...whole], ...ticks }, { range: [...whole].reverse(), ...ticks }) },
-  (point) => {
-    if (point.curveNumber === 2) {
-      const [query, key, weight, layer, head] = marked[point.pointNumber];
-      return `${nameTokens(result, query, 1)}\nreads ${nameTokens(result, key, 1)}\nweight ${weight} at layer ${layer}, head ${head}`;
+  const signed = (cell) => (cell ? (cell > data.code.crossed ? 1 : -1) * shade(cell % data.code.crossed) : null);
+  const z = range(side).map((row) => Array.from(cells.subarray(row * side, (row + 1) * side), signed));
+  const ticks = exampleTicks(result, 0, whole.size, 10), ends = [-0.5, whole.size - 0.5];
+  return plot(parent, [
+    heatmap(z, { x0: (step - 1) / 2, y0: (step - 1) / 2, dx: step, dy: step }),
+    { x: outline([0, 1, 1, 0, 0]), y: outline([0, 0, 1, 1, 0]), mode: "lines", line: { color: INK, width: blocks.length > 16 ? 0.5 : 1.5 } },
+    ...markTraces(marks),
+  ], { height, shapes: filledBars(result, ["x", "y"]),
+    ...squareAxes({ range: ends, ...ticks }, { range: [...ends].reverse(), ...ticks }) });
+}
+
+// The nearest of `marks` that a point is on. The ring comes first, however many cells it covers.
+function markAt(node, point, marks) {
+  const [left, top] = toPixels(node, point.x, point.y);
+  const distances = marks.map(middleOf).map(({ x, y }) => toPixels(node, x, y)).map(([x, y]) => Math.hypot(x - left, y - top));
+  if (marks[0]?.isRing && distances[0] <= RING_RADIUS + 2) return marks[0];
+  const nearest = Math.min(...distances);
+  return nearest <= DOT_RADIUS + 2 ? marks[distances.indexOf(nearest)] : null;
+}
+
+const cellValue = ({ cells, side, step }, { x, y }) => cells[Math.floor(y / step) * side + Math.floor(x / step)];
+const namePair = (result, { x, y, size }) => `${nameTokens(result, y, size)}\nreads ${nameTokens(result, x, size)}`;
+
+// A shrunken cell may hold several kinds of pair, and then the map does not say which of them leaked.
+function faultOf(result, { x, y, size }) {
+  const owners = (first) => new Set(result.owner.slice(first, first + size));
+  if (owners(x).size === 1 && owners(y).size === 1) return nameFault(result, y, x);
+  return result.attention.layers.some((layer) => layer.future.some(Boolean)) || owners(x).has(0) ? "where none should be" : "across a boundary";
+}
+
+// The rows of padding are left blank in every map, whatever the model did there.
+const isPadding = (result, { y, size }) => !result.owner.slice(y, y + size).some(Boolean);
+
+function describeWeight(result, map, cell) {
+  const { levels, crossed, perDecade } = data.code, value = cellValue(map, cell), level = value % crossed;
+  if (isPadding(result, cell)) return `${namePair(result, cell)}\nwhat padding reads is not measured`;
+  const about = `about ${(10 ** ((level - levels) / perDecade)).toPrecision(2)}${level === 1 ? " or less" : ""}`;
+  const exact = cell.size === 1 && (cell.weight ? cell : map.marks.find((mark) => mark.weight && mark.x === cell.x && mark.y === cell.y));
+  const fault = value > crossed ? `, ${faultOf(result, cell)}` : "", lines = [namePair(result, cell)];
+  if (exact) lines.push(`weight ${exact.weight} at ${nameHead(result, exact.layer, exact.head)}${fault}`);
+  else if (!value) lines.push("weight exactly 0");
+  else lines.push(`${cell.size > 1 ? "largest " : ""}${map.isOverall ? "mean " : ""}weight ${about}${fault}`);
+  if (exact && map.isOverall && map.step === 1) lines.push(`mean weight ${about}`);
+  return lines.join("\n");
+}
+
+function zoomByDrag(node, result, zoomTo) {
+  let from = null;
+  const isDrag = (event) => from && Math.hypot(event.clientX - from.clientX, event.clientY - from.clientY) > 6;
+  node.addEventListener("pointerdown", (event) => {
+    from = event.pointerType === "mouse" && event.button === 0 && pointOf(node, event).inside ? event : null;
+    if (from) node.setPointerCapture(event.pointerId);
+  });
+  node.addEventListener("pointermove", (event) => {
+    if (!isDrag(event)) return;
+    stopReading();
+    drawFrame(node, ...[from, event].map((each) => pointOf(node, each)).map(({ x, y }) => [x, y]));
+  });
+  node.addEventListener("pointerup", (event) => {
+    if (isDrag(event)) {
+      const [a, b] = [from, event].map((each) => pointOf(node, each)).map(({ x, y }) => ({ x: Math.round(x), y: Math.round(y) }));
+      zoomTo(squareAround(result, { x: (a.x + b.x) / 2, y: (a.y + b.y) / 2 }, Math.max(Math.abs(a.x - b.x), Math.abs(a.y - b.y)) + 1));
     }
-    const [row, column] = [point.y, point.x].map((at) => Math.floor((at + 0.5) / step));
-    const cell = cells[row * side + column], weight = 10 ** (((cell % crossed) - levels) / perDecade);
-    const value = flat ? (cell ? "open" : "blocked")
-      : `weight ${!cell ? "exactly 0" : `${cell % crossed === 1 ? "at most" : "about"} ${weight.toPrecision(2)}`}`;
-    return `${nameTokens(result, row * step, step)}\nreads ${nameTokens(result, column * step, step)}\n${value}`
-      + (cell > crossed ? ", across a boundary" : "");
+    from = null;
   });
-  const view = (x, y) => Plotly.relayout(node, { "xaxis.range": x, "yaxis.range": [...y].reverse() });
-  node.on("plotly_relayout", () => {
-    const [left, right] = node.layout.xaxis.range;
-    Plotly.restyle(node, { visible: exact.length <= 12 || right - left < total / 2 }, 2);
+  node.addEventListener("pointercancel", () => (from = null));
+  node.addEventListener("dblclick", () => zoomTo(null));
+}
+
+// The zoom is null for all, a square, or "strongest". A map with no leak then shows the place that its neighbour does.
+function squareFor(result, map, zoom, neighbour) {
+  if (zoom !== "strongest") return zoom ? squareAround(result, middleOf(zoom), zoom.size) : wholeOf(result);
+  const top = map.marks[0] ?? neighbour?.marks[0];
+  if (!top) return wholeOf(result);
+  return squareAround(result, middleOf(top), Math.min(map.step > 1 ? Math.max(17, 5 * map.step) : 17, result.owner.length * 0.6));
+}
+
+function sayRing(parent, result, map) {
+  const [top] = map.marks, said = describeWeight(result, map, top).split("\n");
+  const what = top.weight ? `the strongest leak of ${map.isOverall ? "any" : "this"} head`
+    : "a darkest leaking cell (this record does not tell apart weights within 26% of each other)";
+  say(parent, `The ring marks ${what}: ${said[0]} ${said[1]}; ${said[2]}.`).classList.add("ring");
+}
+
+// Draws a map from `attentionOf`. The node's `follow` moves it to the zoom that the view then holds.
+async function attentionMap(parent, result, map, view, page) {
+  const marks = map.marks.map((mark, index) => ({ ...mark, isRing: index === 0 })), { levels } = data.code;
+  const node = await drawMap(parent, result, map, marks, (level) => Math.max(0.02, (level - 21) / (levels - 21)));
+  const total = result.owner.length, isSparse = map.cells.filter((cell) => cell > data.code.crossed).length <= FEW;
+  let square = wholeOf(result), hasDots = true;
+  const marksInView = () => marks.filter((mark) => (mark.isRing || hasDots) && holds(square, middleOf(mark)));
+  const zoomBy = (factor) => page.zoom(squareAround(result, middleOf(reader.cell ?? marksInView()[0] ?? square), square.size * factor));
+  const reader = makeReadable(node, { label: "Attention, token by token", columns: total, rows: total, step: map.step,
+    describe: (cell) => describeWeight(result, map, cell),
+    start: () => marksInView()[0] ?? { x: square.x - square.x % map.step, y: square.y - square.y % map.step, size: map.step },
+    snap: (point) => markAt(node, point, marksInView()),
+    reveal: (cell) => overlaps(square, cell) || page.zoom(squareAround(result, middleOf(cell), square.size)) });
+  zoomByDrag(node, result, page.zoom);
+  node.addEventListener("keydown", async (event) => {
+    const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
+    if (!factor || event.ctrlKey || event.metaKey) return;
+    await zoomBy(factor);
+    if (reader.cell) reader.read(reader.cell);
   });
-  if (exact.length) {
-    const near = (at) => [at - Math.max(8, 2 * step) - 0.5, at + Math.max(8, 2 * step) + 0.5];
-    element("button", parent, "Zoom to the strongest leak").onclick = () => view(near(exact[0][1]), near(exact[0][0]));
-  }
-  if (!flat) element("button", parent, "Show all").onclick = () => view([...whole], whole);
-  if (result.filled && !flat) element("p", parent, "Green bars mark image or audio tokens.", "note");
-  if (step > 1 && !flat) element("p", parent, `Each cell is the largest of ${step} × ${step} tokens; a leak always wins.`, "note");
+  node.follow = async () => {
+    square = squareFor(result, map, view.zoom, page.neighbourOf(result));
+    hasDots = isSparse || (map.step > 1 && square.size < total / 2);
+    if (reader.cell && !overlaps(square, reader.cell)) reader.cell = null;
+    await Plotly.update(node, { visible: hasDots }, axesFor(result, square, node.layout.height), [2]);
+  };
+  await node.follow();
+
+  if (marks.length) button(parent, "Zoom to the strongest leak", () => page.zoom("strongest"));
+  button(parent, "Zoom in", () => zoomBy(0.5));
+  button(parent, "Show all", () => page.zoom(null));
+  if (marks.length) sayRing(parent, result, map);
+  if (result.filled) say(parent, "Green bars mark image or audio tokens.");
+  if (map.step > 1) say(parent, `Each cell is the largest of ${map.step} × ${map.step} tokens; a leak always wins.`);
+  if (marks.length > 1 && (isSparse || map.step > 1)) say(parent, `${isSparse ? "Dots" : "In a zoom, dots"} mark other strong leaks at their exact tokens.`);
+}
+
+// A map of which cells are 0 and which are not. `words` say so, in that order.
+async function maskMap(parent, result, map, words, exact = []) {
+  const marks = exact.length <= FEW ? exact.map((mark, index) => ({ ...mark, isRing: index === 0 })) : [];
+  const node = await drawMap(parent, result, map, marks, () => 0.5), total = result.owner.length;
+  makeReadable(node, { label: "A mask", columns: total, rows: total, step: map.step, start: () => marks[0],
+    snap: (point) => markAt(node, point, marks),
+    describe: (cell) => {
+      const value = cellValue(map, cell), said = value ? words[1] + (cell.size > 1 ? " for at least one pair" : "") : words[0];
+      if (isPadding(result, cell)) return `${namePair(result, cell)}\nwhat padding reads does not count`;
+      return `${namePair(result, cell)}\n${said}${value > data.code.crossed ? `, ${faultOf(result, cell)}` : ""}`;
+    } });
 }

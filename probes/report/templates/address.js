@@ -1,0 +1,32 @@
+// The view, and its place in the address: #show=naive&beside=varlen&layer=3&head=1&zoom=strongest&shade=loss
+// The address is anybody's text. It only ever picks among what the record holds, and what does not fit is left out.
+
+const resultNamed = (name) => data.results.find((result) => result.name === name);
+const wholeNumber = (text) => (/^\d{1,7}$/.test(text ?? "") ? Number(text) : undefined);
+
+// The layers that the controls offer: those of the first result that has any.
+const layersOf = (results) => results.find((result) => result.attention)?.attention.layers ?? [];
+
+function readAddress() {
+  const given = new URLSearchParams(location.hash.slice(1)), first = resultNamed(given.get("show"));
+  const results = (first ? [first, resultNamed(given.get("beside"))] : data.first.map(resultNamed)).filter(Boolean);
+  const layers = layersOf(results), layer = layerNumbers(layers).indexOf(wholeNumber(given.get("layer")));
+  const head = wholeNumber(given.get("head")), [x, y, size] = (given.get("zoom") ?? "").split("-").map(wholeNumber);
+  const square = x >= 0 && y >= 0 && size > 0 ? { x, y, size } : null;
+  return { results, layer, head: head < layers[layer]?.crossing.length ? head : 0,
+    zoom: given.get("zoom") === "strongest" ? "strongest" : square,
+    shade: /^(loss|gradient-\d+)$/.exec(given.get("shade") ?? "")?.[0] };
+}
+
+function writeAddress({ results, layer, head, zoom, shade }) {
+  const entries = { show: results[0].name, beside: results[1]?.name,
+    ...(layer >= 0 && { layer: layerNumbers(layersOf(results))[layer], head }),
+    zoom: zoom?.size ? `${zoom.x}-${zoom.y}-${zoom.size}` : zoom, shade };
+  const address = new URLSearchParams(Object.entries(entries).filter(([, value]) => value !== undefined && value !== null));
+  // A page that is shown inside another, as by a notebook or an experiment tracker, may have no address to change.
+  try {
+    history.replaceState(null, "", `#${address}`);
+  } catch (error) {
+    if (error.name !== "SecurityError") throw error;
+  }
+}

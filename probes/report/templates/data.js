@@ -1,0 +1,69 @@
+// Unpacking the evidence, and the words for its numbers and tokens. A user's text only ever goes into textContent.
+
+async function inflate(text, format) {
+  const bytes = Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream(format)));
+}
+
+function element(tag, parent, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+const byId = (id) => document.getElementById(id);
+const say = (box, text) => element("p", box, text, "note");
+const button = (box, text, onclick) => Object.assign(element("button", box, text), { onclick });
+
+element("script", document.head, await (await inflate(byId("plotly").textContent, "gzip")).text());
+const data = await (await inflate(byId("evidence").textContent, "gzip")).json();
+for (const [key, text] of Object.entries(data.maps)) {
+  data.maps[key] = new Uint8Array(await (await inflate(text, "deflate")).arrayBuffer());
+}
+
+const range = (count) => Array.from({ length: count }, (_, index) => index);
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const visible = (text) => text.replace(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, (char) =>
+  char === "\n" ? "\\n" : `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+function percent(share) {
+  if (share === 0) return "exactly 0";
+  if (share < 1e-5) return `${(100 * share).toExponential(1)}%`;
+  return `${share < 0.01 ? (100 * share).toPrecision(2) : (100 * share).toFixed(share >= 0.995 && share < 1 ? 1 : 0)}%`;
+}
+
+// The runs of tokens that have one owner, apart from padding.
+function spans(owner) {
+  const found = [];
+  owner.forEach((example, token) => {
+    if (found.at(-1)?.example !== example) found.push({ example, start: token });
+    found.at(-1).end = token + 1;
+  });
+  return found.filter((span) => span.example);
+}
+
+function namePlace({ owner, width }, first, last) {
+  if (owner.length === width) return last > first ? `tokens ${first}–${last}` : `token ${first}`;
+  const place = (token) => `row ${Math.floor(token / width)}, column ${token % width}`;
+  return last > first ? `${place(first)} to ${place(last)}` : place(first);
+}
+
+function nameTokens(result, start, count = 1) {
+  const last = Math.min(start + count, result.owner.length) - 1;
+  const owners = [...new Set([result.owner[start], result.owner[last]])].map((e) => (e ? `example ${e}` : "padding"));
+  const text = visible(result.tokens.slice(start, last + 1).join(""));
+  return `“${text.length > 60 ? `${text.slice(0, 60)}…` : text}” (${namePlace(result, start, last)}, ${owners.join(" to ")})`;
+}
+
+// Why attention from one token to another is forbidden.
+function nameFault({ owner }, query, key) {
+  if (!owner[key]) return "on padding";
+  return owner[query] === owner[key] ? "into the future" : "across a boundary";
+}
+
+// The number of each attention layer in the model. In a hybrid that is not its place among the attention layers.
+function layerNumbers(layers) {
+  const numbers = layers.map(({ module }) => Number(/\.(\d+)(\.|$)/.exec(module)?.[1]));
+  return numbers.some(Number.isNaN) || new Set(numbers).size < layers.length ? range(layers.length) : numbers;
+}
+
+const nameHead = (result, layer, head) => `layer ${layerNumbers(result.attention.layers)[layer]}, head ${head}`;

@@ -1,0 +1,77 @@
+// The examples as text, shaded by what moves one of them.
+
+// Each way to shade a result. A token whose value is null was not measured.
+function shadings({ gradient_by_token: gradients = {}, attributions, owner }) {
+  const found = Object.entries(gradients).map(([reader, values]) => ({
+    key: `gradient-${reader}`, name: `example ${reader} (gradient)`, reader: +reader, values,
+    note: `Darker: more of example ${reader}'s gradient lands on the token. Blue and orange each have their own scale.`,
+    describe: (value) => (value ? `${percent(value)} of example ${reader}'s gradient` : "exactly 0"),
+  }));
+  if (attributions) {
+    const { reader, source } = attributions, left = [...attributions.values];
+    found.push({
+      key: "loss", name: `example ${reader}'s loss (integrated gradients)`, reader,
+      values: owner.map((example) => (example === source ? left.shift() : null)),
+      note: `Only the tokens of example ${source} were measured. Those in grey italics were not, and may matter as much.`,
+      describe: (value) => (value === null ? `not measured: only example ${source} was`
+        : `adds an estimated ${value} nats a token to example ${reader}'s loss, against another token in its place`),
+    });
+  }
+  return found;
+}
+
+// Returns each token's element, as {token, word}.
+function writeExamples(parent, result, shading) {
+  const { reader, values = [] } = shading ?? {}, words = [];
+  const largest = (own) => values.reduce((most, v, t) => ((result.owner[t] === reader) === own ? Math.max(most, Math.abs(v)) : most), 0);
+  const ownScale = largest(true), otherScale = largest(false);
+  parent.replaceChildren();
+  for (const { example, start, end } of spans(result.owner)) {
+    const paragraph = element("p", parent), [colour, scale] = example === reader ? [OWN, ownScale] : [CROSSED, otherScale];
+    element("b", paragraph, `${example}  `);
+    for (let token = start; token < end; token++) {
+      const value = values[token], word = element("span", paragraph, visible(result.tokens[token]), value === null ? "unmeasured" : "");
+      if (value) word.style.background = colour + Math.round(30 + 150 * Math.abs(value) / scale).toString(16);
+      words.push({ token, word });
+    }
+  }
+  return words;
+}
+
+function textView(box, result, view, page) {
+  const choices = shadings(result), byKey = (key) => choices.find((choice) => choice.key === key);
+  let shading = byKey(view.shade) ?? byKey(`gradient-${result.measures.worst_pair?.[0]}`) ?? choices[0];
+  const picker = shading && element("select", element("label", box, "What moves "));
+  if (!shading) sayNothingToDraw(box, result, "gradient between examples");
+  const note = say(box, shading?.note), text = element("div", box, "", "text");
+  let words = writeExamples(text, result, shading), at = 0;
+  if (picker) {
+    picker.replaceChildren(...choices.map(({ name, key }) => new Option(name, key, false, key === shading.key)));
+    picker.onchange = () => {
+      shading = byKey(picker.value);
+      note.textContent = shading.note;
+      words = writeExamples(text, result, shading);
+      page.shade(shading.key);
+    };
+  }
+
+  function read(index) {
+    stopReading();
+    if (index < 0) return;
+    const { token, word } = words[(at = index)];
+    word.classList.add("chosen");
+    showTooltip(word, nameTokens(result, token) + (shading ? `\n${shading.describe(shading.values[token])}` : ""));
+  }
+
+  const readTarget = ({ target }) => read(words.findIndex(({ word }) => word === target));
+  text.addEventListener("pointerover", (event) => event.pointerType === "mouse" && readTarget(event));
+  text.addEventListener("click", readTarget);
+  text.addEventListener("keydown", (event) => {
+    if (!ARROWS[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    const [right, down] = ARROWS[event.key], next = clamp(at + (right + 10 * down) * strideOf(event), 0, words.length - 1);
+    words[next].word.scrollIntoView({ block: "nearest" });
+    read(next);
+  });
+  takeFocus(text, "The examples' tokens", () => read(at));
+}
