@@ -116,8 +116,8 @@ def lead_figure(report: Report) -> Figure:
     """A failing and an isolated result: the intended mask, the attention and the measured influence."""
     results = contrast(report)
     with styled():
-        figure = new_figure(11, 4.2 * len(results) + 0.5)
-        heights = [4.2] * len(results) + [0.4]
+        figure = new_figure(11, 4.6 * len(results) + 0.5)
+        heights = [4.6] * len(results) + [0.4]
         *panels, footer = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
         for panel, result in zip(panels, results, strict=True):
             evidence = result.evidence

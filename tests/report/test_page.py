@@ -251,7 +251,7 @@ def test_an_old_record_claims_no_more_than_it_holds(open_page):
 @pytest.mark.parametrize("kind", ["census", "data", "ab", "trainer"])
 def test_no_table_of_results_needs_a_sideways_scroll(open_page, kind):
     page = open_page(probes.read_record(RELEASED / f"{kind}.json"), device=PHONE)
-    rights = page.locator(".results td, .census td").evaluate_all(
+    rights = page.locator(".results td, .census td, .samples td").evaluate_all(
         "all => all.map(td => td.getBoundingClientRect().right)"
     )
     assert max(rights) <= 390 and page.evaluate("document.documentElement.scrollWidth") <= 390

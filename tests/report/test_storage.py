@@ -33,7 +33,7 @@ def like_smollm2(attn="sdpa"):
         num_attention_heads=9,
         num_key_value_heads=3,
         hidden_size=72,
-        initializer_range=0.13,
+        initializer_range=0.136,
     )
 
 
@@ -52,7 +52,7 @@ def test_thirty_layers_of_nine_heads_take_under_a_megabyte_and_lose_nothing(larg
     monkeypatch.setattr("probes.report.figures.figures_for", lambda record: {})
     whole, saved = files.to_json(large.to_dict()), tmp_path / "report.json"
     large.save(tmp_path)
-    assert len(whole) > 3_400_000 and saved.stat().st_size < 1_000_000
+    assert len(whole) > 3_500_000 and saved.stat().st_size < 1_000_000
     record = probes.read_record(saved)
     assert record == json.loads(whole)
     assert record["evidence"]["varlen"]["attention"] is not record["evidence"]["position-ids"]["attention"]

@@ -114,6 +114,7 @@ async function distanceView(box, result) {
     traces.push({ name: inert(`output of ${reader} moved by ${source}`), y: result.reach, line: { color: DARK, dash: "dot" } });
   }
   if (!traces.length) return sayNothingToDraw(box, result, "leak by distance");
+  if (result.attention && blocks.length) say(box, "Attention is the mean over all heads, and over the examples that follow another in their row.");
   const columns = Math.max(...traces.map((trace) => trace.y.length));
   const tickvals = range(columns).filter((x) => x % Math.ceil(columns / 8) === 0);
   const node = await plot(box, traces.map((trace) => ({ mode: trace.y.length > 1 ? "lines" : "markers", ...trace })), { showlegend: true,
