@@ -48,16 +48,20 @@ function takeFocus(node, label, read) {
 //   snap(point)      a marked cell that the pointer counts as being on
 //   reveal(cell)     brings a cell into view
 //   open(cell)       what a click, a second tap or Enter does
-// Returns the reader, whose `cell` is the one that was last read.
+// Returns the reader, whose `cell` was last chosen by a click, a tap or a key. Hovering chooses none.
 function makeReadable(node, { label, columns, rows, step = 1, describe, start, snap, reveal, open }) {
   const onGrid = (at, count) => Math.floor(clamp(at + 0.5, 0, count - 1) / step) * step;
   const cellAt = ({ x, y }) => ({ x: onGrid(x, columns), y: onGrid(y, rows ?? 1), size: step });
   const reader = { cell: null, read };
   const current = () => reader.cell ?? cellAt({ x: 0, y: 0 });
 
-  function read(cell, hint = "") {
-    stopReading();
+  function read(cell, hint) {
     reader.cell = cell;
+    show(cell, hint);
+  }
+
+  function show(cell, hint = "") {
+    stopReading();
     const [top, bottom] = rows ? [cell.y - 0.5, cell.y + cell.size - 0.5] : [-Infinity, Infinity];
     showTooltip(drawFrame(node, [cell.x - 0.5, top], [cell.x + cell.size - 0.5, bottom]), describe(cell) + hint);
   }
@@ -72,7 +76,7 @@ function makeReadable(node, { label, columns, rows, step = 1, describe, start, s
   node.addEventListener("pointermove", (event) => {
     if (event.pointerType !== "mouse" || event.buttons) return;
     const cell = cellUnder(event);
-    if (cell) read(cell);
+    if (cell) show(cell);
     else stopReading();
   });
   node.addEventListener("click", (event) => {

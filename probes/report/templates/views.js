@@ -19,7 +19,7 @@ async function attentionView(box, result, view, page) {
   if (!map.isOverall) {
     const { module, crossing, sinks, future } = result.attention.layers[layer];
     say(box, `${visible(module)}, head ${head}. Of its attention, ${percent(crossing[head])} crosses a boundary`
-      + (crossing[head] ? `, ${percent(sinks[head])} lands on others' first tokens and EOS,` : "") + ` and ${percent(future[head])} sees the future.`);
+      + (crossing[head] ? ` (including ${percent(sinks[head])} on others' first tokens and EOS)` : "") + ` and ${percent(future[head])} sees the future.`);
   } else {
     say(box, (layer < 0 ? "" : "This result has no such head. ") + overallAttention(result)
       + " A cell is the mean weight over a layer's heads, in the layer where that is largest.");
