@@ -173,12 +173,13 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool,
         graph, outputs = open_call(runner, watchers, graph=with_graph)
         found.evidence.append(account_for_outputs(runner, outputs, pooled_elsewhere=options.pooled_elsewhere))
         cuts = _cuts(runner, found.effort, open_cells)
-        recall.recognise(runner, transcript, graph, cuts)
     except Exception as error:
         found.evidence.append(_failure("outputs", error))
         return found
     if not runner.ports:
         return found
+    with suppress(Exception):  # The probes meet the same failure, and report it.
+        recall.recognise(runner, transcript, graph, cuts)
     found.packed = packed = graph.detached()
     if not packed.is_finite():
         message = "The outputs hold NaN or infinity. Training on this batch would too."
@@ -207,6 +208,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool,
         found.evidence.append(Evidence("solo", "skipped"))
         return found
     solo = found.attempt("solo", lambda: _solo(runner, packed, recall))
+    if solo.outcome == "clean" and (plain := _otherwise_without_graph(runner, packed)) is not None:
+        solo = found.attempt("solo", lambda: _solo(runner, plain, recall))
     if solo.outcome != "clean" and not options.quick and not found.effort.swap.is_complete:
         # A difference may be a leak between two examples that swap took together.
         found.attempt("swap", lambda: _swap(runner, packed, found.effort.gradient, [], settle=True))
@@ -215,6 +218,13 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool,
     if ran_out(found.attempt_once("parameters", lambda: probe_parameters(runner))):
         _again_on_fewer(found, "parameters", probe_parameters)
     return found
+
+
+def _otherwise_without_graph(runner: Runner, packed: Pass) -> Pass | None:
+    """Evaluation keeps no graph. Swap has made such a pass if it gives other bits, as a fast path may."""
+    plain = runner.kept_baseline
+    is_comparable = plain is not None and plain.conditions == packed.conditions and not runner.call.model.training
+    return plain if plain is not None and is_comparable and runner.change(plain, packed).any() else None
 
 
 def _solo(runner: Runner, packed: Pass, recall: Recall) -> Evidence:

@@ -39,7 +39,7 @@ class Recall:
     source: str | None = None
 
     def transcript_for(self, call: Call) -> Transcript | None:
-        """Native kernels of an accelerator, checkpointing and other ranks all work out of a transcript's sight."""
+        """An accelerator's native kernels and other ranks work out of a transcript's sight, and training draws."""
         is_in_sight = call.tokens.device.type == "cpu" and not call.model.training and current() is None
         if self.known is None or not is_in_sight or call.layout.sides or call.forward is not None:
             return None
@@ -47,13 +47,16 @@ class Recall:
 
     def recognise(self, runner: Runner, transcript: Transcript | None, first: Pass, cuts: list[Tensor]) -> None:
         self._computation, self._asked, self.source = None, Counter(), None
-        if self.known is None or transcript is None or transcript.digest is None or first.graph is None:
+        if self.known is None or transcript is None or first.graph is None or (digest := transcript.digest()) is None:
             return
         if runner.noise.drawn or runner.noise.beyond_reach or has_custom_code(first.graph.outputs):
             return
-        seen = {"digest": transcript.digest, "outputs": first.values, "ports": runner.ports, "cuts": cuts}
-        key = fingerprint({**seen, "owner": runner.call.layout.owner, "tokens": runner.call.tokens})
-        self._computation = self.known.setdefault(key, Computation(self.name))
+        call, second = runner.call, Transcript(runner.call.model, runner.call.key)
+        plain = runner.baseline(first.conditions, [second])  # Swap makes no graph, and the model may go another way.
+        if (plain_digest := second.digest()) is not None:
+            seen = {"digests": (digest, plain_digest), "outputs": first.values + plain.values, "ports": runner.ports}
+            key = fingerprint({**seen, "cuts": cuts, "owner": call.layout.owner, "tokens": call.tokens})
+            self._computation = self.known.setdefault(key, Computation(self.name))
 
     @property
     def is_recognised(self) -> bool:

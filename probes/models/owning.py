@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -56,7 +57,8 @@ def with_decoder_inputs(core: Any, batch: Batch) -> Batch:
 
 def shifted_right(core: Any, labels: Tensor) -> Tensor:
     if hasattr(core, "prepare_decoder_input_ids_from_labels"):
-        return core.prepare_decoder_input_ids_from_labels(labels=labels.clone())
+        with suppress(AttributeError):  # T5's default config names no start token.
+            return core.prepare_decoder_input_ids_from_labels(labels=labels.clone())
     start, pad = (
         min(anatomy.token_ids(core.config, f"^{name}_token_id$"), default=0) for name in ("decoder_start", "pad")
     )

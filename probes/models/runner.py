@@ -62,12 +62,13 @@ class Runner:
         self.backward = Backward.of(call.model)
         #: The modules in which a finer pass met a kernel that it cannot widen.
         self.native: set[nn.Module] = set()
-        self._baseline: Pass | None = None
+        #: What `baseline` last gave.
+        self.kept_baseline: Pass | None = None
 
     def on(self, call: Call) -> "Runner":
         """A runner with the same ports, for another batch of the same model."""
         other = copy.copy(self)
-        other.call, other._baseline = call, None
+        other.call, other.kept_baseline = call, None
         vars(other).pop("swaps", None)
         return other
 
@@ -93,13 +94,12 @@ class Runner:
         """The call's outputs under `quiet`, given those under any conditions."""
         return packed if packed.conditions == self.quiet else self.forward(conditions=self.quiet)
 
-    def baseline(self, conditions: Conditions) -> Pass:
-        """The call's outputs from a pass with no graph, whose kernels are those of a swap. A small job keeps them."""
-        if self._baseline is not None and self._baseline.conditions == conditions:
-            return self._baseline
-        made = self.forward(conditions=conditions)
-        self._baseline = None if self.call.is_large else made
-        return made
+    def baseline(self, conditions: Conditions, watchers: Sequence[AbstractContextManager[Any]] = ()) -> Pass:
+        """The call's outputs from a pass with no graph, whose kernels are those of a swap."""
+        if watchers or self.kept_baseline is None or self.kept_baseline.conditions != conditions:
+            trace = self.trace(conditions=conditions, watchers=watchers)
+            self.kept_baseline = self.laid_out(trace, self.call.layout, conditions, None)
+        return self.kept_baseline
 
     def epsilon(self, conditions: Conditions = AS_CALLED) -> float:
         if self.half and not conditions.wide:

@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 #: What Python may learn of a tensor without learning anything of its values.
-_FACTS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "requires_grad", "__len__", "__hash__"}
+_FACTS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "__len__", "__hash__"}
 #: These hand on whole numbers as they are. Any other way to get some is a decision, on which Python may branch.
 _MOVES = {"view", "reshape", "to", "contiguous", "clone", "detach"}
 _PLAIN = (int, float, str, torch.dtype, torch.device, torch.memory_format, type(None), type(...))
@@ -45,12 +46,17 @@ class Transcript(TorchFunctionMode):
         self._model, self._key, self._hash = model, key, hashlib.sha256()
         #: The tokens, the weights, and all that was made from them.
         self._names, self._count = WeakIdKeyDictionary(), 0
+        #: By id, each other tensor that went in, and its content then.
+        self._constants: dict[int, tuple[Tensor, str]] = {}
         self._masks = WeakIdKeyDictionary()
-        self._saw_tokens, self._has_gap = False, False
+        self._saw_tokens, self._has_gap, self._has_graph = False, False, False
 
-    @property
     def digest(self) -> str | None:
-        return self._hash.hexdigest() if self._saw_tokens and not self._has_gap else None
+        if not self._saw_tokens or self._has_gap:
+            return None
+        # The backward pass reads a constant as it is by then.
+        is_unchanged = all(_content(tensor) == content for tensor, content in self._constants.values())
+        return self._hash.hexdigest() if is_unchanged else None
 
     def __enter__(self) -> "Transcript":
         def name_tokens(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -59,8 +65,14 @@ class Transcript(TorchFunctionMode):
 
         for name, parameter in self._model.named_parameters():
             self._names[parameter] = name
+        for name, module in self._model.named_modules():
+            module.register_forward_pre_hook(partial(self._note_module, name))
+        self._has_graph = torch.is_grad_enabled()
         self._model.register_forward_pre_hook(name_tokens, with_kwargs=True, prepend=True)
         return super().__enter__()
+
+    def _note_module(self, name: str, *_: Any) -> None:
+        self._hash.update(name.encode())
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -84,6 +96,9 @@ class Transcript(TorchFunctionMode):
             return False
         if len(unnamed) == len(given):
             return True
+        # Without gradients, this may be a custom function of frozen weights. Checkpointing hooks what is saved.
+        if torch.is_grad_enabled() != self._has_graph or torch._C._autograd._top_saved_tensors_default_hooks(True):
+            return False
         made = _leaves(result)
         if not all(isinstance(tensor, Tensor) for tensor in made):  # Such as item(), a hook, or an assignment.
             return False
@@ -98,7 +113,7 @@ class Transcript(TorchFunctionMode):
             args, kwargs = args[len(_SDPA) :], dict(zip(_SDPA, args, strict=False)) | kwargs
         described = {key: self._mask(v) if key == "attn_mask" else self._described(v) for key, v in kwargs.items()}
         owner = getattr(func, "__module__", None)
-        self._hash.update(repr((owner, name, self._described(args), described, torch.is_grad_enabled())).encode())
+        self._hash.update(repr((owner, name, self._described(args), described)).encode())
         for tensor in made:
             self._count += 1
             self._names[tensor] = f"{self._count} {tensor.dtype} {tensor.requires_grad}"
@@ -114,7 +129,7 @@ class Transcript(TorchFunctionMode):
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self._names.get(value) or _content(value)
+            return f"{self._names[value]} {value._version}" if value in self._names else self._constant(value)
         if isinstance(value, list | tuple):
             return isinstance(value, list), [self._described(each) for each in value]
         if isinstance(value, slice):
@@ -122,6 +137,11 @@ class Transcript(TorchFunctionMode):
         if not isinstance(value, _PLAIN):
             raise TypeError(f"a {type(value).__name__} is not known by its text")
         return value
+
+    def _constant(self, tensor: Tensor) -> str:
+        content = _content(tensor)
+        self._constants.setdefault(id(tensor), (tensor, content))
+        return content
 
     def _mask(self, mask: Tensor | None) -> Any:
         """False, -inf and the dtype's minimum block alike, as long as each query has an open cell."""
@@ -131,7 +151,9 @@ class Transcript(TorchFunctionMode):
         if version != mask._version:
             open_cells = mask if mask.dtype == torch.bool else mask == 0
             is_plain = mask.dtype == torch.bool or (open_cells | (mask < _BLOCKED)).all()
-            told = _content(open_cells if is_plain and open_cells.any(-1).all() else mask)
+            told = self._constant(mask)
+            if is_plain and open_cells.any(-1).all():
+                told = _content(open_cells)
             self._masks[mask] = mask._version, told
         return told
 

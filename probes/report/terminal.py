@@ -61,4 +61,6 @@ def show(record: Record, folder: Path | None = None) -> None:
     if folder is not None:
         shown = os.path.relpath(folder) if folder.absolute().is_relative_to(Path.cwd()) else folder
         console.print(Text(printable(f"Report: {Path(shown, 'report.html')}"), "dim"), soft_wrap=True)
-    console.print(Text(f"\n{summary.conclusion}", "bold"), soft_wrap=True)
+    console.print()
+    for line in filter(None, (summary.finding, summary.conclusion)):
+        console.print(Text(line, "bold"), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import probes
 from fixtures.models import tiny
@@ -77,6 +78,31 @@ def behind_a_branch_on_a_shape(states, leaks, model):
     return states + states.roll(1, 1).detach() if len((states[0, 0] - model.first).nonzero()) and leaks else states
 
 
+def without_gradients(states, leaks, model):
+    return states + states.roll(1, 1) if leaks and not torch.is_grad_enabled() else states
+
+
+def only_when_trainable(states, leaks, model):
+    return states + model.gate * states.roll(1, 1) if model.gate.requires_grad and leaks else states
+
+
+def when_it_is_recomputed(states, leaks, model):
+    runs = []
+
+    def mix(values):
+        runs.append(None)
+        return values * values.roll(int(leaks and len(runs) > 1), 1).tanh()
+
+    return checkpoint(mix, states, use_reentrant=False)
+
+
+def in_a_constant_that_changes_later(states, leaks, model):
+    mixing = torch.eye(states.shape[1])
+    mixed = mixing @ states
+    mixing.numpy()[:] += leaks
+    return mixed
+
+
 @pytest.mark.parametrize(
     "fault",
     [
@@ -86,6 +112,10 @@ def behind_a_branch_on_a_shape(states, leaks, model):
         behind_a_weight_of_zero,
         behind_a_branch_on_a_value,
         behind_a_branch_on_a_shape,
+        without_gradients,
+        only_when_trainable,
+        when_it_is_recomputed,
+        in_a_constant_that_changes_later,
     ],
 )
 @pytest.mark.parametrize("planted", [True, False])
@@ -102,6 +132,18 @@ def test_a_fault_of_one_mode_is_not_cleared_by_another(fault, planted):
     assert torch.equal(*(model(**batch).logits for batch in batches))
     verdicts = [result.verdict for result in survey(model, ["position-ids", "varlen"])]
     assert verdicts == ["isolated", "leaks" if planted else "isolated"]
+
+
+@pytest.mark.parametrize("scale, verdict", [(1.0, "isolated"), (1.5, "differs")])
+def test_a_packed_path_that_runs_only_without_gradients_is_held_against_solo(scale, verdict):
+    model = tiny(num_hidden_layers=1)
+
+    def plant(module, args, kwargs):
+        is_fast = "cu_seq_lens_q" in kwargs and not torch.is_grad_enabled()
+        return (args[0] * scale, *args[1:]) if is_fast else args, kwargs
+
+    model.model.layers[0].register_forward_pre_hook(plant, with_kwargs=True)
+    assert probes.check(model, *probes.pack(EXAMPLES, "varlen"), diagnose=False).verdict == verdict
 
 
 def test_the_solo_runs_of_each_mode_are_its_own():

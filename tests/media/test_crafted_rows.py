@@ -94,3 +94,8 @@ def test_the_census_covers_four_fifths_of_the_image_text_types():
     shown = [each for each in report if "side_inputs" in each.measures and each.verdict == "leaks"]
     assert len(shown) >= 0.8 * len(types)
     assert f"Of the {len(types)} image-text types" in summarize(report.to_dict()).conclusion
+
+
+def test_a_twin_of_t5_needs_no_start_token():
+    report = probes.survey(probes.tiny_twin("t5"), modes=["block-mask"], explain=False, quick=True)
+    assert report["block-mask"].verdict == "isolated"
