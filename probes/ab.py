@@ -40,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--config", metavar="YAML", help="a TRL config, for one more arm")
     parser.add_argument("--repair", action="store_true", help="add an arm that is packed, with probes.isolate")
     cli.add_data(parser, required=True)
+    cli.add_loss(parser)
     return cli.run(parser, _work, argv)
 
 
@@ -55,7 +56,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     from .studies.ab.experiment import run_ab
 
     source = cli.data_source(args)
-    next(source.rows(), None)  # A missing file is refused before the weights are fetched.
+    source.first_row()  # A missing file is refused before the weights are fetched.
     loaded = load(
         args.model, attn=args.attn, dtype=args.dtype, device=args.device, trust_remote_code=args.trust_remote_code
     )

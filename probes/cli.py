@@ -1,6 +1,7 @@
 """What the commands share: their common flags, their output, and their exit status."""
 
 import argparse
+import glob
 import io
 import os
 import re
@@ -11,7 +12,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, out_of_memory, quote
 from .report.text import printable
@@ -20,7 +21,15 @@ from .results import Record
 if TYPE_CHECKING:
     from .packing.formats import Source
 
-_COLUMNS = ("text", "prompt", "completion", "messages", "ids")
+_COLUMNS = {
+    "text": "text",
+    "prompt": "prompt",
+    "completion": "completion",
+    "messages": "messages",
+    "ids": "token ids",
+    "chosen": "preferred answer",
+    "rejected": "other answer",
+}
 _STARTED = time.monotonic()
 
 _BACKENDS = ("sdpa", "eager", "flash_attention_2", "flex_attention")
@@ -80,16 +89,32 @@ def add_data(parser: argparse.ArgumentParser, *, required: bool) -> None:
         "--data",
         required=required,
         metavar="FILE",
-        help="JSONL, JSON, CSV, TSV, Parquet, a saved dataset or a Hub name",
+        help="JSONL, JSON, CSV, TSV, text, Parquet or Arrow; a folder or a quoted pattern of them; or a Hub name",
     )
     group.add_argument("--split", help="default: train")
-    for name in _COLUMNS:
-        group.add_argument(f"--{name}-column", metavar="NAME", help=f"the column that holds the {name}")
+    group.add_argument("--dataset-config", metavar="NAME", help="the config of a Hub dataset")
+    for name, held in _COLUMNS.items():
+        group.add_argument(f"--{name}-column", metavar="NAME", help=f"the column that holds the {held}")
+    group.add_argument("--skip-bad-rows", action="store_true", help="skip and count the rows that cannot be used")
+
+
+def add_loss(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what is trained on, as in TRL's SFTConfig")
+    group.add_argument("--assistant-only-loss", action="store_true", help="only the assistant's turns of a chat")
+    group.add_argument(
+        "--completion-only-loss",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="only the answer, where a row has a prompt (the default)",
+    )
 
 
 def add_training_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source", metavar="FILE", help="the training examples before packing, in any data format")
     parser.add_argument("--eval-source", metavar="FILE", help="the same for evaluation")
+    parser.add_argument("--split", help="the split of --source (default: train)")
+    parser.add_argument("--eval-split", metavar="SPLIT", help="that of --eval-source (default: validation, or test)")
+    parser.add_argument("--dataset-config", metavar="NAME", help="the config, where the sources are a Hub dataset")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     parser.add_argument(
         "script",
@@ -105,21 +130,32 @@ def training_command(args: argparse.Namespace) -> list[str]:
     return args.script[1:] if args.script[:1] == ["--"] else args.script
 
 
-def source_files(args: argparse.Namespace) -> dict[str, str]:
-    """By phase. Each is opened now, so that a wrong name does not cost a model's loading."""
+def source_files(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """By phase, the arguments of its `Source`. Each is opened now, so that a wrong name does not cost a model."""
     from .packing.formats import Source
 
-    given = {phase: name for phase, name in (("train", args.source), ("eval", args.eval_source)) if name}
-    for name in given.values():
-        if next(Source(name).rows(), None) is None:
-            raise InputError(f"{name} holds no examples.")
-    return {phase: os.path.abspath(name) if os.path.exists(name) else name for phase, name in given.items()}
+    if args.split and not args.source:
+        raise InputError("--split is the split of --source. Pass both, or neither.")
+    if args.eval_split and not args.eval_source:
+        raise InputError("--eval-split is the split of --eval-source. Pass both, or neither.")
+    if args.dataset_config and not (args.source or args.eval_source):
+        raise InputError("--dataset-config is the config of --source. Pass both, or neither.")
+    sources = {}
+    for phase, name, split in (("train", args.source, args.split), ("eval", args.eval_source, args.eval_split)):
+        if name:
+            options = {"split": split, "config": args.dataset_config, "evaluation": phase == "eval"}
+            Source(name, **options).first_row()
+            is_local = os.path.exists(name) or glob.glob(name, recursive=True)  # The script may change directory.
+            sources[phase] = {"name": os.path.abspath(name) if is_local else name, **options}
+    return sources
 
 
 def data_source(args: argparse.Namespace) -> "Source":
     from .packing.formats import Source
 
-    return Source(args.data, args.split, *(getattr(args, f"{name}_column") for name in _COLUMNS))
+    names = [f"{name}_column" for name in _COLUMNS] + ["skip_bad_rows", "assistant_only_loss", "completion_only_loss"]
+    options = {name: getattr(args, name) for name in names if name in args}
+    return Source(args.data, args.split, config=args.dataset_config, **options)
 
 
 def progress(message: str) -> None:

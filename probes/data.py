@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--batch-size", type=cli.at_least(1), default=8, metavar="N", help="of the unpacked run (default: 8)"
     )
     cli.add_data(parser, required=True)
+    cli.add_loss(parser)
     return cli.run(parser, _work, argv)
 
 

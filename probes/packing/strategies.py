@@ -3,6 +3,7 @@
 TRL's own `pack_dataset` does the packing, on a shadow dataset whose tokens name their example.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,11 @@ from .reading import no_progress_bars
 #: The names that TRL's strategies have had. Those that the installed version refuses are left out.
 _CANDIDATES = ("bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped")
 #: TRL packs 1,000 examples at a time, so packing a multiple of that at once changes nothing.
-_CHUNK = 10_000
+_BATCH = 1000
+#: The most that is packed at once, unless one batch is larger. An example's number must fit in 16 bits.
+_MOST_EXAMPLES, _MOST_TOKENS = 10_000, 20_000_000
+#: The shadow tokens, and the copies that TRL makes of them.
+_BYTES_A_TOKEN = 10
 PICTURED_ROWS = 24
 
 
@@ -47,7 +52,7 @@ def _pack(lengths: np.ndarray, limit: int, strategy: str) -> tuple[np.ndarray, n
     import datasets
     import pyarrow
 
-    tokens = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    tokens = np.repeat(np.arange(len(lengths), dtype=np.int16), lengths)
     column = pyarrow.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), tokens)
     shadow = datasets.Dataset(pyarrow.table({"input_ids": column}), fingerprint="shadow")
     with no_progress_bars():
@@ -69,18 +74,33 @@ def installed_strategies() -> list[str]:
     return found
 
 
+def _chunks(lengths: np.ndarray) -> Iterator[slice]:
+    start, tokens = 0, 0
+    for at in range(0, len(lengths), _BATCH):
+        more = int(lengths[at : at + _BATCH].sum(dtype=np.int64))
+        if at > start and (at - start >= _MOST_EXAMPLES or tokens + more > _MOST_TOKENS):
+            yield slice(start, at)
+            start, tokens = at, 0
+        tokens += more
+    yield slice(start, len(lengths))
+
+
+def bytes_needed(lengths: np.ndarray) -> int:
+    return _BYTES_A_TOKEN * max(int(lengths[chunk].sum(dtype=np.int64)) for chunk in _chunks(lengths))
+
+
 def packed(lengths: np.ndarray, prompts: np.ndarray, limit: int, strategy: str) -> Outcome:
     outcome = Outcome(strategy)
-    for start in range(0, len(lengths), _CHUNK):
-        sizes = lengths[start : start + _CHUNK]
+    for chunk in _chunks(lengths):
+        sizes = lengths[chunk]
         tokens, offsets = _pack(sizes, limit, strategy)
-        edges = np.union1d(np.flatnonzero(np.diff(tokens)) + 1, offsets)
+        edges = np.union1d(np.flatnonzero(tokens[1:] != tokens[:-1]) + 1, offsets)
         owners, pieces = tokens[edges[:-1]], np.diff(edges)
         kept = np.bincount(owners, pieces, len(sizes))
         outcome.rows += len(offsets) - 1
         outcome.split += int((np.bincount(owners) > 1).sum())
-        outcome.count(sizes, prompts[start : start + _CHUNK], kept)
-        if not start:
+        outcome.count(sizes, prompts[chunk], kept)
+        if not chunk.start:
             parts = np.stack([pieces, pieces < sizes[owners]], 1)
             rows = np.split(parts, np.searchsorted(edges, offsets[1:-1]))
             chosen = np.unique(np.linspace(0, len(rows) - 1, PICTURED_ROWS).astype(int))

@@ -2,6 +2,7 @@
 
 from ..results import Record
 from .data_summaries import ab_summary, data_summary
+from .reading_notes import read_notes
 from .text import printable
 from .verdict_summaries import census_summary, results_summary
 from .wording import Summary
@@ -17,5 +18,5 @@ def summarize(record: Record) -> Summary:
     summary.rows = [[printable(cell) for cell in row] for row in summary.rows]
     summary.coverage = [[printable(cell) for cell in row] for row in summary.coverage]
     summary.calls = [[printable(cell) for cell in row] for row in summary.calls]
-    summary.notes = [printable(note) for note in summary.notes]
+    summary.notes = [printable(note) for note in summary.notes] + read_notes(record["environment"].get("read", []))
     return summary

@@ -1,21 +1,26 @@
 """Is packing worth it on this data? It needs the examples' lengths and nothing else."""
 
+import time
 from array import array
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import ceil, log2
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..codes import finding
 from ..errors import InputError, require
-from ..models import anatomy, loading, model_files
+from ..models import anatomy, loading, memory, model_files
 from ..packing import strategies
-from ..packing.formats import Source, is_histogram, read_examples
+from ..packing.formats import MAX_TOKENS, Source, is_histogram, read_examples
+from ..packing.reading import BLANK, Skipped
 from ..results import Finding, Record, new_record
 
-MAX_LENGTH, MAX_EXAMPLES = 1 << 20, 50_000_000
+MAX_LENGTH, MAX_EXAMPLES = MAX_TOKENS, 50_000_000
+#: Seconds between two words of progress while the data is read.
+_QUIET = 15
 #: A histogram of more examples than this is packed as a sample with the same proportions.
 SAMPLE = 200_000
 #: Below this gain over padding each batch to its longest example, packing is not advised.
@@ -25,7 +30,7 @@ Progress = Callable[[str], None]
 
 @dataclass
 class Lengths:
-    #: The examples to pack, in order, and how many tokens of each are prompt.
+    #: The examples to pack, in order, and the token at which each one's loss begins.
     sizes: np.ndarray
     prompts: np.ndarray
     #: The exact histogram, which may describe more examples than `sizes` holds.
@@ -39,6 +44,7 @@ def audit_data(
     length: int,
     *,
     batch_size: int = 8,
+    assistant_only_loss: bool = False,
     trust_remote_code: bool = False,
     progress: Progress = lambda message: None,
 ) -> Record:
@@ -47,31 +53,39 @@ def audit_data(
         raise InputError(f"--length must be from 2 to {MAX_LENGTH:,}, not {length:,}.")
     require("trl", "trl")
     source = data if isinstance(data, Source) else Source(str(data))
+    source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
     config = model_files.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
     lengths = _read_lengths(source, model_files.load_tokenizer(model, trust_remote_code=trust_remote_code), progress)
     context = anatomy.context_length(config)
     environment = loading.environment(data=source.name, context=context) | {"model": model}
+    environment["read"] = [source.account.record()]
     return new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
 
 
 def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths:
-    first = next(source.rows(), None)
-    if first is not None and is_histogram(first[1]):
+    if is_histogram(source.first_row()):
+        if source.assistant_only_loss:
+            raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
         return _from_histogram(source)
-    sizes, prompts = array("i"), array("i")
+    sizes, prompts, spoke = array("i"), array("i"), time.monotonic()
     for example in read_examples(source, tokenizer):
-        if len(example.ids) > MAX_LENGTH or len(sizes) >= MAX_EXAMPLES:
-            raise InputError(f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples of {MAX_LENGTH:,} tokens.")
+        if len(sizes) >= MAX_EXAMPLES:
+            raise InputError(f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples.")
         sizes.append(len(example.ids))
-        prompts.append(example.prompt_length)
-        if len(sizes) % 50_000 == 0:
+        prompts.append(example.first_target)
+        if time.monotonic() - spoke > _QUIET:
             progress(f"read {len(sizes):,} examples")
+            spoke = time.monotonic()
     return Lengths(np.array(sizes), np.array(prompts), *np.unique(sizes, return_counts=True))
 
 
 def _from_histogram(source: Source) -> Lengths:
     histogram: dict[int, int] = {}
     for place, row in source.rows():
+        if isinstance(row, Skipped) or all(value is None or not str(value).strip() for value in row.values()):
+            source.account.skip(row.reason if isinstance(row, Skipped) else BLANK.reason, place)
+            continue
+        source.account.formats["a histogram of lengths"] += 1
         cells = [str(row.get(name)).strip().removesuffix(".0") for name in ("length", "count")]
         if not all(cell.isdecimal() and len(cell) < 13 for cell in cells) or int(cells[0]) > MAX_LENGTH:
             raise InputError(
@@ -84,6 +98,8 @@ def _from_histogram(source: Source) -> Lengths:
             histogram[length] = histogram.get(length, 0) + count
     if not histogram:
         raise InputError(f"{source.name} holds no examples.")
+    source.account.columns.update(dict.fromkeys(["length", "count"]))
+    source.account.examples, source.account.whole = sum(histogram.values()), True
     values, counts = np.array(sorted(histogram.items()), dtype=np.int64).T
     taken = np.diff(np.round(counts.cumsum() * min(1, SAMPLE / counts.sum())), prepend=0).astype(int)
     sizes = np.random.default_rng(0).permutation(np.repeat(values, taken))
@@ -99,6 +115,8 @@ def _audit_lengths(
     dynamic = _dynamic_efficiency(lengths, limit, batch_size)
 
     outcomes = [strategies.padded(lengths.sizes, lengths.prompts, limit)]
+    what, advice = "Packing 1,000 of these examples at once, as TRL does,", "Split the longest examples."
+    memory.refuse_if_too_large(strategies.bytes_needed(lengths.sizes), torch.device("cpu"), what, advice)
     for name in strategies.installed_strategies():
         progress(f"packing with {name}")
         outcomes.append(strategies.packed(lengths.sizes, lengths.prompts, limit, name))
@@ -114,6 +132,7 @@ def _audit_lengths(
         }
         entries.append(entry | {"speedup_over_dynamic": 1.0 if outcome is outcomes[0] else efficiency / dynamic})
 
+    never = round(int((lengths.sizes <= np.maximum(lengths.prompts, 1)).sum()) * scale)
     edges = np.unique(np.linspace(0, values.max(), 65).round()).astype(int) + 1
     return {
         "examples": examples,
@@ -124,7 +143,7 @@ def _audit_lengths(
         "dynamic_padding": {"batch_size": batch_size, "efficiency": dynamic},
         "strategies": entries,
         "recommended": _recommend(lengths, context, batch_size, [outcome.name for outcome in outcomes[1:]]),
-        "findings": [asdict(each) for each in _findings(entries[1], limit, context, scale)],
+        "findings": [asdict(each) for each in _findings(entries[1], limit, context, scale, never)],
         "evidence": {
             "histogram": {
                 "edges": edges.tolist(),
@@ -158,15 +177,24 @@ def _recommend(lengths: Lengths, context: int | None, batch_size: int, names: li
     return {"length": length, "strategy": strategy, "why": why}
 
 
-def _findings(default: dict[str, Any], limit: int, context: int | None, scale: float) -> list[Finding]:
+def _findings(default: dict[str, Any], limit: int, context: int | None, scale: float, never: int) -> list[Finding]:
+    """`never` counts the examples that have nothing to train on at any length."""
     findings = []
     if context and limit > context:
         message = f"A length of {limit:,} is past the model's context of {context:,}."
         findings.append(finding("row-past-context", message, fix=f"Pass --length {context} or less."))
     if default["untrained"]:
         message = f"Under {default['name']}, {default['untrained']:,} example(s) keep no token to train on."
-        findings.append(finding("examples-untrained", message, fix="Raise the length."))
+        findings.append(finding("examples-untrained", message, fix=_advice_on_untrained(default["untrained"], never)))
     if scale > 1:
         message = f"Rows and counts are scaled up from a proportional sample of {SAMPLE:,}. The limit is exact."
         findings.append(finding("sampled", message))
     return findings
+
+
+def _advice_on_untrained(untrained: int, never: int) -> str:
+    if not never:
+        return "Raise the length."
+    if never >= untrained:
+        return "They have none at any length: remove them, or mend their labels."
+    return f"Raise the length. {never:,} have none at any length: remove those, or mend their labels."

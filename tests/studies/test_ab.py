@@ -37,6 +37,27 @@ def test_examples_are_scored_one_at_a_time():
     assert [abs(a - b) < 1e-5 for a, b in zip(together, expected, strict=True)] == [True, False, False, False] * 3
 
 
+@pytest.mark.parametrize("mode", [None, "position-ids"])
+def test_only_the_trained_stretches_have_labels(mode):
+    examples = [Example([5, 6, 7, 8, 9], 1, gaps=((2, 4),)), Example([10, 11, 12, 13, 14], gaps=((4, 5),))]
+    labels = collate(examples, mode, 16, torch.float32)[0]["labels"]
+    assert labels.flatten().tolist() == [-100, 6, -100, -100, 9, -100, 11, 12, 13, -100]
+
+
+def test_the_ab_says_what_it_read(monkeypatch):
+    monkeypatch.setattr(experiment.Experiment, "run", lambda self, *_, **__: {"environment": {}, "experiment": self})
+    said = []
+    options = {"assistant_only_loss": True, "example_length": 100, "batch_size": 2, "progress": said.append}
+    tokenizer = byte_tokenizer(chat=True)
+    record = probes.run_ab(tiny(), tokenizer, "fixtures/chat/train.jsonl", **options)
+    assert "24 rows kept as chats, trained on the assistant's turns" in said[0]
+    assert record["environment"]["read"][0]["rows_kept"] == record["experiment"].counts["read"] == 24
+    for example in record["experiment"].training:
+        assert len(example.ids) <= 100 and tokenizer.decode(example.ids[: example.prompt_length]).endswith(
+            "<assistant>"
+        )
+
+
 def test_intervals():
     assert scoring.interval([1.0]) is None
     assert scoring.interval([1.0, 2.0, 3.0]) == pytest.approx([2 - 2.484, 2 + 2.484], abs=1e-3)

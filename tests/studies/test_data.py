@@ -1,6 +1,10 @@
 import csv
+import gzip
+import html
 import io
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import datasets
@@ -113,7 +117,7 @@ def test_no_chat_template(tmp_path):
         ("a.jsonl", JSONL + "\n{broken\n", "line 4: not JSON"),
         ("a.jsonl", JSONL + '{"question": "Q"}', "line 3: 'answer' is missing"),
         ("a.jsonl", JSONL + "[1]", "line 3: expected an object"),
-        ("a.jsonl", '{"text": "a"}\n{"text": " "}', "line 2: the text is empty"),
+        ("a.jsonl", '{"text": ""}\n{"text": " "}', "holds no examples. 2 row.s. are blank"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: UnicodeEncodeError"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "line 1: each message"),
         ("a.jsonl", '{"input_ids": [1, -2]}', "line 1: token ids"),
@@ -171,6 +175,54 @@ def test_command(capsys, tmp_path, model_folder):
     assert audit(capsys, tmp_path, model_folder, tmp_path / "a.json", 8)[1]["recommended"] == record["recommended"]
     status, record = audit(capsys, tmp_path, model_folder, tmp_path / "a.json", 1100)
     assert (status, record["findings"][0]["code"]) == (1, "row-past-context")
+
+
+def test_an_assistant_only_loss_and_what_was_read(capsys, tmp_path, model_folder):
+    late = [{"role": "user", "content": "Q" * 70}, TURNS[1]]
+    rows = [{"messages": turns, "<b>": "word " * 9} for turns in [TURNS] * 5 + [late] * 2 + [TURNS[:1], []]]
+    (tmp_path / "chats").mkdir()
+    for name in ("a.json", "test.json"):
+        (tmp_path / "chats" / name).write_text(json.dumps(rows))
+    argv = [model_folder, "--data", str(tmp_path / "chats"), "--length", "64", "--out", str(tmp_path)]
+    assert data.main([*argv, "--assistant-only-loss"]) == 0
+    record = json.loads((tmp_path / "report.json").read_text())
+    assert [entry["untrained"] for entry in record["strategies"]] == [3, 3, 1, 1]
+    assert "1 have none at any length" in record["findings"][0]["fix"]
+    (account,) = record["environment"]["read"]
+    assert (account["files"], account["rows_kept"], account["rows_skipped"]) == (["a.json"], 8, 1)
+    page = (tmp_path / "report.html").read_text()
+    for shown in (" ".join(capsys.readouterr().out.split()), html.unescape(page)):
+        assert "split train (not test), 1 file: a.json. Files not read: test.json. 8 rows kept as chats" in shown
+        assert "1 skipped (1 blank, first at a.json, item 9). Columns read: messages. Not read: <b>." in shown
+    assert "Not read: <b>" not in page
+
+
+def test_packing_in_smaller_chunks_changes_nothing(monkeypatch):
+    lengths = np.random.default_rng(0).integers(1, 40, 2500)
+    prompts, found = lengths // 2, []
+    for most in (10**9, 1):
+        monkeypatch.setattr(strategies, "_MOST_TOKENS", most)
+        found.append(
+            [vars(strategies.packed(lengths, prompts, 16, name)) | {"picture": []} for name in ("bfd", "wrapped")]
+        )
+    assert found[0] == found[1] and strategies.bytes_needed(lengths) < 5 * lengths.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's cap on memory")
+def test_sizes_under_a_cap_on_memory(tmp_path, model_folder):
+    def run(name):
+        argv = [sys.executable, "-m", "probes.data", model_folder, "--data", tmp_path / name, "--length", "1024"]
+        capped = ["sh", "-c", 'ulimit -d 4194304 && exec "$@"', "sh", *argv, "--json", "--out", tmp_path]
+        return subprocess.run(capped, capture_output=True, text=True)
+
+    (tmp_path / "huge.jsonl").write_text(json.dumps({"text": "word " * 6_000_000}))
+    done = run("huge.jsonl")
+    assert done.returncode == 2 and "past the limit" in done.stderr
+    with gzip.open(tmp_path / "many.jsonl.gz", "wt", compresslevel=1) as file:
+        file.writelines([json.dumps({"input_ids": [259] * 16_000}) + "\n"] * 10_000)
+    done = run("many.jsonl.gz")
+    assert done.returncode == 0 and json.loads(done.stdout)["tokens"] == 160_000_000, done.stderr
 
 
 def test_a_histogram(capsys, tmp_path, model_folder):

@@ -180,6 +180,9 @@ def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse
     assert status == 1 and "went on" not in err, err
     (result,) = json.loads(out)["results"]
     assert (result["verdict"], result["measures"]["examples"]) == ("leaks", 2)
+    assert [(each["phase"], each["files"]) for each in json.loads(out)["environment"]["read"]] == [
+        ("train", ["texts.jsonl"])
+    ]
 
 
 @pytest.mark.slow

@@ -47,10 +47,11 @@ def collate(
     ids = torch.zeros(layout.shape, dtype=torch.long)
     ids[layout.real] = torch.tensor([token for example in ordered for token in example.ids])
     # No arm trains on a first token, which an unpacked example has nothing to predict from.
-    first_label = torch.tensor([max(example.prompt_length, 1) for example in ordered])[layout.owner]
+    trained = torch.zeros(layout.shape, dtype=torch.bool)
+    trained[layout.real] = torch.cat([torch.from_numpy(example.trained()) for example in ordered])
     batch = {
         "input_ids": ids,
-        "labels": ids.masked_fill(~layout.real | (layout.offset < first_label), IGNORED),
+        "labels": ids.masked_fill(~trained | (layout.offset == 0), IGNORED),
     }
     if mode is None:
         return batch | {"attention_mask": layout.real.long(), "use_cache": False}, lengths

@@ -24,6 +24,7 @@ from ...models import anatomy
 from ...models.kernels import reference_kernels
 from ...models.loading import environment
 from ...packing.formats import Example, Source, read_examples, within_vocabulary
+from ...report.reading_notes import read_notes
 from ...results import Record, new_record
 from ...training.trainer_check import check_trainer
 from . import scoring, trl_config
@@ -43,6 +44,7 @@ def run_ab(
     seeds: int = 1,
     config: str | None = None,
     repair: bool = False,
+    assistant_only_loss: bool = False,
     folder: Path | None = None,
     progress: Callable[[str], None] = lambda message: None,
     **settings: Any,
@@ -54,11 +56,17 @@ def run_ab(
     if not anatomy.declared_causal(model) or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
     source, chosen = data if isinstance(data, Source) else Source(str(data)), Settings(**settings)
+    source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
     stream = within_vocabulary(read_examples(source, tokenizer), anatomy.setting(model.config, "vocab_size"))
-    examples = list(islice(stream, POOL + chosen.steps * chosen.batch_size))
+    # One token past the length is enough to show that an example is cut.
+    shortened = (replace(example, ids=example.ids[: chosen.example_length + 1]) for example in stream)
+    examples = list(islice(shortened, POOL + chosen.steps * chosen.batch_size))
+    accounts = [source.account.record()]
+    for note in read_notes(accounts):
+        progress(note)
     experiment = Experiment(model, tokenizer, examples, chosen, config=config, folder=folder, progress=progress)
     record = experiment.run(seeds, repair=repair)
-    record["environment"]["data"] = source.name
+    record["environment"] |= {"data": source.name, "read": accounts}
     return record
 
 
@@ -81,7 +89,7 @@ class Experiment:
         self.settings = settings = replace(settings, length=length, example_length=min(settings.example_length, length))
         self.model, self.tokenizer, self.config, self.progress = model, tokenizer, config, progress
         cut = [replace(example, ids=example.ids[: settings.example_length]) for example in examples]
-        usable = [example for example in cut if len(example.ids) > max(example.prompt_length, 1)]
+        usable = [example for example in cut if len(example.ids) > example.first_target]
         self.counts = {
             "read": len(examples),
             "truncated": sum(len(example.ids) > settings.example_length for example in examples),
@@ -99,7 +107,7 @@ class Experiment:
         if config:
             trl_config.read_config(config)
         weights = [float(parameter.detach().sum()) for parameter in model.parameters()]
-        identity = [self.environment, settings, [(e.ids, e.prompt_length) for e in usable], weights]
+        identity = [self.environment, settings, [(e.ids, e.prompt_length, *e.gaps) for e in usable], weights]
         self.folder = folder and folder / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
     def run(self, seeds: int, *, repair: bool = False) -> Record:

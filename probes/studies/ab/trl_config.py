@@ -42,7 +42,7 @@ def config_trainer(
     known = {entry.name for entry in fields(arguments)}
     if about_model.attn_implementation:
         set_backend(model, about_model.attn_implementation)
-    masks = [[int(index >= example.prompt_length) for index in range(len(example.ids))] for example in examples]
+    masks = [example.trained().astype(int).tolist() for example in examples]
     prepare = trl.SFTTrainer._prepare_dataset
     with replaced(trl.SFTTrainer, _prepare_dataset=lambda *args: remembered(prepare, *args)):
         return trl.SFTTrainer(

@@ -39,7 +39,7 @@ def _guard(orders: Orders, hooks: ImportHooks) -> None:
         began.append(True)
         guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
         if not guards:
-            handler.add_callback(PackingGuard(source=_sources(orders) or None, **orders.options))
+            handler.add_callback(PackingGuard(source=_sources(orders)[0] or None, **orders.options))
         for guard in guards:
             guard.repair |= orders.options.get("repair", False)
         return original(handler, *args, **kwargs)
@@ -105,10 +105,12 @@ def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwarg
     warnings.simplefilter("ignore")  # Their warnings about packing mislead either way, and bury the answer.
     transformers.logging.set_verbosity_error()
     try:
-        source = _sources(orders) or (guards[0].options["source"] if guards else None)
+        given, accounts = _sources(orders)
+        source = given or (guards[0].options["source"] if guards else None)
         trainer, options = calling_trainer(), dict[str, Any](source=source, **orders.options)
         repairs = any(guard.repair for guard in guards)  # The real run would train the repaired model.
         report = check_and_repair(trainer, options) if repairs else check_trainer(trainer, **options)
+        report.environment |= {"read": accounts} if accounts else {}
         from_every_rank(None)  # The first answer ends every rank.
     except InputError as error:
         orders.end(error=str(error))
@@ -117,10 +119,18 @@ def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwarg
     orders.end(record=json.loads(to_json(report.to_dict())))
 
 
-def _sources(orders: Orders) -> dict[str, list[Any]]:
-    from ...packing.formats import Source
+def _sources(orders: Orders) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
+    """The rows by phase, and the account of each reading. A real run writes no record, so it prints them."""
+    from ...packing.formats import Source, trainer_rows
+    from ...report.reading_notes import read_notes
 
-    return {phase: [row for _, row in Source(name).rows()] for phase, name in orders.sources.items()}
+    sources = {phase: Source(**arguments) for phase, arguments in orders.sources.items()}
+    rows = {phase: trainer_rows(source) for phase, source in sources.items()}
+    accounts = [source.account.record() | {"phase": phase} for phase, source in sources.items()]
+    if orders.scratch is None and not int(os.environ.get("RANK", 0)):
+        for note in read_notes(accounts):
+            print(f"probes: {note}", file=sys.stderr, flush=True)
+    return rows, accounts
 
 
 def _failed(orders: Orders, kind: Any, error: BaseException, trace: Any) -> None:

@@ -19,8 +19,8 @@ class Orders:
     tiny: bool = False
     #: The options of `check_trainer`, or of the guard.
     options: dict[str, bool] = field(default_factory=dict)
-    #: A file of source examples, by phase.
-    sources: dict[str, str] = field(default_factory=dict)
+    #: By phase, the arguments of the `Source` that holds its examples.
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def pass_on(self, environment: MutableMapping[str, str]) -> None:
         others = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", STARTUP)]

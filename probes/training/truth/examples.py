@@ -16,7 +16,9 @@ _MOST_PLACES = 64
 class Examples:
     """Tokenized source examples, end to end in one array."""
 
-    def __init__(self, rows: Any, *, kind: Kind = "tokens", whole: bool = True, labelled: bool = True) -> None:
+    def __init__(
+        self, rows: Any, *, kind: Kind = "tokens", whole: bool = True, labelled: bool = True, has_blanks: bool = False
+    ) -> None:
         self._rows = rows if hasattr(rows, "__getitem__") else list(rows)
         #: For each example, the row that holds it.
         self._row_numbers, arrays = list[int](), []
@@ -26,6 +28,8 @@ class Examples:
             self._row_numbers += [number] * (len(arrays) - len(self._row_numbers))
         #: Whether the source says which tokens are trained. Bare token lists do not.
         self.labelled = labelled
+        #: Whether blank rows were left out. A packer may have made each an example of special tokens alone.
+        self.has_blanks = has_blanks
         #: Whether these are all of them, and how far each is known to be one example.
         self.whole, self.kind = whole, kind
         self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
@@ -74,6 +78,8 @@ class Examples:
             places = starts if pieces else np.flatnonzero(self.tokens == row[done])
             if size := self._longest(row[done:], places):
                 pieces.append(done + size - sum(pieces))
+            elif self.has_blanks and _may_be_blank_example(row, done, closers):
+                return None
             elif row[done] in closers and sum(pieces) == done:
                 pieces = [*pieces[:-1], sum(pieces[-1:]) + 1]
             elif row[done] not in openers:
@@ -94,3 +100,9 @@ class Examples:
             if not len(places):
                 break
         return best
+
+
+def _may_be_blank_example(row: list[int], at: int, closers: Collection[int]) -> bool:
+    """Whether a token that the packer added is one more than the examples around it need."""
+    is_doubled = row[at] in row[max(at - 1, 0) : at] + row[at + 1 : at + 2]
+    return is_doubled or (at == len(row) - 1 and row[at] not in closers)

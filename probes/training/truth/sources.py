@@ -11,6 +11,7 @@ from ..adapters import adapter_for, trl
 from ..adapters.answers import STREAMED, Found
 from . import preparing
 from .examples import Examples
+from .packed_sources import unpacked
 from .rows import is_tokenized
 
 
@@ -20,20 +21,23 @@ def generates(trainer: Any) -> bool:
 
 
 def given_examples(trainer: Any, given: Any, tokenizer: Any) -> Examples:
-    """The caller vouches that each row is one example."""
-    whole = hasattr(given, "__len__")
+    """The caller vouches that each row is one example, unless the row itself says that it holds several."""
+    whole, has_blanks = hasattr(given, "__len__"), False
     if not isinstance(given, datasets.Dataset):
-        given = [_as_row(each) for each in (given if whole else islice(given, STREAMED))]
+        rows = [_as_row(each) for each in (given if whole else islice(given, STREAMED))]
+        given, has_blanks = list(filter(None, rows)), not all(rows)
     if not len(given):
         raise ValueError("it is empty")
+    given = unpacked(given)
     first, is_trl = given[0], adapter_for(trainer) is trl and hasattr(trainer, "_prepare_dataset")
     labelled = set(first) != {"input_ids"}
     if is_trl and (not is_tokenized(first) or (preparing.prepares_text(trainer) and "input_ids" in first)):
-        rows = datasets.Dataset.from_list(given) if isinstance(given, list) else given
-        given = preparing.prepare(trainer, rows, packing=False, cut=False)
+        given = preparing.prepare(trainer, _as_dataset(given), packing=False, cut=False)
     elif not is_tokenized(first):
-        given, labelled = list(_tokenized(given, tokenizer)), False
-    return Examples(given, kind="examples", whole=whole, labelled=labelled)
+        source = Source("source")
+        given, labelled = list(_tokenized(given, source, tokenizer)), False
+        has_blanks |= bool(source.account.skipped)
+    return Examples(given, kind="examples", whole=whole, labelled=labelled, has_blanks=has_blanks)
 
 
 def _as_row(example: Any) -> dict[str, Any]:
@@ -42,10 +46,18 @@ def _as_row(example: Any) -> dict[str, Any]:
     return {"text": example} if isinstance(example, str) else {"input_ids": example}
 
 
-def _tokenized(rows: Iterable[dict[str, Any]], tokenizer: Any) -> Iterable[dict[str, Any]]:
+def _as_dataset(rows: Any) -> datasets.Dataset:
+    """`from_list` alone keeps only the columns of the first row."""
+    if isinstance(rows, datasets.Dataset):
+        return rows
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return datasets.Dataset.from_list([columns | row for row in rows])
+
+
+def _tokenized(rows: Iterable[dict[str, Any]], source: Source, tokenizer: Any) -> Iterable[dict[str, Any]]:
     """Without the special tokens at either end, which a packer may or may not have added."""
     placed = ((f"source, row {number}", row) for number, row in enumerate(rows, 1))
-    for example in examples_in(placed, Source("source"), tokenizer):
+    for example in examples_in(placed, source, tokenizer):
         ids = example.ids
         start = int(len(ids) > 1 and ids[0] == tokenizer.bos_token_id)
         end = len(ids) - int(len(ids) > start + 1 and ids[-1] == tokenizer.eos_token_id)
