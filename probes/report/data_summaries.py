@@ -34,6 +34,7 @@ def data_summary(record: Record) -> Summary:
         f"Speed-up: over padding every row to {record['length']:,} tokens. Its limit is {record['speedup_limit']:.4f}.",
         f"Over dynamic: over padding each batch of {dynamic['batch_size']} to its longest example, which is "
         f"{dynamic['efficiency']:.0%} full. Both count tokens, and leave out attention's cost in a longer row.",
+        "Nothing to train: no token with a label is kept. All of a chat has labels, unless --assistant-only-loss.",
         "wrapped keeps no boundaries for the model to use. Check any strategy with probes.trainer.",
         *(f"{f['severity'].upper()}: {f['message']} {f['fix'] or ''}" for f in record["findings"]),
     ]

@@ -14,8 +14,7 @@ from ..codes import finding
 from ..errors import InputError, require
 from ..models import anatomy, loading, memory, model_files
 from ..packing import strategies
-from ..packing.formats import MAX_TOKENS, Source, is_histogram, read_examples
-from ..packing.reading import BLANK, Skipped
+from ..packing.formats import MAX_TOKENS, Source, is_histogram, read_examples, read_histogram
 from ..results import Finding, Record, new_record
 
 MAX_LENGTH, MAX_EXAMPLES = MAX_TOKENS, 50_000_000
@@ -63,7 +62,7 @@ def audit_data(
 
 
 def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths:
-    if is_histogram(source.first_row()):
+    if is_histogram(source.first_row(), source.formats()):
         if source.assistant_only_loss:
             raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
         return _from_histogram(source)
@@ -80,26 +79,7 @@ def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths
 
 
 def _from_histogram(source: Source) -> Lengths:
-    histogram: dict[int, int] = {}
-    for place, row in source.rows():
-        if isinstance(row, Skipped) or all(value is None or not str(value).strip() for value in row.values()):
-            source.account.skip(row.reason if isinstance(row, Skipped) else BLANK.reason, place)
-            continue
-        source.account.formats["a histogram of lengths"] += 1
-        cells = [str(row.get(name)).strip().removesuffix(".0") for name in ("length", "count")]
-        if not all(cell.isdecimal() and len(cell) < 13 for cell in cells) or int(cells[0]) > MAX_LENGTH:
-            raise InputError(
-                f"{place}: length and count must be plain whole numbers, not {cells[0]!r} and {cells[1]!r}."
-            )
-        length, count = map(int, cells)
-        if count and not length:
-            raise InputError(f"{place}: an example cannot have a length of 0.")
-        if count:
-            histogram[length] = histogram.get(length, 0) + count
-    if not histogram:
-        raise InputError(f"{source.name} holds no examples.")
-    source.account.columns.update(dict.fromkeys(["length", "count"]))
-    source.account.examples, source.account.whole = sum(histogram.values()), True
+    histogram = read_histogram(source.rows(), source.account)
     values, counts = np.array(sorted(histogram.items()), dtype=np.int64).T
     taken = np.diff(np.round(counts.cumsum() * min(1, SAMPLE / counts.sum())), prepend=0).astype(int)
     sizes = np.random.default_rng(0).permutation(np.repeat(values, taken))

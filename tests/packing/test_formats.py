@@ -254,6 +254,7 @@ def test_columns_that_are_not_read_are_named():
     assert (account["columns"], account["columns_unread"]) == (["text"], ["id", "system", "notes"])
     assert account["content_unread"] == ["system", "notes"]
     assert read([{"input_ids": [5, 6], "labels": [7]}])[1]["content_unread"] == ["labels"]
+    assert read([{"question": "Q", "answer": "A", "context": {"title": "T"}}])[1]["content_unread"] == ["context"]
 
 
 @pytest.mark.parametrize(
@@ -266,6 +267,7 @@ def test_columns_that_are_not_read_are_named():
         ({"messages": [Q, A], "system": "S"}, "TRL's trainers read neither"),
         ({"conversations": [{"from": "human", "value": "Q"}]}, "rename them"),
         ({"input_ids": [5, 1], "attention_mask": [1, 0]}, "would pack the padding too"),
+        ({"text": json.dumps([Q, A])}, "--messages-column"),
         ({"input_ids": [5, 1, 1, 1]}, "padding is counted"),
     ],
 )
@@ -301,6 +303,7 @@ def test_reading_needs_no_trl(monkeypatch):
         ({"input_ids": [5, 6], "attention_mask": [1]}, {}, "attention_mask has 1 entries for 2"),
         ({"input_ids": [5, 6.5]}, {}, "whole numbers"),
         ({"input_ids": [5] * (MAX_TOKENS + 1)}, {}, "past the limit"),
+        ({"instruction": None, "input": "", "output": "A"}, {}, "'instruction' is missing"),
         ({"text": [Q]}, {}, "--messages-column"),
         ({"prompt": "Q"}, {}, "--text-column"),
         ({"query": "Q", "response": "A", "history": ["q"]}, {}, "history must hold"),

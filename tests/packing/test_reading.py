@@ -153,6 +153,7 @@ def test_bad_rows_are_skipped_only_if_asked(tmp_path):
         (["extra.jsonl", "train-1.jsonl", "train-2.jsonl"], None, ["train-1.jsonl", "train-2.jsonl"]),
         (["dev/a.jsonl", "train/a.jsonl"], "validation", ["dev/a.jsonl"]),
         (["hard.jsonl", "soft.jsonl"], "hard", ["hard.jsonl"]),
+        (["a-00000-of-00001.json", "b-00000-of-00001.json"], None, ["a-00000-of-00001.json", "b-00000-of-00001.json"]),
         (["test.jsonl"], None, ["test.jsonl"]),
         (
             ["train_gen-00000-of-00001.json", "train_sft-00000-of-00001.json"],
@@ -162,7 +163,10 @@ def test_bad_rows_are_skipped_only_if_asked(tmp_path):
     ],
 )
 def test_a_folder_is_read_or_named_file_by_file(tmp_path, files, split, wanted):
-    write(tmp_path / "test", [*files, ".cache/a.jsonl", "README.md", "LICENSE.txt"])
+    write(
+        tmp_path / "test",
+        [*files, ".cache/a.jsonl", "cache-1f.arrow", "probes-report/report.json", "README.md", "LICENSE.txt"],
+    )
     texts, account = names(tmp_path / "test", split=split)
     assert texts == account["files"] == wanted
     assert account["files_unread"] == [name for name in files if name not in wanted]

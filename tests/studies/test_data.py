@@ -226,9 +226,10 @@ def test_sizes_under_a_cap_on_memory(tmp_path, model_folder):
 
 
 def test_a_histogram(capsys, tmp_path, model_folder):
-    (tmp_path / "a.csv").write_text("Length;Count\n8;3000000\n24;1000000\n")
+    (tmp_path / "a.csv").write_text("Length;Count;Share\n8;3000000;75%\n;;\n24;1e+06;25%\n")
     _, record = audit(capsys, tmp_path, model_folder, tmp_path / "a.csv", 48)
     assert (record["examples"], record["speedup_limit"]) == (4_000_000, 4.0)
+    assert [record["environment"]["read"][0][key] for key in ("columns_unread", "rows_skipped")] == [["share"], 1]
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the real data is not beside the checkout")

@@ -1,6 +1,6 @@
 """Which format a row is in, by its columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -86,12 +86,6 @@ def _holds_prose(value: Any) -> bool:
     return isinstance(value, list) and any(map(_holds_prose, value[:8]))
 
 
-def is_histogram(columns: Iterable[str]) -> bool:
-    """An index that pandas wrote beside the two columns changes nothing."""
-    names = {name for name in columns if name not in ("", "index") and not name.startswith("unnamed")}
-    return names == {"length", "count"}
-
-
 def is_blank_row(row: Row, formats: Sequence[Format]) -> bool:
     """Whether nothing stands where an example would. An id beside it does not count."""
     known = [name for each in formats if row.keys() >= set(each.columns) for name in each.columns]
@@ -103,7 +97,9 @@ def format_of(row: Row, formats: Sequence[Format], earlier: Format | None) -> Fo
     for each in formats:
         if each.columns[0] in row:
             values = [row.get(name) for name in each.columns]
-            if all(value is not None for value in values) and not all(map(is_blank, values)):
+            # An empty `input` is usual beside an instruction. Without one, the row has lost its question.
+            is_unasked = each.columns[0] == "input" and is_blank(values[0])
+            if all(value is not None for value in values) and not all(map(is_blank, values)) and not is_unasked:
                 return each
     if is_blank_row(row, formats):
         return None

@@ -8,7 +8,7 @@ from ...errors import InputError
 from ..reading import column_name
 from .cells import as_list, as_text, is_blank, parsed
 from .columns import Fields, Format
-from .messages import Messages, as_history, as_messages, holds_messages, turn
+from .messages import Messages, as_history, as_messages, holds_messages, spells_messages, turn
 
 #: Where a preference row may keep its prompt.
 _PROMPTS = ("prompt", "instruction", "question", "query", "input", "conversations", "messages")
@@ -29,8 +29,9 @@ def drafts_of(found: Format, fields: Fields) -> list[Draft]:
     if found.kind == "text":
         if isinstance(values[0], list):
             raise InputError(f"{found.columns[0]!r} holds a list. Name it with --messages-column or --ids-column.")
-        return [Draft("", as_text(values[0]))]
-    if found.kind == "preference":
+        drafts = [Draft("", as_text(values[0]))]
+    elif found.kind == "preference":
+        values[0] = as_list(values[0]) if found.columns[0] == "messages" else values[0]
         drafts = _preference(values, found.columns[2:] or _PROMPTS, fields)
     elif found.kind == "chat":
         drafts = [Draft([], messages)] if (messages := as_messages(values[0], fields)) else []
@@ -45,6 +46,11 @@ def drafts_of(found: Format, fields: Fields) -> list[Draft]:
         drafts = [Draft(_question(values[0], fields), answer)]
     if drafts and isinstance(drafts[0].answer, list):
         _add_setting(drafts, fields, is_trls=found.columns[0] in ("messages", "conversations", "prompt", "chosen"))
+    elif drafts and any(map(spells_messages, values)):
+        fields.warnings.add(
+            "Text that spells a list of messages was counted as text, as a trainer would count it. "
+            "If it is a chat, store it as a list, or name it with --messages-column."
+        )
     return drafts
 
 
@@ -54,8 +60,12 @@ def _answer(value: Any, fields: Fields) -> Messages:
 
 def _question(value: Any, fields: Fields) -> Messages:
     """A user's turn, with the text that it is about after it."""
-    parts = [value, *(fields.take(name) for name in ("input", "context") if fields.has(name))]
-    texts = [as_text(each) for part in parts for each in (part if isinstance(part, list) else [part])]
+    texts = [as_text(value)]
+    for name in filter(fields.has, ("input", "context")):
+        passages = fields.row[name] if isinstance(fields.row[name], list) else [fields.row[name]]
+        if not any(isinstance(passage, list | dict) for passage in passages):  # Those are reported as not read.
+            fields.take(name)
+            texts += map(as_text, passages)
     return turn("user", "\n\n".join(filter(None, texts)))
 
 

@@ -26,9 +26,11 @@ _HAS_SPEAKER = re.compile(r"""['"](role|from)['"]\s*:\s*['"](user|assistant|syst
 
 def holds_messages(value: Any) -> bool:
     """Text counts only in a table's cell. Elsewhere it is text, as it is to the trainer."""
-    if isinstance(value, Cell):
-        return bool(_SPELLS_MESSAGES.match(value) and _HAS_SPEAKER.search(value))
-    return isinstance(value, list | dict)
+    return spells_messages(value) if isinstance(value, Cell) else isinstance(value, list | dict)
+
+
+def spells_messages(value: Any) -> bool:
+    return isinstance(value, str) and bool(_SPELLS_MESSAGES.match(value) and _HAS_SPEAKER.search(value))
 
 
 def turn(role: str, content: Any) -> Messages:

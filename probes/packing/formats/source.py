@@ -6,9 +6,10 @@ from typing import Any
 
 from ...errors import InputError, quote
 from ..reading import BLANK, Account, Request, Row, Skipped, column_name, read_rows
-from .columns import COLUMN_FLAGS, FORMATS, Fields, Format, Kind, format_of, is_histogram
+from .columns import COLUMN_FLAGS, FORMATS, Fields, Format, Kind, format_of
 from .drafts import drafts_of
 from .examples import Example, Text, tokenize
+from .histograms import is_histogram
 from .rendering import Renderer
 from .tokens import token_examples
 
@@ -71,7 +72,7 @@ class Source:
         formats = self.formats()
 
         def knows(names: list[str]) -> bool:
-            return is_histogram(names) or any(set(each.columns) <= set(names) for each in formats)
+            return is_histogram(names, formats) or any(set(each.columns) <= set(names) for each in formats)
 
         self.account = Account(self.name)
         return read_rows(Request(self.name, knows, self.split, self.config, self.evaluation), self.account)
@@ -185,8 +186,7 @@ def _count(row: _Converted, source: Source) -> None:
     account = source.account
     account.formats[f"{_READ_AS[row.found.kind]}, trained on {_trained_part(row, source)}"] += 1
     account.columns.update(dict.fromkeys(row.fields.taken))
-    for name, matters in row.fields.unread().items():
-        account.columns_unread[name] = matters or account.columns_unread.get(name, False)
+    account.note_unread(row.fields.unread())
     account.warnings.update(sorted(row.fields.warnings))
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..roles import IGNORED
 from .cells import as_list
 from .columns import Fields
 from .examples import Example, refuse_many_tokens
 
+#: `roles.IGNORED`, which cannot be imported without torch. The trainer command opens its source without torch.
+_NO_LABEL = -100
 #: The columns that may say where a row's examples end.
 BOUNDARY_COLUMNS = ("seq_lengths", "position_ids", "attention_mask")
 
@@ -77,7 +78,7 @@ def _trained(size: int, fields: Fields, *, completion_only: bool) -> np.ndarray 
         labels = _whole_numbers(labels, "labels")
         if len(labels) == size:
             fields.take("labels")
-            return labels != IGNORED
+            return labels != _NO_LABEL
     names = ("completion_mask", "assistant_masks") if completion_only else ("assistant_masks",)
     masks = [mask for name in names if (mask := _per_token(name, size, fields)) is not None]
     return np.all(masks, axis=0) if masks else None

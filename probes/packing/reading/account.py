@@ -40,6 +40,10 @@ class Account:
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, place)
 
+    def note_unread(self, columns: dict[str, bool]) -> None:
+        for name, matters in columns.items():
+            self.columns_unread[name] = matters or self.columns_unread.get(name, False)
+
     def warn(self, message: str) -> None:
         self.warnings[message] = 0
 

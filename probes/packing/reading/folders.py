@@ -18,7 +18,8 @@ _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 def split_named_by(path: Path) -> str | None:
     """`validation` for `dev/part-1.jsonl`, and `train_sft` for `train_sft-00000-of-00002.parquet`."""
-    if (shard := _SHARD.match(path.name)) and (shard[1] not in ("data", "part", "shard")):
+    shard = _SHARD.match(path.name)
+    if shard and (shard[1].partition("_")[0] in SPLIT_WORDS or path.parent == Path("data")):
         return shard[1]
     words = re.findall(r"[a-z]+", path.as_posix().casefold())
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
@@ -61,7 +62,8 @@ def _note(files: list[Path], found: list[Path], root: Path, account: Account) ->
 
 
 def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__")) for part in path.parts)
+    """Also our own reports, and the caches that `datasets` leaves beside its files."""
+    return any(part.startswith((".", "__", "probes-report")) for part in path.parts) or path.match("cache-*.arrow")
 
 
 def _is_about(path: Path) -> bool:
