@@ -3,11 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import cli
 from .packing.names import MODES
 from .results import Record, Report
+
+if TYPE_CHECKING:
+    from .packing.formats import Source
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +37,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     from .report.progress import VerdictBar
     from .studies.survey import survey
 
-    model, tokenizer, examples = _prepare(args)
+    data = cli.data_source(args) if args.data else None
+    model, tokenizer, examples = _prepare(args, data)
     modes = list(dict.fromkeys(args.mode or MODES))
     with VerdictBar(modes, cli.progress) as bar:
         report = survey(
@@ -51,6 +55,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
             on_verdict=bar.verdict,
         )
     report.environment |= {"model": args.model, "data": args.data}
+    if data is not None:
+        report.environment["read"] = [data.account.record()]
     return report.to_dict(), report.status if args.mode else _status_of_best_mode(report)
 
 
@@ -65,7 +71,7 @@ def _status_of_best_mode(report: Report) -> int:
     return 3 if any("not-covered" in result.codes for result in report) else report.status
 
 
-def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
+def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any, list[list[int]]]:
     """Whatever can be refused is refused before the weights are fetched."""
     from .models import loading, memory, model_files, twins
     from .studies.survey import choose_examples
@@ -81,7 +87,6 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, Any, list[list[int]]]:
         build = twins.twin_with_any_images if _with_images(args) else twins.tiny_twin
         model = build(args.model, device=device, context=args.length, **options, **trust)
         config = model.config
-    data = cli.data_source(args) if args.data else None
     examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
 
     tokens, backend = sum(map(len, examples)), model.config._attn_implementation if model else args.attn

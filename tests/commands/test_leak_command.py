@@ -60,6 +60,7 @@ def test_real_data(run, model_folder, flags):
     status, out, _ = run(model_folder, "--data", CHAT, "--examples", 5, "--mode", "position-ids", "--json", *flags)
     record = json.loads(out)
     assert status == 0 and len(record["environment"]["layout"][0]) == 5
+    assert CHAT in json.dumps(record["environment"]["read"])
     assert "".join(record["evidence"]["position-ids"]["tokens"]).startswith("<user>Name a fruit")
 
 
