@@ -42,11 +42,13 @@ def results_summary(record: Record) -> Summary:
     if not any(row[3] for row in rows):
         columns, rows = columns[:3] + columns[4:], [row[:3] + row[4:] for row in rows]
     details = [(printable(r.name), lines(r, notes=not by_mode)) for r in report if r.status or not by_mode]
-    notes = [f.message for r in report for f in r.findings if by_mode and f.severity != "error" and not r.status]
+    remarks = [f for r in report for f in r.findings if by_mode and f.severity != "error" and not r.status]
+    notes = [each.message for each in remarks if each.code != "same-computation"]
     notes += [
         f.message for r in report for f in r.findings if by_mode and f.code in ("stand-in", "quick", "crafted-batch")
     ]
     kernels = [f"{f.message} {f.fix}" for r in report for f in r.findings if by_mode and f.code == "native-kernel"]
+    notes += _shared_probes(report)
     notes += sorted(kernels, key=len)[-1:]  # A refusal names only the first package that is missing.
     if any(result.measures.get("gradient_share") for result in report):
         notes.insert(0, "Leak: how much of the worst example's gradient lands on other examples.")
@@ -85,6 +87,17 @@ def _count_of_modes(report: Report) -> str:
     if count == total:
         return f"{'Both' if total == 2 else f'All {total}'} modes {first}."
     return "; ".join([f"{count} of {total} modes {first}", *(f"{count} {words}" for count, words in said[1:])]) + "."
+
+
+def _shared_probes(report: Report) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for result in report:
+        if "same_as" in result.measures:
+            groups.setdefault(result.measures["same_as"], []).append(result.name)
+    return [
+        f"Probed once, since the model computes the same under each: {', '.join([first, *others])}."
+        for first, others in groups.items()
+    ]
 
 
 def _coverage(report: Report) -> list[list[str]]:

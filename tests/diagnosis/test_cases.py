@@ -10,7 +10,21 @@ def run(case, fault, **options):
     return probes.check(setup.model, setup.batch, setup.lengths, **setup.options, **options)
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+#: Seeking a repair for these takes long. The tests below hold their verdicts in every run.
+LONG_DIAGNOSIS = {
+    "5% off under a kernel that refuses float32",
+    "5% off under fp8",
+    "5% off on a path for bfloat16 alone",
+    "a detached mix of 1e-4 beside a native scan",
+    "a detached mix of 1e-6 beside experts",
+}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.long] if case.name in LONG_DIAGNOSIS else []) for case in FAULTS],
+    ids=lambda case: case.name,
+)
 def test_planted_fault(case):
     result = run(case, True)
     assert result.verdict == case.verdict, result

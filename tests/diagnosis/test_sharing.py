@@ -26,6 +26,7 @@ def test_shared_results_are_those_of_each_mode_by_itself(model_type, attn):
         "segment-mask": "position-ids-cached",
         **({"bool-mask": "position-ids"} if attn == "sdpa" else {}),
     }
+    assert "under each: position-ids-cached, position-ids-masked, segment-mask." in report._repr_html_()
     for mode in shared:
         (alone,), together = survey(model, [mode]), report[mode]
         assert together.verdict == alone.verdict and set(together.codes) ^ set(alone.codes) == {"same-computation"}
