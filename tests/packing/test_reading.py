@@ -246,3 +246,18 @@ def test_the_account_counts_only_the_rows_that_were_handed_out(tmp_path):
     next(examples), next(examples)
     account = source.account.record()
     assert (account["rows_kept"], account["rows_skipped"], account["whole"]) == (2, 1, False)
+
+
+@pytest.mark.parametrize(
+    "files, split",
+    [(["train_sft-00000.jsonl", "train_gen-00000.jsonl"], "train_sft"), (["trainset.jsonl", "testset.jsonl"], None)],
+)
+def test_splits_with_longer_names(tmp_path, files, split):
+    write(tmp_path, files)
+    assert read(tmp_path, split=split)[1]["files"] == files[:1]
+
+
+def test_padding_at_position_0_is_no_example(tmp_path):
+    row = {"input_ids": [68, 2, 69, 2, 1, 1], "position_ids": [[0, 1, 0, 1, 0, 0]]}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    assert read(tmp_path / "a.jsonl")[0] == ["a</s>", "b</s>"]

@@ -42,15 +42,15 @@ def test_a_packed_source_is_taken_apart(tmp_path, columns, verdict):
 @pytest.mark.parametrize("form", [list, datasets.Dataset.from_list])
 def test_only_rows_that_hold_several_examples_are_taken_apart(form):
     padded = form([{"input_ids": [5, 6, 1, 1], "position_ids": [0, 1, 0, 0], "attention_mask": [1] * 4}])
-    assert unpacked(padded) is padded
+    assert unpacked(padded, 1) is padded
     packed = {
         "input_ids": [5, 6, 2, 7, 8, 1, 1],
         "labels": [0, 1, 2, 3, 4, 5, 6],
         "position_ids": [0, 1, 0, 0, 1, 0, 1],
     }
-    assert [row["labels"] for row in unpacked(form([packed]))] == [[0, 1], [2], [3, 4]]
+    assert [row["labels"] for row in unpacked(form([packed]), 1)] == [[0, 1], [2], [3, 4]]
     with pytest.raises(ValueError, match="whose each picture"):
-        unpacked(form([packed | {"pixel_values": [[0.5]]}]))
+        unpacked(form([packed | {"pixel_values": [[0.5]]}]), 1)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv"])
@@ -63,7 +63,59 @@ def test_a_blank_row_that_the_trainer_may_have_kept(tmp_path, name, is_trained):
     examples = [byte_tokenizer()(f"{text}</s>") for text in texts if text or is_trained]
     result = checked(on_rows([joined(examples)]), tmp_path / name)
     assert result.status == 0 and result.measures["examples"] == len(examples), result
-    assert ("source-unusable" in result.codes) == is_trained
+    assert "source-unusable" not in result.codes
+
+
+@pytest.mark.parametrize("source", [["a", "", "b"], [[68], [], [69]]])
+def test_a_blank_row_hides_no_leak(source):
+    result = probes.check_trainer(on_rows([{"input_ids": [68, 2, 2, 69, 2]}]), source={"train": source}, quick=True)
+    assert result["train"].verdict == "leaks"
+
+
+@pytest.mark.parametrize("positions, verdict", [([0, 1, 0, 1], "isolated"), ([0, 0, 0, 0], "differs")])
+def test_an_eos_that_is_parted_from_its_example_is_no_blank_one(positions, verdict):
+    rows = [{"input_ids": [68, 2, 69, 2], "position_ids": positions, "labels": [-100, 2, -100, 2]}]
+    report = probes.check_trainer(on_rows(rows), source={"train": ["a", "", "b"]}, quick=True)
+    assert report["train"].verdict == verdict
+
+
+def test_an_empty_text_under_trls_packing_with_eos_for_padding():
+    data = datasets.Dataset.from_dict({"text": [*sentences(2), ""]})
+    trainer = sft_trainer(data=data, tokenizer=byte_tokenizer(pad="</s>"), packing=True)
+    result = probes.check_trainer(trainer)["train"]
+    assert (result.status, result.measures["lengths"][0][-1]) == (0, 1), result
+
+
+def test_blank_text_in_an_unpacked_run():
+    texts = [*sentences(2), "", " \n"]
+    tokenizer = byte_tokenizer()
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    trainer = plain_trainer(data=list(map(tokenizer, texts)), collator=collator, per_device_train_batch_size=4)
+    result = probes.check_trainer(trainer, source={"train": texts}, quick=True)["train"]
+    assert result.status == 0 and "source-unusable" not in result.codes, result
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"position_ids": [[0, 1, 2, 0, 1]]},
+        {"position_ids": [[0, 1, 1, 0, 1], [0, 1, 2, 0, 1], [0, 1, 1, 0, 1]]},
+        {"cu_seqlens": [0, 3, 5]},
+        {"seq_lengths": [5], "position_ids": [0, 1, 2, 0, 1]},
+    ],
+)
+def test_each_mark_of_a_packed_source(marks):
+    rows = datasets.Dataset.from_list([{"input_ids": [5, 6, 7, 8, 8], **marks}])
+    made = datasets.Dataset.from_dict({"n": [0]}).with_transform(lambda _: rows[:])
+    for source in (rows, rows.with_format("torch", columns=["input_ids"]), made, list(rows)):
+        assert [row["input_ids"] for row in unpacked(source, 1)] == [[5, 6, 7], [8, 8]]
+
+
+def test_a_trainer_finds_the_columns_as_the_file_spells_them(tmp_path):
+    (tmp_path / "a.csv").write_text("Question,Answer\nQ,A\n")
+    assert trainer_rows(Source(str(tmp_path / "a.csv"))) == [
+        {"question": "Q", "answer": "A", "Question": "Q", "Answer": "A"}
+    ]
 
 
 def test_trl_prepares_the_chats_of_a_table(tmp_path):

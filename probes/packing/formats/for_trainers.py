@@ -16,7 +16,8 @@ _ANSWERS = ("completion", "chosen", "rejected")
 
 
 def trainer_rows(source: Source) -> list[Row]:
-    """Any columns are let through, since the trainer may have a formatting function for them.
+    """Any columns are let through, since the trainer may have a formatting function for them. They come in lower
+    case, and as the file spells them.
 
     A row that holds nothing comes as `{}`, so that the check knows the trainer may have made an example of it.
     """
@@ -32,6 +33,7 @@ def trainer_rows(source: Source) -> list[Row]:
             try:
                 rows.append(_with_lists(row))
                 _refuse_long(rows[-1])
+                rows[-1] |= {str(account.spellings[name]): value for name, value in rows[-1].items()}
             except InputError as error:
                 raise InputError(f"{place}: {error}") from error
             account.formats["they stand"] += 1

@@ -105,8 +105,9 @@ class Renderer:
             content = message["content"]
             if isinstance(content, str) and content.strip()[-16:].strip() not in text and "</think>" not in content:
                 warnings.add(f"The chat template leaves out or rewrites turns of the role {message['role'][:20]!r}.")
-            calls = [call.get("function", call) for call in message.get("tool_calls", ()) if isinstance(call, dict)]
-            if any(isinstance(call, dict) and str(call.get("name") or "") not in text for call in calls):
+        without_calls = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
+        with suppress(Exception):  # A template that needs them does not leave them out.
+            if without_calls != messages and self._text(without_calls, options) == text:
                 warnings.add("The chat template leaves tool calls out, so they are not counted, nor trained on.")
 
     @cached_property

@@ -12,8 +12,9 @@ from .examples import Example, refuse_many_tokens
 
 #: `roles.IGNORED`, which cannot be imported without torch. The trainer command opens its source without torch.
 _NO_LABEL = -100
+_OFFSETS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
 #: The columns that may say where a row's examples end.
-BOUNDARY_COLUMNS = ("seq_lengths", "position_ids", "attention_mask")
+BOUNDARY_COLUMNS = ("seq_lengths", "position_ids", "attention_mask", *_OFFSETS)
 
 
 def token_examples(
@@ -37,6 +38,7 @@ def token_examples(
         )
     elif "attention_mask" not in fields.taken and [pad] * 3 in (ids[:3].tolist(), ids[-3:].tolist()):
         fields.warnings.add("Rows look padded, and have no attention_mask to say so. The padding is counted as tokens.")
+    pieces = without_padding(pieces, ids, {pad})
     if len(pieces) > 1:
         fields.warnings.add("Rows were packed already. They were taken apart into their examples.")
     return [Example.masked(ids[piece].tolist(), trained[piece]) for piece in pieces]
@@ -49,25 +51,35 @@ def pieces_of(size: int, fields: Fields) -> list[np.ndarray]:
     """
     mask = _per_token("attention_mask", size, fields)
     real = np.arange(size) if mask is None else np.flatnonzero(mask)
+    starts = {0, len(real)}
     if fields.has("seq_lengths"):
         lengths = _whole_numbers(fields.take("seq_lengths"), "seq_lengths")
         if (lengths < 0).any() or lengths.sum() not in (size, len(real)):
             raise InputError(f"seq_lengths add up to {lengths.sum():,}, and the row has {len(real):,} tokens.")
-        starts = np.searchsorted(real, lengths.cumsum()) if lengths.sum() == size else lengths.cumsum()
-    elif mask is not None and mask.max() > 1:
-        starts = np.flatnonzero(np.diff(mask[real])) + 1
-    elif (positions := _positions(size, fields)) is not None:
-        starts = np.flatnonzero(np.diff(positions[real]) <= 0) + 1
-    else:
-        starts = np.zeros(0, dtype=int)
-    return [real[start:end] for start, end in pairwise([0, *starts.tolist(), len(real)]) if end > start]
+        starts.update(np.searchsorted(real, lengths.cumsum()) if lengths.sum() == size else lengths.cumsum())
+    if len(starts) < 3 and (name := fields.first_of(*_OFFSETS)):
+        starts.update(np.searchsorted(real, _whole_numbers(fields.take(name), name)))
+    if len(starts) < 3 and mask is not None:
+        starts.update(np.flatnonzero(np.diff(mask[real])) + 1)
+    if len(starts) < 3 and fields.has("position_ids"):
+        starts.update(_restarts(size, real, fields))
+    return [real[start:end] for start, end in pairwise(sorted(starts))]
 
 
-def _positions(size: int, fields: Fields) -> np.ndarray | None:
-    """None for positions with several axes, in which a picture's tokens stand still."""
-    if not fields.has("position_ids") or np.ndim(as_list(fields.row["position_ids"])) != 1:
-        return None
-    return _per_token("position_ids", size, fields)
+def _restarts(size: int, real: np.ndarray, fields: Fields) -> np.ndarray:
+    """Under M-RoPE a picture's tokens stand still on some axes, so all must go back to where the row began."""
+    given = np.array(as_list(fields.take("position_ids")))
+    if given.shape[-1] != size:
+        raise InputError(f"position_ids has {given.shape[-1]:,} entries for {size:,} tokens.")
+    axes = _whole_numbers(given.flatten().tolist(), "position_ids").reshape(-1, size)[:, real]
+    restarts = np.diff(axes[0]) <= 0 if len(axes) == 1 else (axes[:, 1:] <= axes[:, :1]).all(0)
+    return np.flatnonzero(restarts) + 1
+
+
+def without_padding(pieces: list[np.ndarray], ids: np.ndarray, pad: set[int | None]) -> list[np.ndarray]:
+    """Padding that no mask hides may have positions or a length of its own, at either end of the row."""
+    filled = [index for index, piece in enumerate(pieces) if not pad.issuperset(ids[piece].tolist())]
+    return pieces[filled[0] : filled[-1] + 1] if filled else pieces[:1]
 
 
 def _trained(size: int, fields: Fields, *, completion_only: bool) -> np.ndarray | None:

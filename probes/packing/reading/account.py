@@ -20,6 +20,8 @@ class Account:
     files_unread: list[str] = field(default_factory=list)
     #: The columns that were read, in the order they were met.
     columns: dict[str, None] = field(default_factory=dict)
+    #: How the data spells each column's name.
+    spellings: dict[str, Any] = field(default_factory=dict)
     #: The other columns, each with whether it looks like part of an example.
     columns_unread: dict[str, bool] = field(default_factory=dict)
     #: The rows that were kept, by what they were read as.

@@ -13,7 +13,7 @@ from .request import SPLIT_WORDS, Request
 
 #: Files about a dataset, by their name up to the first dot.
 _ABOUT = {"readme", "license", "licence", "notice", "requirements", "config", "dataset_info", "dataset_infos"}
-_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_SHARD = re.compile(r"(\w+)-\d{5}")
 
 
 def split_named_by(path: Path) -> str | None:
@@ -21,7 +21,7 @@ def split_named_by(path: Path) -> str | None:
     shard = _SHARD.match(path.name)
     if shard and (shard[1].partition("_")[0] in SPLIT_WORDS or path.parent == Path("data")):
         return shard[1]
-    words = re.findall(r"[a-z]+", path.as_posix().casefold())
+    words = [re.sub("(set|data)$", "", word) for word in re.findall(r"[a-z]+", path.as_posix().casefold())]
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
 
 

@@ -25,10 +25,10 @@ def read_rows(request: Request, account: Account) -> Rows:
     request = replace(request, name=os.path.expanduser(request.name))
     files = _local_files(request, account)
     if files is None:
-        return _named(hub_rows(request, account))
+        return _named(hub_rows(request, account), account)
     if request.config:
         raise InputError(f"{request.name} has no configs: only a dataset card declares them. Drop --dataset-config.")
-    rows = _named(placed for path in files for placed in file_rows(path, request, account))
+    rows = _named((placed for path in files for placed in file_rows(path, request, account)), account)
     return _by_split_column(rows, files, request, account)
 
 
@@ -49,7 +49,7 @@ def _local_files(request: Request, account: Account) -> list[Path] | None:
     return None
 
 
-def _named(rows: Placed) -> Rows:
+def _named(rows: Placed, account: Account) -> Rows:
     for place, row in rows:
         if row is None or isinstance(row, Skipped):
             yield place, row or BLANK
@@ -60,6 +60,7 @@ def _named(rows: Placed) -> Rows:
             names = _lower_case(tuple(row))
             if len(set(names)) < len(row):
                 raise InputError(f"{place}: two columns differ only by letter case or spaces. Rename one.")
+            account.spellings.update(zip(names, row, strict=True))
             yield place, dict(zip(names, map(_without_nan, row.values()), strict=True))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...errors import CannotProbe
 from ...packing.layout import Layout
 from ...packing.roles import IGNORED
+from .blanks import is_blank_example, packer_edges, with_blank_examples
 from .chats import ChatShape
 from .examples import Examples
 from .marks import Marks
@@ -42,6 +43,8 @@ class Boundaries:
     ambiguous: bool = False
     #: Set when the caller gave a source that the rows are not made of.
     source_failed: bool = False
+    #: Whether the collator may set a blank example apart. Otherwise it makes no difference whose its tokens are.
+    batches_are_marked: bool = True
 
     def aside(self) -> "Boundaries":
         """A copy, for batches whose doubts do not bear on the verdict."""
@@ -69,18 +72,23 @@ class Boundaries:
         """The examples in one row of the dataset."""
         return Layout(self._numbered(feature, listed(feature["input_ids"]))[None])
 
-    def in_source(self, row: list[int]) -> list[int] | None:
-        """The lengths of the source examples that make up `row`."""
+    def in_source(self, row: list[int], *, is_marked: bool = False) -> list[int] | None:
+        """The lengths of the source examples that make up `row`. If it `is_marked`, its packer settles blank ones."""
         if self.examples is None:
             return None
         marks = self.marks
-        return self.examples.split(row, self.limit, closers=marks.ends | marks.pad, openers=marks.bos)
+        if self.examples.has_blanks and row and is_blank_example(row, marks):
+            return [len(row)]
+        closers, doubts = marks.ends | marks.pad, self.batches_are_marked and not is_marked
+        return self.examples.split(row, self.limit, closers=closers, openers=marks.bos, doubts_blanks=doubts)
 
     def knows(self, feature: Any) -> bool:
         """Whether this row of the dataset is made of the source examples."""
         if isinstance(feature, Mapping) and "input_ids" in feature:
+            if not (row := listed(feature["input_ids"])) or set(listed(feature.get("attention_mask"))) == {0}:
+                return self.examples is not None and self.examples.has_blanks
             start, end = unpadded_span(feature, self.marks.pad, self.marks.eos)
-            return bool(self.in_source(listed(feature["input_ids"])[start:end]))
+            return bool(self.in_source(row[start:end], is_marked=bool(packer_edges(feature))))
         return any(self.in_source(list(example)) for example, _ in answered(feature))
 
     def _numbered(self, feature: Mapping[str, Any], row: list[int]) -> Tensor:
@@ -88,13 +96,14 @@ class Boundaries:
         lengths, numbers = torch.tensor(self._examples_in(feature, row[start:end])), torch.full((len(row),), -1)
         numbers[start:end] = torch.arange(len(lengths)).repeat_interleave(lengths)[: end - start]
         positions = torch.tensor([listed(feature.get("position_ids"))])
-        return with_openers(numbers[None], positions, torch.tensor([row]), self.marks.eos)[0]
+        numbers = with_openers(numbers[None], positions, torch.tensor([row]), self.marks.eos)[0]
+        return with_blank_examples(numbers, feature, self.marks)
 
     def _examples_in(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
         positions = listed(feature.get("position_ids"))[: len(row)]
         restarts = [index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]]
         kind = "tokens"
-        if self.examples is not None and (lengths := self.in_source(row)):
+        if self.examples is not None and (lengths := self.in_source(row, is_marked=bool(packer_edges(feature)))):
             origin, kind = SOURCE, self.examples.kind
             if kind == "examples":
                 return self._trust(SOURCE, lengths)

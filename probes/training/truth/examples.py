@@ -24,6 +24,7 @@ class Examples:
         self._row_numbers, arrays = list[int](), []
         for number, row in enumerate(self._rows):
             held = [row["input_ids"]] if "input_ids" in row else [example for example, _ in answered(row)]
+            has_blanks |= not all(map(len, held))
             arrays += [np.asarray(example, dtype=np.int32) for example in held if len(example)]
             self._row_numbers += [number] * (len(arrays) - len(self._row_numbers))
         #: Whether the source says which tokens are trained. Bare token lists do not.
@@ -63,28 +64,36 @@ class Examples:
         return [self._rows[self._row_numbers[number]] for number in alike[:_MOST_PLACES].tolist()]
 
     def split(
-        self, row: list[int], limit: int | None, *, closers: Collection[int] = (), openers: Collection[int] = ()
+        self,
+        row: list[int],
+        limit: int | None,
+        *,
+        closers: Collection[int] = (),
+        openers: Collection[int] = (),
+        doubts_blanks: bool = True,
     ) -> list[int] | None:
         """The lengths of the pieces of examples that make up `row`, or None if these examples do not.
 
         A piece runs to the end of its example or of the row. It begins where its example does, at a
         multiple of `limit` into it (a split example), or, for the row's first piece, anywhere. A packer may add
-        `closers`, which go with the piece before, and `openers`, which go with the one after.
+        `closers`, which go with the piece before, and `openers`, which go with the one after. Spare ones may be a
+        blank example, which gives None if it `doubts_blanks`.
         """
         steps = range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)
         starts = np.concatenate([self.starts[self.lengths > at] + at for at in steps])
-        pieces, done = list[int](), 0
+        pieces, done, has_spare = list[int](), 0, False
         while done < len(row):
             places = starts if pieces else np.flatnonzero(self.tokens == row[done])
             if size := self._longest(row[done:], places):
                 pieces.append(done + size - sum(pieces))
-            elif self.has_blanks and _may_be_blank_example(row, done, closers):
-                return None
             elif row[done] in closers and sum(pieces) == done:
                 pieces = [*pieces[:-1], sum(pieces[-1:]) + 1]
             elif row[done] not in openers:
                 return None
+            has_spare |= not size and _may_be_blank_example(row, done, closers)
             done += size or 1
+        if self.has_blanks and has_spare and doubts_blanks and len(pieces) > 1:
+            return None
         return [*pieces[:-1], len(row) - sum(pieces[:-1])] if pieces else None
 
     def _longest(self, row: list[int], places: np.ndarray) -> int:

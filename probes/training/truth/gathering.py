@@ -13,6 +13,7 @@ from ...results import Finding
 from ..adapters import adapter_for
 from ..adapters.answers import Setup
 from ..drawing import Drawn, draw, each_alone
+from .blanks import may_mark_boundaries
 from .boundaries import Boundaries
 from .chats import ChatShape
 from .examples import Examples
@@ -49,6 +50,7 @@ def gather(
     boundaries = Boundaries(
         None, setup.packs, setup.limit, marks, ChatShape(tokenizer), bool(anatomy.declared_causal(core))
     )
+    boundaries.batches_are_marked = any(may_mark_boundaries(entry.inputs) for entry in drawn)
     if (examples := _made_by_the_collator(trainer, drawn)) is not None:
         return drawn, replace(boundaries, examples=examples), []
     if source is not None:

@@ -7,49 +7,40 @@ import datasets
 import numpy as np
 
 from ...packing.formats.columns import Fields
-from ...packing.formats.tokens import BOUNDARY_COLUMNS, pieces_of
+from ...packing.formats.tokens import BOUNDARY_COLUMNS, pieces_of, without_padding
 from ...packing.media import medium_of
 from .rows import per_token
 
 
-def unpacked(rows: Any) -> Any:
-    """The same rows, unless `seq_lengths`, positions or a numbered mask show several examples in one."""
-    marked = rows
-    if isinstance(rows, datasets.Dataset):
+def unpacked(rows: Any, pad: int | None) -> Any:
+    """The same rows, unless lengths, offsets, positions or a numbered mask show several examples in one."""
+    whole = marked = rows
+    if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":  # A format may hide columns.
         names = [name for name in BOUNDARY_COLUMNS if name in rows.column_names]
         if not names or "input_ids" not in rows.column_names:
             return rows
-        marked = rows.select_columns(["input_ids", *names]).with_format("numpy")
-    if not any("input_ids" in row and len(_pieces(row)) > 1 for row in marked):
+        whole, marked = rows.with_format(None), rows.select_columns(["input_ids", *names]).with_format("numpy")
+    elif isinstance(rows, datasets.Dataset) and not rows[0].keys() & set(BOUNDARY_COLUMNS):
         return rows
-    return [example for row in rows for example in _examples_in(row)]
+    if not any("input_ids" in row and len(_pieces(row, pad)) > 1 for row in marked):
+        return rows
+    return [example for row in whole for example in _examples_in(row, pad)]
 
 
-def _pieces(row: Mapping[str, Any]) -> list[np.ndarray]:
-    size = len(row["input_ids"])
+def _pieces(row: Mapping[str, Any], pad: int | None) -> list[np.ndarray]:
+    ids = np.asarray(row["input_ids"]).flatten()
     marks = {name: np.asarray(row[name]) for name in BOUNDARY_COLUMNS if row.get(name) is not None}
-    fitting = {
-        name: values.tolist()
-        for name, values in marks.items()
-        if values.ndim == 1 and (name == "seq_lengths" or len(values) == size)
-    }
-    pieces = pieces_of(size, Fields(fitting))
-    if "seq_lengths" not in fitting and "position_ids" in fitting and max(fitting.get("attention_mask", [1])) == 1:
-        return _without_padding(pieces, row)
-    return pieces
+    if marks.get("attention_mask", ids).size != ids.size:  # A square mask.
+        del marks["attention_mask"]
+    fields = Fields({name: values.tolist() for name, values in marks.items()})
+    return without_padding(pieces_of(len(ids), fields), ids, {pad})
 
 
-def _without_padding(pieces: list[np.ndarray], row: Mapping[str, Any]) -> list[np.ndarray]:
-    """Padding that no mask hides stands at position 0, or counts on from it. It is one token over and over."""
-    ids = np.asarray(row["input_ids"])
-    varied = [index for index, piece in enumerate(pieces) if len(np.unique(ids[piece])) > 1]
-    return pieces[varied[0] : varied[-1] + 1] if varied else pieces[:1]
-
-
-def _examples_in(row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _examples_in(row: Mapping[str, Any], pad: int | None) -> Iterator[dict[str, Any]]:
     if any(medium_of(name) and value is not None for name, value in row.items()):
         raise ValueError("its rows are packed already, and nothing says whose each picture or clip is")
-    size = len(row["input_ids"])
-    columns = {name: per_token(value, size) for name, value in row.items() if name not in BOUNDARY_COLUMNS}
-    for piece in _pieces(row):
+    ids = np.asarray(row["input_ids"]).flatten().tolist()
+    columns = {name: per_token(value, len(ids)) for name, value in row.items() if name not in BOUNDARY_COLUMNS}
+    columns["input_ids"] = ids
+    for piece in _pieces(row, pad):
         yield {name: [values[index] for index in piece] for name, values in columns.items() if values}

@@ -28,14 +28,14 @@ def given_examples(trainer: Any, given: Any, tokenizer: Any) -> Examples:
         given, has_blanks = list(filter(None, rows)), not all(rows)
     if not len(given):
         raise ValueError("it is empty")
-    given = unpacked(given)
+    given = unpacked(given, getattr(tokenizer, "pad_token_id", None))
     first, is_trl = given[0], adapter_for(trainer) is trl and hasattr(trainer, "_prepare_dataset")
     labelled = set(first) != {"input_ids"}
     if is_trl and (not is_tokenized(first) or (preparing.prepares_text(trainer) and "input_ids" in first)):
         given = preparing.prepare(trainer, _as_dataset(given), packing=False, cut=False)
     elif not is_tokenized(first):
         source = Source("source")
-        given, labelled = list(_tokenized(given, source, tokenizer)), False
+        given, labelled = [*_tokenized(given, source, tokenizer), *_of_white_space(given, tokenizer)], False
         has_blanks |= bool(source.account.skipped)
     return Examples(given, kind="examples", whole=whole, labelled=labelled, has_blanks=has_blanks)
 
@@ -52,6 +52,12 @@ def _as_dataset(rows: Any) -> datasets.Dataset:
         return rows
     columns = dict.fromkeys(name for row in rows for name in row)
     return datasets.Dataset.from_list([columns | row for row in rows])
+
+
+def _of_white_space(rows: Iterable[dict[str, Any]], tokenizer: Any) -> list[dict[str, Any]]:
+    """Our readers skip such text as blank, and a trainer may have kept it."""
+    texts = {row["text"] for row in rows if isinstance(row.get("text"), str) and row["text"].isspace()}
+    return [{"input_ids": tokenizer(text, add_special_tokens=False)["input_ids"]} for text in sorted(texts)]
 
 
 def _tokenized(rows: Iterable[dict[str, Any]], source: Source, tokenizer: Any) -> Iterable[dict[str, Any]]:
