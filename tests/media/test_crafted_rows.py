@@ -49,18 +49,16 @@ def test_an_encoder_decoder_is_surveyed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "model_type, owners",
+    "model_type, key, owners",
     [
-        pytest.param("florence2", [1, 3, 4], id="a decoder inside another"),
-        pytest.param("blip-2", [1, 2, 3, 4], id="no run without a picture"),
-        pytest.param("kosmos-2.5", [1, 2, 3, 4], id="patches that hold their places"),
+        pytest.param("florence2", "pixel_values", [1, 3, 4], id="a decoder inside another"),
+        pytest.param("blip-2", "pixel_values", [1, 2, 3, 4], id="no run without a picture"),
+        pytest.param("kosmos-2.5", "flattened_patches", [1, 3, 4], id="patches that hold their places"),
     ],
 )
-def test_nothing_crosses_under_a_mask(model_type, owners):
+def test_nothing_crosses_under_a_mask(model_type, key, owners):
     (result,) = judge_type(model_type, ["block-mask"])
-    assert result.verdict in ("isolated", "differs") and result.measures["side_inputs"]["pixel_values"] == owners, (
-        result
-    )
+    assert result.verdict in ("isolated", "differs") and result.measures["side_inputs"][key] == owners, result
 
 
 def test_a_twin_keeps_its_tower_only_on_request():
