@@ -152,3 +152,19 @@ def test_each_phase_takes_its_own_split(tmp_path):
     for flags in (["--eval-source", tmp_path, "--eval-split", "dev"], ["--eval-split", "test"]):
         with pytest.raises(InputError, match="--eval-split"):
             texts(*flags)
+
+
+@pytest.mark.parametrize("blanks", [[], [[]]])
+@pytest.mark.parametrize("positions, status", [([0, 1, 2, 0, 1, 2], 0), ([0, 0, 1, 0, 0, 1], 1)])
+def test_a_bos_that_is_parted_from_its_example_is_no_blank_one(positions, status, blanks):
+    labels = [token if place else -100 for token, place in zip([0, 68, 2, 0, 69, 2], positions, strict=True)]
+    rows = [{"input_ids": [0, 68, 2, 0, 69, 2], "position_ids": positions, "labels": labels}]
+    source = {"train": [[0, 68, 2], *blanks, [0, 69, 2]]}
+    result = probes.check_trainer(on_rows(rows), source=source, quick=True)["train"]
+    assert (result.status, result.measures["lengths"]) == (status, [[3, 3]]), result
+
+
+def test_a_source_with_no_blank_row_keeps_an_examples_second_eos():
+    rows = [{"input_ids": [68, 2, 2, 69, 2], "position_ids": [0, 1, 0, 0, 1], "labels": [-100, 2, -100, -100, 2]}]
+    result = probes.check_trainer(on_rows(rows), source={"train": [[68, 2, 2], [69, 2]]}, quick=True)["train"]
+    assert (result.verdict, result.measures["lengths"]) == ("differs", [[3, 2]]), result

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .examples import Examples
 from .marks import Marks
 from .padding import listed, marked_span
 
@@ -32,15 +33,24 @@ def is_blank_example(tokens: list[int], marks: Marks) -> bool:
     return len(tokens) <= 2 and set(tokens) <= marks.bos | marks.ends
 
 
-def with_blank_examples(numbers: Tensor, feature: Mapping[str, Any], marks: Marks) -> Tensor:
-    """Take the packer's word for these, unless that would leave the example before without its own last token."""
+def _leaves_neighbours_whole(row: list[int], start: int, end: int, marks: Marks) -> bool:
+    """Whether the example before keeps its EOS, and the one after its BOS. One token may serve as both."""
+    takes_eos = start > 0 and row[start] in marks.ends and row[start - 1] not in marks.ends
+    opens = row[end - 1] in marks.bos and (row[end - 1] not in marks.ends or row[0] in marks.bos)
+    takes_bos = opens and end < len(row) and row[end] not in marks.bos
+    return not takes_eos and not takes_bos
+
+
+def with_blank_examples(numbers: Tensor, feature: Mapping[str, Any], marks: Marks, source: Examples | None) -> Tensor:
+    """Take the packer's word for these, unless the source has none or a neighbour would lose a token."""
     row, (first, last) = listed(feature["input_ids"]), marked_span(feature, marks.pad)
     blanks = [
         (start, end)
         for start, end in pairwise(packer_edges(feature))
         if first <= start < end <= last
         and is_blank_example(row[start:end], marks)
-        and (not start or row[start - 1] in marks.ends or row[start] not in marks.ends)
+        and _leaves_neighbours_whole(row, start, end, marks)
+        and (source is None or source.has_blanks or source.whole_rows(tuple(row[start:end])))
     ]
     if not blanks:
         return numbers

@@ -97,7 +97,7 @@ class Boundaries:
         numbers[start:end] = torch.arange(len(lengths)).repeat_interleave(lengths)[: end - start]
         positions = torch.tensor([listed(feature.get("position_ids"))])
         numbers = with_openers(numbers[None], positions, torch.tensor([row]), self.marks.eos)[0]
-        return with_blank_examples(numbers, feature, self.marks)
+        return with_blank_examples(numbers, feature, self.marks, self.examples)
 
     def _examples_in(self, feature: Mapping[str, Any], row: list[int]) -> list[int]:
         positions = listed(feature.get("position_ids"))[: len(row)]
