@@ -18,13 +18,12 @@ from .markdown import markdown
 from .style import CROSSED, FILLED, OWN, VERDICT_COLOURS
 from .summary import summarize
 from .text import headline, printable
+from .wording import LETTERS
 
-#: A census has a column for each mode, which fits only in letters.
-_LETTERS = {"isolated": "I", "leaks": "L", "differs": "D", "unsupported": "U", "inconclusive": "?"}
 _TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
 _TEMPLATES.filters["printable"] = printable
-_TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS, "letters": _LETTERS}
+_TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS, "letters": LETTERS}
 
 
 @cache

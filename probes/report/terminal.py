@@ -11,11 +11,11 @@ from rich.text import Text
 from ..results import Record
 from .summary import summarize
 from .text import printable
+from .wording import LETTERS
 
 STYLES = {"isolated": "bold blue", "leaks": "bold dark_orange", "differs": "bold magenta", "error": "bold"}
-#: A census has a column for each mode, which fits only in letters.
+#: A census with more columns than this is shown in letters.
 _WIDE = 8
-_LETTERS = {"isolated": "I", "leaks": "L", "differs": "D", "unsupported": "U", "inconclusive": "?"}
 
 
 def show(record: Record, folder: Path | None = None) -> None:
@@ -31,12 +31,12 @@ def show(record: Record, folder: Path | None = None) -> None:
         title = str(index) if index in lettered else column
         table.add_column(Text(title), no_wrap=not index or column == "Remedy", overflow="fold")
     for row in summary.rows:
-        cells = [_LETTERS[cell] if i in lettered else cell for i, cell in enumerate(row)]
+        cells = [LETTERS[cell] if i in lettered else cell for i, cell in enumerate(row)]
         table.add_row(*(Text(cell, STYLES.get(whole, "")) for cell, whole in zip(cells, row, strict=True)))
     console.print(table)
     if brief:
         console.print(Text(", ".join(f"{index} {summary.columns[index].lower()}" for index in lettered)))
-        console.print(Text(", ".join(f"{letter} {verdict}" for verdict, letter in _LETTERS.items())))
+        console.print(Text(", ".join(f"{letter} {verdict}" for verdict, letter in LETTERS.items())))
     for name, lines in summary.details:
         console.print(Text(name, "bold underline"))
         grid = Table.grid(padding=(0, 2))
