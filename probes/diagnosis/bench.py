@@ -1,6 +1,7 @@
 """Trying a remedy on a model, with batches of our own. The model is left as it was."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ from ..codes import CODES
 from ..errors import RepairError, quote
 from ..models.call import Call, State
 from ..models.head import LogitsNeeded
+from ..models.lockstep import together
+from ..models.runner import fresh
 from ..models.sharding import is_sharded
 from ..repair.remedy import Remedy, Site, remove_from
 from ..repair.watching import ODD_SHAPE
@@ -43,6 +46,19 @@ def _trainable(call: Call) -> frozenset[str]:
         return call.trainable
     parameters = call.model.named_parameters()
     return frozenset(name for name, each in parameters if type(each) is nn.Parameter and each.is_floating_point())
+
+
+def _refusers(call: Call, site: Site) -> list[nn.Module]:
+    """Return the modules of the class that raises on the batch. The first to raise keeps the others from running."""
+    try:
+        with together("a plain call"):
+            call.invoke(fresh(call.batch))
+    except Exception as error:  # A model may refuse with any exception.
+        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        called = [owner for owner in owners if isinstance(owner, nn.Module) and owner in site.seen]
+        if called and set(called[-1].modules()).isdisjoint(site.entries):
+            return [module for module in site.seen if type(module) is type(called[-1])]
+    return []
 
 
 class Bench:
@@ -103,6 +119,8 @@ class Bench:
             verdict = (
                 (verdict_shown(found.evidence) or "isolated") if run is probe_against_solo else decide(found.evidence)
             )
+            if locating and verdict == "unsupported":
+                modules = _refusers(call, site)
             return Outcome(verdict, faults[0].message if faults else "", modules if locating else [])
 
         return call.borrowing(work)

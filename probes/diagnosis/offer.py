@@ -40,8 +40,11 @@ class Offer:
             call, how = repacked(call, "position-ids"), f"Pass {_MARKS}, and call {CALL}"
         if (found := self._remedy(call)) is None:
             return None
+        site, remedy = found
+        if remedy.level == "backbone":
+            how += ". The whole model then runs unpacked, so most of packing's speed is lost"
         with preserved(call.model):
-            found[0].apply(found[1])
+            site.apply(remedy)
             return how if verdict_of(call) == "isolated" else None
 
     def _remedy(self, call: Call) -> tuple[Site, Remedy] | None:

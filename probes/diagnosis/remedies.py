@@ -1,6 +1,7 @@
 """`isolate`: finding the lightest remedy that the probes confirm."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,13 +15,17 @@ from ..models.call import Call, new_call
 from ..models.twins import tiny_twin
 from ..repair.apart import long_scans
 from ..repair.arguments import Marks
-from ..repair.remedy import Level, Remedy, Repair, Site
+from ..repair.remedy import RUNS_UNPACKED, Level, Remedy, Repair, Site
 from .bench import Bench, Outcome
 from .trial_batches import ROW_LIMITS, limits_not_passed, token_batch
 
 #: Mending some modules may show others at fault, as a difference shows only once a leak is gone.
 _MOST_ROUNDS = 4
-_DOES = {"leaks": "carries information across a boundary", "differs": "computes an example differently in a row"}
+_DOES = {
+    "leaks": "carries information across a boundary",
+    "differs": "computes an example differently in a row",
+    "unsupported": "refuses a packed row",
+}
 _GIVEN = {
     "position-ids": "restarting positions",
     "varlen": "offsets and seq_idx",
@@ -32,7 +37,8 @@ def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Modul
     """Change the model, in place, so that each example of a packed batch computes as it does alone.
 
     It probes the model, and takes the lightest remedy that the probes confirm. Unpacked batches, `generate` and the
-    weights stay as they are. A sharded model needs every rank to call this.
+    weights stay as they are. A sharded model needs every rank to call this. It warns if the whole model has to run
+    unpacked.
 
     Args:
         causal: whether later tokens stay unseen. By default, what the head and config declare.
@@ -41,6 +47,14 @@ def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Modul
     Raises:
         RepairError: if no remedy is confirmed. The model is then as it was.
     """
+    repair = repair_model(model, causal=causal, embedding=embedding)
+    if repair.remedy == "backbone":
+        warnings.warn(f"probes.isolate found no lighter remedy for this model. {RUNS_UNPACKED}", stacklevel=2)
+    return repair
+
+
+def repair_model(model: nn.Module, *, causal: bool | None = None, embedding: nn.Module | str | None = None) -> Repair:
+    """`isolate` without its warning, for callers that report the repair themselves."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     call = _call_of(model, causal, embedding)
@@ -104,7 +118,7 @@ class Search:
         yield from self._on_parts("modules", self._part_of_layer, plain)
         yield from self._on_parts("layers", self._layer, plain)
         if not self._bench.backbone_makes_the_loss:
-            apart = {self.site.backbone: "Nothing lighter keeps the examples apart, so it gets each as a row."}
+            apart = {self.site.backbone: f"No lighter remedy keeps the examples apart. {RUNS_UNPACKED}"}
             whole = Remedy("backbone", replace(plain, form="none"), apart)
             yield from filter(self._holds, self._ways(whole))
 

@@ -14,6 +14,8 @@ from .patches import Entry, put_on, take_off
 from .watching import Seen, watch
 
 Level = Literal["nothing", "arguments", "modules", "layers", "backbone"]
+#: What the "backbone" remedy costs.
+RUNS_UNPACKED = "The whole model now runs unpacked, so most of packing's speed is lost."
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 
 from ..codes import finding
-from ..diagnosis.remedies import isolate
+from ..diagnosis.remedies import repair_model
 from ..errors import InputError, RepairError, quote
 from ..measures import Measures
 from ..models.loading import environment
@@ -54,7 +54,7 @@ def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
 def _repaired(twin: Any, before: Verdict) -> dict[str, Any]:
     """The verdict on the same batch, which is none of those by which the repair is chosen."""
     try:
-        repair = isolate(twin)
+        repair = repair_model(twin)
     except RepairError as error:
         return {"verdict": before, "remedy": None, "modules": [], "reason": str(error)}
     (result,) = survey(twin, modes=["position-ids"], explain=False, try_fixes=False)

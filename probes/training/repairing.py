@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..codes import finding
-from ..diagnosis.remedies import isolate
+from ..diagnosis.remedies import repair_model
 from ..errors import RepairError
 from ..models import anatomy
 from ..models.lockstep import from_every_rank
@@ -45,7 +45,7 @@ def _repair_models(trainer: Any, repairs: dict[str, Repair]) -> str:
     for name, model in models_of(trainer).items():
         if name == "model" or anatomy.find_core(model) is not None:
             try:
-                repairs[name] = isolate(model)
+                repairs[name] = repair_model(model)
             except RepairError as error:
                 if name == "model":  # Any other may never see a packed batch. The second check tells.
                     return str(error)

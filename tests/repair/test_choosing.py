@@ -1,6 +1,7 @@
 """Which remedy is taken, and where it is offered."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from fixtures import faults
 from fixtures.models import LENGTHS, Plain, batch_for, tiny, twin
 from fixtures.repairs import MODELS, Recurrent, WithTotals, gap, gaps, gradients, hybrid, pair, repair_of
 from fixtures.trainers import dpo_trainer, plain_trainer, sft_trainer, text_data
+from probes.models.kernels import reference_kernels
 from probes.repair.groups import _cheapest_ranges
 
 
@@ -21,6 +23,27 @@ def test_the_lightest_remedy(name):
     assert repair.remedy == MODELS[name][1] and bool(repair.modules) == (name != "llama")
     assert set(repair.modules) <= dict(repair.model.named_modules()).keys()
     assert all(why in repr(repair) for why in repair.modules.values())
+
+
+def test_a_module_that_refuses_offsets_is_the_only_one_changed():
+    """Flash attention needs offsets, and the linear attention beside it raises on them."""
+    plain, repaired = twin("qwen3_5_text"), twin("qwen3_5_text", attn="flash_attention_2")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs unpacked")
+        repair = probes.isolate(repaired)
+    assert repair.remedy == "modules" and all(name.endswith(".linear_attn") for name in repair.modules)
+    lengths = [[9, 6, 20], [30, 1]]
+    with reference_kernels("flash_attention_2", torch.device("cpu")):
+        assert max(gaps(plain, repaired, batch_for(lengths=lengths), lengths)) < 2e-5
+
+
+def test_the_user_is_told_when_the_whole_model_runs_unpacked(capsys):
+    cost = "runs unpacked, so most of packing's speed is lost"
+    with pytest.warns(UserWarning, match=cost):
+        probes.isolate(tiny("bloom", attn="eager"))
+    assert cost in repr(probes.check(tiny("bloom", attn="eager"), batch_for(), LENGTHS, quick=True))
+    trained(plain_trainer(tiny("bloom", attn="eager")), repair=True, quick=True)
+    assert cost in capsys.readouterr().err
 
 
 def test_only_the_guilty_module_is_changed():

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ...diagnosis.check import check
-from ...diagnosis.remedies import isolate
+from ...diagnosis.remedies import repair_model
 from ...errors import InputError, require
 from ...models import anatomy
 from ...models.kernels import reference_kernels
@@ -206,7 +206,7 @@ class Experiment:
     def _start_repaired(self) -> Run:
         self.progress("finding a repair")
         model = self._fresh(0).train()
-        repair = isolate(model)
+        repair = repair_model(model)
         return {"verdict": self._verdict(model, "position-ids"), "repair": repr(repair)}
 
     def _verdict(self, model: Any, mode: str) -> str:
@@ -234,7 +234,7 @@ class Experiment:
             "curve": [[0, fmean(start["losses"])]],
         }
         if name == "repaired":
-            isolate(model.train())
+            repair_model(model.train())
             run |= start["repaired"]
         tokens = [sum(len(example.ids) for step in steps for example in step)]
         if self.config and name == "config":
