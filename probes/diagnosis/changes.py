@@ -122,7 +122,7 @@ def one_example_a_row(call: Call, examples: int = 4) -> Call:
 def _rows_with_their_sides(call: Call, examples: list[Tensor]) -> Call:
     whole, marks = call.batch | restored(call), {*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids"}
     singles = [alone(whole, call.layout, tokens, without=marks) for tokens in examples]
-    batch = stacked(singles, min(anatomy.token_ids(call.config, "^pad_token_id$"), default=0))
+    batch = stacked(singles, call.pad_id)
     layout = Layout.parse([[len(tokens)] for tokens in examples], batch[call.key].shape[:2])
     batch["decoder_attention_mask" if call.has_source else "attention_mask"] = layout.real.long().to(call.tokens.device)
     encoded = None if call.source is None else batch["attention_mask"].cpu() != 0

@@ -68,7 +68,7 @@ def _config(model: nn.Module) -> Any:
 def _vocabulary(model: nn.Module) -> int:
     if (embedding := anatomy.find_embedding(model)) is None:
         raise RepairError("isolate needs a model that embeds token ids, and found no embedding in this one.")
-    return anatomy.setting(_config(model), "vocab_size") or getattr(embedding, "num_embeddings", shrinking.VOCABULARY)
+    return anatomy.vocabulary_size(embedding, _config(model)) or shrinking.VOCABULARY
 
 
 def _ordinary_ids(model: nn.Module, count: int) -> list[int]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import out_of_memory
 from ..models import kernels
 from ..models.backward import Backward
+from ..models.bounds import checked_launches
 from ..models.gradients import sampled_gradients
 from ..models.lockstep import together
 from ..models.noise import BY_FEATURE, MIDDLE, HeldDraws, Level
@@ -109,6 +110,7 @@ class LossRunner:
                 seed = self.seed + bool(setting.nudge)
                 stack.enter_context(random_state_kept(accelerators(self.models), seed=seed))
                 stack.enter_context(nullcontext() if compiled else HeldDraws(self._held))
+                stack.enter_context(checked_launches())
                 tap = Tap(self.follower, setting)
                 loss = part(partial(self._backward, tap, parameters, scale))
             run.loss += float(whole(loss).detach().sum())

@@ -57,7 +57,7 @@ class Follower:
 
     def __init__(self, calls: list[Call], others: list[Tokens]) -> None:
         self.calls = calls
-        self.pad = getattr(calls[0].tokenizer, "pad_token_id", None) or 0
+        self.pad = calls[0].pad_id
         known = [each.example for call in calls for each in examples_of(ids_of(call.batch), call.layout)]
         self._tracker = Tracker([*known, *others], {self.pad}.union(*(call.special for call in calls)))
 

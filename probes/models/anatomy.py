@@ -127,6 +127,12 @@ def find_embedding(model: nn.Module) -> nn.Module | None:
     return next((module for name, module in tables if "pos" not in name and "wpe" not in name), None)
 
 
+def vocabulary_size(embedding: nn.Module | None, config: Any) -> int | None:
+    """How many ids can be embedded: the smaller of the table and of what the config says, if either is known."""
+    sizes = (getattr(embedding, "num_embeddings", None), setting(config, "vocab_size"))
+    return min(filter(None, sizes), default=None)
+
+
 def token_tables(model: nn.Module) -> dict[str, nn.Module]:
     """The tables that may embed tokens."""
     tables = {name: module for name, module in model.named_modules() if isinstance(module, nn.Embedding)}

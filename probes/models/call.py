@@ -25,6 +25,7 @@ from ..packing.roles import has_tokens, token_key
 from ..packing.sources import has_decoder
 from ..packing.unpacking import repacked
 from . import anatomy
+from .bounds import checked_launches
 from .budget import Budget
 from .collectives import whole_rows_only
 from .kernels import reference_kernels
@@ -181,6 +182,13 @@ class Call:
         return {module for module, name in self.names.items() if self.layout.sides and re.search(pattern, name)}
 
     @cached_property
+    def pad_id(self) -> int:
+        """The id to pad with. A pad token that was added without resizing the embedding is passed over."""
+        declared = [getattr(self.tokenizer, "pad_token_id", None), *anatomy.token_ids(self.config, "^pad_token_id$")]
+        size = anatomy.vocabulary_size(self.embedding, self.config)
+        return next((token for token in declared if token is not None and 0 <= token < (size or token + 1)), 0)
+
+    @cached_property
     def devices(self) -> list[torch.device]:
         return accelerators(self.model)
 
@@ -233,7 +241,7 @@ class Call:
 
     def invoke(self, batch: Batch) -> Any:
         """The one place that calls the user's forward."""
-        with whole_rows_only():
+        with whole_rows_only(), checked_launches():
             return self.forward(self.model, batch) if self.forward else self.model(**batch)
 
     def borrowing(self, work: Callable[[], T], *, trainable: bool = False) -> T:

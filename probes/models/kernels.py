@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .bounds import unchecked
 from .state import entries_kept, replaced
 
 _PIECE = 1024
@@ -131,7 +132,8 @@ def _plain_flex(*args: Any, **options: Any) -> Any:
 
 def _own_compiled_flex(q: Tensor, k: Tensor, v: Tensor, training: bool = False, **options: Any) -> Any:
     """The real kernel. The compiler allows a function few shapes, so the probes must not use up transformers' own."""
-    return torch.compile(_plain_flex)(q, k, v, **options)
+    with unchecked():
+        return torch.compile(_plain_flex)(q, k, v, **options)
 
 
 def _attend(

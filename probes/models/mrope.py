@@ -9,6 +9,7 @@ from torch import Tensor
 from ..packing.layout import Layout
 from ..packing.modes import SEPARATION_KEYS, Batch, positions
 from ..packing.unpacking import alone
+from .bounds import checked_launches
 from .call import Call
 from .restoring import restored
 from .runner import Runner
@@ -39,7 +40,8 @@ def own_positions(call: Call) -> Tensor | None:
     try:
         for example, single in _singles(call).items():
             single["attention_mask"] = torch.ones_like(single[call.key])
-            own[example] = index(**{key: value for key, value in single.items() if key in takes})[0][:, 0].cpu()
+            with checked_launches():
+                own[example] = index(**{key: value for key, value in single.items() if key in takes})[0][:, 0].cpu()
     except Exception:
         return None
     like = next(iter(own.values()), torch.zeros(_USUAL_ROWS, 0, dtype=torch.long))

@@ -16,6 +16,7 @@ from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
 from ..packing.stacking import joined_media
 from . import anatomy
+from .bounds import checked_launches
 from .kernels import reference_kernels
 from .loading import input_device
 from .owning import TOKEN_TYPES, placeholder_ids
@@ -116,7 +117,7 @@ def easel_for(model: Any) -> Easel:
     takes, failures = _arguments_of(model), list[str]()
     placeholder = _placeholder(model.config, takes)
     kernels = reference_kernels(anatomy.backend(model), input_device(model))
-    with preserved(model), random_state_kept(accelerators(model)), kernels, torch.no_grad():
+    with preserved(model), random_state_kept(accelerators(model)), kernels, torch.no_grad(), checked_launches():
         model.eval()
         for form, side in product(forms_for(takes), sides_to_try(model.config)):
             easel = Easel(Canvas(model.config, side), form, takes, placeholder, 1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ..models.bounds import checked_launches
 from ..models.call import Call
 from ..models.kernels import is_compiled_kernel
 from ..models.lockstep import together
@@ -102,7 +103,7 @@ def _tensors(call: Call, batch: Batch) -> dict[nn.Module, dict[str, Tensor]]:
             module, {path: t if t.ndim < 2 else torch.empty(t.shape, device="meta") for path, t in tensors}
         )
 
-    with preserved(call.model), together("a plain call"):
+    with preserved(call.model), together("a plain call"), checked_launches():
         for module in before:
             module.register_forward_hook(note, with_kwargs=True)
         args, kwargs = Signature(call.model.forward, (), {}).arguments(batch)

@@ -6,7 +6,7 @@ import site
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,10 @@ def undisturbed(trainer: Any) -> Iterator[None]:
             options = dict(getattr(args, f"{kind}_checkpointing_kwargs") or {})
             options = {key: value for key, value in options.items() if key not in ("every_n_layers", "offload")}
             getattr(model, f"{kind}_checkpointing_enable")(options or None)
+        # TRL's activation offloading holds what a forward pass saved until a backward pass, which a probe may not make.
+        for name, value in list(vars(trainer).items()):
+            if isinstance(value, torch.autograd.graph.saved_tensors_hooks):
+                setattr(trainer, name, nullcontext())
         stack.enter_context(accelerator.autocast())
         # A cast that autocast keeps from a call without gradients would cut the next call's graph.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
