@@ -1,17 +1,21 @@
-"""Saying what to change in a framework's own settings, and whether it used the backend that was asked for."""
+"""Saying what to change in a framework's own settings, and whether the step had all that they ask for."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ..codes import finding
 from ..diagnosis.changes import one_example_a_row, repacked
 from ..diagnosis.examine import examine
 from ..diagnosis.offer import CALL, is_repair_alone
 from ..diagnosis.options import Options
+from ..evidence.record import Evidence, weighed
+from ..measures import not_covered, stand_in
 from ..models.call import Call
 from ..models.kernels import needs_reference
 from ..results import Finding, Verdict
 from .adapters.answers import Remedy, Setup
+from .launch.rehearsal import LEFT_OUT
 
 #: Faults in the labels or the loss that come with packing. No way of marking the boundaries mends them.
 _ONLY_WHEN_PACKED = ("labels-cross-boundary", "loss-crosses-boundary")
@@ -52,6 +56,19 @@ def _with_hint(cause: Finding, setup: Setup) -> Finding:
     if cause.call is not None and "(model" not in cause.call:
         hints["cache-hides-positions"] = "Trainer does not do that for this model, so set use_cache in its config."
     return replace(cause, fix=f"{cause.fix} {hints[cause.code]}") if cause.code in hints else cause
+
+
+def not_in_this_run(trainer: Any, setup: Setup) -> Evidence:
+    """What the real run has and the probed step lacks."""
+    missing = dict(LEFT_OUT)
+    layers = (getattr(module.forward, "__module__", None) or "" for module in trainer.model.modules())
+    awaits_liger = getattr(trainer.args, "use_liger_kernel", False) and not trainer.is_in_train
+    if awaits_liger and not any(home.startswith("liger_kernel") for home in layers):
+        missing["Liger's kernels"] = "They are applied when train() starts, so use probes.PackingGuard()."
+    findings = [finding("stand-in", f"Not covered: {part}.", fix=advice) for part, advice in missing.items()]
+    coverage = [not_covered(part, advice) for part, advice in missing.items()]
+    coverage += [stand_in(part, used) for part, used in setup.stand_ins.items() if part not in missing]
+    return weighed("framework", findings, coverage=coverage)
 
 
 def backend_findings(call: Call, setup: Setup) -> Iterator[Finding]:

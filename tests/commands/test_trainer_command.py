@@ -1,5 +1,7 @@
 import json
+import shutil
 import sys
+import textwrap
 
 import pytest
 
@@ -28,6 +30,31 @@ def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, statu
     assert record["environment"]["tiny"] == bool(ours)
     assert record["environment"]["backend"] == (theirs[1] if "--attn" in theirs else "sdpa")
     assert not list((tmp_path / "run").rglob("*"))
+
+
+@pytest.mark.slow
+def test_tiny_loads_as_asked_and_names_what_it_leaves_out(capsys, model_folder, tmp_path):
+    shutil.copytree(model_folder, tmp_path / "models/small")
+    script = f"""
+        import transformers as t
+
+        class Mine(t.LlamaForCausalLM):
+            pass
+
+        where = dict(pretrained_model_name_or_path={str(tmp_path / "models")!r}, subfolder="small")
+        model = Mine.from_pretrained(**where, use_cache=False, quantization_config=dict(load_in_4bit=True))
+        assert model.config.use_cache is False
+        args = t.TrainingArguments("run", per_device_train_batch_size=2, use_liger_kernel=True, deepspeed="ds.json")
+        rows = [dict(input_ids=[*range(60, 60 + length)]) for length in range(10, 18)]
+        t.Trainer(model, args, t.DataCollatorWithFlattening(), rows).train()
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(script))
+    status, out, err = run(capsys, "--out", tmp_path / "out", "--json", "--tiny", "--strict", tmp_path / "train.py")
+    assert status == 3, err
+    (result,) = json.loads(out)["results"]
+    gaps = {entry["part"]: entry["note"] for entry in result["measures"]["coverage"] if entry["state"] == "not-covered"}
+    assert set(gaps) == {"Liger's kernels", "DeepSpeed", "quantization", "the code of Mine"}
+    assert all("Leave out --tiny" in note for note in gaps.values())
 
 
 @pytest.mark.slow

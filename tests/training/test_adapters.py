@@ -103,3 +103,21 @@ def test_an_axolotl_rehearsal_writes_and_sends_nothing(tmp_path):
     (validate,) = axolotl.rehearsal(tmp_path, tiny=False).values()
     config = {"output_dir": "mine", "hub_model_id": "me/mine", "use_wandb": True, "comet_mode": "x", "sequence_len": 8}
     assert validate(lambda cfg: cfg, config) == {"output_dir": str(tmp_path), "sequence_len": 8}
+
+
+def test_trls_preparation_may_be_called_by_keyword():
+    def prepare(self, dataset, processing_class, args, packing, formatting_func, dataset_name):
+        return "packed"
+
+    trainer = SimpleNamespace()
+    options = {"processing_class": None, "args": None, "packing": True, "formatting_func": str, "dataset_name": "train"}
+    assert trl.remembered(prepare, trainer, dataset="raw", **options) == "packed"
+    assert trainer._probes_sources == [("packed", "raw")] and trainer._formatting_func is str
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_liger_that_train_has_yet_to_apply_is_not_covered(asked):
+    trainer = trainer_of("mine", collator=flattening)
+    trainer.args.use_liger_kernel = asked
+    result = probes.check_trainer(trainer, quick=True)["train"]
+    assert ("Liger's kernels" in result.not_covered) == asked

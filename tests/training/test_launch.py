@@ -1,21 +1,30 @@
 """What a rehearsal may do. Most of these scripts import no torch, and so never reach a verdict."""
 
 import json
+import os
+import platform
+import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from fixtures.trainers import snapshot
-from probes import InputError, trainer
+from probes import InputError, guard, trainer
+from probes.training.launch import seccomp
 from probes.training.launch.commands import whose_config
 from probes.training.launch.programs import refusal
 
 ROOT = Path(__file__).parents[2]
+needs_the_kernel = pytest.mark.skipif(not seccomp.is_supported(), reason="needs Linux 5.9")
+with_and_without_the_kernel = pytest.mark.parametrize("kernel", [True, False])
 
 
 @pytest.fixture
@@ -29,14 +38,20 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
+def as_in_a_strict_container():
+    """Take the seccomp call away from this thread, and from the processes that it starts."""
+    if seccomp.is_supported():
+        os.close(seccomp.install_filter(held=[], absent=[seccomp._MACHINES[platform.machine()][1]]))
+
+
 @pytest.fixture
 def rehearse(project, capsys):
-    def run(script, *words):
+    def run(script, *words, kernel=True):
         (project / "train.py").write_text("import os, pathlib, shutil, subprocess, sys\n" + textwrap.dedent(script))
         before = snapshot(project)
-        status = trainer.main(
-            ["--out", str(project.parent / "out"), "--json", "--no-figures", *(words or ["train.py"])]
-        )
+        argv = ["--out", str(project.parent / "out"), "--json", "--no-figures", *(words or ["train.py"])]
+        with ThreadPoolExecutor(initializer=None if kernel else as_in_a_strict_container) as thread:
+            status = thread.submit(trainer.main, argv).result()
         assert snapshot(project) == before
         return status, *capsys.readouterr()
 
@@ -65,14 +80,135 @@ CHANGES = {
     "beside a cache": "os.environ['HF_HOME'] = 'run'; open('run/log.txt', 'w'); shutil.rmtree('run/checkpoint-5')",
     "parquet": "import pandas as p; p.DataFrame({'a': [7]}).to_parquet('run/log.txt')\n"
     "assert p.read_parquet('run/log.txt').a[0] == 7; p.DataFrame().to_parquet('new')",
+    "pathlib": "log = pathlib.Path('run/log.txt'); log.write_text('new'); assert log.stat().st_size == 3\n"
+    "log.unlink(); assert not log.exists() and not [*log.parent.glob('*.txt')] and log not in log.parent.iterdir()",
+    "link again": "os.remove('link.txt'); os.symlink('run/log.txt', 'link.txt'); assert open('link.txt').read()",
+    "map": "import mmap; f = open('run/log.txt', 'r+b'); mmap.mmap(f.fileno(), 0)[:1] = b'E'\n"
+    "assert open('link.txt').read() == 'Earlier\\n'",
+    "in a cache": "os.environ['HF_DATASETS_CACHE'] = 'run'; open('run/log.txt', 'w'); shutil.rmtree('run')",
     "in a child": "subprocess.run([sys.executable, '-c', 'import os; os.remove(\"run/log.txt\")'], env={}, check=True)",
 }
 
 
+@with_and_without_the_kernel
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_script_runs_on_and_changes_no_file(rehearse, change):
-    status, _, err = rehearse(f"{CHANGES[change]}\nprint('ran to its end')")
+def test_a_script_runs_on_and_changes_no_file(rehearse, change, kernel):
+    status, _, err = rehearse(f"{CHANGES[change]}\nprint('ran to its end')", kernel=kernel)
     assert status == 2 and "ran to its end" in err, err
+    assert ("other native code can change them" in err) == (not kernel or not seccomp.is_supported())
+
+
+@with_and_without_the_kernel
+def test_native_writers_change_no_file_and_leave_none(rehearse, project, kernel):
+    for name in ("old.parquet", "old.arrow", "old.csv", "shards/old.parquet", "vocab.json"):
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text("precious")
+    with sqlite3.connect(project / "old.db") as database:
+        database.execute("create table runs as select 1 as x")
+    script = """
+        import sqlite3, tokenizers, pyarrow as pa, pyarrow.csv, pyarrow.dataset as ds, pyarrow.parquet as pq
+        table = pa.table({"x": [7]})
+        for name in ("old", "new"):
+            with pq.ParquetWriter(f"{name}.parquet", table.schema) as writer:
+                writer.write_table(table)
+            with pa.OSFile(f"{name}.arrow", "wb") as sink, pa.ipc.new_stream(sink, table.schema) as writer:
+                assert isinstance(sink, pa.OSFile)
+                writer.write_table(table)
+            pyarrow.csv.write_csv(table, f"{name}.csv")
+            with sqlite3.connect(f"{name}.db") as database:
+                database.execute("create table if not exists runs as select 1 as x")
+                database.execute("insert into runs values (2)")
+            assert sqlite3.connect(f"{name}.db").execute("select sum(x) from runs").fetchone() == (3,)
+            assert pq.read_table(f"{name}.parquet") == table
+            assert pa.ipc.open_stream(pa.memory_map(f"{name}.arrow")).read_all() == table
+        ds.write_dataset(table, "more/shards", format="parquet")
+        print("wrote the files")
+        ds.write_dataset(table, "shards", format="parquet", existing_data_behavior="delete_matching")
+        tokenizers.models.BPE().save(".")
+        print("filled the folders")
+    """
+    _, _, err = rehearse(script, kernel=kernel)
+    assert "wrote the files" in err, err
+    if kernel and seccomp.is_supported():
+        assert "filled the folders" in err, err
+    else:
+        assert "shards/old.parquet, and probes changes none of your files. Move or delete it" in err
+
+
+@needs_the_kernel
+def test_the_kernel_follows_any_native_code_in_any_thread(rehearse):
+    script = """
+        import ctypes
+        from concurrent.futures import ThreadPoolExecutor
+        c = ctypes.CDLL(None)
+
+        def read(name):
+            buffer = ctypes.create_string_buffer(20)
+            c.read(c.open(name, os.O_RDONLY), buffer, 20)
+            return buffer.value
+
+        def work():
+            assert c.write(c.open(b"link.txt", os.O_RDWR), b"E", 1) == 1 and read(b"run/log.txt") == b"Earlier\\n"
+            assert c.write(c.creat(b"draft", 0o600), b"new", 3) == 3 and c.rename(b"draft", b"run/log.txt") == 0
+            assert c.truncate(b"run/log.txt", 2) == 0 and read(b"link.txt") == b"ne"
+            assert c.utime(b"train.py", None) == 0 and c.mkdir(b"a", 0o700) == 0 and c.creat(b"a/b", 0o600) > 0
+            assert c.unlink(b"run/checkpoint-5/weights") == 0 and c.open(b"run/checkpoint-5/weights", 0) == -1
+            print("ran to its end", file=open("/dev/stdout", "w"))
+
+        ThreadPoolExecutor().submit(work).result()
+    """
+    assert "ran to its end\n" in rehearse(script)[2]
+
+
+@with_and_without_the_kernel
+def test_a_refused_change_cannot_be_swallowed(rehearse, project, kernel):
+    script = """
+        os.remove("link.txt")
+        try:
+            os.symlink("train.py", "link.txt")
+        except OSError:
+            pass
+        print("went on")
+    """
+    status, _, err = rehearse(script, kernel=kernel)
+    assert status == 2 and "went on" not in err
+    assert f"in place of {project / 'link.txt'}" in err and "Move or delete it yourself" in err
+
+
+def test_without_the_kernel_what_python_cannot_divert_is_refused(rehearse):
+    status, _, err = rehearse("import io; io.FileIO('run/log.txt', 'w')", kernel=False)
+    assert status == 2 and "run/log.txt in a way that cannot be diverted" in err
+
+
+def test_a_download_stays_in_its_cache(project, tmp_path, capsys):
+    (project / "train.py").write_text("import os; os.environ['HF_HUB_CACHE'] = 'run'; open('run/model', 'w')")
+    assert trainer.main(["--out", str(tmp_path / "out"), "train.py"]) == 2
+    assert (project / "run/model").exists()
+
+
+@pytest.mark.slow
+@with_and_without_the_kernel
+def test_a_second_run_is_judged_on_the_data_that_it_prepares(rehearse, project, model_folder, kernel):
+    import datasets
+
+    datasets.Dataset.from_dict({"input_ids": [[5] * 3] * 8}).save_to_disk(project / "prepared", num_shards=2)
+    (project / "args.json").write_text("{}")
+    script = f"""
+        import datasets, transformers as t
+        pathlib.Path("args.json").write_text("{{}}")
+        shutil.rmtree("prepared")
+        rows = [[*range(60, 60 + length)] for length in range(7, 15)]
+        datasets.Dataset.from_dict(dict(input_ids=rows)).save_to_disk("prepared")
+        model = t.AutoModelForCausalLM.from_pretrained({model_folder!r}, use_cache=False)
+        args = t.TrainingArguments("run", per_device_train_batch_size=2)
+        t.Trainer(model, args, t.DataCollatorWithFlattening(), datasets.load_from_disk("prepared")).train()
+    """
+    status, out, err = rehearse(script, kernel=kernel)
+    assert status == 0, err
+    (result,) = json.loads(out)["results"]
+    assert min(result["measures"]["lengths"][0]) >= 7
+    doubts = [entry["part"] for entry in result["measures"]["coverage"] if "native code" in entry["part"]]
+    assert len(doubts) == (not kernel or not seccomp.is_supported()) and "args.json" not in str(doubts)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +217,6 @@ def test_a_script_runs_on_and_changes_no_file(rehearse, change):
         ("os.system('rm -r run')", "`rm` is no Python program"),
         ("subprocess.run('echo new > run/log.txt', shell=True)", "redirection"),
         ("os.execv(sys.executable, ['python', '-I', '-c', 'import os; os.remove(\"link.txt\")'])", "under -I"),
-        ("import io; io.FileIO('run/log.txt', 'w')", "changes none of your files"),
         ("os._exit(0)", "without calling Trainer.train"),
         ("os.kill(os.getpid(), 9)", "killed"),
     ],
@@ -119,17 +254,106 @@ def test_a_shell_script_is_not_started(rehearse, project):
     assert status == 2 and "`bash train.sh` is no Python program" in err
 
 
-def test_no_process_outlives_an_interrupted_command(project, tmp_path):
+@pytest.mark.parametrize(
+    "name, allowed",
+    [
+        ("ptxas-blackwell", True),
+        ("x86_64-conda-linux-gnu-gcc-13.2", True),
+        ("ld.lld", True),
+        ("triton/bin/a-later-tool", True),
+        ("a-later-tool", False),
+        ("gcc-then-train.sh", False),
+    ],
+)
+def test_compilers_may_run(tmp_path, monkeypatch, name, allowed):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__path__=[str(tmp_path / "triton")]))
+    program = tmp_path / name
+    program.parent.mkdir(parents=True, exist_ok=True)
+    program.touch(0o755)
+    assert (refusal([str(program), "--version"]) is None) == allowed
+
+
+@pytest.mark.parametrize("command", [trainer, guard])
+def test_windows_is_refused(project, monkeypatch, capsys, command):
+    (project / "train.py").touch()
+    monkeypatch.setattr("probes.training.launch.commands.sys", SimpleNamespace(platform="win32"))
+    assert command.main(["train.py"]) == 2
+    assert "on Windows" in capsys.readouterr().err
+
+
+def test_only_reading_reaches_the_hub(rehearse):
+    script = """
+        import huggingface_hub as hub, huggingface_hub.hf_api
+
+        class Reached(BaseException):
+            pass
+
+        def reached(*args, **kwargs):
+            raise Reached
+
+        hub.HfApi._build_hf_headers = reached
+        hub.restart_space("me/mine")
+        hub.HfApi().merge_pull_request("me/mine", 1)
+        hub.HfApi().upload_file(path_or_fileobj=b"", path_in_repo="a", repo_id="me/mine")
+        try:
+            hub.model_info("me/mine")
+        except Reached:
+            print("only read")
+    """
+    assert "only read\n" in rehearse(script)[2]
+
+
+def started(project, tmp_path):
+    """The command, in a session of its own, as from a terminal."""
+    (tmp_path / "temp").mkdir(exist_ok=True)
+    return psutil.Popen(
+        [sys.executable, "-m", "probes.trainer", "--out", tmp_path / "out", "train.py"],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(tmp_path / "temp")},
+        start_new_session=True,
+        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)],
+    )
+
+
+def line_with(word, command):
+    return next(line for line in command.stderr if word in line)
+
+
+@pytest.mark.parametrize("names", ["SIGTERM", "SIGHUP", "SIGINT SIGINT", "SIGKILL"])
+def test_nothing_outlives_an_interrupted_command(project, tmp_path, names):
     child = "import os, time; open('new', 'w'); print('pid', os.getpid()); time.sleep(600)"
-    (project / "train.py").write_text(f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {child!r}])")
-    argv = [sys.executable, "-m", "probes.trainer", "--out", tmp_path / "out", "train.py"]
-    with psutil.Popen(argv, stderr=subprocess.PIPE, text=True) as command:
-        orphan = psutil.Process(int(next(line for line in command.stderr if "pid" in line).split()[-1]))
-        time.sleep(0.3)
-        command.terminate()
-        assert command.wait(20) == 130
-    assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
-    assert not (project / "new").exists()
+    script = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {child!r}], start_new_session=True)"
+    (project / "train.py").write_text(script)
+    with started(project, tmp_path) as command:
+        orphan = psutil.Process(int(line_with("pid", command).split()[-1]))
+        (keeper,) = command.children()
+        for name in names.split():
+            os.killpg(command.pid, signal.Signals[name])
+        assert command.wait(60) == (-9 if names == "SIGKILL" else 130)
+    while names == "SIGKILL" and is_alive(keeper):
+        time.sleep(0.05)
+    assert not is_alive(orphan)
+    assert not (project / "new").exists() and not list((tmp_path / "temp").iterdir())
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_two_checks_in_one_folder_take_turns(project, tmp_path):
+    (project / "train.py").write_text("import os; os.mkdir('prepared'); print('prepared'); input(); print('done')")
+    with started(project, tmp_path) as first:
+        line_with("prepared", first)
+        with started(project, tmp_path) as second:
+            line_with("waiting for another check", second)
+            assert "done" in first.communicate("\n")[1]
+            assert "done" in second.communicate("\n")[1]
+    assert not (project / "prepared").exists()
 
 
 def test_a_loop_of_ones_own_neither_trains_nor_saves(rehearse):

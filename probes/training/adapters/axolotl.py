@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..launch.rehearsal import on_a_cpu
+from ..launch.rehearsal import LEFT_OUT, ON_A_GPU, WITHOUT_TINY, on_a_cpu
 from .answers import LARGEST_READ, STREAMED, Found, Kind, Remedy, Setup, lineage, named
 
 NAME, PACKAGE, DISTRIBUTION = "Axolotl", "axolotl", "axolotl"
@@ -43,6 +43,8 @@ def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
             cfg.pop(key, None)
         cfg["output_dir"] = str(output)
         if cfg.get("adapter") and (tiny or on_a_cpu()):
+            if any(map(cfg.get, _LORA_KERNELS)):
+                LEFT_OUT["Axolotl's LoRA kernels"] = ON_A_GPU if on_a_cpu() else WITHOUT_TINY
             cfg.update(dict.fromkeys(_LORA_KERNELS, False))
         if on_a_cpu():
             cfg.pop("tf32", None)

@@ -4,6 +4,7 @@ TRL keeps only the packed dataset. The source is what the command saw it prepare
 dataset that is still in use, which counts only if preparing it gives the trainer's very rows.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
@@ -29,11 +30,12 @@ def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     return {"trl.trainer.sft_trainer:SFTTrainer._prepare_dataset": remembered}
 
 
-def remembered(prepare: Any, trainer: Any, dataset: Any, tokenizer: Any, args: Any, *others: Any, **named: Any) -> Any:
+def remembered(prepare: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """SFTTrainer's `_prepare_dataset`, which now keeps what it was given."""
-    prepared = prepare(trainer, dataset, tokenizer, args, *others, **named)
-    vars(trainer).setdefault("_probes_sources", []).append((prepared, dataset))
-    trainer._formatting_func = others[1] if others[1:] else named.get("formatting_func")
+    prepared = prepare(trainer, *args, **kwargs)
+    given = inspect.signature(prepare).bind(trainer, *args, **kwargs).arguments
+    vars(trainer).setdefault("_probes_sources", []).append((prepared, given["dataset"]))
+    trainer._formatting_func = given.get("formatting_func")
     return prepared
 
 

@@ -28,6 +28,11 @@ def environment_for(orders: Orders) -> dict[str, str]:
 
 def command_line(words: Sequence[str]) -> list[str]:
     """`words` name a script, a program on PATH or, after -m, a module; and then its arguments."""
+    if sys.platform == "win32":
+        raise InputError(
+            "This command cannot follow a run on Windows. Run it in WSL, or in your script call "
+            "probes.check_trainer(trainer) or pass callbacks=[probes.PackingGuard()]."
+        )
     first, *rest = words
     if first == "-m":
         if not rest:

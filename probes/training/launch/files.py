@@ -1,28 +1,27 @@
-"""Keeping a rehearsal off the user's files.
+"""What a rehearsal's change to a file does instead, so that no file that was there before changes.
 
-A file that was there before is never changed: writing goes to a copy, and deleting only hides it. A new file is really
-made, since native code may read it back, and is noted so that the command removes it.
+Writing to such a file goes to a copy, and deleting it only hides it. A new file is really made, and is noted so that
+it can be removed. The notes are links in the scratch folder, which all processes of the run share.
 """
 
-import builtins
+import errno
+import filecmp
 import hashlib
-import io
 import os
+import posix
 import shutil
-import stat
-import sys
+from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
-from typing import Any
 
-from .deleted import Deleted, is_on_disk
-from .imports import ImportHooks, wrap
 from .orders import Orders
 
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: Downloads and compiled kernels are worth keeping.
-_CACHES = ("~/.cache", "~/.triton", "/dev", "/proc")
-#: The variables that name caches, and the folders under each that are one. Beside those, a user may keep anything.
-_CACHE_VARIABLES = {
+_CACHES = ("~/.cache", "~/.triton")
+#: The variables that name caches, and the folders under each that are one.
+CACHE_VARIABLES = {
     "XDG_CACHE_HOME": ("huggingface", "torch", "modelscope"),
     "HF_HOME": ("hub", "datasets", "xet", "modules", "assets"),
     "TORCH_HOME": ("hub",),
@@ -30,178 +29,276 @@ _CACHE_VARIABLES = {
     **dict.fromkeys(("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE"), ("",)),
     **dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), ("",)),
 }
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-#: Functions that write from native code, with the place and name of the argument that says where.
-_NATIVE_WRITERS = {
-    "torch:save": (1, "f"),
-    "safetensors.torch:save_file": (1, "filename"),
-    "safetensors.numpy:save_file": (1, "filename"),
-    "tokenizers:Tokenizer.save": (1, "path"),
-    "pyarrow.parquet:write_table": (1, "where"),
-    "pandas:DataFrame.to_parquet": (1, "path"),
-}
-_NATIVE_READERS = {
-    "pyarrow:memory_map": (0, "path"),
-    "pyarrow.parquet:read_table": (0, "source"),
-    "pandas:read_parquet": (0, "path"),
-    "safetensors.torch:load_file": (0, "filename"),
-}
 
 
-def _located(path: Any, *, follow: bool = True) -> Path | None:
-    """None for what is no path, such as a file descriptor. Deleting and renaming do not follow a link."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        return None
-    whole = Path(os.fsdecode(path)).absolute()
-    return Path(os.path.realpath(whole)) if follow else Path(os.path.realpath(whole.parent), whole.name)
+class Refused(Exception):
+    """A change that can neither be made nor imitated. It ends the run, which would otherwise go on with old data."""
+
+    def __init__(self, attempt: str, advice: str = "Move or delete it yourself") -> None:
+        super().__init__(f"The run would {attempt}, and probes changes none of your files. {advice}, or use the guard.")
+
+
+def _error(code: int, path: str) -> OSError:
+    return OSError(code, os.strerror(code), path)
+
+
+def _unfollowed(path: str) -> str:
+    """Resolve every link but the last, as deleting and renaming do."""
+    folder, name = os.path.split(path.rstrip(os.sep))
+    if name in ("", os.curdir, os.pardir):
+        return os.path.realpath(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _require_room(path: str, destination: str) -> None:
+    inner = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+    size = sum(os.lstat(file).st_size for file in [path, *inner])
+    if size > shutil.disk_usage(os.path.dirname(destination)).free / 2:
+        attempt = f"change {path} ({size / 1e9:.1f} GB), for a copy of which there is no room"
+        raise Refused(attempt, "Open it read-only, set TMPDIR to a larger disk")
 
 
 class Files:
+    """The files as the run sees them. Each method needs the real `os` functions."""
+
     def __init__(self, orders: Orders) -> None:
-        self.orders, self._start = orders, Path.cwd()
-        self._deleted = Deleted(orders, self._is_users, lambda path: self._twin("copies", path))
+        self.orders = orders
+        self._scratch = str(orders.path())
 
-    def install(self, hooks: ImportHooks) -> None:
-        sys.addaudithook(self._audit)
-        wrap(io, "open", self._opening)
-        builtins.open = io.open
-        wrap(os, "open", self._opening_descriptor)
-        wrap(os, "mkdir", self._making_folder)
-        for owner, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
-            wrap(owner, name, self._deleting)
-        for name in ("rename", "replace"):
-            wrap(os, name, self._moving)
-        wrap(os, "link", self._linking)
-        for name in ("chmod", "utime", "truncate"):
-            wrap(os, name, self._changing)
-        self._deleted.install()
-        for target, argument in _NATIVE_READERS.items():
-            hooks.wrap(target, self._writing(*argument, writes=False))
-        for target, argument in _NATIVE_WRITERS.items():
-            hooks.wrap(target, self._writing(*argument))
+    def any_replaced(self) -> bool:
+        """A quick test. Until it is true, reading needs no diverting."""
+        return posix.access(f"{self._scratch}/any-replaced", os.F_OK)  # Unlike os.access, it is never wrapped.
 
-    def _twin(self, kind: str, path: Path) -> Path:
-        return self.orders.path(kind, hashlib.sha256(os.fsencode(path)).hexdigest())
-
-    def _is_free(self, path: Path) -> bool:
-        given = {name: os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)}
-        named = [*_CACHES, *(os.path.join(given[name], each) for name in given for each in _CACHE_VARIABLES[name])]
-        caches = [Path(os.path.realpath(os.path.expanduser(each))) for each in named]
-        roots = [self.orders.path(), *(cache for cache in caches if not self._start.is_relative_to(cache))]
-        return any(path.is_relative_to(root) for root in roots)
-
-    def _is_users(self, path: Path | None) -> bool:
-        if path is None or not is_on_disk(path) or self._is_free(path):
+    def is_users(self, path: str) -> bool:
+        """Whether this resolved path was there before the run."""
+        if path.startswith((self._scratch, "/proc/", "/sys/")) or not os.path.lexists(path):
             return False
-        return not any(self._twin("made", each).exists() for each in (path, *path.parents))
+        if any(self._is_noted("made", str(each)) for each in (path, *Path(path).parents)):
+            return False
+        # The libraries' locks must stay real, so that they hold against a download by another run.
+        is_lock = path.endswith(".lock") and not os.lstat(path).st_size
+        return not (is_lock and any(map(Path(path).is_relative_to, self._caches())))
 
-    def _note_if_new(self, path: Path | None) -> None:
-        if path is not None and not self._is_free(path) and not self._is_users(path):
-            self._twin("made", path).write_bytes(os.fsencode(path))
+    def to_read(self, path: str, *, follow: bool = True) -> str:
+        """Where to read `path`. For a deleted file, there is nothing at that place."""
+        found = self._resolve(path, follow=follow)
+        return self._copy_of(found) if self._is_noted("replaced", found) else path
 
-    def _diverted(self, given: Any, *, writes: bool, keeps: bool = True) -> Any:
-        if (path := _located(given)) is None:
-            return given
-        if (copy := self._twin("copies", path)).exists():
-            return str(copy)
-        if not writes:
-            self._deleted.refuse_if_hidden(given)
-            return given
-        if not self._is_users(path) or not is_on_disk(path, stat.S_ISREG):
-            self._note_if_new(path)
-            return given
-        if keeps and not self._deleted.hides(path):
-            shutil.copyfile(path, copy)
-        return str(copy)
+    def to_open(self, path: str, flags: int) -> str:
+        """Where to open `path` with these flags of `os.open`."""
+        if not flags & WRITING:
+            return self.to_read(path)
+        found = self._resolve(path)
+        if self._is_noted("replaced", found):
+            return self._copy_of(found)
+        is_shared_memory = flags & os.O_NOFOLLOW and os.path.dirname(found) == "/dev/shm"
+        if self.is_users(found) and os.path.isfile(found) and not flags & os.O_EXCL and not is_shared_memory:
+            return self._replace(found, keep_content=not flags & os.O_TRUNC)
+        if flags & os.O_CREAT:
+            self.note_if_new(found)
+        return path
 
-    def _opening(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        writes = bool(set(mode) & set("wax+"))
-        return original(self._diverted(file, writes=writes, keeps="w" not in mode), mode, *args, **kwargs)
+    def is_protected(self, path: str, *, follow: bool = True) -> bool:
+        """Whether a change to its mode, owner or times is to be skipped."""
+        return self.is_users(self._resolve(path, follow=follow))
 
-    def _opening_descriptor(self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("dir_fd") is None:
-            path = self._diverted(path, writes=bool(flags & _WRITING))
-        return original(path, flags, *args, **kwargs)
+    def hidden_in(self, folder: str, names: list[str]) -> set[str]:
+        folder = os.path.realpath(folder)
+        return {name for name in names if self._is_hidden(os.path.join(folder, name))}
 
-    def _writing(self, place: int, name: str, *, writes: bool = True) -> Any:
-        def write(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if name in kwargs:
-                return original(*args, **kwargs | {name: self._diverted(kwargs[name], writes=writes)})
-            if place >= len(args):
-                return original(*args, **kwargs)
-            return original(*args[:place], self._diverted(args[place], writes=writes), *args[place + 1 :], **kwargs)
+    def note_if_new(self, path: str) -> None:
+        path = _unfollowed(path)
+        if not os.path.lexists(path):
+            self.note_made(path)
 
-        return write
+    def note_made(self, path: str) -> None:
+        if not path.startswith(self._scratch):
+            self._note("made", path)
 
-    def _changing(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        """A folder of the user's keeps its mode and its times."""
-        if not (self._is_users(_located(path)) and os.path.isdir(path)):
-            original(self._diverted(path, writes=True), *args, **kwargs)
+    def make_folder(self, path: str) -> bool:
+        """Return True if a hidden folder was shown again, so that none is to be made. What it held stays hidden."""
+        path = _unfollowed(path)
+        if not self._is_hidden(path):
+            self.note_if_new(path)
+            return False
+        if not _is_folder(path):
+            raise Refused(f"put a folder in place of {path}")
+        self._forget("replaced", path)
+        return True
 
-    def _linking(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        """Writing to a hard link would change the original."""
-        if self._is_users(_located(src)):
-            shutil.copyfile(src, dst)
+    def make_symlink(self, target: str, path: str) -> None:
+        path = _unfollowed(path)
+        if not self._is_hidden(path):
+            self.note_if_new(path)
+            os.symlink(target, path)
+        elif os.path.islink(path) and os.readlink(path) == target:
+            self._forget("replaced", path)
         else:
-            original(src, dst, **kwargs)
+            raise Refused(f"put a new link in place of {path}")
 
-    def _making_folder(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._deleted.remake(_located(path)):
-            original(path, *args, **kwargs)
-
-    def _deleting(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        found = _located(path, follow=False)
-        if found is None or kwargs.get("dir_fd") is not None or not self._is_users(found):
-            return original(path, *args, **kwargs)
-        is_folder = is_on_disk(found, stat.S_ISDIR) and not self._deleted.hides(found)
-        for inner in list(found.iterdir()) if is_folder else ():  # The run may have put files of its own there.
-            (shutil.rmtree if inner.is_dir() and not inner.is_symlink() else os.remove)(inner)
-        self._twin("copies", found).unlink(missing_ok=True)
-        self._deleted.add(found)
-
-    def _moving(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        source, target = _located(src, follow=False), _located(dst, follow=False)
-        assert source is not None and target is not None
-        if self._is_users(source) or self._is_users(target):
-            is_folder = source.is_dir() and not source.is_symlink()
-            if is_folder:
-                self._copy_folder(source, target)
-            elif source.is_file():
-                shutil.copyfile(source, target)
-            (shutil.rmtree if is_folder else os.remove)(source)
-            return
-        original(src, dst, **kwargs)
-        for inner in target.rglob("*") if target.is_dir() and not target.is_symlink() else ():
-            self._note_if_new(inner)
-
-    def _copy_folder(self, source: Path, target: Path) -> None:
-        """A folder of the user's may hold checkpoints, so its files are linked and not copied."""
-        copy = os.symlink if self._is_users(source) and not self._is_users(target) else shutil.copyfile
-        shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True, ignore_dangling_symlinks=True)
-
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Python reports these events whoever causes them, so this also meets what slipped past the wrappers."""
-        changed: list[Path | None]
-        if event == "open" and args[2] & _WRITING:
-            path = _located(args[0])
-            changed = [path] if path is not None and (is_on_disk(path, stat.S_ISREG) or not is_on_disk(path)) else []
-        elif event == "os.rename":
-            changed = [_located(path, follow=False) for path in args[:2]]
-        elif event in ("os.remove", "os.rmdir") and args[1] in (-1, None):
-            changed = [_located(args[0], follow=False)]
-        elif event in ("os.mkdir", "os.symlink", "os.link"):
-            return self._note_if_new(_located(args[0 if event == "os.mkdir" else 1], follow=False))
+    def make_hard_link(self, source: str, path: str) -> None:
+        """A file of the user's is copied, since writing to a hard link would change it."""
+        path = _unfollowed(path)
+        if not self.is_protected(source) and not self._is_hidden(path):
+            self.note_if_new(path)
+            os.link(source, path)
+        elif os.path.lexists(self.to_read(path, follow=False)):
+            raise _error(errno.EEXIST, path)
         else:
+            self._copy(self.to_read(source), self.to_open(path, WRITING))
+
+    def remove(self, path: str) -> None:
+        path = _unfollowed(path)
+        if self.is_users(path):
+            if _is_folder(self._existing(path)):
+                raise _error(errno.EISDIR, path)
+            self._hide(path)
+        else:
+            os.unlink(path)
+            self._forget("made", path)
+
+    def remove_folder(self, path: str) -> None:
+        path = _unfollowed(path)
+        if self.is_users(path):
+            if self._listing(self._existing(path)):
+                raise _error(errno.ENOTEMPTY, path)
+            self._hide(path)
+        else:
+            os.rmdir(path)
+            self._forget("made", path)
+
+    def move(self, source: str, target: str) -> None:
+        source = _unfollowed(source)
+        target = _unfollowed(target)
+        content = self._existing(source)
+        if source == target:
             return
-        for path in changed:
-            if self._is_users(path):
-                raise PermissionError(f"probes changes none of your files, and could not keep this from {path}")
-            self._note_if_new(path)
+        if not self.is_users(source) and not self.is_users(target):
+            self._move_own(source, target)
+        elif _is_folder(content):
+            self._move_folder(source, target)
+        else:
+            if os.path.lexists(self.to_read(target, follow=False)):
+                self.remove(target)
+            if os.path.islink(content):
+                self.make_symlink(os.readlink(content), target)
+            else:
+                self._copy(content, self.to_open(target, WRITING))
+            self.remove(source)
 
+    def deleted(self) -> Iterator[str]:
+        return filter(self._is_hidden, self._noted("replaced"))
 
-def remove_new_files(orders: Orders) -> None:
-    """A folder stays if it holds anything that the run did not make."""
-    made = [Path(os.fsdecode(note.read_bytes())) for note in orders.path("made").iterdir() if note.stat().st_size]
-    for path in sorted(made, reverse=True):
-        with suppress(OSError):
-            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+    def changed(self) -> Iterator[str]:
+        """The user's files that the run has deleted, or rewritten with other content."""
+        for path in self._noted("replaced"):
+            copy = self._copy_of(path)
+            if os.path.isfile(path) and not (os.path.exists(copy) and filecmp.cmp(path, copy, shallow=False)):
+                yield path
+
+    def remove_new_files(self) -> None:
+        """What was added to a cache stays, and so does a folder that holds anything which the run did not make."""
+        kept = [cache for cache in self._caches() if not Path.cwd().is_relative_to(cache)]
+        for path in reversed(self._noted("made")):
+            if any(map(Path(path).is_relative_to, kept)):
+                continue
+            with suppress(OSError):
+                if _is_folder(path):
+                    os.rmdir(path)
+                else:
+                    os.unlink(path)
+
+    def note_cache(self, variable: str, value: str) -> None:
+        for name in CACHE_VARIABLES[variable]:
+            self._note("caches", os.path.realpath(os.path.join(os.path.expanduser(value), name)))
+
+    def _caches(self) -> list[str]:
+        return [*(os.path.realpath(os.path.expanduser(cache)) for cache in _CACHES), *self._noted("caches")]
+
+    def _move_own(self, source: str, target: str) -> None:
+        inner = list(Path(source).rglob("*")) if _is_folder(source) else []
+        self.note_if_new(target)
+        os.rename(source, target)
+        self._forget("made", source)
+        for path in inner:
+            self._forget("made", str(path))
+            self.note_made(str(target / path.relative_to(source)))
+
+    def _move_folder(self, source: str, target: str) -> None:
+        if Path(target).is_relative_to(source):
+            raise _error(errno.EINVAL, target)
+        _require_room(source, target)
+        if os.path.lexists(self.to_read(target, follow=False)):
+            self.remove_folder(target)
+        if not self.make_folder(target):
+            os.mkdir(target)
+        for name in self._listing(source):
+            self.move(os.path.join(source, name), os.path.join(target, name))
+        self.remove_folder(source)
+
+    def _listing(self, folder: str) -> set[str]:
+        names = os.listdir(folder)
+        return set(names) - self.hidden_in(folder, names)
+
+    def _existing(self, path: str) -> str:
+        content = self.to_read(path, follow=False)
+        if not os.path.lexists(content):
+            raise _error(errno.ENOENT, path)
+        return content
+
+    def _resolve(self, path: str, *, follow: bool = True) -> str:
+        """A link that the run has deleted leads nowhere."""
+        path = _unfollowed(path)
+        if follow and os.path.islink(path) and not self._is_noted("replaced", path):
+            return os.path.realpath(path)
+        return path
+
+    def _replace(self, path: str, *, keep_content: bool) -> str:
+        """Give the run a copy. It is made aside, since another rank may be doing the same."""
+        copy = self._copy_of(path)
+        draft = f"{copy}.{os.getpid()}"
+        self._copy(path if keep_content else os.devnull, draft)
+        if not os.path.lexists(copy):
+            os.rename(draft, copy)
+        self._note_replaced(path)
+        return copy
+
+    def _copy(self, source: str, destination: str) -> None:
+        _require_room(source, destination)
+        shutil.copyfile(source, destination)
+
+    def _hide(self, path: str) -> None:
+        Path(self._copy_of(path)).unlink(missing_ok=True)
+        self._note_replaced(path)
+
+    def _note_replaced(self, path: str) -> None:
+        self.orders.path("any-replaced").touch()
+        self._note("replaced", path)
+        if path.endswith(".py") and self.is_users(cache_from_source(path)):  # An import would take the old bytecode.
+            self._hide(cache_from_source(path))
+
+    def _is_hidden(self, path: str) -> bool:
+        return self._is_noted("replaced", path) and not os.path.lexists(self._copy_of(path))
+
+    def _copy_of(self, path: str) -> str:
+        return self._entry("copies", path) + os.path.splitext(path)[1][:20]
+
+    def _entry(self, kind: str, path: str) -> str:
+        return f"{self._scratch}/{kind}/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+
+    def _note(self, kind: str, path: str) -> None:
+        with suppress(FileExistsError):
+            os.symlink(path, self._entry(kind, path))
+
+    def _forget(self, kind: str, path: str) -> None:
+        Path(self._entry(kind, path)).unlink(missing_ok=True)
+
+    def _is_noted(self, kind: str, path: str) -> bool:
+        return os.path.islink(self._entry(kind, path))
+
+    def _noted(self, kind: str) -> list[str]:
+        return sorted(map(os.readlink, self.orders.path(kind).iterdir()))

@@ -52,11 +52,24 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     own = vars(owner).get(name)
     original = own.__func__ if isinstance(own, classmethod) else getattr(owner, name)
 
+    if isinstance(original, type):
+        setattr(owner, name, _wrapped_class(original, wrapper))
+        return
+
     @wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, classmethod(wrapped) if isinstance(own, classmethod) else wrapped)
+
+
+def _wrapped_class(original: type, wrapper: Callable[..., Any]) -> type:
+    """A stand-in for a native class, whose own constructor cannot be changed. `isinstance` still works with it."""
+    methods = {
+        "__call__": lambda _, *args, **kwargs: wrapper(original, *args, **kwargs),
+        "__instancecheck__": lambda _, value: isinstance(value, original),
+    }
+    return type("Wrapped", (type,), methods)(original.__name__, (), {})
 
 
 def skipped(original: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import InputError, missing, out_of_memory, quote
 from ..adapters import ADAPTERS
 from . import rehearsal
-from .files import Files
+from .diverting import Diversion
 from .imports import ImportHooks, skipped
 from .orders import Orders, received
 from .programs import follow
@@ -65,7 +65,8 @@ def _rehearse(orders: Orders, hooks: ImportHooks) -> None:
 
     orders.note("processes", str(os.getpid()))
     sys.excepthook = partial(_failed, orders)
-    Files(orders).install(hooks)
+    files = Diversion(orders)
+    files.install(hooks)
     publish_nothing(orders, hooks)
     arguments = partial(rehearsal.checked_arguments, tiny=orders.tiny, folder=str(orders.path("output")))
     hooks.wrap("transformers.training_args:TrainingArguments.__post_init__", arguments)
@@ -75,7 +76,7 @@ def _rehearse(orders: Orders, hooks: ImportHooks) -> None:
     for name in ("save_model", "save_state", "push_to_hub"):
         hooks.wrap(f"transformers.trainer:Trainer.{name}", skipped)
     hooks.wrap("transformers.trainer_callback:CallbackHandler.call_event", _without_trackers)
-    hooks.wrap(_BEGINNING, partial(_first_step, orders))
+    hooks.wrap(_BEGINNING, partial(_first_step, orders, files))
     hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(own_loop))
     for adapter in ADAPTERS:
         for target, wrapper in adapter.rehearsal(orders.path("output"), tiny=orders.tiny).items():
@@ -87,7 +88,7 @@ def _without_trackers(original: Any, handler: Any, *args: Any, **kwargs: Any) ->
     return original(handler, *args, **kwargs)
 
 
-def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwargs: Any) -> None:
+def _first_step(orders: Orders, files: Diversion, original: Any, handler: Any, *args: Any, **kwargs: Any) -> None:
     """The run's own callbacks go first, since they may change the model."""
     import transformers
 
@@ -108,6 +109,8 @@ def _first_step(orders: Orders, original: Any, handler: Any, *args: Any, **kwarg
         given, accounts = _sources(orders)
         source = given or (guards[0].options["source"] if guards else None)
         trainer, options = calling_trainer(), dict[str, Any](source=source, **orders.options)
+        rehearsal.note_unsharded(trainer)
+        rehearsal.note_old_data(files.changed_unseen())
         repairs = any(guard.repair for guard in guards)  # The real run would train the repaired model.
         report = check_and_repair(trainer, options) if repairs else check_trainer(trainer, **options)
         report.environment |= {"read": accounts} if accounts else {}

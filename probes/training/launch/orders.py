@@ -32,7 +32,7 @@ class Orders:
         return Path(self.scratch, *names)
 
     def note(self, kind: str, text: str) -> None:
-        """Leave a message for the command. Their names sort by time."""
+        """Leave a message for the keeper. Their names sort by time."""
         name = f"{time.time_ns()}-{os.getpid()}"
         self.path(name).write_text(text, encoding="utf-8", errors="surrogateescape")
         self.path(name).replace(self.path(kind, name))
@@ -41,11 +41,19 @@ class Orders:
         files = sorted(self.path(kind).iterdir())
         return [file.read_text(encoding="utf-8", errors="surrogateescape") for file in files]
 
+    def is_enforced(self) -> bool:
+        """Whether the kernel holds the run's changes to files for the keeper to answer."""
+        return self.path("enforced").exists()
+
+    def answer(self, **outcome: Any) -> None:
+        """The first answer ends the run."""
+        self.note("outcomes", json.dumps(outcome))
+
     def end(self, **outcome: Any) -> NoReturn:
         """Answer, and wait to be killed. Returning or exiting would let the script, or its caller, go on."""
-        self.note("outcomes", json.dumps(outcome))
-        command = int(self.path("command").read_text())
-        while self.path().exists() and _is_running(command):
+        self.answer(**outcome)
+        keeper = int(self.path("keeper").read_text())
+        while self.path().exists() and _is_running(keeper):
             time.sleep(0.2)
         os._exit(3)
 

@@ -13,12 +13,19 @@ from typing import Any
 from .imports import ImportHooks, wrap
 from .orders import Orders
 
-#: What libraries and scripts run to learn about the machine, or to compile a kernel into a cache.
+#: What libraries and scripts run to learn about the machine.
 _HARMLESS = re.compile(
     r"cat|cd|clear|cut|date|df|du|echo|exit|false|file|free|getconf|grep|head|hostname|id|ldconfig|ldd|ls|lsb_release"
-    r"|lscpu|lspci|nproc|objdump|printenv|ps|pwd|sleep|sw_vers|sysctl|tail|tr|true|uname|wc|which|whoami|[\w-]+-smi"
-    r"|rocminfo|ninja|nvcc|ptxas|cuobjdump|nvdisasm|hipcc|([\w-]+-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|ld)(-\d+)?"
+    r"|lscpu|lspci|nproc|printenv|ps|pwd|sleep|sw_vers|sysctl|tail|tr|true|uname|wc|which|whoami|[\w-]+-smi"
+    r"|rocminfo|hipconfig|(offload|amdgpu|nvptx)-arch"
 )
+#: What compiles a kernel. A name may carry a target before it, and a version or a variant after it.
+_COMPILERS = re.compile(
+    r"([\w.-]+-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|ld|lld|ninja|objdump|nvcc|nvlink|ptxas|cuobjdump|nvdisasm|hipcc)"
+    r"(-\w+|-[\d.]+|\.(lld|gold|bfd))?"
+)
+#: Packages that ship compilers, and nothing else that runs. Their tools are known by where they lie, under any name.
+_COMPILER_PACKAGES = ("triton", "nvidia")
 _GIT_QUERIES = {"rev-parse", "describe", "log", "show", "status", "diff", "version", "--version", "--show-current"}
 _SHELLS = ("sh", "bash", "dash", "zsh")
 #: Python's own flags, up to one that switches off PYTHONPATH or sitecustomize.
@@ -40,6 +47,8 @@ def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
         return None
     if _HARMLESS.fullmatch(name) or (name == "git" and not _GIT_QUERIES.isdisjoint(argv)):
         return None
+    if program is not None and _is_compiler(program):
+        return None
     if program is None and not Path(argv[0]).exists() or program is not None and _is_python_program(program):
         return None  # One that does not exist fails by itself.
     shown = shlex.join(argv[:2] if name in _SHELLS else [name])
@@ -47,6 +56,16 @@ def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
         f"`{shown}` is no Python program, so probes cannot keep it from training or from changing your files. "
         "Give probes the Python command that trains, or use the guard."
     )
+
+
+def _is_compiler(program: str) -> bool:
+    path = Path(program).absolute()
+    if any(key.startswith("TRITON_") and value == program for key, value in os.environ.items()):
+        return True
+    for package in _COMPILER_PACKAGES:
+        if any(path.is_relative_to(folder) for folder in getattr(sys.modules.get(package), "__path__", ())):
+            return True
+    return bool(_COMPILERS.fullmatch(path.name))
 
 
 def _is_python_program(file: str) -> bool:

@@ -1,5 +1,7 @@
 """Keeping a rehearsal from reaching trackers, the Hub and other machines."""
 
+import inspect
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,11 @@ _REMOTE = {
     "sky:launch": "SkyPilot",
     "axolotl.cli.cloud:do_cli_train": "a cloud",
 }
-_CHANGES_THE_HUB = ("create_", "upload_", "preupload_", "delete_", "update_", "move_", "super_squash")
+#: The methods of `HfApi` that only read. Every other public one is skipped, so a new one is too.
+_READS_THE_HUB = re.compile(
+    r"(get|list|search|fetch|parse|read|inspect|verify|resolve|download)_\w+|\w+_(info|exists|download)"
+    r"|whoami|auth_check|run_as_future"
+)
 
 
 def offline_settings(orders: Orders) -> dict[str, str]:
@@ -59,7 +65,14 @@ def _read_only(module: Any) -> None:
     def pretended(original: Any, api: Any, repo_id: Any = None, *args: Any, **kwargs: Any) -> Any:
         return SimpleNamespace(repo_id=repo_id)
 
-    for name in [name for name in vars(module.HfApi) if name.startswith(_CHANGES_THE_HUB)]:
-        wrap(module.HfApi, name, pretended)
+    def only_downwards(original: Any, api: Any, source: Any = None, dest: Any = None, **kwargs: Any) -> Any:
+        if dest is None or str(dest).startswith("hf://"):
+            return pretended(original, api)
+        return original(api, source, dest, **kwargs)
+
+    for name, method in list(vars(module.HfApi).items()):
+        if name.startswith("_") or not inspect.isfunction(method) or _READS_THE_HUB.fullmatch(name):
+            continue
+        wrap(module.HfApi, name, only_downwards if name == "sync_bucket" else pretended)
         if hasattr(module, name):
             setattr(module, name, getattr(module.api, name))

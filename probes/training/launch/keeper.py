@@ -1,0 +1,186 @@
+"""The process that starts a rehearsal, waits for its answer, and clears up after it.
+
+It has a session of its own, so no Ctrl-C or closed terminal reaches it. It ends the run once the command's end of a
+pipe is closed, which the system does however the command dies.
+"""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from ...errors import quote
+from . import seccomp
+from .commands import environment_for
+from .files import Files
+from .orders import Orders
+from .publishing import offline_settings
+from .syscalls import Listener, hold_calls
+
+_NOTES = ("outcomes", "failures", "refusals")
+_FOLDERS = ("output", "temp", "made", "replaced", "copies", "caches", "processes", *_NOTES)
+#: A process that was started in the background has this many seconds to make itself known.
+_GRACE = 1.0
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_NOT_ENFORCED = (
+    "probes: this system does not let the kernel guard your files. They are safe from Python, PyTorch, Arrow, "
+    "tokenizers, SQLite and h5py; other native code can change them."
+)
+
+
+class Lifeline:
+    """The pipe from the command. A request to end this process counts as its closing."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._pipe = select.poll()
+        self._pipe.register(descriptor, select.POLLIN)
+        self._is_signalled = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: Any) -> None:
+        self._is_signalled = True
+
+    def holds(self) -> bool:
+        """Wait for a moment, and return whether the run is still wanted."""
+        return not self._pipe.poll(100) and not self._is_signalled
+
+
+def main() -> None:
+    """Take the lifeline, the orders and the command line from the arguments, and print what came of the run."""
+    descriptor, encoded, *argv = sys.argv[1:]
+    lifeline = Lifeline(int(descriptor))
+    if not _take_turn(lifeline):
+        return
+    with tempfile.TemporaryDirectory(prefix="probes-", ignore_cleanup_errors=True) as scratch:
+        orders = replace(Orders(**json.loads(encoded)), scratch=os.path.realpath(scratch))
+        for folder in _FOLDERS:
+            orders.path(folder).mkdir()
+        orders.path("keeper").write_text(str(os.getpid()))
+        ending = _run(argv, orders, lifeline)
+        ending |= {kind: orders.notes(kind) for kind in _NOTES}
+    with suppress(BrokenPipeError):
+        print(json.dumps(ending), flush=True)
+
+
+def _say(message: str) -> None:
+    with suppress(BrokenPipeError):
+        print(message, file=sys.stderr, flush=True)
+
+
+def _take_turn(lifeline: Lifeline) -> bool:
+    """Lock the working folder until this process ends. A second run would use files that the first then removes."""
+    has_waited = False
+    with suppress(OSError):  # Some file systems have no locks.
+        folder = os.open(os.curdir, os.O_RDONLY)
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if not has_waited:
+                _say("probes: waiting for another check in this folder to end")
+            has_waited = True
+            if not lifeline.holds():
+                return False
+    return True
+
+
+def _run(argv: list[str], orders: Orders, lifeline: Lifeline) -> dict[str, Any]:
+    files = Files(orders)
+    try:
+        process, descriptor = _start(argv, orders)
+    except OSError as error:
+        orders.answer(error=f"Cannot start {argv[0]}. {quote(error)}")
+        return {}
+    seen = {process}
+    listener = None if descriptor is None else Listener(descriptor, process.pid, files)
+    try:
+        if listener is not None and listener.enforces:
+            orders.path("enforced").touch()  # The run's first call waits, so it cannot look before this.
+        else:
+            _say(_NOT_ENFORCED)
+        if listener is not None:
+            listener.start()
+        _wait(process, seen, orders, lifeline)
+    finally:
+        _kill(seen)
+        if listener is not None:
+            listener.busy.acquire()
+        files.remove_new_files()
+    return {"status": int(process.wait()), "deleted": list(files.deleted())}
+
+
+def _start(argv: list[str], orders: Orders) -> tuple[Any, int | None]:
+    """Return the process, and the descriptor that receives its system calls if there is one."""
+    environment = environment_for(orders) | offline_settings(orders)
+    environment |= {"TMPDIR": str(orders.path("temp")), "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
+    ours, theirs = socket.socketpair()
+
+    def before_exec() -> None:
+        if sys.platform == "linux":
+            seccomp.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        descriptor = hold_calls()
+        socket.send_fds(theirs, [b"."], [] if descriptor is None else [descriptor])
+
+    if sys.platform == "linux":
+        seccomp.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # A process whose parent has ended becomes our child.
+    with ours, theirs:
+        # Closing descriptors may open /proc, and nobody would answer that call yet. None of ours is inherited anyway.
+        process = psutil.Popen(argv, env=environment, stdout=sys.stderr, close_fds=False, preexec_fn=before_exec)
+        descriptors = socket.recv_fds(ours, 1, 1)[1]
+    return process, next(iter(descriptors), None)
+
+
+def _wait(process: Any, seen: set[Any], orders: Orders, lifeline: Lifeline) -> None:
+    """Until there is an outcome, or every process has ended. `seen` gains those that the run starts."""
+    known = set[str]()
+    last_alive = time.monotonic()
+    while True:
+        is_over = not lifeline.holds() or any(orders.path("outcomes").iterdir())
+        for pid in set(orders.notes("processes")) - known:
+            known.add(pid)
+            with suppress(psutil.Error):
+                seen.add(psutil.Process(int(pid)))
+        if process.poll() is None or (not process.returncode and any(map(_is_alive, seen))):
+            last_alive = time.monotonic()
+        elif sys.platform == "linux" and not any(map(_is_alive, psutil.Process().children())):
+            return
+        if is_over or time.monotonic() - last_alive > _GRACE:
+            return
+
+
+def _is_alive(process: Any) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _kill(seen: set[Any]) -> None:
+    """All are halted first. One that saw its child die would go on to whatever comes next."""
+    everyone = set[Any]()
+    found = seen | set(psutil.Process().children(recursive=True))
+    while found - everyone:
+        for process in found - everyone:
+            everyone.add(process)
+            with suppress(psutil.Error):
+                process.suspend()
+                found.update(process.children(recursive=True))
+        found.update(psutil.Process().children(recursive=True))
+    for process in everyone:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + 10
+    while any(map(_is_alive, everyone)) and time.monotonic() < deadline:
+        time.sleep(0.02)
