@@ -13,7 +13,7 @@ from fixtures.models import batch_for, tiny, twin
 from probes.report.page import page as page_html
 
 pytestmark = pytest.mark.browser
-RELEASED = Path(__file__).parents[1] / "released/records"
+RELEASED = Path(__file__).parents[1] / "released/c1e29a1/records"
 DESKTOP = {"viewport": {"width": 1250, "height": 900}}
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
