@@ -1,6 +1,6 @@
 """Running examples by themselves, as the model would get them if nothing were packed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import torch
@@ -24,7 +24,7 @@ _STANDARD = (*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids")
 class SoloRuns:
     """Packing arguments are left out, since even for one example they may select the path that is at fault.
 
-    Those that the model cannot do without are rebuilt instead.
+    Each that the model cannot do without is rebuilt instead. It may then inherit a fault of the pack.
     """
 
     def __init__(self, runner: Runner, conditions: Conditions) -> None:
@@ -39,25 +39,24 @@ class SoloRuns:
         self._whole = call.batch | self.restored
         if "logits_to_keep" in arguments.unknown:  # Columns of the packed row.
             standard |= {"logits_to_keep"}
-        marks, positions, masks = (keys - standard for keys in (arguments.marks, arguments.positions, arguments.masks))
-        groups = [standard]
-        if marks and (call.causal is None or self._keeps_direction(marks)):
-            groups.append(marks)
-        if masks and self._keeps_direction(masks):
-            groups.append(masks)
-        if positions and self._counts_itself(positions):
-            groups.append(positions)
-        self.left_out = frozenset().union(*groups)
-        if not self._runs_without(self.left_out):
-            self.left_out = frozenset()
-            for group in filter(None, groups):
-                if self._runs_without(self.left_out | group):
-                    self.left_out |= group
+        self.left_out: frozenset[str] = frozenset()
+        #: Those of `left_out` that the call insists on, and so gets as None.
+        self._as_none: frozenset[str] = frozenset()
+        self._leave_out(standard, lambda keys: True)
+        self._leave_out(arguments.marks - standard, lambda keys: call.causal is None or self._keeps_direction(keys))
+        self._leave_out(arguments.masks - standard, self._keeps_direction)
+        self._leave_out(arguments.positions - standard, self._counts_itself)
+        for key in sorted(standard - self.left_out):  # A wrapper may need it only to hand it on.
+            self._try_without(frozenset({key}), as_none=True)
         self.undivided = sorted(arguments.unknown - self.left_out)
         self.rebuilt = sorted(key for key in arguments.all - self.left_out if call.batch[key] is not None)
 
     def batch(self, example: int) -> Batch:
-        return alone(self._whole, self.layout, self.layout.tokens[example], without=self.left_out)
+        return self._batch(example, self.left_out, self._as_none)
+
+    def _batch(self, example: int, left_out: frozenset[str], as_none: frozenset[str]) -> Batch:
+        single = alone(self._whole, self.layout, self.layout.tokens[example], without=left_out)
+        return single | dict.fromkeys(sorted(as_none))
 
     def layout_of(self, example: int) -> Layout:
         return Layout.single(self.layout.lengths[example])
@@ -68,15 +67,29 @@ class SoloRuns:
             return self._outputs[example]
         return self.runner.forward(self.batch(example), self.layout_of(example), conditions=self.conditions)
 
-    def _runs_without(self, keys: frozenset[str]) -> bool:
+    def _leave_out(self, group: frozenset[str], is_harmless: Callable[[frozenset[str]], bool]) -> None:
+        """Leave out the whole group of arguments, or else each of them that can go."""
+        if not group or (is_harmless(group) and self._try_without(group)):
+            return
+        if len(group) > 1:
+            for key in sorted(group):
+                keys = self.left_out & group | {key}
+                if is_harmless(keys):
+                    self._try_without(keys)
+
+    def _try_without(self, keys: frozenset[str], *, as_none: bool = False) -> bool:
+        """Leave these arguments out too, if the shortest example runs without them."""
         shortest = self.layout.lengths.index(min(self.layout.lengths))
-        batch = alone(self._whole, self.layout, self.layout.tokens[shortest], without=keys)
+        none_keys = self._as_none | keys if as_none else self._as_none
+        batch = self._batch(shortest, self.left_out | keys, none_keys)
         try:
             self._outputs[shortest] = self.runner.forward(batch, self.layout_of(shortest), conditions=self.conditions)
         except Exception as error:
             if out_of_memory(error):
                 raise
             return False
+        self.left_out |= keys
+        self._as_none = none_keys
         return True
 
     def _keeps_direction(self, keys: frozenset[str]) -> bool:
