@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from . import cli
+from .errors import InputError, quote
 from .report.changes import compare_records
 from .report.text import printable
 from .results import read_record
@@ -16,7 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     def work() -> int:
-        lines, status = compare_records(read_record(args.old), read_record(args.new))
+        old = read_record(args.old)
+        new = read_record(args.new)
+        try:
+            lines, status = compare_records(old, new)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{args.old} or {args.new} is damaged, and cannot be compared. {quote(error)}") from error
         ending = {0: "Nothing got worse.", 1: "A result got worse.", 3: "A result no longer has an answer."}
         print(*map(printable, lines), ending[status] if lines else "Nothing changed.", sep="\n")
         return status

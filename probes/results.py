@@ -228,6 +228,8 @@ def read_record(path: str | Path) -> Record:
             record = restored(record)
             for result in Report.from_dict(record):
                 VERDICTS.index(result.verdict)
+                if not isinstance(result.measures, dict):
+                    raise TypeError(f"the measures of {result.name} are not an object")
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path} has a damaged result ({quote(error)}).") from error
     return Record(record)

@@ -102,6 +102,9 @@ def test_missing_trl_names_the_extra(capsys, tmp_path, monkeypatch):
             1,
         ),
         ([{"name": "train", "verdict": "great"}], 2),
+        ([{"name": "train", "verdict": "isolated", "measures": None}], 2),
+        ([{"name": "train", "verdict": "isolated", "findings": None}], 2),
+        ([{"name": "train", "verdict": "leaks", "findings": [{"code": "c"}]}], 2),
         ([], 2),
     ],
 )
