@@ -60,6 +60,14 @@ def test_a_fault_fails_until_it_is_accepted(packing_probe, collator, model, code
     assert packing_probe.assert_isolated(collator, model, accept=[code]).verdict == "leaks"
 
 
+def test_the_cache_is_as_the_installed_trainer_leaves_it(monkeypatch):
+    model = tiny()
+    assert probes.check_collator(flattening, model).verdict == "isolated" and model.config.use_cache
+    assert "cache-hides-positions" in probes.check_collator(flattening, model, forward={}).codes
+    monkeypatch.delattr(transformers.TrainingArguments, "use_cache")
+    assert "cache-hides-positions" in probes.check_collator(flattening, model).codes
+
+
 def test_accepting_one_finding_hides_no_other(packing_probe):
     for accepted, left in (("mask-hides-positions", "labels-cross"), ("labels-cross-boundary", "mask-hides")):
         with pytest.raises(AssertionError, match=f"Not accepted: .*{left}"):

@@ -3,20 +3,22 @@
 import copy
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from ..codes import CODES
 from ..diagnosis.check import check, check_call
 from ..diagnosis.options import Options
 from ..errors import InputError
 from ..loss.tap import ids_of
-from ..models import anatomy
 from ..models.call import new_call
 from ..models.loading import input_device
 from ..models.placeholders import with_placeholders
+from ..models.state import replaced
 from ..models.twins import LENGTHS, tiny_twin
 from ..packing.media import has_media, medium_of
 from ..packing.tracking import unmasked
@@ -70,7 +72,8 @@ def check_collator(
         model: a module; or a model type, Hub name, folder or config, of which a tiny twin is built.
         attn: the twin's backend.
         examples: what the collator is given. By default, `made_up_examples()`.
-        forward: arguments that the trainer adds to the batch. By default, `use_cache=False` for transformers.
+        forward: arguments that the trainer adds to the batch. By default none, and the model's cache is set as
+            the installed transformers' Trainer sets it.
         options: those of `check`.
     """
     __tracebackhide__ = True
@@ -81,11 +84,28 @@ def check_collator(
     examples = made_up_examples() if examples is None else list(examples)
     if len(examples) < 2 or not all(isinstance(each, Mapping) and "input_ids" in each for each in examples):
         raise InputError("examples must be two or more dicts, each with input_ids.")
-    has_pictures = any(medium_of(key) for each in examples for key in each)
-    model = model if isinstance(model, nn.Module) else _twin(model, attn, images=has_pictures)
-    rows, core = [listed(each["input_ids"]) for each in examples], anatomy.find_core(model)
-    if forward is None:
-        forward = {"use_cache": False} if core is not None else {}
+    model = model if isinstance(model, nn.Module) else _twin(model, attn, images=_has_pictures(examples))
+    with _as_under_the_trainer(model) if forward is None else nullcontext():
+        return _check_collator(collator, model, examples, forward or {}, options)
+
+
+def _has_pictures(examples: list[Example]) -> bool:
+    return any(medium_of(key) for example in examples for key in example)
+
+
+def _as_under_the_trainer(model: nn.Module) -> AbstractContextManager[None]:
+    """Later Trainers write their own `use_cache` into the model's config. Earlier ones leave the cache on."""
+    config = getattr(model, "config", None)
+    if not hasattr(config, "__dict__") or not hasattr(TrainingArguments, "use_cache"):
+        return nullcontext()
+    return replaced(config, use_cache=TrainingArguments.use_cache)
+
+
+def _check_collator(
+    collator: Any, model: nn.Module, examples: list[Example], forward: Mapping[str, Any], options: dict[str, Any]
+) -> Result:
+    __tracebackhide__ = True
+    rows = [listed(each["input_ids"]) for each in examples]
     made = collator(copy.deepcopy(examples))
     if not isinstance(made, Mapping):
         raise InputError(f"The collator returned {type(made).__name__}, not the forward's keyword arguments.")
@@ -94,7 +114,7 @@ def check_collator(
         key: value.to(device) if isinstance(value, Tensor) else value for key, value in {**forward, **made}.items()
     }
     owner = _owner(batch, rows)
-    if has_media(batch) or has_pictures:
+    if has_media(batch) or _has_pictures(examples):
         result = _check_with_pictures(model, batch, owner, examples, collator, dict(options))
     else:
         result = check(model, batch, owner, **options)
