@@ -1,5 +1,6 @@
 """The errors that the toolkit raises, and how it quotes other people's."""
 
+import re
 from importlib import import_module
 from types import ModuleType
 
@@ -26,6 +27,14 @@ def quote(error: BaseException, limit: int = 300) -> str:
     """An exception as one line."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def quote_without_data(error: BaseException) -> str:
+    """`quote`, for an error that was raised over a dataset's rows. Those often repeat the value that they refuse."""
+    text = quote(error, limit=10_000)
+    text = re.sub(r"""(?<!\w)(['"])(?:(?!\1)\S)* .*?(\1(?!\w)|$)""", "'…'", text)  # A name has no space in it.
+    text = re.sub(r"-?\d+(,? +-?\d+){4,}", "…", text)  # A shape has fewer numbers.
+    return text[:300]
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 THE_LOSS, END_OF_FORWARD = "the loss", "the end of the model's forward"
+WEIGHT_GRADIENTS = "the weights' gradients against unpacked"
 
 
 class Coverage(TypedDict):

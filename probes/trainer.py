@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from . import cli
 from .errors import InputError
+from .report.quoting import without_text
 from .results import Record
 from .training.launch.commands import command_line, config_command
 from .training.launch.orders import Orders
@@ -18,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--config", metavar="YAML", help="a config for TRL, LLaMA-Factory, ms-swift or Axolotl")
     parser.add_argument("--tiny", action="store_true", help="put a small random twin in place of the model")
     cli.add_effort(parser)
-    parser.add_argument("--no-figures", action="store_true", help="skip the figures, so that no example is quoted")
+    parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
+    parser.add_argument("--quote", action="store_true", help="show the examples' text in the figures and the record")
     cli.add_training_command(parser)
     return cli.run(parser, _work, argv)
 
@@ -39,6 +41,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     report = rehearse(argv, args.config or program[-1], orders)
     for result in report if args.no_figures else ():
         result.evidence.clear()
+    if not args.quote:
+        report = without_text(report)
     if words:  # A script's arguments may hold credentials, so the record leaves them out.
         ours = [f"--{flag}" for flag in ("tiny", "quick", "strict") if getattr(args, flag)] + program
         if words != program:

@@ -13,7 +13,7 @@ from ..models.portions import fingerprint
 from ..results import Finding, Verdict
 from .changes import one_example_a_row
 from .decide import decide
-from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms
+from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, complete
 from .in_model import Cause, cause_in_model, kernel_packages, unknown
 from .offer import Offer
 from .options import Options
@@ -99,7 +99,8 @@ def find_causes(
     def told(cause: Fix | Cause, verdict: Verdict | None, more: str = "") -> Finding:
         why, how = cause.why, cause.how
         if isinstance(cause, Fix):
-            why, how = cause.why.format(**symptoms.words), cause.how.format(**symptoms.words)
+            why = cause.why.format(**symptoms.words)
+            how = complete(cause.how.format(**symptoms.words), call, cause.apply(call))
         if isinstance(cause, Fix) and cause in needs_mrope:
             how = f"{how}. {_IN_FOUR_ROWS}"
         guilty = found.mixers if cause.code == "side-inputs-mixed" and found.mixers else modules

@@ -99,6 +99,17 @@ class Fix:
     apply: Callable[[Call], Call]
 
 
+def complete(how: str, call: Call, tried: Call) -> str:
+    """Add to a fix's words what else its trial changed, so that following them to the letter gives that batch."""
+    given = {key for key, value in call.batch.items() if value is not None}
+    removed = sorted(key for key in given - tried.batch.keys() if key not in how)
+    if removed:
+        how += f". Leave out {', '.join(removed)}"
+    if call.asks_for_cache and not tried.asks_for_cache and "use_cache" not in how:
+        how += ". Pass use_cache=False"
+    return how
+
+
 def has_sliding_layers(symptoms: Symptoms) -> bool:
     kinds = anatomy.setting(symptoms.call.config, "layer_types") or ()
     return "sliding_attention" in kinds and "sliding_window" in anatomy.thresholds(symptoms.call.config)

@@ -296,7 +296,7 @@ def _failure(probe: str, error: Exception) -> Evidence:
     elif isinstance(error, CannotProbe):
         reason = finding("cannot-probe", str(error))
     elif out_of_memory(error):
-        reason = finding("out-of-memory", "The probes ran out of memory. Lower --length, or the rows in the batch.")
+        reason = finding("out-of-memory", "The probes ran out of memory. Use shorter rows, or fewer in the batch.")
     else:
         reason = finding("probe-failed", f"The {probe} probe could not finish. {quote(error)}")
     return weighed(probe, [reason])

@@ -49,7 +49,7 @@ def set_up(call: Call, options: Options) -> Iterator[Evidence]:
 def _missing_inputs(call: Call) -> Iterator[Evidence]:
     """What was made before the call, or never made, is the same in the pack and in a solo run."""
     if call.source is not None and call.batch.get("encoder_outputs") is not None:
-        note = "The batch holds its outputs. Pass the source's input_ids, and a call= that runs the encoder."
+        note = "The batch holds its outputs. Give probes.check the source's input_ids, and a call= that encodes them."
         yield weighed("set-up", coverage=[not_covered("the encoder", note)])
     empty = unfilled(call.batch, call.layout)
     if call.tokens.is_floating_point() or not empty.any():
@@ -80,10 +80,16 @@ def limits(found: Probed, options: Options) -> Iterator[Evidence]:
             f"up to {NEAR} places apart. For the rest, a leak with no gradient shows only if it is more than rounding."
         )
         gap = not_covered("faint leaks with no gradient between some distant examples", message)
-        yield weighed("limits", [finding("swap-coverage", message, fix="Pass strict=True.")], coverage=[gap])
+        fix = "Pass strict=True, or on the command line --strict."
+        yield weighed(
+            "limits",
+            [finding("swap-coverage", message, fix=fix)],
+            coverage=[gap],
+        )
     if call.causal is None:
         message = "The model does not say whether it is causal, so future leaks were not sought."
-        reason = finding("causality-undeclared", message, fix="Pass causal=True or causal=False.")
+        fix = "Give probes.check, check_trainer or PackingGuard causal=True or causal=False."
+        reason = finding("causality-undeclared", message, fix=fix)
         yield weighed("limits", [reason], coverage=[not_covered("leaks of the future", message)])
     elif call.causal:
         yield weighed("limits", coverage=[_future(call, measures.get("future_cuts", []))])

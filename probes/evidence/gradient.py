@@ -75,7 +75,7 @@ def probe_gradient(
     dead, findings = (~alive).nonzero()[:, 0].tolist(), list(_faults(sightings, share))
     measures = Measures(gradient_pairs=plan.pairs(dead), future_cuts=cuts_made, gradient_stray=min(max(stray), 1e30))
     if dead and not findings:
-        hint = " If it is the wrong one, pass embedding=." if len(dead) == layout.count else ""
+        hint = " If it is the wrong one, give probes.check embedding=." if len(dead) == layout.count else ""
         message = f"No gradient reaches the embedding of {numbered(dead)} from its own outputs.{hint}"
         findings.append(finding("dead-gradient", message))
     if not across and not dead and not any(seen.fault == "non-finite" for seen in sightings):

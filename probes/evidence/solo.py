@@ -131,7 +131,7 @@ def _judged(found: _Comparison) -> Finding | None:
         return finding("no-floor", "Nudging the embeddings moved nothing, so there is no floor.")
     if found.ratio > CLEAN and found.solo.undivided:
         why = f"But {', '.join(found.solo.undivided)} went into the solo run whole, and may describe the pack."
-        fix = "Say with owners= whose each entry is, or pass call= to build it from position_ids."
+        fix = "Give probes.check owners= to say whose each entry is, or a call= that builds it from position_ids."
         return finding("input-without-owner", f"{size} {why}", fix=fix)
     if found.ratio > DIFFERENT:
         return finding("differs-from-solo", size)

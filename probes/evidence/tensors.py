@@ -24,6 +24,7 @@ from .record import Evidence, numbered, weighed
 from .rounding import DIFFERENT
 
 LOSS = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.")
+_RETURN_TOKENS = "Give probes.check a call= that returns one vector a token."
 
 
 def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhere: bool) -> Evidence:
@@ -39,14 +40,14 @@ def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhe
         fix = "Pool at the end of each example, or put one example in each row."
         findings.append(finding("one-output-a-row", message, fix=fix))
     elif not runner.ports:
-        message = "The model returns nothing for each token or example. Pass call= to return such a tensor."
+        message = "The model returns nothing for each token or example. Give probes.check a call= that does."
         findings.append(finding("no-token-output", message))
     if runner.watched:
         coverage.append(probed("the backbone and the modules above it", "The model itself returns too little."))
         own_code = call.model is not call.core and not hasattr(call.model, "peft_config")
         if own_code and not any(output.port.has_owners for output in outputs):
             message = "The model returns nothing for each token, so what its own forward does last was not probed."
-            findings.append(finding("head-not-probed", message, fix="Pass call= to return one vector a token."))
+            findings.append(finding("head-not-probed", message, fix=_RETURN_TOKENS))
             coverage.append(not_covered(END_OF_FORWARD, message))
     if runner.unbuilt:
         coverage.append(
@@ -129,7 +130,8 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
             reached, note = _reach(runner, packed, key, floor)
             coverage.append(not_covered(name, note))
             if len(reached) > 1:
-                fix = f"Pass owners={{{key!r}: each entry's example number}}, or 'shared' there if all may read it."
+                owners = f"owners={{{key!r}: each entry's example number}}"
+                fix = f"Give probes.check or probes.capture {owners}, or 'shared' there if all may read it."
                 findings.append(finding("input-without-owner", note, fix=fix))
     return weighed("inputs", findings, coverage=coverage)
 

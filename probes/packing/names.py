@@ -1,14 +1,14 @@
 """The modes by name. This file imports nothing, so that `--help` can list them at once."""
 
-#: What the model gets besides `input_ids`. The cache is off unless stated.
+#: What the model gets besides `input_ids`. What is left out matters as much as what is passed, so each says both.
 MODES = {
     "naive": "nothing: examples joined by EOS",
-    "position-ids": "positions that restart at each example",
-    "varlen": "restarting positions, offsets and seq_idx",
-    "block-mask": "restarting positions and an additive 4D mask",
-    "position-ids-cached": "restarting positions, cache on",
-    "position-ids-masked": "restarting positions and an all-ones 2D mask",
-    "segment-mask": "restarting positions and a 2D mask of example numbers",
-    "bool-mask": "restarting positions and a Boolean 4D mask",
-    "block-mask-only": "an additive 4D mask; positions run on",
+    "position-ids": "restarting position_ids, no attention_mask, use_cache=False",
+    "varlen": "restarting position_ids, offsets, seq_idx, no attention_mask, use_cache=False",
+    "block-mask": "restarting position_ids, an additive 4D attention_mask, use_cache=False",
+    "position-ids-cached": "restarting position_ids, no attention_mask, use_cache=True",
+    "position-ids-masked": "restarting position_ids, an all-ones 2D attention_mask, use_cache=False",
+    "segment-mask": "restarting position_ids, a 2D attention_mask of example numbers, use_cache=False",
+    "bool-mask": "restarting position_ids, a Boolean 4D attention_mask, use_cache=False",
+    "block-mask-only": "no position_ids, an additive 4D attention_mask, use_cache=False",
 }

@@ -11,6 +11,7 @@ from ..results import Record
 
 #: Every figure that a report may hold. One left from an earlier report would contradict the new one.
 FIGURES = ("leak", "attention", "tokens", "reach", "loss", "census", "lengths", "rows", "losses")
+_FILES = ("report.json", "report.html", "summary.md", *(f"{name}.png" for name in FIGURES))
 #: A record of up to this many bytes is written as it is. A larger one has its evidence stored compactly.
 PLAIN_UP_TO = 500_000
 
@@ -37,6 +38,16 @@ def to_json(value: Any) -> str:
     return json.dumps(finite(value), allow_nan=False, default=str)
 
 
+def _ignore_in_git(folder: Path) -> None:
+    """Keep a report, which may quote data, out of `git add .`. The user's own files and rules stay as they are."""
+    rules = folder / ".gitignore"
+    if rules.exists():
+        return
+    is_shared = any(path.name not in _FILES for path in folder.iterdir())
+    patterns = [f"/{name}" for name in (*_FILES, rules.name)] if is_shared else ["*"]
+    rules.write_text("\n".join(["# Written by probes. To commit a record, use git add -f.", *patterns, ""]))
+
+
 def write_report(record: Record, folder: Path, *, with_json: bool = True) -> list[Path]:
     from .figures import figures_for, png
     from .markdown import markdown
@@ -55,6 +66,7 @@ def write_report(record: Record, folder: Path, *, with_json: bool = True) -> lis
         folder.mkdir(parents=True, exist_ok=True)
         if blocked := [name for name in files if (folder / name).is_dir()]:
             raise InputError(f"Cannot write {folder / blocked[0]}: it is a folder. Pass another --out.")
+        _ignore_in_git(folder)
         stale = [folder / f"{name}.png" for name in FIGURES if f"{name}.png" not in files]
         replacing = with_json and (folder / "report.json").exists()
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:

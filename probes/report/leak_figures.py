@@ -9,6 +9,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from ..explain import maps
 from ..results import Report, Result
+from .quoting import UNQUOTED
 from .style import (
     CROSSED,
     CROSSED_SHADES,
@@ -193,9 +194,10 @@ def attention_figure(result: Result) -> Figure:
 def tokens_figure(result: Result) -> Figure:
     """The tokens of one example that move another's loss most."""
     evidence, found = result.evidence, result.evidence["attributions"]
-    tokens = [
-        text for text, owner in zip(evidence["tokens"], evidence["owner"], strict=True) if owner == found["source"]
-    ]
+    texts = evidence["tokens"]
+    if set(texts) == {UNQUOTED}:
+        texts = [f"column {index % evidence['width']}" for index in range(len(texts))]
+    tokens = [text for text, owner in zip(texts, evidence["owner"], strict=True) if owner == found["source"]]
     values = np.array(found["values"])
     kept = np.sort(np.argsort(-np.abs(values))[:30])
     with styled():

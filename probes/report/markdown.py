@@ -21,6 +21,8 @@ def markdown(record: Record) -> str:
     parts = [
         f"### {_escaped(summary.title)}",
         *(f"**{_escaped(text)}**" for text in (summary.finding, summary.conclusion) if text),
+        _escaped(summary.how),
+        _fenced(summary.code) if summary.code else "",
         "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows),
     ]
     names_by_account: dict[str, list[str]] = {}

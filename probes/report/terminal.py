@@ -58,9 +58,14 @@ def show(record: Record, folder: Path | None = None) -> None:
         console.print(answers)
     for note in summary.notes:
         console.print(Text(note))
+    if summary.code:
+        console.print(Text("\nA collator that packs in the advised way:", "bold"))
+        console.print(Text(f"{summary.code}\n"), soft_wrap=True)
     if folder is not None:
         shown = os.path.relpath(folder) if folder.absolute().is_relative_to(Path.cwd()) else folder
         console.print(Text(printable(f"Report: {Path(shown, 'report.html')}"), "dim"), soft_wrap=True)
     console.print()
     for line in filter(None, (summary.finding, summary.conclusion)):
         console.print(Text(line, "bold"), soft_wrap=True)
+    if summary.how:
+        console.print(Text(summary.how), soft_wrap=True)

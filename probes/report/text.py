@@ -5,7 +5,11 @@ import unicodedata
 from typing import Any
 
 from ..codes import CODES
+from ..measures import WEIGHT_GRADIENTS
 from ..results import Finding, Result
+from .quoting import UNQUOTED
+
+NOT_PACKED = "not packed, as far as can be told"
 
 
 def printable(text: Any) -> str:
@@ -29,15 +33,31 @@ def headline(result: Result) -> str:
     return errors[0].message if errors else ""
 
 
+def is_packed(result: Result) -> bool:
+    """Whether some row was seen to hold two examples, in any model call."""
+    measures = result.measures
+    if "packed" in measures:
+        return measures["packed"]
+    sizes = [(call.get("examples"), call.get("shape")) for call in measures.get("calls", [])]
+    has_packed_call = any(examples and shape and examples > shape[0] for examples, shape in sizes)
+    return has_packed_call or "lengths" not in measures or any(len(row) > 1 for row in measures["lengths"])
+
+
+def verdict_words(result: Result) -> str:
+    """The verdict, or what stands for it where `isolated` would be a pass about nothing."""
+    return NOT_PACKED if not result.status and not is_packed(result) else result.verdict
+
+
 def all_clear(result: Result) -> str:
     count = result.measures.get("examples", "packed")
     sentence = f"The {count} examples do not affect each other, and each computes as it does alone."
+    is_compared = "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures
     if {"loss-weights", "loss-couples-examples"} & set(result.codes):
         sentence += " The loss does not weigh them as it would unpacked."
-    elif "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures:
+    elif is_compared and WEIGHT_GRADIENTS not in result.not_covered:
         sentence = sentence.replace("each computes as it does", "each computes and is trained as it is")
-    if "not-packed" in result.codes:
-        sentence = "Nothing is packed here, and the rows do not affect each other."
+    if not is_packed(result):
+        sentence = f"This is {NOT_PACKED}: no row was seen to hold two examples. The rows do not affect each other."
     return f"{sentence} {gaps(result)}".strip()
 
 
@@ -63,7 +83,8 @@ def where(result: Result) -> str:
 def _token(result: Result, row: int, column: int) -> str:
     place = f"row {row}, column {column}" if result.measures["shape"][0] > 1 else f"column {column}"
     texts = result.evidence.get("tokens")
-    return f'{place} ("{texts[row * result.evidence["width"] + column].strip(" ")}")' if texts else place
+    text = texts[row * result.evidence["width"] + column] if texts else UNQUOTED
+    return place if text == UNQUOTED else f'{place} ("{text.strip(" ")}")'
 
 
 def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:

@@ -4,7 +4,8 @@ from collections import Counter
 
 from ..packing.names import MODES
 from ..results import Record, Report, Result
-from .text import cause, gaps, lines, modules_at_fault, printable
+from .recipes import collator_code, trainer_setting
+from .text import cause, gaps, lines, modules_at_fault, printable, verdict_words
 from .wording import Summary, setting_of, share
 
 #: What is said of one mode, and of several, in the order in which it is said.
@@ -63,12 +64,14 @@ def results_summary(record: Record) -> Summary:
         )
     model = report.environment.get("model")
     title = "Are packed examples kept apart" + (f" on {model}?" if model else "?")
-    conclusion = _which_mode(report) if by_mode else _overall(report)
+    conclusion = _overall(report)
     setting, notes = setting_of(report.environment), list(dict.fromkeys(notes))
     several = [result for result in report if len(result.measures.get("calls", [])) > 1]
     calls = [[result.name, call["name"], call["verdict"]] for result in several for call in result.measures["calls"]]
     summary = Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report), calls)
-    summary.finding = _count_of_modes(report) if by_mode else ""
+    if by_mode:
+        summary.finding = _count_of_modes(report)
+        _advise(summary, report)
     summary.modules = {printable(result.name): modules_at_fault(result) for result in report}
     return summary
 
@@ -113,17 +116,37 @@ def _coverage(report: Report) -> list[list[str]]:
     return [[*row, ", ".join(each)] for row, each in names.items()]
 
 
-def _which_mode(report: Report) -> str:
-    good = sorted((result.name for result in report if not result.status), key=list(MODES).index)
+def _advise(summary: Summary, report: Report) -> None:
+    """Say which mode to use, and how."""
+    in_order = sorted(report, key=lambda result: list(MODES).index(result.name))
+    good = [result for result in in_order if not result.status]
+    held_back = [result for result in in_order if "not-covered" in result.codes]
+    fixes = {result.name: why.fix for result in in_order if (why := cause(result)) and why.tried == "isolated"}
     if good:
-        cache = "" if good[0] == "position-ids-cached" else ", with use_cache=False"
-        return f"Use {good[0]}: {MODES[good[0]]}{cache}. {gaps(report[good[0]])}".strip()
-    if held_back := [result for result in report if "not-covered" in result.codes]:
-        return f"Nothing crosses under {held_back[0].name}, but --strict asks for more. {gaps(held_back[0])}"
-    fixes = [why for result in report if (why := cause(result)) and why.tried == "isolated"]
-    if fixes:
-        return f"No mode probed here is isolated. {fixes[0].fix}"
-    return "No mode probed here is shown to be isolated. Put one example in each row."
+        best = good[0]
+        summary.conclusion = f"Use {best.name}: all examples in one row, with {MODES[best.name]}. {gaps(best)}".strip()
+        summary.how = printable(trainer_setting(best))
+        summary.code = collator_code(best, _float_type(report))
+    elif held_back:
+        first = held_back[0]
+        summary.conclusion = f"Nothing crosses under {first.name}, but --strict asks for more. {gaps(first)}"
+    elif fixes:
+        mode = "position-ids" if "position-ids" in fixes else next(iter(fixes))
+        summary.conclusion = f"No mode probed here is isolated. Start from {mode} ({MODES[mode]}). {fixes[mode]}"
+    else:
+        summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."
+    if any(map(_has_images, report)) and any(result.status for result in report):
+        summary.conclusion += " That is for a row with images. If you train on text alone, run again with --text-only."
+
+
+def _float_type(report: Report) -> str:
+    """The model's dtype. It goes into code, so a record's own word is taken only if it is a known one."""
+    dtype = report.environment.get("dtype")
+    return dtype if dtype in ("bfloat16", "float16", "float64") else "float32"
+
+
+def _has_images(result: Result) -> bool:
+    return bool(result.measures.get("side_inputs", {}).keys() - {"input_ids"})
 
 
 def _overall(report: Report) -> str:
@@ -133,7 +156,7 @@ def _overall(report: Report) -> str:
             return f"isolated, but with {', '.join(errors)}"
         if not result.status and {"loss-weights", "loss-couples-examples"} & set(result.codes):
             return "isolated, but weighted otherwise than unpacked"
-        return "not packed" if "not-packed" in result.codes and not result.status else result.verdict
+        return verdict_words(result)
 
     states = "; ".join(f"{result.name}: {state(result)}" for result in report)
     left_out = dict.fromkeys(part for r in report if r.verdict not in ("leaks", "differs") for part in r.not_covered)
@@ -188,8 +211,7 @@ def census_summary(record: Record) -> Summary:
 
 
 def _is_judged_with_images(result: Result) -> bool:
-    has_images = result.measures.get("side_inputs", {}).keys() - {"input_ids"}
-    return bool(has_images) and result.verdict in ("isolated", "leaks", "differs")
+    return _has_images(result) and result.verdict in ("isolated", "leaks", "differs")
 
 
 def _census_remark(results: dict[str, Result]) -> str:

@@ -23,6 +23,9 @@ class Summary:
     calls: list[list[str]] = field(default_factory=list)
     #: What was found, where the conclusion only says what to do about it.
     finding: str = ""
+    #: How to follow the conclusion: the trainer's setting, and a collator to paste.
+    how: str = ""
+    code: str = ""
     #: For each name in `details`, all the modules of which its line "where" names the first.
     modules: dict[str, list[str]] = field(default_factory=dict)
 

@@ -47,9 +47,13 @@ function namePlace({ owner, width }, first, last) {
   return last > first ? `${place(first)} to ${place(last)}` : place(first);
 }
 
+// A trainer's report holds no text unless that was asked for.
+const hasText = (result) => result.tokens.some((text) => text !== "·");
+
 function nameTokens(result, start, count = 1) {
   const last = Math.min(start + count, result.owner.length) - 1;
   const owners = [...new Set([result.owner[start], result.owner[last]])].map((e) => (e ? `example ${e}` : "padding"));
+  if (!hasText(result)) return `${namePlace(result, start, last)} (${owners.join(" to ")})`;
   const text = visible(result.tokens.slice(start, last + 1).join(""));
   return `“${text.length > 60 ? `${text.slice(0, 60)}…` : text}” (${namePlace(result, start, last)}, ${owners.join(" to ")})`;
 }

@@ -29,7 +29,7 @@ function tokenTicks(result, first, size, most) {
   const tickvals = range(Math.ceil(size / every)).map((index) => first + index * every);
   const name = (token) => {
     const text = [...visible(result.tokens[token].replace(/^ +(?=.)/, "")).replaceAll(" ", "␣")];
-    return every > 1 ? token % result.width : inert(text.length > 9 ? `${text.slice(0, 8).join("")}…` : text.join(""));
+    return every > 1 || !hasText(result) ? token % result.width : inert(text.length > 9 ? `${text.slice(0, 8).join("")}…` : text.join(""));
   };
   return { tickvals, ticktext: tickvals.map((token) => `${name(token)} · ${result.owner[token] || "pad"}`) };
 }

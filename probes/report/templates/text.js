@@ -43,6 +43,7 @@ function textView(box, result, view, page) {
   let shading = byKey(view.shade) ?? byKey(`gradient-${result.measures.worst_pair?.[0]}`) ?? choices[0];
   const picker = shading && element("select", element("label", box, "What moves "));
   if (!shading) sayNothingToDraw(box, result, "gradient between examples");
+  if (!hasText(result)) say(box, "Each dot is a token. The report holds no text of your examples; the trainer command adds it with --quote.");
   const note = say(box, shading?.note), text = element("div", box, "", "text");
   let words = writeExamples(text, result, shading), at = 0;
   if (picker) {
