@@ -38,6 +38,7 @@ CODES = {
     "loss-weights": WARNING,
     "loss-couples-examples": WARNING,
     "loss-unlike-source": WARNING,
+    "loss-token-mean": INFO,
     "loss-gap": INFO,
     # Causes that another batch fixes.
     "no-boundaries": ERROR,

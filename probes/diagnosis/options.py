@@ -26,6 +26,8 @@ class Options:
     #: Whether the figures include token attributions, which cost as much as all the others.
     attributes: bool = True
     seed: int = 0
+    #: For a trainer, whether its model is causal. None to go by what the model declares.
+    causal: bool | None = None
     #: Set where the source data shows that nothing is packed, so that one example is a fair batch.
     known_unpacked: bool = False
     #: Set where the call is part of a step, whose own result says whether all is covered.
@@ -34,7 +36,7 @@ class Options:
     pooled_elsewhere: bool = False
 
     def __post_init__(self) -> None:
-        flags = ("quick", "strict", "diagnose", "try_fixes", "explain")
+        flags = ("quick", "strict", "diagnose", "try_fixes", "explain", "causal")
         require_flags(**{name: getattr(self, name) for name in flags})
         if not isinstance(self.seed, Integral) or abs(self.seed) >= 2**63 - 8:
             raise InputError(f"seed must be a whole number of at most 63 bits, not {self.seed!r}.")

@@ -20,7 +20,7 @@ from ..models.runner import Runner
 from ..models.state import with_own_leaves
 from ..packing.modes import Batch
 from .record import Evidence, weighed
-from .rounding import CLEAN, DIFFERENT
+from .rounding import CLEAN, COARSEST, DIFFERENT, too_coarse
 
 _PART = "parameter gradients"
 
@@ -50,12 +50,16 @@ def _probe(runner: Runner, scope: str) -> Evidence:
     if not math.isfinite(whole_norm(before)):
         return weighed("parameters", coverage=[not_covered(_PART, "They hold NaN or infinity with the noise held.")])
     crossed: list[str] = []
+    resolution = 0.0
     if any(moved.values()):
         floors = distances(before, _gradients(runner, call.batch, senders, nudge=Nudge(1)))
         allowed = CLEAN / 2 if runner.half else DIFFERENT  # A half-precision floor is high enough as it is.
         least = max(runner.epsilon(), float(torch.tensor(list(floors.values())).median()))
         crossed = [name for name, size in moved.items() if size > allowed * max(floors[name], least)]
+        resolution = allowed * least
     measures = Measures(parameter_change=max(moved.values(), default=0.0))
+    if not crossed and resolution > COARSEST:
+        return weighed("parameters", measures=measures, coverage=[too_coarse(_PART, resolution)])
     if not crossed:
         note = f"They do not move, {scope}, when the others' tokens are swapped."
         return weighed("parameters", measures=measures, coverage=[probed(_PART, note)])

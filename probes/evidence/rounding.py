@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ..measures import Coverage, not_covered
 from ..models.int8 import int8_states
 from ..models.kernels import has_reference
 from ..models.pass_data import Conditions, Nudge, Pass
@@ -15,6 +16,9 @@ CLEAN = 8.0
 DIFFERENT = 32.0
 #: With a floor this high, a real difference would pass for rounding.
 BLIND = 0.02
+#: Another target, or none, changes a gradient by about its whole size. A comparison of gradients that lets more than
+#: this share pass for rounding covers nothing.
+COARSEST = 0.5
 #: Draws, and the rounding steps of each, with which `jump` looks for an edge.
 _JUMP_NUDGES = ((7, 8), (8, 32))
 
@@ -52,6 +56,12 @@ def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: f
     moved = [float(runner.change(each, reference).nan_to_num(0).max()) for each in passes]
     leaps = [size for size, nudge in zip(moved, nudges, strict=True) if size > CLEAN * abs(nudge.steps) * floor]
     return max(leaps, default=0.0)
+
+
+def too_coarse(part: str, resolution: float) -> Coverage:
+    """The coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
+    note = f"Rounding moves them so far that a change of {resolution:.0%} would pass. Check once in float32."
+    return not_covered(part, note)
 
 
 def finer_note(runner: Runner, conditions: Conditions) -> str:

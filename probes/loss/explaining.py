@@ -3,8 +3,10 @@
 import torch
 
 from ..codes import finding
-from ..errors import quote
+from ..errors import out_of_memory, quote
 from ..evidence.labels import end_tokens
+from ..evidence.rounding import COARSEST, too_coarse
+from ..measures import WEIGHT_GRADIENTS, Coverage, not_covered
 from ..results import Finding, Verdict
 from .gap import Gap, measure_gap
 from .judged import Judged
@@ -66,7 +68,9 @@ def add_gap(judged: Judged, forward: Verdict) -> None:
         gap = measure_gap(judged.unpacked, judged.shown, whole=whole, uneven="loss-weights" in judged.codes)
     except Exception as error:
         message = f"The parameter gradients could not be compared with unpacked. {quote(error)}"
-        judged.findings.append(finding("loss-gap", message))
+        # The loss ran on these same batches with its graph cut, so what failed is the model's backward pass.
+        judged.findings.append(finding("loss-gap" if out_of_memory(error) else "loss-not-probed", message))
+        judged.coverage.append(not_covered(WEIGHT_GRADIENTS, message))
         return
     if gap is not None and not gap.is_rounding and not judged.has_error and forward == "isolated":
         _look_at_detached_heads(judged, judged.unpacked.runner)
@@ -76,6 +80,18 @@ def add_gap(judged: Judged, forward: Verdict) -> None:
         if gap.parameter:
             judged.measures.update({"gradient_gap": gap.size, "gradient_floor": gap.floor})
         judged.findings.append(_told(gap, judged, forward))
+        judged.coverage += _left_open(gap, judged)
+
+
+def _left_open(gap: Gap, judged: Judged) -> list[Coverage]:
+    """What a comparison with no clear outcome leaves uncovered."""
+    if gap.resolution > COARSEST and not gap.is_real:
+        return [too_coarse(WEIGHT_GRADIENTS if gap.parameter else "the loss's value against unpacked", gap.resolution)]
+    is_explained = bool(_CAUSES.keys() & judged.codes) or (judged.run is not None and judged.run.goes_below)
+    if gap.parameter and not (gap.is_rounding or gap.is_real or is_explained):
+        note = f"They differ by {gap.size:.1e} of their size: too much for rounding, too little for proof."
+        return [not_covered(WEIGHT_GRADIENTS, note)]
+    return []
 
 
 def _look_at_detached_heads(judged: Judged, runner: LossRunner) -> None:
@@ -93,6 +109,8 @@ def _told(gap: Gap, judged: Judged, forward: Verdict) -> Finding:
         message += f" on the first {gap.examples} examples"
     what = "the parameter gradients" if gap.parameter else "the two"
     message += f", and {what} differ by {gap.size:.1e} of their size, beside a rounding floor of {gap.floor:.1e}"
+    if gap.is_rounding and gap.resolution > COARSEST:
+        return finding("loss-gap", f"{message}. Under so high a floor, the comparison shows nothing.")
     if gap.is_rounding:
         return finding("loss-gap", f"{message}: rounding.")
     causes = {"leaks": ["the leak"], "differs": ["examples that compute differently"]}.get(forward, [])

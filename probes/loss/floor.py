@@ -4,14 +4,10 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..evidence.rounding import CLEAN, DIFFERENT
+from ..evidence.rounding import CLEAN, COARSEST, DIFFERENT
 from .comparing import Comparison, compare
 from .lessons import Key, Run
 from .running import LossRunner
-
-#: Another target, or none, changes a token's gradient by about its whole size. Half-precision floors are so high
-#: that `DIFFERENT` of them would hide that.
-_ANOTHER_TARGET = 0.5
 
 
 class Floor:
@@ -20,7 +16,7 @@ class Floor:
     def __init__(self, runner: LossRunner) -> None:
         self.runner = runner
         #: The least change in a token's gradient that any comparison could have seen.
-        self.resolution = DIFFERENT * runner.least_floor
+        self.resolution = min(DIFFERENT * runner.least_floor, COARSEST)
 
     @cached_property
     def _nudged(self) -> Run:
@@ -31,7 +27,8 @@ class Floor:
         if found.largest <= CLEAN * self.runner.least_floor:
             return {}
         floor = max(compare(self.runner.packed, self._nudged, below=below).largest, self.runner.least_floor)
-        limit = max(min(DIFFERENT * floor, _ANOTHER_TARGET), 2 * floor)
+        # Half-precision floors are so high that `DIFFERENT` of them would hide another target.
+        limit = max(min(DIFFERENT * floor, COARSEST), 2 * floor)
         if not below:
             self.resolution = limit
         return found.over(limit)

@@ -31,8 +31,13 @@ class Gap:
     pieced: bool
 
     @property
+    def resolution(self) -> float:
+        """The largest gap that passes for rounding."""
+        return CLEAN * self.floor
+
+    @property
     def is_rounding(self) -> bool:
-        return self.size <= CLEAN * self.floor
+        return self.size <= self.resolution
 
     @property
     def is_real(self) -> bool:

@@ -6,6 +6,7 @@ from torch import Tensor
 from ..codes import finding
 from ..errors import CannotProbe, quote
 from ..evidence.labels import end_tokens
+from ..evidence.rounding import COARSEST, too_coarse
 from ..measures import THE_LOSS, not_covered, probed, stand_in
 from .boundaries import summed_with_a_neighbour, trained_on_next_example, trained_on_padding
 from .comparing import compare
@@ -75,7 +76,10 @@ def _judge(judged: Judged, unpacked: Unpacked, *, quick: bool) -> None:
         _without_reference(judged, unpacked)
     else:
         note = f"Each token's gradient was compared with the examples {REFERENCES[reference.kind]}"
-        judged.coverage.append(probed(THE_LOSS, f"{note}, down to {min(unpacked.floor.resolution, 0.5):.0e} of it."))
+        resolution = unpacked.floor.resolution
+        judged.coverage.append(probed(THE_LOSS, f"{note}, down to {resolution:.0e} of it."))
+        if resolution > COARSEST:
+            judged.coverage.append(too_coarse("each token's gradient against unpacked", resolution))
         if reference.kind == "alone" and not judged.findings and is_a_plain_sum(unpacked, reference):
             note = "It adds the examples up. That may be meant, or come of dividing by the number of rows."
             judged.coverage.append(not_covered("the scale of the loss", note))
@@ -124,11 +128,7 @@ def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) 
         below = compare(run, alone.run, below=True)
         _tell_crossing(judged, [key for key in below.ends if key in followed])
         if floor.wrong(below, below=True) and not judged.findings:
-            message = (
-                "A term of the loss that does not pass through the last hidden state, such as a router's balance "
-                "loss, is taken over the whole row: what it teaches an example depends on the others."
-            )
-            judged.findings.append(finding("loss-couples-examples", message, fix="Take it for each example."))
+            _tell_coupling(judged, unpacked, alone)
     uneven = uneven_weights(judged, unpacked, reference)
     if "loss-crosses-boundary" in judged.codes:  # What is left of a head that looks further ahead is the same fault.
         crossing = {key: tokens for key, tokens in reference.wrong.items() if key in judged.marked}
@@ -153,6 +153,27 @@ def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) 
         judged.tell("loss-wrong-offsets", moved, message, fix="Check the offsets of every sum, the reference's too.")
     if uneven and not judged.has_error:
         judged.findings.append(uneven)
+
+
+def _tell_coupling(judged: Judged, unpacked: Unpacked, alone: Reference) -> None:
+    """Warn of a term that is taken over the row. One that is taken over the batch is no fault of the packing."""
+    term = "A term of the loss that does not pass through the last hidden state, such as a router's balance loss,"
+    if _couples_rows(unpacked, alone):
+        note = f"{term} is taken over the whole batch. It couples the examples of an unpacked batch too."
+        judged.coverage.append(probed("the auxiliary loss", note))
+    else:
+        message = f"{term} is taken over the whole row: what it teaches an example depends on the others."
+        judged.findings.append(finding("loss-couples-examples", message, fix="Take it for each example."))
+
+
+def _couples_rows(unpacked: Unpacked, alone: Reference) -> bool:
+    """Whether an example that has a row to itself, with no padding, still gets another gradient than alone."""
+    if unpacked.in_rows is None:
+        return False
+    padded = unpacked.in_rows.run
+    unpadded = {key for visit in padded.visits for key in visit.keys if len(key.example) == visit.ids.shape[1]}
+    moved = unpacked.floor.wrong(compare(padded, alone.run, below=True), below=True)
+    return not unpadded.isdisjoint(moved)
 
 
 def _against_its_partner(judged: Judged, unpacked: Unpacked, reference: Reference) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..models.call import Call
 from ..models.head import logits
-from ..models.top import vocabulary_head
+from ..models.vocabulary_head import vocabulary_head
 from .fetching import products
 
 #: Past this cosine a gradient is taken to train that target. Label smoothing of 0.1 keeps well above it, and
@@ -40,7 +40,7 @@ class Reading:
 
 def directions(call: Call, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor | None:
     """The gradient of each token's cross-entropy at its hidden state. None if the model scores no vocabulary."""
-    head = vocabulary_head(call.model)
+    head = vocabulary_head(call)
     if head is None or call.tokens.is_floating_point() or getattr(head, "in_features", None) != hidden.shape[-1]:
         return None
     found, targets = [hidden.new_zeros(0, hidden.shape[-1], dtype=torch.float32)], targets.to(call.tokens.device)

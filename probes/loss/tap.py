@@ -18,7 +18,9 @@ from ..errors import CannotProbe
 from ..models import anatomy
 from ..models.call import Call, State, is_forward_of_tokens, named_arguments
 from ..models.embedding import EmbeddingTap, nudged
+from ..models.nested_batch import spread
 from ..models.top import watch_top
+from ..models.vocabulary_head import vocabulary_head
 from ..packing.layout import Layout
 from ..packing.modes import Batch
 from ..packing.roles import token_key
@@ -83,7 +85,9 @@ class Tap:
         self._made: list[tuple[Visit, EmbeddingTap, list[Tensor]]] = []
         self._running: nn.Module | None = None
         self._hooks = ExitStack()
-        for call in {call.model: call for call in reversed(follower.calls)}.values():
+        calls = {call.model: call for call in reversed(follower.calls)}.values()
+        self._heads = {call: vocabulary_head(call) for call in calls}  # Finding one may take a pass, so no hook is on.
+        for call in calls:
             encoder = anatomy.part(call.core, "get_encoder") if call.has_source else None
             for module in call.model.modules():
                 holds_embedding = module not in (call.embedding, encoder) and call.embedding in set(module.modules())
@@ -106,8 +110,11 @@ class Tap:
         return [visit for visit, _, _ in self._made]
 
     def _enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        batch, setting = named_arguments(module, args, kwargs), self.setting
-        if self._running is not None or not is_forward_of_tokens(batch):
+        if self._running is not None:
+            return None
+        batch = spread(named_arguments(module, args, kwargs))
+        setting = self.setting
+        if not is_forward_of_tokens(batch):
             return None
         grad, ids, tokens = torch.is_grad_enabled(), ids_of(batch), batch[token_key(batch)]
         role = (id(call.model), State.of(call.model, grad=grad).signature)
@@ -116,7 +123,7 @@ class Tap:
         below = EmbeddingTap(tokens, layout, setting.below and grad, int(bool(setting.nudge)), setting.nudge)
         self._made.append((visit, below, []))
         self._running = module
-        if handle := watch_top(call.model, ids.shape, self._note if setting.deep else self._cut):
+        if handle := watch_top(call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut):
             self._hooks.enter_context(handle)
         if tokens.is_floating_point():
             given = below.given(tokens)

@@ -188,11 +188,17 @@ class Unpacked:
         except Exception as error:
             self.failure = error
             return None
-        needed = {key for visit in packed.visits if visit.grad for key in visit.keys} & packed.lessons.keys()
-        if not needed <= run.lessons.keys() or not run.taught or not run.is_finite:
+        if not self._needed <= run.lessons.keys() or not run.taught or not run.is_finite:
             return None
         comparison = compare(packed, run)
         return Reference(kind, run, comparison, self.floor.wrong(comparison), groups)
+
+    @cached_property
+    def _needed(self) -> set[Key]:
+        """The examples that a reference must hold. One of a single token has no target, and may pass for padding."""
+        packed = self.runner.packed
+        keys = {key for visit in packed.visits if visit.grad for key in visit.keys} & packed.lessons.keys()
+        return {key for key in keys if len(key.example) > 1 or packed.lessons[key].trained.any()}
 
     def _groupings(self) -> Iterator[Groups]:
         """Each unit by itself; then runs of neighbours; then pairs from the two halves of a batch."""

@@ -21,6 +21,9 @@ def uneven_weights(judged: Judged, unpacked: Unpacked, reference: Reference) -> 
         return None  # Evaluation takes a mean for each batch, however few examples that holds.
     rows = sum(len(visit.rows) for visit in visits)
     scale, how = _scale(unpacked, reference, median(ratios.values()), len(order), rows), REFERENCES[reference.kind]
+    if reference.kind == "alone" and scale is None and _is_a_token_mean(unpacked, ratios):
+        message = "The loss is one mean over the pack's tokens, so each example weighs as many tokens as it trains."
+        return finding("loss-token-mean", message)
     if reference.kind == "alone":
         ratios = {key: ratio / (abs(median(ratios.values())) or 1) for key, ratio in ratios.items()}
     elif reference.kind == "padded in parts":
@@ -33,12 +36,23 @@ def uneven_weights(judged: Judged, unpacked: Unpacked, reference: Reference) -> 
             f"The loss weights the examples otherwise than {how}: from {ratios[least]:.4g} times as much (example "
             f"{order.index(least) + 1}) to {ratios[most]:.4g} times (example {order.index(most) + 1})."
         )
-        return finding("loss-weights", " ".join([message, *_pattern(run, ratios, reference)]))
+        return finding("loss-weights", " ".join([message, *_pattern(run, ratios)]))
     if scale is None:
         return None
     by_rows = not floor.exceeds(abs(scale * rows / len(order) - 1))
     why = " It divides by the number of rows, not of examples." if by_rows else ""
     return finding("loss-weights", f"The loss weights every example {scale:.4g} times as much as unpacked.{why}")
+
+
+def _is_a_token_mean(unpacked: Unpacked, ratios: dict[Key, float]) -> bool:
+    """Whether the examples weigh unequally only because, run one at a time, each has a mean of its own."""
+    run = unpacked.runner.packed
+    if not unpacked.floor.exceeds(spread(list(ratios.values()))):
+        return False
+    batches = [[key for key in visit.keys if key in ratios] for visit in run.visits]
+    per_token = [[ratios[key] / int(run.lessons[key].trained.sum()) for key in keys] for keys in batches]
+    has_own_means = any(unpacked.floor.exceeds(spread([ratios[key] for key in keys])) for keys in batches)
+    return has_own_means and not any(unpacked.floor.exceeds(spread(weights)) for weights in per_token)
 
 
 def is_a_plain_sum(unpacked: Unpacked, reference: Reference) -> bool:
@@ -76,13 +90,11 @@ def _over_own_part(ratios: dict[Key, float], parts: Run) -> dict[Key, float]:
     return {key: ratios[key] / median(ratios[each] for each in keys) for keys in own for key in keys}
 
 
-def _pattern(run: Run, ratios: dict[Key, float], reference: Reference) -> Iterator[str]:
+def _pattern(run: Run, ratios: dict[Key, float]) -> Iterator[str]:
     """Name the normalisation, where the ratios follow one."""
     counts = {key: int(run.lessons[key].trained.sum()) for key in ratios}
     batches = [[key for key in visit.keys if key in ratios] for visit in run.visits]
     if spread([ratios[key] / counts[key] for key in ratios]) < spread(list(ratios.values())) / 10:
         yield "It takes one mean over the pack's tokens, where each example then has a mean of its own."
-        if reference.kind == "alone":
-            yield "It could not be run on a padded batch. If every token is meant to weigh the same, this is right."
     elif spread([ratios[key] * len(keys) for keys in batches for key in keys]) < spread(list(ratios.values())) / 10:
         yield "It takes a mean for each pack, and the packs hold different numbers of examples."

@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ..errors import out_of_memory
 from ..packing.nesting import tensors_in
+from .forward_state import Attribute
 from .lockstep import largest_on_any_rank
 from .sharding import counts_its_passes, is_sharded
 from .side_tap import Leaves
@@ -28,10 +29,16 @@ class Graph:
     #: Makes the same forward pass again.
     again: Callable[[], "Graph"]
     sides: Leaves = field(default_factory=list)
+    #: What the forward pass left in the model's modules.
+    left_in_model: list[Attribute] = field(default_factory=list)
     is_spent: bool = False
 
     def spend(self) -> None:
-        self.outputs, self.leaf, self.sides, self.is_spent = [], None, [], True
+        self.outputs = []
+        self.leaf = None
+        self.sides = []
+        self.left_in_model = []
+        self.is_spent = True
 
     def renew(self) -> None:
         if self.is_spent:

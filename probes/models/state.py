@@ -1,6 +1,7 @@
 """Putting a model, and the random state, back as they were found."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Set
 from contextlib import ExitStack, contextmanager
 from itertools import compress
@@ -14,7 +15,7 @@ from . import sharding
 from .lockstep import current, gives_gradients
 
 T = TypeVar("T")
-_CHANGEABLE = (dict, list, Tensor, torch.Generator)
+_CHANGEABLE = (dict, list, deque, Tensor, torch.Generator)
 #: Larger tensors are weights or masks, and too costly to copy for each pass.
 LARGEST_COPIED = 1 << 22
 
@@ -69,11 +70,11 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 def preserved(model: nn.Module) -> ExitStack:
-    """Undo changes to the modules' attributes, hooks and buffers, and to the lists, dicts and generators they hold."""
+    """Undo changes to the modules' attributes, hooks and buffers, and to the containers and generators they hold."""
     modules = list(model.modules())
     own = [(vars(module), not_ours(vars(module))) for module in modules]
     held = [v for live, theirs in own for k, v in live.items() if isinstance(v, _CHANGEABLE) and k not in theirs]
-    lists = [(value, list(value)) for value in held if isinstance(value, list)]
+    lists = [(value, list(value)) for value in held if isinstance(value, list | deque)]
     generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
     tensors = [*model.buffers(), *(value for value in held if type(value) is Tensor)]
     values = [(t, t.detach().clone()) for t in tensors if not t.is_meta and t.numel() <= LARGEST_COPIED]
@@ -84,13 +85,21 @@ def preserved(model: nn.Module) -> ExitStack:
     @stack.callback
     def put_back() -> None:
         for live, items in lists:
-            live[:] = items
+            refill(live, items)
         for generator, state in generators:
             generator.set_state(state)
         for tensor, value in _changed(values):
             tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
 
     return stack
+
+
+def refill(live: list[Any] | deque[Any], items: list[Any]) -> None:
+    if isinstance(live, list):
+        live[:] = items
+    else:
+        live.clear()
+        live.extend(items)
 
 
 def _changed(values: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:

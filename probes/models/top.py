@@ -12,18 +12,12 @@ from ..packing.modes import Batch
 from ..packing.nesting import tensors_in
 from . import anatomy
 from .call import Call
+from .vocabulary_head import vocabulary_head
 
 
-def vocabulary_head(model: nn.Module) -> nn.Module | None:
-    """The module that scores the next token: as declared, else the last linear layer as wide as the vocabulary."""
-    if (declared := anatomy.part(anatomy.find_core(model), "get_output_embeddings")) is not None:
-        return declared
-    size = getattr(anatomy.find_embedding(model), "num_embeddings", None)
-    heads = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == size]
-    return heads[-1] if heads else None
-
-
-def watch_top(model: nn.Module, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> RemovableHandle | None:
+def watch_top(
+    model: nn.Module, head: nn.Module | None, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]
+) -> RemovableHandle | None:
     """Pass the next hidden state for tokens of this shape through `change`. None if the model shows none.
 
     A fused loss never calls the head, so the backbone's output is taken where there is a backbone.
@@ -46,10 +40,18 @@ def watch_top(model: nn.Module, shape: tuple[int, ...], change: Callable[[Tensor
         new = changed(args[0]) if args else None
         return None if new is None else (new, *args[1:])
 
-    core, head = anatomy.find_core(model), vocabulary_head(model)
-    if core is not None and (core.base_model is not core or not core.can_generate()):
-        return core.base_model.register_forward_hook(after_backbone, prepend=True)
+    backbone = backbone_of(model)
+    if backbone is not None:
+        return backbone.register_forward_hook(after_backbone, prepend=True)
     return None if head is None else head.register_forward_pre_hook(before_head)
+
+
+def backbone_of(model: nn.Module) -> nn.Module | None:
+    """The transformers model whose output is the last hidden state."""
+    core = anatomy.find_core(model)
+    if core is None or (core.base_model is core and core.can_generate()):
+        return None
+    return core.base_model
 
 
 class _Reached(BaseException):
@@ -59,11 +61,13 @@ class _Reached(BaseException):
 def up_to_top(call: Call) -> Call:
     """The same call, stopped at its last hidden state, which it then returns."""
 
+    head = vocabulary_head(call)
+
     def stop(hidden: Tensor) -> Tensor:
         raise _Reached(hidden)
 
     def forward(model: nn.Module, batch: Batch) -> Any:
-        with watch_top(model, batch[call.key].shape[:2], stop) or nullcontext():
+        with watch_top(model, head, batch[call.key].shape[:2], stop) or nullcontext():
             try:
                 return call.invoke(batch)
             except _Reached as reached:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -84,6 +85,9 @@ class Tracker:
         end = len(row)
         while end and row[end - 1] in self.fillers:
             end -= 1
+        if row and not end:  # An example may be EOS alone, as a blank text becomes.
+            blanks = (each for each in self._by_first_token.get(row[0], []) if row[: len(each)] == each)
+            return [(blank, 0, len(blank), 0) for blank in islice(blanks, 1)]
         path: list[tuple[Tokens, int, int, int]] = []
         choices, dead = [self._choices(row, 0, end, drops_last)], set()
         at = 0

@@ -1,8 +1,10 @@
 """Probing each recorded call of a step, with the boundaries following the tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import nn
 
 from ..codes import finding
 from ..diagnosis.examine import examine
@@ -12,10 +14,12 @@ from ..evidence.record import Evidence, weighed
 from ..evidence.replay import check_replay
 from ..loss.judged import Judged
 from ..measures import not_covered, stand_in
+from ..models import anatomy
 from ..models.call import FEW, Call
 from ..models.portions import fingerprint
-from ..models.sharding import is_sharded
+from ..models.sharding import is_sharded, whole_size
 from ..models.top import up_to_top
+from ..models.vocabulary_head import likely_head
 from ..packing.sources import has_decoder
 from ..results import Result
 from .recording import MOST_ALIKE, Recorded, Recorder
@@ -48,6 +52,14 @@ def place(recorder: Recorder, known: Known, tokenizer: Any, given: Mapping[Recor
             claimed = known.claimed(recorded.batch, rows)
             placed.append(Placed(recorded, None if claimed is None else recorded.as_call(claimed), on_trust=True))
     return placed
+
+
+def with_direction(placed: Placed, model: nn.Module, causal: bool | None) -> Placed:
+    """What the caller says of the trained model's direction also holds for others that declare none."""
+    call = placed.call
+    if call is None or causal is None or (placed.recorded.model is not model and call.causal is not None):
+        return placed
+    return replace(placed, call=replace(call, causal=causal))
 
 
 def examine_calls(
@@ -133,6 +145,33 @@ def left_out(recorder: Recorder) -> Iterator[Evidence]:
         more = f" and {len(names) - 1} more" if names[1:] else ""
         note = f"{names[0]}{more} ran before the model's call. Use probes.check, with a call= that includes that."
         yield weighed("step", coverage=[not_covered("what makes the model's inputs", note)])
+    yield from _outside_the_calls(recorder)
     if recorder.dropped:
         note = f"{recorder.dropped} more were like {MOST_ALIKE} that were probed, in model, state and arguments."
         yield weighed("step", coverage=[not_covered("repeated model calls", note)])
+
+
+def _outside_the_calls(recorder: Recorder) -> Iterator[Evidence]:
+    """Where only a part of a model was seen to be called, account for the weights that ran outside that part."""
+    for model in dict.fromkeys(each.model for each in recorder.calls):
+        parts = [each.module for each in recorder.calls if each.model is model]
+        if any(part is anatomy.unwrap(model) for part in parts):
+            continue
+        inside = {module for part in parts for module in part.modules()}
+        head = likely_head(model)
+        covered = inside | set(() if head is None else head.modules())
+        outside = {module: name for name, module in model.named_modules() if module in recorder.ran_outside - covered}
+        if not outside:
+            continue
+        first = next(iter(outside.values()))
+        seen = f"Only the model's {type(parts[0]).__name__} was seen to be called, and {first} ran outside it."
+        fix = "Call model(...), not model.forward(...). Or use probes.check, with a call= that runs the whole model."
+        if _weights_past_embeddings(outside) > _weights_past_embeddings(inside):
+            yield weighed("step", [finding("cannot-probe", seen, fix=fix)])
+        else:
+            yield weighed("step", coverage=[not_covered("the modules outside the model's call", f"{seen} {fix}")])
+
+
+def _weights_past_embeddings(modules: Iterable[nn.Module]) -> int:
+    layers = [module for module in modules if not isinstance(module, nn.Embedding)]
+    return sum(whole_size(weight) for module in layers for weight in module.parameters(recurse=False))

@@ -20,7 +20,8 @@ from ..measures import not_covered
 from ..models.call import Call
 from ..models.lockstep import callable_head
 from ..models.sharding import is_sharded
-from ..models.top import vocabulary_head
+from ..models.top import backbone_of
+from ..models.vocabulary_head import likely_head, vocabulary_head
 from ..packing.layout import Lengths
 from ..packing.tracking import examples_of
 from ..results import Result, warn_of_gaps
@@ -71,7 +72,7 @@ class Capture:
         return self.result
 
     def _probe(self, main: Recorded, call: Call, name: str, asked: Options, options: dict[str, Any]) -> Result:
-        if is_sharded(self.model) and (head := vocabulary_head(self.model)) is not None:
+        if is_sharded(self.model) and (head := likely_head(self.model)) is not None:
             callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
         placed = place(self._recorder, Known.from_call(call), call.tokenizer, {main: call})
         shared = {key: value for key, value in options.items() if key not in ("call", "owners", "decoder_lengths")}
@@ -118,11 +119,16 @@ def _losses(placed: list[Placed], calls: list[Examined], read: Judged | None, op
     return [*sorted(found, key=lambda judged: not judged.has_error)]
 
 
+def _was_read_at_the_top(call: Call) -> bool:
+    """The block ran before any pass could show which layer is the head."""
+    return backbone_of(call.model) is not None or vocabulary_head(call) is likely_head(call.model)
+
+
 def _read(placed: list[Placed]) -> Judged | None:
     """The loss that the block's own backward pass sent back, if there was one."""
     visits = []
     for each in placed:
-        if (call := each.call) is not None and each.recorded.top is not None:
+        if (call := each.call) is not None and each.recorded.top is not None and _was_read_at_the_top(call):
             ids, role = ids_of(call.batch), (id(call.model), call.state.signature)
             examples = examples_of(ids, call.layout)
             visits.append(Visit(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))

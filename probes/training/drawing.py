@@ -1,7 +1,7 @@
 """Drawing batches from a Trainer's own dataloader, with the dataset rows that each was made from."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any
 import datasets
 import torch
 
-from ..errors import CannotProbe, quote
+from ..errors import CannotProbe, quote_without_data
 from ..models.lockstep import from_every_rank
 from ..models.state import attributes_kept, random_state_kept
 from ..packing.media import has_media
@@ -63,7 +63,7 @@ def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -
         except CannotProbe as error:
             problem = str(error)
         except Exception as error:
-            problem = f"The dataloader failed. {quote(error)}"
+            problem = f"The dataloader failed. {quote_without_data(error)}"
     if problems := [entry for entry in from_every_rank(problem) if entry]:
         raise CannotProbe(problems[0])
     return drawn
@@ -77,6 +77,15 @@ def _first_batches(loader: Any, least: int) -> list[Any]:
         if with_media >= _LOOK_AHEAD_WITH_MEDIA and len(batches) >= least:
             break
     return batches
+
+
+def collated_columns(trainer: Any, names: Sequence[str]) -> list[str]:
+    """Those of these columns that would reach the collator, if the dataset had them."""
+    if not trainer.args.remove_unused_columns:
+        return list(names)
+    with attributes_kept(trainer):
+        trainer._set_signature_columns_if_needed()
+        return [name for name in names if name in trainer._signature_columns]
 
 
 def each_alone(trainer: Any, entry: Drawn) -> Iterator[list[Any]]:

@@ -9,13 +9,16 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from ..codes import finding
-from ..errors import InputError, quote, require_flags
+from ..errors import InputError, quote_without_data, require_flags
 from ..models.lockstep import from_every_rank
-from ..report.text import gaps, printable
+from ..report.quoting import without_text
+from ..report.text import gaps, printable, verdict_words
 from ..results import Report, Result
 from .adapters.answers import on_the_stack
+from .callbacks import model_setup, wait_for_the_others
 from .repairing import check_and_repair
 from .trainer_check import check_trainer
+from .truth.doubts import has_doubt_about_data
 
 _LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
 
@@ -37,18 +40,20 @@ def calling_trainer() -> Any:
 
 
 class PackingGuard(TrainerCallback):
-    """Stops the run on a leak, a difference or another error, and warns when there is no answer.
+    """Stops the run on a leak, a difference or another error, and where the data leaves the answer in doubt.
 
-    It prints every warning among the findings, such as a loss that weights examples otherwise than unpacked.
+    Where a probe failed, it warns. It prints every warning among the findings, such as a loss that weights examples
+    otherwise than unpacked. It runs after the trainer's other callbacks, wherever it is listed.
 
-    The record goes to OUTPUT_DIR/probes, and the headline figures to the trainer's logs.
+    The record goes to OUTPUT_DIR/probes, and the headline figures to the trainer's logs. That folder may be pushed
+    to the Hub, so the record there never quotes the examples.
 
     Args:
         warn: warn instead of stopping.
-        strict: also stop when there is no answer, or when any part of the step is not covered.
+        strict: also stop when a probe failed, or when any part of the step is not covered.
         repair: where the step leaks, differs or is refused, call `probes.isolate` on the trainer's models and check
             again. If that mends it, say what was changed and train on. If not, take the repair off.
-        options: those of `check_trainer`: `source`, `quick` and `explain`.
+        options: those of `check_trainer`: `source`, `quick`, `explain` and `causal`.
     """
 
     def __init__(
@@ -60,19 +65,39 @@ class PackingGuard(TrainerCallback):
         strict: bool = False,
         explain: bool = False,
         repair: bool = False,
+        causal: bool | None = None,
     ) -> None:
-        require_flags(warn=warn, quick=quick, strict=strict, explain=explain, repair=repair)
+        require_flags(warn=warn, quick=quick, strict=strict, explain=explain, repair=repair, causal=causal)
         self.repair = repair
-        self.warn, self.options = warn, {"source": source, "quick": quick, "strict": strict, "explain": explain}
+        self.warn = warn
+        self.options = {"source": source, "quick": quick, "strict": strict, "explain": explain, "causal": causal}
         self.report: Report | None = None
         self._logs: dict[str, Any] = {}
+        self._is_before_first_step = False
+        #: How the models stood when they were checked.
+        self._checked_setup: list[Any] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_before_first_step = True
+        self._checked_setup = None
+        if not wait_for_the_others(self, calling_trainer().callback_handler):
+            self._guard(args)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Check again if a callback has changed the model since, as one may when the epoch or the step begins."""
+        if self._is_before_first_step:
+            self._is_before_first_step = False
+            if any(from_every_rank(model_setup(calling_trainer()) != self._checked_setup)):
+                self._guard(args)
+        self._log()
+
+    def _guard(self, args: Any) -> None:
         self.report = report = self._check()
+        self._checked_setup = model_setup(calling_trainer())
         folder = Path(args.output_dir, "probes")
         if args.process_index == 0:
             try:
-                report.save(folder)
+                without_text(report).save(folder)
             except Exception as error:  # The verdict must reach every rank all the same.
                 warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
@@ -80,22 +105,23 @@ class PackingGuard(TrainerCallback):
         self._logs |= {
             f"probes/{r.name}_{key}": r.measures[key] for r in report for key in _LOGGED if key in r.measures
         }
-        stops = report.status == 1 or (report.status and self.options["strict"])
-        if stops and not self.warn:
+        shown = repr(without_text(report))  # A tracker may upload what is printed.
+        if self._stops(report):
             self._log()
-            raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{report!r}", report)
+            raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{shown}", report)
         if report.status:
-            warnings.warn(f"Packed examples are not shown to be isolated.\n\n{report!r}", stacklevel=2)
+            warnings.warn(f"Packed examples are not shown to be isolated.\n\n{shown}", stacklevel=2)
         if args.process_index == 0:  # Training scripts often silence Python's warnings.
             for result in report:
                 lines = [f"{each.message} [{each.code}]" for each in result.findings if each.severity != "info"]
-                verdict = "error" if result.verdict == "isolated" and result.status else result.verdict
+                verdict = "error" if result.verdict == "isolated" and result.status else verdict_words(result)
                 for line in (f"{verdict}. {gaps(result)}".strip(), *lines):
                     print(printable(f"probes, {result.name}: {line}"), file=sys.stderr)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Only now have all the callbacks that read a log begun."""
-        self._log()
+    def _stops(self, report: Report) -> bool:
+        if self.warn or not report.status:
+            return False
+        return report.status == 1 or self.options["strict"] or any(map(has_doubt_about_data, report))
 
     def _check(self) -> Report:
         try:
@@ -104,7 +130,7 @@ class PackingGuard(TrainerCallback):
         except Exception as error:
             if isinstance(error, InputError) and not self.warn:
                 raise
-            failed = finding("cannot-probe", f"The audit failed. {quote(error)}")
+            failed = finding("cannot-probe", f"The audit failed. {quote_without_data(error)}")
             return Report({}, [Result("train", "inconclusive", [failed])], "trainer")
 
     def _log(self) -> None:

@@ -21,6 +21,7 @@ from ..models.lockstep import from_leader
 from ..models.state import random_state_kept
 from ..packing.nesting import tensors_in
 from ..packing.tracking import Tokens
+from ..results import Finding
 from .calls import Placed
 from .drawing import Drawn, copy_of
 from .keeping import tallies_kept
@@ -38,9 +39,19 @@ def judge_loss(
         judged = probe_loss(objective, int(options.seed), quick=options.quick)
         if options.quick or judged.reference is not None or (judged.run is not None and not judged.run.is_packed):
             break
+    judged.findings = [_with_lost_columns(each, contents) for each in judged.findings]
     if contents.generated and _with_advantages(step.inputs) is not step.inputs:
         judged.coverage.append(stand_in("the advantages", "made-up advantages, since some of the real ones are 0"))
     return judged
+
+
+def _with_lost_columns(fault: Finding, contents: Contents) -> Finding:
+    """Name the labels or masks that packing dropped, where other tokens are trained than the source trains."""
+    lost = sorted({name for rows in contents.rows for row in rows for name in row.lost_columns})
+    if not lost or fault.code not in ("loss-trains-other-tokens", "loss-unlike-source"):
+        return fault
+    fix = f"The source has {' and '.join(lost)}, and the trainer's rows do not. Pack that along with input_ids."
+    return replace(fault, fix=fix)
 
 
 def _with_advantages(inputs: Mapping[str, Any]) -> Mapping[str, Any]:

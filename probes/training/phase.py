@@ -24,7 +24,8 @@ from ..results import Finding, Result
 from .adapters import adapter_for
 from .adapters.answers import Setup
 from .advice import advised, backend_findings
-from .calls import Placed, examine_calls, left_out, place
+from .callbacks import changes_still_to_come
+from .calls import Placed, examine_calls, left_out, place, with_direction
 from .counting import Counts, audit_step_labels, count_examples, layout_of, tally
 from .drawing import Drawn
 from .keeping import models_of
@@ -33,8 +34,9 @@ from .pictures import with_source_media
 from .recording import Recorded, running_here
 from .seq2seq import examine_both, has_source_and_target, source_and_target
 from .steps import Step, take_step
-from .truth.boundaries import ROWS, SOURCE, Boundaries
+from .truth.boundaries import Boundaries
 from .truth.contents import contents_of
+from .truth.doubts import boundary_findings
 from .truth.gathering import gather, tokenizer_of
 from .truth.overflow import count_overflow
 from .truth.sources import generates
@@ -44,10 +46,13 @@ from .turns import leaders, leaders_batches
 _MOST_BATCHES = 4
 
 
-def audit_phase(trainer: Any, dataset: Any, source: Any, options: Options, *, training: bool) -> Result | None:
+def audit_phase(
+    trainer: Any, name: str, dataset: Any, source: Any, options: Options, *, training: bool
+) -> Result | None:
     """Every rank must call this. None where the model is sharded, and this rank's batches got no turn."""
     setup = adapter_for(trainer).setup(trainer, training=training)
-    drawn, boundaries, notes = gather(trainer, dataset, source, setup, training=training)
+    drawn, boundaries, notes = gather(trainer, dataset, source, setup, training=training, causal=options.causal)
+    boundaries.name = name
     order = sorted(range(len(drawn)), key=lambda index: not _masks_padding(drawn[index]))
     seen_by = boundaries.aside() if generates(trainer) else boundaries
     first = next((index for index in order if _is_packed(seen_by, drawn[index])), order[0])
@@ -111,6 +116,7 @@ def _audit_step(
         step, _most_telling(window, boundaries.aside()), main.batch, boundaries, generates=generates(trainer)
     )
     placed = place(step.recorder, contents.known(boundaries), tokenizer_of(trainer), {})
+    placed = [with_direction(each, trainer.model, options.causal) for each in placed]
     of_media = list[Evidence]()
     if not contents.generated:
         placed, of_media = with_source_media(trainer, placed, window[0], boundaries)
@@ -128,9 +134,10 @@ def _audit_step(
     if judged is not None:
         add_gap(judged, worst_verdict(calls))
     known = [
-        weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked)),
+        weighed("boundaries", boundary_findings(boundaries, packed=packed, known_unpacked=unpacked)),
         weighed("labels", audit_step_labels(step, call, window[0], counts)),
         weighed("framework", coverage=[stand_in(part, used) for part, used in setup.stand_ins.items()]),
+        weighed("callbacks", coverage=changes_still_to_come(trainer)),
         *of_media,
         *left_out(step.recorder),
         *_accumulated(len(window), 1 if contents.generated else len(contents.window)),
@@ -153,8 +160,8 @@ def _audit_encoder_decoder(
     unpacked = not (packed or boundaries.packs or boundaries.ambiguous or boundaries.source_failed)
     asked = replace(options, known_unpacked=unpacked, leaves_strict=True)
     examined, judged, rest = examine_both(call, main, first, len(step.recorder.calls) - 1, asked)
-    trust = weighed("boundaries", _trust(boundaries, packed=packed, known_unpacked=unpacked))
-    known = [trust, *rest, *left_out(step.recorder)]
+    trust = weighed("boundaries", boundary_findings(boundaries, packed=packed, known_unpacked=unpacked))
+    known = [trust, *rest, *left_out(step.recorder), weighed("callbacks", coverage=changes_still_to_come(trainer))]
     result = whole_step("train" if training else "eval", [examined], judged, options, known=known)
     result.measures.update(
         {"packed": packed, "separation": _separation(call), "boundaries": sorted(boundaries.trusted)}
@@ -213,26 +220,3 @@ def _separation(call: Call) -> str:
     checkpointed = call.model.training and anatomy.is_checkpointed(call.core)
     parts.append("cache on" if call.asks_for_cache and not checkpointed else "cache off")
     return ", ".join(parts)
-
-
-def _trust(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Iterator[Finding]:
-    fix = "Pass the unpacked examples as source=, or --source."
-    if known_unpacked:
-        yield finding("not-packed", "This phase is not packed: each row holds one example.")
-    elif boundaries.ambiguous:
-        message = (
-            "Nothing shows where the examples end: a row has EOS or a like mark inside, the rows look like equal "
-            "pieces of one stream, or the collator dropped or changed some."
-        )
-        yield finding("boundaries-unknown", message, fix=fix)
-    elif not packed and not boundaries.packs:
-        yield finding("boundaries-unknown", "The source examples do not show that each row holds one.", fix=fix)
-    elif not packed:
-        message = "No row that was drawn holds two known examples, although the trainer packs."
-        yield finding("boundaries-unknown", message, fix=fix)
-    if guessed := sorted(boundaries.trusted - {SOURCE}):
-        message = f"The boundaries come from {' and '.join(guessed)}, not from separate source examples."
-        if guessed == [ROWS]:
-            yield finding("boundaries-trusted", message, severity="info")
-        else:
-            yield finding("boundaries-trusted", message, fix=fix)

@@ -20,9 +20,11 @@ from ..models import anatomy
 from ..models.call import Call, Forward, State, is_forward_of_tokens, named_arguments, new_call
 from ..models.kernels import is_compiled_kernel, reference_kernels
 from ..models.loading import input_device
+from ..models.nested_batch import nested_key, nesting_forward, spread
 from ..models.placeholders import with_placeholders
 from ..models.portions import OneReplicaAtATime
 from ..models.top import watch_top
+from ..models.vocabulary_head import likely_head
 from ..packing.layout import Lengths
 from ..packing.modes import Batch
 from ..packing.roles import token_key
@@ -51,7 +53,7 @@ class Recorded:
     hidden: Tensor | None = None
     top: Tensor | None = None
     own_loss_is_trained: bool = False
-    #: Where an encoder ran first by itself, what makes both calls again.
+    #: What makes the call again, where an encoder ran first by itself or the module takes its batch as one dict.
     forward: Forward | None = None
     #: The other modules that ran before it, if it takes what a module may have made.
     made_by: Sequence[str] = ()
@@ -80,6 +82,8 @@ class Recorder:
         self.calls: list[Recorded] = []
         #: Whether a model generated, and how many calls were past `MOST_ALIKE`.
         self.generated, self.dropped = False, 0
+        #: The modules with weights that ran outside every model call.
+        self.ran_outside: set[nn.Module] = set()
         self._alike: Counter[Any] = Counter()
         self._running: nn.Module | None = None
         self._earlier = Earlier(self.models.values())
@@ -108,13 +112,18 @@ class Recorder:
             return
         inner = anatomy.unwrap(module)
         self._earlier.note(inner, args, kwargs, self._hooks)
-        if (owner := self._owner(inner)) is None:
+        owner = self._owner(inner)
+        arguments = {} if owner is None else named_arguments(inner, args, kwargs)
+        if owner is None or not is_forward_of_tokens(spread(arguments)):
+            if inner._parameters:
+                self.ran_outside.add(inner)
             return
-        if not is_forward_of_tokens(batch := named_arguments(inner, args, kwargs)):
-            return
+        batch = spread(arguments)
         name, model = owner
         self._running = module
         recorded = None if self._is_generating(caller) else self._keep(name, model, inner, batch, len(args))
+        if recorded is not None and nested_key(arguments) is not None:
+            recorded.forward = nesting_forward(inner, arguments, len(args))
 
         def leave(_: nn.Module, __: Any, output: Any) -> None:
             self._running = None
@@ -174,7 +183,7 @@ class Recorder:
                 self._gradient_hooks.enter_context(hidden.register_hook(keep))
             return hidden
 
-        if self.reads_gradients and (handle := watch_top(model, recorded.tokens.shape[:2], watch)):
+        if self.reads_gradients and (handle := watch_top(model, likely_head(model), recorded.tokens.shape[:2], watch)):
             self._hooks.enter_context(handle)
         return recorded
 

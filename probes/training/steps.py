@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from ..errors import CannotProbe, quote
+from ..errors import CannotProbe, quote_without_data
 from ..loss.objective import Backward
 from ..models import anatomy
 from ..models.collectives import SplitRow, by_itself
@@ -72,7 +72,7 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
         raise
     except Exception as error:
         if not calls:
-            raise CannotProbe(f"The step failed before it called the model. {quote(error)}") from error
+            raise CannotProbe(f"The step failed before it called the model. {quote_without_data(error)}") from error
         step.has_loss = True  # The probes meet the same failure, in a call or in the loss, and report it.
     if not any(each.model is trainer.model for each in calls):
         raise CannotProbe("The step never called the model.")

@@ -10,7 +10,7 @@ from torch import nn
 from ..codes import finding
 from ..diagnosis.decide import worst_first
 from ..diagnosis.options import Options
-from ..errors import CannotProbe, InputError, quote
+from ..errors import CannotProbe, InputError, quote_without_data
 from ..models.collectives import SplitRow
 from ..models.loading import environment, input_device
 from ..models.lockstep import from_every_rank, in_step
@@ -19,6 +19,7 @@ from ..results import Report, Result, warn_of_gaps
 from .adapters import adapter_for
 from .keeping import models_of, undisturbed
 from .phase import audit_phase
+from .truth.doubts import has_doubt_about_data
 
 #: The only arguments that go into a record. Others may hold credentials.
 SETTINGS = (
@@ -44,7 +45,13 @@ SETTINGS = (
 
 
 def check_trainer(
-    trainer: Any, *, source: Any = None, quick: bool = False, strict: bool = False, explain: bool = False
+    trainer: Any,
+    *,
+    source: Any = None,
+    quick: bool = False,
+    strict: bool = False,
+    explain: bool = False,
+    causal: bool | None = None,
 ) -> Report:
     """Probe every model call, and the loss, of a real training step and a real evaluation step.
 
@@ -57,10 +64,11 @@ def check_trainer(
         quick: test neighbours only, and do not run the loss on the examples unpacked.
         strict: give `inconclusive` if any part of the step is not covered.
         explain: also gather attention maps and influence. The report then quotes the examples.
+        causal: whether later tokens must stay unseen. By default, what the model's head and config declare.
     """
     if not hasattr(trainer, "training_step") or not hasattr(trainer, "accelerator"):
         raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
-    options = Options(quick=quick, strict=strict, explain=explain)
+    options = Options(quick=quick, strict=strict, explain=explain, causal=causal)
     sources = source if isinstance(source, Mapping) else {"train": source}
     evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
     phases = {"train": {"train": trainer.train_dataset}, "eval": evaluated}
@@ -75,7 +83,7 @@ def check_trainer(
         attempts = []
         for name, dataset in named.items():
             if dataset is not None:
-                mine = _attempt(trainer, dataset, sources.get(name), phase, options)
+                mine = _attempt(trainer, name, dataset, sources.get(name), phase, options)
                 attempts += [
                     (name, rank, result) for rank, result in enumerate(from_every_rank(mine)) if result is not None
                 ]
@@ -95,15 +103,15 @@ def check_trainer(
     return Report(found, results, "trainer")
 
 
-def _attempt(trainer: Any, dataset: Any, source: Any, phase: str, options: Options) -> Result | None:
+def _attempt(trainer: Any, name: str, dataset: Any, source: Any, phase: str, options: Options) -> Result | None:
     """Never raises, so that every rank arrives where the results are exchanged."""
     try:
         _require_whole_rows(trainer)
         _require_placed(trainer)
         with in_step(nn.ModuleList(models_of(trainer).values())), undisturbed(trainer):
-            return audit_phase(trainer, dataset, source, options, training=phase == "train")
+            return audit_phase(trainer, name, dataset, source, options, training=phase == "train")
     except Exception as error:
-        reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote(error)}"
+        reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote_without_data(error)}"
         return Result(phase, "inconclusive", [finding("cannot-probe", reason)])
 
 
@@ -126,7 +134,7 @@ def _require_placed(trainer: Any) -> None:
 
 
 def _worst_of(found: list[tuple[str, int, Result]]) -> Result:
-    name, rank, result = min(found, key=lambda entry: worst_first(entry[2]))
+    name, rank, result = min(found, key=lambda entry: (worst_first(entry[2]), not has_doubt_about_data(entry[2])))
     if len(found) > 1:
         every = [{"dataset": each, "rank": number, "verdict": other.verdict} for each, number, other in found]
         result.measures.update({"dataset": name, "rank": rank, "probed": every})

@@ -13,8 +13,11 @@ from fixtures.faults import previous
 from fixtures.losses import IGNORED, LOSSES, WEIGHTS, flatten
 from fixtures.models import EOS, LENGTHS, Plain, batch_for, tiny
 from fixtures.padding_free import first_gradient
-from fixtures.trainers import plain_trainer, sft_trainer
+from fixtures.trainers import plain_trainer, sentences, sft_trainer
+from probes.measures import WEIGHT_GRADIENTS
 from probes.models import budget
+from probes.models.call import new_call
+from probes.models.vocabulary_head import vocabulary_head
 from probes.report.changes import compare_records
 
 every_loss = pytest.mark.parametrize("case", LOSSES, ids=lambda case: case.name)
@@ -189,7 +192,8 @@ def test_a_balance_loss_over_the_row(fault):
     def loss(fault, model, batch):
         output = losses.scores(model, batch, output_router_logits=True)
         chances = output.router_logits[-1].softmax(-1)
-        groups = [chances] if fault else losses.by_example(chances[None], batch)
+        rows = chances.unflatten(0, batch["input_ids"].shape)
+        groups = rows if fault else losses.by_example(chances[None], batch)
         balance = sum(group.mean(0).square().sum() for group in groups)
         return losses.losses(output.logits, batch["labels"]).sum() + balance
 
@@ -197,6 +201,115 @@ def test_a_balance_loss_over_the_row(fault):
     result = probes.check_trainer(losses.Loss("", "", loss).build(fault, model))["train"]
     assert (result.status, alarms(result)) == (0, ["loss-couples-examples"] * fault), result
     assert not fault or ("layers.1.mlp.gate" in repr(result) and ": rounding." not in repr(result))
+
+
+@pytest.mark.parametrize("costly", [False, True])
+def test_a_stock_balance_loss_is_no_warning(costly, monkeypatch):
+    if costly:
+        monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
+    model = tiny("mixtral", num_hidden_layers=2, num_local_experts=4)
+    result = probes.check_trainer(sft_trainer(model, packing=True), strict=True)["train"]
+    assert (result.status, alarms(result)) == (0, []), result
+    assert "auxiliary-loss" in result.codes and "does not weigh" not in repr(result)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_mean_over_tokens_that_reads_one_row_is_no_warning(accumulation):
+    case = BY_NAME["a mean over tokens that counts them twice"]
+    trainer = case.build(False, per_device_train_batch_size=4 // accumulation, gradient_accumulation_steps=accumulation)
+    result = probes.check_trainer(trainer)["train"]
+    assert not alarms(result) and "loss-token-mean" in result.codes and "is trained as it is alone" in repr(result)
+
+
+@pytest.mark.parametrize("column", ["labels", "assistant_masks", "completion_mask"])
+@pytest.mark.parametrize("adds_eos", [False, True])
+@pytest.mark.parametrize("dropped", [False, True])
+def test_labels_come_from_the_source_where_the_packer_dropped_them(column, adds_eos, dropped):
+    def as_column(labels):
+        return labels if column == "labels" else [int(label != IGNORED) for label in labels]
+
+    def collate(rows):
+        batch = {name: torch.tensor([row[name] for row in rows]) for name in ("input_ids", "position_ids")}
+        trained = batch["position_ids"] != 0
+        if column in rows[0]:
+            trained &= torch.tensor([row[column] for row in rows]) > 0
+        return batch | {"labels": batch["input_ids"].masked_fill(~trained, IGNORED)}
+
+    end = -1 if adds_eos else None
+    source = [{"input_ids": row["input_ids"][:end], column: as_column(row["labels"][:end])} for row in losses.chats()]
+    packed = {name: value[0].tolist() for name, value in flatten(losses.chats()).items()}
+    labels = packed.pop("labels")
+    if not dropped:
+        packed[column] = as_column(labels)
+    trainer = losses.Loss("", "", None, lambda _: collate, lambda: [packed]).build(False)
+    result = probes.check_trainer(trainer, source=source)["train"]
+    assert alarms(result) == [losses.OTHER] * dropped, result
+    assert (f"The source has {column}" in repr(result)) == dropped
+
+
+@pytest.mark.parametrize("strategy, text", [("bfd", ""), ("bfd_split", "x" * 64)])
+def test_an_example_of_one_token_in_a_batch_of_two_rows(strategy, text):
+    data = datasets.Dataset.from_dict({"text": [each for sentence in sentences(12) for each in (sentence, text)]})
+    trainer = sft_trainer(data=data, packing=True, packing_strategy=strategy, max_length=64)
+    result = probes.check_trainer(trainer, source=data)["train"]
+    assert 1 in result.measures["lengths"][0] and result.status == 0 and "gradient_gap" in result.measures, result
+
+
+@pytest.mark.parametrize("crossing", [False, True])
+@pytest.mark.parametrize("rows", [[[6, 1, 4], [1, 9, 1]], [[1, 5, 1, 1]]])
+def test_examples_of_one_token_in_a_check(rows, crossing):
+    batch = batch_for(lengths=rows)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["position_ids"] == 0, IGNORED)
+    if crossing:
+        after_one = sum(rows[0][: rows[0].index(1) + 1])
+        batch["labels"][0, after_one] = batch["input_ids"][0, after_one]
+    assert probes.check(tiny(num_hidden_layers=1), batch, rows).verdict == ("leaks" if crossing else "isolated")
+
+
+class WideInside(torch.nn.Module):
+    """Its feed-forward layer is as wide as its vocabulary, and its head is tied or comes first."""
+
+    def __init__(self, tied):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words = torch.nn.Embedding(260, 16)
+        self.head = None if tied else torch.nn.Linear(16, 260)
+        self.up = torch.nn.Linear(16, 260)
+        self.down = torch.nn.Linear(260, 16)
+        self.value = torch.nn.Linear(16, 1)
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.words(input_ids)
+        hidden = hidden + self.down(self.up(hidden).tanh())
+        mask = attention_mask if attention_mask.ndim == 4 else torch.ones(hidden.shape[1:2] * 2).tril().bool()
+        hidden = hidden + torch.nn.functional.scaled_dot_product_attention(*[hidden[:, None]] * 3, mask)[:, 0]
+        logits = hidden @ self.words.weight.T if self.head is None else self.head(hidden)
+        return {"loss": losses.losses(logits, labels).sum(), "logits": logits, "values": self.value(hidden)}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("crossing", [False, True])
+def test_a_layer_as_wide_as_the_vocabulary_is_not_the_head(tied, crossing):
+    model = WideInside(tied).train()
+    ids, _, positions, mask = batch_for("bool-mask").values()
+    labels = ids.masked_fill((positions == 0) & (not crossing), IGNORED)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    assert vocabulary_head(new_call(model, batch, LENGTHS)) is model.head
+    with probes.capture(model, LENGTHS, causal=True) as seen:
+        model(**batch)["loss"].backward()
+    for result in (seen.result, probes.check(model, batch, LENGTHS, causal=True)):
+        assert (result.status, bool(alarms(result))) == (crossing, crossing), result
+
+
+@pytest.mark.parametrize("gain, is_covered", [(1, True), (400, False)])
+def test_gradients_under_a_very_high_floor_are_not_covered(gain, is_covered):
+    model = tiny(num_hidden_layers=2).bfloat16()
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data *= gain
+    result = probes.check(model, flatten(losses.texts()) | {"use_cache": False}, [9, 6, 12, 5])
+    assert result.verdict == "isolated" and (result.measures["gradient_floor"] < 0.06) == is_covered, result
+    assert (WEIGHT_GRADIENTS not in result.not_covered) == is_covered
+    assert ("is trained as it is alone" in repr(result)) == (": rounding." in repr(result)) == is_covered
 
 
 def test_a_loss_that_picks_the_hardest_tokens_is_no_error():

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 import probes
 from fixtures.faults import previous
@@ -122,6 +123,44 @@ def test_a_second_call_is_probed():
     result = seen.check(LENGTHS)
     assert [call["verdict"] for call in result.measures["calls"]] == ["isolated", "leaks"]
     assert (result.verdict, result.findings[0].call) == ("leaks", "call 2 (model)")
+
+
+class TakesADict(torch.nn.Module):
+    """As in sentence-transformers: one dict goes in, and the body's hooks never run."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = tiny("bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0).bert
+
+    def forward(self, features, scale=1.0):
+        features["token_embeddings"] = scale * self.body.forward(**features).last_hidden_state
+        return features
+
+
+@pytest.mark.parametrize("container", [dict, transformers.BatchEncoding])
+@pytest.mark.parametrize("mode, verdict", [("block-mask", "isolated"), ("position-ids-masked", "leaks")])
+def test_a_wrapper_that_takes_a_dict_is_probed_whole(container, mode, verdict):
+    model = TakesADict()
+    with probes.capture(model, LENGTHS) as seen:
+        model(container(batch_for(mode, causal=False)), scale=2.0)["token_embeddings"].square().sum().backward()
+    assert seen.result.verdict == verdict, seen.result
+
+
+def test_an_embedding_block_does_not_pass_for_the_model():
+    model = TakesADict()
+    with probes.capture(model, LENGTHS) as seen:
+        model.forward(batch_for("position-ids-masked", causal=False))
+    assert seen.result.verdict == "inconclusive" and "body.encoder.layer.0" in repr(seen.result)
+
+
+@pytest.mark.parametrize("with_last_layer", [False, True])
+def test_what_runs_outside_the_backbone_is_named(with_last_layer):
+    model = tiny()
+    model.last = torch.nn.Conv1d(48, 48, 1)
+    with probes.capture(model, LENGTHS) as seen:
+        hidden = model.model(**batch_for()).last_hidden_state
+        model.lm_head(model.last(hidden.mT).mT if with_last_layer else hidden)
+    assert seen.result.not_covered == ["the modules outside the model's call"] * with_last_layer
 
 
 def test_no_call_is_an_error():

@@ -102,13 +102,16 @@ def _first_step(orders: Orders, files: Diversion, original: Any, handler: Any, *
     unwanted = (PackingGuard, transformers.ProgressCallback)
     handler.callbacks = [callback for callback in handler.callbacks if not isinstance(callback, unwanted)]
     original(handler, *args, **kwargs)
+    handler.on_epoch_begin(*args, **kwargs)
+    handler.on_step_begin(*args, **kwargs)
     print("probes: probing the first step", file=sys.stderr, flush=True)
     warnings.simplefilter("ignore")  # Their warnings about packing mislead either way, and bury the answer.
     transformers.logging.set_verbosity_error()
     try:
         given, accounts = _sources(orders)
-        source = given or (guards[0].options["source"] if guards else None)
-        trainer, options = calling_trainer(), dict[str, Any](source=source, **orders.options)
+        of_guard = guards[0].options if guards else {}
+        options = {"source": given or of_guard.get("source"), "causal": of_guard.get("causal"), **orders.options}
+        trainer = calling_trainer()
         rehearsal.note_unsharded(trainer)
         rehearsal.note_old_data(files.changed_unseen())
         repairs = any(guard.repair for guard in guards)  # The real run would train the repaired model.

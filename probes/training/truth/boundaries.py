@@ -1,6 +1,6 @@
 """The true layout of a trainer's batch: where each dataset row went, and where its examples end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,14 +37,20 @@ class Boundaries:
     limit: int | None
     marks: Marks
     chats: ChatShape
+    #: False only for a model that is known to look both ways.
     causal: bool
     trusted: set[str] = field(default_factory=set)
     #: Set when a row may hold several examples, and nothing tells where they end.
     ambiguous: bool = False
+    #: The dataset's key in `source=`, and whether the caller gave a source for it.
+    name: str = "train"
+    source_given: bool = False
     #: Set when the caller gave a source that the rows are not made of.
     source_failed: bool = False
     #: Whether the collator may set a blank example apart. Otherwise it makes no difference whose its tokens are.
     batches_are_marked: bool = True
+    #: The columns that say which tokens are trained, of those that the trainer would hand its collator.
+    supervision: Sequence[str] = ()
 
     def aside(self) -> "Boundaries":
         """A copy, for batches whose doubts do not bear on the verdict."""

@@ -5,21 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from ...codes import finding
-from ...errors import quote
+from ...errors import quote_without_data
 from ...models import anatomy
 from ...packing.media import has_media
 from ...packing.tracking import unmasked
 from ...results import Finding
 from ..adapters import adapter_for
 from ..adapters.answers import Setup
-from ..drawing import Drawn, draw, each_alone
+from ..drawing import Drawn, collated_columns, draw, each_alone
 from .blanks import may_mark_boundaries
 from .boundaries import Boundaries
 from .chats import ChatShape
+from .doubts import COMPLETE_THE_SOURCE
 from .examples import Examples
 from .marks import marks_of
 from .padding import padding_of
-from .rows import is_tokenized
+from .rows import SUPERVISION, is_tokenized
 from .sources import found_examples, generates, given_examples
 
 
@@ -29,7 +30,7 @@ def tokenizer_of(trainer: Any) -> Any:
 
 
 def gather(
-    trainer: Any, dataset: Any, source: Any, setup: Setup, *, training: bool
+    trainer: Any, dataset: Any, source: Any, setup: Setup, *, training: bool, causal: bool | None
 ) -> tuple[list[Drawn], Boundaries, list[Finding]]:
     """The caller's source stands if the rows are made of it, and otherwise the framework's own."""
     adapter, tokenizer, notes = adapter_for(trainer), tokenizer_of(trainer), list[Finding]()
@@ -38,7 +39,7 @@ def gather(
         try:
             return work()
         except Exception as error:
-            notes.append(finding("source-unusable", f"{whose} could not be used. {quote(error)}"))
+            notes.append(finding("source-unusable", f"{whose} could not be used. {quote_without_data(error)}"))
             return None
 
     own = f"The examples that {adapter.NAME} packed"
@@ -47,9 +48,11 @@ def gather(
     drawn = draw(trainer, found.watched if is_copy else dataset, training=training, is_copy=is_copy)
     features, core = [feature for entry in drawn for feature in entry.features], anatomy.find_core(trainer.model)
     marks = marks_of(tokenizer, getattr(core, "config", None), features)
-    boundaries = Boundaries(
-        None, setup.packs, setup.limit, marks, ChatShape(tokenizer), bool(anatomy.declared_causal(core))
-    )
+    if causal is None:
+        causal = anatomy.declared_causal(core) is not False
+    boundaries = Boundaries(None, setup.packs, setup.limit, marks, ChatShape(tokenizer), causal)
+    boundaries.source_given = source is not None
+    boundaries.supervision = collated_columns(trainer, SUPERVISION)
     boundaries.batches_are_marked = any(may_mark_boundaries(entry.inputs) for entry in drawn)
     if (examples := _made_by_the_collator(trainer, drawn)) is not None:
         return drawn, replace(boundaries, examples=examples), []
@@ -96,5 +99,4 @@ def _matches(boundaries: Boundaries, drawn: list[Drawn]) -> Iterator[bool]:
 
 def _mismatch(matches: list[bool], consequence: str) -> Finding:
     message = f"{matches.count(False)} of the {len(matches)} rows drawn are not made of the source's tokens."
-    fix = "Pass every example that the trainer is given, as input_ids if its template is not the tokenizer's."
-    return finding("source-unusable", f"{message} {consequence}", fix=fix)
+    return finding("source-unusable", f"{message} {consequence}", fix=COMPLETE_THE_SOURCE)

@@ -34,7 +34,7 @@ def with_true_owners(
 
     draws = ([single for batch in each for single in singles_of(batch, call)] for each in islice(alone, _DRAWS))
     if (found := match(call, first := next(draws), once=True)) is None:
-        return call, _left_out("The rows are packed already. Pass the examples, with their pixel_values, as source=.")
+        return call, _left_out("The rows are packed already, and no source holds each example's own pixel_values.")
     found.unexplained += [(example, key, True) for example, key in held.spoilt] if held is not None else []
     is_suspect = found.unexplained or _is_mixed_up(call, found)
     if is_suspect and (other := next((each for each in draws if _differ(first, each)), None)) is not None:

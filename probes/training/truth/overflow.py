@@ -62,4 +62,5 @@ def _without_source(boundaries: Boundaries, dataset: Any, limit: int) -> Iterato
             message = (
                 f"At least {full} example(s) fill a row of {limit} tokens without ending, so they were cut or split."
             )
-            yield finding("examples-truncated", message, fix="Pass source= to count the tokens lost.")
+            fix = None if boundaries.source_given else "Pass source= to count the tokens lost."
+            yield finding("examples-truncated", message, fix=fix)

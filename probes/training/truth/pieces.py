@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import torch
@@ -13,11 +13,9 @@ from ...packing.roles import IGNORED, role
 from ...packing.tracking import Tokens
 from ...packing.unpacking import repacked
 from .boundaries import Boundaries
-from .rows import labelled, per_token, tokens_in
+from .rows import SUPERVISION, labelled, per_token, tokens_in
 
-#: The columns that say which tokens are trained.
-_SUPERVISION = ("labels", "completion_mask", "assistant_masks", "loss_mask")
-#: Those that a packer makes afresh.
+#: The columns that a packer makes afresh.
 _NOT_SUPERVISION = ("input_ids", "attention_mask", "position_ids", "seq_idx", "seq_lengths")
 
 
@@ -31,6 +29,8 @@ class Row:
     from_source: bool = True
     #: Which list it came in, where the collator gets lists of lists.
     group: int | None = None
+    #: The columns that say which tokens are trained, which the source has and the packer dropped.
+    lost_columns: tuple[str, ...] = ()
 
     @property
     def count(self) -> int:
@@ -48,21 +48,29 @@ class Row:
 
 #: An example, by its row and its number there.
 Piece = tuple[Row, int]
+#: Where in its row an example's own tokens are, and the source's columns at each place that holds those tokens.
+_InSource = tuple[slice, list[dict[str, list[Any]]]]
 
 
 def row_of(feature: Any, boundaries: Boundaries, group: int | None) -> Row:
     if not isinstance(feature, Mapping) or not (ids := tokens_in(feature, "input_ids")):
         return Row(feature, group=group)
-    layout, feature, examples = boundaries.layout_of(feature), dict(feature), boundaries.examples
-    spans = [slice(int(tokens[0]), int(tokens[-1]) + 1) for tokens in layout.tokens]
-    sources = [[] if examples is None else examples.rows_of(ids[span]) for span in spans]
+    layout = boundaries.layout_of(feature)
+    found = [_in_source(ids, int(tokens[0]), int(tokens[-1]) + 1, boundaries) for tokens in layout.tokens]
+    spans = [span for span, _ in found]
+    sources = [rows for _, rows in found]
+    feature = dict(feature)
+    in_source = {name for rows in sources for row in rows for name in row}
+    lost = tuple(name for name in boundaries.supervision if name in in_source and feature.get(name) is None)
+    for name in lost:
+        feature[name] = _like(feature["input_ids"], _lost_column(name, ids, layout, found))
     columns = {name: per_token(given, len(ids)) for name, given in feature.items() if name not in _NOT_SUPERVISION}
     # A packer may move its columns one token back, for a loss that does not shift them.
     shifts, from_source = any(column and _are_next_ids(ids, column) for column in columns.values()), True
     for name, column in columns.items():
         options = [[row[name] for row in rows if name in row] for rows in sources]
         if column is None or not all(options):
-            from_source &= column is None or layout.count == 1 or name not in _SUPERVISION
+            from_source &= column is None or layout.count == 1 or name not in SUPERVISION
             continue
         holds_targets = _are_next_ids(ids, column)
         moved = holds_targets and not _are_next_ids(ids[spans[0]], options[0][0])
@@ -75,7 +83,31 @@ def row_of(feature: Any, boundaries: Boundaries, group: int | None) -> Row:
         from_source &= not holds_targets or layout.count == 1  # Its last targets are still the pack's.
         given = feature[name]
         feature[name] = column if isinstance(given, list) else _like(given, torch.as_tensor(given).new_tensor(column))
-    return Row(feature, layout, from_source, group)
+    return Row(feature, layout, from_source, group, lost)
+
+
+def _in_source(ids: Tokens, start: int, end: int, boundaries: Boundaries) -> _InSource:
+    """Find an example of a row in the source, with or without the BOS and EOS that a packer may have added."""
+    marks = boundaries.marks
+    starts = [start, start + 1] if ids[start] in marks.bos else [start]
+    ends = [end, end - 1] if ids[end - 1] in marks.ends else [end]
+    for first, last in product(starts, ends):
+        if boundaries.examples is not None and first < last:
+            rows = boundaries.examples.rows_of(ids[first:last])
+            if rows:
+                return slice(first, last), rows
+    return slice(start, end), []
+
+
+def _lost_column(name: str, ids: Tokens, layout: Layout, found: list[_InSource]) -> torch.Tensor:
+    """Rebuild labels or a loss mask that the source has and the packer dropped. Tokens that it added are trained."""
+    values = layout.real[0].long().tolist()
+    if name == "labels":
+        values = torch.tensor(ids).masked_fill(~layout.real[0], IGNORED).tolist()
+    for span, rows in found:
+        if rows and name in rows[0]:
+            values[span] = rows[0][name]
+    return torch.tensor(values)
 
 
 def _are_next_ids(ids: Tokens, column: list[Any]) -> bool:

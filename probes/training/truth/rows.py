@@ -12,6 +12,8 @@ from ...loss.objective import Wanted
 from ...packing.roles import IGNORED
 from ...packing.tracking import Tokens
 
+#: The columns that say which tokens are trained.
+SUPERVISION = ("labels", "completion_mask", "assistant_masks", "loss_mask")
 _PROMPTS = ("prompt_ids", "prompt_input_ids", "prompt", "query_ids")
 _ANSWER = re.compile(r"(input_ids_)?(KL_)?(chosen|rejected|completion|response)(_input)?(_ids)?")
 
