@@ -30,7 +30,9 @@ _RETURN_TOKENS = "Give probes.check a call= that returns one vector a token."
 def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhere: bool) -> Evidence:
     call, findings = runner.call, []
     loss = loss_path({output.port.path: output.shape for output in outputs if output.is_float}, call.batch)
-    coverage = [entry for output in outputs for entry in _output_coverage(output, loss)]
+    # A model that takes a dict may hand the same dict back, with its ids and offsets still in it.
+    results = [output for output in outputs if output.is_float or output.port.path not in call.batch]
+    coverage = [entry for output in results for entry in _output_coverage(output, loss)]
     main = _main_output(runner, outputs)
     if main is not None and main.port.unit == "row" and not pooled_elsewhere:
         message = (

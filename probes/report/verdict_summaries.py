@@ -124,7 +124,10 @@ def _advise(summary: Summary, report: Report) -> None:
     fixes = {result.name: why.fix for result in in_order if (why := cause(result)) and why.tried == "isolated"}
     if good:
         best = good[0]
-        summary.conclusion = f"Use {best.name}: all examples in one row, with {MODES[best.name]}. {gaps(best)}".strip()
+        backend = best.measures.get("backend")
+        under = f', under attn_implementation="{backend}"' if backend else ""
+        advice = f"Use {best.name}: all examples in one row, with {MODES[best.name]}{under}."
+        summary.conclusion = f"{advice} {gaps(best)}".strip()
         summary.how = printable(trainer_setting(best))
         summary.code = collator_code(best, _float_type(report))
     elif held_back:
@@ -132,7 +135,8 @@ def _advise(summary: Summary, report: Report) -> None:
         summary.conclusion = f"Nothing crosses under {first.name}, but --strict asks for more. {gaps(first)}"
     elif fixes:
         mode = "position-ids" if "position-ids" in fixes else next(iter(fixes))
-        summary.conclusion = f"No mode probed here is isolated. Start from {mode} ({MODES[mode]}). {fixes[mode]}"
+        start = f"Start from {mode} ({MODES[mode]}), and make this change:"
+        summary.conclusion = f"No mode probed here is isolated. {start} {fixes[mode]}"
     else:
         summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."
     if any(map(_has_images, report)) and any(result.status for result in report):

@@ -143,7 +143,7 @@ def test_a_wrapper_that_takes_a_dict_is_probed_whole(container, mode, verdict):
     model = TakesADict()
     with probes.capture(model, LENGTHS) as seen:
         model(container(batch_for(mode, causal=False)), scale=2.0)["token_embeddings"].square().sum().backward()
-    assert seen.result.verdict == verdict, seen.result
+    assert seen.result.verdict == verdict and "output input_ids" not in seen.result.not_covered, seen.result
 
 
 def test_an_embedding_block_does_not_pass_for_the_model():
