@@ -1,18 +1,42 @@
 """What becomes of the collectives in the user's own code, while one rank probes by itself."""
 
+import inspect
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..errors import CannotProbe
 from .lockstep import current, from_every_rank
 from .sharding import has_ranks
+from .state import replaced
 
 _EXCHANGES = re.compile("all_to_all|alltoall_|^i?send|^i?recv|permute_tensor")
+#: The methods of a process group, and the function of torch.distributed that calls each.
+_CALLERS = {
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce_coalesced",
+    "allgather": "all_gather",
+    "allgather_coalesced": "all_gather_coalesced",
+    "_allgather_base": "all_gather_into_tensor",
+    "alltoall": "all_to_all",
+    "alltoall_base": "all_to_all_single",
+    "broadcast": "broadcast",
+    "gather": "gather",
+    "recv": "irecv",
+    "recv_anysource": "irecv",
+    "reduce": "reduce",
+    "reduce_scatter": "reduce_scatter",
+    "_reduce_scatter_base": "reduce_scatter_tensor",
+    "scatter": "scatter",
+    "send": "isend",
+}
 
 
 class SplitRow(CannotProbe):
@@ -25,12 +49,47 @@ class SplitRow(CannotProbe):
 
 def by_itself() -> AbstractContextManager[Any]:
     """Let this thread run a loss as often as it likes, without waiting on the other ranks."""
-    return _Answered(in_model=False) if has_ranks() and current() is None else nullcontext()
+    return _answering(in_model=False) if has_ranks() and current() is None else nullcontext()
 
 
 def whole_rows_only() -> AbstractContextManager[Any]:
     """The same for a forward pass. One that trades hidden states with other ranks raises `SplitRow`."""
-    return _Answered(in_model=True) if has_ranks() else nullcontext()
+    return _answering(in_model=True) if has_ranks() else nullcontext()
+
+
+@contextmanager
+def _answering(*, in_model: bool) -> Iterator[None]:
+    with replaced(dist.ProcessGroup, **_methods_past_modes()), _Answered(in_model=in_model):
+        yield
+
+
+@cache
+def _methods_past_modes() -> dict[str, Callable[..., Any]]:
+    """Replacements for the methods whose callers, in older versions of torch, do not ask a function mode."""
+    methods = {}
+    for method, caller in _CALLERS.items():
+        asks = "handle_torch_function" in inspect.unwrap(getattr(dist, caller)).__code__.co_names
+        if not asks and hasattr(dist.ProcessGroup, method):
+            methods[method] = _asking_modes(getattr(dist.ProcessGroup, method), caller)
+    return methods
+
+
+def _asking_modes(method: Callable[..., Any], caller: str) -> Callable[..., Any]:
+    """The method, shown to this thread's function modes as a call of the function named `caller`."""
+
+    def ask(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def collective(*_: Any, **__: Any) -> Any:
+            return method(group, *args, **kwargs)
+
+        if not torch._C._is_torch_function_mode_enabled():
+            return collective()
+        collective.__name__ = caller
+        collective.__module__ = dist.all_reduce.__module__
+        shown = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in args]
+        operation = getattr(args[-1], "reduceOp", dist.ReduceOp.SUM)
+        return handle_torch_function(collective, (), *shown, op=operation, group=group, async_op=True)
+
+    return ask
 
 
 class _Finished:

@@ -239,13 +239,16 @@ def _pad(states: Tensor, kept: Tensor, rows: int, width: int) -> Tensor:
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None, block_mask: Any = None, **options: Any) -> Any:
     """flex_attention, with the real mask_mod and score_mod evaluated at every cell."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
     indices = [torch.arange(size, device=q.device) for size in (*q.shape[:3], k.shape[2])]
 
     def at_every_cell(function: Any, *scores: Tensor) -> Tensor:
         for axis in (3, 2, 1, 0):
             dims = (0,) * len(scores) + tuple(0 if other == axis else None for other in range(4))
             function = torch.vmap(function, dims)
-        return function(*scores, *indices)
+        with TransformGetItemToIndex():  # As torch's own does. Older versions of vmap refuse an index of one number.
+            return function(*scores, *indices)
 
     allowed = torch.ones(1, dtype=torch.bool, device=q.device)
     if block_mask is not None:
