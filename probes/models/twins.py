@@ -7,6 +7,7 @@ import torch
 
 from ..errors import InputError, quote
 from .anatomy import context_length, setting, text_config
+from .bounds import checked_launches
 from .kernels import set_backend
 from .loading import auto_class, check_backend, is_image_text, loadable_backend
 from .model_files import Adapter, find_adapter, is_model_type, load_config
@@ -59,6 +60,7 @@ def tiny_twin(
         try:
             with random_state_kept([], seed=seed):
                 model = _build(candidate(), attn, trust_remote_code, images)
+                _try_out(model, dtype, torch.device(device), images)
             break
         except NoPlaceholder as error:
             raise NoTower(str(error)) from error
@@ -80,9 +82,7 @@ def tiny_twin(
     if attn and attn != loadable_backend(attn, torch.device("cpu")):
         set_backend(model, attn)
     model.probes_stand_ins = stand_ins
-    for parameter in model.parameters():  # As in loading a checkpoint, buffers such as rope's stay float32.
-        parameter.data = parameter.data.to(dtype)
-    return model.to(device).eval()
+    return _placed(model, dtype, torch.device(device))
 
 
 def twin_with_any_images(source: Any, **options: Any) -> Any:
@@ -135,10 +135,23 @@ def _build(config: Any, attn: str | None, trust_remote_code: bool, images: bool)
                 parameter.normal_(0, min(0.1, parameter[0].numel() ** -0.5) if parameter.ndim == 2 else 0.1)
         if hasattr(model, "set_default_language"):
             model.set_default_language(config.languages[0])
-        if images:
-            easel_for(model)
-        else:
-            ids = torch.arange(20, 43)[None]
-            target = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-            model.eval()(input_ids=ids, use_cache=False, **target)
     return model
+
+
+def _placed(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    for parameter in model.parameters():  # As in loading a checkpoint, buffers such as rope's stay float32.
+        parameter.data = parameter.data.to(dtype)
+    return model.to(device).eval()
+
+
+def _try_out(model: Any, dtype: torch.dtype, device: torch.device, images: bool) -> None:
+    """Raise if the twin cannot run. A model may use GPU kernels wherever they are installed, so try it on `device`."""
+    if device != torch.device("cpu"):
+        model = _placed(copy.deepcopy(model), dtype, device)
+    if images:
+        easel_for(model)
+        return
+    ids = torch.arange(20, 43, device=device)[None]
+    target = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    with torch.no_grad(), checked_launches():
+        model.eval()(input_ids=ids, use_cache=False, **target)

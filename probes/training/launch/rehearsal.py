@@ -104,6 +104,7 @@ def loaded_twin(original: Any, cls: Any, pretrained_model_name_or_path: Any, *ar
 
     import torch
 
+    from ...models.loading import choose_device
     from ...models.twins import tiny_twin, twin_with_any_images
 
     if not cls.can_generate():
@@ -114,7 +115,8 @@ def loaded_twin(original: Any, cls: Any, pretrained_model_name_or_path: Any, *ar
     dtype = options.get("dtype") or options.get("torch_dtype")
     dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) or torch.float32
     build = twin_with_any_images if "pixel_values" in inspect.signature(cls.forward).parameters else tiny_twin
-    twin = build(config, attn=_backend(options), dtype=dtype, keep_vocabulary=True, trust_remote_code=trust)
+    settings = {"attn": _backend(options), "dtype": dtype, "keep_vocabulary": True, "trust_remote_code": trust}
+    twin = build(config, device=choose_device(None), **settings).cpu()  # It is tried where the trainer will put it.
     twin.config._name_or_path = twin.name_or_path = name
     asked = {"quantization_config": getattr(config, "quantization_config", None)}
     asked |= {option: value for option, value in options.items() if value is not None}
