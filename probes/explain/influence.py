@@ -23,7 +23,10 @@ def has_loss(runner: Runner, packed: Pass) -> bool:
     call = runner.call
     if not call.causal or call.head is None or call.tokens.is_floating_point() or not runner.ports[0].by_token:
         return False
-    return _needs_head(runner, packed.values[0]) or packed.values[0].shape[-1] > int(call.tokens.max())
+    if not _needs_head(runner, packed.values[0]):
+        return packed.values[0].shape[-1] > int(call.tokens.max())
+    text = call.tokens.cpu()[call.layout.real & (call.layout.filled == 0)]
+    return _log_probs(runner, packed.values[0][0, :1]).shape[-1] > int(text.max())
 
 
 def _needs_head(runner: Runner, states: Tensor) -> bool:

@@ -48,7 +48,7 @@ def directions(call: Call, hidden: Tensor, targets: Tensor, temperature: float =
         with torch.enable_grad(), torch.autocast(call.tokens.device.type, enabled=False):
             states = states.detach().to(call.tokens.device).requires_grad_()
             scores = logits(head, call.config, states) / temperature
-            wanted = wanted.to(scores.device).long().clamp(max=scores.shape[-1] - 1)
+            wanted = wanted.to(scores.device).long().clamp(0, scores.shape[-1] - 1)
             loss = torch.nn.functional.cross_entropy(scores, wanted, reduction="sum")
             found.append(torch.autograd.grad(loss, states)[0].to(hidden.device).float())
     return torch.cat(found)

@@ -25,12 +25,16 @@ _OFFSETS = {"cu_seqlens_q": 0, "cu_seqlens_k": 1, "cum_seq_q": 0, "cum_seq_k": 1
 
 @contextmanager
 def checked_launches() -> Iterator[None]:
-    """Check the indices of every operation in the block, and the mask that flash attention gets, before they run."""
+    """Check the indices of every operation in the block, and flash attention's mask and offsets, before they run."""
     if isinstance(_get_current_dispatch_mode(), _CheckBounds):
         yield
         return
     flash = import_module("transformers.modeling_flash_attention_utils")
-    with replaced(flash, _upad_input=partial(_unpad_if_2d, flash._upad_input)), _CheckBounds():
+    wrappers = {"_upad_input": _unpad_if_2d, "lazy_import_flash_attention": _load_with_checked_varlen}
+    wrapped = {
+        name: partial(wrapper, getattr(flash, name)) for name, wrapper in wrappers.items() if name in vars(flash)
+    }
+    with replaced(flash, **wrapped), _CheckBounds():
         yield
 
 
@@ -58,6 +62,17 @@ def _unpad_if_2d(
             "the process. Pass position_ids that restart at each example, no attention_mask, and use_cache=False."
         )
     return unpad(query, key, value, mask, *args, **kwargs)
+
+
+def _load_with_checked_varlen(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers' flash kernels. Not every build is an operation of torch's, so the offsets are checked here too."""
+    (dense, varlen, *others), *helpers = load(*args, **kwargs)
+
+    def checked(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _check_offsets("flash attention", {"query": query, "key": key} | kwargs)
+        return varlen(query, key, *args, **kwargs)
+
+    return (dense, varlen and checked, *others), *helpers
 
 
 class _CheckBounds(TorchDispatchMode):
@@ -130,7 +145,8 @@ def _check_labels(operation: str, given: Arguments) -> None:
 
 def _check_count(operation: str, given: Arguments) -> None:
     mask, _ = torch.broadcast_tensors(given["mask"], given["self"])
-    if not mask.is_meta and (places := int(mask.sum())) > given["source"].numel():
+    places = 0 if mask.is_meta else int(mask.sum())
+    if places > given["source"].numel():
         raise IndexError(f"{given['source'].numel()} values cannot fill {places} places, in {operation}")
 
 
@@ -149,8 +165,12 @@ def _check_offsets(operation: str, given: Arguments) -> None:
     """The kernel reads as many tokens as the offsets say."""
     tensors = [value for value in given.values() if isinstance(value, Tensor) and value.is_floating_point()]
     for name, place in _OFFSETS.items():
-        if isinstance(given.get(name), Tensor) and len(tensors) > place and tensors[place].ndim == 3:
-            _require_within(f"{name} of {operation}", given[name], len(tensors[place]) + 1)
+        offsets = given.get(name)
+        if not isinstance(offsets, Tensor) or len(tensors) <= place or tensors[place].ndim != 3:
+            continue
+        end = int(offsets.max())
+        if end > len(tensors[place]):
+            raise IndexError(f"{name} runs to {end}, but {operation} got only {len(tensors[place])} tokens")
 
 
 #: By the name of the operation, without the underscores at its ends.

@@ -13,6 +13,7 @@ from transformers import Trainer
 from ..errors import CannotProbe, quote_without_data
 from ..loss.objective import Backward
 from ..models import anatomy
+from ..models.bounds import checked_launches
 from ..models.collectives import SplitRow, by_itself
 from ..models.lockstep import together
 from ..models.portions import OneReplicaAtATime
@@ -60,7 +61,7 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> Step:
             trainer.compute_loss, batches = watched, list(map(copied, batches))
             if training:
                 batches, step.claimed = batch_samples(trainer, batches)
-            with by_itself(), together("the step"):
+            with by_itself(), together("the step"), checked_launches():
                 if training:
                     loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
                 else:
@@ -136,7 +137,8 @@ def evaluate_on(trainer: Any, step: Step, batch: Any, backward: Backward) -> Ten
 
 def _is_computed_loss(trainer: Any, batch: Any, reported: Tensor) -> bool:
     with suppress(Exception), tallies_kept(trainer), running_here([trainer.model]), by_itself(), torch.no_grad():
-        loss = loss_in(trainer.compute_loss(anatomy.unwrap(trainer.model), trainer._prepare_inputs(batch)))
+        with checked_launches():
+            loss = loss_in(trainer.compute_loss(anatomy.unwrap(trainer.model), trainer._prepare_inputs(batch)))
         return torch.allclose(loss.float(), reported.float(), rtol=1e-2)
     return False
 
