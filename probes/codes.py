@@ -95,6 +95,7 @@ CODES = {
     "dead-gradient": NO_ANSWER,
     "dead-swap": NO_ANSWER,
     "swap-unclear": NO_ANSWER,
+    "crossing-unclear": NO_ANSWER,
     "no-token-output": NO_ANSWER,
     "input-without-owner": NO_ANSWER,
     "placeholders-unfilled": NO_ANSWER,

@@ -19,10 +19,11 @@ from ..evidence.record import Evidence, Fault, Sighting, weighed
 from ..evidence.solo import probe_solo
 from ..evidence.swap import probe_swap
 from ..evidence.tensors import account_for_inputs, account_for_outputs
-from ..measures import Measures, not_covered
+from ..measures import Measures, not_covered, stand_in
 from ..models import anatomy
 from ..models.call import Call
 from ..models.head import LogitsNeeded, is_plain_linear
+from ..models.kernels import is_compiled_kernel
 from ..models.lockstep import largest_on_any_rank
 from ..models.noise import HIGH, LOW
 from ..models.outputs import Refused, open_call
@@ -151,16 +152,12 @@ def _gradient(runner: Runner, graph: Pass, effort: Effort, cuts: list[Tensor], *
         seen = probe_gradient(runner, graph, effort.gradient, cuts, stop_early=stop_early)
     finally:
         graph.graph.spend()  # It is most of the memory.
-    with suppress(Exception):
-        return gradient_in_float64(runner, graph, seen, effort.gradient, cuts)
-    return seen
+    return gradient_in_float64(runner, graph, seen, effort.gradient, cuts)
 
 
 def _swap(runner: Runner, packed: Pass, plan: Plan, cuts: list[Tensor], *, settle: bool) -> Evidence:
     seen = probe_swap(runner, packed, plan, cuts, settle=settle)
-    with suppress(Exception):
-        return swap_in_float64(runner, packed, seen, plan, cuts) if settle else seen
-    return seen
+    return swap_in_float64(runner, packed, seen, plan, cuts) if settle else seen
 
 
 def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool, recall: Recall) -> Probed:
@@ -178,6 +175,9 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool,
         return found
     if not runner.ports:
         return found
+    if runner.noise.drawn and is_compiled_kernel(call.backend, call.tokens.device):
+        note = f"a reference kernel in the passes that hold dropout still, which compiled {call.backend} refuses"
+        found.evidence.append(weighed("set-up", coverage=[stand_in(f"the {call.backend} kernel", note)]))
     with suppress(Exception):  # The probes meet the same failure, and report it.
         recall.recognise(runner, transcript, graph, cuts)
     found.packed = packed = graph.detached()

@@ -190,7 +190,7 @@ def _by_comparison(
         values = crossing.port.view(tensor.detach())[place]
         if wanted is None or wanted.shape != values.shape or torch.equal(wanted, values):
             return tensor
-        if (values.float() - wanted.float()).abs().max() > tolerance * wanted.float().abs().max():
+        if not tolerance or (values.float() - wanted.float()).abs().max() > tolerance * wanted.float().abs().max():
             blamed.add(crossing.maker(backward=False))
         tensor = tensor.detach().clone()
         crossing.port.view(tensor)[place] = wanted

@@ -108,7 +108,7 @@ def _finer_passes(runner: Runner, baseline: Pass) -> Iterator[Pass]:
         with suppress(Exception):
             baseline = runner.forward(conditions=replace(baseline.conditions, held=BY_FEATURE))
             yield baseline
-    for dtype in reversed(runner.finer_dtypes):  # Even float32's floor would hide a faint leak.
+    for dtype in sorted(runner.finer_dtypes, key=lambda dtype: -dtype.itemsize):  # float32's floor hides a faint leak.
         finer = runner.widened(baseline, dtype)
         if finer and not (finer.conditions.reference and int8_states(runner.call.model)):  # That would hide outliers.
             yield finer
@@ -168,8 +168,9 @@ def _noise(runner: Runner, baseline: Pass, where: Tensor) -> str | None:
         if runner.change(runner.forward(conditions=conditions), baseline).nan_to_num(0).any():
             return "a repeated run differs"
     before, after = _MatrixShapes(), _MatrixShapes()
-    runner.trace(conditions=conditions, watchers=[before])
-    runner.trace(runner.swaps.batch(where), conditions=conditions, watchers=[after])
+    with runner.watchable():  # Only the shapes are read.
+        runner.trace(conditions=conditions, watchers=[before])
+        runner.trace(runner.swaps.batch(where), conditions=conditions, watchers=[after])
     return "routing changes the shapes of matrix products" if before.seen != after.seen else None
 
 

@@ -27,6 +27,8 @@ class Conditions:
     disguised: bool = False
     #: Put reference kernels in place of those that refuse the wider type.
     reference: bool = False
+    #: The classes of module whose own code refuses float64, and runs in float32 in a float64 pass.
+    in_float32: frozenset[type] = frozenset()
     #: Hold torch's random draws at this level of their range.
     held: Level | None = None
     #: Added to the seed.

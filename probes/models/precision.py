@@ -1,13 +1,15 @@
 """Running a model in a finer float type, without a second copy of its weights."""
 
 import inspect
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from .sharding import is_moving_shards
 
@@ -29,6 +31,32 @@ def float32_epsilon(device: torch.device) -> float:
     return TF32_EPSILON if allowed else torch.finfo(torch.float32).eps
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Compute float32 matrix products in full, and put torch's older and newer settings for that back afterwards.
+
+    cuDNN's setting is left alone, since its default cannot be set again once it has been changed.
+    """
+    with ExitStack() as stack:
+        has_newer = hasattr(torch.backends, "fp32_precision")
+        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul] if has_newer else []
+        for backend in backends:
+            stack.callback(_put_back, backend, backend.fp32_precision)
+        with suppress(RuntimeError):  # Reading the older setting raises where only the newer one was written.
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+
+
+def _put_back(backend: Any, precision: str) -> None:
+    """A backend that took its precision from torch's general setting goes on following that."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
+
+
 def exact(tensor: Tensor) -> Tensor:
     """In float64, where squares of faint values do not round to 0. Apple's GPUs have none."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()
@@ -48,10 +76,57 @@ class Widened(TorchFunctionMode):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, shown_as: torch.dtype | None):
         super().__init__()
         self.device_type, self.dtype, self.shown_as = device.type, dtype, shown_as
-        self._coarser = HALF if dtype == torch.float32 else (*HALF, torch.float32)
         self._packed = {p.untyped_storage().data_ptr() for p in model.parameters() if is_packed_weight(p)}
         #: The modules that hand tensors to code outside torch's operations, where nothing is widened.
         self.native: set[nn.Module] = set()
+
+    @property
+    def _coarser(self) -> tuple[torch.dtype, ...]:
+        return HALF if self.dtype == torch.float32 else (*HALF, torch.float32)
+
+    def inside_modules(self, model: nn.Module) -> ExitStack:
+        """Be on whenever a module runs. Checkpointing runs some again in the backward pass, where a mode is off."""
+        running: list[nn.Module] = []
+
+        def enter(module: nn.Module, args: Any) -> None:
+            if not running:
+                self.__enter__()
+            running.append(module)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            running.pop()
+            if not running:
+                self.__exit__(None, None, None)
+
+        hooks = ExitStack()
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        return hooks
+
+    def keeping_in_float32(self, model: nn.Module, classes: Collection[type]) -> ExitStack:
+        """Widen the own code of modules of these classes only to float32. Their children are widened in full."""
+        widest = self.dtype
+        callers: list[torch.dtype] = []
+
+        def switch(dtype: torch.dtype, values: Any) -> Any:
+            before = self.dtype
+            self.dtype = dtype
+            with torch._C.DisableTorchFunction():
+                return tree_map_only(Tensor, lambda each: each.to(dtype) if each.dtype == before else each, values)
+
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            callers.append(self.dtype)
+            return switch(torch.float32 if type(module) in classes else widest, (args, kwargs))
+
+        def leave(module: nn.Module, args: Any, output: Any) -> Any:
+            return switch(callers.pop(), output)
+
+        hooks = ExitStack()
+        for module in {part for each in model.modules() if type(each) in classes for part in each.modules()}:
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        return hooks
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -90,6 +165,12 @@ class Widened(TorchFunctionMode):
             frame = frame.f_back
         if frame is not None:
             self.native.add(frame.f_locals["self"])
+
+
+def raising_module(error: BaseException) -> nn.Module | None:
+    """The innermost module that was running when the error was raised."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((owner for owner in reversed(owners) if isinstance(owner, nn.Module)), None)
 
 
 def _grouped_product(rows: Tensor, weights: Tensor, offs: Tensor, **unset: None) -> Tensor:

@@ -2,8 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -23,11 +23,11 @@ from .call import Call
 from .embedding import EmbeddingTap
 from .head import Unbuilt, skip_head
 from .int8 import float_products
-from .kernels import reference_kernels
+from .kernels import is_compiled_kernel, reference_kernels
 from .lockstep import current, largest_on_any_rank, together
 from .noise import MIDDLE, HeldDraws, Noise
 from .pass_data import AS_CALLED, Conditions, Nudge, Pass, Trace, relative_change
-from .precision import HALF, Widened, exact, float32_epsilon
+from .precision import HALF, Widened, exact, float32_epsilon, raising_module, without_tf32
 from .sharding import before_backward, whole
 from .side_tap import SideTap, at_tokens
 from .sparse_backward import SkipZeros, worthwhile
@@ -102,46 +102,77 @@ class Runner:
         return self.kept_baseline
 
     def epsilon(self, conditions: Conditions = AS_CALLED) -> float:
-        if self.half and not conditions.wide:
-            return torch.finfo(self.dtype).eps
-        if conditions.wide == torch.float64:
-            return torch.finfo(torch.float64).eps
-        return float32_epsilon(self.call.tokens.device)
+        if conditions.wide:
+            return torch.finfo(conditions.wide).eps
+        return torch.finfo(self.dtype).eps if self.half else float32_epsilon(self.call.tokens.device)
 
     @property
     def finer_dtypes(self) -> list[torch.dtype]:
-        """Where TF32 is on, float32 is hardly finer than half precision."""
-        plain = float32_epsilon(self.call.tokens.device) == torch.finfo(torch.float32).eps
-        return [torch.float32, torch.float64] if self.half and plain else [torch.float64]
+        """The types to try, in order. A finer pass has TF32 off, so float32 can be finer than a float32 model."""
+        if self.half:
+            return [torch.float32, torch.float64]
+        if self.epsilon() > torch.finfo(torch.float32).eps:
+            return [torch.float64, torch.float32]
+        return [torch.float64]
 
     def widened(self, real: Pass, dtype: torch.dtype, *, graph: bool = False) -> Pass | None:
         """The same pass in a finer float type. None if the model cannot make it."""
+        return self._widened(real, replace(real.conditions, wide=dtype, in_float32=frozenset()), graph)[0]
+
+    def in_float64_where_possible(self, real: Pass, *, graph: bool = False) -> Pass | None:
+        """The same pass in float64, but for the modules that refuse it, whose own code runs in float32."""
+        refusing = frozenset[type]()
+        while True:
+            conditions = replace(real.conditions, wide=torch.float64, in_float32=refusing)
+            finer, module = self._widened(real, conditions, graph)
+            if module is None or type(module) in refusing:
+                return finer
+            refusing |= {type(module)}
+
+    def _widened(self, real: Pass, wanted: Conditions, graph: bool) -> tuple[Pass | None, nn.Module | None]:
+        """The finer pass; or, if there is none, any module that refused it."""
+        refusing = None
         for reference, disguised in product((False, True), (True, False)):
-            conditions = replace(real.conditions, wide=dtype, disguised=disguised, reference=reference)
+            conditions = replace(wanted, disguised=disguised, reference=reference)
             try:
                 finer = self.forward(conditions=conditions, graph=graph)
             except Exception as error:
                 if out_of_memory(error):
-                    return None
+                    return None, None
+                refusing = raising_module(error)
                 continue
             moved = self.change(finer, real)[self.call.layout.real]
             if finer.is_finite() and moved.median() < _UNRELATED:
-                return finer
-        return None
+                return finer, None
+        return None, refusing
 
-    def holding(self, conditions: Conditions) -> AbstractContextManager[Any]:
+    @contextmanager
+    def holding(self, conditions: Conditions) -> Iterator[None]:
         """Hold the draws as `conditions` say. A backward pass needs this too, since checkpointing draws again."""
-        return nullcontext() if conditions.held is None else HeldDraws(conditions.held, self.call.layout.owner.numel())
+        if conditions.held is None:
+            yield
+            return
+        with self.watchable(), HeldDraws(conditions.held, self.call.layout.owner.numel()):
+            yield
 
-    def _enter(self, stack: ExitStack, conditions: Conditions) -> None:
+    def watchable(self) -> AbstractContextManager[Any]:
+        """Put the reference kernel in place of a compiled one, which cannot run under a dispatch mode."""
+        backend = self.call.backend
+        device = self.call.tokens.device
+        return reference_kernels(backend, device, force=True) if is_compiled_kernel(backend, device) else nullcontext()
+
+    def _enter(self, stack: ExitStack, conditions: Conditions, *, backward: bool = False) -> None:
         call = self.call
         if conditions.reference:
             stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True, in_pieces=True))
             stack.enter_context(float_products(call.model))
         if conditions.wide:
             shown_as = self.dtype if conditions.disguised else None
-            mode = stack.enter_context(Widened(call.model, call.tokens.device, conditions.wide, shown_as))
+            stack.enter_context(without_tf32())
+            mode = Widened(call.model, call.tokens.device, conditions.wide, shown_as)
             mode.native = self.native
+            stack.enter_context(mode.inside_modules(call.model) if backward else mode)
+            stack.enter_context(mode.keeping_in_float32(call.model, conditions.in_float32))
         stack.enter_context(self.holding(conditions))
 
     def forward(
@@ -262,7 +293,7 @@ class Runner:
             stack.enter_context(together("a backward pass"))
             before_backward(self.call.model)
             stack.enter_context(torch.autocast(leaf.device.type, enabled=False))
-            self._enter(stack, conditions)  # Checkpointing makes the forward pass again.
+            self._enter(stack, conditions, backward=True)  # Checkpointing makes the forward pass again.
             if skip_zeros and worthwhile(leaf) and current() is None:
                 stack.enter_context(SkipZeros())
             self.backward.run_and_watch(outputs, sent, [*leaves, *also])

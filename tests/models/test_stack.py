@@ -6,17 +6,20 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import probes
 from fixtures import faults, stack_cases
-from fixtures.cases import half
+from fixtures.cases import half, mix, moe
+from fixtures.far_device import FAR, far_device, is_far
 from fixtures.models import LENGTHS, batch_for, tiny, twin
 from fixtures.real_kernels import stack_environment
-from fixtures.stack_cases import LONG, off_when_packed
+from fixtures.stack_cases import LONG, off_when_packed, refusing_float64, scanning
 from fixtures.trainers import plain_trainer, sft_trainer, token_data
 from probes.models import budget, kernels
 from probes.models.precision import TF32_EPSILON, float32_epsilon
@@ -85,6 +88,79 @@ def test_a_floor_that_would_hide_a_fault_never_gives_isolated(fault):
     assert on_long(off_when_packed(model) if fault else model).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("model", [tiny, half()], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("native", [False, True])
+def test_a_scans_rounding_is_cleared_beside_a_kernel_that_refuses_float64(model, native):
+    result = on_long(refusing_float64(scanning(model, native=native))(), diagnose=False)
+    assert result.verdict == "isolated" and bool(result.not_covered) == native, result
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_scans_rounding_is_cleared_under_checkpointing(reentrant):
+    model = refusing_float64(scanning(half()))().train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    result = on_long(model, quick=True, diagnose=False)
+    assert result.verdict == "isolated" and "rounding-crosses" in result.codes, result
+
+
+def in_the_refusing_module(change):
+    model = refusing_float64(scanning())()
+    model.model.layers[0].mlp.register_forward_hook(lambda *given: change(given[2]))
+    return model
+
+
+def in_a_later_module(change):
+    model = refusing_float64(scanning())()
+    model.model.layers[1].mlp.register_forward_hook(lambda *given: change(given[2]))
+    return model
+
+
+def only_in_four_bytes(change):
+    return lambda hidden: change(hidden) if hidden.element_size() == 4 else hidden
+
+
+@pytest.mark.parametrize(
+    "plant, change, verdict",
+    [
+        (in_a_later_module, mix(1e-9), "leaks"),
+        (in_a_later_module, mix(1e-5, detach=True), "leaks"),
+        (in_a_later_module, only_in_four_bytes(mix(1e-2, detach=True)), "leaks"),
+        (in_a_later_module, only_in_four_bytes(mix(1e-4, detach=True)), "differs"),
+        (in_the_refusing_module, mix(1e-2, detach=True), "leaks"),
+        (in_the_refusing_module, mix(1e-9), "inconclusive"),
+        (in_the_refusing_module, mix(1e-6, detach=True), "inconclusive"),
+    ],
+)
+def test_no_faint_leak_passes_beside_a_kernel_that_refuses_float64(plant, change, verdict):
+    assert on_long(plant(change), diagnose=False).verdict == verdict
+
+
+@pytest.mark.parametrize("resets, verdict", [(True, "inconclusive"), (False, "leaks")])
+def test_a_trace_is_no_leak_where_the_scan_itself_refuses_float64(resets, verdict, monkeypatch):
+    scan = stack_cases.Scan.forward
+
+    def forward(self, hidden):
+        if hidden.element_size() > 4:
+            raise RuntimeError("This kernel does not take float64.")
+        return scan(self, hidden)
+
+    monkeypatch.setattr(stack_cases.Scan, "forward", forward)
+    assert on_long(scanning(resets=resets)(), diagnose=False).verdict == verdict
+
+
+@pytest.mark.parametrize("resets, verdict", [(True, "inconclusive"), (False, "leaks")])
+def test_a_trace_is_no_leak_where_float64_does_not_fit(resets, verdict, monkeypatch):
+    monkeypatch.setattr("probes.diagnosis.faint.available_bytes", lambda _: 0)
+    result = on_long(scanning(resets=resets)(), diagnose=False)
+    assert result.verdict == verdict and ("crossing-unclear" in result.codes) == resets, result
+
+
+@pytest.mark.parametrize("resets, verdict", [(True, "inconclusive"), (False, "leaks")])
+def test_a_trace_is_no_leak_where_no_finer_type_runs(resets, verdict):
+    model = stack_cases.insisting(scanning(half(), resets=resets), stack_cases.is_half_in_memory)()
+    assert on_long(model, diagnose=False).verdict == verdict
+
+
 @pytest.mark.parametrize("data", [3, 19, 20, 21])
 def test_no_draw_of_clean_fp8_differs(data):
     ids = torch.randint(20, 250, (1, sum(LONG)), generator=torch.Generator().manual_seed(data))
@@ -110,14 +186,59 @@ def test_coupling_beside_a_leak_of_the_pack_names_both():
     assert "Put one example" not in repr(result)
 
 
-@pytest.mark.parametrize("setting, value", [("fp32_precision", "tf32"), ("allow_tf32", True)])
-def test_either_way_of_asking_for_tf32(setting, value):
-    script = (
-        f"import torch; torch.backends.cuda.matmul.{setting} = {value!r}\n"
-        "from probes.models.precision import float32_epsilon; print(float32_epsilon(torch.device('cuda')))"
-    )
-    assert float(subprocess.check_output([sys.executable, "-c", script])) == TF32_EPSILON
+@pytest.fixture
+def tf32_settings():
+    """Reads each of torch's settings for TF32. Reading the older raises where only the newer was written."""
+    has_newer = hasattr(torch.backends, "fp32_precision")
+    newer = [torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul] if has_newer else []
+
+    def read():
+        try:
+            older = torch.get_float32_matmul_precision()
+        except RuntimeError:
+            older = None
+        return older, [backend.fp32_precision for backend in newer]
+
+    yield read
+    torch.set_float32_matmul_precision("highest")
+    for backend in newer:
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.parametrize(
+    "owner, setting, value",
+    [
+        (torch.backends, "fp32_precision", "tf32"),
+        (torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        (torch.backends.cuda.matmul, "allow_tf32", True),
+    ],
+    ids=["general", "newer", "older"],
+)
+def test_tf32_is_off_in_the_finer_pass_and_on_again_after_it(owner, setting, value, tf32_settings):
+    if setting == "fp32_precision" and not hasattr(torch.backends, setting):
+        pytest.skip("this torch has only the older setting")
     assert float32_epsilon(torch.device("cuda")) == torch.finfo(torch.float32).eps
+    setattr(owner, setting, value)
+    before = tf32_settings()
+    steps = set()
+
+    def note(module, args, output):
+        steps.add((output.element_size(), float32_epsilon(torch.device("cuda"))))
+
+    model = half()()
+    model.model.layers[0].mlp.register_forward_hook(note)
+    assert probes.check(model, batch_for(), LENGTHS).verdict == "isolated"
+    assert steps == {(2, TF32_EPSILON), (4, torch.finfo(torch.float32).eps)}
+    assert tf32_settings() == before
+
+
+@pytest.mark.parametrize("model", [tiny, half()], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", [False, True])
+def test_under_tf32_a_model_that_refuses_float64_gets_a_verdict(model, fault, monkeypatch):
+    monkeypatch.setattr("probes.models.runner.float32_epsilon", lambda _: TF32_EPSILON)
+    built = refusing_float64(model)()
+    result = on_long(off_when_packed(built) if fault else built, diagnose=False)
+    assert result.verdict == ("differs" if fault else "isolated") and not result.not_covered, result
 
 
 @pytest.mark.parametrize("fault", [False, True])
@@ -127,20 +248,83 @@ def test_under_tf32_the_fine_pass_is_in_float64(fault, monkeypatch):
     assert result.verdict == ("differs" if fault else "isolated") and "float64" in str(result.measures["stand_ins"])
 
 
-@pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
-def test_flex_attention_is_compiled_apart_from_transformers_own(mode, verdict, monkeypatch):
-    """A CPU has no backward pass for the real kernel, so its compiled form is planted, with its donated buffers."""
+@pytest.fixture
+def compiled_flex(monkeypatch):
+    """The functions that were compiled. A CPU has no backward pass for the real kernel, so its ways are planted."""
     compiled = []
+
+    def kernel(q, *args, **options):
+        if _get_current_dispatch_mode() is not None:
+            raise RuntimeError("non-infra torch dispatch mode present")
+        return kernels._flex(stack_cases.Donating.apply(q), *args, **options)
 
     def compile_(function):
         compiled.append(function)
-        return lambda q, *args, **options: kernels._flex(stack_cases.Donating.apply(q), *args, **options)
+        return kernel
 
     monkeypatch.setattr(kernels, "needs_reference", lambda *_: False)
     monkeypatch.setattr(torch, "compile", compile_)
+    return compiled
+
+
+@pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
+def test_flex_attention_is_compiled_apart_from_transformers_own(mode, verdict, compiled_flex):
     result = probes.check(tiny(attn="flex_attention"), batch_for(mode), LENGTHS)
     assert result.verdict == verdict and not {"probe-failed", "explanation-failed"} & set(result.codes), result
-    assert set(compiled) == {kernels._plain_flex}
+    assert set(compiled_flex) == {kernels._plain_flex}
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_compiled_flex_attention_beside_dropout(fault, compiled_flex):
+    model = tiny(attn="flex_attention")
+    model = off_when_packed(model) if fault else model
+    model = peft.get_peft_model(model, peft.LoraConfig(lora_dropout=0.1, init_lora_weights=False)).train()
+    batch = batch_for(lengths=LONG)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
+    result = probes.check(model, batch, LONG, diagnose=False)
+    assert (result.verdict, result.status) == (("differs", 1) if fault else ("isolated", 0)), result
+    assert any("reference kernel" in note for note in result.measures["stand_ins"])
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_compiled_flex_attention_beside_experts(fault, compiled_flex):
+    model = moe(attn="flex_attention")
+    model = faults.after_mlp(model, mix(1e-3, detach=True)) if fault else model
+    assert probes.check(model, batch_for(), LENGTHS, diagnose=False).verdict == ("leaks" if fault else "isolated")
+
+
+def test_a_twin_is_tried_on_the_device_that_it_is_for(monkeypatch):
+    """Some versions of transformers call a GPU's kernels wherever they are installed."""
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP
+    plain = mlp.forward
+    config = tiny().config
+
+    def forward(self, hidden):
+        if not is_far(hidden) or hidden.dtype != torch.bfloat16:
+            raise RuntimeError("This kernel takes only bfloat16 on a GPU.")
+        return plain(self, hidden)
+
+    monkeypatch.setattr(mlp, "forward", forward)
+    with pytest.raises(probes.InputError, match="on a GPU"):
+        probes.tiny_twin(config)
+    with far_device():
+        assert probes.tiny_twin(config, dtype=torch.bfloat16, device=FAR).device == FAR
+
+
+def test_a_check_leaves_nothing_in_an_activation_offloader():
+    """TRL's holds what a forward pass saves until a backward pass takes it out."""
+    held = []
+
+    def offload(tensor):
+        held.append(tensor)
+        return len(held) - 1
+
+    trainer = sft_trainer(packing=True)
+    trainer.maybe_activation_offload_context = torch.autograd.graph.saved_tensors_hooks(offload, held.__getitem__)
+    assert probes.check_trainer(trainer, quick=True)["train"].verdict == "isolated"
+    assert not held
+    trainer.train()
+    assert held
 
 
 @pytest.mark.parametrize("strategy, verdict", [("bfd", "isolated"), ("wrapped", "leaks")])
