@@ -11,6 +11,7 @@ from .backward import Graph
 from .lockstep import largest_on_any_rank
 from .noise import Level
 from .precision import exact
+from .forward_state import Attribute
 from .side_tap import Leaves
 
 #: Tokens that are compared in float64 at one time.
@@ -56,6 +57,8 @@ class Trace:
     unbuilt: list[str]
     leaf: Tensor | None
     sides: Leaves
+    #: What the pass left in the model's modules, if it kept its graph.
+    left_in_model: list[Attribute]
 
     @property
     def tensors(self) -> dict[str, Tensor]:

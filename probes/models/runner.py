@@ -21,6 +21,7 @@ from ..packing.ports import Port
 from .backward import Backward, Graph
 from .call import Call
 from .embedding import EmbeddingTap
+from .forward_state import as_after_forward, attributes_of, changed_since
 from .head import Unbuilt, skip_head
 from .int8 import float_products
 from .kernels import is_compiled_kernel, reference_kernels
@@ -236,9 +237,11 @@ class Runner:
                 skip_head(call.head, call.core)
             for module in self.watched:
                 module.register_forward_hook(partial(keep, call.names[module]))
+            before = attributes_of(call.model) if graph else []
             returned = tensors_in(call.invoke(batch))
+            left_in_model = changed_since(before, call.model) if graph else []
         unbuilt = [path for path, tensor in (returned | inner).items() if isinstance(tensor, Unbuilt)]
-        return Trace(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf, side_tap.leaves)
+        return Trace(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf, side_tap.leaves, left_in_model)
 
     def laid_out(self, trace: Trace, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None) -> Pass:
         """With `again`, which makes the trace anew, the pass keeps its graph."""
@@ -248,7 +251,9 @@ class Runner:
             if value.numel() and value.detach().amin() < _FORBIDDEN:
                 value = value.masked_fill(value < _FORBIDDEN, 0)
             values.append(value)
-        graph = None if again is None else Graph(values, trace.leaf, lambda: cast(Graph, again().graph), trace.sides)
+        graph = None
+        if again is not None:
+            graph = Graph(values, trace.leaf, lambda: cast(Graph, again().graph), trace.sides, trace.left_in_model)
         return Pass(
             [value.detach() for value in values], [port.owned(layout) for port in self.ports], conditions, graph
         )
@@ -291,6 +296,7 @@ class Runner:
             each.grad = None
         with ExitStack() as stack:
             stack.enter_context(together("a backward pass"))
+            stack.enter_context(as_after_forward(self.call.model, graph.left_in_model))
             before_backward(self.call.model)
             stack.enter_context(torch.autocast(leaf.device.type, enabled=False))
             self._enter(stack, conditions, backward=True)  # Checkpointing makes the forward pass again.

@@ -3,12 +3,14 @@ import gc
 import random
 import sys
 import threading
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import probes
 from fixtures import faults
@@ -139,3 +141,37 @@ def test_a_weight_held_in_a_closure_gets_no_gradient():
     weight = model.lm_head.weight
     assert probes.check(model, batch_for(), LENGTHS, call=lambda m, batch: m.model(**batch)[0] @ weight.T)
     assert weight.grad is None
+
+
+class QueuesForBackward(torch.nn.Module):
+    """Each forward pass queues a gate, and the recomputation in the backward pass takes the oldest."""
+
+    def __init__(self, inner, queue, leaks):
+        super().__init__()
+        self.inner = inner
+        self.queue = queue
+        self.leaks = leaks
+
+    def forward(self, hidden):
+        gate = hidden.detach().sigmoid()
+        self.queue.append(gate)
+
+        def gated(values):
+            used = gate
+            if torch.is_grad_enabled():
+                used = self.queue[0]
+                del self.queue[0]
+            return self.inner(used * (values + self.leaks * faults.previous(values)))
+
+        return checkpoint(gated, hidden, use_reentrant=True) if hidden.requires_grad else self.inner(gate * hidden)
+
+
+@pytest.mark.parametrize("container", [list, deque])
+@pytest.mark.parametrize("leaks", [False, True])
+def test_state_that_is_queued_for_the_backward_pass(container, leaks):
+    model = tiny(num_hidden_layers=1).train()
+    layer = model.model.layers[0]
+    layer.mlp = QueuesForBackward(layer.mlp, container(), leaks)
+    result = probes.check(model, batch_for(), LENGTHS, diagnose=False)
+    assert result.verdict == ("leaks" if leaks else "isolated"), result
+    assert not layer.mlp.queue
