@@ -17,13 +17,14 @@ from ..models.lockstep import together
 from ..models.runner import fresh
 from ..models.sharding import is_sharded
 from ..repair.remedy import Remedy, Site, remove_from
+from ..repair.trust import Style
 from ..repair.watching import ODD_SHAPE
 from ..results import Verdict
 from .decide import decide, verdict_shown
 from .locate import locate
 from .options import Options
 from .probing import Probed, probe, probe_against_solo
-from .trial_batches import ONE_ROW, PADDED_ROWS, long_row, token_batch
+from .trial_batches import ONE_ROW, PADDED_ROWS, long_row, one_example_rows, token_batch
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,12 @@ class Bench:
             if (outcome := self._probed(call, run, remedy, locating)).verdict != "isolated":
                 break
         return outcome
+
+    def is_right_untouched(self, style: Style, remedy: Remedy) -> bool:
+        """Return whether rows of one example in this style need no repair. `remedy` must still trust every style."""
+        batch, layout = one_example_rows(self.call.model, style, remedy.marks)
+        call = replace(self.call.with_batch(batch, layout), state=_with_mode(self.call.state, training=False))
+        return self._probed(call, probe_against_solo, remedy, locating=False).verdict == "isolated"
 
     def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], Probed]]]:
         """Models take other paths in training and in evaluation, and for one row and for several."""

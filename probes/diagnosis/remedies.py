@@ -1,23 +1,27 @@
 """`isolate`: finding the lightest remedy that the probes confirm."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import dropwhile, product
 
 from torch import nn
 
 from ..errors import CannotProbe, InputError, RepairError
 from ..models import anatomy, sharding, shrinking
 from ..models.call import Call, new_call
+from ..models.kernels import is_flash
 from ..models.twins import tiny_twin
 from ..repair.apart import long_scans
 from ..repair.arguments import Marks
 from ..repair.remedy import RUNS_UNPACKED, Level, Remedy, Repair, Site
+from ..repair.trust import Mask, Padding, Positions, Style, Trust
 from .bench import Bench, Outcome
-from .trial_batches import ROW_LIMITS, limits_not_passed, token_batch
+from .trial_batches import ROW_LIMITS, limits_not_passed, switches_not_passed, token_batch
 
 #: Mending some modules may show others at fault, as a difference shows only once a leak is gone.
 _MOST_ROUNDS = 4
@@ -26,6 +30,8 @@ _DOES = {
     "differs": "computes an example differently in a row",
     "unsupported": "refuses a packed row",
 }
+_SQUARE_MASKS: tuple[Mask, ...] = ("boolean", "additive")
+_BESIDE_A_SQUARE_MASK: tuple[Positions, ...] = ("own", "absent")
 _GIVEN = {
     "position-ids": "restarting positions",
     "varlen": "offsets and seq_idx",
@@ -64,6 +70,9 @@ def repair_model(model: nn.Module, *, causal: bool | None = None, embedding: nn.
         raise RepairError("nn.DataParallel's replicas cannot carry a repair. Launch with torchrun, or use one GPU.")
     search = Search(call)
     remedy = search.lightest()
+    remedy = replace(remedy, trust=search.trust(remedy))
+    if not remedy.is_unpacking and not search.twin_confirmed:
+        remedy = replace(remedy, limits=switches_not_passed(call.config))
     search.site.apply(remedy)
     return _described(remedy, search, call)
 
@@ -109,6 +118,24 @@ class Search:
             tried = ", ".join(f"{level} gives {outcome.verdict}" for level, outcome in self._failures.items())
             last = list(self._failures.values())[-1].reason
             raise RepairError(f"No remedy was confirmed, and the model is as it was. Tried: {tried}. {last}") from None
+
+    def trust(self, remedy: Remedy) -> Trust:
+        """Find the styles of batch, with one example a row, that the model computes right without `remedy`."""
+        config = self.call.config
+        styles: set[Style] = set()
+        paddings: list[Padding] = ["before", "after", "none"]
+        hardest_first = [
+            [Style("flat", "own", padding) for padding in paddings],
+            [Style("flat", "shifted", padding) for padding in paddings],
+        ]
+        # A square mask replaces the model's own, and with it any window. Flash attention takes none.
+        if remedy.level == "nothing" and not limits_not_passed(config) and not is_flash(self.call.backend):
+            for mask, positions in product(_SQUARE_MASKS, _BESIDE_A_SQUARE_MASK):
+                hardest_first.append([Style(mask, positions, padding) for padding in paddings])
+        for ladder in hardest_first:
+            styles.update(dropwhile(lambda style: not self._bench.is_right_untouched(style, remedy), ladder))
+        reach = min(switches_not_passed(config).values(), default=math.inf)
+        return Trust(frozenset(styles), remedy.marks.first_position, reach)
 
     def _confirmed(self) -> Iterator[Remedy]:
         plain = Marks(causal=self.call.causal)
@@ -207,6 +234,8 @@ class Search:
         for name in ROW_LIMITS:
             if anatomy.setting(config, name):
                 setattr(anatomy.text_config(config), name, shrinking.WINDOW)
+        if "max_position_embeddings" in anatomy.thresholds(config):  # Dynamic RoPE
+            anatomy.text_config(config).max_position_embeddings = 4 * shrinking.WINDOW
         with suppress(InputError):
             return Bench(_call_of(tiny_twin(config, attn=self.call.backend), self.call.causal))
         return None

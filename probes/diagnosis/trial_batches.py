@@ -14,17 +14,22 @@ from ..models.loading import input_device
 from ..packing.crafted import random_examples
 from ..packing.layout import Layout
 from ..packing.modes import Batch, positions
+from ..repair.arguments import Marks, block_mask
+from ..repair.trust import Style
 
 #: Examples of one token, of equal length, and too unlike to share a group.
 ONE_ROW, PADDED_ROWS = [[11, 1, 21, 2, 6, 6]], [[2, 19, 5], [7, 1, 10]]
 #: Settings past which a model may count by the column, and not by the example's own positions.
 ROW_LIMITS = ("floor_scale",)
+#: Limits that go by the distance between two tokens, and so not by where an example stands in its row.
+_SLIDING = ("sliding_window", "window_size", "attention_window_size")
 #: Columns past 256 cannot be counted in bfloat16, and sparse attention may set in from 700. Like lengths share a call.
 _LONG_ROW = [70, 7, 290, 60, 275, 47, 300]
 #: The long row's first example passes a window of up to this many tokens.
 _LONGEST_WINDOW = 512
 #: A top-k breaks ties by the length of its row. Many tokens of so few ids are sure to hold some.
 _FEW_IDS = 12
+_SHIFT = 3
 
 
 def token_batch(model: nn.Module, lengths: list[list[int]], *, packed: bool = True) -> tuple[Batch, Layout]:
@@ -42,16 +47,51 @@ def long_row(model: nn.Module) -> tuple[Batch, Layout]:
     lengths = wanted[:2] + [
         size for size, end in zip(wanted[2:], list(accumulate(wanted))[2:], strict=True) if end <= context
     ]
-    special = anatomy.token_ids(config, r"^(bos|eos|mask|sep|cls)_token_id$") - anatomy.token_ids(config, "^pad_")
-    pool = _ordinary_ids(model, _FEW_IDS) + sorted(each for each in special if 0 <= each < _vocabulary(model))
+    # RoPE switches for a whole call, so an example just under its limit must share one with the first.
+    lengths += [size - 1 for name, size in _windows_in_reach(config).items() if name.endswith("position_embeddings")]
     layout = Layout.parse(lengths, (1, sum(lengths)))
-    return _batch(model, random.Random(0).choices(pool, k=sum(lengths)), layout, packed=True), layout
+    return _batch(model, _repeating_ids(model, sum(lengths)), layout, packed=True), layout
+
+
+def one_example_rows(model: nn.Module, style: Style, marks: Marks) -> tuple[Batch, Layout]:
+    """Build rows of one example each, marked and padded in this style. The first passes any window in reach."""
+    config = _config(model)
+    context = anatomy.context_length(config) or sum(_LONG_ROW)
+    wanted = _LONG_ROW[0] if style.mask == "flat" else max(_LONG_ROW)  # A config need not declare its window.
+    width = max([min(wanted, context // 2), *(window + 5 for window in _windows_in_reach(config).values())])
+    owner = torch.arange(3)[:, None].repeat(1, width)
+    if style.padding != "none":
+        owner[1, min(7, width - 1) :] = -1
+    if style.padding == "before":
+        owner[2, : width - min(11, width - 1)] = -1
+    layout = Layout(owner)
+    batch = _batch(model, _repeating_ids(model, owner.numel()), layout, packed=False)
+    device = input_device(model)
+    if style.positions != "absent":
+        shift = _SHIFT if style.positions == "shifted" else 0
+        batch["position_ids"] = (layout.offset + marks.first_position + shift).to(device)
+    if style.mask != "flat":
+        mask = block_mask(layout, model, device, causal=bool(marks.causal))
+        # Padding that sees itself would be read as a second example.
+        mask = mask.masked_fill(~layout.real[:, None, None].to(device), torch.finfo(mask.dtype).min)
+        batch["attention_mask"] = mask == 0 if style.mask == "boolean" else mask
+    return batch, layout
 
 
 def limits_not_passed(config: Any) -> bool:
     """Whether the model behaves differently past some length that the trials stay under."""
-    names = anatomy.thresholds(config).keys() - _windows_in_reach(config).keys() - set(anatomy.SCAN_CHUNKS)
-    return bool(names or anatomy.setting(config, *ROW_LIMITS))
+    return bool(_limits_out_of_reach(config))
+
+
+def switches_not_passed(config: Any) -> dict[str, int]:
+    """Return those limits, less the sliding windows. Past them, an example may depend on its row."""
+    return {name: size for name, size in _limits_out_of_reach(config).items() if name not in _SLIDING}
+
+
+def _limits_out_of_reach(config: Any) -> dict[str, int]:
+    passed = {*_windows_in_reach(config), *anatomy.SCAN_CHUNKS}
+    limits = {name: size for name, size in anatomy.thresholds(config).items() if name not in passed}
+    return limits | {name: anatomy.setting(config, name) for name in ROW_LIMITS if anatomy.setting(config, name)}
 
 
 def _windows_in_reach(config: Any) -> dict[str, int]:
@@ -73,6 +113,14 @@ def _vocabulary(model: nn.Module) -> int:
 
 def _ordinary_ids(model: nn.Module, count: int) -> list[int]:
     return next(random_examples([count], _vocabulary(model), anatomy.token_ids(_config(model)), seed=0))
+
+
+def _repeating_ids(model: nn.Module, count: int) -> list[int]:
+    """Draw from a few ordinary ids and the special ones."""
+    config = _config(model)
+    special = anatomy.token_ids(config, r"^(bos|eos|mask|sep|cls)_token_id$") - anatomy.token_ids(config, "^pad_")
+    pool = _ordinary_ids(model, _FEW_IDS) + sorted(each for each in special if 0 <= each < _vocabulary(model))
+    return random.Random(0).choices(pool, k=count)
 
 
 def _batch(model: nn.Module, ids: list[int], layout: Layout, packed: bool) -> Batch:

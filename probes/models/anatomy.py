@@ -86,12 +86,14 @@ def thresholds(config: Any) -> dict[str, int]:
     if setting(config, "use_sliding_window") is False or (kinds and set(kinds) == {"full_attention"}):
         del found["sliding_window"]
     rope = setting(config, "rope_parameters", "rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
-    if kind == "longrope":
-        name = "original_max_position_embeddings"
-        found[name] = rope.get(name) or setting(config, name)
-    elif kind == "dynamic":
-        found["max_position_embeddings"] = context_length(config)
+    ropes = [rope, *rope.values()] if isinstance(rope, dict) else []  # Each kind of layer may have its own.
+    for rope in [each for each in ropes if isinstance(each, dict)]:
+        kind = rope.get("rope_type", rope.get("type"))
+        if kind == "longrope":
+            name = "original_max_position_embeddings"
+            found[name] = rope.get(name) or setting(config, name)
+        elif kind == "dynamic":
+            found["max_position_embeddings"] = context_length(config)
     return {name: value for name, value in found.items() if type(value) is int and value > 0}
 
 

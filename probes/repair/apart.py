@@ -21,6 +21,7 @@ from .axes import Axes, cut, guess, join
 from .boundaries import Spans
 from .current import UNPACKED, Running
 from .groups import Grouping, Groups, groups_of
+from .rope import reset_dynamic_rope
 from .watching import Seen, items_of
 
 #: A chunked scan pads every row to whole chunks, and gives the same result with chunks of any size.
@@ -61,6 +62,7 @@ class Apart:
             calls = self._cut((args, kwargs), "in", groups)
             for (some, named), tokens, real in zip(calls, groups.tokens, groups.real, strict=True):
                 running_piece.set(Piece(spans.shape, tokens))
+                reset_dynamic_rope(module)
                 outputs.append(forward(*some, **(named | {"attention_mask": real.long()} if masks_padding else named)))
                 totals.append([attrgetter(path)(module) for path in self.stored])
         for (path, axes), parts in zip(self.stored.items(), zip(*totals, strict=True), strict=True):

@@ -15,7 +15,7 @@ from ..packing.layout import Layout
 from ..packing.media import has_media
 from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, separation
 from ..packing.roles import token_key
-from .boundaries import Spans
+from .boundaries import Spans, has_image_grids
 
 #: A mode of packing, or "none" for a backbone that gets each example as a row.
 Form = Literal["position-ids", "varlen", "block-mask", "none"]
@@ -31,16 +31,19 @@ class Marks:
 
     def handed_over(self, module: nn.Module, batch: Batch, spans: Spans) -> Batch:
         if has_media(batch) and (self.form == "none" or (self.form == "block-mask" and "token_type_ids" in batch)):
-            raise RepairError("This model's repair cannot keep images or audio apart. Put one example in each row.")
+            raise RepairError(
+                "This model's repair cannot keep images or audio apart. Put one example in each row, and pass no "
+                "position_ids and no 4D mask."
+            )
         layout, device = Layout(spans.owner()), batch[token_key(batch)].device
-        positions = _from_each_start(batch, layout, device)
+        positions = _from_each_start(module, batch, layout, device)
         batch = {key: value for key, value in batch.items() if key not in SEPARATION_KEYS} | {"use_cache": False}
         if self.form == "none":  # Positions that say nothing new are left to the model, which may count from 2.
             is_plain = torch.equal(positions, layout.offset.to(positions))
             return batch if is_plain else batch | {"position_ids": positions}
         batch["position_ids"] = positions + self.first_position
         if self.form == "block-mask":
-            batch["attention_mask"] = _block_mask(layout, module, device, causal=bool(self.causal))
+            batch["attention_mask"] = block_mask(layout, module, device, causal=bool(self.causal))
         elif self.form == "varlen" or is_flash(anatomy.backend(anatomy.find_core(module))):
             # Flash attention reads positions only in a batch of one row.
             marks = separation("varlen", layout, dtype=torch.float32, device=device)
@@ -56,13 +59,14 @@ def for_the_head(batch: Batch) -> Batch:
     return batch | {"attention_mask": (mask != 0).to(mask.dtype) if mask is not None and is_flat else None}
 
 
-def _from_each_start(batch: Batch, layout: Layout, device: torch.device) -> Tensor:
+def _from_each_start(module: nn.Module, batch: Batch, layout: Layout, device: torch.device) -> Tensor:
     """The batch's positions, each example's counted from 0. Any skips inside an example are kept."""
     given = batch.get("position_ids")
     if given is not None and given.ndim == 3 and bool((given == given[0]).all()):
         given = given[0]
-    has_pictures = any(value is not None for key, value in batch.items() if key.endswith("grid_thw"))
-    if (has_pictures and given is None) or (given is not None and given.ndim == 3 and len(given) != 4):
+    sections = len(given) if given is not None and given.ndim == 3 else 0
+    needs_sections = has_image_grids(batch) and any(hasattr(each, "get_rope_index") for each in module.modules())
+    if (sections or needs_sections) and sections != 4:
         raise RepairError(
             "A packed batch with images needs position_ids in four sections: the text's, and then the three of M-RoPE."
         )
@@ -73,7 +77,7 @@ def _from_each_start(batch: Batch, layout: Layout, device: torch.device) -> Tens
     return given - given.gather(-1, first_columns.expand_as(given))
 
 
-def _block_mask(layout: Layout, module: nn.Module, device: torch.device, *, causal: bool) -> Tensor:
+def block_mask(layout: Layout, module: nn.Module, device: torch.device, *, causal: bool) -> Tensor:
     """Built on the device. Padding sees padding, so that no row of the mask is empty."""
     dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
     owner = layout.owner.to(device)

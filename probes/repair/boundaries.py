@@ -1,5 +1,6 @@
 """Reading where the examples are from a batch's own marks. An example ends wherever any of them says so."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,22 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from ..errors import RepairError
 from ..packing.masks import BLOCKED
 from ..packing.modes import Batch
-from ..packing.nesting import is_cache
+from ..packing.nesting import is_cache, tensors_in
 from ..packing.roles import has_tokens, named_role, token_key
+
+#: The arguments in which models without a cache object carry state from one step of generation to the next.
+_STATE = re.compile(r"(^|_)(past|cache|state|mems)$|^past_")
 
 
 @dataclass(frozen=True)
 class Spans:
-    """The examples of a packed batch, in reading order. Small and hashable, so that many can be remembered."""
+    """The examples of a batch, in reading order. Small and hashable, so that many can be remembered."""
 
     shape: tuple[int, int]
     #: Indices into the flattened batch.
     starts: tuple[int, ...]
     lengths: tuple[int, ...]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether any row holds several examples."""
+        return len({start // self.shape[1] for start in self.starts}) < len(self.starts)
 
     def owner(self) -> Tensor:
         """[rows, tokens] example numbers, with -1 for padding."""
@@ -40,24 +50,23 @@ def shape_of(batch: Batch) -> tuple[int, int] | None:
 
 
 def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
-    """None for a batch that is not packed, and in generation.
-
-    A packer may fill a row with one example. Its batch is known by marks that nothing else gives.
-    """
+    """Return the examples of a batch that has packing's marks, however few. None for any other, and in generation."""
     shape, mask = shape_of(batch), batch.get("attention_mask")
     caches = [value for value in batch.values() if is_cache(value)]
     if shape is None or _is_generating(caches, mask, shape):
         return None
+    if isinstance(mask, BlockMask):
+        mask = create_mask(mask.mask_mod, shape[0], 1, shape[1], shape[1], mask.kv_indices.device)
     cells = _open_cells(mask, shape)
     tokens = np.flatnonzero(_real_tokens(batch, cells, shape, causal))
     by_row = np.diff(tokens // shape[1], prepend=-1) != 0
     by_mask = by_row if cells is None else by_row | _blind_to_previous(cells, tokens)
     begins = by_mask | _marked(batch, tokens, shape)
     is_packed = begins.sum() > by_row.sum()
-    if not is_packed and not (len(tokens) and _comes_from_a_packer(batch)):
+    if not is_packed and not (len(tokens) and _has_marks(batch, _spans(shape, tokens, begins))):
         return None
 
-    if caches:
+    if caches or batch.get("past_key_values") is not None:
         obstacle = "A packed batch cannot use a cache, which would join its examples. Leave the cache out."
     elif (holes := tokens[1:][(np.diff(tokens) > 1) & ~begins[1:]]).size:
         row, column = divmod(int(holes[0]) - 1, shape[1])
@@ -77,7 +86,50 @@ def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
     return None
 
 
-def _comes_from_a_packer(batch: Batch) -> bool:
+def _has_marks(batch: Batch, spans: Spans) -> bool:
+    """Return whether a packer could have made this batch of one example a row."""
+    if comes_from_a_packer(batch):
+        return True
+    if has_cache(batch):
+        return False
+    positions = batch.get("position_ids")
+    if positions is None:
+        return has_square_mask(batch)
+    if not isinstance(positions, Tensor) or positions.shape[-1:] != spans.shape[1:]:
+        return False
+    sections = _sections(_on_host(positions.float()), spans.shape)
+    if spans.shape[1] == 1 and sections.any() and not torch.is_grad_enabled():
+        return False  # A step of generation, in a model that keeps its cache to itself.
+    # Positions that skip or repeat, as an image's do, say more than where an example is.
+    return all(
+        (sections[:, start : start + length] == sections[0, start] + np.arange(length)).all()
+        for start, length in zip(spans.starts, spans.lengths, strict=True)
+    )
+
+
+def first_positions(batch: Batch, spans: Spans) -> list[float]:
+    """Return the position at which each example starts. Empty if the batch gives none."""
+    positions = batch.get("position_ids")
+    if positions is None:
+        return []
+    return _sections(_on_host(positions.float()), spans.shape)[0, list(spans.starts)].tolist()
+
+
+def has_cache(batch: Batch) -> bool:
+    return any(is_cache(value) or (_STATE.search(key) and tensors_in(value)) for key, value in batch.items())
+
+
+def has_square_mask(batch: Batch) -> bool:
+    mask = batch.get("attention_mask")
+    return mask is not None and not _is_flat(mask)
+
+
+def has_image_grids(batch: Batch) -> bool:
+    return any(value is not None for key, value in batch.items() if key.endswith("grid_thw"))
+
+
+def comes_from_a_packer(batch: Batch) -> bool:
+    """Return whether the batch has marks that nothing else gives: offsets, seq_idx or example numbers."""
     mask = batch.get("attention_mask")
     marks = [
         key for key, value in batch.items() if value is not None and (key == "seq_idx" or named_role(key) == "offsets")
@@ -161,9 +213,14 @@ def _marked(batch: Batch, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndar
     return begins
 
 
+def _sections(positions: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the positions as [sections, rows × tokens]."""
+    return np.broadcast_to(positions, (*positions.shape[:-2], *shape)).reshape(-1, shape[0] * shape[1])
+
+
 def _restarts(positions: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """A position that falls, or stays at the lowest. Of several sections, as for images, all must be back at 0."""
-    sections = np.broadcast_to(positions, (*positions.shape[:-2], *shape)).reshape(-1, shape[0] * shape[1])[:, tokens]
+    sections = _sections(positions, shape)[:, tokens]
     if len(sections) > 1:
         return np.count_nonzero(sections[:, 1:], axis=0) == 0
     return (np.diff(sections[0]) < 0) | (sections[0, 1:] == sections.min(initial=np.inf))

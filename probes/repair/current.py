@@ -27,12 +27,14 @@ _REMEMBERED = 2048
 class Reading:
     """What the modules above have made of the batch."""
 
-    #: None where it is not packed.
+    #: None where the batch needs no repair.
     spans: Spans | None
     #: Whether a transformers model has read it. The masks that it builds for its parts are no marks of the user's.
     settled: bool = False
     #: Whether the backbone has been given its arguments.
     handed_over: bool = False
+    #: The class of the module that read it.
+    reader: str = ""
 
 
 UNPACKED = Reading(None, settled=True)

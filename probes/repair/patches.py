@@ -17,8 +17,11 @@ from torch import nn
 from ..errors import RepairError
 from .apart import Apart
 from .arguments import Marks, Signature, for_the_head
-from .boundaries import read_spans, shape_of
+from .boundaries import Spans, read_spans, shape_of
 from .current import Reading, Running, current_spans, reading
+from .rope import reset_dynamic_rope
+from .trust import Trust
+from .wrappers import passed_on, with_outer_marks
 
 _ATTRIBUTE = "_probes_patch"
 _numbers = count()
@@ -37,6 +40,9 @@ class Entry:
     apart: Apart | None
     #: How its repaired parts are run, by their paths.
     parts: dict[str, Apart]
+    trust: Trust
+    #: By setting, the lengths past which no trial confirmed the remedy.
+    limits: dict[str, int]
 
 
 class Patch:
@@ -96,9 +102,11 @@ class Patch:
             return None, _run_apart, ((job, module, self.inner, spans, arguments), {})
 
         signature = Signature(self.inner, *arguments)
-        now, batch = _read(job, signature.batch), signature.batch
+        batch = signature.batch
+        now = _read(module, job, batch)
         if now.spans is None or now.handed_over:
             return Running(now), self.inner, signature.arguments(batch)
+        _require_within(job.limits, now.spans)
         _renew_patches(module, job)
         if job.marks is None:
             return Running(now), self.inner, signature.arguments(for_the_head(batch) if job.is_transformers else batch)
@@ -113,7 +121,7 @@ class Patch:
 _run_apart = torch.compiler.disable(Apart.run)
 
 
-def _read(entry: Entry, batch: dict[str, Any]) -> Reading:
+def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> Reading:
     above, shape = reading.get(), shape_of(batch)
     is_same_batch = above is not None and above.spans is not None and above.spans.shape == shape
     if above is not None and above.settled:
@@ -121,20 +129,51 @@ def _read(entry: Entry, batch: dict[str, Any]) -> Reading:
             raise RepairError(f"The model changed the batch's shape {list(above.spans.shape)} before its backbone.")
         return above
     spans = read_spans(batch, entry.causal)
-    if spans is None and above is not None and is_same_batch:  # A wrapper of the user's did not pass the marks on.
-        spans = above.spans
-    return Reading(spans, settled=entry.is_transformers)
+    if above is None:
+        spans = with_outer_marks(spans, batch, entry.causal, entry.trust)
+    elif above.spans is not None:
+        spans = passed_on(above.reader, above.spans, spans, batch)
+    if spans is not None:
+        reset_dynamic_rope(module)
+        if entry.trust.covers(batch, spans):
+            spans = None
+    return Reading(spans, settled=entry.is_transformers, reader=type(module).__name__)
+
+
+def _require_within(limits: dict[str, int], spans: Spans) -> None:
+    for name, limit in limits.items():
+        goes_by_position = name.endswith("position_embeddings")
+        size = max(spans.lengths) if goes_by_position else spans.shape[1]
+        if size > limit:
+            part = "example" if goes_by_position else "row"
+            raise RepairError(
+                f"The batch's longest {part} has {size:,} tokens. The model changes its behaviour past {name}={limit}, "
+                f"and the repair could not be tried there. Keep each {part} within that, or, if the model is sharded, "
+                "call probes.isolate before sharding it."
+            )
 
 
 def _renew_patches(model: nn.Module, entry: Entry) -> None:
-    """Kernel libraries give a module a new `forward`, and merging an adapter puts another module in its place."""
+    """Kernel libraries give a module a new `forward`, and adding or merging an adapter puts another in its place."""
     modules = dict(model.named_modules())
     for module in list(modules.values())[1:]:
         if (patch := patch_of(module)) is not None and vars(module).get("forward") is not patch:
             put_on(module, patch.job)
     for path in entry.parts.keys() & modules.keys():
-        if not any(map(patch_of, modules[path].modules())):
-            put_on(modules[path], entry.parts[path])
+        module = modules[path]
+        if _has_unrepaired_part(module):
+            for part in module.modules():
+                take_off(part)
+            put_on(module, entry.parts[path])
+
+
+def _has_unrepaired_part(module: nn.Module) -> bool:
+    """Return whether anything in it computes outside a patch. An adapter does, and a wrapper that shards does not."""
+    if patch_of(module) is not None:
+        return False
+    if not any(map(patch_of, module.modules())):
+        return True
+    return any(_has_unrepaired_part(child) for child in module.children() if list(child.parameters()))
 
 
 def patch_of(module: nn.Module) -> Patch | None:

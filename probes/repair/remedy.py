@@ -11,6 +11,7 @@ from .apart import Apart
 from .arguments import Marks
 from .axes import Axes
 from .patches import Entry, put_on, take_off
+from .trust import Trust
 from .watching import Seen, watch
 
 Level = Literal["nothing", "arguments", "modules", "layers", "backbone"]
@@ -26,6 +27,9 @@ class Remedy:
     apart: dict[nn.Module, str] = field(default_factory=dict)
     pads: bool = False
     short_chunks: bool = False
+    trust: Trust = Trust()
+    #: By setting, the lengths past which no trial confirmed it.
+    limits: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_unpacking(self) -> bool:
@@ -81,7 +85,8 @@ class Site:
             marks = remedy.marks if module in below else None
             whole = apart(module) if remedy.level == "backbone" and module in below else None
             own = {path: parts[each] for path, each in module.named_modules() if each in parts}
-            put_on(module, Entry(self.causal, isinstance(module, PreTrainedModel), marks, whole, own))
+            is_transformers = isinstance(module, PreTrainedModel)
+            put_on(module, Entry(self.causal, is_transformers, marks, whole, own, remedy.trust, remedy.limits))
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,10 +37,14 @@ def test_a_module_that_refuses_offsets_is_the_only_one_changed():
         assert max(gaps(plain, repaired, batch_for(lengths=lengths), lengths)) < 2e-5
 
 
-def test_the_user_is_told_when_the_whole_model_runs_unpacked(capsys):
-    cost = "runs unpacked, so most of packing's speed is lost"
-    with pytest.warns(UserWarning, match=cost):
+def test_isolate_warns_when_the_whole_model_runs_unpacked():
+    with pytest.warns(UserWarning, match="runs unpacked, so most of packing's speed is lost"):
         probes.isolate(tiny("bloom", attn="eager"))
+
+
+@pytest.mark.slow
+def test_the_fix_and_the_guard_say_when_the_whole_model_runs_unpacked(capsys):
+    cost = "runs unpacked, so most of packing's speed is lost"
     assert cost in repr(probes.check(tiny("bloom", attn="eager"), batch_for(), LENGTHS, quick=True))
     trained(plain_trainer(tiny("bloom", attn="eager")), repair=True, quick=True)
     assert cost in capsys.readouterr().err
@@ -90,6 +94,36 @@ def test_a_switch_that_only_long_examples_reach_is_found_on_a_twin():
     assert gaps(plain, repaired, batch, [610, 12])[0] > 1e-2
     assert list(probes.isolate(repaired).modules) == ["model.rotary_emb"]
     assert max(gaps(plain, repaired, batch, [610, 12])) < 2e-5
+
+
+@pytest.mark.parametrize("context", [40, pytest.param(600, marks=pytest.mark.slow)])
+def test_dynamic_rope_forgets_each_long_example(context):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    plain = tiny(rope_parameters=rope, max_position_embeddings=context, num_hidden_layers=1)
+    repaired = copy.deepcopy(plain)
+    assert list(probes.isolate(repaired).modules) == ["model.rotary_emb"]
+    for extras in ([[60, 20, -30, 0]], [[10]], [[30], [5]], [[2, 1]], [[0]]):
+        lengths = [[context + extra for extra in row] for row in extras]
+        batch = batch_for("position-ids-masked", lengths)
+        real = batch["attention_mask"].bool()
+        examples = batch["input_ids"][real].split(sum(lengths, []))
+        wanted = torch.cat([copy.deepcopy(plain)(ids[None]).logits[0] for ids in examples])
+        assert gap(repaired(**batch).logits[real], wanted) < 2e-5
+
+
+def test_a_switch_that_no_twin_could_try_is_refused(monkeypatch):
+    def no_twin(*args, **kwargs):
+        raise probes.InputError("No tiny twin could be built.")
+
+    monkeypatch.setattr("probes.diagnosis.remedies.tiny_twin", no_twin)
+    plain = tiny(
+        rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}, max_position_embeddings=600
+    )
+    repaired = copy.deepcopy(plain)
+    probes.isolate(repaired)
+    assert max(gaps(plain, repaired, batch_for(lengths=[590, 30]), [590, 30])) < 2e-5
+    with pytest.raises(probes.RepairError, match="longest example has 610 tokens"):
+        repaired(**batch_for(lengths=[610, 12]))
 
 
 def encoder(model_type, **settings):

@@ -9,19 +9,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import probes
 from fixtures.models import LENGTHS, batch_for, tiny
-from fixtures.repairs import MODELS, Recurrent, alone, gap, gaps, gradients, hybrid, packed, pair
+from fixtures.repairs import ALL_MODELS, MODELS, Recurrent, alone, gap, gaps, gradients, hybrid, packed, pair
 from probes.models.kernels import reference_kernels
 from probes.packing.layout import Layout
 from probes.packing.modes import separation
 
 ROUNDING = 2e-5
 ROWS = [[5, 1, 17, 9, 1], [12, 12, 3]]
-WAYS = ["positions", "offsets", "seq_idx", "numbers", "ones", "cache", "square", "default cache"]
+WAYS = ["positions", "offsets", "seq_idx", "numbers", "ones", "cache", "square", "default cache", "keys", "from 2"]
 
 
 def marked(owner, way, causal=True):
@@ -32,6 +34,7 @@ def marked(owner, way, causal=True):
         return {key: separation(mode, layout, dtype=torch.float32, device="cpu", causal=causal)[key]}
 
     positions = of("position-ids", "position_ids")
+    square = of("block-mask", "attention_mask")["attention_mask"]
     marks = {
         "positions": positions,
         "offsets": of("varlen", "cu_seq_lens_q"),
@@ -39,7 +42,9 @@ def marked(owner, way, causal=True):
         "numbers": of("segment-mask", "attention_mask"),
         "ones": positions | {"attention_mask": layout.real.long()},
         "cache": positions | {"use_cache": True},
-        "square": of("block-mask", "attention_mask"),
+        "square": {"attention_mask": square},
+        "keys": {"attention_mask": (square == 0) & layout.real[:, None, None]} | positions,
+        "from 2": {"position_ids": positions["position_ids"] + 2, "attention_mask": layout.real.long()},
         "default cache": positions | {"use_cache": None},
     }
     ids = torch.randint(20, 250, owner.shape, generator=torch.Generator().manual_seed(owner.numel()))
@@ -57,12 +62,26 @@ def layouts(draw):
     return torch.tensor([row + [-1] * (width - len(row)) for row in numbers])
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_any_layout_in_any_form(name):
+@st.composite
+def one_example_a_row(draw):
+    """Rows of one example, with or without padding on either side."""
+    width = draw(st.sampled_from([1, 2, 9, 19]))
+    rows = []
+    for _ in range(draw(st.integers(1, 3))):
+        before = min(draw(st.sampled_from([0, 0, 1, 5])), width - 1)
+        after = min(draw(st.sampled_from([0, 0, 1, 7])), width - before - 1)
+        rows.append([-1] * before + [0] * (width - before - after) + [-1] * after)
+    return torch.tensor(rows)
+
+
+@pytest.mark.parametrize(
+    "name, rows", [*((name, layouts) for name in MODELS), *((name, one_example_a_row) for name in ALL_MODELS)]
+)
+def test_any_layout_in_any_form(name, rows):
     plain, repaired = pair(name)
 
     @settings(max_examples=12)
-    @given(layouts(), st.sampled_from(WAYS))
+    @given(rows(), st.sampled_from(WAYS))
     def agrees(owner, way):
         batch = marked(owner, way, causal=name not in ("roberta encoder", "xlnet"))
         assert max(gaps(plain, repaired, batch, owner)) < ROUNDING
@@ -102,6 +121,31 @@ def test_a_packers_batch_with_one_example_a_row(name, lengths):
     }
     for each in (batch, numbered):
         assert max(gaps(*pair(name), each, lengths)) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    "name, way, owner",
+    [
+        ("roberta encoder", "positions", [[0] * 9]),
+        ("mistral", "square", [[0] * 19]),
+        ("mistral", "keys", [[-1] * 3 + [0] * 16]),
+        ("openai-gpt", "from 2", [[0] * 9]),
+        ("marian", "ones", [[-1] * 3 + [0] * 6, [0] * 9]),
+    ],
+)
+def test_rows_of_one_example_that_the_model_misreads(name, way, owner):
+    plain, repaired = pair(name)
+    owner = torch.tensor(owner)
+    batch = marked(owner, way, causal=name != "roberta encoder")
+    assert min(gaps(plain, copy.deepcopy(plain), batch, owner)) > 100 * ROUNDING
+    assert max(gaps(plain, repaired, batch, owner)) < ROUNDING
+
+
+def test_the_boundaries_in_a_flex_block_mask():
+    owner = Layout.parse(LENGTHS, (1, 40)).owner[0]
+    mask = create_block_mask(lambda b, h, q, k: (owner[q] == owner[k]) & (q >= k), None, None, 40, 40, "cpu")
+    batch = {"input_ids": batch_for()["input_ids"], "attention_mask": mask}
+    assert max(gaps(*pair("lfm2"), batch, LENGTHS)) < ROUNDING
 
 
 def test_embeddings_in_place_of_ids():
@@ -201,6 +245,26 @@ def test_lora(name, order):
     if order == "adapter first":
         assert set(probes.isolate(repaired).modules) <= dict(repaired.named_modules()).keys()
     assert max(gaps(adapted(plain), repaired, batch_for(lengths=ROWS), ROWS)) < ROUNDING
+
+
+def test_an_adapter_on_the_repaired_module_itself():
+    class Convolving(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.words = nn.Embedding(260, 16)
+            self.conv = nn.Conv1d(16, 260, 3, padding=1)
+
+        def forward(self, input_ids, use_cache=None):
+            return SimpleNamespace(logits=self.conv(self.words(input_ids).mT).mT)
+
+    plain = Convolving()
+    repaired = Convolving()
+    assert list(probes.isolate(repaired, causal=False).modules) == ["conv"]
+    for model in (plain, repaired):
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["conv"], init_lora_weights=False), model)
+    assert max(gaps(plain, repaired, batch_for(), LENGTHS)) < ROUNDING
 
 
 @pytest.mark.parametrize("name", ["lfm2", "mpt", "bloom"])

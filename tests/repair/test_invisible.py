@@ -13,6 +13,7 @@ from accelerate.utils import extract_model_from_parallel
 import probes
 from fixtures.models import LENGTHS, batch_for
 from fixtures.repairs import gaps, hybrid, pair
+from probes.packing.nesting import is_cache
 
 IDS = torch.randint(20, 250, (2, 9), generator=torch.Generator().manual_seed(0))
 LEFT = torch.tensor([[0] * 3 + [1] * 6, [1] * 9])
@@ -39,6 +40,19 @@ def test_unpacked_batches_and_generation_keep_every_bit(name):
     for more in ({}, {"num_beams": 2}, {"use_cache": False}, *[{"cache_implementation": "static"}] * (name == "llama")):
         first, second = (torch.stack(model.generate(IDS, **options, **more).logits) for model in (plain, repaired))
         assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("name", ["mistral", "lfm2", "marian"])
+def test_ordinary_batches_with_positions_keep_their_bits_and_their_cache(name):
+    plain, repaired = pair(name)
+    for mask in (torch.ones_like(IDS), LEFT.flip(1)):
+        batch = {"attention_mask": mask, "position_ids": torch.arange(9)[None], "use_cache": True}
+        found = repaired(IDS, **batch)
+        assert torch.equal(found.logits, plain(IDS, **batch).logits)
+        assert any(map(is_cache, found.values()))
+    with torch.no_grad():
+        prefill = repaired(IDS, attention_mask=LEFT, position_ids=(LEFT.cumsum(1) - 1).clamp(min=0), use_cache=True)
+    assert any(map(is_cache, prefill.values()))
 
 
 def test_a_padded_square_mask_is_not_taken_for_a_pack():
