@@ -97,9 +97,15 @@ class Bench:
 
     def is_right_untouched(self, style: Style, remedy: Remedy) -> bool:
         """Return whether rows of one example in this style need no repair. `remedy` must still trust every style."""
-        batch, layout = one_example_rows(self.call.model, style, remedy.marks)
-        call = replace(self.call.with_batch(batch, layout), state=_with_mode(self.call.state, training=False))
-        return self._probed(call, probe_against_solo, remedy, locating=False).verdict == "isolated"
+        rows = self.call.with_batch(*one_example_rows(self.call.model, style, remedy.marks))
+        modes = [False]
+        if remedy.apart and style == Style("flat", "own", "before"):
+            modes.append(True)  # A scan's fused kernel runs only in training, and may let the padding in.
+        for training in modes:
+            call = replace(rows, state=_with_mode(rows.state, training=training))
+            if self._probed(call, probe_against_solo, remedy, locating=False).verdict != "isolated":
+                return False
+        return True
 
     def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], Probed]]]:
         """Models take other paths in training and in evaluation, and for one row and for several."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import dropwhile, product
+from itertools import dropwhile
 
 from torch import nn
 
@@ -30,8 +30,7 @@ _DOES = {
     "differs": "computes an example differently in a row",
     "unsupported": "refuses a packed row",
 }
-_SQUARE_MASKS: tuple[Mask, ...] = ("boolean", "additive")
-_BESIDE_A_SQUARE_MASK: tuple[Positions, ...] = ("own", "absent")
+_HARDEST_PADDING_FIRST: tuple[Padding, ...] = ("before", "after", "none")
 _GIVEN = {
     "position-ids": "restarting positions",
     "varlen": "offsets and seq_idx",
@@ -122,18 +121,19 @@ class Search:
     def trust(self, remedy: Remedy) -> Trust:
         """Find the styles of batch, with one example a row, that the model computes right without `remedy`."""
         config = self.call.config
-        styles: set[Style] = set()
-        paddings: list[Padding] = ["before", "after", "none"]
-        hardest_first = [
-            [Style("flat", "own", padding) for padding in paddings],
-            [Style("flat", "shifted", padding) for padding in paddings],
-        ]
+
+        def is_right(mask: Mask, positions: Positions, padding: Padding) -> bool:
+            return self._bench.is_right_untouched(Style(mask, positions, padding), remedy)
+
+        paddings = list(dropwhile(lambda padding: not is_right("flat", "own", padding), _HARDEST_PADDING_FIRST))
+        styles = {Style("flat", "own", padding) for padding in paddings}
+        others: list[tuple[Mask, Positions]] = [("flat", "shifted")]
         # A square mask replaces the model's own, and with it any window. Flash attention takes none.
         if remedy.level == "nothing" and not limits_not_passed(config) and not is_flash(self.call.backend):
-            for mask, positions in product(_SQUARE_MASKS, _BESIDE_A_SQUARE_MASK):
-                hardest_first.append([Style(mask, positions, padding) for padding in paddings])
-        for ladder in hardest_first:
-            styles.update(dropwhile(lambda style: not self._bench.is_right_untouched(style, remedy), ladder))
+            others += [("boolean", "own"), ("additive", "own"), ("boolean", "absent"), ("additive", "absent")]
+        for mask, positions in others:
+            if paddings and is_right(mask, positions, paddings[0]):
+                styles.update(Style(mask, positions, padding) for padding in paddings)
         reach = min(switches_not_passed(config).values(), default=math.inf)
         return Trust(frozenset(styles), remedy.marks.first_position, reach)
 

@@ -54,16 +54,17 @@ def long_row(model: nn.Module) -> tuple[Batch, Layout]:
 
 
 def one_example_rows(model: nn.Module, style: Style, marks: Marks) -> tuple[Batch, Layout]:
-    """Build rows of one example each, marked and padded in this style. The first passes any window in reach."""
+    """Build two rows of one example each, marked and padded in this style. The first passes any window in reach."""
     config = _config(model)
     context = anatomy.context_length(config) or sum(_LONG_ROW)
-    wanted = _LONG_ROW[0] if style.mask == "flat" else max(_LONG_ROW)  # A config need not declare its window.
+    # A square mask must pass any window, and a config need not declare one.
+    wanted = sum(ONE_ROW[0]) if style.mask == "flat" else max(_LONG_ROW)
     width = max([min(wanted, context // 2), *(window + 5 for window in _windows_in_reach(config).values())])
-    owner = torch.arange(3)[:, None].repeat(1, width)
+    owner = torch.arange(2)[:, None].repeat(1, width)
     if style.padding != "none":
-        owner[1, min(7, width - 1) :] = -1
+        owner[1, width // 2 :] = -1
     if style.padding == "before":
-        owner[2, : width - min(11, width - 1)] = -1
+        owner[1, : width // 3] = -1
     layout = Layout(owner)
     batch = _batch(model, _repeating_ids(model, owner.numel()), layout, packed=False)
     device = input_device(model)
