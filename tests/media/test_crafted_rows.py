@@ -79,6 +79,17 @@ def test_a_repair_says_that_it_saw_no_images():
 
 
 @pytest.mark.slow
+def test_a_repair_refuses_flat_positions_for_images_under_mrope():
+    pack = Pack.of("qwen2.5-vl")
+    probes.isolate(pack.model)
+    with_image = next(single for single in pack.singles if "pixel_values" in single)
+    for each in (pack, Pack(pack.model, [with_image])):
+        assert each.gap(each.batch()) < 1e-4
+        with pytest.raises(probes.RepairError, match="four sections"):
+            each.gap(each.batch(position_ids=each.flat))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "llava_next", "idefics3", "minicpmv4_6", "kosmos-2"])
 def test_each_form_of_picture(model_type):
     (result,) = judge_type(model_type, ["naive"])
