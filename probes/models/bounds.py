@@ -30,10 +30,9 @@ def checked_launches() -> Iterator[None]:
         yield
         return
     flash = import_module("transformers.modeling_flash_attention_utils")
-    wrappers = {"_upad_input": _unpad_if_2d, "lazy_import_flash_attention": _load_with_checked_varlen}
-    wrapped = {
-        name: partial(wrapper, getattr(flash, name)) for name, wrapper in wrappers.items() if name in vars(flash)
-    }
+    wrapped = {"_upad_input": partial(_unpad_if_2d, flash._upad_input)}
+    if hasattr(flash, "lazy_import_flash_attention"):
+        wrapped["lazy_import_flash_attention"] = partial(_load_with_checked_varlen, flash.lazy_import_flash_attention)
     with replaced(flash, **wrapped), _CheckBounds():
         yield
 

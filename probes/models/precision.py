@@ -39,7 +39,8 @@ def without_tf32() -> Iterator[None]:
     """
     with ExitStack() as stack:
         has_newer = hasattr(torch.backends, "fp32_precision")
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul] if has_newer else []
+        libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn] if has_newer else []
+        backends = [library.matmul for library in libraries]
         for backend in backends:
             stack.callback(_put_back, backend, backend.fp32_precision)
         with suppress(RuntimeError):  # Reading the older setting raises where only the newer one was written.

@@ -16,7 +16,6 @@ from fixtures.trainers import plain_trainer, sft_trainer
 from probes import leak
 from probes.models import loading
 from probes.models.bounds import checked_launches
-from probes.models.kernels import set_backend
 from probes.models.pictures import easel_for
 from probes.studies.ab.arms import on_device
 
@@ -85,7 +84,7 @@ def test_the_device_stays_dead_after_an_index_error():
 @each_backend
 def test_the_leak_command(backend, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(loading, "choose_device", lambda _: FAR)
-    modes = ["--mode", "block-mask", "--mode", "naive"] if backend == FLASH else []
+    modes = ["--mode", "block-mask", "--mode", "naive", "--quick"] if backend == FLASH else []
     with surviving():
         leak.main(["llama", "--tiny", "--attn", backend, *modes, "--no-figures", "--json", "--out", str(tmp_path)])
     verdicts = {result["name"]: result["verdict"] for result in json.loads(capsys.readouterr().out)["results"]}
@@ -134,13 +133,23 @@ def test_a_4d_mask_that_never_reaches_flash_is_probed():
     assert check_on_device(tiny(attn=FLASH), batch_for("block-mask"), call=without_mask).verdict == "isolated"
 
 
-def test_the_texts_offsets_do_not_overrun_a_vision_tower():
-    """LLaVA hands its keyword arguments to its tower too, which has fewer tokens than the row."""
-    model = probes.tiny_twin("llava", images=True)
-    set_backend(model, FLASH)
-    with surviving():
-        result = probes.survey(model.to(FAR), modes=["varlen"], explain=False, try_fixes=False)["varlen"]
-    assert result.verdict == "unsupported" and "cu_seqlens_q runs to" in result.findings[0].message
+def test_offsets_past_the_tokens_under_flash():
+    batch = batch_for("varlen")
+    batch["cu_seq_lens_k"] = 2 * batch["cu_seq_lens_k"]
+    result = check_on_device(tiny(attn=FLASH), batch, diagnose=False)
+    assert result.verdict == "unsupported" and "cu_seqlens_k runs to 80" in result.findings[0].message
+
+
+def test_offsets_past_the_tokens_of_any_varlen_operation():
+    @torch.library.custom_op("probes_tests::varlen", mutates_args=())
+    def varlen(q: torch.Tensor, k: torch.Tensor, cu_seqlens_q: torch.Tensor) -> torch.Tensor:
+        return q + k
+
+    tokens = torch.ones(5, 2, 4)
+    with checked_launches():
+        assert varlen(tokens, tokens, torch.tensor([0, 2, 5])).shape == tokens.shape
+        with pytest.raises(IndexError, match="runs to 6"):
+            varlen(tokens, tokens, torch.tensor([0, 2, 6]))
 
 
 def test_a_solo_run_past_a_table_of_positions():

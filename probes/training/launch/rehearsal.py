@@ -115,8 +115,9 @@ def loaded_twin(original: Any, cls: Any, pretrained_model_name_or_path: Any, *ar
     dtype = options.get("dtype") or options.get("torch_dtype")
     dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) or torch.float32
     build = twin_with_any_images if "pixel_values" in inspect.signature(cls.forward).parameters else tiny_twin
-    settings = {"attn": _backend(options), "dtype": dtype, "keep_vocabulary": True, "trust_remote_code": trust}
-    twin = build(config, device=choose_device(None), **settings).cpu()  # It is tried where the trainer will put it.
+    device = choose_device(None)  # The twin is tried where the trainer will put it.
+    attn = _backend(options)
+    twin = build(config, attn=attn, dtype=dtype, device=device, keep_vocabulary=True, trust_remote_code=trust).cpu()
     twin.config._name_or_path = twin.name_or_path = name
     asked = {"quantization_config": getattr(config, "quantization_config", None)}
     asked |= {option: value for option, value in options.items() if value is not None}
