@@ -23,7 +23,7 @@ from ..packing.roles import with_role
 from ..results import Finding, Result
 from .adapters import adapter_for
 from .adapters.answers import Setup
-from .advice import advised, backend_findings
+from .advice import advised, backend_findings, not_in_this_run
 from .callbacks import changes_still_to_come
 from .calls import Placed, examine_calls, left_out, place, with_direction
 from .counting import Counts, audit_step_labels, count_examples, layout_of, tally
@@ -111,7 +111,7 @@ def _audit_step(
     own = [each for each in step.in_loss or step.recorder.calls if each.model is trainer.model] or step.recorder.calls
     main = next((each for each in own if each.state.grad), own[0])
     if has_source_and_target(main):
-        return _audit_encoder_decoder(trainer, step, main, window[0], boundaries, options, training)
+        return _audit_encoder_decoder(trainer, step, main, window[0], boundaries, setup, options, training)
     contents = contents_of(
         step, _most_telling(window, boundaries.aside()), main.batch, boundaries, generates=generates(trainer)
     )
@@ -136,7 +136,7 @@ def _audit_step(
     known = [
         weighed("boundaries", boundary_findings(boundaries, packed=packed, known_unpacked=unpacked)),
         weighed("labels", audit_step_labels(step, call, window[0], counts)),
-        weighed("framework", coverage=[stand_in(part, used) for part, used in setup.stand_ins.items()]),
+        not_in_this_run(trainer, setup),
         weighed("callbacks", coverage=changes_still_to_come(trainer)),
         *of_media,
         *left_out(step.recorder),
@@ -153,7 +153,14 @@ def _audit_step(
 
 
 def _audit_encoder_decoder(
-    trainer: Any, step: Step, main: Recorded, first: Drawn, boundaries: Boundaries, options: Options, training: bool
+    trainer: Any,
+    step: Step,
+    main: Recorded,
+    first: Drawn,
+    boundaries: Boundaries,
+    setup: Setup,
+    options: Options,
+    training: bool,
 ) -> Result:
     call = source_and_target(main, first, boundaries, tokenizer_of(trainer))
     packed = call.layout.is_packed
@@ -162,6 +169,7 @@ def _audit_encoder_decoder(
     examined, judged, rest = examine_both(call, main, first, len(step.recorder.calls) - 1, asked)
     trust = weighed("boundaries", boundary_findings(boundaries, packed=packed, known_unpacked=unpacked))
     known = [trust, *rest, *left_out(step.recorder), weighed("callbacks", coverage=changes_still_to_come(trainer))]
+    known.append(not_in_this_run(trainer, setup))
     result = whole_step("train" if training else "eval", [examined], judged, options, known=known)
     result.measures.update(
         {"packed": packed, "separation": _separation(call), "boundaries": sorted(boundaries.trusted)}
