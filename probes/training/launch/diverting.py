@@ -46,6 +46,11 @@ _NATIVE: dict[str, tuple[int, str, int | str]] = {
     "pyarrow.parquet:ParquetFile.__init__": (1, "source", _READ),
     "pyarrow.parquet:read_table": (0, "source", _READ),
 }
+for _format in ("parquet", "csv", "ipc", "ndjson"):
+    _NATIVE[f"polars:DataFrame.write_{_format}"] = (1, "file", _REWRITE)
+    _NATIVE[f"polars:LazyFrame.sink_{_format}"] = (1, "path", _REWRITE)
+    _NATIVE[f"polars:read_{_format}"] = (0, "source", _READ)
+    _NATIVE[f"polars:scan_{_format}"] = (0, "source", _READ)
 #: Native code that chooses the names of its files in a folder.
 _NATIVE_IN_FOLDER = {"pyarrow.dataset:write_dataset": (1, "base_dir"), "tokenizers.models:Model.save": (1, "folder")}
 

@@ -203,9 +203,12 @@ class Files:
     def remove_new_files(self) -> None:
         """What was added to a cache stays, and so does a folder that holds anything which the run did not make."""
         kept = [cache for cache in self._caches() if not Path.cwd().is_relative_to(cache)]
-        for path in reversed(self._noted("made")):
-            if any(map(Path(path).is_relative_to, kept)):
-                continue
+        made = [path for path in self._noted("made") if not any(map(Path(path).is_relative_to, kept))]
+        for folder in filter(_is_folder, made):
+            if not os.access(folder, os.W_OK):  # As the copy of a read-only folder is.
+                with suppress(OSError):
+                    os.chmod(folder, 0o700)
+        for path in reversed(made):
             with suppress(OSError):
                 if _is_folder(path):
                     os.rmdir(path)

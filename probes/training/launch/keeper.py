@@ -35,7 +35,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _NOT_ENFORCED = (
     "probes: this system does not let the kernel guard your files. They are safe from Python, PyTorch, Arrow, "
-    "tokenizers, SQLite and h5py; other native code can change them."
+    "Polars, tokenizers, SQLite and h5py; other native code can change them."
 )
 
 
