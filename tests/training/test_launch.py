@@ -417,6 +417,22 @@ def test_the_guard_launcher_stops_a_real_run(project, model_folder):
     assert json.loads((project / "run/probes/report.json").read_text())["results"][0]["verdict"] == "leaks"
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_the_guard_launcher_lets_a_sound_run_on_two_processes_train(project, model_folder):
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    script = [ROOT / "fixtures/train.py", model_folder, "trained", "--cpu"]
+    done = subprocess.run(
+        [sys.executable, "-m", "probes.guard", *torchrun, *script],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "probes, train: isolated" in done.stdout + done.stderr
+    assert (project / "trained/model.safetensors").exists()
+
+
 @pytest.mark.parametrize(
     "text, owner",
     [

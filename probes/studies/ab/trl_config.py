@@ -44,7 +44,7 @@ def config_trainer(
         set_backend(model, about_model.attn_implementation)
     masks = [example.trained().astype(int).tolist() for example in examples]
     prepare = trl.SFTTrainer._prepare_dataset
-    with replaced(trl.SFTTrainer, _prepare_dataset=lambda *args: remembered(prepare, *args)):
+    with replaced(trl.SFTTrainer, _prepare_dataset=lambda *args, **kwargs: remembered(prepare, *args, **kwargs)):
         return trl.SFTTrainer(
             model=model,
             args=replace(arguments, **{key: value for key, value in changes.items() if key in known}),
