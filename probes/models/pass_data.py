@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..packing.layout import Layout
 from .backward import Graph
+from .forward_state import Attribute
 from .lockstep import largest_on_any_rank
 from .noise import Level
 from .precision import exact
-from .forward_state import Attribute
 from .side_tap import Leaves
 
 #: Tokens that are compared in float64 at one time.
