@@ -208,8 +208,10 @@ def _marked(batch: Batch, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndar
             begins |= _at_offsets(key, _on_host(value).ravel(), tokens, shape)
         elif named_role(key) == "positions" and value.shape[-1:] == shape[1:]:
             begins[1:] |= _restarts(_on_host(value.float()), tokens, shape)
-        elif key in ("seq_idx", "attention_mask") and value.shape == shape:
-            begins[1:] |= np.diff(_on_host(value.float()).ravel()[tokens]) != 0
+        elif key in ("seq_idx", "attention_mask") and value.ndim == 2:
+            numbers = value[:, -shape[1] :]  # A mask also covers the cache.
+            if numbers.shape == shape:
+                begins[1:] |= np.diff(_on_host(numbers.float()).ravel()[tokens]) != 0
     return begins
 
 

@@ -99,9 +99,12 @@ def _arguments_of_forward(frame: FrameType, batch: Batch) -> Batch:
     others = variables.get(keywords, {}) if keywords else {}
     arguments = {name: variables.get(name) for name in names} | others
     is_erased = "position_ids" in others and others["position_ids"] is None
-    if is_erased and shape_of(arguments) not in (None, shape_of(batch)):
+    if not is_erased or not has_tokens(arguments):
+        return arguments
+    adds_a_cache = has_cache(others) and batch.get("use_cache") is not True  # Generation asks for its own.
+    if shape_of(arguments) != shape_of(batch) or adds_a_cache:
         raise RepairError(
-            f"{type(variables['self']).__name__}.forward changed the batch's shape and erased its position_ids, so "
+            f"{type(variables['self']).__name__}.forward added tokens to the batch and erased its position_ids, so "
             "the repair cannot tell whether it was packed. Call the module itself, as in model(**batch)."
         )
     return arguments

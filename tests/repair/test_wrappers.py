@@ -44,7 +44,7 @@ def test_unpacked_batches_under_virtual_tokens_keep_every_bit(kind):
 
 @pytest.mark.parametrize("kind", VIRTUAL_TOKENS)
 def test_a_model_that_has_virtual_tokens_is_not_repaired(kind):
-    with pytest.raises(probes.RepairError, match="as prompt tuning does|cannot use a cache"):
+    with pytest.raises(probes.RepairError, match="tuning does|cannot use a cache"):
         probes.isolate(tuned(tiny(), kind))
 
 
