@@ -37,7 +37,9 @@ class Offer:
         if not _marks_its_examples(call):
             if call.core is None:
                 return None
-            call, how = repacked(call, "position-ids"), f"Pass {_MARKS}, and call {CALL}"
+            marked = repacked(call, "position-ids")
+            how = f"Pass {_MARKS}{_in_place_of(call, marked)}, and call {CALL}"
+            call = marked
         if (found := self._remedy(call)) is None:
             return None
         site, remedy = found
@@ -55,6 +57,12 @@ class Offer:
             except RepairError:
                 self._found.append(None)
         return self._found[0]
+
+
+def _in_place_of(call: Call, marked: Call) -> str:
+    """Name the arguments that the trial dropped, since the advice holds only without them."""
+    dropped = [key for key, value in call.batch.items() if value is not None and key not in marked.batch]
+    return f" in place of {' and '.join(dropped)}" if dropped else ""
 
 
 def _marks_its_examples(call: Call) -> bool:

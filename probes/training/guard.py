@@ -78,9 +78,16 @@ class PackingGuard(TrainerCallback):
         self._checked_setup: list[Any] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        try:
+            trainer = calling_trainer()
+        except InputError as error:
+            if not self.warn:
+                raise
+            warnings.warn(f"The packing was not checked. {error}", stacklevel=2)
+            return
         self._is_before_first_step = True
         self._checked_setup = None
-        if not wait_for_the_others(self, calling_trainer().callback_handler):
+        if not wait_for_the_others(self, trainer.callback_handler):
             self._guard(args)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -236,6 +236,13 @@ def test_it_is_offered_where_no_batch_helps(mode, verdict, fix):
     assert "forward" not in vars(model)
 
 
+def test_the_offer_names_the_mask_that_its_trial_dropped():
+    batch = batch_for("naive")
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    result = probes.check(hybrid(), batch, LENGTHS)
+    assert "in place of attention_mask, and call probes.isolate(model).  Tried: isolated." in repr(result)
+
+
 def test_it_is_not_offered_where_a_batch_helps_or_it_does_not():
     future = faults.after_mlp(tiny(), lambda hidden: hidden + faults.following(hidden))
     for model, batch in ((tiny(), batch_for("naive")), (future, batch_for()), (tiny(), batch_for() | {"labels": 3})):

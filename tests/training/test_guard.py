@@ -154,3 +154,10 @@ def test_the_advice_to_pass_causal_can_be_followed(sees_ahead):
     trainer.add_callback(guard)
     trainer.train()
     assert ("sees-future" in guard.report["train"].codes) == bool(guard.report.status) == sees_ahead, guard.report
+
+
+def test_outside_a_trainer_the_guard_raises_unless_it_only_warns():
+    with pytest.raises(ValueError, match="only as a callback"):
+        probes.PackingGuard().on_train_begin(None, None, None)
+    with pytest.warns(UserWarning, match="was not checked"):
+        probes.PackingGuard(warn=True).on_train_begin(None, None, None)
