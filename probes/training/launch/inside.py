@@ -110,7 +110,8 @@ def _first_step(orders: Orders, files: Diversion, original: Any, handler: Any, *
     try:
         given, accounts = _sources(orders)
         of_guard = guards[0].options if guards else {}
-        options = {"source": given or of_guard.get("source"), "causal": of_guard.get("causal"), **orders.options}
+        options: dict[str, Any] = {"source": given or of_guard.get("source"), "causal": of_guard.get("causal")}
+        options |= orders.options
         trainer = calling_trainer()
         rehearsal.note_unsharded(trainer)
         rehearsal.note_old_data(files.changed_unseen())
