@@ -17,9 +17,9 @@ import transformers
 import trl
 
 import probes
-from probes.models.call import new_call
-from probes.models.outputs import open_call
-from probes.models.runner import Runner
+from probes.runtime.call import new_call
+from probes.runtime.outputs import open_call
+from probes.runtime.runner import Runner
 from probes.studies.ab.arms import peak_memory
 
 from .detection import usual_check
@@ -75,11 +75,11 @@ def one_backward_each(model, batch, lengths):
         graph, _ = open_call(runner := Runner(call, 0, skips_head=True))
         started = time.perf_counter()
         for example in range(timed := min(4, len(lengths))):
-            runner.pull(graph, call.layout.of([example]), skip_zeros=False)
+            runner.input_grad_norms(graph, call.layout.of([example]), skip_zeros=False)
         # Each pass does the same work, so the rest are counted without being run.
         return f"1 forward, {len(lengths)} backward", (time.perf_counter() - started) * (len(lengths) / timed - 1)
 
-    return call.borrowing(work)
+    return call.run_preserving_state(work)
 
 
 def row(count, length):

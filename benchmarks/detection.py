@@ -10,11 +10,11 @@ import torch
 import transformers
 
 import probes
-from fixtures.table import FAULTS, distinct_clean
-from probes.models.call import new_call
-from probes.packing.modes import SEPARATION_KEYS
-from probes.packing.nesting import tensors_in
-from probes.packing.unpacking import alone
+from fixtures.faults.table import FAULTS, distinct_clean
+from probes.layout.modes import SEPARATION_KEYS
+from probes.layout.pytrees import tensors_in
+from probes.layout.unpack import alone
+from probes.runtime.call import new_call
 
 TOLERANCE = 0.0078
 ALARM, PASS, NO_ANSWER = "alarm", "pass", "no answer"
@@ -36,7 +36,7 @@ def usual_check(model, batch, lengths):
         gaps = (packed[at] - logits(alone(batch, call.layout, at, without=without)) for at in call.layout.tokens)
         return not all(gap.abs().max() <= TOLERANCE for gap in gaps)
 
-    return call.borrowing(differs)
+    return call.run_preserving_state(differs)
 
 
 def usual(setup):

@@ -20,12 +20,12 @@ import transformers
 from transformers.utils import is_flash_attn_2_available
 
 import probes
-from fixtures.far_device import FAR, far_device
-from fixtures.models import tiny
-from probes.models import budget
-from probes.models.call import Call
-from probes.models.memory import GIB
-from probes.models.state import replaced
+from fixtures.builders.far_device import FAR, far_device
+from fixtures.builders.models import tiny
+from probes.runtime import budget
+from probes.runtime.call import Call
+from probes.runtime.memory import GIB
+from probes.runtime.state import replaced
 from probes.studies.ab.arms import on_device, peak_memory
 
 from .cost import row

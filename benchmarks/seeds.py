@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import probes
-from fixtures import faults, stack_cases
-from fixtures.cases import half, mix, moe
-from fixtures.models import EOS, batch_for, tiny
-from fixtures.stack_cases import LONG, off_when_packed
+from fixtures.builders.models import EOS, batch_for, tiny
+from fixtures.faults import planting, stack_cases
+from fixtures.faults.cases import half, mix, moe
+from fixtures.faults.stack_cases import LONG, off_when_packed
 
 SET_UPS = {
     "fp8, a scale for each token": ("isolated", lambda: stack_cases.fp8(False)),
@@ -20,9 +20,9 @@ SET_UPS = {
     "A scan by cumulative sums": ("isolated", stack_cases.scanning()),
     "The same, with a detached read of 1e-6": (
         "leaks",
-        lambda: faults.after_mlp(stack_cases.scanning()(), mix(1e-6, detach=True)),
+        lambda: planting.after_mlp(stack_cases.scanning()(), mix(1e-6, detach=True)),
     ),
-    "A detached read of 1e-6": ("leaks", lambda: faults.after_mlp(tiny(), mix(1e-6, detach=True))),
+    "A detached read of 1e-6": ("leaks", lambda: planting.after_mlp(tiny(), mix(1e-6, detach=True))),
     "Experts": ("isolated", moe),
     "Experts in bfloat16": ("isolated", half(model_type="mixtral", num_local_experts=4)),
     "bfloat16": ("isolated", half()),

@@ -12,7 +12,7 @@ import venv
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from fixtures.trainer_table import PAIRS, TABLE, measure
+from fixtures.faults.trainer_table import PAIRS, TABLE, measure
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -9,22 +9,22 @@ __version__ = "0.1.0"
 _HOMES = {
     "check": "diagnosis.check",
     "assert_isolated": "diagnosis.check",
-    "isolate": "diagnosis.remedies",
+    "isolate": "repair.search",
     "Repair": "repair.remedy",
     "RepairError": "errors",
-    "check_trainer": "training.trainer_check",
+    "check_trainer": "training.hf.trainer_check",
     "PackingGuard": "training.guard",
     "PackingError": "training.guard",
     "capture": "training.capture",
     "check_collator": "studies.collators",
     "survey": "studies.survey",
-    "take_census": "studies.architectures",
+    "take_census": "studies.census",
     "audit_data": "studies.data_audit",
     "run_ab": "studies.ab.experiment",
-    "pack": "packing.modes",
-    "MODES": "packing.names",
+    "pack": "layout.modes",
+    "MODES": "layout.mode_names",
     "load": "models.loading",
-    "tiny_twin": "models.twins",
+    "tiny_twin": "models.twins.tiny",
     "Finding": "results",
     "Result": "results",
     "Report": "results",
@@ -39,15 +39,15 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from .diagnosis.check import assert_isolated as assert_isolated
     from .diagnosis.check import check as check
-    from .diagnosis.remedies import isolate as isolate
     from .errors import CoverageWarning as CoverageWarning
     from .errors import InputError as InputError
     from .errors import RepairError as RepairError
+    from .layout.mode_names import MODES as MODES
+    from .layout.modes import pack as pack
     from .models.loading import load as load
-    from .models.twins import tiny_twin as tiny_twin
-    from .packing.modes import pack as pack
-    from .packing.names import MODES as MODES
+    from .models.twins.tiny import tiny_twin as tiny_twin
     from .repair.remedy import Repair as Repair
+    from .repair.search import isolate as isolate
     from .results import Finding as Finding
     from .results import IsolationError as IsolationError
     from .results import Record as Record
@@ -55,14 +55,14 @@ if TYPE_CHECKING:
     from .results import Result as Result
     from .results import read_record as read_record
     from .studies.ab.experiment import run_ab as run_ab
-    from .studies.architectures import take_census as take_census
+    from .studies.census import take_census as take_census
     from .studies.collators import check_collator as check_collator
     from .studies.data_audit import audit_data as audit_data
     from .studies.survey import survey as survey
     from .training.capture import capture as capture
     from .training.guard import PackingError as PackingError
     from .training.guard import PackingGuard as PackingGuard
-    from .training.trainer_check import check_trainer as check_trainer
+    from .training.hf.trainer_check import check_trainer as check_trainer
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from . import cli
 from .errors import InputError
-from .packing.names import MODES
+from .layout.mode_names import MODES
 from .results import Record
 
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
     from .models.model_files import is_model_type
-    from .studies.architectures import every_model_type, take_census
+    from .studies.census import every_model_type, take_census
 
     known = every_model_type()
     for name in args.types:

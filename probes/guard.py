@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from . import cli
 from .errors import InputError
 from .training.launch.commands import command_line, environment_for
-from .training.launch.orders import Orders
+from .training.launch.config import LaunchConfig
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError("Pass the command that trains, such as: llamafactory-cli train sft.yaml")
         options = {"warn": args.warn, "quick": args.quick, "strict": args.strict, "repair": args.repair}
         line = command_line(words)
-        os.execvpe(line[0], line, environment_for(Orders(options=options, sources=cli.source_files(args))))
+        os.execvpe(line[0], line, environment_for(LaunchConfig(options=options, sources=cli.source_files(args))))
 
     return cli.guarded(become_the_run)
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import cli
-from .packing.names import MODES
+from .layout.mode_names import MODES
 from .results import Record, Report
 
 if TYPE_CHECKING:
-    from .packing.formats import Source
+    from .dataset.formats import Source
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,7 +73,9 @@ def _status_of_best_mode(report: Report) -> int:
 
 def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any, list[list[int]]]:
     """Whatever can be refused is refused before the weights are fetched."""
-    from .models import loading, memory, model_files, twins
+    from .models import loading, model_files
+    from .models.twins import tiny
+    from .runtime import memory
     from .studies.survey import choose_examples
 
     trust = {"trust_remote_code": args.trust_remote_code}
@@ -84,8 +86,8 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any,
         tokenizer = model_files.load_tokenizer(args.model, **trust)
     if args.tiny:
         options = {"attn": args.attn, "dtype": dtype, "seed": args.seed, "keep_vocabulary": bool(args.data)}
-        build = twins.twin_with_any_images if _with_images(args) else twins.tiny_twin
-        model = build(args.model, device=device, context=args.length, **options, **trust)
+        make_twin = tiny.twin_with_any_images if _with_images(args) else tiny.tiny_twin
+        model = make_twin(args.model, device=device, context=args.length, **options, **trust)
         config = model.config
     examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
 

@@ -10,7 +10,7 @@ from .errors import InputError
 from .report.quoting import without_text
 from .results import Record
 from .training.launch.commands import command_line, config_command
-from .training.launch.orders import Orders
+from .training.launch.config import LaunchConfig
 from .training.launch.programs import refusal
 
 
@@ -35,7 +35,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     if reason := refusal(argv):
         raise InputError(reason)
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
-    orders = Orders(tiny=args.tiny, options=options, sources=cli.source_files(args))
+    orders = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
     program = words[: 2 if args.module else 1]
     cli.progress(f"starting {args.config or program[-1]}")
     report = rehearse(argv, args.config or program[-1], orders)

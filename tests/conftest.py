@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A tiny Llama with a chat tokenizer, saved as a user's checkpoint would be."""
-    from fixtures.models import byte_tokenizer, tiny
+    from fixtures.builders.models import byte_tokenizer, tiny
 
     folder = tmp_path_factory.mktemp("model")
     tiny(max_position_embeddings=1024).save_pretrained(folder)

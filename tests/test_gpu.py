@@ -9,11 +9,12 @@ from transformers.models.llama import modeling_llama
 from transformers.utils import is_flash_attn_2_available
 
 import probes
-from fixtures import faults
-from fixtures.cases import half
-from fixtures.models import batch_for
-from fixtures.repairs import alone, gap, gaps, gradients, hybrid, packed, pair
-from probes.models.state import attributes_kept, replaced
+from fixtures.builders.models import batch_for
+from fixtures.builders.repairs import hybrid, pair
+from fixtures.faults import planting
+from fixtures.faults.cases import half
+from fixtures.oracles.repair import alone, gap, gaps, gradients, packed
+from probes.runtime.state import attributes_kept, replaced
 from probes.studies.ab.arms import on_device
 
 pytestmark = pytest.mark.gpu
@@ -67,10 +68,10 @@ def test_atomic_additions(dtype, leak, verdict):
     def add_in_any_order(hidden):
         parts = torch.cat([hidden * weight for weight in (0.1, 0.2, 0.3, 0.4)], 1)
         places = torch.arange(hidden.shape[1], device=hidden.device).repeat(4)
-        return torch.zeros_like(hidden).index_add(1, places, parts) + leak * faults.previous(hidden.detach())
+        return torch.zeros_like(hidden).index_add(1, places, parts) + leak * planting.previous(hidden.detach())
 
     assert (
-        check(dtype, "position-ids", plant=lambda model: faults.after_mlp(model, add_in_any_order)).verdict == verdict
+        check(dtype, "position-ids", plant=lambda model: planting.after_mlp(model, add_in_any_order)).verdict == verdict
     )
 
 

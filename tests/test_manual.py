@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import probes
-from fixtures.manual import blocks, outputs
+from fixtures.workers.manual import blocks, outputs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

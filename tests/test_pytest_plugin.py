@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import probes
-from fixtures.models import EOS, byte_tokenizer, tiny
+from fixtures.builders.models import EOS, byte_tokenizer, tiny
 
 flattening = transformers.DataCollatorWithFlattening()
 

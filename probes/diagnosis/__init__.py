@@ -1,1 +1,1 @@
-"""From evidence to a verdict, the leaking module, the cause and a tried fix."""
+"""Judging a step, and explaining a fault: the pairs of examples, the cause and a tried fix."""

@@ -6,19 +6,19 @@ from functools import reduce
 
 from torch import nn
 
+from ..checks.batch_audit import positions_restart
+from ..checks.decide import decide
+from ..checks.loop import Probed, probe
+from ..checks.options import Options
 from ..codes import finding
-from ..evidence.audit import positions_restart
-from ..models.call import Call
-from ..models.portions import fingerprint
 from ..results import Finding, Verdict
+from ..runtime.call import Call
+from ..runtime.distributed.replicas import fingerprint
 from .changes import one_example_a_row
-from .decide import decide
 from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, complete
-from .in_model import Cause, cause_in_model, kernel_packages, unknown
-from .offer import Offer
-from .options import Options
-from .probing import Probed, probe
-from .side_fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, FOR_STATED_OWNERS, MEDIA_REPACKINGS
+from .media.fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, FOR_STATED_OWNERS, MEDIA_REPACKINGS
+from .model_causes import Cause, cause_in_model, kernel_packages, unknown
+from .repair_offer import Offer
 
 _ONLY_COUPLING = ". That leaves only what also joins separate rows"
 _IN_FOUR_ROWS = "On this model, follow the text's positions with the rows that get_rope_index gives for each example"
@@ -74,8 +74,8 @@ def find_causes(
     found: Probed, audit: Sequence[Finding], modules: list[nn.Module], trials: Trials, options: Options
 ) -> list[Finding]:
     call = found.runner.call
-    padding = bool(found.sightings("gradient", "padding"))
-    by_gradient = bool(found.sightings("gradient", "crossed", "future"))
+    padding = bool(found.violations("gradient", "padding"))
+    by_gradient = bool(found.violations("gradient", "crossed", "future"))
     crosses = any(new.code == "crosses-boundary" for each in found.evidence for new in each.findings)
     symptoms = Symptoms(call, found.leaks, padding, frozenset(each.code for each in audit), crosses)
 
@@ -170,7 +170,7 @@ def _coupling(
         return None
     if call.layout.is_packed and not tried(one_example_a_row(call)).leaks_without_gradient:
         return None
-    if not call.layout.is_packed and not found.sightings("swap", "crossed"):
+    if not call.layout.is_packed and not found.violations("swap", "crossed"):
         return None
     why = (
         "Packing did not cause this: with one example in each row it leaks too. Each token depends on the whole "

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models import anatomy
-from ..models.call import Call
-from ..models.int8 import without_outliers
-from ..models.mrope import packed_positions
-from ..models.restoring import restored
-from ..packing.layout import Layout
-from ..packing.masks import SquareMask
-from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
-from ..packing.roles import with_role
-from ..packing.stacking import stacked
-from ..packing.unpacking import alone
+from ..layout.layout import Layout
+from ..layout.masks import SquareMask
+from ..layout.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
+from ..layout.roles import with_role
+from ..layout.stack import stacked
+from ..layout.unpack import alone
+from ..runtime import introspect
+from ..runtime.call import Call
+from ..runtime.int8 import without_outliers
+from ..runtime.media.mrope import packed_positions
+from ..runtime.media.unpacked_inputs import restored
 
 
 def float_type(call: Call) -> torch.dtype:
@@ -30,7 +30,7 @@ def _marks(call: Call, mode: str, *, two_way: bool = False) -> Batch:
 
 def _restarting(call: Call) -> Tensor:
     """With images, restarting positions have M-RoPE's rows where the model does."""
-    in_rows = packed_positions(call) if call.layout.filled.any() else None
+    in_rows = packed_positions(call) if call.layout.modality.any() else None
     return positions(call.layout).to(call.tokens.device) if in_rows is None else in_rows
 
 
@@ -61,12 +61,12 @@ def restarted(call: Call, start: int = 0) -> Call:
 
 
 def from_after_pad(call: Call) -> Call:
-    return restarted(call, anatomy.position_after_pad(call.config) or 0)
+    return restarted(call, introspect.position_after_pad(call.config) or 0)
 
 
 def with_mask_for_each_kind_of_layer(call: Call, *, two_way: bool = False) -> Call:
     call = repacked(call, "block-mask", two_way=two_way)
-    full, window = call.batch["attention_mask"], anatomy.thresholds(call.config)["sliding_window"]
+    full, window = call.batch["attention_mask"], introspect.thresholds(call.config)["sliding_window"]
     # transformers counts the token itself in a causal window, and not in one that looks both ways.
     reach = window - 1 if call.causal else window
     near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach)
@@ -104,8 +104,8 @@ def with_no_outliers(call: Call) -> Call:
 
 def one_example_a_row(call: Call, examples: int = 4) -> Call:
     """The first few examples, unpacked and right-padded."""
-    if call.layout.sides:
-        return _rows_with_their_sides(call, call.layout.tokens[:examples])
+    if call.layout.aux_inputs:
+        return _rows_with_aux_inputs(call, call.layout.tokens[:examples])
     layout, lengths = call.layout, call.layout.lengths[:examples]
     columns = torch.arange(max(lengths))
     picks = torch.stack([tokens[columns.clamp(max=len(tokens) - 1)] for tokens in layout.tokens[:examples]])
@@ -119,7 +119,7 @@ def one_example_a_row(call: Call, examples: int = 4) -> Call:
     return call.with_batch(batch | {"attention_mask": unpacked.real.long().to(call.tokens.device)}, unpacked)
 
 
-def _rows_with_their_sides(call: Call, examples: list[Tensor]) -> Call:
+def _rows_with_aux_inputs(call: Call, examples: list[Tensor]) -> Call:
     whole, marks = call.batch | restored(call), {*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids"}
     singles = [alone(whole, call.layout, tokens, without=marks) for tokens in examples]
     batch = stacked(singles, call.pad_id)

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from ..checks.label_audit import audit_token_count
+from ..checks.options import Options
 from ..errors import InputError
-from ..evidence.labels import audit_token_count
-from ..evidence.record import Evidence, weighed
-from ..models.call import Call, Forward, new_call
-from ..models.placeholders import with_placeholders
-from ..packing.layout import Lengths
+from ..evidence import Evidence
+from ..layout.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
+from ..runtime.call import Call, Forward, new_call
+from ..runtime.media.find_placeholders import with_placeholders
 from .examine import examine
-from .options import Options
 from .step import Examined, all_ranks_together, judge_returned_loss, whole_step
 
 
@@ -81,7 +81,9 @@ def check_call(model: nn.Module, call: Call, name: str, options: Options, known:
     def work() -> Result:
         result = examine(call, name, replace(options, leaves_strict=True))
         judged, counted = judge_returned_loss(call, result, options), audit_token_count(call, whole_step=True)
-        return whole_step(name, [Examined(None, result)], judged, options, known=[*known, weighed("audit", counted)])
+        return whole_step(
+            name, [Examined(None, result)], judged, options, known=[*known, Evidence.from_findings("audit", counted)]
+        )
 
     result = all_ranks_together(model, name, work)
     warn_of_gaps([result])

@@ -4,27 +4,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
+from ..checks import scope
+from ..checks.batch_audit import audit_batch
+from ..checks.decide import coverage_of, decide, held_back, left_out, worst_first
+from ..checks.label_audit import audit_labels
+from ..checks.locate import locate
+from ..checks.loop import Probed, probe
+from ..checks.options import Options
+from ..checks.sharing import Computation, Recall
 from ..codes import CODES, finding
 from ..errors import CannotProbe, quote
-from ..evidence.audit import audit_batch
-from ..evidence.labels import audit_labels
-from ..evidence.record import Evidence, weighed
-from ..explain.figures import Figures, attributions, gather_figures
+from ..evidence import Evidence
+from ..layout.layout import Layout
 from ..measures import Measures
-from ..models.call import Call
-from ..models.head import LogitsNeeded
-from ..models.pass_data import Pass
-from ..models.portions import fingerprint, on_each_portion
-from ..packing.layout import Layout
 from ..results import Finding, Result, Severity, Verdict
-from . import scope
+from ..runtime.call import Call
+from ..runtime.distributed.replicas import fingerprint, on_each_portion
+from ..runtime.passes import Pass
+from ..runtime.skip_logits import LogitsNeeded
 from .causes import Trial, Trials, find_causes, with_fix_for_refusal
-from .decide import coverage_of, decide, held_back, left_out, worst_first
-from .locate import locate
-from .options import Options
+from .explain.figures import Figures, attributions, gather_figures
 from .pairs import Pairs, find_pairs
-from .probing import Probed, probe
-from .sharing import Computation, Recall
 
 
 @dataclass
@@ -48,14 +48,16 @@ def examine(
 
     def on(portion: Call) -> Result:
         asked = replace(options, known_unpacked=True) if call.replicas > 1 and call.layout.count > 1 else options
-        return portion.borrowing(
+        return portion.run_preserving_state(
             lambda: _examine(portion, name, asked, known, shared if call.replicas == 1 else Shared())
         )
 
     try:
         return _worst_replica(on_each_portion(call, on))
     except CannotProbe as reason:
-        result = _result(call, name, [weighed("set-up", [finding("cannot-probe", str(reason))]), *known], options)
+        result = _result(
+            call, name, [Evidence.from_findings("set-up", [finding("cannot-probe", str(reason))]), *known], options
+        )
         shared.on_verdict(name, result.verdict)
         return result
 
@@ -120,9 +122,11 @@ def _add_figures(
 
 def _audit(call: Call) -> Evidence:
     try:
-        return weighed("audit", [*audit_batch(call), *audit_labels(call)])
+        return Evidence.from_findings("audit", [*audit_batch(call), *audit_labels(call)])
     except Exception as error:
-        return weighed("audit", [finding("probe-failed", f"The batch audit could not finish. {quote(error)}")])
+        return Evidence.from_findings(
+            "audit", [finding("probe-failed", f"The batch audit could not finish. {quote(error)}")]
+        )
 
 
 def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -> Result:
@@ -150,7 +154,7 @@ def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -
         modules=[],
         skipped=[],
     )
-    if read := {key: side.owner for key, side in layout.sides.items() if side.is_content}:
+    if read := {key: aux.owner for key, aux in layout.aux_inputs.items() if aux.is_content}:
         measures["side_inputs"] = {key: (owner[owner >= 0].unique() + 1).tolist() for key, owner in read.items()}
     if call.source is not None:
         measures["source_lengths"] = Layout(call.source).row_lengths
@@ -166,12 +170,12 @@ def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, 
         result.findings[place : place + 1] = with_fix_for_refusal(
             result.findings[place], found.runner.call, shared.trials, options
         )
-    if not any(each.sightings for each in found.evidence):
+    if not any(each.violations for each in found.evidence):
         return None
     call = found.runner.call
     modules = found.recall.answer("modules", lambda: locate(found)) if found.leaks else locate(found)
     result.measures["modules"] = [call.names[module] for module in modules]
-    measured = [new for each in found.evidence if each.sightings for new in each.findings if new.severity == "error"]
+    measured = [new for each in found.evidence if each.violations for new in each.findings if new.severity == "error"]
     if modules:
         where = call.names[modules[0]]
         result.findings = [replace(each, module=where) if each in measured else each for each in result.findings]

@@ -6,16 +6,16 @@ from functools import cached_property, partial
 
 import torch
 
-from ..evidence.audit import given_positions, positions_restart
-from ..evidence.record import numbered
-from ..models import anatomy
-from ..models.call import Call
-from ..models.int8 import int8_states
-from ..models.kernels import is_flash
-from ..models.restoring import token_types
-from ..packing.modes import positions
-from ..packing.roles import Role, with_role
-from ..packing.sides import Side
+from ..checks.batch_audit import given_positions, positions_restart
+from ..evidence import numbered
+from ..layout.media.aux_inputs import AuxInput
+from ..layout.modes import positions
+from ..layout.roles import Role, with_role
+from ..runtime import introspect
+from ..runtime.call import Call
+from ..runtime.int8 import int8_states
+from ..runtime.kernels import is_flash
+from ..runtime.media.unpacked_inputs import token_types
 from . import changes
 
 
@@ -52,7 +52,7 @@ class Symptoms:
 
     @property
     def after_pad(self) -> int | None:
-        return anatomy.position_after_pad(self.call.config)
+        return introspect.position_after_pad(self.call.config)
 
     @property
     def lost_window(self) -> bool:
@@ -68,25 +68,25 @@ class Symptoms:
     def words(self) -> dict[str, object]:
         """What a fix's texts may name."""
         longest = max(self.call.layout.lengths)
-        windows = [f"{k} of {v} tokens" for k, v in anatomy.thresholds(self.call.config).items() if v < longest]
+        windows = [f"{k} of {v} tokens" for k, v in introspect.thresholds(self.call.config).items() if v < longest]
         keys = with_role(self.call.batch, "positions", self.call.layout)
-        misplaced = {key: side for key, side in self.call.layout.sides.items() if side.is_misplaced}
+        misplaced = {key: aux for key, aux in self.call.layout.aux_inputs.items() if aux.is_misplaced}
         return {
             "window": next(iter(windows), ""),
             "after_pad": self.after_pad,
             "positions": ", ".join(keys),
             "types": ", ".join(token_types(self.call)),
-            "misplaced": next((_mix_up(key, side) for key, side in misplaced.items() if side.is_content), ""),
+            "misplaced": next((_mix_up(key, aux) for key, aux in misplaced.items() if aux.is_content), ""),
             "misplaced_keys": " and ".join(misplaced),
         }
 
 
-def _mix_up(key: str, side: Side) -> str:
-    if side.lands is None or torch.equal(side.lands, side.owner):
+def _mix_up(key: str, aux: AuxInput) -> str:
+    if aux.lands is None or torch.equal(aux.lands, aux.owner):
         return f"The entries of {key} are not in the order of their placeholders: their sizes do not fit them."
-    entry = int((side.lands != side.owner).flatten().nonzero()[0])
-    gets, owns = (numbered([int(each.flatten()[entry])]) for each in (side.lands, side.owner))
-    return f"In {key}, {gets} is handed the {side.medium} of {owns}."
+    entry = int((aux.lands != aux.owner).flatten().nonzero()[0])
+    gets, owns = (numbered([int(each.flatten()[entry])]) for each in (aux.lands, aux.owner))
+    return f"In {key}, {gets} is handed the {aux.medium} of {owns}."
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ def complete(how: str, call: Call, tried: Call) -> str:
 
 
 def has_sliding_layers(symptoms: Symptoms) -> bool:
-    kinds = anatomy.setting(symptoms.call.config, "layer_types") or ()
-    return "sliding_attention" in kinds and "sliding_window" in anatomy.thresholds(symptoms.call.config)
+    kinds = introspect.setting(symptoms.call.config, "layer_types") or ()
+    return "sliding_attention" in kinds and "sliding_window" in introspect.thresholds(symptoms.call.config)
 
 
 def _audited(code: str) -> Callable[[Symptoms], bool]:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..evidence.passes import Plan
-from ..evidence.record import Sighting, numbered, percent
-from ..evidence.rounding import DIFFERENT
-from ..explain.attention import rounded
+from ..checks.loop import Probed
+from ..checks.plans import Plan
+from ..evidence import Violation, numbered, percent
+from ..layout.layout import Layout
 from ..measures import Measures
-from ..models.pass_data import Pass
-from ..models.runner import Runner
-from ..packing.layout import Layout
-from .probing import Probed
+from ..runtime.passes import Pass
+from ..runtime.rounding import DIFFERENT
+from ..runtime.runner import Runner
+from .explain.attention import rounded
 
 #: The most examples that get a pass of their own. Past that a sample does, and in a large job a smaller one.
 MOST, _SAMPLE, _SMALL_SAMPLE = 12, 6, 3
@@ -81,27 +81,27 @@ class Pairs:
 
 def find_pairs(found: Probed) -> Pairs | None:
     """None where nothing crossed a boundary."""
-    if crossed := found.sightings("gradient", "crossed"):
+    if crossed := found.violations("gradient", "crossed"):
         return _by_gradient(found.runner, crossed, found.effort.gradient)
-    if crossed := found.sightings("swap", "crossed"):
+    if crossed := found.violations("swap", "crossed"):
         return _by_swap(found.runner, max(crossed, key=lambda seen: float(seen.size.max())))
     return None
 
 
 def _moved_by(runner: Runner, tokens: Tensor, baseline: Pass, floor: float = 0.0) -> Tensor:
     swapped = runner.forward(runner.swaps.batch(tokens), conditions=baseline.conditions)
-    moved = runner.change(swapped, baseline).nan_to_num(0)
+    moved = runner.output_diff(swapped, baseline).nan_to_num(0)
     return moved * (moved > DIFFERENT * floor)
 
 
-def _by_gradient(runner: Runner, crossed: list[Sighting], plan: Plan) -> Pairs:
+def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
     layout, conditions = runner.call.layout, crossed[0].conditions
     graph, candidates = runner.forward(conditions=conditions, graph=True), _candidate_readers(plan, crossed)
     complete = len(candidates) <= MOST and plan.is_complete
     by_token, draws, shares = dict[int, Tensor](), dict[int, Tensor](), dict[int, float]()
 
     def measure(reader: int) -> None:
-        by_token[reader] = runner.pull(graph, layout.of([reader])).nan_to_num(0, 0)
+        by_token[reader] = runner.input_grad_norms(graph, layout.of([reader])).nan_to_num(0, 0)
         drawn = layout.per_example(by_token[reader])
         draws[reader] = drawn / drawn.sum().clamp(min=1e-300)
         shares[reader] = float(_without(draws[reader], reader).sum())
@@ -117,17 +117,17 @@ def _by_gradient(runner: Runner, crossed: list[Sighting], plan: Plan) -> Pairs:
     read, own = layout.of([source]), layout.tokens[reader]
     profile = _moved_by(runner, read, runner.baseline(conditions)).flatten()[own]
     reading = own[int(profile.argmax())].view(1)
-    size = runner.pull(graph, layout.marked(reading)) * read
+    size = runner.input_grad_norms(graph, layout.marked(reading)) * read
     if not size.any():  # Too faint to move an output, or in the backward pass alone.
         reading = own
         while len(reading) > 1:
             early, late = reading.tensor_split(2)
-            reading = early if runner.pull(graph, layout.marked(early))[read].any() else late
-        size = runner.pull(graph, layout.marked(reading)) * read
+            reading = early if runner.input_grad_norms(graph, layout.marked(early))[read].any() else late
+        size = runner.input_grad_norms(graph, layout.marked(reading)) * read
     return Pairs(draws, complete, reader, source, (int(reading), int(size.argmax())), profile, by_token, shares[reader])
 
 
-def _by_swap(runner: Runner, seen: Sighting) -> Pairs:
+def _by_swap(runner: Runner, seen: Violation) -> Pairs:
     layout, baseline = runner.call.layout, runner.baseline(seen.conditions)
     token, read = int(seen.size.argmax()), seen.tokens.flatten().nonzero()[:, 0]
 
@@ -151,7 +151,7 @@ def _without(row: Tensor, example: int) -> Tensor:
     return row.index_fill(0, torch.tensor(example), 0)
 
 
-def _candidate_readers(plan: Plan, crossed: list[Sighting]) -> list[int]:
+def _candidate_readers(plan: Plan, crossed: list[Violation]) -> list[int]:
     """Examples that may read some j: every pass that has them in and j out did reach j."""
     reached = torch.zeros_like(plan.codes)
     for index, tokens in enumerate(plan.sets):
@@ -164,13 +164,13 @@ def _candidate_readers(plan: Plan, crossed: list[Sighting]) -> list[int]:
     return ((plan.codes.float() @ clean.unique(dim=0).T) == 0).any(1).nonzero()[:, 0].tolist()
 
 
-def _bisect(runner: Runner, graph: Pass, seen: Sighting) -> int:
+def _bisect(runner: Runner, graph: Pass, seen: Violation) -> int:
     """One example among those that sent the cotangent which surely reads another."""
     layout = runner.call.layout
     examples = layout.owner[seen.tokens].unique()
     while len(examples) > 1:
         early, late = examples.tensor_split(2)
-        examples = late if runner.pull(graph, layout.of(late.tolist()))[seen.size > 0].any() else early
+        examples = late if runner.input_grad_norms(graph, layout.of(late.tolist()))[seen.size > 0].any() else early
     return int(examples)
 
 

@@ -6,20 +6,20 @@ from typing import Any, get_args
 
 from torch import nn
 
+from ..checks.decide import held_back, verdict_shown
+from ..checks.options import Options
 from ..codes import CODES, finding
 from ..errors import CannotProbe
-from ..evidence.record import Evidence
+from ..evidence import Evidence
 from ..loss.explaining import add_gap, is_borne_out
-from ..loss.judged import Judged
 from ..loss.objective import objective_of
 from ..loss.probe import probe_loss
+from ..loss.result import LossResult
 from ..measures import END_OF_FORWARD, THE_LOSS, Coverage
-from ..models.call import Call
-from ..models.lockstep import current, from_every_rank, from_leader, in_step
-from ..models.portions import on_each_portion
 from ..results import VERDICTS, Finding, Result, Severity, Verdict
-from .decide import held_back, verdict_shown
-from .options import Options
+from ..runtime.call import Call
+from ..runtime.distributed.lockstep import current, from_every_rank, from_leader, in_step
+from ..runtime.distributed.replicas import on_each_portion
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class Examined:
     trained: bool = True
 
 
-def judge_returned_loss(call: Call, result: Result, options: Options) -> Judged | None:
+def judge_returned_loss(call: Call, result: Result, options: Options) -> LossResult | None:
     """The loss probe on what the model itself returns. None if it returns no loss, or could not be called."""
     wanted = bool(result.measures.get("returns_loss")) and "non-finite" not in result.codes
     if not (any(from_every_rank(wanted)) if current() else wanted):
         return None
 
-    def judge(portion: Call) -> Judged:
+    def judge(portion: Call) -> LossResult:
         judged = probe_loss(objective_of(portion), int(options.seed), quick=options.quick)
         add_gap(judged, from_leader(result.verdict, portion.tokens.device))
         return judged
 
     try:
-        found = on_each_portion(call, lambda portion: portion.borrowing(lambda: judge(portion)))
+        found = on_each_portion(call, lambda portion: portion.run_preserving_state(lambda: judge(portion)))
     except CannotProbe:  # The call's own result says why.
         return None
     return min(found, key=lambda judged: (not judged.has_error, judged.run is not None)) if wanted else None
@@ -67,7 +67,7 @@ def worst_verdict(calls: Sequence[Examined]) -> Verdict:
 def whole_step(
     name: str,
     calls: Sequence[Examined],
-    judged: Judged | None,
+    judged: LossResult | None,
     options: Options,
     *,
     known: Sequence[Evidence] = (),
@@ -119,7 +119,7 @@ def _is_in_the_loss(entry: Coverage, real_loss: bool) -> bool:
 
 
 def _findings(
-    calls: Sequence[Examined], of_step: list[Finding], judged: Judged | None, verdict: Verdict
+    calls: Sequence[Examined], of_step: list[Finding], judged: LossResult | None, verdict: Verdict
 ) -> list[Finding]:
     """The gravest first, and among those the ones that give the verdict."""
     of_calls = list(_named(calls))

@@ -6,16 +6,16 @@ from itertools import groupby, pairwise
 import torch
 from torch import Tensor
 
-from ..evidence.labels import end_tokens
-from .lessons import Key, Visit
-from .reading import Reading, directions, read
+from ..runtime.labels import end_tokens
+from .reading import TokenWeights, directions, read
+from .token_grads import ForwardRecord, Key
 
 #: Weights of one sum agree to within this share, in any precision. Those of two sums count as unequal past four
 #: times as much.
 _ALIKE = 0.05
 
 
-def read_next(visit: Visit, tokens: Tensor, temperature: float) -> Reading | None:
+def read_next(visit: ForwardRecord, tokens: Tensor, temperature: float) -> TokenWeights | None:
     """The reading of these tokens of the flattened batch, against the token that follows each there."""
     if visit.hidden is None or visit.top is None or visit.call.causal is False:
         return None
@@ -24,7 +24,7 @@ def read_next(visit: Visit, tokens: Tensor, temperature: float) -> Reading | Non
     return None if along is None else read(visit.top.flatten(0, 1)[tokens], along)
 
 
-def trained_on_next_example(visit: Visit, temperature: float) -> list[Key]:
+def trained_on_next_example(visit: ForwardRecord, temperature: float) -> list[Key]:
     """The examples whose last token has the first token of the next for its target."""
     if visit.top is None or visit.call.has_source:  # There that is a start token, which may also close a target.
         return []
@@ -40,7 +40,7 @@ def trained_on_next_example(visit: Visit, temperature: float) -> list[Key]:
     return [lasts[int(last)] for last in crossing]
 
 
-def trained_on_padding(visit: Visit, temperature: float) -> int:
+def trained_on_padding(visit: ForwardRecord, temperature: float) -> int:
     """How many padding tokens are trained to predict more padding."""
     if visit.top is None:
         return 0
@@ -49,7 +49,7 @@ def trained_on_padding(visit: Visit, temperature: float) -> int:
     return 0 if reading is None else int(reading.on_target.sum())
 
 
-def summed_with_a_neighbour(visit: Visit, temperature: float) -> dict[Key, Tensor]:
+def summed_with_a_neighbour(visit: ForwardRecord, temperature: float) -> dict[Key, Tensor]:
     """Tokens at an example's edge that have the next example's weight, or the last one's, and not their own.
 
     sums at the right offsets    . + + +|. . - - -|

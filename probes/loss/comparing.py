@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .fetching import fetched, products
-from .lessons import Key, Run
+from .token_grads import Key, LossRun
 
 
 @dataclass
@@ -46,7 +46,7 @@ def spread(ratios: list[float]) -> float:
     return max(ratios) / min(ratios) - 1 if min(ratios) > 0 else float("inf")
 
 
-def compare(first: Run, second: Run, *, below: bool = False) -> Comparison:
+def compare(first: LossRun, second: LossRun, *, below: bool = False) -> Comparison:
     """With `below`, the gradients that go round the last hidden state are compared in its place."""
     found, pairs = Comparison(), _pairs(first, second, below)
     trained = {visit.role for visit in first.visits if visit.grad}
@@ -71,7 +71,7 @@ def compare(first: Run, second: Run, *, below: bool = False) -> Comparison:
     return found
 
 
-def _pairs(first: Run, second: Run, below: bool) -> dict[Key, tuple[Tensor, Tensor]]:
+def _pairs(first: LossRun, second: LossRun, below: bool) -> dict[Key, tuple[Tensor, Tensor]]:
     """Both runs' gradients for each example that they share."""
     roles = {visit.role for visit in first.visits if visit.grad} | (first.taught & second.taught)
     pairs = {}

@@ -4,15 +4,15 @@ import torch
 
 from ..codes import finding
 from ..errors import out_of_memory, quote
-from ..evidence.labels import end_tokens
-from ..evidence.rounding import COARSEST, too_coarse
 from ..measures import WEIGHT_GRADIENTS, Coverage, not_covered
 from ..results import Finding, Verdict
+from ..runtime.labels import end_tokens
+from ..runtime.rounding import COARSEST, too_coarse
 from .gap import Gap, measure_gap
-from .judged import Judged
-from .lessons import Run
 from .probe import probe_loss
+from .result import LossResult
 from .running import LossRunner
+from .token_grads import LossRun
 
 _CAUSES = {
     "loss-crosses-boundary": "labels across boundaries",
@@ -26,7 +26,7 @@ _CAUSES = {
 _PLAINLY_WRONG = 1e-2
 
 
-def is_borne_out(audited: Finding, judged: Judged) -> bool:
+def is_borne_out(audited: Finding, judged: LossResult) -> bool:
     """Whether the loss does what this finding of the label audit expects of it. Other findings stand."""
     run = judged.run
     if run is None:
@@ -41,17 +41,17 @@ def is_borne_out(audited: Finding, judged: Judged) -> bool:
     return True
 
 
-def _trains_a_last_token(run: Run, judged: Judged) -> bool:
+def _trains_a_last_token(run: LossRun, judged: LossResult) -> bool:
     """Where there was no unpacked run to go by."""
     lessons = [run.lessons.get(key) for visit in run.visits for row in visit.rows for key in row[:-1]]
     return judged.reference is None and any(lesson.trained[-1] for lesson in lessons if lesson is not None)
 
 
-def _trains_towards_padding(run: Run) -> bool:
+def _trains_towards_padding(run: LossRun) -> bool:
     return any((visit.trained & visit.padding.roll(-1)).any() for visit in run.visits)
 
 
-def _trains_towards_eos(run: Run) -> bool:
+def _trains_towards_eos(run: LossRun) -> bool:
     for visit in run.visits:
         eos = torch.isin(visit.ids.flatten(), torch.tensor(sorted(end_tokens(visit.call)), dtype=visit.ids.dtype))
         if visit.top is not None and (visit.trained & (eos & ~visit.padding).roll(-1)).any():
@@ -59,7 +59,7 @@ def _trains_towards_eos(run: Run) -> bool:
     return False
 
 
-def add_gap(judged: Judged, forward: Verdict) -> None:
+def add_gap(judged: LossResult, forward: Verdict) -> None:
     """Measure the loss and the gradients against unpacked. `forward` is the verdict on the model calls."""
     if judged.unpacked is None or judged.shown is None or forward in ("unsupported", "inconclusive"):
         return
@@ -83,7 +83,7 @@ def add_gap(judged: Judged, forward: Verdict) -> None:
         judged.coverage += _left_open(gap, judged)
 
 
-def _left_open(gap: Gap, judged: Judged) -> list[Coverage]:
+def _left_open(gap: Gap, judged: LossResult) -> list[Coverage]:
     """What a comparison with no clear outcome leaves uncovered."""
     if gap.resolution > COARSEST and not gap.is_real:
         return [too_coarse(WEIGHT_GRADIENTS if gap.parameter else "the loss's value against unpacked", gap.resolution)]
@@ -94,7 +94,7 @@ def _left_open(gap: Gap, judged: Judged) -> list[Coverage]:
     return []
 
 
-def _look_at_detached_heads(judged: Judged, runner: LossRunner) -> None:
+def _look_at_detached_heads(judged: LossResult, runner: LossRunner) -> None:
     """Such a head sends the hidden state nothing, so only the gap in its own parameters gives it away."""
     again = probe_loss(runner.objective, runner.seed, quick=False, past_detach=True)
     if again.has_error and again.run is not None:
@@ -102,7 +102,7 @@ def _look_at_detached_heads(judged: Judged, runner: LossRunner) -> None:
         judged.run, judged.reference = again.run, again.reference
 
 
-def _told(gap: Gap, judged: Judged, forward: Verdict) -> Finding:
+def _told(gap: Gap, judged: LossResult, forward: Verdict) -> Finding:
     assert judged.run is not None
     message = f"The loss is {gap.packed_loss:.4f} packed and {gap.unpacked_loss:.4f} unpacked"
     if gap.examples:

@@ -4,10 +4,10 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..evidence.rounding import CLEAN, COARSEST, DIFFERENT
+from ..runtime.rounding import CLEAN, COARSEST, DIFFERENT
 from .comparing import Comparison, compare
-from .lessons import Key, Run
 from .running import LossRunner
+from .token_grads import Key, LossRun
 
 
 class Floor:
@@ -19,8 +19,8 @@ class Floor:
         self.resolution = min(DIFFERENT * runner.least_floor, COARSEST)
 
     @cached_property
-    def _nudged(self) -> Run:
-        return self.runner.pinned(self.runner.objective.batches, nudge=True)
+    def _nudged(self) -> LossRun:
+        return self.runner.pinned(self.runner.objective.batches, perturbation=True)
 
     def wrong(self, found: Comparison, *, below: bool = False) -> dict[Key, Tensor]:
         """The tokens that differ by more than rounding."""

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
-from ..evidence.rounding import CLEAN, DIFFERENT
-from ..models.gradients import distances, whole_norm
+from ..runtime.param_grads import distances, whole_norm
+from ..runtime.rounding import CLEAN, DIFFERENT
 from .comparing import compare
-from .lessons import Key, Run
-from .unpacked import Groups, Reference, Unpacked
+from .token_grads import Key, LossRun
+from .unpacked import ExampleGroups, Reference, Unpacked
 
 #: Where passes are costly, the comparison takes the first examples, up to this share of the batch.
 _SHARE = 1 / 16
@@ -53,8 +53,8 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
         batches = [unpacked.objective.collate([unpacked.objective.units[0][number] for number in members])]
     packed, padded = runner.deep(batches), reference.kind.startswith("padded") and not runner.packed.goes_below
     # Nothing says how the model would have a stated input padded.
-    padded &= all(side.medium != "input" for side in unpacked.objective.calls[0].layout.sides.values())
-    other: Run | None
+    padded &= all(side.medium != "input" for side in unpacked.objective.calls[0].layout.aux_inputs.values())
+    other: LossRun | None
     if reference.kind == "stock":
         stock = runner.deep(batches, step=unpacked.objective.stock)
         other, padded = _over_as_many_batches(stock, packed, len(batches)), True
@@ -70,15 +70,17 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
     if other is None:
         return None
     size, parameter = _distance(packed, other)
-    floor = max(_distance(packed, runner.deep(batches, nudge=True))[0], runner.least_floor)
+    floor = max(_distance(packed, runner.deep(batches, perturbation=True))[0], runner.least_floor)
     examples = None if whole else len(packed.visits[0].placed)
     return Gap(packed.loss, other.loss, size, floor, parameter, examples, not padded)
 
 
-def _one_at_a_time(unpacked: Unpacked, groups: Groups, packed: Run, excess: dict[Key, float]) -> Run | None:
+def _one_at_a_time(
+    unpacked: Unpacked, groups: ExampleGroups, packed: LossRun, excess: dict[Key, float]
+) -> LossRun | None:
     """Each group's own step, weighted as in the pack but for the `excess` that the pack is known to give it."""
     # An example that occurs twice has both of its gradients in the pack's.
-    total, copies = Run(), Counter(key for visit in packed.visits for key in visit.keys)
+    total, copies = LossRun(), Counter(key for visit in packed.visits for key in visit.keys)
     for batch in unpacked.collated(groups):
         run = unpacked.runner.deep([batch])
         here = Counter(key for visit in run.visits for key in visit.keys)
@@ -95,7 +97,7 @@ def _one_at_a_time(unpacked: Unpacked, groups: Groups, packed: Run, excess: dict
     return total
 
 
-def _distance(packed: Run, other: Run) -> tuple[float, str | None]:
+def _distance(packed: LossRun, other: LossRun) -> tuple[float, str | None]:
     if not (whole := whole_norm(packed.parameters)):
         return abs(packed.loss - other.loss) / max(abs(packed.loss), 1.0), None
     apart = {name: gradient - other.parameters.get(name, 0) for name, gradient in packed.parameters.items()}
@@ -103,8 +105,8 @@ def _distance(packed: Run, other: Run) -> tuple[float, str | None]:
     return whole_norm(apart) / whole, max(shares, key=shares.__getitem__)
 
 
-def _over_as_many_batches(padded: Run, packed: Run, count: int) -> Run:
+def _over_as_many_batches(padded: LossRun, packed: LossRun, count: int) -> LossRun:
     """A trainer that does not divide by the number of batches has a larger loss the more of them there are."""
     ratio = median(compare(packed, padded).ratios.values() or [1.0])
     factor = next((n for n in (count, 1 / count) if abs(ratio / n - 1) < _ONE_FACTOR), 1.0)
-    return Run(padded.loss * factor, parameters={name: each * factor for name, each in padded.parameters.items()})
+    return LossRun(padded.loss * factor, parameters={name: each * factor for name, each in padded.parameters.items()})

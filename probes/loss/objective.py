@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 
 from ..errors import CannotProbe
-from ..models.call import Call
-from ..models.runner import fresh
-from ..packing.modes import Batch
-from ..packing.nesting import tensors_in
-from ..packing.roles import loss_path
-from ..packing.tracking import Tokens
-from ..packing.unpacking import repacked
+from ..layout.align import Tokens
+from ..layout.modes import Batch
+from ..layout.pytrees import tensors_in
+from ..layout.roles import loss_path
+from ..layout.unpack import repacked
+from ..runtime.call import Call
+from ..runtime.runner import fresh
 
-Backward = Callable[[Tensor], None]
+BackwardFunction = Callable[[Tensor], None]
 #: Works out one batch's loss, passes it to `backward`, and returns it.
-Part = Callable[[Backward], Tensor]
+Part = Callable[[BackwardFunction], Tensor]
 #: From the batches of one optimizer step to their parts.
-Step = Callable[[list[Any]], list[Part]]
+StepFunction = Callable[[list[Any]], list[Part]]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ExpectedLossMask:
     """The tokens of an example from which its source trains."""
 
     trained: Tensor
@@ -36,7 +36,7 @@ class Wanted:
 class Objective:
     #: The model calls that the loss made on the first batch. The trained one comes first.
     calls: list[Call]
-    step: Step
+    step: StepFunction
     batches: list[Any]
     #: For each batch, the least parts that can be collated by themselves: examples, or pairs of them.
     units: list[list[Any]]
@@ -45,9 +45,9 @@ class Objective:
     from_source: bool = False
     #: The examples of the other batches.
     examples: list[Tokens] = field(default_factory=list)
-    wanted: Mapping[Tokens, Wanted] = field(default_factory=dict)
+    wanted: Mapping[Tokens, ExpectedLossMask] = field(default_factory=dict)
     #: The same step as the library makes it, where a subclass packs inside the loss.
-    stock: Step | None = None
+    stock: StepFunction | None = None
     #: What the loss divides the logits by.
     temperature: float = 1.0
     #: Whether the loss is trained on. In evaluation no parameter gets a gradient.
@@ -64,7 +64,7 @@ def objective_of(call: Call) -> Objective:
     """The loss that the model itself returns."""
 
     def part(batch: Batch) -> Part:
-        def run(backward: Backward) -> Tensor:
+        def run(backward: BackwardFunction) -> Tensor:
             if (loss := returned_loss(call.invoke(fresh(batch)), batch)) is None:
                 raise CannotProbe("The model returned no loss.")
             backward(loss)

@@ -5,27 +5,27 @@ from torch import Tensor
 
 from ..codes import finding
 from ..errors import CannotProbe, quote
-from ..evidence.labels import end_tokens
-from ..evidence.rounding import COARSEST, too_coarse
 from ..measures import THE_LOSS, not_covered, probed, stand_in
+from ..runtime.labels import end_tokens
+from ..runtime.rounding import COARSEST, too_coarse
 from .boundaries import summed_with_a_neighbour, trained_on_next_example, trained_on_padding
 from .comparing import compare
 from .fetching import fetched
 from .floor import Floor
-from .judged import REFERENCES, Judged
-from .lessons import Key, Run
 from .objective import Objective
+from .result import REFERENCES, LossResult
 from .running import LossRunner
 from .shifted import shifted_targets_that_cross
 from .source import against_source, at_edges
 from .teachers import taught_from_elsewhere
+from .token_grads import Key, LossRun
 from .unpacked import Reference, Unpacked
 from .weights import is_a_plain_sum, uneven_weights
 
 
-def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: bool = False) -> Judged:
+def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: bool = False) -> LossResult:
     """`past_detach` also follows heads that are trained on a detached copy of the last hidden state."""
-    judged, runner = Judged(), LossRunner(objective, seed, past_detach=past_detach)
+    judged, runner = LossResult(), LossRunner(objective, seed, past_detach=past_detach)
     try:
         run, floor = runner.packed, Floor(runner)
         if not run.is_finite:
@@ -40,13 +40,13 @@ def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: boo
     except Exception as error:
         reason = f"The loss could not be probed. {error if isinstance(error, CannotProbe) else quote(error)}"
         failed = [finding("loss-not-probed", reason), *judged.findings]
-        return Judged(findings=failed, coverage=[not_covered(THE_LOSS, reason)])
+        return LossResult(findings=failed, coverage=[not_covered(THE_LOSS, reason)])
     return judged
 
 
-def read_loss(run: Run) -> Judged:
+def read_loss(run: LossRun) -> LossResult:
     """What can be told of a loss that ran once, and cannot be run again."""
-    judged = Judged(run)
+    judged = LossResult(run)
     _at_boundaries(judged, 1.0)
     _at_offsets(judged, 1.0)
     note = "Its gradient was read as it ran. It cannot be run again on the examples unpacked."
@@ -54,7 +54,7 @@ def read_loss(run: Run) -> Judged:
     return judged
 
 
-def _judge(judged: Judged, unpacked: Unpacked, *, quick: bool) -> None:
+def _judge(judged: LossResult, unpacked: Unpacked, *, quick: bool) -> None:
     runner, reference, run = unpacked.runner, judged.reference, unpacked.runner.packed
     cleared = reference is not None and reference.clears(run)
     if not (cleared and runner.objective.from_source):
@@ -94,18 +94,18 @@ def _last_tokens(keys: list[Key]) -> dict[Key, Tensor]:
     return {key: torch.arange(len(key.example)) == len(key.example) - 1 for key in keys}
 
 
-def _tell_crossing(judged: Judged, keys: list[Key]) -> None:
+def _tell_crossing(judged: LossResult, keys: list[Key]) -> None:
     message = "The loss trains the end of {examples} on the example that follows."
     fix = "Leave out every target that lies in another example, in each head of the loss."
     judged.tell("loss-crosses-boundary", _last_tokens(keys), message, fix=fix)
 
 
-def _tell_offsets(judged: Judged, tokens: dict[Key, Tensor]) -> None:
+def _tell_offsets(judged: LossResult, tokens: dict[Key, Tensor]) -> None:
     message = "The loss sums at the wrong offsets: {count} token(s) of {examples} get another example's weight."
     judged.tell("loss-wrong-offsets", tokens, message, fix="Split the sums where the shifted targets change example.")
 
 
-def _at_boundaries(judged: Judged, temperature: float) -> None:
+def _at_boundaries(judged: LossResult, temperature: float) -> None:
     assert judged.run is not None
     visits = judged.run.visits
     _tell_crossing(judged, [key for visit in visits for key in trained_on_next_example(visit, temperature)])
@@ -114,13 +114,13 @@ def _at_boundaries(judged: Judged, temperature: float) -> None:
         judged.findings.append(finding("loss-on-padding", message, fix=fix))
 
 
-def _at_offsets(judged: Judged, temperature: float) -> None:
+def _at_offsets(judged: LossResult, temperature: float) -> None:
     assert judged.run is not None
     for visit in judged.run.visits:
         _tell_offsets(judged, summed_with_a_neighbour(visit, temperature))
 
 
-def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) -> None:
+def _against_unpacked(judged: LossResult, unpacked: Unpacked, reference: Reference) -> None:
     run, floor = unpacked.runner.packed, unpacked.floor
     followed = {key for visit in run.visits for row in visit.rows for key in row[:-1]}
     _tell_crossing(judged, [key for key in reference.comparison.ends if key in followed])
@@ -155,7 +155,7 @@ def _against_unpacked(judged: Judged, unpacked: Unpacked, reference: Reference) 
         judged.findings.append(uneven)
 
 
-def _tell_coupling(judged: Judged, unpacked: Unpacked, alone: Reference) -> None:
+def _tell_coupling(judged: LossResult, unpacked: Unpacked, alone: Reference) -> None:
     """Warn of a term that is taken over the row. One that is taken over the batch is no fault of the packing."""
     term = "A term of the loss that does not pass through the last hidden state, such as a router's balance loss,"
     if _couples_rows(unpacked, alone):
@@ -176,7 +176,7 @@ def _couples_rows(unpacked: Unpacked, alone: Reference) -> bool:
     return not unpadded.isdisjoint(moved)
 
 
-def _against_its_partner(judged: Judged, unpacked: Unpacked, reference: Reference) -> None:
+def _against_its_partner(judged: LossResult, unpacked: Unpacked, reference: Reference) -> None:
     """Mix-ups that any order of the pack shares, such as scores that were sorted and not sorted back."""
     run, stock = unpacked.runner.packed, unpacked.stock
     keys = reference.comparison.reversed if reference.run.is_packed else []
@@ -190,12 +190,12 @@ def _against_its_partner(judged: Judged, unpacked: Unpacked, reference: Referenc
         judged.tell("loss-wrong-offsets", taught_from_elsewhere(unpacked.runner, unpacked.floor), message, fix=fix)
 
 
-def _same_rows(first: Run, second: Run) -> bool:
+def _same_rows(first: LossRun, second: LossRun) -> bool:
     rows = [{frozenset(row) for visit in run.visits for row in visit.rows} for run in (first, second)]
     return rows[0] == rows[1]
 
 
-def _tell_wrong(judged: Judged, objective: Objective, reference: Reference, *, by_place: bool) -> None:
+def _tell_wrong(judged: LossResult, objective: Objective, reference: Reference, *, by_place: bool) -> None:
     """`by_place` says that another order of the same examples is taught something else again."""
     assert judged.run is not None
     ours, theirs, wrong = judged.run.lessons, reference.run.lessons, reference.wrong
@@ -218,7 +218,7 @@ def _tell_wrong(judged: Judged, objective: Objective, reference: Reference, *, b
     judged.tell("loss-trains-other-tokens", wrong, message, fix=fix)
 
 
-def _without_reference(judged: Judged, unpacked: Unpacked) -> None:
+def _without_reference(judged: LossResult, unpacked: Unpacked) -> None:
     why = "It teaches nothing then" if unpacked.failure is None else f"It fails then ({quote(unpacked.failure)})"
     turned = unpacked.reordered(None)
     if turned is None or turned.wrong or unpacked.floor.exceeds(turned.comparison.spread):

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..models.call import Call
-from ..models.head import logits
-from ..models.vocabulary_head import vocabulary_head
+from ..runtime.call import Call
+from ..runtime.lm_head import vocabulary_head
+from ..runtime.skip_logits import logits
 from .fetching import products
 
 #: Past this cosine a gradient is taken to train that target. Label smoothing of 0.1 keeps well above it, and
@@ -22,7 +22,7 @@ _CHUNK = 256
 
 
 @dataclass(frozen=True)
-class Reading:
+class TokenWeights:
     weights: Tensor
     #: Whether each token is trained on the target that was assumed.
     on_target: Tensor
@@ -31,7 +31,7 @@ class Reading:
     direction_sizes: Tensor
 
     @classmethod
-    def of(cls, measured: Tensor) -> "Reading":
+    def of(cls, measured: Tensor) -> "TokenWeights":
         """From the `products` of gradients and directions, once they are on the host."""
         sizes, direction_sizes, along = measured.unbind(-1)
         weights = (along / direction_sizes**2).nan_to_num(0, 0, 0)
@@ -54,5 +54,5 @@ def directions(call: Call, hidden: Tensor, targets: Tensor, temperature: float =
     return torch.cat(found)
 
 
-def read(sent: Tensor, direction: Tensor) -> Reading:
-    return Reading.of(products(sent, direction).cpu())
+def read(sent: Tensor, direction: Tensor) -> TokenWeights:
+    return TokenWeights.of(products(sent, direction).cpu())

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import out_of_memory
-from ..models import kernels
-from ..models.backward import Backward
-from ..models.bounds import checked_launches
-from ..models.gradients import sampled_gradients
-from ..models.lockstep import together
-from ..models.noise import BY_FEATURE, MIDDLE, HeldDraws, Level
-from ..models.precision import HALF, TF32_EPSILON, float32_epsilon
-from ..models.sharding import before_backward, whole
-from ..models.state import accelerators, preserved, random_state_kept, with_own_leaves
-from .lessons import Key, Lesson, Run
-from .objective import Objective, Part, Step
+from ..runtime import kernels
+from ..runtime.backward import Backward
+from ..runtime.distributed.lockstep import together
+from ..runtime.distributed.sharding import before_backward, whole
+from ..runtime.index_checks import checked_launches
+from ..runtime.param_grads import sampled_gradients
+from ..runtime.precision import HALF, TF32_EPSILON, float32_epsilon
+from ..runtime.rng import BY_FEATURE, MIDDLE, DrawLevel, FrozenRNG
+from ..runtime.state import accelerators, preserved, random_state_kept, with_own_leaves
+from .objective import Objective, Part, StepFunction
 from .tap import Follower, Setting, Tap
+from .token_grads import ExampleGrads, Key, LossRun
 
 #: Keeps float16 gradients from rounding to 0, as a loss scaler would.
 _FLOAT16_SCALE = 2.0**8
@@ -35,7 +35,7 @@ class LossRunner:
         self.objective, self.seed = objective, seed
         self.follower = Follower(objective.calls, objective.examples)
         self.models = nn.ModuleList(dict.fromkeys(call.model for call in objective.calls))
-        self._held: Level = MIDDLE
+        self._held: DrawLevel = MIDDLE
         self._way = Backward.of(self.models)
         self._real = Setting(below=True, frozen_too=True, past_detach=past_detach)
 
@@ -64,7 +64,7 @@ class LossRunner:
         return max(self.epsilon, torch.finfo(torch.float32).eps * terms**0.5)
 
     @cached_property
-    def packed(self) -> Run:
+    def packed(self) -> LossRun:
         """The step as it is."""
         batches = self.objective.batches
         try:
@@ -83,23 +83,27 @@ class LossRunner:
         self,
         batches: list[Any],
         *,
-        step: Step | None = None,
-        nudge: bool = False,
-        lessons: dict[Key, Lesson] | None = None,
-    ) -> Run:
+        step: StepFunction | None = None,
+        perturbation: bool = False,
+        lessons: dict[Key, ExampleGrads] | None = None,
+    ) -> LossRun:
         """A run on the hidden states of the packed one, or on those of `lessons`."""
         setting = replace(self._real, pinned=lessons or self.packed.lessons, below=self.packed.goes_below)
-        return self._run(batches, replace(setting, nudge=self.epsilon * nudge), step or self.objective.step)
+        return self._run(
+            batches, replace(setting, perturbation=self.epsilon * perturbation), step or self.objective.step
+        )
 
-    def deep(self, batches: list[Any], *, step: Step | None = None, nudge: bool = False) -> Run:
+    def deep(self, batches: list[Any], *, step: StepFunction | None = None, perturbation: bool = False) -> LossRun:
         """A run with nothing pinned or cut, for the loss and the parameters' gradients."""
-        return self._run(batches, Setting(deep=True, nudge=self.epsilon * nudge), step or self.objective.step)
+        return self._run(
+            batches, Setting(deep=True, perturbation=self.epsilon * perturbation), step or self.objective.step
+        )
 
-    def _run(self, batches: list[Any], setting: Setting, step: Step) -> Run:
+    def _run(self, batches: list[Any], setting: Setting, step: StepFunction) -> LossRun:
         first, scale = self.objective.calls[0], _FLOAT16_SCALE if self.dtype == torch.float16 else 1.0
         compiled = any(kernels.is_compiled_kernel(call.backend, call.tokens.device) for call in self.objective.calls)
         trainable = {f"0.{name}" for name in first.trainable} if setting.deep and self.objective.trains else set()
-        run = Run()
+        run = LossRun()
 
         def run_part(part: Part, parameters: list[Any]) -> None:
             with ExitStack() as stack:
@@ -107,9 +111,9 @@ class LossRunner:
                 stack.enter_context(preserved(self.models))
                 stack.enter_context(torch.enable_grad())
                 # A run that is nudged also draws afresh, so that noise which cannot be held counts as rounding.
-                seed = self.seed + bool(setting.nudge)
+                seed = self.seed + bool(setting.perturbation)
                 stack.enter_context(random_state_kept(accelerators(self.models), seed=seed))
-                stack.enter_context(nullcontext() if compiled else HeldDraws(self._held))
+                stack.enter_context(nullcontext() if compiled else FrozenRNG(self._held))
                 stack.enter_context(checked_launches())
                 tap = Tap(self.follower, setting)
                 loss = part(partial(self._backward, tap, parameters, scale))

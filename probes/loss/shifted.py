@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ..evidence.labels import end_tokens
-from ..packing.modes import Batch
-from ..packing.roles import IGNORED, has_tokens, role, token_key
+from ..layout.modes import Batch
+from ..layout.roles import IGNORED, has_tokens, role, token_key
+from ..runtime.labels import end_tokens
 from .comparing import compare
 from .floor import Floor
-from .lessons import Key
 from .running import LossRunner
+from .token_grads import Key
 
 #: Heads that predict several tokens at once look at most this far ahead.
 _FARTHEST = 8

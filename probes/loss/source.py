@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..evidence.labels import end_tokens, targets
-from ..packing.roles import IGNORED
-from .judged import Judged
-from .lessons import Key, Run, Visit
-from .objective import Objective, Wanted
+from ..layout.roles import IGNORED
+from ..runtime.labels import end_tokens, targets
+from .objective import ExpectedLossMask, Objective
 from .reading import directions, read
+from .result import LossResult
+from .token_grads import ForwardRecord, Key, LossRun
 
 #: A token that the model is this much surer of than the usual one may have its gradient rounded to 0.
 _SURE = 1e-3
 
 
 @dataclass
-class Strays:
+class MaskMismatch:
     """For each example, the tokens that are trained though the source does not train them, and the reverse."""
 
     extra: dict[Key, Tensor] = field(default_factory=dict)
@@ -28,12 +28,12 @@ class Strays:
         return self.missing | {key: extra | self.missing.get(key, False) for key, extra in self.extra.items()}
 
 
-def against_source(judged: Judged, objective: Objective) -> None:
+def against_source(judged: LossResult, objective: Objective) -> None:
     run, reference = judged.run, judged.reference
     assert run is not None
     found, ends = _strays(objective, run), end_tokens(objective.calls[0])
     wanted = {key: objective.wanted[key.example].trained for each in found.values() for key in each.all}
-    stated, answers = found.get("labels", Strays()), found.get("answer", Strays()).all
+    stated, answers = found.get("labels", MaskMismatch()), found.get("answer", MaskMismatch()).all
     fix = "Carry each example's own labels into the pack. Do not work them out again from EOS or from offsets."
     if stated.all:
         is_fault = bool(stated.extra) or at_edges(stated.missing, wanted, ends) or _labels_lack(run, stated.missing)
@@ -48,12 +48,12 @@ def against_source(judged: Judged, objective: Objective) -> None:
     if answers and not as_stock and at_edges(answers, wanted, ends):
         message = "The loss is one token off at the edges of the answers: {count} token(s) of {examples}."
         judged.tell("loss-trains-other-tokens", answers, message, fix="Shift the mask and the offsets as the targets.")
-    inner = _cleared_at_eos(found.get("everything", Strays()).missing, run.visits[0])
+    inner = _cleared_at_eos(found.get("everything", MaskMismatch()).missing, run.visits[0])
     message = "The loss is cleared at each EOS, also inside an example: {count} token(s) of {examples}."
     judged.tell("loss-trains-other-tokens", inner, message, fix=fix)
 
 
-def _labels_lack(run: Run, missing: dict[Key, Tensor]) -> bool:
+def _labels_lack(run: LossRun, missing: dict[Key, Tensor]) -> bool:
     """Whether the batch itself has no label for such a token, so that it is not the loss that chose to skip it."""
     visit = run.visits[0]
     labels = targets(visit.call)
@@ -64,9 +64,9 @@ def _labels_lack(run: Run, missing: dict[Key, Tensor]) -> bool:
     return any((absent[each.tokens] & missing[key][each.span]).any() for key, each in pairs if key in missing)
 
 
-def _strays(objective: Objective, run: Run) -> dict[str, Strays]:
+def _strays(objective: Objective, run: LossRun) -> dict[str, MaskMismatch]:
     """By what the source says: its own labels, which tokens are the answer, or nothing."""
-    found: dict[str, Strays] = {}
+    found: dict[str, MaskMismatch] = {}
     for visit in run.visits:
         if visit.hidden is None or visit.role not in run.taught or visit.call.causal is False:
             continue
@@ -77,11 +77,13 @@ def _strays(objective: Objective, run: Run) -> dict[str, Strays]:
             extra, missing = _confirmed(objective, run, visit, key, wanted)
             for tokens, kept in ((extra, "extra"), (missing, "missing")):
                 if tokens.any():
-                    getattr(found.setdefault(wanted.kind, Strays()), kept)[key] = tokens
+                    getattr(found.setdefault(wanted.kind, MaskMismatch()), kept)[key] = tokens
     return found
 
 
-def _confirmed(objective: Objective, run: Run, visit: Visit, key: Key, wanted: Wanted) -> tuple[Tensor, Tensor]:
+def _confirmed(
+    objective: Objective, run: LossRun, visit: ForwardRecord, key: Key, wanted: ExpectedLossMask
+) -> tuple[Tensor, Tensor]:
     """A penalty on every token is no training of a target, and a target that is already learnt sends nothing."""
     lesson = run.lessons[key]
     assert lesson.hidden is not None
@@ -114,7 +116,7 @@ def _beside_inner_eos(key: Key, ends: set[int]) -> Tensor:
     return eos | eos.roll(-1)
 
 
-def _cleared_at_eos(missing: dict[Key, Tensor], visit: Visit) -> dict[Key, Tensor]:
+def _cleared_at_eos(missing: dict[Key, Tensor], visit: ForwardRecord) -> dict[Key, Tensor]:
     """Where nothing is left out but tokens beside an EOS, those beside one that ends no example."""
     ends, inner = end_tokens(visit.call), {}
     for key, tokens in missing.items():

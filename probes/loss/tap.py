@@ -15,19 +15,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import CannotProbe
-from ..models import anatomy
-from ..models.call import Call, State, is_forward_of_tokens, named_arguments
-from ..models.embedding import EmbeddingTap, nudged
-from ..models.nested_batch import spread
-from ..models.top import watch_top
-from ..models.vocabulary_head import vocabulary_head
-from ..packing.layout import Layout
-from ..packing.modes import Batch
-from ..packing.roles import token_key
-from ..packing.tracking import Placed, Tokens, Tracker, examples_of, owner_of, unmasked
+from ..layout.align import Alignment, Tokens, Tracker, examples_of, owner_of, unmasked
+from ..layout.layout import Layout
+from ..layout.modes import Batch
+from ..layout.roles import token_key
+from ..runtime import introspect
+from ..runtime.call import Call, State, is_forward_of_tokens, named_arguments
+from ..runtime.dict_batch import spread
+from ..runtime.embedding_tap import EmbeddingTap, nudged
+from ..runtime.last_hidden_state import watch_top
+from ..runtime.lm_head import vocabulary_head
 from .fetching import as_index, kept
 from .graphs import Attached, followed
-from .lessons import Key, Lesson, Visit
+from .token_grads import ExampleGrads, ForwardRecord, Key
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Setting:
     """How a run departs from the real step."""
 
     #: Hidden states to put in place of the model's own.
-    pinned: Mapping[Key, Lesson] = field(default_factory=dict)
+    pinned: Mapping[Key, ExampleGrads] = field(default_factory=dict)
     #: Whether to collect the gradient that goes round the last hidden state.
     below: bool = False
     #: Whether to leave the graph whole, so that the parameters get their gradients.
@@ -45,7 +45,7 @@ class Setting:
     #: Whether to follow it into heads that take the last hidden state detached.
     past_detach: bool = False
     #: The share by which to move each value, to measure rounding.
-    nudge: float = 0.0
+    perturbation: float = 0.0
 
 
 def ids_of(batch: Batch) -> Tensor:
@@ -63,7 +63,7 @@ class Follower:
         known = [each.example for call in calls for each in examples_of(ids_of(call.batch), call.layout)]
         self._tracker = Tracker([*known, *others], {self.pad}.union(*(call.special for call in calls)))
 
-    def find(self, batch: Batch, ids: Tensor) -> list[Placed]:
+    def find(self, batch: Batch, ids: Tensor) -> list[Alignment]:
         real, alike = unmasked(batch, ids), [call for call in self.calls if call.layout.shape == ids.shape]
         for call in alike:
             if torch.equal(ids_of(call.batch), ids) and torch.equal(unmasked(call.batch, ids), real):
@@ -82,13 +82,13 @@ class Tap:
 
     def __init__(self, follower: Follower, setting: Setting) -> None:
         self.follower, self.setting = follower, setting
-        self._made: list[tuple[Visit, EmbeddingTap, list[Tensor]]] = []
+        self._made: list[tuple[ForwardRecord, EmbeddingTap, list[Tensor]]] = []
         self._running: nn.Module | None = None
         self._hooks = ExitStack()
         calls = {call.model: call for call in reversed(follower.calls)}.values()
         self._heads = {call: vocabulary_head(call) for call in calls}  # Finding one may take a pass, so no hook is on.
         for call in calls:
-            encoder = anatomy.part(call.core, "get_encoder") if call.has_source else None
+            encoder = introspect.part(call.core, "get_encoder") if call.has_source else None
             for module in call.model.modules():
                 holds_embedding = module not in (call.embedding, encoder) and call.embedding in set(module.modules())
                 if module is call.model or holds_embedding:
@@ -99,7 +99,7 @@ class Tap:
     def leaves(self) -> list[Tensor]:
         return [leaf for _, below, top in self._made for leaf in (below.leaf, *top) if leaf is not None]
 
-    def visits(self, scale: float) -> list[Visit]:
+    def visits(self, scale: float) -> list[ForwardRecord]:
         """Call this after the backward pass, which was scaled by `scale`."""
 
         def gradient(leaf: Tensor | None) -> Tensor | None:
@@ -118,9 +118,11 @@ class Tap:
             return None
         grad, ids, tokens = torch.is_grad_enabled(), ids_of(batch), batch[token_key(batch)]
         role = (id(call.model), State.of(call.model, grad=grad).signature)
-        visit = Visit(role, call, grad, ids, self.follower.find(batch, ids))
+        visit = ForwardRecord(role, call, grad, ids, self.follower.find(batch, ids))
         layout = Layout(owner_of(visit.placed, ids.shape))
-        below = EmbeddingTap(tokens, layout, setting.below and grad, int(bool(setting.nudge)), setting.nudge)
+        below = EmbeddingTap(
+            tokens, layout, setting.below and grad, int(bool(setting.perturbation)), setting.perturbation
+        )
         self._made.append((visit, below, []))
         self._running = module
         if handle := watch_top(call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut):
@@ -145,8 +147,8 @@ class Tap:
         for key, each in zip(visit.keys, visit.placed, strict=True):
             if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None and lesson.is_unique:
                 values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
-        if self.setting.nudge:
-            values = nudged(values, 0, self.setting.nudge)
+        if self.setting.perturbation:
+            values = nudged(values, 0, self.setting.perturbation)
         visit.hidden = kept(values)
         if not visit.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
             return values.clone()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .comparing import compare
 from .floor import Floor
-from .lessons import Key, Lesson
 from .running import LossRunner
+from .token_grads import ExampleGrads, Key
 
 #: The teacher's output is changed at every so many tokens. A slip of fewer is seen.
 _EVERY = 5
@@ -32,7 +32,7 @@ def _chosen(length: int) -> Tensor:
     return torch.arange(length) % _EVERY == 0
 
 
-def _changed(lesson: Lesson) -> Lesson:
+def _changed(lesson: ExampleGrads) -> ExampleGrads:
     if lesson.hidden is None:
         return lesson
     hidden = lesson.hidden.clone()

@@ -13,16 +13,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..packing.modes import Batch
-from ..packing.roles import has_tokens, token_key
-from ..packing.stacking import stacked
+from ..layout.modes import Batch
+from ..layout.roles import has_tokens, token_key
+from ..layout.stack import stacked
 from .comparing import Comparison, compare
 from .floor import Floor
-from .lessons import Key, Run
 from .running import LossRunner
+from .token_grads import Key, LossRun
 
 #: For each batch, its groups, as numbers of its units.
-Groups = list[list[list[int]]]
+ExampleGroups = list[list[list[int]]]
 #: The largest group that is looked for, such as the completions of one prompt.
 _LARGEST_GROUP = 16
 #: Unless passes are costly, a padded batch may have this many times the tokens of the packed one.
@@ -32,19 +32,19 @@ _PADDING_ALLOWED = 8
 @dataclass(frozen=True)
 class Reference:
     kind: Literal["padded", "padded in parts", "stock", "alone"]
-    run: Run
+    run: LossRun
     comparison: Comparison
     #: The tokens that are taught something else in the pack.
     wrong: dict[Key, Tensor]
-    groups: Groups
+    groups: ExampleGroups
 
-    def clears(self, packed: Run) -> bool:
+    def clears(self, packed: LossRun) -> bool:
         """Whether all that the pack is taught is taught alike with one example a row."""
         agrees = not self.wrong and not self.comparison.ends and packed.taught <= self.run.taught
         return agrees and not self.run.is_packed
 
 
-def _is_unpacked(run: Run) -> bool:
+def _is_unpacked(run: LossRun) -> bool:
     """Whether each row held one example, and no padding was trained."""
     padded = [visit for visit in run.visits if visit.padding.any()]
     return not run.is_packed and not any((visit.trained & visit.padding).any() for visit in padded)
@@ -53,7 +53,7 @@ def _is_unpacked(run: Run) -> bool:
 class Unpacked:
     def __init__(self, runner: LossRunner, floor: Floor) -> None:
         self.runner, self.floor, self.objective = runner, floor, runner.objective
-        self._singly: Groups = [[[number] for number in range(len(units))] for units in self.objective.units]
+        self._singly: ExampleGroups = [[[number] for number in range(len(units))] for units in self.objective.units]
         #: What went wrong with the last arrangement that could not be run.
         self.failure: Exception | None = None
 
@@ -91,7 +91,7 @@ class Unpacked:
                 return found
         return first
 
-    def reordered(self, groups: Groups | None) -> Reference | None:
+    def reordered(self, groups: ExampleGroups | None) -> Reference | None:
         """The pack with its groups reversed; or, if that changes nothing, rotated. None if there is one group."""
         groups, found = groups or self._singly, None
         turns = [lambda each: each[::-1], lambda each: each[1:] + each[:1]]
@@ -101,14 +101,14 @@ class Unpacked:
                 break
         return found
 
-    def collated(self, groups: Groups) -> list[Any]:
+    def collated(self, groups: ExampleGroups) -> list[Any]:
         pairs = zip(self.objective.units, groups, strict=False)
         return [self.objective.collate([units[i] for i in group]) for units, each in pairs for group in each]
 
     def padded(self, singles: list[Batch]) -> Batch:
         return stacked(singles, self.runner.follower.pad)
 
-    def _turned(self, groups: Groups, turn: Callable[[list[list[int]]], list[list[int]]]) -> list[Any]:
+    def _turned(self, groups: ExampleGroups, turn: Callable[[list[list[int]]], list[list[int]]]) -> list[Any]:
         batches = []
         for units, each in zip(self.objective.units, groups, strict=True):
             order = list(units)
@@ -153,7 +153,7 @@ class Unpacked:
         found = self._attempt(kind, self._singly, lambda: list(map(self.padded, parts)))
         return found if found is not None and _is_unpacked(found.run) else None
 
-    def pools(self, groups: Groups) -> list[list[Batch]]:
+    def pools(self, groups: ExampleGroups) -> list[list[Batch]]:
         """Batches of one example, as they would share a batch. Unpacked batches hold equally many."""
         singles = iter(self.collated(groups))
         pools = [[next(singles) for _ in each] for each in groups]
@@ -181,7 +181,7 @@ class Unpacked:
     def _agrees(self, found: Reference) -> bool:
         return not found.wrong and not found.comparison.ends and found.comparison.spread < float("inf")
 
-    def _attempt(self, kind: Any, groups: Groups, batches: Callable[[], list[Any]]) -> Reference | None:
+    def _attempt(self, kind: Any, groups: ExampleGroups, batches: Callable[[], list[Any]]) -> Reference | None:
         packed = self.runner.packed
         try:
             run = self.runner.pinned(batches(), step=self.objective.stock if kind == "stock" else None)
@@ -200,7 +200,7 @@ class Unpacked:
         keys = {key for visit in packed.visits if visit.grad for key in visit.keys} & packed.lessons.keys()
         return {key for key in keys if len(key.example) > 1 or packed.lessons[key].trained.any()}
 
-    def _groupings(self) -> Iterator[Groups]:
+    def _groupings(self) -> Iterator[ExampleGroups]:
         """Each unit by itself; then runs of neighbours; then pairs from the two halves of a batch."""
         yield self._singly
         counts = list(map(len, self.objective.units))

@@ -6,12 +6,12 @@ from statistics import median
 from ..codes import finding
 from ..results import Finding
 from .comparing import compare, spread
-from .judged import REFERENCES, Judged
-from .lessons import Key, Run
+from .result import REFERENCES, LossResult
+from .token_grads import Key, LossRun
 from .unpacked import Reference, Unpacked
 
 
-def uneven_weights(judged: Judged, unpacked: Unpacked, reference: Reference) -> Finding | None:
+def uneven_weights(judged: LossResult, unpacked: Unpacked, reference: Reference) -> Finding | None:
     run, floor = unpacked.runner.packed, unpacked.floor
     visits = [visit for visit in run.visits if visit.role in run.taught and visit.grad]
     visits = [visit for visit in visits if visit.role == visits[0].role]
@@ -85,12 +85,12 @@ def _scale(unpacked: Unpacked, reference: Reference, ratio: float, examples: int
     return ratio if reference.kind == "padded" or ratio > count else None  # Each part may take its own mean.
 
 
-def _over_own_part(ratios: dict[Key, float], parts: Run) -> dict[Key, float]:
+def _over_own_part(ratios: dict[Key, float], parts: LossRun) -> dict[Key, float]:
     own = [[key for key in visit.keys if key in ratios] for visit in parts.visits]
     return {key: ratios[key] / median(ratios[each] for each in keys) for keys in own for key in keys}
 
 
-def _pattern(run: Run, ratios: dict[Key, float]) -> Iterator[str]:
+def _pattern(run: LossRun, ratios: dict[Key, float]) -> Iterator[str]:
     """Name the normalisation, where the ratios follow one."""
     counts = {key: int(run.lessons[key].trained.sum()) for key in ratios}
     batches = [[key for key in visit.keys if key in ratios] for visit in run.visits]

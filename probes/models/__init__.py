@@ -1,1 +1,1 @@
-"""Loading models, building twins, and running them without changing them."""
+"""Loading a model, or building a tiny twin of it."""

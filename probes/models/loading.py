@@ -13,11 +13,12 @@ import torch
 
 from .. import __version__
 from ..errors import InputError, quote
-from . import anatomy
-from .kernels import is_flash, needs_reference, set_backend
+from ..runtime import introspect
+from ..runtime.introspect import input_device
+from ..runtime.kernels import is_flash, needs_reference, set_backend
 from .model_files import (
     WHERE,
-    Adapter,
+    PeftAdapter,
     as_base_of,
     commit_in,
     explained,
@@ -27,7 +28,6 @@ from .model_files import (
     pinned,
     where_base,
 )
-from .sharding import compute_device
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -160,7 +160,7 @@ def load(
     return model.eval(), tokenizer
 
 
-def _apply(adapter: Adapter, model: Any, vocabulary: int, where: dict[str, Any]) -> None:
+def _apply(adapter: PeftAdapter, model: Any, vocabulary: int, where: dict[str, Any]) -> None:
     """Leave the adapter active and trainable, as it is in training."""
     with explained(adapter.name, "adapter"):
         if adapter.base != adapter.name:  # transformers has already loaded one that lies beside its model.
@@ -171,12 +171,6 @@ def _apply(adapter: Adapter, model: Any, vocabulary: int, where: dict[str, Any])
                 raise InputError(f"The adapter {adapter.name} has no weights for {missing[0]} of {adapter.base}.")
         model.set_adapter(model.active_adapters())
     model.probes_adapter = adapter
-
-
-def input_device(model: Any) -> torch.device:
-    """Where a batch should go. An offloaded model's hooks move it on from the CPU."""
-    held = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    return compute_device(model) or next(held, torch.device("cpu"))
 
 
 def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any) -> dict[str, Any]:
@@ -190,13 +184,13 @@ def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any)
             continue
     found: dict[str, Any] = {"versions": versions}
     if model is not None:
-        core, device = anatomy.find_core(model), input_device(model)
+        core, device = introspect.find_core(model), input_device(model)
         config = getattr(core, "config", None)
         found |= {
             "model": getattr(config, "_name_or_path", "") or type(core or model).__name__,
             "model_type": getattr(config, "model_type", None),
             "revision": _revision(config),
-            "backend": anatomy.backend(core),
+            "backend": introspect.backend(core),
             "dtype": str(next(model.parameters()).dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "tiny": hasattr(core, "probes_stand_ins"),

@@ -18,7 +18,7 @@ _SNAPSHOT = re.compile(r"(?:^|/)models--[^/]+/snapshots/([0-9a-f]{40})(?:/|$)")
 
 
 @dataclass(frozen=True)
-class Adapter:
+class PeftAdapter:
     """A peft adapter, in a folder or on the Hub."""
 
     name: str
@@ -68,7 +68,7 @@ def commit_in(path: str | None) -> str | None:
     return found[1] if found else None
 
 
-def find_adapter(name: str, **where: Any) -> Adapter | None:
+def find_adapter(name: str, **where: Any) -> PeftAdapter | None:
     """The adapter that this folder or Hub name holds, if it holds one."""
     from transformers.utils import find_adapter_config_file
 
@@ -84,10 +84,10 @@ def find_adapter(name: str, **where: Any) -> Adapter | None:
         base, revision = name, None
     if not base or not isinstance(base, str):
         raise InputError(f"The adapter {name} names no base model. Set base_model_name_or_path in adapter_config.json.")
-    return Adapter(name, commit_in(file), base, revision)
+    return PeftAdapter(name, commit_in(file), base, revision)
 
 
-def where_base(adapter: Adapter | None, where: dict[str, Any]) -> dict[str, Any]:
+def where_base(adapter: PeftAdapter | None, where: dict[str, Any]) -> dict[str, Any]:
     """A revision and a subfolder that come with an adapter's name are the adapter's."""
     if adapter is None or adapter.base == adapter.name:
         return where
@@ -95,7 +95,7 @@ def where_base(adapter: Adapter | None, where: dict[str, Any]) -> dict[str, Any]
 
 
 @contextmanager
-def as_base_of(adapter: Adapter | None) -> Iterator[None]:
+def as_base_of(adapter: PeftAdapter | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:

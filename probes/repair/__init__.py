@@ -1,1 +1,1 @@
-"""Making a model keep packed examples apart. `diagnosis/remedies.py` chooses how."""
+"""Making a model keep packed examples apart. `search.py` chooses how."""

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import RepairError
-from ..models import sharding
-from ..models.state import replaced
-from ..packing.modes import VARLEN_KEYS
-from ..packing.nesting import tensors_in
-from ..packing.pieces import Piece, running_piece
+from ..layout.modes import VARLEN_KEYS
+from ..layout.pytrees import tensors_in
+from ..layout.sub_batch import SubBatch, running_piece
+from ..runtime.distributed import sharding
+from ..runtime.state import replaced
 from .axes import Axes, cut, guess, join
 from .boundaries import Spans
 from .current import UNPACKED, Running
@@ -61,7 +61,7 @@ class Apart:
                 stack.enter_context(replaced(scan, chunk_size=SHORT_CHUNK))
             calls = self._cut((args, kwargs), "in", groups)
             for (some, named), tokens, real in zip(calls, groups.tokens, groups.real, strict=True):
-                running_piece.set(Piece(spans.shape, tokens))
+                running_piece.set(SubBatch(spans.shape, tokens))
                 reset_dynamic_rope(module)
                 outputs.append(forward(*some, **(named | {"attention_mask": real.long()} if masks_padding else named)))
                 totals.append([attrgetter(path)(module) for path in self.stored])

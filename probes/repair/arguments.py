@@ -9,23 +9,23 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RepairError
-from ..models import anatomy
-from ..models.kernels import is_flash
-from ..packing.layout import Layout
-from ..packing.media import has_media
-from ..packing.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, separation
-from ..packing.roles import token_key
+from ..layout.layout import Layout
+from ..layout.media.placeholders import has_media
+from ..layout.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, separation
+from ..layout.roles import token_key
+from ..runtime import introspect
+from ..runtime.kernels import is_flash
 from .boundaries import Spans, has_image_grids
 
 #: A mode of packing, or "none" for a backbone that gets each example as a row.
-Form = Literal["position-ids", "varlen", "block-mask", "none"]
+MarkForm = Literal["position-ids", "varlen", "block-mask", "none"]
 
 
 @dataclass(frozen=True)
-class Marks:
+class BoundaryMarks:
     """The arguments that a backbone is given."""
 
-    form: Form = "position-ids"
+    form: MarkForm = "position-ids"
     first_position: int = 0
     causal: bool | None = None
 
@@ -44,7 +44,7 @@ class Marks:
         batch["position_ids"] = positions + self.first_position
         if self.form == "block-mask":
             batch["attention_mask"] = block_mask(layout, module, device, causal=bool(self.causal))
-        elif self.form == "varlen" or is_flash(anatomy.backend(anatomy.find_core(module))):
+        elif self.form == "varlen" or is_flash(introspect.backend(introspect.find_core(module))):
             # Flash attention reads positions only in a batch of one row.
             marks = separation("varlen", layout, dtype=torch.float32, device=device)
             batch |= {k: v for k, v in marks.items() if k not in batch and (k != "seq_idx" or self.form == "varlen")}

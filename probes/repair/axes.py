@@ -10,8 +10,8 @@ from torch import Tensor
 from .groups import Groups
 
 Shape = Sequence[int]
-Kind = Literal["grid", "square", "flat", "pairs", "columns", "rows", "none", "mean", "sum"]
-_WITHOUT_A_GRID: tuple[Kind, ...] = ("pairs", "columns", "rows", "none")
+AxisKind = Literal["grid", "square", "flat", "pairs", "columns", "rows", "none", "mean", "sum"]
+_WITHOUT_A_GRID: tuple[AxisKind, ...] = ("pairs", "columns", "rows", "none")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Axes:
     pairs    [tokens, tokens], such as distances      mean, sum  a total over the tokens, such as a loss
     """
 
-    kind: Kind
+    kind: AxisKind
     rows: int = 0
     tokens: int = 0
 

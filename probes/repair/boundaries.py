@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from ..errors import RepairError
-from ..packing.masks import BLOCKED
-from ..packing.modes import Batch
-from ..packing.nesting import is_cache, tensors_in
-from ..packing.roles import has_tokens, named_role, token_key
+from ..layout.masks import BLOCKED
+from ..layout.modes import Batch
+from ..layout.pytrees import is_cache, tensors_in
+from ..layout.roles import has_tokens, named_role, token_key
 
 #: The arguments in which models without a cache object carry state from one step of generation to the next.
 _STATE = re.compile(r"(^|_)(past|cache|state|mems)$|^past_")

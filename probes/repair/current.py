@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from ..errors import RepairError
-from ..models.head import Unbuilt
-from ..packing.nesting import tensors_in
+from ..layout.pytrees import tensors_in
+from ..runtime.skip_logits import Unbuilt
 from .boundaries import Spans
 
 #: So many of the latest forward passes can still be recomputed.
@@ -24,7 +24,7 @@ _REMEMBERED = 2048
 
 
 @dataclass(frozen=True)
-class Reading:
+class CurrentBatch:
     """What the modules above have made of the batch."""
 
     #: None where the batch needs no repair.
@@ -37,7 +37,7 @@ class Reading:
     reader: str = ""
 
 
-UNPACKED = Reading(None, settled=True)
+UNPACKED = CurrentBatch(None, settled=True)
 
 
 @dataclass
@@ -56,14 +56,14 @@ class _Pass:
         return self.block is not None and self.block() is not None and self.redone_by in (None, backward)
 
 
-reading: ContextVar[Reading | None] = ContextVar("reading", default=None)
+reading: ContextVar[CurrentBatch | None] = ContextVar("reading", default=None)
 _passes: deque[_Pass] = deque(maxlen=_REMEMBERED)
 
 
 class Running:
     """A block in which modules are called for this reading."""
 
-    def __init__(self, now: Reading, *, remembered: bool = True) -> None:
+    def __init__(self, now: CurrentBatch, *, remembered: bool = True) -> None:
         above = reading.get()
         is_news = above is None or (not above.settled and above.spans != now.spans)
         is_first_time = torch.is_grad_enabled() and torch._C._current_autograd_node() is None

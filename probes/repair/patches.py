@@ -16,9 +16,9 @@ from torch import nn
 
 from ..errors import RepairError
 from .apart import Apart
-from .arguments import Marks, Signature, for_the_head
+from .arguments import BoundaryMarks, Signature, for_the_head
 from .boundaries import Spans, read_spans, shape_of
-from .current import Reading, Running, current_spans, reading
+from .current import CurrentBatch, Running, current_spans, reading
 from .rope import reset_dynamic_rope
 from .trust import Trust
 from .wrappers import passed_on, with_outer_marks
@@ -35,7 +35,7 @@ class Entry:
     causal: bool | None
     is_transformers: bool
     #: What it hands on, if it is the backbone or part of it.
-    marks: Marks | None
+    marks: BoundaryMarks | None
     #: How it is run, if the whole backbone goes an example at a time.
     apart: Apart | None
     #: How its repaired parts are run, by their paths.
@@ -121,7 +121,7 @@ class Patch:
 _run_apart = torch.compiler.disable(Apart.run)
 
 
-def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> Reading:
+def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> CurrentBatch:
     above, shape = reading.get(), shape_of(batch)
     is_same_batch = above is not None and above.spans is not None and above.spans.shape == shape
     if above is not None and above.settled:
@@ -137,7 +137,7 @@ def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> Reading:
         reset_dynamic_rope(module)
         if entry.trust.covers(batch, spans):
             spans = None
-    return Reading(spans, settled=entry.is_transformers, reader=type(module).__name__)
+    return CurrentBatch(spans, settled=entry.is_transformers, reader=type(module).__name__)
 
 
 def _require_within(limits: dict[str, int], spans: Spans) -> None:

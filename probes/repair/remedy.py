@@ -6,23 +6,23 @@ from typing import Literal
 
 from torch import nn
 
-from ..models.call import Call
+from ..runtime.call import Call
 from .apart import Apart
-from .arguments import Marks
+from .arguments import BoundaryMarks
 from .axes import Axes
 from .patches import Entry, put_on, take_off
 from .trust import Trust
 from .watching import Seen, watch
 
-Level = Literal["nothing", "arguments", "modules", "layers", "backbone"]
+RemedyLevel = Literal["nothing", "arguments", "modules", "layers", "backbone"]
 #: What the "backbone" remedy costs.
 RUNS_UNPACKED = "The whole model now runs unpacked, so most of packing's speed is lost."
 
 
 @dataclass(frozen=True)
 class Remedy:
-    level: Level
-    marks: Marks
+    level: RemedyLevel
+    marks: BoundaryMarks
     #: The modules that run an example at a time, and why.
     apart: dict[nn.Module, str] = field(default_factory=dict)
     pads: bool = False
@@ -95,7 +95,7 @@ class Repair:
 
     model: nn.Module
     #: The lightest that the probes confirmed: "nothing", "arguments", "modules", "layers" or "backbone".
-    remedy: Level
+    remedy: RemedyLevel
     #: Why each module was changed, by its name in `named_modules()`. Empty where the remedy is "nothing".
     modules: dict[str, str]
     #: What the remedy was not tried on. `probes.check` on a batch of yours can tell.

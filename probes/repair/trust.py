@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..packing.modes import Batch
+from ..layout.modes import Batch
 from .boundaries import Spans, comes_from_a_packer, first_positions, has_image_grids
 
 Mask = Literal["flat", "boolean", "additive"]

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ..models.bounds import checked_launches
-from ..models.call import Call
-from ..models.kernels import is_compiled_kernel
-from ..models.lockstep import together
-from ..models.state import not_ours, preserved
-from ..packing.modes import Batch
+from ..layout.modes import Batch
+from ..runtime.call import Call
+from ..runtime.distributed.lockstep import together
+from ..runtime.index_checks import checked_launches
+from ..runtime.kernels import is_compiled_kernel
+from ..runtime.state import not_ours, preserved
 from .arguments import Signature
 from .axes import Axes, guess
 
@@ -67,7 +67,7 @@ def _noting_selections(call: Call) -> Iterator[set[nn.Module]]:
 
 
 def watch(call: Call) -> dict[nn.Module, Seen]:
-    """Call inside `call.borrowing`, with an unpacked batch of `ODD_SHAPE`."""
+    """Call inside `call.run_preserving_state`, with an unpacked batch of `ODD_SHAPE`."""
     seen, totals = dict[nn.Module, Seen](), dict[tuple[nn.Module, str], Tensor]()
     with _noting_selections(call) as selecting:
         first = _tensors(call, call.batch)

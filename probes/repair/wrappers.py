@@ -11,9 +11,9 @@ from types import FrameType
 from torch import nn
 
 from ..errors import RepairError
-from ..models.call import named_arguments
-from ..packing.modes import SEPARATION_KEYS, Batch
-from ..packing.roles import has_tokens, token_key
+from ..layout.modes import SEPARATION_KEYS, Batch
+from ..layout.roles import has_tokens, token_key
+from ..runtime.call import named_arguments
 from .boundaries import Spans, has_cache, has_square_mask, read_spans, shape_of
 from .trust import Trust
 

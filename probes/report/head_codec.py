@@ -13,7 +13,7 @@ from math import ceil
 
 import numpy as np
 
-from ..explain.maps import CROSSED, LEVELS
+from ..diagnosis.explain.maps import CROSSED, LEVELS
 
 # Stored records depend on each of these four. A change needs a new `storage.CODEC`.
 #: The furthest that a prediction looks back along any axis.

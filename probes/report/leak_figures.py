@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from ..explain import maps
+from ..diagnosis.explain import maps
 from ..results import Report, Result
 from .quoting import UNQUOTED
 from .style import (

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from ..explain import maps
+from ..diagnosis.explain import maps
 from ..results import VERDICTS, Record, Report
 from .figures import figures_for, png
 from .files import to_json

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..explain import maps
+from ..diagnosis.explain import maps
 from . import head_codec
 
 CODEC = "predicted-1"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..packing.names import MODES
+from ..layout.mode_names import MODES
 from ..results import Record, Report, Result
 from .recipes import collator_code, trainer_setting
 from .text import cause, gaps, lines, modules_at_fault, printable, verdict_words

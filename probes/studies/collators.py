@@ -10,25 +10,25 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
+from ..checks.options import Options
 from ..codes import CODES
 from ..diagnosis.check import check, check_call
-from ..diagnosis.options import Options
 from ..errors import InputError
+from ..layout.align import unmasked
+from ..layout.media.placeholders import has_media, medium_of
 from ..loss.tap import ids_of
-from ..models.call import new_call
-from ..models.loading import input_device
-from ..models.placeholders import with_placeholders
-from ..models.state import replaced
-from ..models.twins import LENGTHS, tiny_twin
-from ..packing.media import has_media, medium_of
-from ..packing.tracking import unmasked
+from ..models.twins.tiny import LENGTHS, tiny_twin
 from ..results import IsolationError, Result
-from ..training.drawing import collated_alone
-from ..training.truth.following import Known
-from ..training.truth.media import with_true_owners
-from ..training.truth.padding import listed
+from ..runtime.call import new_call
+from ..runtime.introspect import input_device
+from ..runtime.media.find_placeholders import with_placeholders
+from ..runtime.state import replaced
+from ..training.hf.sampling import collated_alone
+from ..training.provenance.following import Known
+from ..training.provenance.media import with_true_owners
+from ..training.provenance.padding import listed
 
-Example = dict[str, Any]
+CollatorInput = dict[str, Any]
 #: The ids of made-up examples start here, past the special tokens of most vocabularies' low end.
 _FIRST_ID, _LAST_ID = 20, 120
 #: What a cause in the batch shows as. Accepting the cause accepts these, once its fix has been tried.
@@ -47,7 +47,7 @@ _HOW_TO_PROBE = ("quick", "strict", "diagnose", "explain", "seed")
 _SHOWN_BY = {"labels-cross-boundary": "loss-crosses-boundary", "labels-on-padding": "loss-on-padding"}
 
 
-def made_up_examples(lengths: Sequence[int] = LENGTHS, seed: int = 0) -> list[Example]:
+def made_up_examples(lengths: Sequence[int] = LENGTHS, seed: int = 0) -> list[CollatorInput]:
     """Random tokens, each example with `input_ids`, `labels` and `attention_mask`."""
     draw = random.Random(seed)
     rows = [draw.choices(range(_FIRST_ID, _LAST_ID), k=length) for length in lengths]
@@ -55,11 +55,11 @@ def made_up_examples(lengths: Sequence[int] = LENGTHS, seed: int = 0) -> list[Ex
 
 
 def check_collator(
-    collator: Callable[[list[Example]], Mapping[str, Any]],
+    collator: Callable[[list[CollatorInput]], Mapping[str, Any]],
     model: Any = "llama",
     *,
     attn: str | None = None,
-    examples: Sequence[Example] | None = None,
+    examples: Sequence[CollatorInput] | None = None,
     forward: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Result:
@@ -89,7 +89,7 @@ def check_collator(
         return _check_collator(collator, model, examples, forward or {}, options)
 
 
-def _has_pictures(examples: list[Example]) -> bool:
+def _has_pictures(examples: list[CollatorInput]) -> bool:
     return any(medium_of(key) for example in examples for key in example)
 
 
@@ -102,7 +102,7 @@ def _as_under_the_trainer(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _check_collator(
-    collator: Any, model: nn.Module, examples: list[Example], forward: Mapping[str, Any], options: dict[str, Any]
+    collator: Any, model: nn.Module, examples: list[CollatorInput], forward: Mapping[str, Any], options: dict[str, Any]
 ) -> Result:
     __tracebackhide__ = True
     rows = [listed(each["input_ids"]) for each in examples]
@@ -126,7 +126,7 @@ def _check_collator(
 
 
 def _check_with_pictures(
-    model: nn.Module, batch: dict[str, Any], owner: Tensor, examples: list[Example], collator: Any, options: Any
+    model: nn.Module, batch: dict[str, Any], owner: Tensor, examples: list[CollatorInput], collator: Any, options: Any
 ) -> Result:
     """`check`, with each image and clip owned by the example that it came from."""
     asked = Options(**{key: options.pop(key) for key in _HOW_TO_PROBE if key in options})

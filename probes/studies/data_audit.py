@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from ..codes import finding
+from ..dataset import strategies
+from ..dataset.formats import MAX_TOKENS, Source, is_histogram, read_examples, read_histogram
 from ..errors import InputError, require
-from ..models import anatomy, loading, memory, model_files
-from ..packing import strategies
-from ..packing.formats import MAX_TOKENS, Source, is_histogram, read_examples, read_histogram
+from ..models import loading, model_files
 from ..results import Finding, Record, new_record
+from ..runtime import introspect, memory
 
 MAX_LENGTH, MAX_EXAMPLES = MAX_TOKENS, 50_000_000
 #: Seconds between two words of progress while the data is read.
@@ -28,7 +29,7 @@ Progress = Callable[[str], None]
 
 
 @dataclass
-class Lengths:
+class DatasetLengths:
     #: The examples to pack, in order, and the token at which each one's loss begins.
     sizes: np.ndarray
     prompts: np.ndarray
@@ -55,13 +56,13 @@ def audit_data(
     source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
     config = model_files.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
     lengths = _read_lengths(source, model_files.load_tokenizer(model, trust_remote_code=trust_remote_code), progress)
-    context = anatomy.context_length(config)
+    context = introspect.context_length(config)
     environment = loading.environment(data=source.name, context=context) | {"model": model}
     environment["read"] = [source.account.record()]
     return new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
 
 
-def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths:
+def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> DatasetLengths:
     if is_histogram(source.first_row(), source.formats()):
         if source.assistant_only_loss:
             raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
@@ -75,19 +76,19 @@ def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Lengths
         if time.monotonic() - spoke > _QUIET:
             progress(f"read {len(sizes):,} examples")
             spoke = time.monotonic()
-    return Lengths(np.array(sizes), np.array(prompts), *np.unique(sizes, return_counts=True))
+    return DatasetLengths(np.array(sizes), np.array(prompts), *np.unique(sizes, return_counts=True))
 
 
-def _from_histogram(source: Source) -> Lengths:
+def _from_histogram(source: Source) -> DatasetLengths:
     histogram = read_histogram(source.rows(), source.account)
     values, counts = np.array(sorted(histogram.items()), dtype=np.int64).T
     taken = np.diff(np.round(counts.cumsum() * min(1, SAMPLE / counts.sum())), prepend=0).astype(int)
     sizes = np.random.default_rng(0).permutation(np.repeat(values, taken))
-    return Lengths(sizes, np.zeros_like(sizes), values, counts)
+    return DatasetLengths(sizes, np.zeros_like(sizes), values, counts)
 
 
 def _audit_lengths(
-    lengths: Lengths, limit: int, context: int | None, batch_size: int, progress: Progress
+    lengths: DatasetLengths, limit: int, context: int | None, batch_size: int, progress: Progress
 ) -> dict[str, Any]:
     values, counts = lengths.values, lengths.counts
     examples, tokens = int(counts.sum()), int(values @ counts)
@@ -134,14 +135,14 @@ def _audit_lengths(
     }
 
 
-def _dynamic_efficiency(lengths: Lengths, limit: int, batch_size: int) -> float:
+def _dynamic_efficiency(lengths: DatasetLengths, limit: int, batch_size: int) -> float:
     """How full shuffled batches are, when each is padded to its longest example."""
     sizes = np.random.default_rng(0).permutation(np.minimum(lengths.sizes, limit)).astype(np.int64)
     starts = np.arange(0, len(sizes), batch_size)
     return float(sizes.sum() / (np.maximum.reduceat(sizes, starts) @ np.diff(starts, append=len(sizes))))
 
 
-def _recommend(lengths: Lengths, context: int | None, batch_size: int, names: list[str]) -> dict[str, Any]:
+def _recommend(lengths: DatasetLengths, context: int | None, batch_size: int, names: list[str]) -> dict[str, Any]:
     """The shortest power of two that holds 99.9% of the examples whole and a few average ones a row."""
     values, counts = lengths.values, lengths.counts
     most = values[np.searchsorted(counts.cumsum(), 0.999 * counts.sum())]

@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from ..checks.options import Options
+from ..dataset import crafted
+from ..dataset.formats import Source, read_examples, within_vocabulary
 from ..diagnosis.examine import Shared, examine
-from ..diagnosis.options import Options
 from ..errors import InputError, require_flags
-from ..models import anatomy, shrinking, twins
+from ..layout.layout import within_limits
+from ..layout.mode_names import MODES
 from ..models.loading import environment
-from ..packing import crafted
-from ..packing.formats import Source, read_examples, within_vocabulary
-from ..packing.layout import within_limits
-from ..packing.names import MODES
+from ..models.twins import shrink_config, tiny
 from ..results import Report, Result, Verdict, warn_of_gaps
-from .rows import Row
+from ..runtime import introspect
+from .survey_row import SurveyRow
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
 DATA_EXAMPLES, DATA_LENGTH = 3, 256
@@ -34,7 +35,7 @@ def choose_examples(
 ) -> list[list[int]]:
     """The first examples of `data`, else the crafted ones, else random ids. It needs no weights."""
     within_limits(tokens=length or 0, examples=examples or 0)
-    context, vocabulary = anatomy.context_length(config), anatomy.setting(config, "vocab_size")
+    context, vocabulary = introspect.context_length(config), introspect.setting(config, "vocab_size")
 
     def refuse_past_context(size: int) -> None:
         if context and size > context:
@@ -51,9 +52,9 @@ def choose_examples(
     elif tokenizer is not None:
         supply = crafted.crafted(tokenizer)
     else:
-        special = anatomy.token_ids(config)
-        supply = crafted.random_examples(twins.LENGTHS, min(vocabulary or 256, shrinking.VOCABULARY), special, seed)
-    row = crafted.fill_row(supply, examples or (None if length else len(twins.LENGTHS)), length)
+        special = introspect.token_ids(config)
+        supply = crafted.random_examples(tiny.LENGTHS, min(vocabulary or 256, shrink_config.VOCABULARY), special, seed)
+    row = crafted.fill_row(supply, examples or (None if length else len(tiny.LENGTHS)), length)
     refuse_past_context(sum(map(len, row)))
     within_limits(tokens=sum(map(len, row)), examples=len(row))
     return row
@@ -81,14 +82,14 @@ def survey(
     called as each becomes known.
     """
     options = Options(quick=quick, strict=strict, explain=explain, try_fixes=try_fixes, seed=seed)
-    core = anatomy.find_core(model) if isinstance(model, nn.Module) else None
+    core = introspect.find_core(model) if isinstance(model, nn.Module) else None
     if core is None:
         raise InputError(f"survey takes a transformers model, not {type(model).__name__}. Use check for any other.")
     require_flags(images=images)
     images = not examples if images is None else images
     examples = examples or choose_examples(core.config, tokenizer, seed=seed)
     fact = tokenizer and not core.config.is_encoder_decoder and crafted.planted_fact(tokenizer, examples)
-    row = Row(model, tokenizer, examples, images=images)
+    row = SurveyRow(model, tokenizer, examples, images=images)
     modes = list(dict.fromkeys(modes))
     shared = Shared(computations={} if len(modes) > 1 and not strict else None, on_verdict=on_verdict)
     results: dict[str, Result] = {}

@@ -6,30 +6,30 @@ from typing import Any
 
 from torch import nn
 
+from ..checks.options import Options
+from ..checks.replay import check_replay
 from ..codes import finding
 from ..diagnosis.examine import examine
-from ..diagnosis.options import Options
 from ..diagnosis.step import Examined
-from ..evidence.record import Evidence, weighed
-from ..evidence.replay import check_replay
-from ..loss.judged import Judged
+from ..evidence import Evidence
+from ..layout.media.encoder_source import has_decoder
+from ..loss.result import LossResult
 from ..measures import not_covered, stand_in
-from ..models import anatomy
-from ..models.call import FEW, Call
-from ..models.portions import fingerprint
-from ..models.sharding import is_sharded, whole_size
-from ..models.top import up_to_top
-from ..models.vocabulary_head import likely_head
-from ..packing.sources import has_decoder
 from ..results import Result
+from ..runtime import introspect
+from ..runtime.call import FEW, Call
+from ..runtime.distributed.replicas import fingerprint
+from ..runtime.distributed.sharding import is_sharded, whole_size
+from ..runtime.last_hidden_state import up_to_top
+from ..runtime.lm_head import likely_head
+from .provenance.following import Known
 from .recording import MOST_ALIKE, Recorded, Recorder
-from .truth.following import Known
 
 _TRUSTED = "Its tokens are not those of the known examples, so its own rows and positions were taken on trust."
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedCall:
     """A recorded call, and the same with its examples found. `call` is None if they could not be."""
 
     recorded: Recorded
@@ -37,24 +37,24 @@ class Placed:
     on_trust: bool = False
 
 
-def place(recorder: Recorder, known: Known, tokenizer: Any, given: Mapping[Recorded, Call]) -> list[Placed]:
+def place(recorder: Recorder, known: Known, tokenizer: Any, given: Mapping[Recorded, Call]) -> list[PlacedCall]:
     """`given` holds the calls whose layout is known already."""
     placed = []
     for recorded in recorder.calls:
         if recorded in given:
-            placed.append(Placed(recorded, given[recorded]))
+            placed.append(PlacedCall(recorded, given[recorded]))
         elif has_decoder(recorded.batch):  # Its targets alone do not say where its sources end.
-            placed.append(Placed(recorded, None))
+            placed.append(PlacedCall(recorded, None))
         elif (owner := known.follow(recorded.batch)) is not None:
-            placed.append(Placed(recorded, recorded.as_call(owner, tokenizer=tokenizer)))
+            placed.append(PlacedCall(recorded, recorded.as_call(owner, tokenizer=tokenizer)))
         else:
             rows = sum(len(each.tokens) for each in recorder.calls if each.model is recorded.model)
             claimed = known.claimed(recorded.batch, rows)
-            placed.append(Placed(recorded, None if claimed is None else recorded.as_call(claimed), on_trust=True))
+            placed.append(PlacedCall(recorded, None if claimed is None else recorded.as_call(claimed), on_trust=True))
     return placed
 
 
-def with_direction(placed: Placed, model: nn.Module, causal: bool | None) -> Placed:
+def with_direction(placed: PlacedCall, model: nn.Module, causal: bool | None) -> PlacedCall:
     """What the caller says of the trained model's direction also holds for others that declare none."""
     call = placed.call
     if call is None or causal is None or (placed.recorded.model is not model and call.causal is not None):
@@ -63,7 +63,7 @@ def with_direction(placed: Placed, model: nn.Module, causal: bool | None) -> Pla
 
 
 def examine_calls(
-    placed: list[Placed], judged: Judged | None, options: Options, *, replay: bool = True
+    placed: list[PlacedCall], judged: LossResult | None, options: Options, *, replay: bool = True
 ) -> list[Examined]:
     """`options.known_unpacked` is for the trained calls. Another may well take the examples one at a time."""
     examined, results = [], dict[Any, Result]()
@@ -82,7 +82,7 @@ def examine_calls(
     return examined
 
 
-def _examine(placed: Placed, judged: Judged | None, options: Options, replay: bool) -> Result:
+def _examine(placed: PlacedCall, judged: LossResult | None, options: Options, replay: bool) -> Result:
     call, recorded, known = placed.call, placed.recorded, list[Evidence]()
     if call is None:
         message = "Its tokens are not those of the known examples, and nothing shows where its own examples end."
@@ -91,17 +91,24 @@ def _examine(placed: Placed, judged: Judged | None, options: Options, replay: bo
     if placed.on_trust:
         severity: Any = "warning" if call.layout.is_packed else "info"
         gaps = [not_covered("the true boundaries of a call on other tokens", _TRUSTED)] if call.layout.is_packed else []
-        known.append(weighed("boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)], coverage=gaps))
+        known.append(
+            Evidence.from_findings(
+                "boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)], coverage=gaps
+            )
+        )
     if replay and recorded.output is not None:
         known.append(check_replay(call, recorded.start, recorded.output))
     options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged))
     if _can_stop_at_top(call, recorded, judged, options):
         used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
-        call, known = up_to_top(call), [*known, weighed("outputs", coverage=[stand_in("the fused head", used)])]
+        call, known = (
+            up_to_top(call),
+            [*known, Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)])],
+        )
     return examine(call, "", options, known=known)
 
 
-def _can_stop_at_top(call: Call, recorded: Recorded, judged: Judged | None, options: Options) -> bool:
+def _can_stop_at_top(call: Call, recorded: Recorded, judged: LossResult | None, options: Options) -> bool:
     """A fused head cannot be skipped as a plain one is, and more than doubles the cost of a backward pass."""
     if is_sharded(call.model):  # Its forward must not be broken off.
         return False
@@ -117,7 +124,7 @@ def _can_stop_at_top(call: Call, recorded: Recorded, judged: Judged | None, opti
         return False
 
 
-def _is_pooled_elsewhere(call: Call, judged: Judged | None) -> bool:
+def _is_pooled_elsewhere(call: Call, judged: LossResult | None) -> bool:
     """Whether the step takes each example's result from the hidden states, and not from the model's own output."""
     if judged is None or judged.run is None:
         return False
@@ -140,22 +147,22 @@ def _name(number: int, recorded: Recorded) -> str:
 def left_out(recorder: Recorder) -> Iterator[Evidence]:
     if recorder.generated:
         note = "It takes one prompt a row, and only what is done with its tokens is probed."
-        yield weighed("step", coverage=[not_covered("generation", note)])
+        yield Evidence.from_findings("step", coverage=[not_covered("generation", note)])
     if names := list(dict.fromkeys(name for each in recorder.calls for name in each.made_by)):
         more = f" and {len(names) - 1} more" if names[1:] else ""
         note = f"{names[0]}{more} ran before the model's call. Use probes.check, with a call= that includes that."
-        yield weighed("step", coverage=[not_covered("what makes the model's inputs", note)])
+        yield Evidence.from_findings("step", coverage=[not_covered("what makes the model's inputs", note)])
     yield from _outside_the_calls(recorder)
     if recorder.dropped:
         note = f"{recorder.dropped} more were like {MOST_ALIKE} that were probed, in model, state and arguments."
-        yield weighed("step", coverage=[not_covered("repeated model calls", note)])
+        yield Evidence.from_findings("step", coverage=[not_covered("repeated model calls", note)])
 
 
 def _outside_the_calls(recorder: Recorder) -> Iterator[Evidence]:
     """Where only a part of a model was seen to be called, account for the weights that ran outside that part."""
     for model in dict.fromkeys(each.model for each in recorder.calls):
         parts = [each.module for each in recorder.calls if each.model is model]
-        if any(part is anatomy.unwrap(model) for part in parts):
+        if any(part is introspect.unwrap(model) for part in parts):
             continue
         inside = {module for part in parts for module in part.modules()}
         head = likely_head(model)
@@ -167,9 +174,11 @@ def _outside_the_calls(recorder: Recorder) -> Iterator[Evidence]:
         seen = f"Only the model's {type(parts[0]).__name__} was seen to be called, and {first} ran outside it."
         fix = "Call model(...), not model.forward(...). Or use probes.check, with a call= that runs the whole model."
         if _weights_past_embeddings(outside) > _weights_past_embeddings(inside):
-            yield weighed("step", [finding("cannot-probe", seen, fix=fix)])
+            yield Evidence.from_findings("step", [finding("cannot-probe", seen, fix=fix)])
         else:
-            yield weighed("step", coverage=[not_covered("the modules outside the model's call", f"{seen} {fix}")])
+            yield Evidence.from_findings(
+                "step", coverage=[not_covered("the modules outside the model's call", f"{seen} {fix}")]
+            )
 
 
 def _weights_past_embeddings(modules: Iterable[nn.Module]) -> int:

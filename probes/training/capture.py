@@ -6,28 +6,28 @@ from typing import Any
 
 from torch import nn
 
-from ..diagnosis.options import Options
+from ..checks.label_audit import audit_token_count
+from ..checks.options import Options
+from ..checks.tensors import LOSS
 from ..diagnosis.step import Examined, all_ranks_together, judge_returned_loss, listed, whole_step
 from ..errors import InputError
-from ..evidence.labels import audit_token_count
-from ..evidence.record import weighed
-from ..evidence.tensors import LOSS
-from ..loss.judged import Judged
-from ..loss.lessons import Run, Visit
+from ..evidence import Evidence
+from ..layout.align import examples_of
+from ..layout.layout import Lengths
 from ..loss.probe import read_loss
+from ..loss.result import LossResult
 from ..loss.tap import ids_of
+from ..loss.token_grads import ForwardRecord, LossRun
 from ..measures import not_covered
-from ..models.call import Call
-from ..models.lockstep import callable_head
-from ..models.sharding import is_sharded
-from ..models.top import backbone_of
-from ..models.vocabulary_head import likely_head, vocabulary_head
-from ..packing.layout import Lengths
-from ..packing.tracking import examples_of
 from ..results import Result, warn_of_gaps
-from .calls import Placed, examine_calls, left_out, place
+from ..runtime.call import Call
+from ..runtime.distributed.lockstep import callable_head
+from ..runtime.distributed.sharding import is_sharded
+from ..runtime.last_hidden_state import backbone_of
+from ..runtime.lm_head import likely_head, vocabulary_head
+from .calls import PlacedCall, examine_calls, left_out, place
+from .provenance.following import Known
 from .recording import Recorded, Recorder
-from .truth.following import Known
 
 
 class Capture:
@@ -84,20 +84,23 @@ class Capture:
         if is_sharded(self.model):
             note = "The ranks' calls differ, so no rank can repeat its own and compare the outputs."
             gaps.append(not_covered("whether the probes repeat the real call exactly", note))
-        known = [weighed("step", audit_token_count(call, whole_step=False), coverage=gaps), *left_out(self._recorder)]
+        known = [
+            Evidence.from_findings("step", audit_token_count(call, whole_step=False), coverage=gaps),
+            *left_out(self._recorder),
+        ]
         known += [each.evidence for each in others if each is not None]
         result = whole_step(name, calls, judged, asked, known=known)
         result.measures["calls"] = listed(calls)
         return result
 
-    def _with_options(self, placed: Placed, options: dict[str, Any]) -> Placed:
+    def _with_options(self, placed: PlacedCall, options: dict[str, Any]) -> PlacedCall:
         """What the caller says of the model holds for its other calls too. Of other models, only the direction."""
         if placed.call is None:
             return placed
         if placed.recorded.model is not self.model:
             options = {"causal": options.get("causal")} if placed.call.causal is None else {}
         call = placed.recorded.as_call(placed.call.layout.owner, **{"tokenizer": placed.call.tokenizer, **options})
-        return Placed(placed.recorded, call, placed.on_trust)
+        return PlacedCall(placed.recorded, call, placed.on_trust)
 
 
 def _was_training(recorded: Recorded) -> bool:
@@ -105,9 +108,11 @@ def _was_training(recorded: Recorded) -> bool:
         return recorded.model.training
 
 
-def _losses(placed: list[Placed], calls: list[Examined], read: Judged | None, options: Options) -> list[Judged | None]:
+def _losses(
+    placed: list[PlacedCall], calls: list[Examined], read: LossResult | None, options: Options
+) -> list[LossResult | None]:
     """What is known of each loss that the block may train on, the faulty first."""
-    found, all_returned = list[Judged](), True
+    found, all_returned = list[LossResult](), True
     for each, examined in zip(placed, calls, strict=True):
         if each.call is not None and (read is None or each.recorded.own_loss_is_trained):
             judged = judge_returned_loss(each.call, examined.result, options)
@@ -124,15 +129,15 @@ def _was_read_at_the_top(call: Call) -> bool:
     return backbone_of(call.model) is not None or vocabulary_head(call) is likely_head(call.model)
 
 
-def _read(placed: list[Placed]) -> Judged | None:
+def _read(placed: list[PlacedCall]) -> LossResult | None:
     """The loss that the block's own backward pass sent back, if there was one."""
     visits = []
     for each in placed:
         if (call := each.call) is not None and each.recorded.top is not None and _was_read_at_the_top(call):
             ids, role = ids_of(call.batch), (id(call.model), call.state.signature)
             examples = examples_of(ids, call.layout)
-            visits.append(Visit(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))
-    return visits[0].call.borrowing(lambda: read_loss(Run(visits=visits))) if visits else None
+            visits.append(ForwardRecord(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))
+    return visits[0].call.run_preserving_state(lambda: read_loss(LossRun(visits=visits))) if visits else None
 
 
 @contextmanager

@@ -10,15 +10,15 @@ from transformers import Trainer, TrainerCallback
 
 from ..codes import finding
 from ..errors import InputError, quote_without_data, require_flags
-from ..models.lockstep import from_every_rank
 from ..report.quoting import without_text
 from ..report.text import gaps, printable, verdict_words
 from ..results import Report, Result
+from ..runtime.distributed.lockstep import from_every_rank
 from .adapters.answers import on_the_stack
-from .callbacks import model_setup, wait_for_the_others
-from .repairing import check_and_repair
-from .trainer_check import check_trainer
-from .truth.doubts import has_doubt_about_data
+from .hf.callbacks import model_setup, wait_for_the_others
+from .hf.repairing import check_and_repair
+from .hf.trainer_check import check_trainer
+from .provenance.doubts import has_doubt_about_data
 
 _LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
 

@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..evidence.replay import Start, sample
+from ..checks.replay import Start, sample
+from ..layout.layout import Lengths
+from ..layout.modes import Batch
+from ..layout.roles import token_key
 from ..loss.objective import returned_loss
-from ..models import anatomy
-from ..models.call import Call, Forward, State, is_forward_of_tokens, named_arguments, new_call
-from ..models.kernels import is_compiled_kernel, reference_kernels
-from ..models.loading import input_device
-from ..models.nested_batch import nested_key, nesting_forward, spread
-from ..models.placeholders import with_placeholders
-from ..models.portions import OneReplicaAtATime
-from ..models.top import watch_top
-from ..models.vocabulary_head import likely_head
-from ..packing.layout import Lengths
-from ..packing.modes import Batch
-from ..packing.roles import token_key
-from .earlier import Earlier
+from ..runtime import introspect
+from ..runtime.call import Call, Forward, State, is_forward_of_tokens, named_arguments, new_call
+from ..runtime.dict_batch import nested_key, nesting_forward, spread
+from ..runtime.distributed.replicas import OneReplicaAtATime
+from ..runtime.introspect import input_device
+from ..runtime.kernels import is_compiled_kernel, reference_kernels
+from ..runtime.last_hidden_state import watch_top
+from ..runtime.lm_head import likely_head
+from ..runtime.media.find_placeholders import with_placeholders
+from .upstream_modules import UpstreamModules
 
 #: At most this many calls of one model, in one state and with the same arguments by name, are kept.
 MOST_ALIKE = 8
@@ -69,7 +69,7 @@ class Recorded:
 
         if self.forward is not None:
             options.setdefault("call", self.forward)
-        elif self.by_place or self.module is not anatomy.unwrap(self.model):
+        elif self.by_place or self.module is not introspect.unwrap(self.model):
             options.setdefault("call", forward)
         return with_placeholders(new_call(self.model, self.batch, lengths, state=self.state, **options))
 
@@ -86,7 +86,7 @@ class Recorder:
         self.ran_outside: set[nn.Module] = set()
         self._alike: Counter[Any] = Counter()
         self._running: nn.Module | None = None
-        self._earlier = Earlier(self.models.values())
+        self._earlier = UpstreamModules(self.models.values())
         self._hooks, self._gradient_hooks = ExitStack(), ExitStack()
 
     @contextmanager
@@ -110,7 +110,7 @@ class Recorder:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
         if isinstance(module, OneReplicaAtATime):
             return
-        inner = anatomy.unwrap(module)
+        inner = introspect.unwrap(module)
         self._earlier.note(inner, args, kwargs, self._hooks)
         owner = self._owner(inner)
         arguments = {} if owner is None else named_arguments(inner, args, kwargs)
@@ -139,14 +139,14 @@ class Recorder:
     def _owner(self, module: nn.Module) -> tuple[str, nn.Module] | None:
         """The model that this module is, or is the backbone of."""
         holds_a_table = any(isinstance(each, nn.Embedding) and each is not module for each in module.modules())
-        if not holds_a_table and all(module is not anatomy.unwrap(model) for model in self.models.values()):
+        if not holds_a_table and all(module is not introspect.unwrap(model) for model in self.models.values()):
             return None
         for name, model in self.models.items():
-            if module is anatomy.unwrap(model):
+            if module is introspect.unwrap(model):
                 return name, model
         for name, model in self.models.items():
             if module in model.modules():
-                return (name, model) if anatomy.find_embedding(model) in set(module.modules()) else None
+                return (name, model) if introspect.find_embedding(model) in set(module.modules()) else None
         return type(module).__name__, module
 
     def _is_generating(self, frame: FrameType | None) -> bool:
@@ -166,7 +166,7 @@ class Recorder:
             return None
         by_place = list(batch)[:places] if any(key.startswith("args[") for key in batch) else []
         batch = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
-        recorded = Recorded(model, module, name, batch, by_place, state, Start.of(anatomy.unwrap(model)))
+        recorded = Recorded(model, module, name, batch, by_place, state, Start.of(introspect.unwrap(model)))
         recorded.made_by = made_by
         if encoding is not None:
             recorded.batch, recorded.forward = encoding.joined(batch, module)
@@ -193,15 +193,15 @@ def running_here(models: list[nn.Module]) -> Iterator[None]:
     """Let these models run on this machine, through their own Python code, so that hooks see them."""
     with ExitStack() as stack:
         for model in models:
-            if (core := anatomy.find_core(model)) is not None:
-                stack.enter_context(reference_kernels(anatomy.backend(core), input_device(model)))
+            if (core := introspect.find_core(model)) is not None:
+                stack.enter_context(reference_kernels(introspect.backend(core), input_device(model)))
         # Any function of the step may be compiled. Real flex attention is too, and needs to stay so.
         keeps_kernel = any(
-            is_compiled_kernel(anatomy.backend(anatomy.find_core(m)), input_device(m)) for m in models[:1]
+            is_compiled_kernel(introspect.backend(introspect.find_core(m)), input_device(m)) for m in models[:1]
         )
-        if not keeps_kernel or any(anatomy.is_compiled(module) for model in models for module in model.modules()):
+        if not keeps_kernel or any(introspect.is_compiled(module) for model in models for module in model.modules()):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if any(anatomy.is_compiled(module) for model in models for module in model.modules()):
+        if any(introspect.is_compiled(module) for model in models for module in model.modules()):
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*global hooks on modules")
         yield

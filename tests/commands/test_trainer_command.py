@@ -22,7 +22,7 @@ def run(capsys, *argv):
     ],
 )
 def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, status):
-    script = ["fixtures/train.py", model_folder, tmp_path / "run", "--api-key", "s3cret", *theirs]
+    script = ["fixtures/workers/train.py", model_folder, tmp_path / "run", "--api-key", "s3cret", *theirs]
     found, out, _ = run(capsys, "--out", tmp_path / "out", "--json", *ours, *script)
     record = json.loads(out)
     assert found == status and "s3cret" not in out

@@ -1,8 +1,8 @@
 import pytest
 
 import probes
-from fixtures.table import CLEAN, FAULTS
-from probes.models import sparse_backward
+from fixtures.faults.table import CLEAN, FAULTS
+from probes.runtime import sparse_backward
 
 
 def run(case, fault, **options):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import probes
-from fixtures import faults, hidden_cases
-from fixtures.models import LENGTHS, batch_for, tiny, twin
+from fixtures.builders.models import LENGTHS, batch_for, tiny, twin
+from fixtures.faults import hidden_cases, planting
 
 
 def cause(result):
@@ -43,12 +43,12 @@ def test_a_trial_with_no_answer_is_no_failed_fix():
 def test_a_shift_inside_an_attention_module_is_not_called_attention():
     model = tiny()
     attention = model.model.layers[1].self_attn
-    attention.register_forward_hook(lambda module, args, output: (output[0] + faults.previous(output[0]), None))
+    attention.register_forward_hook(lambda module, args, output: (output[0] + planting.previous(output[0]), None))
     found = cause(probes.check(model, batch_for(), LENGTHS))
     assert (found.code, found.module) == ("state-carried-over", "model.layers.1.self_attn")
 
 
 def test_outputs_that_turn_nan_name_their_module():
-    model = faults.after_mlp(twin("llama"), lambda hidden: hidden * torch.nan, layer=0)
+    model = planting.after_mlp(twin("llama"), lambda hidden: hidden * torch.nan, layer=0)
     result = probes.check(model, batch_for(), LENGTHS)
     assert (result.codes[0], result.findings[0].module) == ("non-finite", "model.layers.0.mlp")

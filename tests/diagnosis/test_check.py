@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import probes
-from fixtures import faults
-from fixtures.cases import MANY, half
-from fixtures.models import LENGTHS, Plain, batch_for, tiny
-from probes.packing.layout import Layout
+from fixtures.builders.models import LENGTHS, Plain, batch_for, tiny
+from fixtures.faults import planting
+from fixtures.faults.cases import MANY, half
+from probes.layout.layout import Layout
 
 MODEL = tiny(num_hidden_layers=2)
 layouts = st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=4), min_size=1, max_size=3)
@@ -41,7 +41,7 @@ def test_all_pairs_probe_agrees_with_one_backward_pass_each(lengths, data):
 
 def test_one_pair_among_640_examples_is_found_in_few_backward_passes():
     model, backward = tiny(num_hidden_layers=2), []
-    faults.after_mlp(model, faults.copy_token(3 * 17, 3 * 601, detach=False))
+    planting.after_mlp(model, planting.copy_token(3 * 17, 3 * 601, detach=False))
 
     def counted(module, args, output):
         if output.requires_grad:
@@ -71,7 +71,7 @@ def test_a_wide_leak_says_its_pairs_are_partial():
 
 
 def test_a_detached_leak_is_traced_to_its_tokens():
-    model = faults.after_mlp(tiny(), faults.copy_token(4, 17), layer=2)
+    model = planting.after_mlp(tiny(), planting.copy_token(4, 17), layer=2)
     measures = probes.check(model, batch_for(), LENGTHS).measures
     assert measures["leaking_pairs"] == [[3, 1]]
     assert measures["worst_tokens"]["reader"] == [0, 17]
@@ -143,7 +143,7 @@ class TestAnyBatchAsItStands:
 
 
 def test_float16_outputs_that_overflow_give_no_verdict():
-    model = faults.after_mlp(half(torch.float16)(), lambda hidden: hidden * 1e4 * 1e4)
+    model = planting.after_mlp(half(torch.float16)(), lambda hidden: hidden * 1e4 * 1e4)
     result = probes.check(model, batch_for(), LENGTHS)
     assert (result.verdict, result.status) == ("inconclusive", 1)
 
@@ -175,12 +175,12 @@ def test_a_check_that_could_not_have_failed_is_inconclusive():
     assert probes.check(MODEL, batch_for(lengths=[12]), [12]).verdict == "inconclusive"
     only_eos = batch_for() | {"input_ids": torch.full((1, 40), 2)}
     assert "dead-swap" in probes.check(MODEL, only_eos, LENGTHS).codes
-    unheld = faults.after_mlp(tiny(), lambda hidden: hidden + torch.tensor(np.random.randn(*hidden.shape)).float())
+    unheld = planting.after_mlp(tiny(), lambda hidden: hidden + torch.tensor(np.random.randn(*hidden.shape)).float())
     assert probes.check(unheld, batch_for(), LENGTHS).verdict == "inconclusive"
 
 
 def test_a_delimiter_that_no_config_names_stays_although_rows_end_without_it():
-    model, lengths = faults.BoundariesFromEos(tiny(eos_token_id=3)), [[9, 17], [14, 12]]
+    model, lengths = planting.BoundariesFromEos(tiny(eos_token_id=3)), [[9, 17], [14, 12]]
     ids = batch_for(lengths=lengths)["input_ids"]
     ids[:, -1] = torch.tensor([77, 78])
     assert probes.check(model, {"input_ids": ids}, lengths)

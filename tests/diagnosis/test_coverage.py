@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import probes
-from fixtures import faults, hidden_cases, output_cases
-from fixtures.cases import Setup
-from fixtures.models import LENGTHS, Plain, batch_for, tiny
-from probes.models import budget
+from fixtures.builders.models import LENGTHS, Plain, batch_for, tiny
+from fixtures.faults import hidden_cases, output_cases, planting
+from fixtures.faults.cases import Setup
+from probes.runtime import budget
 
 
 def check(setup, **more):
@@ -138,7 +138,7 @@ def test_a_partial_swap_says_so_and_strict_completes_it(costly):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
-    model = faults.after_mlp(tiny(), hidden_cases.six_back(1e-5))
+    model = planting.after_mlp(tiny(), hidden_cases.six_back(1e-5))
     assert probes.check(model, batch_for(lengths=[7] * 40), [7] * 40, diagnose=False, seed=seed).codes == [
         "crosses-boundary"
     ]
@@ -146,7 +146,7 @@ def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
 
 @pytest.mark.parametrize("source", range(8))
 def test_a_strong_leak_in_a_pair_that_swap_left_out_is_still_a_leak(source, costly):
-    model = faults.after_mlp(tiny(), faults.copy_token(7 * source + 4, 7 * 20 + 1))
+    model = planting.after_mlp(tiny(), planting.copy_token(7 * source + 4, 7 * 20 + 1))
     result = probes.check(model, batch_for(lengths=[7] * 40), [7] * 40)
     assert result.codes[0] == "crosses-boundary" and "sees-future" not in result.codes
     assert result.measures["worst_pair"] == [21, source + 1]

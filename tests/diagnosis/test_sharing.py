@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import probes
-from fixtures.models import tiny
+from fixtures.builders.models import tiny
 
 EXAMPLES = [[21, 22, 23, 24, 25, 26], [31, 32, 33], [41, 42, 43, 44, 45]]
 

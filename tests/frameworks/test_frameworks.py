@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import probes
+from fixtures.builders.trainers import snapshot
 from fixtures.frameworks.project import CASES, COMMANDS, true_lengths, write_project
-from fixtures.trainers import snapshot
 
 pytestmark = pytest.mark.frameworks
 ROOT = Path(__file__).parents[2]

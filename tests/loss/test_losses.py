@@ -8,17 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import probes
-from fixtures import losses
-from fixtures.faults import previous
-from fixtures.losses import IGNORED, LOSSES, WEIGHTS, flatten
-from fixtures.models import EOS, LENGTHS, Plain, batch_for, tiny
-from fixtures.padding_free import first_gradient
-from fixtures.trainers import plain_trainer, sentences, sft_trainer
+from fixtures.builders.models import EOS, LENGTHS, Plain, batch_for, tiny
+from fixtures.builders.padding_free import first_gradient
+from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer
+from fixtures.faults import losses
+from fixtures.faults.losses import IGNORED, LOSSES, WEIGHTS, flatten
+from fixtures.faults.planting import previous
 from probes.measures import WEIGHT_GRADIENTS
-from probes.models import budget
-from probes.models.call import new_call
-from probes.models.vocabulary_head import vocabulary_head
 from probes.report.changes import compare_records
+from probes.runtime import budget
+from probes.runtime.call import new_call
+from probes.runtime.lm_head import vocabulary_head
 
 every_loss = pytest.mark.parametrize("case", LOSSES, ids=lambda case: case.name)
 BY_NAME = {case.name: case for case in LOSSES}

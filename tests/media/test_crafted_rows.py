@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import probes
-from fixtures.models import byte_tokenizer
-from fixtures.multimodal import Pack, tiny_t5
+from fixtures.builders.models import byte_tokenizer
+from fixtures.builders.multimodal import Pack, tiny_t5
 from probes import leak
 from probes.report.summary import summarize
-from probes.studies.architectures import image_text_types, judge_type, take_census
+from probes.studies.census import image_text_types, judge_type, take_census
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import probes
-from fixtures.multimodal import Translations, additive, encoder_first, same_example
-from fixtures.trainers import plain_trainer
+from fixtures.builders.multimodal import Translations, additive, encoder_first, same_example
+from fixtures.builders.trainers import plain_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 UNEVEN = [(7, 4, 9), (3, 8, 5)]

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import probes
-from fixtures.multimodal import (
+from fixtures.builders.multimodal import (
     FAMILIES,
     IMAGE,
     ONE_EACH,
@@ -18,7 +18,7 @@ from fixtures.multimodal import (
     mix_in_tower,
     same_example,
 )
-from probes.explain import maps
+from probes.diagnosis.explain import maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 ROUNDING, PLAIN = 1e-4, 1e-2

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import probes
-from fixtures.models import batch_for, tiny
-from fixtures.multimodal import additive, same_example
-from probes.models.owning import owned
-from probes.packing.layout import Layout
-from probes.packing.unpacking import repacked
+from fixtures.builders.models import batch_for, tiny
+from fixtures.builders.multimodal import additive, same_example
+from probes.layout.layout import Layout
+from probes.layout.unpack import repacked
+from probes.runtime.build_layout import owned
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 LENGTHS, STATES = [9, 6, 20, 5], [3, 1, 2, 5]
@@ -31,14 +31,14 @@ def test_patches_go_with_their_placeholders(sizes, parted, draw):
         "image_grid_thw": grid,
     }
     layout = owned(batch, Layout.parse(list(map(len, rows)), batch["input_ids"].shape).owner, {9: 1}, {})
-    assert torch.equal(layout.sides["pixel_values"].owner, owners)
+    assert torch.equal(layout.aux_inputs["pixel_values"].owner, owners)
     chosen = draw.sample(range(len(sizes)), draw.randint(1, len(sizes)))
     cut, smaller = repacked(batch, layout, chosen)
     wanted = [example for example in chosen for size in sizes[example] for _ in range(4 * size)]
     assert cut.get("pixel_values", torch.zeros(0, 1))[:, 0].long().tolist() == wanted
     if wanted:
         assert int(cut["image_grid_thw"].prod(-1).sum()) == len(wanted)
-        assert (cut["input_ids"][0, smaller.sides["pixel_values"].tokens] == 9).all()
+        assert (cut["input_ids"][0, smaller.aux_inputs["pixel_values"].tokens] == 9).all()
 
 
 def cross_attending(masked):

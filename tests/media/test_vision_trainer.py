@@ -11,10 +11,10 @@ import trl
 from PIL import Image
 
 import probes
-from fixtures.models import byte_tokenizer
-from fixtures.multimodal import IMAGE, ONE_EACH, SQUARE_TOWER, TEXT, Pack
-from fixtures.trainers import plain_trainer, sentences, sft_trainer
-from probes.packing.drawings import drawing
+from fixtures.builders.models import byte_tokenizer
+from fixtures.builders.multimodal import IMAGE, ONE_EACH, SQUARE_TOWER, TEXT, Pack
+from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer
+from probes.models.media.image_formats import drawing
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 TEMPLATE = (

@@ -14,12 +14,13 @@ from transformers import modeling_flash_attention_utils as flash
 from transformers.integrations import hub_kernels
 
 import probes
-from fixtures.models import LENGTHS, batch_for, byte_tokenizer, tiny
+from fixtures.builders.models import LENGTHS, batch_for, byte_tokenizer, tiny
 from probes import leak
 from probes.errors import InputError
-from probes.models import kernels, loading
+from probes.models import loading
 from probes.models.loading import environment
-from probes.models.state import attributes_kept, entries_kept
+from probes.runtime import kernels
+from probes.runtime.state import attributes_kept, entries_kept
 
 OLD, NEW = "a" * 40, "b" * 40
 HUB_FLASH = "kernels-community/flash-attn2"

@@ -9,12 +9,13 @@ import transformers
 from torch import nn
 
 import probes
-from fixtures import faults
-from fixtures.models import LENGTHS, Plain, batch_for, tiny, twin
-from fixtures.repairs import MODELS, Recurrent, WithTotals, gap, gaps, gradients, hybrid, pair, repair_of
-from fixtures.trainers import dpo_trainer, plain_trainer, sft_trainer, text_data
-from probes.models.kernels import reference_kernels
+from fixtures.builders.models import LENGTHS, Plain, batch_for, tiny, twin
+from fixtures.builders.repairs import MODELS, Recurrent, WithTotals, hybrid, pair, repair_of
+from fixtures.builders.trainers import dpo_trainer, plain_trainer, sft_trainer, text_data
+from fixtures.faults import planting
+from fixtures.oracles.repair import gap, gaps, gradients
 from probes.repair.groups import _cheapest_ranges
+from probes.runtime.kernels import reference_kernels
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -51,7 +52,7 @@ def test_the_fix_and_the_guard_say_when_the_whole_model_runs_unpacked(capsys):
 
 
 def test_only_the_guilty_module_is_changed():
-    model = faults.after_mlp(tiny(), lambda hidden: hidden + faults.previous(hidden.detach()))
+    model = planting.after_mlp(tiny(), lambda hidden: hidden + planting.previous(hidden.detach()))
     assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]
 
 
@@ -59,12 +60,12 @@ def test_only_the_guilty_module_is_changed():
     "change",
     [
         lambda hidden: hidden * (1 + hidden.shape[1] / 20),
-        lambda hidden: hidden * (1 + hidden.shape[0] / 4) + faults.previous(hidden),
+        lambda hidden: hidden * (1 + hidden.shape[0] / 4) + planting.previous(hidden),
     ],
     ids=["by the row's length", "by the number of rows"],
 )
 def test_a_module_that_padding_or_company_changes_gets_a_call_for_each_example(change):
-    plain = faults.after_mlp(tiny(), change)
+    plain = planting.after_mlp(tiny(), change)
     repaired = copy.deepcopy(plain)
     assert probes.isolate(repaired).remedy == "modules"
     assert max(gaps(plain, repaired, batch_for(lengths=[7, 7, 8, 30]), [7, 7, 8, 30])) < 2e-5
@@ -78,9 +79,9 @@ def test_a_leak_behind_a_weight_of_zero_is_mended(frozen):
             self.gate = nn.Parameter(torch.zeros(()))
 
         def forward(self, hidden):
-            return hidden + self.gate * faults.previous(hidden)
+            return hidden + self.gate * planting.previous(hidden)
 
-    model = faults.after_mlp(tiny(), Gated()).requires_grad_(not frozen)
+    model = planting.after_mlp(tiny(), Gated()).requires_grad_(not frozen)
     assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]
     model.model.layers[1].mlp.change.gate.data.fill_(1)
     assert probes.check(model, batch_for(), LENGTHS).verdict == "isolated"
@@ -115,7 +116,7 @@ def test_a_switch_that_no_twin_could_try_is_refused(monkeypatch):
     def no_twin(*args, **kwargs):
         raise probes.InputError("No tiny twin could be built.")
 
-    monkeypatch.setattr("probes.diagnosis.remedies.tiny_twin", no_twin)
+    monkeypatch.setattr("probes.repair.search.tiny_twin", no_twin)
     plain = tiny(
         rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}, max_position_embeddings=600
     )
@@ -181,9 +182,9 @@ def test_ties_in_a_top_k_are_broken_as_they_are_alone(model_type):
 def test_a_module_that_picks_tokens_is_never_padded():
     def change(hidden):
         hidden.topk(1, dim=1)
-        return hidden + faults.previous(hidden)
+        return hidden + planting.previous(hidden)
 
-    model, shapes = faults.after_mlp(tiny(), change), []
+    model, shapes = planting.after_mlp(tiny(), change), []
     probes.isolate(model)
     model.model.layers[1].mlp.inner.register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
     model(**batch_for())
@@ -199,7 +200,7 @@ def test_a_model_of_ones_own():
 
 
 def test_where_nothing_is_confirmed_the_model_is_as_it_was():
-    model = faults.after_mlp(tiny(), lambda hidden: hidden + faults.following(hidden))
+    model = planting.after_mlp(tiny(), lambda hidden: hidden + planting.following(hidden))
     before = [dict(vars(module)) for module in model.modules()]
     with pytest.raises(probes.RepairError, match="backbone gives leaks.*later tokens"):
         probes.isolate(model)
@@ -244,7 +245,7 @@ def test_the_offer_names_the_mask_that_its_trial_dropped():
 
 
 def test_it_is_not_offered_where_a_batch_helps_or_it_does_not():
-    future = faults.after_mlp(tiny(), lambda hidden: hidden + faults.following(hidden))
+    future = planting.after_mlp(tiny(), lambda hidden: hidden + planting.following(hidden))
     for model, batch in ((tiny(), batch_for("naive")), (future, batch_for()), (tiny(), batch_for() | {"labels": 3})):
         result = probes.check(model, batch, LENGTHS)
         assert result.status and "probes.isolate" not in repr(result)

@@ -15,11 +15,12 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import probes
-from fixtures.models import LENGTHS, batch_for, tiny
-from fixtures.repairs import ALL_MODELS, MODELS, Recurrent, alone, gap, gaps, gradients, hybrid, packed, pair
-from probes.models.kernels import reference_kernels
-from probes.packing.layout import Layout
-from probes.packing.modes import separation
+from fixtures.builders.models import LENGTHS, batch_for, tiny
+from fixtures.builders.repairs import ALL_MODELS, MODELS, Recurrent, hybrid, pair
+from fixtures.oracles.repair import alone, gap, gaps, gradients, packed
+from probes.layout.layout import Layout
+from probes.layout.modes import separation
+from probes.runtime.kernels import reference_kernels
 
 ROUNDING = 2e-5
 ROWS = [[5, 1, 17, 9, 1], [12, 12, 3]]

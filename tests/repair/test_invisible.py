@@ -11,9 +11,10 @@ import transformers
 from accelerate.utils import extract_model_from_parallel
 
 import probes
-from fixtures.models import LENGTHS, batch_for
-from fixtures.repairs import gaps, hybrid, pair
-from probes.packing.nesting import is_cache
+from fixtures.builders.models import LENGTHS, batch_for
+from fixtures.builders.repairs import hybrid, pair
+from fixtures.oracles.repair import gaps
+from probes.layout.pytrees import is_cache
 
 IDS = torch.randint(20, 250, (2, 9), generator=torch.Generator().manual_seed(0))
 LEFT = torch.tensor([[0] * 3 + [1] * 6, [1] * 9])

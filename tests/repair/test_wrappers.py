@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 import probes
-from fixtures.models import LENGTHS, batch_for, tiny
-from fixtures.repairs import alone, gap, gaps, pair
+from fixtures.builders.models import LENGTHS, batch_for, tiny
+from fixtures.builders.repairs import pair
+from fixtures.oracles.repair import alone, gap, gaps
 
 ROUNDING = 2e-5
 VIRTUAL_TOKENS = {

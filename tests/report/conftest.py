@@ -1,7 +1,7 @@
 import pytest
 
 import probes
-from fixtures.models import byte_tokenizer, tiny
+from fixtures.builders.models import byte_tokenizer, tiny
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import probes
-from fixtures.models import LENGTHS, batch_for, tiny
-from fixtures.trainers import plain_trainer
+from fixtures.builders.models import LENGTHS, batch_for, tiny
+from fixtures.builders.trainers import plain_trainer
 from probes.report.recipes import collator_code
 from probes.report.summary import summarize
 

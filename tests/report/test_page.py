@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import probes
-from fixtures import faults
-from fixtures.models import batch_for, tiny, twin
+from fixtures.builders.models import batch_for, tiny, twin
+from fixtures.faults import planting
 from probes.report.page import page as page_html
 
 pytestmark = pytest.mark.browser
@@ -136,7 +136,7 @@ def test_a_hybrid_shows_spotless_attention_beside_its_leak(open_page):
 def test_one_leaking_cell_in_4096_tokens_can_be_zoomed_to(open_page, tmp_path):
     lengths = [1500, 1300, 1296]
     model = tiny(num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=4096)
-    model = faults.edit_attention(model, faults.open_cell(3000, 777), layers=[0])
+    model = planting.edit_attention(model, planting.open_cell(3000, 777), layers=[0])
     page = open_page(probes.Report({}, [probes.check(model, batch_for(lengths=lengths), lengths, explain=True)]))
     assert (tmp_path / "report.html").stat().st_size < 10e6
     page.click("#attention-0 >> text=Zoom to the strongest leak")

@@ -7,8 +7,8 @@ import datasets
 import pytest
 
 import probes
-from fixtures.models import tiny
-from fixtures.trainers import plain_trainer, sft_trainer
+from fixtures.builders.models import tiny
+from fixtures.builders.trainers import plain_trainer, sft_trainer
 from probes import trainer as command
 from probes.errors import quote_without_data
 

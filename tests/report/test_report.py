@@ -7,7 +7,7 @@ import pytest
 import probes
 from probes import render
 from probes.codes import CODES
-from probes.packing.names import MODES
+from probes.layout.mode_names import MODES
 from probes.report import terminal
 from probes.report.figures import figures_for, png
 from probes.report.markdown import markdown

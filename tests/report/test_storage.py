@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import probes
-from fixtures.models import batch_for, tiny
+from fixtures.builders.models import batch_for, tiny
 from probes import compare, leak, render
-from probes.explain import maps
+from probes.diagnosis.explain import maps
 from probes.report import files, head_codec
 from probes.report.storage import as_stored
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import probes
-from fixtures.models import byte_tokenizer, tiny
-from fixtures.repairs import hybrid
-from fixtures.trainers import token_data
+from fixtures.builders.models import byte_tokenizer, tiny
+from fixtures.builders.repairs import hybrid
+from fixtures.builders.trainers import token_data
 from probes import ab
-from probes.packing.formats import Example
+from probes.dataset.formats import Example
 from probes.studies.ab import experiment, scoring
 from probes.studies.ab.arms import Settings, arm_trainer, collate
 

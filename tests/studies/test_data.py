@@ -14,10 +14,10 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixtures.models import byte_tokenizer
+from fixtures.builders.models import byte_tokenizer
 from probes import InputError, data
-from probes.packing import strategies
-from probes.packing.formats import Source, read_examples
+from probes.dataset import strategies
+from probes.dataset.formats import Source, read_examples
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT, PLAIN = byte_tokenizer(chat=True), byte_tokenizer()

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import probes
-from fixtures.trainers import plain_trainer, token_data
+from fixtures.builders.trainers import plain_trainer, token_data
 from probes.training.adapters import adapter_for, axolotl, llamafactory, swift, trl
 
 flattening = transformers.DataCollatorWithFlattening()

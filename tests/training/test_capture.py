@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import probes
-from fixtures.faults import previous
-from fixtures.models import LENGTHS, Plain, batch_for, tiny
-from probes.packing.layout import Layout
-from probes.packing.modes import positions
+from fixtures.builders.models import LENGTHS, Plain, batch_for, tiny
+from fixtures.faults.planting import previous
+from probes.layout.layout import Layout
+from probes.layout.modes import positions
 
 
 class TakesLengths(torch.nn.Module):

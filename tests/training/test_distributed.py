@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from fixtures.real_kernels import stack_environment
+from fixtures.workers.real_kernels import stack_environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 LAUNCHERS = {
@@ -33,7 +33,7 @@ def on_two_ranks(module, folder, *words, launcher="torchrun", variables=None):
     "launcher", [pytest.param("torchrun", marks=pytest.mark.slow), pytest.param("accelerate", marks=pytest.mark.long)]
 )
 def test_two_ranks(launcher, tmp_path):
-    for seen in on_two_ranks("fixtures.ranks", tmp_path, launcher=launcher):
+    for seen in on_two_ranks("fixtures.workers.ranks", tmp_path, launcher=launcher):
         for kind in ("ddp", "fsdp"):
             assert seen[kind]["verdicts"] == ["isolated"] * 4
             assert "weights" in seen[kind]["plain"]
@@ -43,7 +43,7 @@ def test_two_ranks(launcher, tmp_path):
 
 
 def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
-    for seen in on_two_ranks("fixtures.sharded", tmp_path, "split"):
+    for seen in on_two_ranks("fixtures.workers.sharded", tmp_path, "split"):
         assert [(each["verdict"], "part of the row" in each["text"]) for each in seen["split"]] == [
             ("inconclusive", True)
         ] * 4
@@ -55,7 +55,7 @@ def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
 )
 def test_a_sharded_model_as_it_stands(kind, tmp_path):
     variables = stack_environment() if kind.startswith("zero") else {}
-    for rank, found in enumerate(on_two_ranks("fixtures.sharded", tmp_path, kind, variables=variables)):
+    for rank, found in enumerate(on_two_ranks("fixtures.workers.sharded", tmp_path, kind, variables=variables)):
         seen, by_itself = found[kind], kind == "zero2"
         wanted = dict.fromkeys(("clean", "clean in bfloat16", "checkpointed", "captured"), "isolated")
         wanted |= {"crossing labels": "leaks", "detached": "leaks", "5% off in bfloat16": "differs"}
@@ -84,7 +84,7 @@ def test_a_sharded_model_as_it_stands(kind, tmp_path):
 )
 def test_a_repaired_model_trains_as_its_examples_do_alone(kinds, tmp_path):
     variables = stack_environment() if kinds == "zero3" else {}
-    for seen in on_two_ranks("fixtures.repaired_ranks", tmp_path, *kinds.split(), variables=variables):
+    for seen in on_two_ranks("fixtures.workers.repaired_ranks", tmp_path, *kinds.split(), variables=variables):
         assert "ddp" not in kinds or seen.pop("guarded") == ["isolated", True, 2]
         assert len(seen) == 4 * len(kinds.split())
         for name, found in seen.items():

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import probes
-from fixtures.models import Plain, byte_tokenizer, tiny
-from fixtures.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
+from fixtures.builders.models import Plain, byte_tokenizer, tiny
+from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
 
 NOT_PACKED = "not packed, as far as can be told"
 

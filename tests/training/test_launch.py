@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from fixtures.trainers import snapshot
+from fixtures.builders.trainers import snapshot
 from probes import InputError, guard, trainer
 from probes.training.launch import seccomp
 from probes.training.launch.commands import whose_config
@@ -411,7 +411,7 @@ def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse
 
 @pytest.mark.slow
 def test_the_guard_launcher_stops_a_real_run(project, model_folder):
-    argv = [sys.executable, "-m", "probes.guard", "--quick", ROOT / "fixtures/train.py", model_folder, "run"]
+    argv = [sys.executable, "-m", "probes.guard", "--quick", ROOT / "fixtures/workers/train.py", model_folder, "run"]
     done = subprocess.run([*argv, "--strategy", "wrapped", "--cpu"], capture_output=True, text=True)
     assert done.returncode == 1 and "Stopped before the first update" in done.stderr
     assert json.loads((project / "run/probes/report.json").read_text())["results"][0]["verdict"] == "leaks"
@@ -421,7 +421,7 @@ def test_the_guard_launcher_stops_a_real_run(project, model_folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_the_guard_launcher_lets_a_sound_run_on_two_processes_train(project, model_folder):
     torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    script = [ROOT / "fixtures/train.py", model_folder, "trained", "--cpu"]
+    script = [ROOT / "fixtures/workers/train.py", model_folder, "trained", "--cpu"]
     done = subprocess.run(
         [sys.executable, "-m", "probes.guard", *torchrun, *script],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},

@@ -9,9 +9,9 @@ import transformers
 import trl
 
 import probes
-from fixtures import trainer_table
-from fixtures.models import EOS, byte_tokenizer, tiny
-from fixtures.trainers import chat_data, plain_trainer, sentences, sft_trainer, text_data, token_data
+from fixtures.builders.models import EOS, byte_tokenizer, tiny
+from fixtures.builders.trainers import chat_data, plain_trainer, sentences, sft_trainer, text_data, token_data
+from fixtures.faults import trainer_table
 
 WRAPPED = {"packing": True, "packing_strategy": "wrapped"}
 VERSIONS = (trl.__version__, transformers.__version__)

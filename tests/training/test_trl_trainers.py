@@ -7,8 +7,8 @@ import torch
 import trl
 
 import probes
-from fixtures.models import LENGTHS, batch_for, byte_tokenizer, tiny
-from fixtures.padding_free import TRAINERS, build, first_gradient, reward_model, rows
+from fixtures.builders.models import LENGTHS, batch_for, byte_tokenizer, tiny
+from fixtures.builders.padding_free import TRAINERS, build, first_gradient, reward_model, rows
 
 FAULTS = [(name, fault) for name, (*_, calls) in TRAINERS.items() for fault in (*calls, "loss")]
 FAULTS += [("DPO", "reference sums"), ("KTO", "reference sums")]

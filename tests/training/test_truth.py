@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import probes
-from fixtures.models import EOS, byte_tokenizer, tiny
-from fixtures.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
-from probes.training.truth.examples import Examples
+from fixtures.builders.models import EOS, byte_tokenizer, tiny
+from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
+from probes.training.provenance.examples import Examples
 
 flattening = transformers.DataCollatorWithFlattening()
 EXAMPLES = [{"input_ids": ids} for ids in token_data()["input_ids"]]

@@ -13,10 +13,10 @@ import psutil
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from ...evidence.labels import IGNORED
-from ...packing.formats import Example
-from ...packing.layout import Layout
-from ...packing.modes import Batch, separation
+from ...checks.label_audit import IGNORED
+from ...dataset.formats import Example
+from ...layout.layout import Layout
+from ...layout.modes import Batch, separation
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def arm_trainer(model: Any, steps: list[list[Example]], mode: str | None, settin
 
 
 @dataclass
-class Trace(TrainerCallback):
+class TrainingCurve(TrainerCallback):
     """Times the steps, and calls `after_step` outside the timing."""
 
     after_step: Callable[[int], None]
@@ -121,8 +121,8 @@ class Trace(TrainerCallback):
         self.losses += [float(logs["loss"])] if "loss" in logs else []
 
 
-def train(trainer: Any, after_step: Callable[[int], None]) -> Trace:
-    trace = Trace(after_step)
+def train(trainer: Any, after_step: Callable[[int], None]) -> TrainingCurve:
+    trace = TrainingCurve(after_step)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(trace)
     with peak_memory(trainer.args.device) as peak:

@@ -17,19 +17,19 @@ from typing import Any
 
 import torch
 
+from ...dataset.formats import Example, Source, read_examples, within_vocabulary
 from ...diagnosis.check import check
-from ...diagnosis.remedies import repair_model
 from ...errors import InputError, require
-from ...models import anatomy
-from ...models.kernels import reference_kernels
 from ...models.loading import environment
-from ...packing.formats import Example, Source, read_examples, within_vocabulary
+from ...repair.search import repair_model
 from ...report.reading_notes import read_notes
 from ...results import Record, new_record
-from ...training.trainer_check import check_trainer
+from ...runtime import introspect
+from ...runtime.kernels import reference_kernels
+from ...training.hf.trainer_check import check_trainer
 from . import scoring, trl_config
 from .arms import Settings, arm_trainer, collate, on_device, switch_off_noise, train
-from .scoring import Run
+from .scoring import ArmScores
 
 #: The most examples that are read, beyond those that the steps use.
 POOL = 10_000
@@ -53,11 +53,11 @@ def run_ab(
 
     `repair` adds an arm that is packed with restarting positions, on a copy that `isolate` has repaired.
     """
-    if not anatomy.declared_causal(model) or model.config.is_encoder_decoder:
+    if not introspect.declared_causal(model) or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
     source, chosen = data if isinstance(data, Source) else Source(str(data)), Settings(**settings)
     source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
-    stream = within_vocabulary(read_examples(source, tokenizer), anatomy.setting(model.config, "vocab_size"))
+    stream = within_vocabulary(read_examples(source, tokenizer), introspect.setting(model.config, "vocab_size"))
     # One token past the length is enough to show that an example is cut.
     shortened = (replace(example, ids=example.ids[: chosen.example_length + 1]) for example in stream)
     examples = list(islice(shortened, POOL + chosen.steps * chosen.batch_size))
@@ -84,7 +84,7 @@ class Experiment:
         folder: Path | None = None,
         progress: Callable[[str], None] = lambda message: None,
     ) -> None:
-        context = anatomy.context_length(model.config) or settings.length
+        context = introspect.context_length(model.config) or settings.length
         length = min(settings.length, context)
         self.settings = settings = replace(settings, length=length, example_length=min(settings.example_length, length))
         self.model, self.tokenizer, self.config, self.progress = model, tokenizer, config, progress
@@ -120,13 +120,13 @@ class Experiment:
         missing = [(name, seed) for seed in range(seeds) for name in names if not self._is_saved(name, seed)]
         if len(missing) < seeds * len(names):
             self.progress(f"resuming: {seeds * len(names) - len(missing)} arm(s) are finished")
-        with reference_kernels(anatomy.backend(self.model), self.model.device):
+        with reference_kernels(introspect.backend(self.model), self.model.device):
             if missing:
                 self.progress(f"{len(missing)} arm(s) to train; expect about {self._minutes(missing)} min")
             start = self._kept("start", 0, self._start)
             if repair:  # A model that cannot be repaired is refused before any arm is trained.
                 start["repaired"] = self._kept("start-repaired", 0, self._start_repaired)
-            runs: dict[str, list[Run]] = {name: [] for name in names}
+            runs: dict[str, list[ArmScores]] = {name: [] for name in names}
             for seed in range(seeds):
                 for name in names:
                     runs[name].append(self._kept(name, seed, partial(self._arm, name, seed, start)))
@@ -157,7 +157,7 @@ class Experiment:
         path = self._path(name, seed)
         return path is not None and path.exists()
 
-    def _kept(self, name: str, seed: int, compute: Callable[[], Run]) -> Run:
+    def _kept(self, name: str, seed: int, compute: Callable[[], ArmScores]) -> ArmScores:
         path = self._path(name, seed)
         if path is not None and path.exists():
             return json.loads(path.read_text())
@@ -190,7 +190,7 @@ class Experiment:
             tokens += sum(len(example.ids) for example in self.held_out) * (1 if seed else 2.5)
         return max(1, round((time.perf_counter() - started) / len(longest.ids) * tokens / 60))
 
-    def _start(self) -> Run:
+    def _start(self) -> ArmScores:
         """The score before training, and each packed arm's mode with its verdict on a real step."""
         verdicts: dict[str, str] = {}
         model = self._fresh(0).train()
@@ -203,7 +203,7 @@ class Experiment:
             mode = _ISOLATING[0]
         return {"losses": scoring.losses(model.eval(), self.held_out), "verdicts": verdicts, "mode": mode}
 
-    def _start_repaired(self) -> Run:
+    def _start_repaired(self) -> ArmScores:
         self.progress("finding a repair")
         model = self._fresh(0).train()
         repair = repair_model(model)
@@ -225,10 +225,10 @@ class Experiment:
             model = peft.get_peft_model(model, config)
         return model
 
-    def _arm(self, name: str, seed: int, start: Run) -> Run:
+    def _arm(self, name: str, seed: int, start: ArmScores) -> ArmScores:
         settings, model, steps = self.settings, self._fresh(seed), self._steps(seed)
         mode = {"isolated": start["mode"], "repaired": "position-ids", "naive": "naive"}.get(name)
-        run: Run = {
+        run: ArmScores = {
             "mode": mode,
             "verdict": start["verdicts"].get(mode),
             "curve": [[0, fmean(start["losses"])]],
@@ -256,7 +256,7 @@ class Experiment:
 
         # Dropout would draw other masks for other shapes, and so be a second difference between the arms.
         switch_off_noise(model)
-        with reference_kernels(anatomy.backend(model), model.device):
+        with reference_kernels(introspect.backend(model), model.device):
             trace = train(trainer, after_step)
             if not all(map(isfinite, run["losses"])):
                 raise InputError(f"The {name} arm diverged. Lower --learning-rate, or use --dtype float32.")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...evidence.labels import IGNORED
-from ...packing.formats import Example
-from ...packing.layout import Layout
+from ...checks.label_audit import IGNORED
+from ...dataset.formats import Example
+from ...layout.layout import Layout
 from .arms import collate, on_device
 
 #: Held-out examples that are generated from, and the new tokens for each.
@@ -19,7 +19,7 @@ ON_TOPIC = 0.25
 #: A difference in loss under this is rounding, however steady it is.
 NEGLIGIBLE = 1e-4
 #: What one arm gave under one seed.
-Run = dict[str, Any]
+ArmScores = dict[str, Any]
 #: Student's t at 97.5% for 1 to 5 degrees of freedom. A series is close enough above that.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571)
 
@@ -105,7 +105,7 @@ def symptoms(
     return shares, samples
 
 
-def compare(name: str, runs: list[Run], baseline: list[Run]) -> dict[str, Any]:
+def compare(name: str, runs: list[ArmScores], baseline: list[ArmScores]) -> dict[str, Any]:
     """An arm's entry in the record: its runs, one a seed, paired with those of `unpacked`."""
     gaps = [
         [a - b for a, b in zip(run["losses"], base["losses"], strict=True)]

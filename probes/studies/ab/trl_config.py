@@ -7,12 +7,12 @@ import datasets
 import torch
 from transformers import TrainingArguments
 
+from ...dataset.formats import Example
 from ...errors import InputError, quote, require
-from ...models.kernels import set_backend
-from ...models.state import replaced
-from ...packing.formats import Example
+from ...runtime.kernels import set_backend
+from ...runtime.state import replaced
 from ...training.adapters.trl import max_length, remembered
-from ...training.launch.rehearsal import checked_arguments
+from ...training.launch.dry_run import checked_arguments
 from .arms import Settings, shared_arguments
 
 

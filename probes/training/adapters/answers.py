@@ -8,11 +8,11 @@ from typing import Any, Literal
 #: The examples that are read from a stream, and the largest dataset that is read whole without need.
 STREAMED, LARGEST_READ = 5000, 200_000
 #: `examples` are one each, whatever they hold. A text may be several, with a mark between. Tokens may be anything.
-Kind = Literal["examples", "texts", "tokens"]
+DatasetKind = Literal["examples", "texts", "tokens"]
 
 
 @dataclass(frozen=True)
-class Remedy:
+class SettingAdvice:
     """A change of settings, and the mode that the model then gets. With no mode, each row holds one example."""
 
     how: str
@@ -31,7 +31,7 @@ class Setup:
     backend: str | None = None
     fallback: str | None = None
     #: What to try on a fault, the mildest first.
-    remedies: list[Remedy] = field(default_factory=list)
+    remedies: list[SettingAdvice] = field(default_factory=list)
     #: What was used in place of each part that a real run may have.
     stand_ins: dict[str, str] = field(default_factory=dict)
     #: Sentences to add to a fix, by the finding's code.
@@ -42,7 +42,7 @@ class Setup:
 class Found:
     """Tokenized examples. With no `rows`, they are whatever the collator is given."""
 
-    kind: Kind
+    kind: DatasetKind
     rows: Iterable[Mapping[str, Any]] | None = None
     #: Whether the dataset was packed from all of these rows and no others.
     whole: bool = False

@@ -5,8 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..launch.rehearsal import LEFT_OUT, ON_A_GPU, WITHOUT_TINY, on_a_cpu
-from .answers import LARGEST_READ, STREAMED, Found, Kind, Remedy, Setup, lineage, named
+from ..launch.dry_run import LEFT_OUT, ON_A_GPU, WITHOUT_TINY, on_a_cpu
+from .answers import LARGEST_READ, STREAMED, DatasetKind, Found, SettingAdvice, Setup, lineage, named
 
 NAME, PACKAGE, DISTRIBUTION = "Axolotl", "axolotl", "axolotl"
 #: Axolotl switches these on by itself, and they need a GPU and a model that it has loaded.
@@ -70,14 +70,14 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     samples = bool(cfg.sample_packing) and (training or cfg.eval_sample_packing is not False)
     joins = pretrains and not cfg.sample_packing and bool(cfg.pretraining_sample_concatenation)
     if pretrains and samples and not cfg.pretrain_multipack_attn:
-        remedies.append(Remedy("Set pretrain_multipack_attn: true", _MULTIPACK))
+        remedies.append(SettingAdvice("Set pretrain_multipack_attn: true", _MULTIPACK))
     if joins:
-        remedies.append(Remedy("Set sample_packing: true and pretrain_multipack_attn: true", _MULTIPACK))
-        remedies.append(Remedy("Set pretraining_sample_concatenation: false"))
+        remedies.append(SettingAdvice("Set sample_packing: true and pretrain_multipack_attn: true", _MULTIPACK))
+        remedies.append(SettingAdvice("Set pretraining_sample_concatenation: false"))
     elif samples:
-        remedies.append(Remedy("Set sample_packing: false" if training else "Set eval_sample_packing: false"))
+        remedies.append(SettingAdvice("Set sample_packing: false" if training else "Set eval_sample_packing: false"))
     elif cfg.batch_flattening:
-        remedies.append(Remedy("Set batch_flattening: false"))
+        remedies.append(SettingAdvice("Set batch_flattening: false"))
     settings = {key: cfg[key] for key in _SETTINGS if cfg.get(key) is not None}
     plain_lora = bool(cfg.adapter) and all(cfg[kernel] is False for kernel in _LORA_KERNELS)
     stand_ins = {"Axolotl's LoRA kernels": "PEFT's own LoRA layers"} if plain_lora else {}
@@ -98,7 +98,7 @@ def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
     return Found(kind) if not setup(trainer, training=training).packs else None
 
 
-def _kind(entries: Any) -> Kind:
+def _kind(entries: Any) -> DatasetKind:
     """A dataset with no `type` was tokenized by the user."""
     types = [entry.get("type") if isinstance(entry, Mapping) else None for entry in entries or [None]]
     if not all(types):
@@ -110,7 +110,7 @@ def _before_packing(step: Any, encode: Any) -> Any:
     """A stream is packed a buffer at a time. This is its first buffer, tokenized as it is then."""
     import datasets
 
-    from ...packing.reading import no_progress_bars
+    from ...dataset.load import no_progress_bars
 
     rows = list(islice(datasets.IterableDataset(step.ex_iterable), max(STREAMED, step.batch_size or 0)))
     with no_progress_bars():

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..launch.rehearsal import on_a_cpu, switch_if_it_runs
-from .answers import STREAMED, Found, Remedy, Setup, named, on_the_stack
+from ..launch.dry_run import on_a_cpu, switch_if_it_runs
+from .answers import STREAMED, Found, SettingAdvice, Setup, named, on_the_stack
 
 NAME, PACKAGE, DISTRIBUTION = "LLaMA-Factory", "llamafactory", "llamafactory"
 _BACKENDS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
@@ -66,13 +66,15 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     (model, data), stage = arguments, trainer.finetuning_args.stage
     asked = getattr(model.flash_attn, "value", model.flash_attn)
     settings = {"stage": stage, "flash_attn": asked} | named(data, "template", "packing", "neat_packing", "streaming")
-    remedies = [Remedy("Set neat_packing: false and packing: false" if data.neat_packing else "Set packing: false")]
+    remedies = [
+        SettingAdvice("Set neat_packing: false and packing: false" if data.neat_packing else "Set packing: false")
+    ]
     if stage == "sft" and not data.neat_packing:
         flash = trainer.model.config._attn_implementation == _BACKENDS["fa2"]
         how = "Set neat_packing: true"
         if flash and max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size) > 1:
             how += ", and both per_device batch sizes to 1"
-        remedies.insert(0, Remedy(how, "position-ids" if flash else "block-mask"))
+        remedies.insert(0, SettingAdvice(how, "position-ids" if flash else "block-mask"))
     packs = _packs(trainer, data, training=training)
     return Setup(packs, settings, backend=_BACKENDS.get(asked), fallback="sdpa", remedies=remedies if packs else [])
 
@@ -101,8 +103,8 @@ def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
 def _load_unpacked(trainer: Any, model: Any, data: Any, stage: str) -> Any:
     from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
 
-    from ...models.state import replaced
-    from ...packing.reading import no_progress_bars
+    from ...dataset.load import no_progress_bars
+    from ...runtime.state import replaced
 
     data, tokenizer, collator = copy.copy(data), trainer.processing_class, trainer.data_collator
     data.packing, data.neat_packing, data.tokenized_path = False, False, None

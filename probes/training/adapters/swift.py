@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .answers import Found, Remedy, Setup, named, on_the_stack
+from .answers import Found, SettingAdvice, Setup, named, on_the_stack
 
 NAME, PACKAGE, DISTRIBUTION = "ms-swift", "swift", "ms-swift"
 
@@ -40,7 +40,7 @@ def setup(trainer: Any, *, training: bool) -> Setup:
         bool(template.packing),
         settings,
         backend="flash_attention_2" if asked == "flash_attn" else asked,
-        remedies=[Remedy(how)] if template.padding_free else [],
+        remedies=[SettingAdvice(how)] if template.padding_free else [],
     )
 
 

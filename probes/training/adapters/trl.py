@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .answers import LARGEST_READ, STREAMED, Found, Kind, Setup, lineage
+from .answers import LARGEST_READ, STREAMED, DatasetKind, Found, Setup, lineage
 
 NAME, PACKAGE, DISTRIBUTION = "TRL", "trl", "trl"
 _STRUCTURED = {"messages", "conversations", "prompt"}
@@ -55,7 +55,7 @@ def setup(trainer: Any, *, training: bool) -> Setup:
 def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
     import datasets
 
-    from ..truth import preparing
+    from ..provenance import preparing
 
     raw = next((raw for made, raw in getattr(trainer, "_probes_sources", ()) if made is dataset), None)
     if raw is None and hasattr(trainer, "generation_config"):
@@ -70,7 +70,7 @@ def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
     if raw is None:
         return None
     columns = set(next(iter(raw)))
-    kind: Kind = "tokens" if "input_ids" in columns else "examples" if columns & _STRUCTURED else "texts"
+    kind: DatasetKind = "tokens" if "input_ids" in columns else "examples" if columns & _STRUCTURED else "texts"
     rows = preparing.prepare(trainer, raw, packing=False, cut=False)
     whole = hasattr(rows, "__len__")
     return Found(kind, rows if whole else islice(rows, STREAMED), whole)

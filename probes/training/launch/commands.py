@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...errors import InputError, missing, quote
 from ..adapters import ADAPTERS, Adapter, trl
-from .orders import Orders
+from .config import LaunchConfig
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 
@@ -20,7 +20,7 @@ def search_path() -> str:
     return os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 
 
-def environment_for(orders: Orders) -> dict[str, str]:
+def environment_for(orders: LaunchConfig) -> dict[str, str]:
     environment = os.environ | {"PATH": search_path()}
     orders.pass_on(environment)
     return environment

@@ -18,9 +18,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from .files import CACHE_VARIABLES, WRITING, Files, Refused
+from .config import LaunchConfig
+from .files import CACHE_VARIABLES, WRITING, ChangeRefused, Files
 from .imports import ImportHooks, wrap
-from .orders import Orders
 
 _READ = os.O_RDONLY
 _UPDATE = os.O_RDWR | os.O_CREAT
@@ -80,7 +80,7 @@ def _flags(mode: str) -> int:
 
 
 class Diversion:
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: LaunchConfig) -> None:
         self._orders = orders
         self._files = Files(orders)
         self._thread = threading.local()
@@ -149,7 +149,7 @@ class Diversion:
         self._thread.is_ours = True
         try:
             yield self._files
-        except Refused as refusal:
+        except ChangeRefused as refusal:
             self._orders.end(error=str(refusal))
         finally:
             self._thread.is_ours = was_ours
@@ -230,7 +230,7 @@ class Diversion:
         with self._on_disk() as files:
             for path in folder.rglob("*"):
                 if files.is_protected(str(path), follow=False):
-                    raise Refused(f"write natively into {folder}, which holds {path}")
+                    raise ChangeRefused(f"write natively into {folder}, which holds {path}")
             for path in (folder, *folder.parents):
                 files.note_if_new(str(path))
         try:
@@ -276,7 +276,7 @@ class Diversion:
             for path in map(_whole, filter(_is_path, paths)):
                 fails_anyway = event == "open" and args[2] & os.O_EXCL
                 if files.is_protected(path) and os.path.isfile(path) and not fails_anyway:
-                    raise Refused(f"change {os.path.abspath(path)} in a way that cannot be diverted")
+                    raise ChangeRefused(f"change {os.path.abspath(path)} in a way that cannot be diverted")
                 files.note_if_new(path)
 
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from importlib.util import cache_from_source
 from pathlib import Path
 
-from .orders import Orders
+from .config import LaunchConfig
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: Downloads and compiled kernels are worth keeping.
@@ -31,7 +31,7 @@ CACHE_VARIABLES = {
 }
 
 
-class Refused(Exception):
+class ChangeRefused(Exception):
     """A change that can neither be made nor imitated. It ends the run, which would otherwise go on with old data."""
 
     def __init__(self, attempt: str, advice: str = "Move or delete it yourself") -> None:
@@ -59,13 +59,13 @@ def _require_room(path: str, destination: str) -> None:
     size = sum(os.lstat(file).st_size for file in [path, *inner])
     if size > shutil.disk_usage(os.path.dirname(destination)).free / 2:
         attempt = f"change {path} ({size / 1e9:.1f} GB), for a copy of which there is no room"
-        raise Refused(attempt, "Open it read-only, set TMPDIR to a larger disk")
+        raise ChangeRefused(attempt, "Open it read-only, set TMPDIR to a larger disk")
 
 
 class Files:
     """The files as the run sees them. Each method needs the real `os` functions."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: LaunchConfig) -> None:
         self.orders = orders
         self._scratch = str(orders.path())
 
@@ -126,7 +126,7 @@ class Files:
             self.note_if_new(path)
             return False
         if not _is_folder(path):
-            raise Refused(f"put a folder in place of {path}")
+            raise ChangeRefused(f"put a folder in place of {path}")
         self._forget("replaced", path)
         return True
 
@@ -138,7 +138,7 @@ class Files:
         elif os.path.islink(path) and os.readlink(path) == target:
             self._forget("replaced", path)
         else:
-            raise Refused(f"put a new link in place of {path}")
+            raise ChangeRefused(f"put a new link in place of {path}")
 
     def make_hard_link(self, source: str, path: str) -> None:
         """A file of the user's is copied, since writing to a hard link would change it."""

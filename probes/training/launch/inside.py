@@ -9,10 +9,10 @@ from typing import Any
 
 from ...errors import InputError, missing, out_of_memory, quote
 from ..adapters import ADAPTERS
-from . import rehearsal
+from . import dry_run
+from .config import LaunchConfig, received
 from .diverting import Diversion
 from .imports import ImportHooks, skipped
-from .orders import Orders, received
 from .programs import follow
 from .publishing import is_tracker, publish_nothing
 
@@ -30,7 +30,7 @@ def install() -> None:
         _rehearse(orders, hooks)
 
 
-def _guard(orders: Orders, hooks: ImportHooks) -> None:
+def _guard(orders: LaunchConfig, hooks: ImportHooks) -> None:
     began = []
 
     def beginning(original: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ def _guard(orders: Orders, hooks: ImportHooks) -> None:
     hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(stepping))
 
 
-def _rehearse(orders: Orders, hooks: ImportHooks) -> None:
+def _rehearse(orders: LaunchConfig, hooks: ImportHooks) -> None:
     def own_loop(*_: Any) -> None:
         orders.end(error="The run began to train without a Trainer. For a loop of your own, use probes.capture.")
 
@@ -68,9 +68,9 @@ def _rehearse(orders: Orders, hooks: ImportHooks) -> None:
     files = Diversion(orders)
     files.install(hooks)
     publish_nothing(orders, hooks)
-    arguments = partial(rehearsal.checked_arguments, tiny=orders.tiny, folder=str(orders.path("output")))
+    arguments = partial(dry_run.checked_arguments, tiny=orders.tiny, folder=str(orders.path("output")))
     hooks.wrap("transformers.training_args:TrainingArguments.__post_init__", arguments)
-    loading = rehearsal.loaded_twin if orders.tiny else rehearsal.loaded_model
+    loading = dry_run.loaded_twin if orders.tiny else dry_run.loaded_model
     hooks.wrap("transformers.modeling_utils:PreTrainedModel.from_pretrained", loading)
     hooks.wrap("transformers.trainer:Trainer.train", from_the_start)
     for name in ("save_model", "save_state", "push_to_hub"):
@@ -88,15 +88,15 @@ def _without_trackers(original: Any, handler: Any, *args: Any, **kwargs: Any) ->
     return original(handler, *args, **kwargs)
 
 
-def _first_step(orders: Orders, files: Diversion, original: Any, handler: Any, *args: Any, **kwargs: Any) -> None:
+def _first_step(orders: LaunchConfig, files: Diversion, original: Any, handler: Any, *args: Any, **kwargs: Any) -> None:
     """The run's own callbacks go first, since they may change the model."""
     import transformers
 
-    from ...models.lockstep import from_every_rank
     from ...report.files import to_json
+    from ...runtime.distributed.lockstep import from_every_rank
     from ..guard import PackingGuard, calling_trainer
-    from ..repairing import check_and_repair
-    from ..trainer_check import check_trainer
+    from ..hf.repairing import check_and_repair
+    from ..hf.trainer_check import check_trainer
 
     guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
     unwanted = (PackingGuard, transformers.ProgressCallback)
@@ -113,8 +113,8 @@ def _first_step(orders: Orders, files: Diversion, original: Any, handler: Any, *
         options: dict[str, Any] = {"source": given or of_guard.get("source"), "causal": of_guard.get("causal")}
         options |= orders.options
         trainer = calling_trainer()
-        rehearsal.note_unsharded(trainer)
-        rehearsal.note_old_data(files.changed_unseen())
+        dry_run.note_unsharded(trainer)
+        dry_run.note_old_data(files.changed_unseen())
         repairs = any(guard.repair for guard in guards)  # The real run would train the repaired model.
         report = check_and_repair(trainer, options) if repairs else check_trainer(trainer, **options)
         report.environment |= {"read": accounts} if accounts else {}
@@ -126,9 +126,9 @@ def _first_step(orders: Orders, files: Diversion, original: Any, handler: Any, *
     orders.end(record=json.loads(to_json(report.to_dict())))
 
 
-def _sources(orders: Orders) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
+def _sources(orders: LaunchConfig) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
     """The rows by phase, and the account of each reading. A real run writes no record, so it prints them."""
-    from ...packing.formats import Source, trainer_rows
+    from ...dataset.formats import Source, trainer_rows
     from ...report.reading_notes import read_notes
 
     sources = {phase: Source(**arguments) for phase, arguments in orders.sources.items()}
@@ -140,7 +140,7 @@ def _sources(orders: Orders) -> tuple[dict[str, list[Any]], list[dict[str, Any]]
     return rows, accounts
 
 
-def _failed(orders: Orders, kind: Any, error: BaseException, trace: Any) -> None:
+def _failed(orders: LaunchConfig, kind: Any, error: BaseException, trace: Any) -> None:
     if os.environ.get("PROBES_DEBUG"):
         sys.__excepthook__(kind, error, trace)
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:

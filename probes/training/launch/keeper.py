@@ -22,8 +22,8 @@ import psutil
 from ...errors import quote
 from . import seccomp
 from .commands import environment_for
+from .config import LaunchConfig
 from .files import Files
-from .orders import Orders
 from .publishing import offline_settings
 from .syscalls import Listener, hold_calls
 
@@ -65,7 +65,7 @@ def main() -> None:
     if not _take_turn(lifeline):
         return
     with tempfile.TemporaryDirectory(prefix="probes-", ignore_cleanup_errors=True) as scratch:
-        orders = replace(Orders(**json.loads(encoded)), scratch=os.path.realpath(scratch))
+        orders = replace(LaunchConfig(**json.loads(encoded)), scratch=os.path.realpath(scratch))
         for folder in _FOLDERS:
             orders.path(folder).mkdir()
         orders.path("keeper").write_text(str(os.getpid()))
@@ -97,7 +97,7 @@ def _take_turn(lifeline: Lifeline) -> bool:
     return True
 
 
-def _run(argv: list[str], orders: Orders, lifeline: Lifeline) -> dict[str, Any]:
+def _run(argv: list[str], orders: LaunchConfig, lifeline: Lifeline) -> dict[str, Any]:
     files = Files(orders)
     try:
         process, descriptor = _start(argv, orders)
@@ -122,7 +122,7 @@ def _run(argv: list[str], orders: Orders, lifeline: Lifeline) -> dict[str, Any]:
     return {"status": int(process.wait()), "deleted": list(files.deleted())}
 
 
-def _start(argv: list[str], orders: Orders) -> tuple[Any, int | None]:
+def _start(argv: list[str], orders: LaunchConfig) -> tuple[Any, int | None]:
     """Return the process, and the descriptor that receives its system calls if there is one."""
     environment = environment_for(orders) | offline_settings(orders)
     environment |= {"TMPDIR": str(orders.path("temp")), "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
@@ -143,7 +143,7 @@ def _start(argv: list[str], orders: Orders) -> tuple[Any, int | None]:
     return process, next(iter(descriptors), None)
 
 
-def _wait(process: Any, seen: set[Any], orders: Orders, lifeline: Lifeline) -> None:
+def _wait(process: Any, seen: set[Any], orders: LaunchConfig, lifeline: Lifeline) -> None:
     """Until there is an outcome, or every process has ended. `seen` gains those that the run starts."""
     known = set[str]()
     last_alive = time.monotonic()

@@ -10,8 +10,8 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
+from .config import LaunchConfig
 from .imports import ImportHooks, wrap
-from .orders import Orders
 
 #: What libraries and scripts run to learn about the machine.
 _HARMLESS = re.compile(
@@ -96,7 +96,7 @@ def _command_refusal(words: Sequence[str], path: str | None) -> str | None:
     return refusal(rest, path) if rest else None
 
 
-def follow(orders: Orders, hooks: ImportHooks) -> None:
+def follow(orders: LaunchConfig, hooks: ImportHooks) -> None:
     """Hand the orders to every program that this process starts. In a rehearsal, refuse those that ignore them."""
 
     def with_orders(original: Any, program: Any, argv: Any, env: Any, **options: Any) -> Any:

@@ -5,8 +5,8 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
+from .config import LaunchConfig
 from .imports import ImportHooks, skipped, wrap
-from .orders import Orders
 
 #: Those that send the training to other machines, where our hooks are not.
 _REMOTE = {
@@ -23,7 +23,7 @@ _READS_THE_HUB = re.compile(
 )
 
 
-def offline_settings(orders: Orders) -> dict[str, str]:
+def offline_settings(orders: LaunchConfig) -> dict[str, str]:
     """Environment variables, so that a tracker which the script starts by itself sends nothing."""
     return {
         **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
@@ -36,7 +36,7 @@ def offline_settings(orders: Orders) -> dict[str, str]:
     }
 
 
-def publish_nothing(orders: Orders, hooks: ImportHooks) -> None:
+def publish_nothing(orders: LaunchConfig, hooks: ImportHooks) -> None:
     def disabled(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs | {"mode": "disabled"})
 

@@ -13,10 +13,10 @@ from typing import IO, Any
 
 from ...errors import InputError
 from ...results import Report
-from .orders import Orders
+from .config import LaunchConfig
 
 
-def rehearse(argv: Sequence[str], name: str, orders: Orders) -> Report:
+def rehearse(argv: Sequence[str], name: str, orders: LaunchConfig) -> Report:
     """Run `argv` until a Trainer in any of its processes is about to take its first step, and check that."""
     theirs, ours = os.pipe()
     start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__package__}.keeper import main; main()"

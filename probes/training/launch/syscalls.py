@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ...errors import quote
 from . import seccomp
-from .files import WRITING, Files, Refused
+from .files import WRITING, ChangeRefused, Files
 
 #: Name: its number on x86-64 and on ARM64, what it does, and its arguments. A path is relative to the `at` before it.
 _CALLS = {
@@ -96,7 +96,7 @@ class Listener(threading.Thread):
             self._carry_out(call)
         except OSError as error:
             call.fail(error.errno or errno.EIO)
-        except Refused as refusal:
+        except ChangeRefused as refusal:
             self._files.orders.answer(error=str(refusal))
         except Exception as error:
             self._files.orders.answer(error=quote(error), crashed=True)

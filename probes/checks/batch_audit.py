@@ -1,0 +1,183 @@
+"""The batch audit: do positions, masks and offsets agree with the true boundaries?
+
+It reads tensors and cannot know what the model does with them, so it gives no verdict.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..codes import finding
+from ..layout.masks import BLOCKED, SquareMask
+from ..layout.roles import with_role
+from ..results import Finding
+from ..runtime import introspect
+from ..runtime.call import Call
+
+
+def audit_batch(call: Call) -> list[Finding]:
+    return [
+        *_positions(call),
+        *_padding_masks(call),
+        *_square_masks(call),
+        *_offsets(call),
+        *_context(call),
+    ]
+
+
+def given_positions(call: Call) -> Tensor | None:
+    for value in with_role(call.batch, "positions", call.layout).values():
+        rows, width = call.layout.shape
+        if value.shape[-1] == width and (value.ndim == 1 or value.shape[-2] in (1, rows)):
+            return (value[0] if value.ndim == 3 else value).cpu().expand(rows, width)
+    return None
+
+
+def positions_restart(call: Call) -> bool:
+    """Whether every example counts up from the same number."""
+    positions, layout = given_positions(call), call.layout
+    if positions is not None and _follow_images(call):
+        return len(positions.flatten()[layout.first_tokens].unique()) == 1
+    return positions is not None and len((positions - layout.offset)[layout.real].unique()) == 1
+
+
+def _follow_images(call: Call) -> bool:
+    """Whether the positions are M-RoPE's three rows alone, which stand still or jump at an image."""
+    given = call.batch.get("position_ids")
+    return isinstance(given, Tensor) and given.ndim == 3 and len(given) == 3 and bool(call.layout.modality.any())
+
+
+def _positions(call: Call) -> Iterator[Finding]:
+    positions, layout = given_positions(call), call.layout
+    if positions is None or positions_restart(call) or _follow_images(call):
+        return
+    start = (positions - layout.offset).flatten()
+    first = int(start[layout.tokens[0][0]])
+    odd = int(((start != first) & layout.real.flatten()).nonzero()[0])
+    example, offset = int(layout.owner.flatten()[odd]) + 1, int(layout.offset.flatten()[odd])
+    given = int(positions.flatten()[odd])
+    if not offset:
+        message = f"Positions do not restart at example {example}: it begins at {given}, and example 1 at {first}."
+    elif given == first:
+        message = f"Positions restart inside example {example}, at its token {offset + 1}."
+    else:
+        message = f"Positions jump to {given} inside example {example}, at its token {offset + 1}."
+    yield finding("positions-disagree", message)
+
+
+def _padding_masks(call: Call) -> Iterator[Finding]:
+    real = call.layout.real
+    for key, mask in with_role(call.batch, "padding-mask", call.layout).items():
+        kept = mask.cpu() != 0
+        hidden = int((real & ~kept).sum())
+        if hidden and not torch.equal(kept, ~real) and key == "attention_mask":
+            yield finding("mask-hides-tokens", f"{key} is 0 at {hidden} token(s) of real examples.")
+
+
+def _square_masks(call: Call) -> Iterator[Finding]:
+    for key, tensor in with_role(call.batch, "square-mask", call.layout).items():
+        mask = SquareMask(tensor, call.layout)
+        understood = ["additive"] if call.backend in ("eager", "flex_attention") else ["additive", "boolean"]
+        if (
+            key in ("attention_mask", "decoder_attention_mask")
+            and call.core is not None
+            and mask.convention not in understood
+        ):
+            yield finding(
+                "mask-convention",
+                f"{key} is {mask.convention}. Under {call.backend}, transformers expects 0 to attend and the "
+                "dtype's minimum to block" + (", or True to attend." if call.backend == "sdpa" else "."),
+            )
+        yield from _open_cells(call, key, mask)
+        if mask.convention == "additive":
+            yield from _blocking_values(call, key, mask)
+
+
+def _forbidden(call: Call, queries: slice) -> Tensor:
+    allowed = call.layout.allowed(causal=bool(call.causal), two_way=True, queries=queries)
+    return ~allowed & call.layout.real[:, queries, None]
+
+
+def _open_cells(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:
+    count, firsts = 0, []
+    for queries, cells in mask.open_cells():
+        if (stray := cells & _forbidden(call, queries)).any():
+            row, query, column = map(int, torch.unravel_index(stray.byte().argmax(), stray.shape))
+            firsts.append((row, queries.start + query, column))
+            count += int(stray.count_nonzero())
+    if count:
+        row, query, column = min(firsts)
+        yield finding(
+            "mask-open-cells",
+            f"{key} leaves {count:,} cell(s) open that should be blocked; in row {row}, "
+            f"column {query} may see column {column}.",
+        )
+
+
+def _blocking_values(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:
+    weakest, empty = [], 0
+    for queries, values in mask.slices():
+        highest = values.amax(1)
+        if (weak := (highest >= BLOCKED) & (highest < 0) & _forbidden(call, queries)).any():
+            weakest.append(float(highest[weak].max()))
+        empty += int((highest.amax(-1) == -torch.inf).sum())
+    if weakest:
+        yield finding(
+            "mask-too-weak",
+            f"{key} blocks with {max(weakest):g}, which only makes attention small. "
+            "Whether it rounds to 0 depends on the scores and the dtype.",
+            fix="Block with torch.finfo(dtype).min.",
+        )
+    if empty:
+        yield finding(
+            "mask-empty-rows",
+            f"{key} is -inf across {empty} whole row(s); their softmax is NaN on eager attention.",
+            fix="Let each padding token see itself, or block with torch.finfo(dtype).min.",
+        )
+
+
+def _offsets(call: Call) -> Iterator[Finding]:
+    layout, batch = call.layout, call.batch
+    real, starts = layout.real.flatten(), layout.starts.flatten()
+    wanted = set((starts & real).nonzero()[:, 0].tolist()) | {int(real.nonzero()[-1]) + 1}
+    unpadded = set(torch.tensor([0, *layout.lengths]).cumsum(0).tolist())
+    inside = set((real & ~starts).nonzero()[:, 0].tolist())
+    for key, value in with_role(batch, "offsets", layout).items():
+        given = set(value.flatten().tolist())
+        closed = given | ({max(wanted)} if max(given, default=0) >= max(wanted) else set())
+        if given != unpadded and (wanted - closed or given & inside or max(given) > len(real)):
+            yield finding(
+                "offsets-disagree",
+                f"{key} is {_short(sorted(given))}, but the examples start and end at {_short(sorted(wanted))}.",
+            )
+            break
+    longest = batch.get("max_length_q")
+    if longest is not None and int(longest) < max(layout.lengths):
+        message = f"max_length_q is {int(longest)}, but the longest example has {max(layout.lengths)} tokens."
+        yield finding("offsets-disagree", message)
+    for key, value in with_role(batch, "segments", layout).items():
+        if tuple(value.shape) == layout.shape:
+            wrong = ((value.cpu().diff() != 0) != layout.starts[:, 1:]) & layout.real[:, 1:] & layout.real[:, :-1]
+            if wrong.any():
+                row, column = wrong.nonzero()[0].tolist()
+                message = f"{key} disagrees with the true boundaries at row {row}, column {column + 1}."
+                yield finding("seq-idx-disagrees", message)
+
+
+def _context(call: Call) -> Iterator[Finding]:
+    limit, width = introspect.context_length(call.config), call.layout.shape[1]
+    if limit is not None and width > limit:
+        positions = given_positions(call)
+        inside = positions is not None and int(positions.max()) < limit
+        yield finding(
+            "row-past-context",
+            f"Rows have {width} tokens, and the model's context is {limit}."
+            + (" The positions stay inside it." if inside else ""),
+            severity="warning" if inside else None,
+            fix=f"Pack to {limit} tokens or fewer.",
+        )
+
+
+def _short(numbers: list[int]) -> str:
+    return str(numbers) if len(numbers) <= 8 else f"{str(numbers[:7])[:-1]}, …, {numbers[-1]}]"

@@ -1,0 +1,97 @@
+"""Where to cut each example when looking for a leak of the future.
+
+A pass tests one cut in each example: nothing after it may reach what comes before. A token that reads only
+its successor is found only by a cut between the two, so cuts go first where kernels go wrong, at chunk edges.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..layout.layout import Layout
+
+#: Chunk sizes that are no power of two, the likelier first. A cut at the edge of one also serves its divisors.
+_OTHER_SIZES = (192, 96, 48, 24, 200, 100, 50, *range(256, 8, -8), *range(250, 0, -10))
+
+
+def choose_cuts(layout: Layout, passes: int, *, spare: int, sizes: Iterable[int], seed: int) -> list[Tensor]:
+    """For each pass, the tokens of every example up to its cut.
+
+    Up to `spare` more passes are added if the first few wishes all fall in one example. `sizes` are the windows
+    and chunks that the model declares.
+    """
+    cuts = _Cuts(layout, seed)
+    # A kernel may count from the example's start, from the row's, or through all rows. These count from 1.
+    counts = [layout.offset + 1, torch.arange(layout.shape[1]).expand(layout.shape) + 1]
+    if layout.shape[0] > 1:
+        counts.append(torch.arange(layout.owner.numel()).view(layout.shape) + 1)
+
+    for example in range(layout.count) if layout.modality.any() else ():
+        cuts.add((layout.owner == example) & (layout.modality == 0) & (layout.modality.roll(-1, 1) > 0), passes + spare)
+    for count in counts:
+        cuts.add(cuts.roundest(count), passes + spare)
+        cuts.add(cuts.roundest(count * (cuts.used[layout.owner] == 0)), 1)  # Swap may repeat only the first pass.
+    cuts.add(layout.offset % 2 == 0, passes + spare)  # Inside a chunk, which may be open in both directions.
+    for wish in _lesser_wishes(cuts, counts, list(sizes)):
+        cuts.add(wish, passes)
+    cuts.fill(passes)
+    return cuts.prefixes()
+
+
+def _lesser_wishes(cuts: "_Cuts", counts: list[Tensor], sizes: list[int]) -> Iterator[Tensor]:
+    layout = cuts.layout
+    yield from (count % size == 0 for size in sizes for count in counts)
+    yield layout.offset == 0
+    yield layout.marked(layout.last_tokens - 1)
+    yield from (cuts.roundest(count + off) for off in (-1, 1) for count in counts)  # Either side of an edge.
+    yield from (count % size == 0 for size in _OTHER_SIZES[:7] for count in counts)
+    yield from (count % (2 << power) == 1 << power for power in range(12, 0, -1) for count in counts)
+    yield from (count % size == 0 for size in _OTHER_SIZES[7:] for count in counts)
+
+
+class _Cuts:
+    def __init__(self, layout: Layout, seed: int) -> None:
+        self.layout, self.generator = layout, torch.Generator().manual_seed(seed)
+        #: A cut comes after a token, and needs one behind it. The tokens of one image may see each other.
+        self.possible = (
+            layout.real & ~layout.marked(layout.last_tokens) & (layout.horizon == torch.arange(layout.shape[1]))
+        )
+        #: For each token, the pass that cuts after it, or -1.
+        self.passes = torch.full(layout.shape, -1)
+        self.used = torch.zeros(layout.count, dtype=torch.long)
+
+    def roundest(self, count: Tensor) -> Tensor:
+        """The places whose count has the largest power of two in it. They are an edge for every smaller one too."""
+        power = (count & -count) * self.possible
+        return (power == power.max()) & (power > 0)
+
+    def add(self, wanted: Tensor, limit: int) -> None:
+        """Cut at one of the `wanted` places, in the earliest pass that is free, unless one is cut already."""
+        wanted = wanted & self.possible
+        if not wanted.any() or (self.passes[wanted] >= 0).any():
+            return
+        used = self.used[self.layout.owner]
+        if (earliest := int(used[wanted].min())) < limit:
+            places = (wanted & (used == earliest)).nonzero()
+            row, column = places[int(torch.randint(len(places), (), generator=self.generator))].tolist()
+            self.passes[row, column] = earliest
+            self.used[self.layout.owner[row, column]] += 1
+
+    def fill(self, passes: int) -> None:
+        """Give every example a cut in every pass, at random, as far as it has places."""
+        total, flat = max(passes, int(self.used.max())), self.passes.view(-1)
+        for tokens, used in zip(self.layout.tokens, self.used.tolist(), strict=True):
+            free = tokens[(flat[tokens] < 0) & self.possible.flatten()[tokens]]
+            drawn = free[torch.randperm(len(free), generator=self.generator)[: total - used]]
+            flat[drawn] = torch.arange(used, used + len(drawn))
+
+    def prefixes(self) -> list[Tensor]:
+        return [prefixes_ending_at(self.layout, self.passes == index) for index in range(int(self.passes.max()) + 1)]
+
+
+def prefixes_ending_at(layout: Layout, cells: Tensor) -> Tensor:
+    """Every example's tokens up to the first that `cells` marks in it; whole where it marks none."""
+    whole = layout.shape[1]
+    cut = layout.per_example(torch.where(cells, layout.offset, whole), "amin")
+    return layout.real & (layout.offset <= cut[layout.owner])

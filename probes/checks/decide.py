@@ -1,0 +1,51 @@
+"""From evidence to a verdict. `isolated` is never the default: each required probe has to say so."""
+
+from collections.abc import Sequence
+
+from ..codes import Outcome, finding
+from ..evidence import Evidence
+from ..measures import Coverage
+from ..results import VERDICTS, Finding, Result, Verdict
+
+REQUIRED = frozenset({"outputs", "inputs", "gradient", "swap", "solo"})
+_GRAVEST_FIRST: dict[Outcome, Verdict] = {
+    "leaks": "leaks",
+    "differs": "differs",
+    "refused": "unsupported",
+    "blind": "inconclusive",
+}
+
+
+def verdict_shown(evidence: Sequence[Evidence]) -> Verdict | None:
+    """The gravest that any probe saw. None if all are content, which alone earns no `isolated`."""
+    seen = {each.outcome for each in evidence}
+    return next((verdict for outcome, verdict in _GRAVEST_FIRST.items() if outcome in seen), None)
+
+
+def decide(evidence: Sequence[Evidence], *, strict: bool = False) -> Verdict:
+    if shown := verdict_shown(evidence):
+        return shown
+    passed = {each.probe for each in evidence if each.outcome == "clean"}
+    if not passed >= REQUIRED or (strict and left_out(evidence)):
+        return "inconclusive"
+    return "isolated"
+
+
+def worst_first(result: Result) -> tuple[bool, int]:
+    return result.status != 1, VERDICTS.index(result.verdict)
+
+
+def coverage_of(evidence: Sequence[Evidence]) -> list[Coverage]:
+    """Every part once, in the order that it was first named."""
+    entries = {(entry["part"], entry["state"]): entry for each in evidence for entry in each.coverage}
+    return list(entries.values())
+
+
+def held_back(parts: Sequence[str]) -> Finding:
+    return finding(
+        "not-covered", f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(parts)}."
+    )
+
+
+def left_out(evidence: Sequence[Evidence]) -> list[str]:
+    return [entry["part"] for entry in coverage_of(evidence) if entry["state"] == "not-covered"]

@@ -1,0 +1,1 @@
+"""Checks that only images, audio or an encoder-decoder need."""

@@ -1,0 +1,71 @@
+"""Which tokens take part in each pass, so that few passes cover every pair."""
+
+import random
+from collections.abc import Sequence
+from itertools import combinations, count, islice
+from math import comb
+
+import torch
+from torch import Tensor
+
+from ..layout.layout import Layout
+
+#: Four passes separate six colours. Avoiding the last four of them still leaves a choice.
+_FOUR_PASSES, NEAR = 6, 4
+
+
+def separating_codes(examples: int) -> Tensor:
+    """[examples, passes] Booleans. For every i and j, some pass has i in it and j out of it.
+
+    Each example gets its own half-sized subset of the passes, and no such subset contains another.
+    8 passes cover 70 examples, and 12 cover 924.
+
+    Four examples:   x x . .
+                     x . x .
+                     x . . x
+                     . x x .
+    """
+    passes = next(k for k in count(2) if comb(k, k // 2) >= examples)
+    codes = torch.zeros(examples, passes, dtype=torch.bool)
+    for example, subset in enumerate(islice(combinations(range(passes), passes // 2), examples)):
+        codes[example, list(subset)] = True
+    return codes
+
+
+class Plan:
+    """Passes that separate every two examples of different colours."""
+
+    def __init__(self, layout: Layout, colours: Tensor) -> None:
+        self.layout, self.colours = layout, colours
+        self.codes = separating_codes(int(colours.max()) + 1)[colours]
+        self.codes = self.codes[:, self.codes.any(0)]
+        #: For each pass, its tokens as [rows, tokens] Booleans.
+        self.sets = [layout.of(column.nonzero()[:, 0].tolist()) for column in self.codes.T]
+
+    def pairs(self, blind: Sequence[int] = ()) -> int:
+        """The ordered pairs that the passes test, without those that start from a `blind` example."""
+        partners = self.layout.count - torch.bincount(self.colours)[self.colours]
+        return int(partners.sum() - partners[list(blind)].sum())
+
+    @property
+    def is_complete(self) -> bool:
+        return self.pairs() == self.layout.pairs
+
+
+def every_pair(layout: Layout) -> Plan:
+    return Plan(layout, torch.arange(layout.count))
+
+
+def neighbours(layout: Layout) -> Plan:
+    return Plan(layout, torch.arange(layout.count) % 2)
+
+
+def near_pairs(layout: Layout, seed: int) -> Plan:
+    """Four passes for every pair up to NEAR places apart, and most others.
+
+    The colours follow no period, so that a leak over a fixed distance cannot fall only on the pairs left out.
+    """
+    draw, colours = random.Random(seed), list[int]()
+    for _ in range(layout.count):
+        colours.append(draw.choice([colour for colour in range(_FOUR_PASSES) if colour not in colours[-NEAR:]]))
+    return Plan(layout, torch.tensor(colours))

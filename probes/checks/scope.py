@@ -1,0 +1,116 @@
+"""What a verdict speaks for: what stood in for the real thing, and what the passes reached."""
+
+from collections.abc import Iterator
+
+from ..codes import finding
+from ..evidence import Evidence, numbered
+from ..layout.media.placeholders import unfilled
+from ..measures import Coverage, Measures, not_covered, probed, stand_in
+from ..runtime import introspect
+from ..runtime.call import Call
+from ..runtime.kernels import is_standing_in
+from ..runtime.media.unpacked_inputs import decoder_starts
+from .loop import Probed
+from .options import Options
+from .plans import NEAR
+
+QUICK_SKIPS = [
+    "gradient and swap for examples an even number of places apart",
+    "swap for future leaks",
+    "all but one cut of each example",
+    "parameter gradients",
+]
+
+
+def set_up(call: Call, options: Options) -> Iterator[Evidence]:
+    """What is known before any pass."""
+    used = [stand_in("the model", note) for note in getattr(call.core, "probes_stand_ins", ())]
+    if is_standing_in(call.backend, call.tokens.device):
+        note = f"a reference kernel: your {call.backend} kernel is not tested here. The code that chooses its mask is"
+        used.append(stand_in(f"the {call.backend} kernel", note))
+    if call.is_compiled:
+        used.append(stand_in("the compiled graph", "the model's own Python code in place of its compiled graph"))
+    yield Evidence.from_findings(
+        "set-up", [finding("stand-in", f"Probed with {entry['note']}.") for entry in used], coverage=used
+    )
+    if call.layout.count < 2 and not options.known_unpacked:
+        yield Evidence.from_findings(
+            "set-up", [finding("one-example", "The batch holds one example, so nothing could have crossed.")]
+        )
+    if introspect.setting(call.config, "output_router_logits") or call.batch.get("output_router_logits"):
+        message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
+        yield Evidence.from_findings("set-up", [finding("auxiliary-loss", message)])
+    if carried := _carried_labels(call):
+        message = f"The decoder's first token in {numbered(carried)} is the last label of the example before."
+        yield Evidence.from_findings("set-up", [finding("crosses-boundary", message)])
+    yield from _missing_inputs(call)
+    if options.quick:
+        message = f"The quick check skipped: {'; '.join(QUICK_SKIPS)}."
+        skipped = not_covered("what the quick check skips", message)
+        yield Evidence.from_findings(
+            "set-up", [finding("quick", message)], measures=Measures(skipped=QUICK_SKIPS), coverage=[skipped]
+        )
+
+
+def _missing_inputs(call: Call) -> Iterator[Evidence]:
+    """What was made before the call, or never made, is the same in the pack and in a solo run."""
+    if call.source is not None and call.batch.get("encoder_outputs") is not None:
+        note = "The batch holds its outputs. Give probes.check the source's input_ids, and a call= that encodes them."
+        yield Evidence.from_findings("set-up", coverage=[not_covered("the encoder", note)])
+    empty = unfilled(call.batch, call.layout)
+    if call.tokens.is_floating_point() or not empty.any():
+        return
+    who = numbered(call.layout.owner[empty].unique().tolist())
+    message = f"The batch has no image, video or audio for the placeholders in {who}."
+    if (empty & empty.roll(1, 1)).any():  # One by itself may be a word of the text.
+        fix = "Have the collator pass on each example's pixel_values or the like, in the batch."
+        yield Evidence.from_findings("set-up", [finding("placeholders-unfilled", message, fix=fix)])
+
+
+def _carried_labels(call: Call) -> list[int]:
+    """A shift over the whole row hands each target the end of the last. That tells it nothing if it is always EOS."""
+    if not (right := decoder_starts(call)):
+        return []
+    given, wanted = (ids.flatten()[call.layout.first_tokens].tolist() for ids in (call.tokens, right[call.key]))
+    return [example for example, token in enumerate(given) if token != wanted[example] and token not in call.special]
+
+
+def limits(found: Probed, options: Options) -> Iterator[Evidence]:
+    """How far the passes reached, on a call in which they found nothing."""
+    call, measures = found.runner.call, found.measures
+    pairs = f"{measures['gradient_pairs']:,} by gradient and {measures['swap_pairs']:,} by swap"
+    yield Evidence.from_findings(
+        "limits", coverage=[probed("pairs of examples", f"Of {call.layout.pairs:,} ordered pairs, {pairs}.")]
+    )
+    if not options.quick and not found.effort.swap.is_complete:
+        message = (
+            f"Swap covered {measures['swap_pairs']:,} of {call.layout.pairs:,} ordered pairs, among them all that are "
+            f"up to {NEAR} places apart. For the rest, a leak with no gradient shows only if it is more than rounding."
+        )
+        gap = not_covered("faint leaks with no gradient between some distant examples", message)
+        fix = "Pass strict=True, or on the command line --strict."
+        yield Evidence.from_findings(
+            "limits",
+            [finding("swap-coverage", message, fix=fix)],
+            coverage=[gap],
+        )
+    if call.causal is None:
+        message = "The model does not say whether it is causal, so future leaks were not sought."
+        fix = "Give probes.check, check_trainer or PackingGuard causal=True or causal=False."
+        reason = finding("causality-undeclared", message, fix=fix)
+        yield Evidence.from_findings("limits", [reason], coverage=[not_covered("leaks of the future", message)])
+    elif call.causal:
+        yield Evidence.from_findings("limits", coverage=[_future(call, measures.get("future_cuts", []))])
+    longest = max(call.layout.lengths)
+    for setting, size in introspect.thresholds(call.config).items():
+        if longest <= size:
+            message = f"The longest example has {longest} tokens, so nothing past {setting}={size} was probed."
+            gap = not_covered(f"examples longer than {setting}", message)
+            yield Evidence.from_findings("limits", [finding("under-threshold", message)], coverage=[gap])
+
+
+def _future(call: Call, cuts: list[list[int]]) -> Coverage:
+    lengths = call.layout.lengths
+    made = {(example, cut) for each in cuts for example, cut in enumerate(each) if cut < lengths[example]}
+    places = sum(lengths) - len(lengths)
+    return probed("leaks of the future", f"Cut at {len(made):,} of {places:,} places, chunk edges first.")

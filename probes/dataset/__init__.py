@@ -1,0 +1,1 @@
+"""Reading a user's dataset, and turning its rows into tokenized examples."""

@@ -1,0 +1,152 @@
+"""Where attention goes under the real backend, summarised one layer at a time."""
+
+from contextlib import suppress
+from math import ceil, isqrt
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...checks.attention_calls import AttentionCall, WatchAttention, last_seen
+from ...layout.layout import Layout
+from ...runtime import introspect
+from ...runtime.call import Call
+from ...runtime.kernels import reference_kernels
+from ...runtime.labels import end_tokens
+from ...runtime.runner import Runner
+from ...runtime.solo_runs import SoloRuns
+from . import maps
+from .maps import encode, pool_into
+from .strongest import Strongest
+
+#: Cells a side in the overall map, and cells in all the per-head maps together.
+SIDE, HEAD_CELLS = 384, 1 << 20
+
+
+def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """[query, key] Booleans: in another example, and in the query's own future."""
+    owner = call.layout.owner.flatten()
+    same, real = owner[queries, None] == owner[keys], (owner[queries] >= 0)[:, None]
+    return ~same & real, same & real & (keys > last_seen(call.layout, queries)[:, None]) & bool(call.causal)
+
+
+def _reads_images_both_ways(runner: Runner) -> bool:
+    """Whether an example with an image, by itself, gets a mask that is open to any later token."""
+    call, layout, ahead = runner.call, runner.call.layout, list[bool]()
+    with_blocks = layout.owner[layout.real & (layout.horizon != torch.arange(layout.shape[1]))]
+    if not call.causal or not len(with_blocks):
+        return False
+
+    def note(attention: AttentionCall) -> None:
+        ahead.extend(bool(cells.triu(queries.start + 1).any()) for queries, cells in attention.open_cells())
+
+    with suppress(Exception), reference_kernels(call.backend, call.tokens.device, force=True):
+        solo, example = SoloRuns(runner, runner.quiet), int(with_blocks[0])
+        single = call.with_batch(solo.batch(example), layout.repacked([example]))
+        runner.on(single).trace(conditions=runner.quiet, watchers=[WatchAttention(single, note)])
+    return any(ahead)
+
+
+def intended_mask(runner: Runner) -> dict[str, Any]:
+    call, total = runner.call, runner.call.layout.owner.numel()
+    if not _reads_images_both_ways(runner):
+        call = call.with_batch(call.batch, Layout(call.layout.owner))
+    step, tokens = ceil(total / SIDE), torch.arange(total)
+    pooled = torch.zeros(ceil(total / step), ceil(total / step))
+    for queries in tokens.split(512):
+        other, future = forbidden_cells(call, queries, tokens)
+        allowed = ~(other | future) & call.layout.real.flatten()[queries, None]
+        pool_into(pooled, allowed.float(), queries, tokens, step)
+    return maps.to_json(encode(pooled, torch.zeros_like(pooled)), step)
+
+
+class _Summary:
+    def __init__(self, call: Call) -> None:
+        self.call, layout = call, call.layout
+        self.total, self.real = layout.owner.numel(), layout.real.flatten()
+        self.sinks = (layout.real & (layout.offset == 0)).flatten()
+        if not call.tokens.is_floating_point():
+            ends = torch.tensor(sorted(end_tokens(call)), dtype=call.tokens.dtype)
+            self.sinks |= torch.isin(call.tokens.cpu().flatten(), ends)
+        self.step = ceil(self.total / SIDE)
+        self.overall = torch.zeros(2, ceil(self.total / self.step), ceil(self.total / self.step)).double()
+        heads = (introspect.setting(call.config, "num_attention_heads") or 8) * (
+            introspect.setting(call.config, "num_hidden_layers") or 8
+        )
+        side = min(SIDE, max(8, isqrt(HEAD_CELLS // heads)))
+        self.head_step = 1 if self.total <= min(SIDE, 1.6 * side) else ceil(self.total / side)
+        self.layers: list[dict[str, Any]] = []
+        self.heads: list[np.ndarray] = []
+        self.by_token = torch.zeros(self.total)
+        self.strongest = Strongest()
+        self.error = 0.0
+
+    def __call__(self, attention: AttentionCall) -> None:
+        count, side = attention.output.shape[1], ceil(self.total / self.head_step)
+        pooled, sums = torch.zeros(2, count, side, side), torch.zeros(3, count)
+        self.strongest.begin_layer(count)
+        for row, asking, asked, weights in attention.weights():
+            queries, keys = attention.tokens[row, asking], attention.tokens[row, asked]
+            other, future = forbidden_cells(self.call, queries, keys)
+            own = ~(other | future) & self.real[queries, None]
+            crossing = weights * other
+            by_key, forbidden = crossing.sum(1), crossing
+            sums[0] += by_key.sum(1)
+            sums[1] += by_key @ self.sinks[keys].float()
+            self.by_token[queries] += crossing.sum(2).mean(0)
+            if future.any():
+                ahead = weights * future
+                sums[2] += ahead.sum((1, 2))
+                forbidden = ahead.add_(crossing)
+            for plane, values in enumerate((weights * own, forbidden)):
+                pool_into(pooled[plane], values, queries, keys, self.head_step)
+                # In float32, dividing could round a faint cell to 0.
+                pool_into(self.overall[plane], values.sum(0).double() / count, queries, keys, self.step)
+            self.strongest.add(forbidden, queries, keys)
+        crossed, on_sinks, on_future = (rounded(values) for values in sums / self.real.sum())
+        self.layers.append(
+            {
+                "module": self.call.names[attention.module],
+                "crossing": crossed,
+                "sinks": on_sinks,
+                "future": on_future,
+                "strongest": self.strongest.of_each_head(),
+            }
+        )
+        self.heads.append(encode(pooled[0], pooled[1]))
+        self.error = max(self.error, attention.error)
+
+
+def _if_uniform(call: Call) -> Tensor:
+    """For each token, the share of the tokens open to it, with no boundaries, that belong to other examples."""
+    layout = call.layout
+    if call.causal:
+        seen, own = layout.real.cumsum(1), layout.offset + 1
+    else:
+        seen, own = layout.real.sum(1, keepdim=True), torch.tensor(layout.lengths)[layout.owner]
+    return (1 - own / seen.clamp(min=1)) * layout.real
+
+
+def rounded(values: Tensor) -> list[float]:
+    """Three digits are enough for a figure, and an exact 0 stays one."""
+    return [float(f"{value:.3g}") for value in values.nan_to_num(0, 0, 0).tolist()]
+
+
+def attention_summary(runner: Runner) -> dict[str, Any] | None:
+    """None if the model makes no attention call that can be matched with the tokens."""
+    call, summary = runner.call, _Summary(runner.call)
+    # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
+    with reference_kernels(call.backend, call.tokens.device, force=True):
+        runner.trace(conditions=runner.quiet, watchers=[WatchAttention(call, summary)])
+    if not summary.layers:
+        return None
+    return {
+        "layers": summary.layers,
+        "by_token": rounded(summary.by_token / len(summary.layers)),
+        "uniform_by_token": rounded(_if_uniform(call).flatten()),
+        "map": maps.to_json(encode(*summary.overall), summary.step),
+        "heads": maps.to_json(np.concatenate(summary.heads), summary.head_step),
+        "strongest": summary.strongest.overall(),
+        "capture_error": summary.error,
+    }

@@ -1,0 +1,98 @@
+"""Gathering the data behind the figures."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from ...layout.media.aux_inputs import MEDIA
+from ...measures import Measures
+from ...runtime.call import Call
+from ...runtime.passes import Pass
+from ...runtime.runner import Runner
+from . import influence
+from .attention import attention_summary, intended_mask, rounded
+
+#: The most examples in the influence matrix; each costs a forward pass.
+SHOWN = 8
+
+
+@dataclass
+class Figures:
+    measures: Measures = field(default_factory=Measures)
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, *, is_apart: bool) -> Figures:
+    """`worst` is the (reader, source) that leaks most, and `is_apart` whether swap moved no other example."""
+    call, layout, figures = runner.call, runner.call.layout, Figures()
+    evidence, measures = figures.evidence, figures.measures
+    evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
+    evidence |= {"tokens": _token_texts(call), "intended": intended_mask(runner)}
+    if attention := attention_summary(runner):
+        evidence["attention"], layers = attention, attention["layers"]
+        measures["attention_crossing"] = fmean(value for layer in layers for value in layer["crossing"])
+        measures["attention_on_sinks"] = fmean(value for layer in layers for value in layer["sinks"])
+        measures["attention_if_uniform"] = sum(attention["uniform_by_token"]) / sum(layout.lengths)
+
+    shown, has_loss = _shown(call, worst), influence.has_loss(runner, packed)
+    if layout.modality.any():
+        evidence["filled"] = layout.modality.flatten().tolist()
+    with torch.no_grad():
+        evidence |= _side_reach(runner, shown)
+        matrix = influence.influence_matrix(runner, shown, by_loss=has_loss, is_apart=is_apart)
+        evidence["influence"] = {
+            "examples": [example + 1 for example in shown],
+            "matrix": [rounded(row) for row in matrix],
+            "unit": "nats a token" if has_loss else "output units",
+        }
+        if not has_loss:
+            return figures
+        compared = list(influence.against_solo(runner, runner.quietly(packed), shown))
+    evidence["losses"] = {
+        str(example + 1): {"packed": rounded(losses.packed), "alone": rounded(losses.alone)}
+        for example, losses in zip(shown, compared, strict=True)
+    }
+    measures["loss_change"] = max(
+        (float((each.packed - each.alone).mean().nan_to_num(0)) for each in compared), key=abs
+    )
+    measures["kl_divergence"] = max(each.divergence for each in compared)
+    return figures
+
+
+def attributions(runner: Runner, packed: Pass, reader: int, source: int) -> dict[str, Any]:
+    """The evidence on which tokens of `source` matter to `reader`, for a leak that has a gradient."""
+    call, plain_backward_only = runner.call, runner.backward.reentrant or runner.backward.is_sharded
+    if call.embedding is None or call.is_large or plain_backward_only or not influence.has_loss(runner, packed):
+        return {}
+    values = rounded(influence.token_attributions(runner, reader, source))
+    if not any(values):  # A leak may come through an image alone.
+        return {}
+    return {"attributions": {"reader": reader + 1, "source": source + 1, "values": values}}
+
+
+def _side_reach(runner: Runner, shown: list[int]) -> dict[str, Any]:
+    read = [aux for aux in runner.call.layout.aux_inputs.values() if aux.is_content]
+    owners = [example for example in shown if any(len(aux.entries([example])) for aux in read)]
+    if not owners:
+        return {}
+    kinds = dict.fromkeys("picture" if aux.medium == "image" else aux.medium for aux in read)
+    moved = [rounded(row) for row in influence.side_reach(runner, owners)]
+    return {"side_reach": {"what": " or ".join(kinds), "owners": [each + 1 for each in owners], "moved": moved}}
+
+
+def _shown(call: Call, worst: tuple[int, int] | None) -> list[int]:
+    """The worst pair, and the examples nearest to its reader."""
+    centre = worst[0] if worst else 0
+    nearest = sorted(range(call.layout.count), key=lambda e: (e not in (worst or ()), abs(e - centre)))
+    return sorted(nearest[: SHOWN // 2 if call.is_large else SHOWN])
+
+
+def _token_texts(call: Call) -> list[str]:
+    if call.tokens.is_floating_point():
+        return ["·"] * call.layout.owner.numel()
+    ids = call.tokens.flatten().tolist()
+    texts = {i: call.tokenizer.decode([i]) if call.tokenizer else f"{i} " for i in set(ids)}
+    filled = call.layout.modality.flatten().tolist()
+    return [f"[{MEDIA[medium - 1]}]" if medium else texts[i] for i, medium in zip(ids, filled, strict=True)]

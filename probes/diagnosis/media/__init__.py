@@ -1,0 +1,1 @@
+"""Fixes for batches with images or audio, and for encoder-decoders."""

@@ -1,0 +1,142 @@
+"""The cause of a fault that lies in the model itself, as far as watching its modules shows it."""
+
+import inspect
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from torch import nn
+
+from ..checks.attention_calls import AttentionCall, WatchAttention, last_seen
+from ..checks.loop import Probed
+from ..layout.layout import Layout
+from ..layout.unpack import alone
+from ..runtime.call import Call
+from ..runtime.kernels import reference_kernels
+from ..runtime.passes import Conditions
+from ..runtime.rounding import DIFFERENT
+from ..runtime.runner import Runner
+from ..runtime.solo_runs import SoloRuns
+
+#: By the name that is imported, the name that is installed.
+_KERNEL_PACKAGES = {"causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm", "fla": "flash-linear-attention"}
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: str
+    why: str
+    how: str | None
+
+
+def unknown(known: str, how: str | None = None) -> Cause:
+    return Cause("cause-unknown", f"The cause was not found. {known}", how)
+
+
+def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
+    """The cause of a fault that no batch removes, as far as the passes show it."""
+    if not found.leaks:
+        return _cause_of_difference(found, _kinds(modules))
+    if found.mixers:
+        why = f"{_kinds(found.mixers)} mixes the {aux_input_names(found.runner.call.layout)} of different examples."
+        return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
+    if _only_put_in_side_inputs(found.runner.call, modules):
+        why = f"{_kinds(modules)} hands an example what was made of another's {aux_input_names(found.runner.call.layout)}."
+        return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
+    if not (violations := found.violations("gradient", "crossed", "future")):
+        why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
+        return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
+
+    seen = _Attention(found.runner, violations[0].conditions)
+    unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
+    others = [module for module in modules if module not in seen.open and module not in unread]
+    if others:
+        why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
+        return Cause(
+            "state-carried-over", why, "Reset its state at each boundary, with kernels that take seq_idx or offsets"
+        )
+    if unread:
+        known = f"The leak is in {_kinds(unread)}, which may attend in a form that the probes cannot read."
+        return unknown(known, "Check which tokens that module lets each token see")
+    if not modules:
+        return unknown("The leak is in none of the model's modules, so look at the code around them.")
+    if len(modules) < len(seen.attending):
+        why = f"The boundaries hold in all but {len(modules)} of {len(seen.attending)} attention modules."
+        return Cause(
+            "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
+        )
+    why = f"{_kinds(modules)} attends across the boundaries that it is given."
+    return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
+
+
+def _only_put_in_side_inputs(call: Call, modules: list[nn.Module]) -> bool:
+    """Whether each holds both a tower and the text model, and so has little code but that which joins the two."""
+    inside = [set(module.modules()) for module in modules]
+    return bool(inside) and all(call.embedding in each and each & call.aux_modules for each in inside)
+
+
+def _cause_of_difference(found: Probed, kinds: str) -> Cause:
+    """Run the example alone with the packing arguments and without: if those agree, the row is what matters."""
+    runner, violations = found.runner, found.violations("solo", "differs")
+    if found.violations("gradient", "padding") or not violations:
+        return unknown(f"{kinds} reads the padding.")
+    seen, layout = violations[0], runner.call.layout
+    solo, example = SoloRuns(runner, seen.conditions), int(layout.owner[seen.tokens][0])
+    with_arguments = alone(runner.call.batch | solo.restored, layout, layout.tokens[example])
+    given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
+    if runner.output_diff(given, solo.output(example)).max() > DIFFERENT * seen.floor:
+        why = f"Given {', '.join(sorted(solo.left_out))}, {kinds} computes even a single example differently."
+        return Cause("packed-path-differs", why, "Make its packed path compute what its plain path does")
+    why = f"{kinds} computes an example differently in a row: by its place, the row's length or special tokens."
+    return Cause("depends-on-row", why, "Make that module count from each example's start")
+
+
+def aux_input_names(layout: Layout) -> str:
+    words = {"image": "images", "video": "videos", "audio": "audio", "source": "sources"}
+    return " and ".join(
+        dict.fromkeys(words.get(aux.medium, key) for key, aux in layout.aux_inputs.items() if aux.is_content)
+    )
+
+
+def _kinds(modules: list[nn.Module]) -> str:
+    return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "The model"
+
+
+def kernel_packages(modules: list[nn.Module], refusals: list[str]) -> str:
+    """The missing packages whose kernels these modules would use, as their source or their refusals name them."""
+    sources = [*refusals]
+    for kind in dict.fromkeys(map(type, modules)):
+        with suppress(OSError, TypeError):
+            sources.append(inspect.getsource(sys.modules[kind.__module__]))
+    named = [name for name in _KERNEL_PACKAGES if any(re.search(rf"\b{name}\b", text) for text in sources)]
+    return " and ".join(f"{name} (pip install {_KERNEL_PACKAGES[name]})" for name in named if not find_spec(name))
+
+
+class _Attention:
+    """Which modules attend in one pass, and which of them leave a forbidden cell open."""
+
+    def __init__(self, runner: Runner, conditions: Conditions) -> None:
+        self.call = call = runner.call
+        self.attending, self.open = set[nn.Module](), set[nn.Module]()
+        self._watcher = WatchAttention(call, self._note)
+        # Fused kernels never show their mask, so the reference kernel takes their arguments.
+        with reference_kernels(call.backend, call.tokens.device, force=True):
+            runner.trace(conditions=conditions, graph=True, watchers=[self._watcher])
+
+    def _note(self, attention: AttentionCall) -> None:
+        self.attending.add(attention.module)
+        owner = self.call.layout.owner.flatten()[attention.tokens].to(attention.output.device)
+        tokens, last = attention.tokens.to(owner), last_seen(self.call.layout, attention.tokens).to(owner)
+        for queries, cells in attention.open_cells():
+            allowed = owner[:, queries, None] == owner[:, None]
+            allowed = allowed & (tokens[:, None] <= last[:, queries, None]) if self.call.causal else allowed
+            if (cells & ~allowed & (owner[:, queries, None] >= 0) & (owner[:, None] >= 0)).any():
+                self.open.add(attention.module)
+                return
+
+    def may_attend_unseen(self, module: nn.Module) -> bool:
+        """A kernel of its own shows no softmax at all, so a module named for attention keeps the doubt."""
+        named = bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
+        return module in self._watcher.unread or (named and module not in self.attending)

@@ -1,0 +1,208 @@
+"""Which token belongs to which example. This truth comes from outside the batch."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .media.aux_inputs import AuxInput
+
+MAX_TOKENS = 1 << 20
+MAX_EXAMPLES = 1 << 15
+Lengths = Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray
+
+
+class Layout:
+    """`owner[row, column]` is the example a token belongs to, from 0, or -1 for padding."""
+
+    def __init__(
+        self, owner: Tensor, aux_inputs: Mapping[str, AuxInput] | None = None, modality: Tensor | None = None
+    ) -> None:
+        self.owner = owner
+        #: By argument, who owns the entries of the inputs that stand beside the tokens.
+        self.aux_inputs = dict(aux_inputs or {})
+        #: For each token, 0 for text, or else the number from 1 of the medium that takes its place.
+        self.modality = torch.zeros_like(owner) if modality is None else modality
+        self.real = owner >= 0
+        self.shape = (owner.shape[0], owner.shape[1])
+        self.lengths: list[int] = torch.bincount(owner[self.real]).tolist()
+        self.count = len(self.lengths)
+
+    @classmethod
+    def parse(cls, lengths: Lengths, shape: Sequence[int]) -> "Layout":
+        """Read each row's example lengths, or a [rows, columns] tensor of example numbers."""
+        rows, columns = shape
+        within_limits(tokens=rows * columns)
+        if isinstance(lengths, Tensor | np.ndarray) and lengths.ndim == 2:
+            layout = cls(_renumber(torch.as_tensor(lengths).cpu(), rows, columns))
+        else:
+            layout = cls(_fill(_rows_of(lengths), rows, columns))
+        if not layout.count:
+            raise InputError("lengths names no example: every token is padding.")
+        within_limits(examples=layout.count)
+        return layout
+
+    @classmethod
+    def single(cls, length: int) -> "Layout":
+        """One example that fills one row."""
+        return cls(torch.zeros(1, length, dtype=torch.long))
+
+    @property
+    def pairs(self) -> int:
+        """How many ordered pairs of examples there are."""
+        return self.count * (self.count - 1)
+
+    @property
+    def is_packed(self) -> bool:
+        return max(self.examples_by_row) > 1
+
+    @cached_property
+    def examples_by_row(self) -> list[int]:
+        return torch.bincount(self.last_tokens // self.shape[1], minlength=self.shape[0]).tolist()
+
+    @cached_property
+    def first_tokens(self) -> Tensor:
+        return torch.stack([tokens[0] for tokens in self.tokens])
+
+    @cached_property
+    def last_tokens(self) -> Tensor:
+        return torch.stack([tokens[-1] for tokens in self.tokens])
+
+    @cached_property
+    def tokens(self) -> list[Tensor]:
+        """Each example's tokens, as indices into the flattened batch."""
+        order = self.owner.flatten().argsort(stable=True)
+        return list(order[len(order) - sum(self.lengths) :].split(self.lengths))
+
+    @cached_property
+    def offset(self) -> Tensor:
+        """Each token's place in its own example; 0 for padding."""
+        offset = torch.zeros(self.owner.numel(), dtype=torch.long)
+        for tokens in self.tokens:
+            offset[tokens] = torch.arange(len(tokens))
+        return offset.view(self.shape)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """True where a row, an example or a stretch of padding begins."""
+        return self.owner.diff(prepend=torch.full((self.shape[0], 1), -2)) != 0
+
+    @cached_property
+    def horizon(self) -> Tensor:
+        """The last column that each token of a causal model may see: its own, or the last of its image."""
+        columns = torch.arange(self.shape[1]).expand(self.shape)
+        goes_on = (self.modality > 0) & (self.modality == self.modality.roll(-1, 1)) & ~self.starts.roll(-1, 1)
+        return columns.masked_fill(goes_on, self.shape[1]).flip(1).cummin(1).values.flip(1)
+
+    @property
+    def row_lengths(self) -> list[list[int]]:
+        return [[self.lengths[e] for e in row[row >= 0].unique().tolist()] for row in self.owner]
+
+    def of(self, examples: Iterable[int]) -> Tensor:
+        """True at the tokens of these examples."""
+        return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
+
+    def marked(self, tokens: Tensor | int) -> Tensor:
+        """True at these indices into the flattened batch."""
+        marks = torch.zeros(self.shape, dtype=torch.bool)
+        marks.view(-1)[tokens] = True
+        return marks
+
+    def place(self, token: int) -> list[int]:
+        """The [row, column] of an index into the flattened batch."""
+        return list(divmod(token, self.shape[1]))
+
+    def per_example(self, values: Tensor, reduce: str = "sum") -> Tensor:
+        """Reduce one value a token to one value an example."""
+        empty = values.new_zeros(self.count)
+        return empty.scatter_reduce(0, self.owner[self.real], values[self.real], reduce, include_self=False)
+
+    def allowed(self, *, causal: bool = True, two_way: bool = False, queries: slice = slice(None)) -> Tensor:
+        """Which keys each query may see, as a [rows, query, key] Boolean. Padding sees itself.
+
+        With `two_way`, the tokens of one image see each other in a causal model too.
+
+        Lengths [2, 3]:   x . . . .
+                          x x . . .
+                          . . x . .
+                          . . x x .
+                          . . x x x
+        """
+        first = queries.start or 0
+        same = (self.owner[:, queries, None] == self.owner[:, None, :]).logical_and_(self.real[:, queries, None])
+        same.diagonal(first, dim1=1, dim2=2).fill_(True)
+        if causal and two_way:
+            return same.logical_and_(torch.arange(self.shape[1]) <= self.horizon[:, queries, None])
+        return same.tril_(first) if causal else same
+
+    def repacked(self, examples: Sequence[int]) -> "Layout":
+        """These examples, in this order, as one row."""
+        tokens, sizes = torch.cat([self.tokens[e] for e in examples]), torch.tensor([self.lengths[e] for e in examples])
+        moved = torch.full((self.owner.numel(),), -1).index_copy(0, tokens, torch.arange(len(tokens)))
+        kept = {key: aux for key, aux in self.aux_inputs.items() if aux.form == "shared" or len(aux.entries(examples))}
+        return Layout(
+            torch.arange(len(examples)).repeat_interleave(sizes)[None],
+            {key: aux.repacked(examples, moved) for key, aux in kept.items()},
+            self.modality.flatten()[tokens][None],
+        )
+
+
+def within_limits(*, tokens: int = 0, examples: int = 0) -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(f"{tokens:,} tokens are past the limit of {MAX_TOKENS:,} a batch. Lower --length.")
+    if examples > MAX_EXAMPLES:
+        raise InputError(f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples.")
+
+
+def _rows_of(lengths: Any) -> list[list[int]]:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+
+    rows = plain(lengths)
+    if not isinstance(rows, list) or not rows:
+        raise InputError(f"lengths must list each row's example lengths, like [[9, 6], [4]]; got {rows!r}.")
+    if not all(isinstance(row, list) for row in rows):
+        rows = [rows]
+    for length in (length for row in rows for length in row):
+        if type(length) is not int or length < 1:
+            raise InputError(
+                f"lengths holds {length!r}; each length must be a whole number of 1 or more. "
+                "To give example numbers instead, pass a tensor."
+            )
+    return rows
+
+
+def _fill(lengths: list[list[int]], rows: int, columns: int) -> Tensor:
+    if len(lengths) != rows:
+        raise InputError(f"lengths describes {len(lengths)} row(s), but the batch has {rows}.")
+    owner, first = torch.full((rows, columns), -1), 0
+    for index, row in enumerate(lengths):
+        if sum(row) > columns:
+            raise InputError(f"The lengths of row {index} add up to {sum(row)}, but it has {columns} tokens.")
+        repeats = torch.tensor(row, dtype=torch.long)
+        owner[index, : sum(row)] = torch.arange(first, first + len(row)).repeat_interleave(repeats)
+        first += len(row)
+    return owner
+
+
+def _renumber(numbers: Tensor, rows: int, columns: int) -> Tensor:
+    """Number examples in reading order. The same number in two rows is two examples."""
+    if tuple(numbers.shape) != (rows, columns):
+        raise InputError(
+            f"A 2D lengths tensor holds one example number a token, so it must have the batch's shape "
+            f"{[rows, columns]}, not {list(numbers.shape)}. To give lengths, pass lists."
+        )
+    if numbers.is_floating_point() or numbers.dtype == torch.bool or int(numbers.min()) < -1:
+        raise InputError("A lengths tensor must hold whole example numbers, with -1 for padding.")
+    seen: dict[tuple[int, int], int] = {}
+    owner = [
+        [-1 if number < 0 else seen.setdefault((index, number), len(seen)) for number in row]
+        for index, row in enumerate(numbers.tolist())
+    ]
+    return torch.tensor(owner)

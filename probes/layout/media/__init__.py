@@ -1,0 +1,1 @@
+"""Images, audio and an encoder's source: which example owns each of their entries."""

@@ -1,0 +1,1 @@
+"""Example images, in the form that an image-text model takes."""

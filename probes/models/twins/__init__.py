@@ -1,0 +1,1 @@
+"""Tiny twins: a model's architecture at toy size, with random weights."""

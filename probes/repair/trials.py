@@ -1,0 +1,139 @@
+"""Trying a remedy on a model, with batches of our own. The model is left as it was."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from torch import nn
+
+from ..checks.decide import decide, verdict_shown
+from ..checks.locate import locate
+from ..checks.loop import Probed, probe, probe_against_solo
+from ..checks.options import Options
+from ..codes import CODES
+from ..errors import RepairError, quote
+from ..results import Verdict
+from ..runtime.call import Call, State
+from ..runtime.distributed.lockstep import together
+from ..runtime.distributed.sharding import is_sharded
+from ..runtime.runner import fresh
+from ..runtime.skip_logits import LogitsNeeded
+from .remedy import Remedy, Site, remove_from
+from .trial_batches import ONE_ROW, PADDED_ROWS, long_row, one_example_rows, token_batch
+from .trust import Style
+from .watching import ODD_SHAPE
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    verdict: Verdict
+    reason: str = ""
+    #: The modules at fault, as far as they were sought.
+    modules: list[nn.Module] = field(default_factory=list)
+
+
+def _with_mode(state: State, *, training: bool) -> State:
+    """`model.train()` may do more than switch, so it is not called."""
+    switches = [(live, held | {"training": training} if "training" in held else held) for live, held in state.switches]
+    return replace(state, switches=switches, grad=True)
+
+
+def _trainable(call: Call) -> frozenset[str]:
+    """A frozen model is repaired in order to be trained, and a leak behind a weight of 0 shows only in its gradient."""
+    if call.trainable or is_sharded(call.model):
+        return call.trainable
+    parameters = call.model.named_parameters()
+    return frozenset(name for name, each in parameters if type(each) is nn.Parameter and each.is_floating_point())
+
+
+def _refusers(call: Call, site: Site) -> list[nn.Module]:
+    """Return the modules of the class that raises on the batch. The first to raise keeps the others from running."""
+    try:
+        with together("a plain call"):
+            call.invoke(fresh(call.batch))
+    except Exception as error:  # A model may refuse with any exception.
+        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        called = [owner for owner in owners if isinstance(owner, nn.Module) and owner in site.seen]
+        if called and set(called[-1].modules()).isdisjoint(site.entries):
+            return [module for module in site.seen if type(module) is type(called[-1])]
+    return []
+
+
+class RemedyTrials:
+    """`call` gives the model and its state. Its batch is not used."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = replace(call, forward=None, state=replace(call.state, grad=True), trainable=_trainable(call))
+
+    @cached_property
+    def site(self) -> Site:
+        rows, width = ODD_SHAPE
+        call = self.call.with_batch(*token_batch(self.call.model, [[width]] * rows, packed=False))
+
+        def plain_pass() -> Site:
+            remove_from(call.model)
+            return Site.of(call)
+
+        try:
+            return replace(call, state=_with_mode(call.state, training=False)).run_preserving_state(plain_pass)
+        except Exception as error:
+            raise RepairError(f"isolate could not run the model on token ids alone. {quote(error)}") from error
+
+    @property
+    def backbone_makes_the_loss(self) -> bool:
+        names = inspect.signature(self.site.backbone.forward).parameters
+        return any(name in names for name in ("labels", "label", "targets", "target"))
+
+    def tried(self, remedy: Remedy, *, locating: bool = False) -> TrialResult:
+        if remedy.pads and any(map(self.site.minds_padding, remedy.apart)):
+            return TrialResult("differs", "Padding would change what a module computes.")
+        for call, run in self._trials(remedy):
+            if (outcome := self._probed(call, run, remedy, locating)).verdict != "isolated":
+                break
+        return outcome
+
+    def is_right_untouched(self, style: Style, remedy: Remedy) -> bool:
+        """Return whether rows of one example in this style need no repair. `remedy` must still trust every style."""
+        rows = self.call.with_batch(*one_example_rows(self.call.model, style, remedy.marks))
+        modes = [False]
+        if remedy.apart and style == Style("flat", "own", "before"):
+            modes.append(True)  # A scan's fused kernel runs only in training, and may let the padding in.
+        for training in modes:
+            call = replace(rows, state=_with_mode(rows.state, training=training))
+            if self._probed(call, probe_against_solo, remedy, locating=False).verdict != "isolated":
+                return False
+        return True
+
+    def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], Probed]]]:
+        """Models take other paths in training and in evaluation, and for one row and for several."""
+        call, evaluating = self.call, _with_mode(self.call.state, training=False)
+        training = call.state if call.model.training else _with_mode(call.state, training=True)
+        every_probe = partial(probe, options=Options(), stop_early=True)
+        yield replace(call.with_batch(*token_batch(call.model, ONE_ROW)), state=training), every_probe
+        yield replace(call.with_batch(*token_batch(call.model, PADDED_ROWS)), state=evaluating), every_probe
+        if not remedy.is_unpacking:
+            yield replace(call.with_batch(*long_row(call.model)), state=evaluating), probe_against_solo
+
+    def _probed(self, call: Call, run: Callable[[Call], Probed], remedy: Remedy, locating: bool) -> TrialResult:
+        site = self.site
+
+        def work() -> TrialResult:
+            site.apply(remedy)
+            found = run(call)
+            named = found.measures.get("modules", [])  # The parameter probe names its own.
+            modules = [module for module, name in call.names.items() if name in named]
+            if locating and any(each.violations for each in found.evidence):
+                with suppress(Exception, LogitsNeeded):  # A heavier remedy needs to know no module.
+                    modules = locate(found)
+            faults = [new for each in found.evidence for new in each.findings if CODES[new.code].shows != "clean"]
+            verdict = (
+                (verdict_shown(found.evidence) or "isolated") if run is probe_against_solo else decide(found.evidence)
+            )
+            if locating and verdict == "unsupported":
+                modules = _refusers(call, site)
+            return TrialResult(verdict, faults[0].message if faults else "", modules if locating else [])
+
+        return call.run_preserving_state(work)

@@ -1,0 +1,44 @@
+"""A model that takes its batch as one dict, as those of sentence-transformers do: `model(features)`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ..layout.modes import Batch
+from ..layout.roles import has_tokens
+from .call import Forward
+
+
+def nested_key(arguments: Batch) -> str | None:
+    """The argument that holds the batch, if the tokens are not an argument themselves."""
+    if has_tokens(arguments):
+        return None
+    dicts = {key: dict(value) for key, value in arguments.items() if isinstance(value, Mapping)}
+    named = [key for key, value in dicts.items() if all(isinstance(name, str) for name in value)]
+    holders = [key for key in named if has_tokens(dicts[key])]
+    return holders[0] if len(holders) == 1 else None
+
+
+def spread(arguments: Batch) -> Batch:
+    """The arguments of a call, with the entries of a nested batch in the place of that batch."""
+    key = nested_key(arguments)
+    if key is None:
+        return arguments
+    others = {name: value for name, value in arguments.items() if name != key}
+    return others | dict(arguments[key])
+
+
+def nesting_forward(module: nn.Module, arguments: Batch, places: int) -> Forward:
+    """Return what calls `module` on a spread batch, as it was called. The first `places` arguments went by place."""
+    key = str(nested_key(arguments))
+    container: Any = type(arguments[key])
+    others = {name: value for name, value in arguments.items() if name != key}
+    names = list(arguments)
+
+    def forward(_: nn.Module, batch: Batch) -> Any:
+        nested = container({name: value for name, value in batch.items() if name not in others})
+        given = {name: batch.get(name) for name in others} | {key: nested}
+        return module(*(given[name] for name in names[:places]), **{name: given[name] for name in names[places:]})
+
+    return forward

@@ -1,0 +1,1 @@
+"""Running a model that several ranks or devices share."""

@@ -1,0 +1,88 @@
+"""The top of a model: the last hidden state, through which a loss reaches the layers below."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..layout.modes import Batch
+from ..layout.pytrees import tensors_in
+from . import introspect
+from .call import Call
+from .lm_head import vocabulary_head
+
+
+def watch_top(
+    model: nn.Module, head: nn.Module | None, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]
+) -> RemovableHandle | None:
+    """Pass the next hidden state for tokens of this shape through `change`. None if the model shows none.
+
+    A fused loss never calls the head, so the backbone's output is taken where there is a backbone.
+    """
+    done = False
+
+    def changed(hidden: Any) -> Tensor | None:
+        nonlocal done
+        if done or not isinstance(hidden, Tensor) or hidden.ndim != 3 or tuple(hidden.shape[:2]) != tuple(shape):
+            return None
+        done = True
+        return change(hidden)
+
+    def after_backbone(module: nn.Module, args: Any, output: Any) -> Any:
+        old = next(iter(tensors_in(output).values()), None)
+        new = changed(old)
+        return None if new is None else _with(output, old, new)
+
+    def before_head(module: nn.Module, args: Any) -> Any:
+        new = changed(args[0]) if args else None
+        return None if new is None else (new, *args[1:])
+
+    backbone = backbone_of(model)
+    if backbone is not None:
+        return backbone.register_forward_hook(after_backbone, prepend=True)
+    return None if head is None else head.register_forward_pre_hook(before_head)
+
+
+def backbone_of(model: nn.Module) -> nn.Module | None:
+    """The transformers model whose output is the last hidden state."""
+    core = introspect.find_core(model)
+    if core is None or (core.base_model is core and core.can_generate()):
+        return None
+    return core.base_model
+
+
+class _Reached(BaseException):
+    """Not an Exception, so that no handler in the model swallows it."""
+
+
+def up_to_top(call: Call) -> Call:
+    """The same call, stopped at its last hidden state, which it then returns."""
+
+    head = vocabulary_head(call)
+
+    def stop(hidden: Tensor) -> Tensor:
+        raise _Reached(hidden)
+
+    def forward(model: nn.Module, batch: Batch) -> Any:
+        with watch_top(model, head, batch[call.key].shape[:2], stop) or nullcontext():
+            try:
+                return call.invoke(batch)
+            except _Reached as reached:
+                return reached.args[0]
+
+    return replace(call, forward=forward)
+
+
+def _with(output: Any, old: Any, new: Tensor) -> Any:
+    """The output with `new` wherever it held `old`, which is also the last of its `hidden_states`."""
+    if output is old:
+        return new
+    if type(output) in (tuple, list):
+        return type(output)(_with(item, old, new) for item in output)
+    if isinstance(output, dict):
+        for key in list(output):
+            output[key] = _with(output[key], old, new)
+    return output

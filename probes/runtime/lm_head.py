@@ -1,0 +1,71 @@
+"""Finding the module that scores the next token, also in a model that does not declare it."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..layout.pytrees import tensors_in
+from . import introspect
+from .call import Call
+from .distributed.sharding import is_sharded
+from .runner import Runner
+
+_FOUND: "WeakKeyDictionary[Call, nn.Module | None]" = WeakKeyDictionary()
+
+
+def likely_head(model: nn.Module) -> nn.Module | None:
+    """Without running the model: its declared head, else its last linear layer that is as wide as the vocabulary."""
+    return _declared(model) or next(reversed(_as_wide_as_vocabulary(model)), None)
+
+
+def vocabulary_head(call: Call) -> nn.Module | None:
+    """The declared head, else a linear layer as wide as the vocabulary whose output no other layer reads."""
+    model = call.model
+    if _declared(model) or not _as_wide_as_vocabulary(model) or is_sharded(model):
+        return likely_head(model)
+    if call not in _FOUND:
+        try:
+            _FOUND[call] = call.run_preserving_state(lambda: _by_running(call))
+        except Exception:  # The probes meet the same failure, and report it.
+            _FOUND[call] = None
+    return _FOUND[call]
+
+
+def _declared(model: nn.Module) -> nn.Module | None:
+    return introspect.part(introspect.find_core(model), "get_output_embeddings")
+
+
+def _as_wide_as_vocabulary(model: nn.Module) -> list[nn.Module]:
+    size = getattr(introspect.find_embedding(model), "num_embeddings", None)
+    return [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == size]
+
+
+def _by_running(call: Call) -> nn.Module | None:
+    """A hidden layer may have that width by chance. Changing its output then changes what a later layer gets."""
+    candidates = _as_wide_as_vocabulary(call.model)
+    last: nn.Module | None = None
+    later_inputs: list[Tensor] = []
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        nonlocal last
+        if module in candidates:
+            last = module
+            later_inputs.clear()
+        else:
+            later_inputs.extend(value.detach().float().norm().cpu() for value in tensors_in(args).values())
+
+    for module in list(call.model.modules())[1:]:
+        if module._parameters and not module._modules:
+            module.register_forward_hook(note)
+    runner = Runner(call, 0)
+    runner.trace()
+    if last is None:  # A fused loss takes the head's weight, and never calls it.
+        return candidates[-1]
+    before = list(later_inputs)
+    if before:
+        last.register_forward_hook(lambda module, args, output: 2 * output + 1)
+        runner.trace()
+    is_unread = len(before) == len(later_inputs) and all(map(torch.equal, before, later_inputs))
+    return last if is_unread else None

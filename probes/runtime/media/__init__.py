@@ -1,0 +1,1 @@
+"""Running a model on images, audio or an encoder's source."""

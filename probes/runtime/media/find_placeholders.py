@@ -1,0 +1,79 @@
+"""Finding the placeholder tokens of a model that declares none.
+
+They are the ids whose embeddings it throws away; or, if it adds to those, the id at which a picture first tells.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...layout.media.aux_inputs import MEDIA
+from ...layout.media.placeholders import first_tokens, groups_of, is_content, items_of, loose_inputs
+from ..call import Call
+from ..distributed.sharding import is_sharded
+from ..outputs import open_call
+from ..runner import Runner
+from ..swaps import other_values
+
+
+def with_placeholders(call: Call) -> Call:
+    """The call, with those ids kept in place and its images given owners by them."""
+    layout, groups = call.layout, groups_of(call.batch, call.layout.shape)
+    if layout.modality.any() or call.has_source or call.tokens.is_floating_point() or is_sharded(call.model):
+        return call
+    if not (loose := loose_inputs(call.batch, layout)):
+        return call
+    with suppress(Exception):  # The probes meet the same failure, and report it.
+        unread, entry = call.run_preserving_state(lambda: _measure(call, loose))
+        if not groups and len(unread) > len(MEDIA):  # Nothing is named as a picture, and these are ordinary words.
+            return call
+        call = replace(call, special=call.special | unread | entry)
+        if (unread or entry) and len(groups) <= 1:
+            medium = MEDIA.index(next(iter(groups), MEDIA[0])) + 1
+            found = replace(call, placeholders=dict.fromkeys(unread or entry, medium)).owned_afresh(call.batch)
+            if len(loose) == 1 and loose[0] not in found.layout.aux_inputs:
+                found = _as_pictures(found, loose[0])
+            return found if unread or not call.layout.aux_inputs or found.layout.aux_inputs else call
+    return call
+
+
+def _as_pictures(call: Call, key: str) -> Call:
+    """Nothing else is there to fill the placeholders, so this does, whatever its name."""
+    layout, value = call.layout, call.batch[key]
+    if not is_content(key, value) or value[0].ndim < 2:  # Plain vectors may be a prompt that all examples share.
+        return call
+    items, filled = items_of("input", {key: value}, layout.shape), layout.modality > 0
+    if (tokens := first_tokens(items, filled, layout, by_length=False)) is None:
+        return call
+    owner = layout.owner.flatten()[tokens]
+    serves_all = torch.equal(owner.unique(), layout.owner[filled].unique())
+    return call.owned_afresh(call.batch, stated={key: owner}) if serves_all else call
+
+
+def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
+    runner, ids, real = Runner(call, 0), call.tokens.cpu(), call.layout.real
+    runner.follows_aux_inputs = False
+    graph, _ = open_call(runner)
+    read = ids[real & (runner.input_grad_norms(graph, real) != 0)]
+    unread = set(ids[real & ~torch.isin(ids, read)].tolist()) if len(read) else set()
+    return unread, set() if unread else _entry_id(runner, loose)
+
+
+def _entry_id(runner: Runner, loose: list[str]) -> set[int]:
+    """The id of the first token that moves with these inputs, if every stretch of that id is several tokens long."""
+    call, generator = runner.call, torch.Generator().manual_seed(0)
+
+    def changed(tensor: Tensor) -> Tensor:
+        return other_values(tensor, generator) if tensor.is_floating_point() else tensor
+
+    batch = call.batch | {key: tree_map_only(Tensor, changed, call.batch[key]) for key in loose}
+    ids, real = call.tokens.cpu(), call.layout.real
+    moved = ids[real & (runner.output_diff(runner.forward(batch), runner.forward()) > 0)]
+    if not len(moved):
+        return set()
+    places = real & (ids == moved[0])
+    is_in_a_stretch = places.roll(1, 1) | places.roll(-1, 1)
+    return {int(moved[0])} if is_in_a_stretch[places].all() and (real & ~places).any() else set()

@@ -1,0 +1,66 @@
+"""M-RoPE: positions in several rows, for time, height and width, which a model works out from its images' grids."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...layout.layout import Layout
+from ...layout.modes import SEPARATION_KEYS, Batch, positions
+from ...layout.unpack import alone
+from ..call import Call
+from ..index_checks import checked_launches
+from ..runner import Runner
+from .unpacked_inputs import restored
+
+_USUAL_ROWS = 3
+
+
+def _indexer(call: Call) -> Any:
+    return next((each.get_rope_index for each in call.model.modules() if hasattr(each, "get_rope_index")), None)
+
+
+def has_mrope(call: Call) -> bool:
+    return _indexer(call) is not None
+
+
+def _singles(call: Call) -> dict[int, Batch]:
+    """The examples that have an image, each by itself."""
+    batch, layout = call.batch | restored(call), call.layout
+    examples = layout.owner[(layout.modality > 0) & layout.real].unique().tolist()
+    return {example: alone(batch, layout, layout.tokens[example], without=SEPARATION_KEYS) for example in examples}
+
+
+def own_positions(call: Call) -> Tensor | None:
+    """[sections, rows, tokens]: what the model gives each example by itself. None if it has no M-RoPE, or fails."""
+    if (index := _indexer(call)) is None or call.tokens.is_floating_point():
+        return None
+    takes, own = inspect.signature(index).parameters, {}
+    try:
+        for example, single in _singles(call).items():
+            single["attention_mask"] = torch.ones_like(single[call.key])
+            with checked_launches():
+                own[example] = index(**{key: value for key, value in single.items() if key in takes})[0][:, 0].cpu()
+    except Exception:
+        return None
+    like = next(iter(own.values()), torch.zeros(_USUAL_ROWS, 0, dtype=torch.long))
+    found = positions(call.layout).flatten().to(like).repeat(len(like), 1)
+    for example, values in own.items():
+        found[:, call.layout.tokens[example]] = values
+    return found.unflatten(1, call.layout.shape).to(call.tokens.device)
+
+
+def packed_positions(call: Call) -> Tensor | None:
+    """Those, behind a row of the text's positions if the model takes one. Call inside `call.run_preserving_state`."""
+    if (own := own_positions(call)) is None:
+        return None
+    both = torch.cat([positions(call.layout).to(own)[None], own])
+    example = min(_singles(call) or [0], key=call.layout.lengths.__getitem__)
+    tokens, batch = call.layout.tokens[example], call.batch | restored(call)
+    single = alone(batch, call.layout, tokens, without=SEPARATION_KEYS)
+    try:
+        Runner(call, 0).trace(single | {"position_ids": both.flatten(1)[:, None, tokens]}, Layout.single(len(tokens)))
+    except Exception:
+        return own
+    return both

@@ -1,0 +1,105 @@
+"""How a pass is made, and what it gives."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..layout.layout import Layout
+from .backward import Graph
+from .distributed.lockstep import largest_on_any_rank
+from .forward_state import Attribute
+from .media.aux_tap import Leaves
+from .precision import exact
+from .rng import DrawLevel
+
+#: Tokens that are compared in float64 at one time.
+_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a pass departs from the real call."""
+
+    #: Compute in this float type.
+    wide: torch.dtype | None = None
+    #: Show Python code the model's own dtype, so that it takes the branches and passes the assertions that it would.
+    disguised: bool = False
+    #: Put reference kernels in place of those that refuse the wider type.
+    reference: bool = False
+    #: The classes of module whose own code refuses float64, and runs in float32 in a float64 pass.
+    in_float32: frozenset[type] = frozenset()
+    #: Hold torch's random draws at this level of their range.
+    held: DrawLevel | None = None
+    #: Added to the seed.
+    reseed: int = 0
+
+
+AS_CALLED = Conditions()
+
+
+class Perturbation(NamedTuple):
+    """A numbered draw of signs, and by how many rounding steps it moves each value."""
+
+    draw: int
+    steps: float = 1.0
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The tensors of one pass by path, as the model left them."""
+
+    returned: dict[str, Tensor]
+    #: The outputs of the watched modules.
+    inner: dict[str, Tensor]
+    #: The paths at which the head's input stands in for logits.
+    unbuilt: list[str]
+    leaf: Tensor | None
+    aux_inputs: Leaves
+    #: What the pass left in the model's modules, if it kept its graph.
+    left_in_model: list[Attribute]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.returned | self.inner
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The outputs of one pass, a port at a time."""
+
+    #: [rows, tokens, width]
+    values: list[Tensor]
+    #: [rows, tokens]: where each port has an entry that an example owns.
+    owned: list[Tensor]
+    conditions: Conditions
+    #: Only where the pass kept its graph.
+    graph: Graph | None = None
+
+    def detached(self) -> "Pass":
+        return replace(self, graph=None)
+
+    def at(self, tokens: Tensor) -> "Pass":
+        """These tokens, which index the flattened batch, as a row by themselves."""
+        values, owned = ([each.flatten(0, 1)[tokens][None] for each in aux] for aux in (self.values, self.owned))
+        return Pass(values, owned, self.conditions)
+
+    def has_entries(self, layout: Layout) -> Tensor:
+        """For each example, whether any output is its own. One of a single token has no next token to score."""
+        return layout.per_example(torch.stack(self.owned).any(0).long()) > 0
+
+    def is_finite(self) -> bool:
+        ports = zip(self.values, self.owned, strict=True)
+        return not largest_on_any_rank(torch.stack([~v.isfinite().all(-1).cpu() & at for v, at in ports])).any()
+
+
+def relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
+    norms = []
+    for after, before in zip(new.detach().split(_CHUNK, 1), old.detach().split(_CHUNK, 1), strict=True):
+        after, before = exact(after), exact(before)
+        norms.append(torch.stack([part.norm(dim=-1) for part in (after - before, after, before)]))
+    moved, after, before = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
+    # An entry of one number can be near 0 by chance, so none counts as smaller than is typical.
+    typical = float(before[before > 0].median()) if (before > 0).any() else 1e-300
+    return moved / torch.maximum(after, before).clamp(min=typical)

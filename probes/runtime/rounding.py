@@ -1,0 +1,79 @@
+"""How far rounding alone moves this model's outputs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..layout.layout import Layout
+from ..layout.modes import Batch
+from ..measures import Coverage, not_covered
+from .int8 import int8_states
+from .kernels import has_reference
+from .passes import Conditions, Pass, Perturbation
+from .runner import Runner
+
+#: A difference of up to CLEAN floors is rounding; above DIFFERENT it is real; between, there is no answer.
+CLEAN = 8.0
+DIFFERENT = 32.0
+#: With a floor this high, a real difference would pass for rounding.
+BLIND = 0.02
+#: Another target, or none, changes a gradient by about its whole size. A comparison of gradients that lets more than
+#: this share pass for rounding covers nothing.
+COARSEST = 0.5
+#: Draws, and the rounding steps of each, with which `jump` looks for an edge.
+_JUMP_NUDGES = ((7, 8), (8, 32))
+
+
+def rounding_floor(
+    runner: Runner,
+    reference: Pass,
+    draws: Iterable[int],
+    batch: Batch | None = None,
+    layout: Layout | None = None,
+    *,
+    reseed: bool = False,
+    steps: float = 1.0,
+) -> float:
+    """The largest change in any token's output when the embeddings move by one rounding step.
+
+    With `reseed`, each pass also draws afresh, so that noise which cannot be held counts towards the floor.
+    """
+    floor = 0.0
+    for draw in draws:
+        conditions = replace(reference.conditions, reseed=draw) if reseed else reference.conditions
+        nudged = runner.forward(batch, layout, conditions=conditions, perturbation=Perturbation(draw, steps))
+        floor = max(floor, float(runner.output_diff(nudged, reference).nan_to_num(0).max()))
+    return floor
+
+
+def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: float) -> float:
+    """How far the outputs leap when a value at the edge of a quantiser's bin, or a router's choice, falls over it.
+
+    Such a value is within a few rounding steps of its edge, so one of two opposite nudges takes it across. 0 if the
+    outputs only move in proportion.
+    """
+    nudges = [Perturbation(draw, sign * steps) for draw, steps in _JUMP_NUDGES for sign in (1, -1)]
+    passes = (
+        runner.forward(batch, layout, conditions=reference.conditions, perturbation=perturbation)
+        for perturbation in nudges
+    )
+    moved = [float(runner.output_diff(each, reference).nan_to_num(0).max()) for each in passes]
+    leaps = [
+        size for size, perturbation in zip(moved, nudges, strict=True) if size > CLEAN * abs(perturbation.steps) * floor
+    ]
+    return max(leaps, default=0.0)
+
+
+def too_coarse(part: str, resolution: float) -> Coverage:
+    """The coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
+    note = f"Rounding moves them so far that a change of {resolution:.0%} would pass. Check once in float32."
+    return not_covered(part, note)
+
+
+def finer_note(runner: Runner, conditions: Conditions) -> str:
+    """Completes "Probed with ..."."""
+    used = f"{str(conditions.wide).removeprefix('torch.')} arithmetic"
+    if conditions.reference and int8_states(runner.call.model):
+        used += ", with the inputs of int8 layers left unrounded,"
+    if conditions.reference and has_reference(runner.call.backend):
+        return f"{used} on the reference attention kernel, since your {runner.call.backend} kernel refuses it"
+    return used.removesuffix(",")

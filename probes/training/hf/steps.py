@@ -1,0 +1,152 @@
+"""Taking a Trainer through its own step, up to the backward pass."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from ...errors import CannotProbe, quote_without_data
+from ...loss.objective import BackwardFunction
+from ...runtime import introspect
+from ...runtime.distributed.collectives import SplitRow, by_itself
+from ...runtime.distributed.lockstep import together
+from ...runtime.distributed.replicas import OneReplicaAtATime
+from ...runtime.index_checks import checked_launches
+from ...runtime.runner import fresh
+from ...runtime.state import replaced
+from ..recording import Recorded, Recorder, running_here
+from .trainer_state import models_of, tallies_kept
+
+
+@dataclass
+class RecordedStep:
+    """One real step of a trainer, on its first batch."""
+
+    recorder: Recorder
+    #: What `num_items_in_batch` was.
+    claimed: Any = None
+    #: Whether the step has a loss at all. An evaluation without labels has none.
+    has_loss: bool = False
+    #: What `compute_loss` was given after the model: the inputs, and its other arguments.
+    inputs: Any = None
+    others: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    #: Whether a `prediction_step` that never calls `compute_loss` gives the same number.
+    reports_computed_loss: bool = False
+    #: The calls made by `compute_loss`; and those before it, which may have been given a larger batch.
+    in_loss: list[Recorded] = field(default_factory=list)
+    #: The batches that were generated along with `inputs`, for later steps.
+    buffered: list[Any] = field(default_factory=list)
+
+
+def take_step(trainer: Any, batches: list[Any], *, training: bool) -> RecordedStep:
+    """Every rank must call this. `batches` are those of one optimizer step."""
+    if getattr(trainer, "use_vllm", False):
+        raise CannotProbe("The step generates with vLLM, which cannot be put back as it was. Set use_vllm=False here.")
+    step = RecordedStep(Recorder(models_of(trainer)))
+    calls, compute_loss = step.recorder.calls, trainer.compute_loss
+
+    def watched(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        step.inputs, step.others, before = copied(inputs), (args, kwargs), len(calls)
+        result = compute_loss(model, inputs, *args, **kwargs)
+        step.in_loss += calls[before:]
+        return result
+
+    try:
+        with tallies_kept(trainer), step.recorder.listening(), torch.enable_grad():
+            trainer.compute_loss, batches = watched, list(map(copied, batches))
+            if training:
+                batches, step.claimed = batch_samples(trainer, batches)
+            with by_itself(), together("the step"), checked_launches():
+                if training:
+                    loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
+                else:
+                    loss = _predict(trainer, copied(batches[0]))
+            step.has_loss, step.buffered = loss is not None, list(getattr(trainer, "_buffered_inputs", None) or ())
+        if step.has_loss and step.inputs is None and not training:
+            step.reports_computed_loss = _is_computed_loss(trainer, batches[0], loss)
+    except SplitRow:
+        raise
+    except Exception as error:
+        if not calls:
+            raise CannotProbe(f"The step failed before it called the model. {quote_without_data(error)}") from error
+        step.has_loss = True  # The probes meet the same failure, in a call or in the loss, and report it.
+    if not any(each.model is trainer.model for each in calls):
+        raise CannotProbe("The step never called the model.")
+    return step
+
+
+def as_wrapped(trainer: Any) -> nn.Module:
+    """What the step calls. With several GPUs in one process, each replica gets its share of the rows."""
+    model = introspect.unwrap(trainer.model)
+    is_quantised = getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False)
+    return OneReplicaAtATime(model, trainer.args.n_gpu) if trainer.args.n_gpu > 1 and not is_quantised else model
+
+
+def copied(inputs: Any) -> Any:
+    """Inputs that a step may change."""
+    if isinstance(inputs, Mapping) and not isinstance(inputs, dict):
+        return type(inputs)(fresh(dict(inputs)))  # type: ignore[call-arg]
+    return fresh(inputs)
+
+
+def batch_samples(trainer: Any, batches: list[Any]) -> tuple[list[Any], Any]:
+    # The device is an argument only in later versions. An override may forward *args, so ask the base class.
+    device = [trainer.args.device] if "device" in inspect.signature(Trainer.get_batch_samples).parameters else []
+    return trainer.get_batch_samples(iter(batches), len(batches), *device)
+
+
+def train_on(trainer: Any, batch: Any, claimed: Any, count: int, backward: BackwardFunction) -> Tensor:
+    """`training_step` on one of `count` batches. The real `backward` may scale the loss, or step the optimizer."""
+    with ExitStack() as stack:
+        stack.enter_context(replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)))
+        stack.enter_context(replaced(trainer, current_gradient_accumulation_steps=count))
+        stack.enter_context(replaced(trainer.args, gradient_accumulation_steps=count))
+        return trainer.training_step(as_wrapped(trainer), batch, claimed)
+
+
+def evaluate_on(trainer: Any, step: RecordedStep, batch: Any, backward: BackwardFunction) -> Tensor:
+    """`prediction_step`, with gradients on while it works out the loss."""
+    losses: list[Tensor] = []
+    compute_loss: Callable[..., Any] = trainer.compute_loss
+
+    def with_gradients(*args: Any, **kwargs: Any) -> Any:
+        with torch.enable_grad():
+            result = compute_loss(*args, **kwargs)
+            losses.append(loss_in(result))
+            backward(losses[-1])
+        return result
+
+    if step.inputs is None:  # It has its own way to the loss.
+        if not step.reports_computed_loss:
+            raise CannotProbe("prediction_step reports another loss than compute_loss, and keeps no graph of it.")
+        with_gradients(introspect.unwrap(trainer.model).eval(), trainer._prepare_inputs(batch))
+        return losses[-1]
+    try:
+        with replaced(trainer, compute_loss=with_gradients):
+            _predict(trainer, copied(batch))
+    except Exception:
+        if not losses:  # What it does with the loss afterwards does not matter here.
+            raise
+    return losses[-1]
+
+
+def _is_computed_loss(trainer: Any, batch: Any, reported: Tensor) -> bool:
+    with suppress(Exception), tallies_kept(trainer), running_here([trainer.model]), by_itself(), torch.no_grad():
+        with checked_launches():
+            loss = loss_in(trainer.compute_loss(introspect.unwrap(trainer.model), trainer._prepare_inputs(batch)))
+        return torch.allclose(loss.float(), reported.float(), rtol=1e-2)
+    return False
+
+
+def loss_in(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _predict(trainer: Any, batch: Any) -> Any:
+    model = as_wrapped(trainer).eval()
+    return trainer.prediction_step(model, batch, trainer.compute_metrics is None)[0]

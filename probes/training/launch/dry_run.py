@@ -1,0 +1,148 @@
+"""Letting a set-up that was written for GPUs start anywhere. Each function wraps one of transformers'."""
+
+import os
+from typing import Any
+
+from ...errors import InputError, quote
+
+#: What this process's run asked for and the rehearsal left out, with what to do. Each result names these.
+LEFT_OUT: dict[str, str] = {}
+WITHOUT_TINY = "Leave out --tiny, or use the guard."
+ON_A_GPU = "Check on a GPU, or use the guard."
+#: The arguments that --tiny switches off. Old versions of TRL have the second.
+_NOT_UNDER_TINY = {"use_liger_kernel": "Liger's kernels", "use_liger": "Liger's kernels", "deepspeed": "DeepSpeed"}
+#: The options of `from_pretrained` that a twin does without.
+_NOT_IN_A_TWIN = {
+    **dict.fromkeys(("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file"), "quantization"),
+    **dict.fromkeys(("use_kernels", "kernel_config"), "kernels from the Hub"),
+    **dict.fromkeys(("tp_plan", "tp_size", "distributed_config"), "the model's parallel plan"),
+    "fusion_config": "fused modules",
+    "experts_implementation": "the experts' kernel",
+}
+
+
+def on_a_cpu() -> bool:
+    from ...models.loading import choose_device
+
+    return choose_device(None).type == "cpu"
+
+
+def checked_arguments(original: Any, args: Any, *, tiny: bool = False, folder: str | None = None) -> None:
+    """For `TrainingArguments.__post_init__`."""
+    args.report_to, args.push_to_hub = "none", False
+    if folder is not None:
+        args.output_dir, args.resume_from_checkpoint = folder, None
+        if getattr(args, "logging_dir", None):
+            args.logging_dir = folder
+    if on_a_cpu():
+        args.use_cpu, args.tf32 = True, None
+        if getattr(args, "ddp_backend", None) == "nccl":
+            args.ddp_backend = None
+    if tiny:
+        args.optim = "adamw_torch"
+        for name, part in _NOT_UNDER_TINY.items():
+            if getattr(args, name, None):
+                LEFT_OUT[part] = WITHOUT_TINY
+                setattr(args, name, None if name == "deepspeed" else False)
+    original(args)
+
+
+def note_unsharded(trainer: Any) -> None:
+    """With `use_cpu`, Accelerate ignores a request to shard the model."""
+    for name, part in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
+        is_asked = getattr(trainer.args, name, None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}") == "true"
+        if is_asked and on_a_cpu() and not getattr(trainer, f"is_{name}_enabled", False):
+            LEFT_OUT[part] = ON_A_GPU
+
+
+def note_old_data(changed: list[str]) -> None:
+    if changed:
+        names = ", ".join(map(os.path.relpath, changed[:3]))
+        if len(changed) > 3:
+            names += f" and {len(changed) - 3} more"
+        advice = "The run changed only a copy. If such a file holds training data, delete it and check again."
+        LEFT_OUT[f"whether native code read the old {names}"] = advice
+
+
+def loaded_model(original: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """For `from_pretrained`: a backend with no kernel here is switched to after loading."""
+    from ...models import loading
+
+    name = pretrained_model_name_or_path
+    attn, device = _backend(options), loading.choose_device(None)
+    if attn is None or attn == loading.loadable_backend(attn, device):
+        return original(cls, name, *args, **options)
+
+    def build(backend: str | None) -> Any:
+        return original(cls, name, *args, **{**options, "attn_implementation": backend})
+
+    return loading.with_backend(build, attn, device)
+
+
+def switch_if_it_runs(model: Any, backend: str) -> None:
+    """Undo a framework's fall back from a backend that is not installed. If that fails, the model says why."""
+    import torch
+
+    from ...models import loading
+    from ...runtime import introspect, kernels
+    from ...runtime.state import preserved
+
+    core, device = introspect.find_core(model), introspect.input_device(model)
+    fallback = introspect.backend(core)
+    try:
+        loading.check_backend(core, backend)
+        kernels.set_backend(model, backend)
+        with preserved(model), kernels.reference_kernels(backend, device), torch.no_grad():
+            model(input_ids=torch.arange(4, device=device)[None], use_cache=False)
+    except Exception as error:
+        kernels.set_backend(model, fallback or "eager")
+        core.probes_backend_error = quote(error)
+
+
+def loaded_twin(original: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """For `from_pretrained`, under --tiny."""
+    import inspect
+
+    import torch
+
+    from ...models.loading import choose_device
+    from ...models.twins.tiny import tiny_twin, twin_with_any_images
+
+    if not cls.can_generate():
+        raise InputError(f"No twin can stand in for {cls.__name__}. Leave out --tiny.")
+    trust = bool(options.get("trust_remote_code")) or "transformers_modules" in cls.__module__
+    name = str(pretrained_model_name_or_path)
+    config = _config(name, options, trust_remote_code=trust)
+    dtype = options.get("dtype") or options.get("torch_dtype")
+    dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) or torch.float32
+    build = twin_with_any_images if "pixel_values" in inspect.signature(cls.forward).parameters else tiny_twin
+    device = choose_device(None)  # The twin is tried where the trainer will put it.
+    attn = _backend(options)
+    twin = build(config, attn=attn, dtype=dtype, device=device, keep_vocabulary=True, trust_remote_code=trust).cpu()
+    twin.config._name_or_path = twin.name_or_path = name
+    asked = {"quantization_config": getattr(config, "quantization_config", None)}
+    asked |= {option: value for option, value in options.items() if value is not None}
+    LEFT_OUT.update({part: WITHOUT_TINY for option, part in _NOT_IN_A_TWIN.items() if asked.get(option)})
+    if (options.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        LEFT_OUT["the checkpoint's adapter"] = WITHOUT_TINY
+    if not isinstance(twin, cls):
+        LEFT_OUT[f"the code of {cls.__name__}"] = WITHOUT_TINY
+    return twin
+
+
+def _config(name: str, options: dict[str, Any], *, trust_remote_code: bool) -> Any:
+    """The config that `from_pretrained` would build the model from."""
+    from ...models.model_files import WHERE, load_config
+
+    given = options.get("config")
+    if given is not None and not isinstance(given, str | os.PathLike):
+        return given
+    where = {option: options[option] for option in WHERE if options.get(option) is not None}
+    config = load_config(str(given or name), trust_remote_code=trust_remote_code, allow_type=False, **where)
+    for option in options.keys() & config.to_dict().keys() - {"dtype", "torch_dtype", "quantization_config"}:
+        setattr(config, option, options[option])
+    return config
+
+
+def _backend(options: dict[str, Any]) -> str | None:
+    return options.get("attn_implementation") or getattr(options.get("config"), "_attn_implementation_internal", None)
