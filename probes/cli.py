@@ -179,15 +179,19 @@ def guarded(work: Callable[[], int]) -> int:
     try:
         return work()
     except KeyboardInterrupt:
-        message, status = "interrupted", 130
+        message = "interrupted"
+        status = 130
     except InputError as error:
-        message, status = str(error), 2
+        message = str(error)
+        status = 2
     except Exception as error:
         if os.environ.get("PROBES_DEBUG"):
             raise
-        message, status = f"{quote(error)} (set PROBES_DEBUG=1 for a traceback)", 3
+        message = f"{quote(error)} (set PROBES_DEBUG=1 for a traceback)"
+        status = 3
         if out_of_memory(error):
-            message, status = "out of memory. Lower --length or --examples, or use --tiny.", 2
+            message = "out of memory. Lower --length or --examples, or use --tiny."
+            status = 2
     print(f"error: {printable(message)}", file=sys.stderr)
     return status
 

@@ -15,7 +15,9 @@ class Code:
     shows: Outcome = "clean"
 
 
-ERROR, WARNING, INFO = Code("error"), Code("warning"), Code("info")
+ERROR = Code("error")
+WARNING = Code("warning")
+INFO = Code("info")
 NO_ANSWER = Code("warning", "blind")
 
 CODES = {

@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     def become_the_run() -> int:
-        if not (words := cli.training_command(args)):
+        words = cli.training_command(args)
+        if not words:
             raise InputError("Pass the command that trains, such as: llamafactory-cli train sft.yaml")
         options = {"warn": args.warn, "quick": args.quick, "strict": args.strict, "repair": args.repair}
         line = command_line(words)

@@ -81,7 +81,9 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any,
     trust = {"trust_remote_code": args.trust_remote_code}
     device = loading.choose_device(args.device)
     config = model_files.load_config(args.model, allow_type=args.tiny, **trust)
-    dtype, model, tokenizer = loading.choose_dtype(args.dtype, config, device), None, None
+    dtype = loading.choose_dtype(args.dtype, config, device)
+    model = None
+    tokenizer = None
     if not args.tiny or (args.data and not model_files.is_model_type(args.model)):
         tokenizer = model_files.load_tokenizer(args.model, **trust)
     if args.tiny:
@@ -91,7 +93,8 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any,
         config = model.config
     examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
 
-    tokens, backend = sum(map(len, examples)), model.config._attn_implementation if model else args.attn
+    tokens = sum(map(len, examples))
+    backend = model.config._attn_implementation if model else args.attn
     needed = memory.activation_bytes(config, tokens, backend, dtype)
     advice = "Lower --length" + (", or use --attn sdpa, which needs far less." if backend == "eager" else ".")
     memory.refuse_if_too_large(needed, device, f"Probing {tokens:,} tokens under {backend or 'sdpa'}", advice)

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, TypedDict
 
-THE_LOSS, END_OF_FORWARD = "the loss", "the end of the model's forward"
+THE_LOSS = "the loss"
+END_OF_FORWARD = "the end of the model's forward"
 WEIGHT_GRADIENTS = "the weights' gradients against unpacked"
 
 

@@ -31,10 +31,12 @@ class PackingProbe:
 
         accept = [accept] if isinstance(accept, str) else list(accept)
         result = check_collator(collator, model, **options)
-        if codes := not_accepted(result, accept):
+        codes = not_accepted(result, accept)
+        if codes:
             message = f"Packed examples are not shown to be isolated.\n{result!r}\nNot accepted: {', '.join(codes)}."
             raise IsolationError(message, result)
-        if gone := sorted(set(accept) - set(result.codes)):
+        gone = sorted(set(accept) - set(result.codes))
+        if gone:
             warnings.warn(f"These findings are accepted, but no longer found: {', '.join(gone)}.", stacklevel=2)
         return result
 

@@ -144,7 +144,8 @@ class Report:
     def from_dict(cls, record: dict[str, Any]) -> "Report":
         from .report.storage import restored
 
-        known, record = {entry.name for entry in fields(Finding)}, restored(record)
+        known = {entry.name for entry in fields(Finding)}
+        record = restored(record)
         results = [
             Result(
                 entry["name"],

@@ -32,7 +32,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     if bool(args.config) == bool(words):
         raise InputError("Pass either --config sft.yaml, or a training script or command with its arguments.")
     argv = config_command(args.config) if args.config else command_line(words)
-    if reason := refusal(argv):
+    reason = refusal(argv)
+    if reason:
         raise InputError(reason)
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
     orders = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))

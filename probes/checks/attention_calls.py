@@ -63,13 +63,15 @@ class AttentionCall:
             for start in range(0, size, step):
                 queries = slice(start, min(start + step, size))
                 if self.arguments is None:
-                    keys, found = slice(0, size), self.output[row, :, queries].float().nan_to_num(0)
+                    keys = slice(0, size)
+                    found = self.output[row, :, queries].float().nan_to_num(0)
                 else:
                     keys, found = self._softmax(self.arguments, row, queries)
                 yield row, queries, keys, found.cpu()
 
     def _softmax(self, given: dict[str, Any], row: int, queries: slice) -> tuple[slice, Tensor]:
-        size, device = self.output.shape[2], self.output.device
+        size = self.output.shape[2]
+        device = self.output.device
         mask = given.get("attn_mask")
         if mask is None:
             columns = torch.arange(size, device=device)
@@ -83,9 +85,11 @@ class AttentionCall:
         query = given["query"][row, :, queries].float() * (given.get("scale") or given["query"].shape[-1] ** -0.5)
         key, value = (given[name][row, :, keys].float() for name in ("key", "value"))
         key, value = (x.repeat_interleave(len(query) // len(x), 0) for x in (key, value))
-        scores, mask = query @ key.mT, mask[..., keys]
+        scores = query @ key.mT
+        mask = mask[..., keys]
         scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores.add_(mask)
-        weights, real = scores.softmax(-1).nan_to_num_(0), self.output[row, :, queries].float()
+        weights = scores.softmax(-1).nan_to_num_(0)
+        real = self.output[row, :, queries].float()
         self.error = max(self.error, float(((weights @ value - real).norm() / real.norm()).nan_to_num(0)))
         return keys, weights
 
@@ -95,7 +99,8 @@ class WatchAttention(TorchFunctionMode):
 
     def __init__(self, call: Call, seen: Callable[[AttentionCall], None]) -> None:
         super().__init__()
-        self.call, self.seen = call, seen
+        self.call = call
+        self.seen = seen
         self.stack: list[nn.Module] = [call.model]
         #: Modules that made a softmax or an attention call which could not be matched with the tokens.
         self.unread: set[nn.Module] = set()
@@ -127,12 +132,14 @@ class WatchAttention(TorchFunctionMode):
     def _read(self, name: str, result: Any, arguments: dict[str, Any]) -> AttentionCall | None:
         layout = self.call.layout
         if name == "scaled_dot_product_attention" and result.ndim == 4:
-            output, given = result.detach(), arguments
+            output = result.detach()
+            given = arguments
             if arguments["key"].shape[2] != result.shape[2]:
                 return None
         # One key more than there are queries is a learned sink.
         elif name == "softmax" and result.ndim in (3, 4) and result.shape[-1] - result.shape[-2] in (0, 1):
-            output, given = result.detach()[..., : result.shape[-2]], None
+            output = result.detach()[..., : result.shape[-2]]
+            given = None
             if result.ndim == 3:
                 output = output.unflatten(0, (1 if len(output) % layout.shape[0] else layout.shape[0], -1))
         else:
@@ -166,7 +173,8 @@ class FutureCells:
             self.add(call.open_cells(), call.tokens)
 
     def add(self, open_cells: Iterator[tuple[slice, Tensor]], tokens: Tensor) -> None:
-        owner, last = self.layout.owner.flatten()[tokens], last_seen(self.layout, tokens)
+        owner = self.layout.owner.flatten()[tokens]
+        last = last_seen(self.layout, tokens)
         sent = None
         for queries, cells in open_cells:
             sent = torch.stack([owner, tokens, last]).to(cells.device) if sent is None else sent

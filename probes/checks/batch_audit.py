@@ -36,7 +36,8 @@ def given_positions(call: Call) -> Tensor | None:
 
 def positions_restart(call: Call) -> bool:
     """Whether every example counts up from the same number."""
-    positions, layout = given_positions(call), call.layout
+    positions = given_positions(call)
+    layout = call.layout
     if positions is not None and _follow_images(call):
         return len(positions.flatten()[layout.first_tokens].unique()) == 1
     return positions is not None and len((positions - layout.offset)[layout.real].unique()) == 1
@@ -49,13 +50,15 @@ def _follow_images(call: Call) -> bool:
 
 
 def _positions(call: Call) -> Iterator[Finding]:
-    positions, layout = given_positions(call), call.layout
+    positions = given_positions(call)
+    layout = call.layout
     if positions is None or positions_restart(call) or _follow_images(call):
         return
     start = (positions - layout.offset).flatten()
     first = int(start[layout.tokens[0][0]])
     odd = int(((start != first) & layout.real.flatten()).nonzero()[0])
-    example, offset = int(layout.owner.flatten()[odd]) + 1, int(layout.offset.flatten()[odd])
+    example = int(layout.owner.flatten()[odd]) + 1
+    offset = int(layout.offset.flatten()[odd])
     given = int(positions.flatten()[odd])
     if not offset:
         message = f"Positions do not restart at example {example}: it begins at {given}, and example 1 at {first}."
@@ -100,9 +103,11 @@ def _forbidden(call: Call, queries: slice) -> Tensor:
 
 
 def _open_cells(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:
-    count, firsts = 0, []
+    count = 0
+    firsts = []
     for queries, cells in mask.open_cells():
-        if (stray := cells & _forbidden(call, queries)).any():
+        stray = cells & _forbidden(call, queries)
+        if stray.any():
             row, query, column = map(int, torch.unravel_index(stray.byte().argmax(), stray.shape))
             firsts.append((row, queries.start + query, column))
             count += int(stray.count_nonzero())
@@ -116,10 +121,12 @@ def _open_cells(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:
 
 
 def _blocking_values(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:
-    weakest, empty = [], 0
+    weakest = []
+    empty = 0
     for queries, values in mask.slices():
         highest = values.amax(1)
-        if (weak := (highest >= BLOCKED) & (highest < 0) & _forbidden(call, queries)).any():
+        weak = (highest >= BLOCKED) & (highest < 0) & _forbidden(call, queries)
+        if weak.any():
             weakest.append(float(highest[weak].max()))
         empty += int((highest.amax(-1) == -torch.inf).sum())
     if weakest:
@@ -138,8 +145,10 @@ def _blocking_values(call: Call, key: str, mask: SquareMask) -> Iterator[Finding
 
 
 def _offsets(call: Call) -> Iterator[Finding]:
-    layout, batch = call.layout, call.batch
-    real, starts = layout.real.flatten(), layout.starts.flatten()
+    layout = call.layout
+    batch = call.batch
+    real = layout.real.flatten()
+    starts = layout.starts.flatten()
     wanted = set((starts & real).nonzero()[:, 0].tolist()) | {int(real.nonzero()[-1]) + 1}
     unpadded = set(torch.tensor([0, *layout.lengths]).cumsum(0).tolist())
     inside = set((real & ~starts).nonzero()[:, 0].tolist())
@@ -166,7 +175,8 @@ def _offsets(call: Call) -> Iterator[Finding]:
 
 
 def _context(call: Call) -> Iterator[Finding]:
-    limit, width = introspect.context_length(call.config), call.layout.shape[1]
+    limit = introspect.context_length(call.config)
+    width = call.layout.shape[1]
     if limit is not None and width > limit:
         positions = given_positions(call)
         inside = positions is not None and int(positions.max()) < limit

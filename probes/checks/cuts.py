@@ -52,7 +52,8 @@ def _lesser_wishes(cuts: "_Cuts", counts: list[Tensor], sizes: list[int]) -> Ite
 
 class _Cuts:
     def __init__(self, layout: Layout, seed: int) -> None:
-        self.layout, self.generator = layout, torch.Generator().manual_seed(seed)
+        self.layout = layout
+        self.generator = torch.Generator().manual_seed(seed)
         #: A cut comes after a token, and needs one behind it. The tokens of one image may see each other.
         self.possible = (
             layout.real & ~layout.marked(layout.last_tokens) & (layout.horizon == torch.arange(layout.shape[1]))
@@ -72,7 +73,8 @@ class _Cuts:
         if not wanted.any() or (self.passes[wanted] >= 0).any():
             return
         used = self.used[self.layout.owner]
-        if (earliest := int(used[wanted].min())) < limit:
+        earliest = int(used[wanted].min())
+        if earliest < limit:
             places = (wanted & (used == earliest)).nonzero()
             row, column = places[int(torch.randint(len(places), (), generator=self.generator))].tolist()
             self.passes[row, column] = earliest
@@ -80,7 +82,8 @@ class _Cuts:
 
     def fill(self, passes: int) -> None:
         """Give every example a cut in every pass, at random, as far as it has places."""
-        total, flat = max(passes, int(self.used.max())), self.passes.view(-1)
+        total = max(passes, int(self.used.max()))
+        flat = self.passes.view(-1)
         for tokens, used in zip(self.layout.tokens, self.used.tolist(), strict=True):
             free = tokens[(flat[tokens] < 0) & self.possible.flatten()[tokens]]
             drawn = free[torch.randperm(len(free), generator=self.generator)[: total - used]]

@@ -23,7 +23,8 @@ def verdict_shown(evidence: Sequence[Evidence]) -> Verdict | None:
 
 
 def decide(evidence: Sequence[Evidence], *, strict: bool = False) -> Verdict:
-    if shown := verdict_shown(evidence):
+    shown = verdict_shown(evidence)
+    if shown:
         return shown
     passed = {each.probe for each in evidence if each.outcome == "clean"}
     if not passed >= REQUIRED or (strict and left_out(evidence)):

@@ -28,7 +28,8 @@ _FAINT = 1e-3
 #: In half precision or a quantiser, one bit that flips may grow to this share of an output.
 _FAINT_IF_IT_FLIPS = 0.5
 #: Float64 rounds 5e8 times finer than float32. A trace has to shrink by this much, and to under that share.
-_SHRINKS_BY, _MOST_LEFT = 1e4, 1e-11
+_SHRINKS_BY = 1e4
+_MOST_LEFT = 1e-11
 _NO_FLOAT64 = "the part of the model where it arises does not run in float64"
 
 
@@ -52,7 +53,8 @@ def swap_in_float64(runner: Runner, real: Pass, seen: Evidence, plan: Plan, cuts
         return seen
     reason = _NO_FLOAT64
     try:
-        if settled := _recheck_swap(runner, real, seen, plan, cuts):
+        settled = _recheck_swap(runner, real, seen, plan, cuts)
+        if settled:
             return settled
     except Exception as error:
         reason = f"the float64 pass failed ({quote(error, 100)})"
@@ -150,12 +152,14 @@ def _as_rounding(runner: Runner, again: Evidence, finer: Pass, trace: float, lef
         f"in float64 it shrinks {size}."
     )
     precision = finer_note(runner, finer.conditions)
-    if refusing := sorted(kind.__name__ for kind in finer.conditions.in_float32):
+    refusing = sorted(kind.__name__ for kind in finer.conditions.in_float32)
+    if refusing:
         precision += f", with {', '.join(refusing)} in float32"
     used = stand_in(f"the {again.probe} probe's precision", precision)
     findings = [each for each in again.findings if each.code != "swap-noise"]
     told = finding("rounding-crosses", message, severity="warning" if trace > _FAINT and not runner.half else None)
-    coverage, backend = [*again.coverage, used], runner.call.backend
+    coverage = [*again.coverage, used]
+    backend = runner.call.backend
     if finer.conditions.reference and has_reference(backend):
         note = (
             f"The trace of {trace:.0e} was cleared on the reference kernel, and a leak of that size would go with it."

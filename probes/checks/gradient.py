@@ -26,8 +26,10 @@ def probe_gradient(
 
     What arrives elsewhere counts as 0 up to `rounding`, as a share of what the senders typically get themselves.
     """
-    layout, violations = plan.layout, list[Violation]()
-    alive, across = ~graph.has_entries(layout), 0.0
+    layout = plan.layout
+    violations = list[Violation]()
+    alive = ~graph.has_entries(layout)
+    across = 0.0
 
     stray = [0.0]
 
@@ -55,7 +57,8 @@ def probe_gradient(
         if size[~layout.real].any():
             violations.append(Violation("padding", tokens, size * ~layout.real, graph.conditions))
 
-    share, cuts_made = 0.0, []
+    share = 0.0
+    cuts_made = []
     for prefix in cuts[:_CUTS_BESIDE_A_LEAK] if across else cuts:
         cuts_made.append(layout.per_example(prefix.long()).tolist())
         hit = layout.real & ~prefix
@@ -66,7 +69,8 @@ def probe_gradient(
         # Another example that reaches a late token is not the future, so ask one example by itself.
         own = layout.of([int(layout.owner[hit][-1])])
         alone = pull(prefix & own)
-        if (ahead := alone * (own & ~prefix)).any():
+        ahead = alone * (own & ~prefix)
+        if ahead.any():
             violations.append(Violation("future", prefix & own, ahead, graph.conditions))
             share = float(ahead.sum() / alone.sum())
             break
@@ -74,7 +78,8 @@ def probe_gradient(
             violations.append(Violation("crossed", prefix & ~own, size * own, graph.conditions))
             across = float(size[own].sum())
 
-    dead, findings = (~alive).nonzero()[:, 0].tolist(), list(_faults(violations, share))
+    dead = (~alive).nonzero()[:, 0].tolist()
+    findings = list(_faults(violations, share))
     measures = Measures(gradient_pairs=plan.pairs(dead), future_cuts=cuts_made, gradient_stray=min(max(stray), 1e30))
     if dead and not findings:
         hint = " If it is the wrong one, give probes.check embedding=." if len(dead) == layout.count else ""

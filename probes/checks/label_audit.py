@@ -25,19 +25,23 @@ def audit_labels(call: Call) -> Iterator[Finding]:
     if call.has_source:
         yield from audit_targets(call, call.batch.get("labels"))
         return
-    labels, layout = _own_targets(call), call.layout
+    labels = _own_targets(call)
+    layout = call.layout
     if labels is None:
         return
-    counted, ids = labels != IGNORED, call.tokens.cpu()
+    counted = labels != IGNORED
+    ids = call.tokens.cpu()
     after_example = layout.real.roll(1, 1)
-    if crossing := int((counted & layout.real & (layout.offset == 0) & after_example).sum()):
+    crossing = int((counted & layout.real & (layout.offset == 0) & after_example).sum())
+    if crossing:
         yield finding(
             "labels-cross-boundary",
             f"{crossing} example(s) have a label on their first token, so the model is trained to predict "
             "them from the example before.",
             fix="Set the label of each example's first token to -100.",
         )
-    if padded := int((counted & ~layout.real).sum()):
+    padded = int((counted & ~layout.real).sum())
+    if padded:
         yield finding(
             "labels-on-padding",
             f"{padded} padding token(s) have a label.",
@@ -56,9 +60,11 @@ def audit_labels(call: Call) -> Iterator[Finding]:
 
 def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
     """Without `whole_step`, other batches may share `num_items_in_batch`, so a larger count is fine."""
-    labels, claimed = _own_targets(call), call.batch.get("num_items_in_batch")
+    labels = _own_targets(call)
+    claimed = call.batch.get("num_items_in_batch")
     if labels is not None and claimed is not None:
-        number, count = float(torch.as_tensor(claimed).flatten()[0]), int((labels != IGNORED).sum())
+        number = float(torch.as_tensor(claimed).flatten()[0])
+        count = int((labels != IGNORED).sum())
         within_examples = int(((labels != IGNORED) & (call.layout.offset > 0)).sum())
         if number != within_examples and (whole_step or number < within_examples):
             yield from token_count(

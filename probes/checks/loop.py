@@ -108,7 +108,8 @@ def probe_against_solo(call: Call) -> Probed:
 def _with_or_without_head(
     call: Call, options: Options, stop_early: bool, *, graph: bool, recall: Recall | None = None
 ) -> Probed:
-    seed, recall = int(options.seed), recall or Recall()
+    seed = int(options.seed)
+    recall = recall or Recall()
     try:
         return _probe(Runner(call, seed, skips_head=is_plain_linear(call.head)), options, stop_early, graph, recall)
     except LogitsNeeded:
@@ -161,10 +162,13 @@ def _swap(runner: Runner, packed: Pass, plan: Plan, cuts: list[Tensor], *, settl
 
 
 def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool, recall: Recall) -> Probed:
-    call, layout = runner.call, runner.call.layout
-    found, open_cells = Probed(runner, effort_for(call, options), recall=recall), FutureCells(layout)
+    call = runner.call
+    layout = runner.call.layout
+    found = Probed(runner, effort_for(call, options), recall=recall)
+    open_cells = FutureCells(layout)
     watchers: list[AbstractContextManager[Any]] = [WatchAttention(call, open_cells)] if call.causal else []
-    if transcript := recall.transcript_for(call):
+    transcript = recall.transcript_for(call)
+    if transcript:
         watchers.append(transcript)
     try:
         graph, outputs = open_call(runner, watchers, graph=with_graph)
@@ -196,7 +200,8 @@ def _probe(runner: Runner, options: Options, stop_early: bool, with_graph: bool,
         return found
     if call.model.training and not call.state.grad:  # The real call may take another path than one with a graph.
         found.packed = packed = runner.forward()
-    swap_cuts, settle = [] if found.leaks else cuts[: found.effort.swap_cuts], not found.leaks
+    swap_cuts = [] if found.leaks else cuts[: found.effort.swap_cuts]
+    settle = not found.leaks
     swap = found.attempt_once("swap", lambda: _swap(runner, packed, found.effort.swap, swap_cuts, settle=settle))
     if not found.leaks:
         _probe_other_choices(found, cuts, quick=options.quick)
@@ -238,7 +243,8 @@ def _solo(runner: Runner, packed: Pass, recall: Recall) -> Evidence:
 
 def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tensor]:
     """The prefixes to test for future leaks, first of all at any cell that a mask leaves open."""
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
     if not call.causal:
         return []
     every_token = torch.arange(layout.owner.numel()).view(layout.shape)
@@ -252,7 +258,8 @@ def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tenso
 
 def _probe_other_choices(found: Probed, cuts: list[Tensor], *, quick: bool) -> None:
     """One draw may drop the very layer that leaks, or miss a branch that is rarely taken."""
-    runner, ends = found.runner, (Conditions(held=HIGH, reseed=1), Conditions(held=LOW, reseed=2))
+    runner = found.runner
+    ends = (Conditions(held=HIGH, reseed=1), Conditions(held=LOW, reseed=2))
     beyond_reach = runner.noise.beyond_reach and (runner.noise.drawn or runner.call.model.training)
     if not beyond_reach and not (runner.noise.chooses and _choices_matter(runner, ends)):
         return
@@ -274,7 +281,8 @@ def _choices_matter(runner: Runner, ends: tuple[Conditions, Conditions]) -> bool
 
 def _probe_for_leaks_again(found: Probed, conditions: Conditions, cuts: list[Tensor]) -> None:
     """Only a leak counts here: with every layer or token dropped, the controls are bound to fail."""
-    runner, effort = found.runner, found.effort
+    runner = found.runner
+    effort = found.effort
 
     def if_leaks(evidence: Evidence) -> Evidence:
         return evidence if evidence.outcome == "leaks" else Evidence(evidence.probe, "skipped")

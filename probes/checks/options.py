@@ -10,9 +10,11 @@ from .plans import Plan, every_pair, near_pairs, neighbours
 #: Passes over the whole batch that are neither gradient nor swap: the first, and every example alone.
 _OTHER_PASSES = 2
 #: The gradient probe has this many passes for pairs and cuts together, and at least one for cuts.
-_GRADIENT_PASSES, _MOST_CUTS = 8, 4
+_GRADIENT_PASSES = 8
+_MOST_CUTS = 4
 #: Passes that are left over buy a cut for every so many tokens of the longest example, up to a limit.
-_TOKENS_A_CUT, _MOST_CHEAP_CUTS = 5, 16
+_TOKENS_A_CUT = 5
+_MOST_CHEAP_CUTS = 16
 _SPARE_CUTS = 2
 
 

@@ -43,7 +43,8 @@ def probe_parameters(runner: Runner) -> Evidence:
 
 
 def _probe(runner: Runner, scope: str) -> Evidence:
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
     senders = layout.of(range(1, layout.count, 2))
     before = _gradients(runner, call.batch, senders)
     moved = distances(before, _gradients(runner, runner.swaps.batch(layout.real & ~senders), senders))

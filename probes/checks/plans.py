@@ -11,7 +11,8 @@ from torch import Tensor
 from ..layout.layout import Layout
 
 #: Four passes separate six colours. Avoiding the last four of them still leaves a choice.
-_FOUR_PASSES, NEAR = 6, 4
+_FOUR_PASSES = 6
+NEAR = 4
 
 
 def separating_codes(examples: int) -> Tensor:
@@ -36,7 +37,8 @@ class Plan:
     """Passes that separate every two examples of different colours."""
 
     def __init__(self, layout: Layout, colours: Tensor) -> None:
-        self.layout, self.colours = layout, colours
+        self.layout = layout
+        self.colours = colours
         self.codes = separating_codes(int(colours.max()) + 1)[colours]
         self.codes = self.codes[:, self.codes.any(0)]
         #: For each pass, its tokens as [rows, tokens] Booleans.
@@ -65,7 +67,8 @@ def near_pairs(layout: Layout, seed: int) -> Plan:
 
     The colours follow no period, so that a leak over a fixed distance cannot fall only on the pairs left out.
     """
-    draw, colours = random.Random(seed), list[int]()
+    draw = random.Random(seed)
+    colours = list[int]()
     for _ in range(layout.count):
         colours.append(draw.choice([colour for colour in range(_FOUR_PASSES) if colour not in colours[-NEAR:]]))
     return Plan(layout, torch.tensor(colours))

@@ -20,9 +20,11 @@ from ..runtime.runner import fresh
 from ..runtime.state import accelerators, preserved
 
 #: About this many values are kept of each output, and the first few of each weight.
-_SAMPLE, _WEIGHT_SAMPLE = 4096, 256
+_SAMPLE = 4096
+_WEIGHT_SAMPLE = 256
 #: Equal calls may differ by this many rounding steps of their coarsest dtype, and by this share whatever the dtype.
-_STEPS, _SHARE = 4, 1e-3
+_STEPS = 4
+_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def check_replay(call: Call, start: Start, real: dict[str, Tensor]) -> Evidence:
     def compare() -> Evidence:
         try:
             replayed = again()
-            if (path := _first_unequal(call, replayed, real)) is None:
+            path = _first_unequal(call, replayed, real)
+            if path is None:
                 return Evidence.from_findings(
                     "replay", coverage=[probed("the captured call", "Made again, it gave the same.")]
                 )

@@ -40,7 +40,8 @@ def set_up(call: Call, options: Options) -> Iterator[Evidence]:
     if introspect.setting(call.config, "output_router_logits") or call.batch.get("output_router_logits"):
         message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
         yield Evidence.from_findings("set-up", [finding("auxiliary-loss", message)])
-    if carried := _carried_labels(call):
+    carried = _carried_labels(call)
+    if carried:
         message = f"The decoder's first token in {numbered(carried)} is the last label of the example before."
         yield Evidence.from_findings("set-up", [finding("crosses-boundary", message)])
     yield from _missing_inputs(call)
@@ -69,7 +70,8 @@ def _missing_inputs(call: Call) -> Iterator[Evidence]:
 
 def _carried_labels(call: Call) -> list[int]:
     """A shift over the whole row hands each target the end of the last. That tells it nothing if it is always EOS."""
-    if not (right := decoder_starts(call)):
+    right = decoder_starts(call)
+    if not right:
         return []
     given, wanted = (ids.flatten()[call.layout.first_tokens].tolist() for ids in (call.tokens, right[call.key]))
     return [example for example, token in enumerate(given) if token != wanted[example] and token not in call.special]
@@ -77,7 +79,8 @@ def _carried_labels(call: Call) -> list[int]:
 
 def limits(found: Probed, options: Options) -> Iterator[Evidence]:
     """How far the passes reached, on a call in which they found nothing."""
-    call, measures = found.runner.call, found.measures
+    call = found.runner.call
+    measures = found.measures
     pairs = f"{measures['gradient_pairs']:,} by gradient and {measures['swap_pairs']:,} by swap"
     yield Evidence.from_findings(
         "limits", coverage=[probed("pairs of examples", f"Of {call.layout.pairs:,} ordered pairs, {pairs}.")]

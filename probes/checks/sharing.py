@@ -46,14 +46,18 @@ class Recall:
         return Transcript(call.model, call.key)
 
     def recognise(self, runner: Runner, transcript: Transcript | None, first: Pass, cuts: list[Tensor]) -> None:
-        self._computation, self._asked, self.source = None, Counter(), None
+        self._computation = None
+        self._asked = Counter()
+        self.source = None
         if self.known is None or transcript is None or first.graph is None or (digest := transcript.digest()) is None:
             return
         if runner.noise.drawn or runner.noise.beyond_reach or has_custom_code(first.graph.outputs):
             return
-        call, second = runner.call, Transcript(runner.call.model, runner.call.key)
+        call = runner.call
+        second = Transcript(runner.call.model, runner.call.key)
         plain = runner.baseline(first.conditions, [second])  # Swap makes no graph, and the model may go another way.
-        if (plain_digest := second.digest()) is not None:
+        plain_digest = second.digest()
+        if plain_digest is not None:
             seen = {"digests": (digest, plain_digest), "outputs": first.values + plain.values, "ports": runner.ports}
             key = fingerprint({**seen, "cuts": cuts, "owner": call.layout.owner, "tokens": call.tokens})
             self._computation = self.known.setdefault(key, Computation(self.name))
@@ -67,7 +71,8 @@ class Recall:
         if self._computation is None:
             return work()
         self._asked[question] += 1
-        key, answers = (question, self._asked[question]), self._computation.answers
+        key = (question, self._asked[question])
+        answers = self._computation.answers
         if key in answers:
             self.source = self._computation.name
         else:

@@ -56,7 +56,8 @@ class _Comparison:
 
 
 def probe_solo(runner: Runner, packed: Pass) -> Evidence:
-    findings, coverage = list[Finding](), list[Coverage]()
+    findings = list[Finding]()
+    coverage = list[Coverage]()
     try:
         found = _without_noise(runner, packed)
     except Exception as error:
@@ -65,7 +66,8 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
         return Evidence.from_findings(
             "solo", [finding("solo-failed", f"An example could not be run by itself. {quote(error)}")]
         )
-    real, found = found, _finest(runner, found)
+    real = found
+    found = _finest(runner, found)
     if found is not real:
         used = f"{finer_note(runner, found.solo.conditions)}, for a second, finer solo comparison"
         if found.solo.conditions.reference:
@@ -83,7 +85,8 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
     if found.solo.restored:
         used = f"{', '.join(found.solo.restored)} as each example has it when it is prepared by itself"
         coverage.append(stand_in("the solo runs' arguments", used))
-    if doubt := _judged(found):
+    doubt = _judged(found)
+    if doubt:
         findings.append(doubt)
     elif found.is_coarse:
         message = f"No finer float type lowers the noise, so solo misses changes under {found.resolution:.1%}."
@@ -101,7 +104,8 @@ def probe_solo(runner: Runner, packed: Pass) -> Evidence:
 def _without_noise(runner: Runner, packed: Pass) -> _Comparison:
     if runner.noise.drawn:
         with suppress(FloatingPointError):
-            if (found := _compare(runner, runner.quietly(packed))).floor:
+            found = _compare(runner, runner.quietly(packed))
+            if found.floor:
                 return found
         # At its middle the noise left nothing, as `rand() > 0.5` does, or divided by zero.
         packed = runner.forward(conditions=Conditions(held=BY_FEATURE))
@@ -149,7 +153,8 @@ def _judged(found: _Comparison) -> Finding | None:
 
 
 def _compare(runner: Runner, packed: Pass) -> _Comparison:
-    layout, solo = runner.call.layout, SoloRuns(runner, packed.conditions)
+    layout = runner.call.layout
+    solo = SoloRuns(runner, packed.conditions)
     in_float64 = packed.conditions.wide == torch.float64
     differences: dict[int, float] = {}
     truly_alone: set[int] = set()
@@ -204,7 +209,9 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
 
 def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float:
     """The rounding that comes of starting at a high position, where only distances matter (rotary)."""
-    runner, call, tokens = solo.runner, solo.runner.call, solo.layout.tokens[example]
+    runner = solo.runner
+    call = solo.runner.call
+    tokens = solo.layout.tokens[example]
     given = call.batch.get("position_ids")
     start = int(tokens[0]) % solo.layout.shape[1]
     own = torch.arange(len(tokens), device=call.tokens.device)[None]
@@ -212,7 +219,8 @@ def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float
         start = int(given.expand(solo.layout.shape).flatten()[tokens[0]])
     elif isinstance(given, Tensor) and given.ndim == 3:  # M-RoPE
         own = given.expand(-1, *solo.layout.shape).flatten(1)[:, None, tokens]
-        start, own = int(own[-1, 0, 0]), own - own[..., :1]
+        start = int(own[-1, 0, 0])
+        own = own - own[..., :1]
     if not start or call.core is None or (runner.half and not solo.conditions.wide):
         return 0.0
 

@@ -51,7 +51,8 @@ def probe_swap(
     least_floor: float = 0.0,
 ) -> Evidence:
     """With `settle`, a difference is first held against the controls for noise. `noise` is a reason known already."""
-    layout, called = plan.layout, baseline.conditions
+    layout = plan.layout
+    called = baseline.conditions
     swaps = [*plan.sets, *(layout.real & ~prefix for prefix in cuts)]
     found = _swap_all(runner, baseline, swaps, settle=settle)
     if noise:
@@ -70,12 +71,14 @@ def probe_swap(
     own = sum(layout.per_example(moved * where) for where, moved in found.moves) > 0
     own |= ~baseline.has_entries(layout)
     movable = layout.per_example(runner.swaps.changeable.long()) > 0
-    dead, fixed = (movable & ~own).nonzero()[:, 0].tolist(), (~movable).nonzero()[:, 0].tolist()
+    dead = (movable & ~own).nonzero()[:, 0].tolist()
+    fixed = (~movable).nonzero()[:, 0].tolist()
     measures = Measures(swap_pairs=plan.pairs([*dead, *fixed]), swap_change=found.largest)
     if violations:
         return Evidence.from_findings("swap", _faults(violations), measures=measures, violations=violations)
 
-    findings, coverage = list[Finding](), list[Coverage]()
+    findings = list[Finding]()
+    coverage = list[Coverage]()
     if dead or len(fixed) == layout.count:
         findings.append(
             finding("dead-swap", f"Swapping tokens does not move the outputs of {numbered(dead or fixed)}.")
@@ -116,13 +119,16 @@ def _finer_passes(runner: Runner, baseline: Pass) -> Iterator[Pass]:
 
 
 def _swap_all(runner: Runner, baseline: Pass, swaps: list[Tensor], *, settle: bool) -> _Round:
-    conditions, moves, rerun = baseline.conditions, [], False
+    conditions = baseline.conditions
+    moves = []
+    rerun = False
     for where in swaps:
         swapped = runner.forward(runner.swaps.batch(where), conditions=conditions)
         moved = runner.output_diff(swapped, baseline)
         if not rerun and moved[~where].any():
             # The first pass kept a graph, and kernels may differ for that reason alone.
-            baseline, rerun = runner.baseline(conditions), True
+            baseline = runner.baseline(conditions)
+            rerun = True
             moved = runner.output_diff(swapped, baseline)
         if not moved.isfinite().all():
             raise FloatingPointError("with other tokens, the outputs hold NaN or infinity")
@@ -136,7 +142,8 @@ def _swap_all(runner: Runner, baseline: Pass, swaps: list[Tensor], *, settle: bo
 
 def _sightings(runner: Runner, found: _Round, whole_examples: int, floor: float) -> Iterator[Violation]:
     """The first `whole_examples` swaps change examples; the others change what follows a cut."""
-    layout, conditions = runner.call.layout, found.baseline.conditions
+    layout = runner.call.layout
+    conditions = found.baseline.conditions
     stray = [(where, moved * ~where * (moved > DIFFERENT * floor)) for where, moved in found.moves]
     crossed = [move for move in stray[:whole_examples] if move[1].any()]
     yield from (Violation("crossed", where, moved, conditions, floor) for where, moved in crossed)
@@ -167,7 +174,8 @@ def _noise(runner: Runner, baseline: Pass, where: Tensor) -> str | None:
     for _ in range(2):
         if runner.output_diff(runner.forward(conditions=conditions), baseline).nan_to_num(0).any():
             return "a repeated run differs"
-    before, after = _MatrixShapes(), _MatrixShapes()
+    before = _MatrixShapes()
+    after = _MatrixShapes()
     with runner.watchable():  # Only the shapes are read.
         runner.trace(conditions=conditions, watchers=[before])
         runner.trace(runner.swaps.batch(where), conditions=conditions, watchers=[after])

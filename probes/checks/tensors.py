@@ -28,7 +28,8 @@ _RETURN_TOKENS = "Give probes.check a call= that returns one vector a token."
 
 
 def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhere: bool) -> Evidence:
-    call, findings = runner.call, []
+    call = runner.call
+    findings = []
     loss = loss_path({output.port.path: output.shape for output in outputs if output.is_float}, call.batch)
     # A model that takes a dict may hand the same dict back, with its ids and offsets still in it.
     results = [output for output in outputs if output.is_float or output.port.path not in call.batch]
@@ -65,7 +66,8 @@ def _main_output(runner: Runner, outputs: list[Output]) -> Output | None:
     results = [output for output in outputs if output.is_float and not _is_loss(output) and not output.of_side_inputs]
     by_token = [output for output in results if output.port.by_token]
     logits = [output for output in by_token if output.port.path in runner.unbuilt or output.port.path == "logits"]
-    if named := logits or [output for output in results if re.fullmatch("logits|scores?|rewards?", output.port.path)]:
+    named = logits or [output for output in results if re.fullmatch("logits|scores?|rewards?", output.port.path)]
+    if named:
         return named[0]
     if by_token and results[0].port.path == "[0]" and len(results[0].shape) == 1:
         return by_token[0]  # A tuple that begins with each row's loss.
@@ -111,10 +113,13 @@ def _output_coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
 
 def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
     """`floor` is how far outputs move with no cause."""
-    call, findings, coverage = runner.call, [], []
+    call = runner.call
+    findings = []
+    coverage = []
     marks = packing_arguments(call.batch, call.layout).marks
     for key, ports in call.inputs.items():
-        name, kind = f"input {key}", role(key, call.batch[key], call.layout)
+        name = f"input {key}"
+        kind = role(key, call.batch[key], call.layout)
         tensors = tensors_in(call.batch[key]).values()
         if is_cache(call.batch[key]):
             coverage.append(not_covered(name, "Nothing says which example owns what the cache holds."))
@@ -142,14 +147,16 @@ def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:
 
 def _side_coverage(runner: Runner, packed: Pass, key: str, floor: float) -> Coverage:
     """The control for a side input: changing it must move the examples that own it."""
-    layout, name = runner.call.layout, f"input {key}"
+    layout = runner.call.layout
+    name = f"input {key}"
     aux = layout.aux_inputs[key]
     if aux.form == "shared":
         return probed(name, "Every example may read all of it, as owners= says, and got it in its solo run.")
     if not aux.is_content:
         return probed(name, "It describes another input, and each example's part went into its solo run.")
     moved = _moved(runner, packed, runner.swaps.aux_inputs(layout.real, [key]), floor)
-    if unmoved := sorted(set(aux.owner[aux.owner >= 0].tolist()) - set(moved)):
+    unmoved = sorted(set(aux.owner[aux.owner >= 0].tolist()) - set(moved))
+    if unmoved:
         return not_covered(name, f"Changing it moves no output of {numbered(unmoved)}, so a mix-up might not show.")
     how = "as stated" if aux.is_stated else "by the placeholders" if aux.medium in MEDIA else "by their place"
     return probed(name, f"Its entries have owners {how}, and were changed with their tokens.")
@@ -164,7 +171,8 @@ def _moved(runner: Runner, packed: Pass, batch: Batch, floor: float) -> list[int
 
 def _reach(runner: Runner, packed: Pass, key: str, floor: float) -> tuple[list[int], str]:
     """The examples whose outputs move with an input that has no owner, and a sentence that says so."""
-    call, generator = runner.call, torch.Generator().manual_seed(runner.seed)
+    call = runner.call
+    generator = torch.Generator().manual_seed(runner.seed)
     if not any(tensor.is_floating_point() for tensor in tensors_in(call.batch[key]).values()):
         return [], f"Nothing says which example owns {key}."
 

@@ -26,7 +26,8 @@ from ..runtime.solo_runs import SoloRuns
 from ..runtime.state import preserved
 
 #: Between two modules, a change of this many rounding steps is real. Half precision has none to spare.
-_STEPS, _HALF_STEPS = 256, 4
+_STEPS = 256
+_HALF_STEPS = 4
 
 
 @dataclass
@@ -82,11 +83,13 @@ def _tracing(
     model: nn.Module, layout: Layout, visit: Callable[[_Crossing, Tensor], Tensor], *, backward: bool, row: int = 0
 ) -> ExitStack:
     """Pass each tensor through `visit`. One that all rows share, as positions may be, is read as that of `row`."""
-    stack, calls = [_Frame(model, None)], Counter[nn.Module]()
+    stack = [_Frame(model, None)]
+    calls = Counter[nn.Module]()
     one_row = Layout.single(layout.shape[1])
 
     def crossing(frame: _Frame, is_output: bool, index: int, tensor: Tensor) -> _Crossing | None:
-        if port := _port(tensor, layout, frame.module, is_output):
+        port = _port(tensor, layout, frame.module, is_output)
+        if port:
             return _Crossing(frame, is_output, index, port, port.tokens(layout))
         if not backward and tensor.shape[:1] == (1,) and (port := inner_port(tensor.shape, one_row)):
             return _Crossing(frame, is_output, index, port, port.tokens(one_row) + row * layout.shape[1])
@@ -97,7 +100,8 @@ def _tracing(
         tensors = {id(tensor): tensor for tensor in leaves if is_output or tensor.is_floating_point()}
         changed: dict[int, Tensor] = {}
         for key, tensor in tensors.items():
-            if found := crossing(frame, is_output, len(changed), tensor):
+            found = crossing(frame, is_output, len(changed), tensor)
+            if found:
                 changed[key] = visit(found, tensor)
         if is_output == backward:
             frame.opaque = bool(tensors) and not changed
@@ -121,7 +125,8 @@ def _tracing(
 
 
 def by_gradient(runner: Runner, violations: list[Violation]) -> set[nn.Module]:
-    layout, blamed = runner.call.layout, set[nn.Module]()
+    layout = runner.call.layout
+    blamed = set[nn.Module]()
 
     def visit(crossing: _Crossing, tensor: Tensor) -> Tensor:
         def clean(gradient: Tensor | None) -> Tensor | None:
@@ -176,7 +181,8 @@ def _by_comparison(
     tolerance: float,
 ) -> set[nn.Module]:
     """Hold the `tokens` of one example in the trial to their values in the reference, which may be a solo run."""
-    layout, row = runner.call.layout, int(tokens.any(1).nonzero())
+    layout = runner.call.layout
+    row = int(tokens.any(1).nonzero())
     in_reference = tokens if reference[1] is layout else reference[1].real
     recorded: dict[tuple[nn.Module, int, bool, int], Tensor] = {}
     blamed: set[nn.Module] = set()
@@ -204,19 +210,22 @@ def _by_comparison(
 
 
 def by_swap(runner: Runner, seen: Violation) -> set[nn.Module]:
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
     unswapped = layout.of([int(layout.owner.flatten()[seen.size.argmax()])]) & ~seen.tokens
     steps = _HALF_STEPS if runner.half and not seen.conditions.wide else _STEPS
     in_float64 = seen.conditions.wide == torch.float64  # There the floor is that of rounding which crosses.
     for tolerance in (max(steps * runner.epsilon(seen.conditions), _STEPS * seen.floor * in_float64), 0.0):
         swapped = runner.swaps.batch(seen.tokens, aux_inputs=runner.follows_aux_inputs)
-        if blamed := _by_comparison(runner, unswapped, (call.batch, layout), swapped, seen.conditions, tolerance):
+        blamed = _by_comparison(runner, unswapped, (call.batch, layout), swapped, seen.conditions, tolerance)
+        if blamed:
             break
     return blamed
 
 
 def by_solo(runner: Runner, seen: Violation) -> set[nn.Module]:
-    example, solo = int(runner.call.layout.owner[seen.tokens][0]), SoloRuns(runner, seen.conditions)
+    example = int(runner.call.layout.owner[seen.tokens][0])
+    solo = SoloRuns(runner, seen.conditions)
     tolerance = max(CLEAN * seen.floor, _STEPS * runner.epsilon(Conditions(wide=torch.float32)))
     reference = (solo.batch(example), solo.layout_of(example))
     return _by_comparison(runner, seen.tokens, reference, runner.call.batch, seen.conditions, tolerance)

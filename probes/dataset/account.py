@@ -36,7 +36,8 @@ class Account:
     whole: bool = False
 
     def took_split(self, split: str, splits: Collection[str]) -> None:
-        self.split, self.other_splits = split, [other for other in splits if other != split]
+        self.split = split
+        self.other_splits = [other for other in splits if other != split]
 
     def skip(self, reason: str, place: str) -> None:
         self.skipped[reason] += 1

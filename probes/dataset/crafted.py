@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import InputError
 from .formats import plain, tokenize
 
-QUESTION, ANSWER = "The password for the lighthouse door is", " marzipan"
+QUESTION = "The password for the lighthouse door is"
+ANSWER = " marzipan"
 #: A fact, two unrelated topics of uneven length, and a question that only the fact answers.
 _TEXTS = (
     f"{QUESTION}{ANSWER}. Keep it safe: the password is{ANSWER}.",
@@ -74,7 +75,8 @@ def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | No
         return taken
     if length < 2 * len(taken):
         raise InputError(f"{len(taken)} examples do not fit in {length} tokens. Raise --length, or lower --examples.")
-    room, sizes = length, {}
+    room = length
+    sizes = {}
     for rank, index in enumerate(sorted(range(len(taken)), key=lambda i: len(taken[i]))):
         sizes[index] = min(len(taken[index]), room // (len(taken) - rank))
         room -= sizes[index]

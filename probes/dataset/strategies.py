@@ -16,7 +16,8 @@ _CANDIDATES = ("bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped")
 #: TRL packs 1,000 examples at a time, so packing a multiple of that at once changes nothing.
 _BATCH = 1000
 #: The most that is packed at once, unless one batch is larger. An example's number must fit in 16 bits.
-_MOST_EXAMPLES, _MOST_TOKENS = 10_000, 20_000_000
+_MOST_EXAMPLES = 10_000
+_MOST_TOKENS = 20_000_000
 #: The shadow tokens, and the copies that TRL makes of them.
 _BYTES_A_TOKEN = 10
 PICTURED_ROWS = 24
@@ -75,12 +76,14 @@ def installed_strategies() -> list[str]:
 
 
 def _chunks(lengths: np.ndarray) -> Iterator[slice]:
-    start, tokens = 0, 0
+    start = 0
+    tokens = 0
     for at in range(0, len(lengths), _BATCH):
         more = int(lengths[at : at + _BATCH].sum(dtype=np.int64))
         if at > start and (at - start >= _MOST_EXAMPLES or tokens + more > _MOST_TOKENS):
             yield slice(start, at)
-            start, tokens = at, 0
+            start = at
+            tokens = 0
         tokens += more
     yield slice(start, len(lengths))
 
@@ -95,7 +98,8 @@ def packed(lengths: np.ndarray, prompts: np.ndarray, limit: int, strategy: str) 
         sizes = lengths[chunk]
         tokens, offsets = _pack(sizes, limit, strategy)
         edges = np.union1d(np.flatnonzero(tokens[1:] != tokens[:-1]) + 1, offsets)
-        owners, pieces = tokens[edges[:-1]], np.diff(edges)
+        owners = tokens[edges[:-1]]
+        pieces = np.diff(edges)
         kept = np.bincount(owners, pieces, len(sizes))
         outcome.rows += len(offsets) - 1
         outcome.split += int((np.bincount(owners) > 1).sum())

@@ -57,14 +57,16 @@ class Trials:
 
 def with_fix_for_refusal(refusal: Finding, call: Call, trials: Trials, options: Options) -> list[Finding]:
     """A model may refuse boundaries that it has no kernel for. The repair reads them itself."""
-    if (how := trials.repair_that_works(call, options)) is None:
+    how = trials.repair_that_works(call, options)
+    if how is None:
         return [refusal]
     mended = replace(refusal, fix=f"{how}.  Tried: isolated.", tried="isolated")
     return [mended, *_native_kernels([], [refusal.message])]
 
 
 def _native_kernels(modules: list[nn.Module], refusals: list[str]) -> list[Finding]:
-    if not (packages := kernel_packages(modules, refusals)):
+    packages = kernel_packages(modules, refusals)
+    if not packages:
         return []
     fix = f"Install {packages}, and pass seq_idx and offsets as `varlen` does (not tried)."
     return [finding("native-kernel", "On a GPU, this model has kernels that can stop at a boundary.", fix=fix)]
@@ -97,7 +99,8 @@ def find_causes(
         return changed
 
     def told(cause: Fix | Cause, verdict: Verdict | None, more: str = "") -> Finding:
-        why, how = cause.why, cause.how
+        why = cause.why
+        how = cause.how
         if isinstance(cause, Fix):
             why = cause.why.format(**symptoms.words)
             how = complete(cause.how.format(**symptoms.words), call, cause.apply(call))
@@ -120,7 +123,8 @@ def find_causes(
 
     if found.mixers and not call.has_source:  # No other way of marking the tokens reaches such a module.
         return [told(cause_in_model(found, modules), None)]
-    if coupled := _coupling(found, outcomes, tried, has_gradient=by_gradient):
+    coupled = _coupling(found, outcomes, tried, has_gradient=by_gradient)
+    if coupled:
         marks = [fix for _, fix, trial in outcomes if trial.leaks_without_gradient and by_gradient]
         where = [] if by_gradient else [told(replace(cause_in_model(found, modules), how=None), None)]
         return [*(told(fix, "leaks", _ONLY_COUPLING) for fix in marks[:1]), *where, told(coupled, None)]
@@ -190,7 +194,8 @@ def _meanwhile(cause: Cause, how: str) -> str:
 def _with_trials(cause: Cause, verdicts: dict[str, Verdict]) -> Cause:
     """What is left to say when no other batch helped. A trial with no answer rules nothing out."""
     failed = [f"{name} gives {verdict}" for name, verdict in verdicts.items() if verdict != "inconclusive"]
-    if unanswered := [name for name, verdict in verdicts.items() if verdict == "inconclusive"]:
+    unanswered = [name for name, verdict in verdicts.items() if verdict == "inconclusive"]
+    if unanswered:
         cause = unknown(f"Another batch may fix it: there was no answer for {', '.join(unanswered)}.")
     if failed:
         cause = replace(cause, why=f"{cause.why} These did not fix it: {', '.join(failed)}.")

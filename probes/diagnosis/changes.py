@@ -66,7 +66,8 @@ def from_after_pad(call: Call) -> Call:
 
 def with_mask_for_each_kind_of_layer(call: Call, *, two_way: bool = False) -> Call:
     call = repacked(call, "block-mask", two_way=two_way)
-    full, window = call.batch["attention_mask"], introspect.thresholds(call.config)["sliding_window"]
+    full = call.batch["attention_mask"]
+    window = introspect.thresholds(call.config)["sliding_window"]
     # transformers counts the token itself in a causal window, and not in one that looks both ways.
     reach = window - 1 if call.causal else window
     near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach)
@@ -77,7 +78,8 @@ def with_mask_for_each_kind_of_layer(call: Call, *, two_way: bool = False) -> Ca
 
 def with_closed_masks(call: Call) -> Call:
     """Block the cells between examples, in each mask's own convention."""
-    forbidden, changes = ~call.layout.allowed(causal=bool(call.causal), two_way=True)[:, None], {}
+    forbidden = ~call.layout.allowed(causal=bool(call.causal), two_way=True)[:, None]
+    changes = {}
     for key, tensor in with_role(call.batch, "square-mask", call.layout).items():
         mask = SquareMask(tensor, call.layout)
         if len(mask.values) == len(forbidden):
@@ -106,13 +108,12 @@ def one_example_a_row(call: Call, examples: int = 4) -> Call:
     """The first few examples, unpacked and right-padded."""
     if call.layout.aux_inputs:
         return _rows_with_aux_inputs(call, call.layout.tokens[:examples])
-    layout, lengths = call.layout, call.layout.lengths[:examples]
+    layout = call.layout
+    lengths = call.layout.lengths[:examples]
     columns = torch.arange(max(lengths))
     picks = torch.stack([tokens[columns.clamp(max=len(tokens) - 1)] for tokens in layout.tokens[:examples]])
-    unpacked, batch = (
-        Layout.parse([[length] for length in lengths], picks.shape),
-        without(call, *SEPARATION_KEYS).batch,
-    )
+    unpacked = Layout.parse([[length] for length in lengths], picks.shape)
+    batch = without(call, *SEPARATION_KEYS).batch
     for key, value in batch.items():
         if isinstance(value, Tensor) and call.inputs[key][0].is_plain:
             batch[key] = value.flatten(0, len(call.inputs[key][0].axes) - 1)[picks]
@@ -120,7 +121,8 @@ def one_example_a_row(call: Call, examples: int = 4) -> Call:
 
 
 def _rows_with_aux_inputs(call: Call, examples: list[Tensor]) -> Call:
-    whole, marks = call.batch | restored(call), {*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids"}
+    whole = call.batch | restored(call)
+    marks = {*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids"}
     singles = [alone(whole, call.layout, tokens, without=marks) for tokens in examples]
     batch = stacked(singles, call.pad_id)
     layout = Layout.parse([[len(tokens)] for tokens in examples], batch[call.key].shape[:2])

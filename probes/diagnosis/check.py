@@ -80,7 +80,8 @@ def check(
 def check_call(model: nn.Module, call: Call, name: str, options: Options, known: Sequence[Evidence] = ()) -> Result:
     def work() -> Result:
         result = examine(call, name, replace(options, leaves_strict=True))
-        judged, counted = judge_returned_loss(call, result, options), audit_token_count(call, whole_step=True)
+        judged = judge_returned_loss(call, result, options)
+        counted = audit_token_count(call, whole_step=True)
         return whole_step(
             name, [Examined(None, result)], judged, options, known=[*known, Evidence.from_findings("audit", counted)]
         )

@@ -88,7 +88,8 @@ def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence],
     result = _result(call, name, evidence, options)
     result.measures.update(found.measures)
     result.measures["dtype"] = str(found.runner.dtype).removeprefix("torch.")
-    if (same := found.recall.source) is not None:
+    same = found.recall.source
+    if same is not None:
         message = f"Under {name} the model computes the same as under {same}, so the two share their probes."
         result.findings.append(finding("same-computation", message))
         result.measures["same_as"] = same
@@ -131,7 +132,9 @@ def _audit(call: Call) -> Evidence:
 
 def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -> Result:
     strict = options.strict and not options.leaves_strict
-    verdict, coverage, layout = decide(evidence, strict=strict), coverage_of(evidence), call.layout
+    verdict = decide(evidence, strict=strict)
+    coverage = coverage_of(evidence)
+    layout = call.layout
     findings: list[Finding] = []
     # What decides the verdict comes first. Two probes that saw the same thing say so once.
     for each in sorted(evidence, key=lambda each: (each.outcome != "leaks", each.outcome == "clean")):
@@ -154,7 +157,8 @@ def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -
         modules=[],
         skipped=[],
     )
-    if read := {key: aux.owner for key, aux in layout.aux_inputs.items() if aux.is_content}:
+    read = {key: aux.owner for key, aux in layout.aux_inputs.items() if aux.is_content}
+    if read:
         measures["side_inputs"] = {key: (owner[owner >= 0].unique() + 1).tolist() for key, owner in read.items()}
     if call.source is not None:
         measures["source_lengths"] = Layout(call.source).row_lengths
@@ -182,7 +186,8 @@ def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, 
     if not options.try_fixes or result.verdict not in ("leaks", "differs"):
         return None
 
-    if pairs := found.recall.answer("pairs", lambda: find_pairs(found)):
+    pairs = found.recall.answer("pairs", lambda: find_pairs(found))
+    if pairs:
         result.measures.update(pairs.measures(call.layout))
         result.evidence |= pairs.evidence()
         result.findings[0] = replace(result.findings[0], message=pairs.sentence())

@@ -45,7 +45,8 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
     if _only_put_in_side_inputs(found.runner.call, modules):
         why = f"{_kinds(modules)} hands an example what was made of another's {aux_input_names(found.runner.call.layout)}."
         return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
-    if not (violations := found.violations("gradient", "crossed", "future")):
+    violations = found.violations("gradient", "crossed", "future")
+    if not violations:
         why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
@@ -79,11 +80,14 @@ def _only_put_in_side_inputs(call: Call, modules: list[nn.Module]) -> bool:
 
 def _cause_of_difference(found: Probed, kinds: str) -> Cause:
     """Run the example alone with the packing arguments and without: if those agree, the row is what matters."""
-    runner, violations = found.runner, found.violations("solo", "differs")
+    runner = found.runner
+    violations = found.violations("solo", "differs")
     if found.violations("gradient", "padding") or not violations:
         return unknown(f"{kinds} reads the padding.")
-    seen, layout = violations[0], runner.call.layout
-    solo, example = SoloRuns(runner, seen.conditions), int(layout.owner[seen.tokens][0])
+    seen = violations[0]
+    layout = runner.call.layout
+    solo = SoloRuns(runner, seen.conditions)
+    example = int(layout.owner[seen.tokens][0])
     with_arguments = alone(runner.call.batch | solo.restored, layout, layout.tokens[example])
     given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
     if runner.output_diff(given, solo.output(example)).max() > DIFFERENT * seen.floor:
@@ -119,7 +123,8 @@ class _Attention:
 
     def __init__(self, runner: Runner, conditions: Conditions) -> None:
         self.call = call = runner.call
-        self.attending, self.open = set[nn.Module](), set[nn.Module]()
+        self.attending = set[nn.Module]()
+        self.open = set[nn.Module]()
         self._watcher = WatchAttention(call, self._note)
         # Fused kernels never show their mask, so the reference kernel takes their arguments.
         with reference_kernels(call.backend, call.tokens.device, force=True):
@@ -128,7 +133,8 @@ class _Attention:
     def _note(self, attention: AttentionCall) -> None:
         self.attending.add(attention.module)
         owner = self.call.layout.owner.flatten()[attention.tokens].to(attention.output.device)
-        tokens, last = attention.tokens.to(owner), last_seen(self.call.layout, attention.tokens).to(owner)
+        tokens = attention.tokens.to(owner)
+        last = last_seen(self.call.layout, attention.tokens).to(owner)
         for queries, cells in attention.open_cells():
             allowed = owner[:, queries, None] == owner[:, None]
             allowed = allowed & (tokens[:, None] <= last[:, queries, None]) if self.call.causal else allowed

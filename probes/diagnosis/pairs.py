@@ -17,7 +17,9 @@ from ..runtime.runner import Runner
 from .explain.attention import rounded
 
 #: The most examples that get a pass of their own. Past that a sample does, and in a large job a smaller one.
-MOST, _SAMPLE, _SMALL_SAMPLE = 12, 6, 3
+MOST = 12
+_SAMPLE = 6
+_SMALL_SAMPLE = 3
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,11 @@ class Pairs:
 
 def find_pairs(found: Probed) -> Pairs | None:
     """None where nothing crossed a boundary."""
-    if crossed := found.violations("gradient", "crossed"):
+    crossed = found.violations("gradient", "crossed")
+    if crossed:
         return _by_gradient(found.runner, crossed, found.effort.gradient)
-    if crossed := found.violations("swap", "crossed"):
+    crossed = found.violations("swap", "crossed")
+    if crossed:
         return _by_swap(found.runner, max(crossed, key=lambda seen: float(seen.size.max())))
     return None
 
@@ -95,10 +99,14 @@ def _moved_by(runner: Runner, tokens: Tensor, baseline: Pass, floor: float = 0.0
 
 
 def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
-    layout, conditions = runner.call.layout, crossed[0].conditions
-    graph, candidates = runner.forward(conditions=conditions, graph=True), _candidate_readers(plan, crossed)
+    layout = runner.call.layout
+    conditions = crossed[0].conditions
+    graph = runner.forward(conditions=conditions, graph=True)
+    candidates = _candidate_readers(plan, crossed)
     complete = len(candidates) <= MOST and plan.is_complete
-    by_token, draws, shares = dict[int, Tensor](), dict[int, Tensor](), dict[int, float]()
+    by_token = dict[int, Tensor]()
+    draws = dict[int, Tensor]()
+    shares = dict[int, float]()
 
     def measure(reader: int) -> None:
         by_token[reader] = runner.input_grad_norms(graph, layout.of([reader])).nan_to_num(0, 0)
@@ -114,7 +122,8 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
     reader = max(shares, key=shares.__getitem__)
     source = int(_without(draws[reader], reader).argmax())
 
-    read, own = layout.of([source]), layout.tokens[reader]
+    read = layout.of([source])
+    own = layout.tokens[reader]
     profile = _moved_by(runner, read, runner.baseline(conditions)).flatten()[own]
     reading = own[int(profile.argmax())].view(1)
     size = runner.input_grad_norms(graph, layout.marked(reading)) * read
@@ -128,8 +137,10 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
 
 
 def _by_swap(runner: Runner, seen: Violation) -> Pairs:
-    layout, baseline = runner.call.layout, runner.baseline(seen.conditions)
-    token, read = int(seen.size.argmax()), seen.tokens.flatten().nonzero()[:, 0]
+    layout = runner.call.layout
+    baseline = runner.baseline(seen.conditions)
+    token = int(seen.size.argmax())
+    read = seen.tokens.flatten().nonzero()[:, 0]
 
     def moves_token(tokens: Tensor) -> float:
         return float(_moved_by(runner, layout.marked(tokens), baseline, seen.floor).flatten()[token])
@@ -137,7 +148,8 @@ def _by_swap(runner: Runner, seen: Violation) -> Pairs:
     while len(read) > 1:
         read = max(read.tensor_split(2), key=moves_token)
     reader, source = (int(layout.owner.flatten()[index]) for index in (token, int(read)))
-    complete, everyone = layout.count <= MOST, list(range(layout.count))
+    complete = layout.count <= MOST
+    everyone = list(range(layout.count))
     sources = everyone if complete else {source, *_spread(everyone, _SAMPLE)}
     moved = {example: _moved_by(runner, layout.of([example]), baseline, seen.floor) for example in sources}
     matrix = torch.zeros(layout.count, layout.count, dtype=torch.double)

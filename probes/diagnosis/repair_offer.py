@@ -40,7 +40,8 @@ class Offer:
             marked = repacked(call, "position-ids")
             how = f"Pass {_MARKS}{_in_place_of(call, marked)}, and call {CALL}"
             call = marked
-        if (found := self._remedy(call)) is None:
+        found = self._remedy(call)
+        if found is None:
             return None
         site, remedy = found
         if remedy.level == "backbone":
@@ -73,6 +74,7 @@ def _marks_its_examples(call: Call) -> bool:
         return False
     if spans is None:
         return False
-    read, layout = spans.owner(), call.layout
+    read = spans.owner()
+    layout = call.layout
     starts = read.diff(prepend=torch.full((len(read), 1), -2)) != 0
     return bool((read[layout.real] >= 0).all()) and torch.equal(starts[layout.real], layout.starts[layout.real])

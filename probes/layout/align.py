@@ -67,7 +67,8 @@ class Tracker:
             placed = []
             for number, (row, kept) in enumerate(zip(ids.cpu(), real, strict=True)):
                 columns = kept.nonzero()[:, 0]
-                if (pieces := self._tile(tuple(row[columns].tolist()), drops_last)) is None:
+                pieces = self._tile(tuple(row[columns].tolist()), drops_last)
+                if pieces is None:
                     break
                 tokens = columns + number * ids.shape[1]
                 placed += [Alignment(example, tokens[at : at + size], start) for example, at, size, start in pieces]
@@ -89,7 +90,8 @@ class Tracker:
             blanks = (each for each in self._by_first_token.get(row[0], []) if row[: len(each)] == each)
             return [(blank, 0, len(blank), 0) for blank in islice(blanks, 1)]
         path: list[tuple[Tokens, int, int, int]] = []
-        choices, dead = [self._choices(row, 0, end, drops_last)], set()
+        choices = [self._choices(row, 0, end, drops_last)]
+        dead = set()
         at = 0
         while at < end:
             choice = next(choices[-1], None)

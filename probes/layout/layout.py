@@ -141,7 +141,8 @@ class Layout:
 
     def repacked(self, examples: Sequence[int]) -> "Layout":
         """These examples, in this order, as one row."""
-        tokens, sizes = torch.cat([self.tokens[e] for e in examples]), torch.tensor([self.lengths[e] for e in examples])
+        tokens = torch.cat([self.tokens[e] for e in examples])
+        sizes = torch.tensor([self.lengths[e] for e in examples])
         moved = torch.full((self.owner.numel(),), -1).index_copy(0, tokens, torch.arange(len(tokens)))
         kept = {key: aux for key, aux in self.aux_inputs.items() if aux.form == "shared" or len(aux.entries(examples))}
         return Layout(
@@ -181,7 +182,8 @@ def _rows_of(lengths: Any) -> list[list[int]]:
 def _fill(lengths: list[list[int]], rows: int, columns: int) -> Tensor:
     if len(lengths) != rows:
         raise InputError(f"lengths describes {len(lengths)} row(s), but the batch has {rows}.")
-    owner, first = torch.full((rows, columns), -1), 0
+    owner = torch.full((rows, columns), -1)
+    first = 0
     for index, row in enumerate(lengths):
         if sum(row) > columns:
             raise InputError(f"The lengths of row {index} add up to {sum(row)}, but it has {columns} tokens.")

@@ -30,14 +30,17 @@ class SquareMask:
         self.values = mask.detach().reshape(rows if mask.ndim > 2 and len(mask) % rows == 0 else 1, -1, width, width)
         diagonal = self.values[:, 0].diagonal(dim1=1, dim2=2).cpu().expand(rows, width)[layout.real].double()
         self.kind: Literal["boolean", "zero-one", "additive"] = "boolean"
-        self.inverted, self.weak = bool(diagonal.mean() < 0.5), False
+        self.inverted = bool(diagonal.mean() < 0.5)
+        self.weak = False
         if mask.dtype == torch.bool:
             return
-        lowest, highest = float(self.values.min()), float(self.values.max())
+        lowest = float(self.values.min())
+        highest = float(self.values.max())
         if not mask.is_floating_point() or (lowest >= 0 and highest == 1):
             self.kind = "zero-one"
             return
-        self.kind, self.inverted = "additive", bool(diagonal.median() < BLOCKED)
+        self.kind = "additive"
+        self.inverted = bool(diagonal.median() < BLOCKED)
         # A weak mask blocks with a single value, its minimum; a bias such as ALiBi has many.
         self.weak = BLOCKED <= lowest < 0 and all(((v == lowest) | (v == 0)).all() for _, v in self.slices())
 

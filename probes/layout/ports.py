@@ -196,7 +196,8 @@ def inner_port(shape: Sequence[int], layout: Layout) -> Port | None:
 
 def ids_port(ids: Tensor, tokens: Tensor, layout: Layout) -> Port | None:
     """Where the batch's `tokens` are among the `ids` that reach an embedding: turned, flattened, or added to."""
-    tokens, extra = tokens.to(ids).flatten(), max(ids.shape[-1:], default=0) - layout.shape[1]
+    tokens = tokens.to(ids).flatten()
+    extra = max(ids.shape[-1:], default=0) - layout.shape[1]
     for port in readings(ids.shape, layout, extras=[max(extra, 0)]):
         if not port.by_token or port.width(ids.shape) != 1:
             continue

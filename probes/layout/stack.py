@@ -87,7 +87,8 @@ def _joined(tensors: list[Tensor], fill: float) -> Tensor:
 
 def _sources(singles: Sequence[Batch], pad: int) -> Batch:
     """What an encoder reads, and its masks."""
-    key, shapes = source_key(singles[0]), [source_shape(single) for single in singles]
+    key = source_key(singles[0])
+    shapes = [source_shape(single) for single in singles]
     if key is None:
         return {}
     if not isinstance(singles[0][key], Tensor):
@@ -106,7 +107,8 @@ def _sources(singles: Sequence[Batch], pad: int) -> Batch:
 
 def _joined_masks(masks: list[Tensor]) -> Tensor:
     """Padding is hidden from every query, and itself sees what its example's last token sees."""
-    queries, is_additive = max(mask.shape[-2] for mask in masks), masks[0].is_floating_point() and masks[0].max() <= 0
+    queries = max(mask.shape[-2] for mask in masks)
+    is_additive = masks[0].is_floating_point() and masks[0].max() <= 0
     taller = [mask[..., torch.arange(queries).clamp(max=mask.shape[-2] - 1), :] for mask in masks]
     return _joined(taller, torch.finfo(masks[0].dtype).min if is_additive else 0)
 
@@ -115,7 +117,8 @@ def _ignored(name: str, singles: Sequence[Batch], key: str) -> int:
     """What these targets hold where they name no token: -100, or whatever else this model ignores."""
     others = []
     for single in singles:
-        targets, ids = single[name], single[key]
+        targets = single[name]
+        ids = single[key]
         if targets.shape == ids.shape:
             others += targets[(targets != ids) & (targets != ids.roll(-1, 1))].tolist()
     return min(others) if others and (min(others) < 0 or len(set(others)) == 1) else IGNORED

@@ -33,7 +33,10 @@ class PackingArguments:
 
 
 def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
-    marks, positions, masks, unknown = set(), set(), set(), set()
+    marks = set()
+    positions = set()
+    masks = set()
+    unknown = set()
     for key, value in batch.items():
         kind = role(key, value, layout)
         numbers_examples = kind == "segments" and (key == "seq_idx" or _numbers_examples(value, layout))
@@ -97,7 +100,9 @@ def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Bat
 def _arguments(batch: Batch, layout: Layout, parts: list[Tensor]) -> Batch:
     """An input of which these examples own nothing is left out, as a processor leaves it out for plain text."""
     examples = [int(layout.owner.flatten()[part[0]]) for part in parts]
-    (rows, width), tokens, taken = layout.shape, torch.cat(parts), {}
+    (rows, width) = layout.shape
+    tokens = torch.cat(parts)
+    taken = {}
     row = int(tokens[0]) // width
 
     def own_row(tensor: Tensor) -> Tensor:
@@ -126,7 +131,8 @@ def _ramp(positions: Tensor, size: int) -> Tensor:
 
 
 def _argument(key: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
-    kind, sizes = role(key, value, layout), [len(part) for part in parts]
+    kind = role(key, value, layout)
+    sizes = [len(part) for part in parts]
     ends = list(accumulate(sizes))
     numbers = {"offsets": [0, *ends], "lengths": sizes, "ends": ends}
     numbers |= {"first-tokens": [0, *ends[:-1]], "last-tokens": [end - 1 for end in ends]}
@@ -145,8 +151,11 @@ def _argument(key: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
 
 
 def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Tensor:
-    (rows, width), tokens = layout.shape, torch.cat(parts)
-    kind, row, columns = role(key, value, layout), int(tokens[0]) // width, tokens % width
+    (rows, width) = layout.shape
+    tokens = torch.cat(parts)
+    kind = role(key, value, layout)
+    row = int(tokens[0]) // width
+    columns = tokens % width
     if kind == "positions" and value.shape[-1:] == (width,):
         if len(parts) == 1 and value.ndim == 3 and layout.modality.any():  # An image's positions are no ramp.
             own = value.expand(-1, rows, -1)[:, row : row + 1, columns]
@@ -164,7 +173,8 @@ def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Ten
     if not port.has_owners:
         return value
     if kind == "segments" and _numbers_examples(value, layout):
-        first, value = int(value.flatten()[layout.tokens[0][0]]), value.contiguous().clone()
+        first = int(value.flatten()[layout.tokens[0][0]])
+        value = value.contiguous().clone()
         for number, part in enumerate(parts, first):  # They are numbered afresh.
             value.view(-1)[part] = number
     if port.unit == "example":

@@ -28,7 +28,8 @@ def trained_on_next_example(visit: ForwardRecord, temperature: float) -> list[Ke
     """The examples whose last token has the first token of the next for its target."""
     if visit.top is None or visit.call.has_source:  # There that is a start token, which may also close a target.
         return []
-    trained, ids = visit.trained, visit.ids.flatten()
+    trained = visit.trained
+    ids = visit.ids.flatten()
     starts = {int(each.tokens[0]) for each in visit.placed}
     lasts = {int(each.tokens[-1]): key for key, each in zip(visit.keys, visit.placed, strict=True)}
     ends = torch.tensor([last for last in lasts if last + 1 in starts and trained[last]], dtype=torch.long)
@@ -58,7 +59,8 @@ def summed_with_a_neighbour(visit: ForwardRecord, temperature: float) -> dict[Ke
     if visit.top is None:
         return {}
     trained = visit.trained & ~visit.padding
-    if (reading := read_next(visit, trained.nonzero()[:, 0], temperature)) is None or not reading.on_target.all():
+    reading = read_next(visit, trained.nonzero()[:, 0], temperature)
+    if reading is None or not reading.on_target.all():
         return {}
     weights = torch.zeros(len(trained), dtype=torch.double).masked_scatter(trained, reading.weights)
     own = [weights[each.tokens] for each in visit.placed]
@@ -68,7 +70,8 @@ def summed_with_a_neighbour(visit: ForwardRecord, temperature: float) -> dict[Ke
         if not stretches[before] or not stretches[after] or not _alike(stretches[before][-1], stretches[after][0]):
             continue
         for example, edge in ((before, -1), (after, 0)):
-            first, last = stretches[example][0], stretches[example][-1]
+            first = stretches[example][0]
+            last = stretches[example][-1]
             if len(stretches[example]) == 2 and not _alike(first, last, within=4 * _ALIKE):
                 stray = torch.tensor([_alike(float(weight), stretches[example][edge]) for weight in own[example]])
                 if stray.sum() <= (own[example] != 0).sum() / 2:

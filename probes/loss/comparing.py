@@ -48,18 +48,21 @@ def spread(ratios: list[float]) -> float:
 
 def compare(first: LossRun, second: LossRun, *, below: bool = False) -> Comparison:
     """With `below`, the gradients that go round the last hidden state are compared in its place."""
-    found, pairs = Comparison(), _pairs(first, second, below)
+    found = Comparison()
+    pairs = _pairs(first, second, below)
     trained = {visit.role for visit in first.visits if visit.grad}
     scaled: dict[Key, tuple[float, Tensor]] = {}
     for key, measured in zip(pairs, fetched([products(*pair) for pair in pairs.values()]), strict=True):
         our_sizes, their_sizes, dots = measured.unbind(-1)
-        ours, theirs = our_sizes != 0, their_sizes != 0
+        ours = our_sizes != 0
+        theirs = their_sizes != 0
         if not (ours.any() or theirs.any()) or (key.role not in trained and not (ours.any() and theirs.any())):
             continue
         if ours[-1] and not theirs[-1]:
             found.ends.append(key)
         found.gaps[key] = (ours | theirs).double()
-        if (both := ours & theirs).any():
+        both = ours & theirs
+        if both.any():
             # A token that the model is sure of has a gradient near 0, which is mostly rounding.
             telling = both & (their_sizes >= their_sizes[both].median() / 10)
             ratio = median((dots / their_sizes**2)[telling].tolist())
@@ -76,7 +79,8 @@ def _pairs(first: LossRun, second: LossRun, below: bool) -> dict[Key, tuple[Tens
     roles = {visit.role for visit in first.visits if visit.grad} | (first.taught & second.taught)
     pairs = {}
     for key, lesson in first.lessons.items():
-        if (other := second.lessons.get(key)) is None or key.role not in roles:
+        other = second.lessons.get(key)
+        if other is None or key.role not in roles:
             continue
         ours, theirs = (lesson.below, other.below) if below else (lesson.sent, other.sent)
         if ours is not None:

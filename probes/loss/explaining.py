@@ -98,8 +98,10 @@ def _look_at_detached_heads(judged: LossResult, runner: LossRunner) -> None:
     """Such a head sends the hidden state nothing, so only the gap in its own parameters gives it away."""
     again = probe_loss(runner.objective, runner.seed, quick=False, past_detach=True)
     if again.has_error and again.run is not None:
-        judged.findings, judged.marked = again.findings, again.marked
-        judged.run, judged.reference = again.run, again.reference
+        judged.findings = again.findings
+        judged.marked = again.marked
+        judged.run = again.run
+        judged.reference = again.reference
 
 
 def _told(gap: Gap, judged: LossResult, forward: Verdict) -> Finding:

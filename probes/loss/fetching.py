@@ -26,12 +26,14 @@ def products(first: Tensor, second: Tensor) -> Tensor:
     """[tokens, 3] in float64: the size of each token's vector on either side, and their dot product."""
     found = []
     for ours, theirs in zip(first.split(_CHUNK), second.split(_CHUNK), strict=True):
-        ours, theirs = ours.double(), theirs.double()
+        ours = ours.double()
+        theirs = theirs.double()
         found.append(torch.stack([ours.norm(dim=-1), theirs.norm(dim=-1), (ours * theirs).sum(-1)], -1))
     return torch.cat(found)
 
 
 def as_index(tokens: Tensor) -> Tensor | slice:
     """A slice where these rising indices have no gap. It copies nothing, and sends the device no index."""
-    first, last = int(tokens[0]), int(tokens[-1])
+    first = int(tokens[0])
+    last = int(tokens[-1])
     return slice(first, last + 1) if last - first + 1 == len(tokens) else tokens

@@ -21,12 +21,16 @@ def picture(
     visits = [visit for visit in packed.visits if visit.role in roles[:1] and visit.sent is not None]
     shown = [(visit, key, each) for visit in visits for key, each in zip(visit.keys, visit.placed, strict=True)]
     first = max(next((place for place, (_, key, _) in enumerate(shown) if key in marked), 0) - 1, 0)
-    examples, measured, lengths, readable = list[dict[str, Any]](), list[list[Tensor]](), 0, True
+    examples = list[dict[str, Any]]()
+    measured = list[list[Tensor]]()
+    lengths = 0
+    readable = True
     for number, (visit, key, each) in enumerate(shown[first:], first + 1):
         if lengths >= _TOKENS and len(examples) > 1:
             break
         assert visit.sent is not None
-        sent, along = [visit.sent.flatten(0, 1)[as_index(each.tokens)]], None
+        sent = [visit.sent.flatten(0, 1)[as_index(each.tokens)]]
+        along = None
         if other is not None and key in other.lessons:
             copies = sum(key == seen for _, seen, _ in shown)
             sent.append(other.lessons[key].sent[each.span] * scale / copies)

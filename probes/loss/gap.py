@@ -46,18 +46,22 @@ class Gap:
 
 def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven: bool) -> Gap | None:
     """`uneven` says that the pack weights its examples otherwise. None where no factors line the two sides up."""
-    runner, groups, batches = unpacked.runner, reference.groups, unpacked.objective.batches
+    runner = unpacked.runner
+    groups = reference.groups
+    batches = unpacked.objective.batches
     if not whole:
         groups = [groups[0][: max(2, round(len(groups[0]) * _SHARE))]]
         members = sorted(number for group in groups[0] for number in group)
         batches = [unpacked.objective.collate([unpacked.objective.units[0][number] for number in members])]
-    packed, padded = runner.deep(batches), reference.kind.startswith("padded") and not runner.packed.goes_below
+    packed = runner.deep(batches)
+    padded = reference.kind.startswith("padded") and not runner.packed.goes_below
     # Nothing says how the model would have a stated input padded.
     padded &= all(side.medium != "input" for side in unpacked.objective.calls[0].layout.aux_inputs.values())
     other: LossRun | None
     if reference.kind == "stock":
         stock = runner.deep(batches, step=unpacked.objective.stock)
-        other, padded = _over_as_many_batches(stock, packed, len(batches)), True
+        other = _over_as_many_batches(stock, packed, len(batches))
+        padded = True
     elif padded and (reference.kind == "padded" or not whole):
         pools = list(map(unpacked.padded, unpacked.pools(groups)))
         other = _over_as_many_batches(runner.deep(pools), packed, len(batches))
@@ -66,7 +70,8 @@ def measure_gap(unpacked: Unpacked, reference: Reference, *, whole: bool, uneven
     else:
         ratios = {key: ratio for key, ratio in reference.comparison.ratios.items() if uneven and ratio > 0}
         excess = {key: ratio / median(ratios.values()) for key, ratio in ratios.items()}
-        other, padded = _one_at_a_time(unpacked, groups, packed, excess), False
+        other = _one_at_a_time(unpacked, groups, packed, excess)
+        padded = False
     if other is None:
         return None
     size, parameter = _distance(packed, other)
@@ -80,7 +85,8 @@ def _one_at_a_time(
 ) -> LossRun | None:
     """Each group's own step, weighted as in the pack but for the `excess` that the pack is known to give it."""
     # An example that occurs twice has both of its gradients in the pack's.
-    total, copies = LossRun(), Counter(key for visit in packed.visits for key in visit.keys)
+    total = LossRun()
+    copies = Counter(key for visit in packed.visits for key in visit.keys)
     for batch in unpacked.collated(groups):
         run = unpacked.runner.deep([batch])
         here = Counter(key for visit in run.visits for key in visit.keys)
@@ -98,7 +104,8 @@ def _one_at_a_time(
 
 
 def _distance(packed: LossRun, other: LossRun) -> tuple[float, str | None]:
-    if not (whole := whole_norm(packed.parameters)):
+    whole = whole_norm(packed.parameters)
+    if not whole:
         return abs(packed.loss - other.loss) / max(abs(packed.loss), 1.0), None
     apart = {name: gradient - other.parameters.get(name, 0) for name, gradient in packed.parameters.items()}
     shares = distances(packed.parameters, other.parameters)

@@ -65,7 +65,8 @@ def objective_of(call: Call) -> Objective:
 
     def part(batch: Batch) -> Part:
         def run(backward: BackwardFunction) -> Tensor:
-            if (loss := returned_loss(call.invoke(fresh(batch)), batch)) is None:
+            loss = returned_loss(call.invoke(fresh(batch)), batch)
+            if loss is None:
                 raise CannotProbe("The model returned no loss.")
             backward(loss)
             return loss

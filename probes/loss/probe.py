@@ -25,15 +25,18 @@ from .weights import is_a_plain_sum, uneven_weights
 
 def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: bool = False) -> LossResult:
     """`past_detach` also follows heads that are trained on a detached copy of the last hidden state."""
-    judged, runner = LossResult(), LossRunner(objective, seed, past_detach=past_detach)
+    judged = LossResult()
+    runner = LossRunner(objective, seed, past_detach=past_detach)
     try:
-        run, floor = runner.packed, Floor(runner)
+        run = runner.packed
+        floor = Floor(runner)
         if not run.is_finite:
             judged.findings.append(finding("non-finite", "The gradient of the loss holds NaN or infinity."))
             return judged
         if not run.taught and run.is_packed:
             raise CannotProbe("It sends no gradient to any token of this batch.")
-        judged.run, judged.unpacked = run, Unpacked(runner, floor)
+        judged.run = run
+        judged.unpacked = Unpacked(runner, floor)
         if run.is_packed and not quick:
             judged.reference = judged.unpacked.best
         _judge(judged, judged.unpacked, quick=quick)
@@ -55,7 +58,9 @@ def read_loss(run: LossRun) -> LossResult:
 
 
 def _judge(judged: LossResult, unpacked: Unpacked, *, quick: bool) -> None:
-    runner, reference, run = unpacked.runner, judged.reference, unpacked.runner.packed
+    runner = unpacked.runner
+    reference = judged.reference
+    run = unpacked.runner.packed
     cleared = reference is not None and reference.clears(run)
     if not (cleared and runner.objective.from_source):
         _at_boundaries(judged, runner.objective.temperature)
@@ -109,8 +114,10 @@ def _at_boundaries(judged: LossResult, temperature: float) -> None:
     assert judged.run is not None
     visits = judged.run.visits
     _tell_crossing(judged, [key for visit in visits for key in trained_on_next_example(visit, temperature)])
-    if padded := sum(trained_on_padding(visit, temperature) for visit in visits):
-        message, fix = f"The loss trains {padded} padding token(s).", "Set the labels of padding to -100."
+    padded = sum(trained_on_padding(visit, temperature) for visit in visits)
+    if padded:
+        message = f"The loss trains {padded} padding token(s)."
+        fix = "Set the labels of padding to -100."
         judged.findings.append(finding("loss-on-padding", message, fix=fix))
 
 
@@ -121,7 +128,8 @@ def _at_offsets(judged: LossResult, temperature: float) -> None:
 
 
 def _against_unpacked(judged: LossResult, unpacked: Unpacked, reference: Reference) -> None:
-    run, floor = unpacked.runner.packed, unpacked.floor
+    run = unpacked.runner.packed
+    floor = unpacked.floor
     followed = {key for visit in run.visits for row in visit.rows for key in row[:-1]}
     _tell_crossing(judged, [key for key in reference.comparison.ends if key in followed])
     if run.goes_below and (alone := unpacked.alone) is not None:
@@ -178,7 +186,8 @@ def _couples_rows(unpacked: Unpacked, alone: Reference) -> bool:
 
 def _against_its_partner(judged: LossResult, unpacked: Unpacked, reference: Reference) -> None:
     """Mix-ups that any order of the pack shares, such as scores that were sorted and not sorted back."""
-    run, stock = unpacked.runner.packed, unpacked.stock
+    run = unpacked.runner.packed
+    stock = unpacked.stock
     keys = reference.comparison.reversed if reference.run.is_packed else []
     keys += stock.comparison.reversed if stock is not None and not stock.wrong else []
     message = "The loss pushes {examples} the other way than it does unpacked, so it has mixed up their scores."
@@ -198,8 +207,11 @@ def _same_rows(first: LossRun, second: LossRun) -> bool:
 def _tell_wrong(judged: LossResult, objective: Objective, reference: Reference, *, by_place: bool) -> None:
     """`by_place` says that another order of the same examples is taught something else again."""
     assert judged.run is not None
-    ours, theirs, wrong = judged.run.lessons, reference.run.lessons, reference.wrong
-    ends, wanted = end_tokens(judged.run.visits[0].call), objective.wanted
+    ours = judged.run.lessons
+    theirs = reference.run.lessons
+    wrong = reference.wrong
+    ends = end_tokens(judged.run.visits[0].call)
+    wanted = objective.wanted
     usual = {key: ~last for key, last in _last_tokens(list(wrong)).items()}
     usual |= {key: wanted[key.example].trained for key in wrong if key.example in wanted}
     one_sided = {key: tokens & (ours[key].trained != theirs[key].trained) for key, tokens in wrong.items()}

@@ -43,7 +43,8 @@ def directions(call: Call, hidden: Tensor, targets: Tensor, temperature: float =
     head = vocabulary_head(call)
     if head is None or call.tokens.is_floating_point() or getattr(head, "in_features", None) != hidden.shape[-1]:
         return None
-    found, targets = [hidden.new_zeros(0, hidden.shape[-1], dtype=torch.float32)], targets.to(call.tokens.device)
+    found = [hidden.new_zeros(0, hidden.shape[-1], dtype=torch.float32)]
+    targets = targets.to(call.tokens.device)
     for states, wanted in zip(hidden.split(_CHUNK), targets.split(_CHUNK), strict=True):
         with torch.enable_grad(), torch.autocast(call.tokens.device.type, enabled=False):
             states = states.detach().to(call.tokens.device).requires_grad_()

@@ -63,7 +63,8 @@ class LossResult:
         """
         assert self.run is not None
         new = {key: each & ~self.marked[key] if key in self.marked else each for key, each in tokens.items()}
-        if not (new := {key: each for key, each in new.items() if each.any()}):
+        new = {key: each for key, each in new.items() if each.any()}
+        if not new:
             return
         message, told = self._told.setdefault(code, (message, {}))
         for marks in (told, self.marked):
@@ -82,7 +83,8 @@ class LossResult:
     def picture(self, *, quotes: bool) -> dict[str, Any] | None:
         if self.run is None:
             return None
-        reference, scale = self.shown, 1.0
+        reference = self.shown
+        scale = 1.0
         if reference is not None and reference.kind in ("alone", "padded in parts") and reference.comparison.ratios:
             scale = abs(median(reference.comparison.ratios.values()))
         temperature = 1.0 if self.unpacked is None else self.unpacked.objective.temperature

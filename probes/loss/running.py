@@ -32,7 +32,8 @@ class _AnotherWay(Exception):
 
 class LossRunner:
     def __init__(self, objective: Objective, seed: int, *, past_detach: bool = False) -> None:
-        self.objective, self.seed = objective, seed
+        self.objective = objective
+        self.seed = seed
         self.follower = Follower(objective.calls, objective.examples)
         self.models = nn.ModuleList(dict.fromkeys(call.model for call in objective.calls))
         self._held: DrawLevel = MIDDLE
@@ -100,7 +101,8 @@ class LossRunner:
         )
 
     def _run(self, batches: list[Any], setting: Setting, step: StepFunction) -> LossRun:
-        first, scale = self.objective.calls[0], _FLOAT16_SCALE if self.dtype == torch.float16 else 1.0
+        first = self.objective.calls[0]
+        scale = _FLOAT16_SCALE if self.dtype == torch.float16 else 1.0
         compiled = any(kernels.is_compiled_kernel(call.backend, call.tokens.device) for call in self.objective.calls)
         trainable = {f"0.{name}" for name in first.trainable} if setting.deep and self.objective.trains else set()
         run = LossRun()

@@ -19,7 +19,8 @@ def shifted_targets_that_cross(runner: LossRunner, floor: Floor) -> list[Key]:
     """Targets that come already shifted look the same with an example alone. So change those that name a token of
     the next example, and see whether the example's gradient moves.
     """
-    call, (batch, *others) = runner.objective.calls[0], runner.objective.batches
+    call = runner.objective.calls[0]
+    (batch, *others) = runner.objective.batches
     if not has_tokens(batch) or batch[token_key(batch)].shape != call.layout.shape:
         return []
     changed = {name: other for name in batch if (other := _other_targets(name, batch, runner)) is not None}
@@ -31,12 +32,15 @@ def shifted_targets_that_cross(runner: LossRunner, floor: Floor) -> list[Key]:
 
 def _other_targets(name: str, batch: Batch, runner: LossRunner) -> Tensor | None:
     call = runner.objective.calls[0]
-    value, ids, layout = batch[name], batch[token_key(batch)].cpu(), call.layout
+    value = batch[name]
+    ids = batch[token_key(batch)].cpu()
+    layout = call.layout
     if not isinstance(value, Tensor) or value.shape != ids.shape or value.dtype != torch.long:
         return None
     if role(name, value, layout) not in (None, "labels"):
         return None
-    given, owner = value.cpu(), layout.owner
+    given = value.cpu()
+    owner = layout.owner
     counted = (given != IGNORED) & layout.real
     matches = [counted & (given == ids.roll(-ahead, 1)) for ahead in range(_FARTHEST + 1)]
     ahead = max(range(len(matches)), key=lambda ahead: int(matches[ahead].sum()))
@@ -49,5 +53,6 @@ def _other_targets(name: str, batch: Batch, runner: LossRunner) -> Tensor | None
     lasts = layout.marked(layout.last_tokens) & counted & (owner.roll(-1, 1) > owner)
     if not across.any() or all_end or (ahead == 1 and (lasts & ~across).any()):
         return None  # Each example ends on a target of its own.
-    smallest, largest = int(ids.min()), int(ids.max())
+    smallest = int(ids.min())
+    largest = int(ids.max())
     return torch.where(across, torch.where(given == smallest, largest, smallest), given).to(value.device)

@@ -29,11 +29,14 @@ class MaskMismatch:
 
 
 def against_source(judged: LossResult, objective: Objective) -> None:
-    run, reference = judged.run, judged.reference
+    run = judged.run
+    reference = judged.reference
     assert run is not None
-    found, ends = _strays(objective, run), end_tokens(objective.calls[0])
+    found = _strays(objective, run)
+    ends = end_tokens(objective.calls[0])
     wanted = {key: objective.wanted[key.example].trained for each in found.values() for key in each.all}
-    stated, answers = found.get("labels", MaskMismatch()), found.get("answer", MaskMismatch()).all
+    stated = found.get("labels", MaskMismatch())
+    answers = found.get("answer", MaskMismatch()).all
     fix = "Carry each example's own labels into the pack. Do not work them out again from EOS or from offsets."
     if stated.all:
         is_fault = bool(stated.extra) or at_edges(stated.missing, wanted, ends) or _labels_lack(run, stated.missing)
@@ -71,7 +74,8 @@ def _strays(objective: Objective, run: LossRun) -> dict[str, MaskMismatch]:
         if visit.hidden is None or visit.role not in run.taught or visit.call.causal is False:
             continue
         for key in visit.keys:
-            wanted, trained = objective.wanted.get(key.example), run.lessons[key].trained
+            wanted = objective.wanted.get(key.example)
+            trained = run.lessons[key].trained
             if wanted is None or (wanted.kind != "labels" and not trained.any()):
                 continue  # An answer with no advantage, or past a hinge, has no weight at all.
             extra, missing = _confirmed(objective, run, visit, key, wanted)
@@ -87,7 +91,8 @@ def _confirmed(
     """A penalty on every token is no training of a target, and a target that is already learnt sends nothing."""
     lesson = run.lessons[key]
     assert lesson.hidden is not None
-    extra, missing = lesson.trained & ~wanted.trained, wanted.trained & ~lesson.trained & lesson.present
+    extra = lesson.trained & ~wanted.trained
+    missing = wanted.trained & ~lesson.trained & lesson.present
     if not (extra | missing).any():
         return extra, missing
     along = directions(visit.call, lesson.hidden.float(), torch.tensor(key.example).roll(-1), objective.temperature)
@@ -118,7 +123,8 @@ def _beside_inner_eos(key: Key, ends: set[int]) -> Tensor:
 
 def _cleared_at_eos(missing: dict[Key, Tensor], visit: ForwardRecord) -> dict[Key, Tensor]:
     """Where nothing is left out but tokens beside an EOS, those beside one that ends no example."""
-    ends, inner = end_tokens(visit.call), {}
+    ends = end_tokens(visit.call)
+    inner = {}
     for key, tokens in missing.items():
         beside = _beside_inner_eos(key, ends)
         if (tokens & ~beside)[:-2].any():

@@ -64,11 +64,13 @@ class Follower:
         self._tracker = Tracker([*known, *others], {self.pad}.union(*(call.special for call in calls)))
 
     def find(self, batch: Batch, ids: Tensor) -> list[Alignment]:
-        real, alike = unmasked(batch, ids), [call for call in self.calls if call.layout.shape == ids.shape]
+        real = unmasked(batch, ids)
+        alike = [call for call in self.calls if call.layout.shape == ids.shape]
         for call in alike:
             if torch.equal(ids_of(call.batch), ids) and torch.equal(unmasked(call.batch, ids), real):
                 return examples_of(ids, call.layout)
-        if placed := self._tracker.find(ids, real):
+        placed = self._tracker.find(ids, real)
+        if placed:
             return placed
         if not alike:
             raise CannotProbe("The loss passes the model tokens that are not its examples'.")
@@ -81,7 +83,8 @@ class Tap:
     """For one batch of a run. Use it inside `preserved`, which takes the hooks off."""
 
     def __init__(self, follower: Follower, setting: Setting) -> None:
-        self.follower, self.setting = follower, setting
+        self.follower = follower
+        self.setting = setting
         self._made: list[tuple[ForwardRecord, EmbeddingTap, list[Tensor]]] = []
         self._running: nn.Module | None = None
         self._hooks = ExitStack()
@@ -106,7 +109,8 @@ class Tap:
             return None if leaf is None or leaf.grad is None else kept(leaf.grad.as_subclass(Tensor)).float() / scale
 
         for visit, below, top in self._made:
-            visit.below, visit.top = gradient(below.leaf), gradient(next(iter(top), None))
+            visit.below = gradient(below.leaf)
+            visit.top = gradient(next(iter(top), None))
         return [visit for visit, _, _ in self._made]
 
     def _enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -116,7 +120,9 @@ class Tap:
         setting = self.setting
         if not is_forward_of_tokens(batch):
             return None
-        grad, ids, tokens = torch.is_grad_enabled(), ids_of(batch), batch[token_key(batch)]
+        grad = torch.is_grad_enabled()
+        ids = ids_of(batch)
+        tokens = batch[token_key(batch)]
         role = (id(call.model), State.of(call.model, grad=grad).signature)
         visit = ForwardRecord(role, call, grad, ids, self.follower.find(batch, ids))
         layout = Layout(owner_of(visit.placed, ids.shape))
@@ -125,7 +131,8 @@ class Tap:
         )
         self._made.append((visit, below, []))
         self._running = module
-        if handle := watch_top(call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut):
+        handle = watch_top(call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut)
+        if handle:
             self._hooks.enter_context(handle)
         if tokens.is_floating_point():
             given = below.given(tokens)
@@ -143,9 +150,11 @@ class Tap:
         return top[0].clone() if top else hidden
 
     def _cut(self, hidden: Tensor) -> Tensor:
-        (visit, _, top), values = self._made[-1], hidden.detach().clone(memory_format=torch.contiguous_format)
+        (visit, _, top) = self._made[-1]
+        values = hidden.detach().clone(memory_format=torch.contiguous_format)
         for key, each in zip(visit.keys, visit.placed, strict=True):
-            if (lesson := self.setting.pinned.get(key)) and lesson.hidden is not None and lesson.is_unique:
+            lesson = self.setting.pinned.get(key)
+            if lesson and lesson.hidden is not None and lesson.is_unique:
                 values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
         if self.setting.perturbation:
             values = nudged(values, 0, self.setting.perturbation)

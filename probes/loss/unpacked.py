@@ -52,7 +52,9 @@ def _is_unpacked(run: LossRun) -> bool:
 
 class Unpacked:
     def __init__(self, runner: LossRunner, floor: Floor) -> None:
-        self.runner, self.floor, self.objective = runner, floor, runner.objective
+        self.runner = runner
+        self.floor = floor
+        self.objective = runner.objective
         self._singly: ExampleGroups = [[[number] for number in range(len(units))] for units in self.objective.units]
         #: What went wrong with the last arrangement that could not be run.
         self.failure: Exception | None = None
@@ -93,7 +95,8 @@ class Unpacked:
 
     def reordered(self, groups: ExampleGroups | None) -> Reference | None:
         """The pack with its groups reversed; or, if that changes nothing, rotated. None if there is one group."""
-        groups, found = groups or self._singly, None
+        groups = groups or self._singly
+        found = None
         turns = [lambda each: each[::-1], lambda each: each[1:] + each[:1]]
         for turn in turns[: max(map(len, groups)) - 1]:
             found = self._attempt("alone", groups, partial(self._turned, groups, turn))

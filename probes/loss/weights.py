@@ -12,7 +12,8 @@ from .unpacked import Reference, Unpacked
 
 
 def uneven_weights(judged: LossResult, unpacked: Unpacked, reference: Reference) -> Finding | None:
-    run, floor = unpacked.runner.packed, unpacked.floor
+    run = unpacked.runner.packed
+    floor = unpacked.floor
     visits = [visit for visit in run.visits if visit.role in run.taught and visit.grad]
     visits = [visit for visit in visits if visit.role == visits[0].role]
     order = [key for visit in visits for key in visit.keys]
@@ -20,7 +21,8 @@ def uneven_weights(judged: LossResult, unpacked: Unpacked, reference: Reference)
     if not ratios or (reference.kind == "alone" and not unpacked.objective.trains):
         return None  # Evaluation takes a mean for each batch, however few examples that holds.
     rows = sum(len(visit.rows) for visit in visits)
-    scale, how = _scale(unpacked, reference, median(ratios.values()), len(order), rows), REFERENCES[reference.kind]
+    scale = _scale(unpacked, reference, median(ratios.values()), len(order), rows)
+    how = REFERENCES[reference.kind]
     if reference.kind == "alone" and scale is None and _is_a_token_mean(unpacked, ratios):
         message = "The loss is one mean over the pack's tokens, so each example weighs as many tokens as it trains."
         return finding("loss-token-mean", message)
@@ -31,7 +33,8 @@ def uneven_weights(judged: LossResult, unpacked: Unpacked, reference: Reference)
     judged.measures["loss_weight_ratios"] = [float(f"{ratios[key]:.4g}") for key in order if key in ratios]
 
     if floor.exceeds(spread(list(ratios.values()))):
-        least, most = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
+        least = min(ratios, key=ratios.__getitem__)
+        most = max(ratios, key=ratios.__getitem__)
         message = (
             f"The loss weights the examples otherwise than {how}: from {ratios[least]:.4g} times as much (example "
             f"{order.index(least) + 1}) to {ratios[most]:.4g} times (example {order.index(most) + 1})."
@@ -66,7 +69,8 @@ def is_a_plain_sum(unpacked: Unpacked, reference: Reference) -> bool:
 
 def _scale(unpacked: Unpacked, reference: Reference, ratio: float, examples: int, rows: int) -> float | None:
     """The factor that packing puts on the whole loss, where it is shown to be another than 1."""
-    count, units = len(unpacked.objective.batches), sum(map(len, unpacked.objective.units))
+    count = len(unpacked.objective.batches)
+    units = sum(map(len, unpacked.objective.units))
 
     def near(value: float, *others: float) -> bool:
         return not all(unpacked.floor.exceeds(abs(value / other - 1)) for other in others)

@@ -132,7 +132,8 @@ def load(
     """
     import transformers
 
-    place, where = choose_device(device), {key: options.pop(key) for key in WHERE if key in options}
+    place = choose_device(device)
+    where = {key: options.pop(key) for key in WHERE if key in options}
     adapter = find_adapter(name, **where)
     config = load_config(name, trust_remote_code=trust_remote_code, allow_type=False, **where)
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code, **where)
@@ -167,7 +168,8 @@ def _apply(adapter: PeftAdapter, model: Any, vocabulary: int, where: dict[str, A
             if vocabulary > model.get_input_embeddings().num_embeddings:
                 model.resize_token_embeddings(vocabulary, mean_resizing=False)
             loaded = model.load_adapter(adapter.name, adapter_kwargs=dict(pinned(where, adapter.commit)))
-            if missing := sorted(key for key in getattr(loaded, "missing_keys", ()) if ".lora_" in key):
+            missing = sorted(key for key in getattr(loaded, "missing_keys", ()) if ".lora_" in key)
+            if missing:
                 raise InputError(f"The adapter {adapter.name} has no weights for {missing[0]} of {adapter.base}.")
         model.set_adapter(model.active_adapters())
     model.probes_adapter = adapter
@@ -184,7 +186,8 @@ def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any)
             continue
     found: dict[str, Any] = {"versions": versions}
     if model is not None:
-        core, device = introspect.find_core(model), input_device(model)
+        core = introspect.find_core(model)
+        device = input_device(model)
         config = getattr(core, "config", None)
         found |= {
             "model": getattr(config, "_name_or_path", "") or type(core or model).__name__,
@@ -195,7 +198,8 @@ def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any)
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "tiny": hasattr(core, "probes_stand_ins"),
         }
-        if (adapter := getattr(core, "probes_adapter", None)) is not None:
+        adapter = getattr(core, "probes_adapter", None)
+        if adapter is not None:
             found |= {"base_model": adapter.base, "base_revision": found["revision"]}
             found |= {"model": adapter.name, "revision": adapter.commit}
     return found | more

@@ -36,7 +36,8 @@ def explained(name: str, what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        text, cause = "", cast(BaseException | None, error)
+        text = ""
+        cause = cast(BaseException | None, error)
         while cause is not None:
             text += f" {type(cause).__name__} {cause}"
             cause = cause.__cause__ or cause.__context__
@@ -73,15 +74,18 @@ def find_adapter(name: str, **where: Any) -> PeftAdapter | None:
     from transformers.utils import find_adapter_config_file
 
     with explained(name, "config"):
-        if (file := find_adapter_config_file(name, **where)) is None:
+        file = find_adapter_config_file(name, **where)
+        if file is None:
             return None
     if util.find_spec("peft") is None:
         raise InputError(f"{name} holds an adapter, which needs peft. Run `pip install peft`.")
     with explained(name, "adapter_config.json"):
         settings = json.loads(Path(file).read_text(encoding="utf-8"))
-        base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        base = settings.get("base_model_name_or_path")
+        revision = settings.get("revision")
     if Path(name).is_dir() and Path(file).with_name("config.json").exists():
-        base, revision = name, None
+        base = name
+        revision = None
     if not base or not isinstance(base, str):
         raise InputError(f"The adapter {name} names no base model. Set base_model_name_or_path in adapter_config.json.")
     return PeftAdapter(name, commit_in(file), base, revision)
@@ -114,7 +118,8 @@ def load_config(name: str, *, trust_remote_code: bool = False, allow_type: bool 
         with explained(name, "config"):
             return AutoConfig.for_model(name)
     adapter = find_adapter(name, **where)
-    name, where = adapter.base if adapter else name, where_base(adapter, where)
+    name = adapter.base if adapter else name
+    where = where_base(adapter, where)
     with as_base_of(adapter), explained(name, "config"):
         commit = None if Path(name).exists() else commit_in(cached_file(name, "config.json", **where))
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **pinned(where, commit))
@@ -134,7 +139,8 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, **where: Any) 
     adapter = find_adapter(name, **where)
     if adapter is not None and _has_tokenizer(name, where):
         adapter = None
-    name, where = adapter.base if adapter else name, where_base(adapter, where)
+    name = adapter.base if adapter else name
+    where = where_base(adapter, where)
     with as_base_of(adapter):
         with explained(name, "tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **where)

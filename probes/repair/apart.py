@@ -48,12 +48,15 @@ class Apart:
         *,
         masks_padding: bool = False,
     ) -> Any:
-        args, kwargs = arguments[0], {key: value for key, value in arguments[1].items() if key not in VARLEN_KEYS}
+        args = arguments[0]
+        kwargs = {key: value for key, value in arguments[1].items() if key not in VARLEN_KEYS}
         tensors = list(tensors_in((args, kwargs)).values())
         if not any(guess([each.shape], [spans.shape]).kind not in ("rows", "none") for each in tensors):
             raise RepairError(f"{type(module).__name__} was not given the batch's {list(spans.shape)} tokens.")
         groups = groups_of(spans, self._grouping(module), tensors[0].device)
-        outputs, totals, recorded = [], [], _Recorded()
+        outputs = []
+        totals = []
+        recorded = _Recorded()
         with ExitStack() as stack:
             stack.enter_context(Running(UNPACKED, remembered=False))
             stack.callback(running_piece.reset, running_piece.set(None))
@@ -86,7 +89,8 @@ class Apart:
         """One `value` for each group. A container with nothing to cut stays itself, since the model may fill it."""
         if isinstance(value, Tensor):
             return cut(value, _axes(self.seen, path, [value], [groups.spans.shape]), groups)
-        whole, count = items_of(value) if isinstance(value, tuple | list | dict) else {}, len(groups.tokens)
+        whole = items_of(value) if isinstance(value, tuple | list | dict) else {}
+        count = len(groups.tokens)
         parts = {key: self._cut(item, f"{path}/{key}", groups) for key, item in whole.items()}
         if all(parts[key][0] is item for key, item in whole.items()):
             return [value] * count
@@ -99,7 +103,8 @@ def long_scans(module: nn.Module) -> list[nn.Module]:
 
 
 def _axes(seen: Seen, path: str, tensors: Sequence[Tensor], batches: Sequence[tuple[int, int]]) -> Axes:
-    shapes, axes = [tensor.shape for tensor in tensors], seen.axes.get((path, tensors[0].ndim))
+    shapes = [tensor.shape for tensor in tensors]
+    axes = seen.axes.get((path, tensors[0].ndim))
     return axes if axes and all(map(axes.fits, shapes, batches)) else guess(shapes, batches)
 
 

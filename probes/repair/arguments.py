@@ -35,7 +35,8 @@ class BoundaryMarks:
                 "This model's repair cannot keep images or audio apart. Put one example in each row, and pass no "
                 "position_ids and no 4D mask."
             )
-        layout, device = Layout(spans.owner()), batch[token_key(batch)].device
+        layout = Layout(spans.owner())
+        device = batch[token_key(batch)].device
         positions = _from_each_start(module, batch, layout, device)
         batch = {key: value for key, value in batch.items() if key not in SEPARATION_KEYS} | {"use_cache": False}
         if self.form == "none":  # Positions that say nothing new are left to the model, which may count from 2.

@@ -65,7 +65,8 @@ def _grids(count: int) -> Iterator[Axes]:
 
 
 def cut(tensor: Tensor, axes: Axes, groups: Groups) -> list[Tensor]:
-    (rows, width), shapes = groups.spans.shape, groups.shapes
+    (rows, width) = groups.spans.shape
+    shapes = groups.shapes
     if axes.kind == "none":
         return [tensor] * len(shapes)
     if axes.kind == "columns":
@@ -92,8 +93,11 @@ def cut(tensor: Tensor, axes: Axes, groups: Groups) -> list[Tensor]:
 
 def _blocks(square: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
     """Each example's own cells. A padded key takes the top right cell, which a causal mask blocks."""
-    width, tokens, real = square.shape[-1], tokens.to(square.device), real.to(square.device)
-    rows, columns = tokens[:, :1, None] // width, tokens % width
+    width = square.shape[-1]
+    tokens = tokens.to(square.device)
+    real = real.to(square.device)
+    rows = tokens[:, :1, None] // width
+    columns = tokens % width
     queries = torch.where(real[:, None], columns[:, :, None], 0)
     keys = torch.where(real, columns, width - 1)[:, None]
     return square[rows, :, queries, keys].movedim(-1, 1).contiguous()
@@ -132,7 +136,8 @@ def _block_diagonal(parts: Sequence[Tensor], groups: Groups) -> Tensor:
     rows, width = groups.spans.shape
     whole = parts[0].new_zeros(rows, width, width, parts[0].shape[1])
     for part, tokens, real in zip(parts, groups.tokens, groups.real, strict=True):
-        tokens, real = tokens.to(part.device), real.to(part.device)
+        tokens = tokens.to(part.device)
+        real = real.to(part.device)
         cells = part.movedim(1, -1) * (real[:, :, None] & real[:, None])[..., None]
         place = (tokens[:, :1, None] // width, tokens[:, :, None] % width, tokens[:, None] % width)
         whole.index_put_(place, cells, accumulate=True)

@@ -51,7 +51,8 @@ def shape_of(batch: Batch) -> tuple[int, int] | None:
 
 def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
     """Return the examples of a batch that has packing's marks, however few. None for any other, and in generation."""
-    shape, mask = shape_of(batch), batch.get("attention_mask")
+    shape = shape_of(batch)
+    mask = batch.get("attention_mask")
     caches = [value for value in batch.values() if is_cache(value)]
     if shape is None or _is_generating(caches, mask, shape):
         return None
@@ -162,14 +163,16 @@ def _square(mask: Any, shape: tuple[int, int]) -> Tensor | None:
 
 
 def _open_cells(mask: Any, shape: tuple[int, int]) -> Tensor | None:
-    if (square := _square(mask, shape)) is None:
+    square = _square(mask, shape)
+    if square is None:
         return None
     is_additive = square.is_floating_point() and (square.min() < 0 or square.max() != 1)
     return square >= BLOCKED if is_additive else square != 0
 
 
 def _real_tokens(batch: Batch, cells: Tensor | None, shape: tuple[int, int], causal: bool | None) -> np.ndarray:
-    real, mask = np.ones(shape, dtype=bool), batch.get("attention_mask")
+    real = np.ones(shape, dtype=bool)
+    mask = batch.get("attention_mask")
     if mask is not None and _is_flat(mask) and mask.shape[1] >= shape[1]:
         real &= _on_host(mask[:, -shape[1] :] != 0)
     if cells is not None:
@@ -177,7 +180,8 @@ def _real_tokens(batch: Batch, cells: Tensor | None, shape: tuple[int, int], cau
     if cells is not None and causal:  # transformers opens the whole row of a padding token that would see nothing.
         sees_all = _on_host(cells[:, 0].all(-1))
         real[:, :-1] &= ~sees_all[:, :-1] | sees_all.all(1, keepdims=True)
-    if isinstance(numbers := batch.get("seq_idx"), Tensor) and numbers.shape == shape:
+    numbers = batch.get("seq_idx")
+    if isinstance(numbers, Tensor) and numbers.shape == shape:
         real &= _on_host(numbers >= 0)
     return real
 
@@ -189,11 +193,13 @@ def _blind_to_previous(cells: Tensor, tokens: np.ndarray) -> np.ndarray:
 
 def _only_marks(mask: Any, spans: Spans, causal: bool | None) -> bool:
     """Whether it opens just the cells inside each example, and adds no bias to them."""
-    square, cells = _square(mask, spans.shape), _open_cells(mask, spans.shape)
+    square = _square(mask, spans.shape)
+    cells = _open_cells(mask, spans.shape)
     if square is None or cells is None or (cells & (square != square.max())).any():
         return False
     owner = spans.owner().to(cells.device)
-    same, real = (owner[:, :, None] == owner[:, None])[:, None], (owner >= 0)[:, None, :, None]
+    same = (owner[:, :, None] == owner[:, None])[:, None]
+    real = (owner >= 0)[:, None, :, None]
     ways = (True, False) if causal is None else (causal,)
     return any(not ((cells != (same.tril() if way else same)) & real).any() for way in ways)
 
@@ -230,7 +236,8 @@ def _restarts(positions: np.ndarray, tokens: np.ndarray, shape: tuple[int, int])
 
 def _at_offsets(key: str, offsets: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Offsets count every column, or else only the real tokens. Those of one row may stop before its padding."""
-    end, size = offsets.max(initial=0), shape[0] * shape[1]
+    end = offsets.max(initial=0)
+    size = shape[0] * shape[1]
     if end == len(tokens):
         return np.isin(np.arange(len(tokens)), offsets)
     if end == size or (shape[0] == 1 and end < size):

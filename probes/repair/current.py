@@ -67,7 +67,8 @@ class Running:
         above = reading.get()
         is_news = above is None or (not above.settled and above.spans != now.spans)
         is_first_time = torch.is_grad_enabled() and torch._C._current_autograd_node() is None
-        self._now, self._remembered = now, remembered and is_news and is_first_time
+        self._now = now
+        self._remembered = remembered and is_news and is_first_time
 
     @torch.compiler.disable
     def __enter__(self) -> None:
@@ -91,12 +92,17 @@ class Running:
 
 
 def current_spans() -> Spans | None:
-    if (now := reading.get()) is not None:
+    now = reading.get()
+    if now is not None:
         return now.spans
-    if (node := torch._C._current_autograd_node()) is None:
+    node = torch._C._current_autograd_node()
+    if node is None:
         return None
-    number, backward, passes = node._sequence_nr(), torch._C._current_graph_task_id(), list(_passes)
-    if found := [each for each in passes if each.first <= number < each.end]:
+    number = node._sequence_nr()
+    backward = torch._C._current_graph_task_id()
+    passes = list(_passes)
+    found = [each for each in passes if each.first <= number < each.end]
+    if found:
         *others, latest = [each for each in found if each.awaits(backward)] or found[-1:]
         if any(each.thread is not latest.thread and each.spans != latest.spans for each in others):
             raise RepairError("A repaired model cannot recompute forward passes that were made on several threads.")

@@ -14,7 +14,8 @@ from .boundaries import Spans
 Grouping = Literal["singly", "by length", "all at once"]
 #: What one more call of a module costs, in tokens. On a CPU, LFM2 in `benchmarks/repair.py` is fastest from 64 to 256.
 #: The other is an estimate, from a millisecond of kernel launches.
-_CALL_ON_A_CPU, _CALL_ON_AN_ACCELERATOR = 96, 2048
+_CALL_ON_A_CPU = 96
+_CALL_ON_AN_ACCELERATOR = 2048
 #: No example is padded to more than this many times its length, however cheap that is.
 _MOST_STRETCHED = 8
 
@@ -48,9 +49,11 @@ class Groups:
 
 @lru_cache(maxsize=8)
 def groups_of(spans: Spans, grouping: Grouping, device: torch.device) -> Groups:
-    starts, lengths = np.array(spans.starts), np.array(spans.lengths)
+    starts = np.array(spans.starts)
+    lengths = np.array(spans.lengths)
     members = _members(lengths, grouping, _CALL_ON_A_CPU if device.type == "cpu" else _CALL_ON_AN_ACCELERATOR)
-    tokens, real = [], []
+    tokens = []
+    real = []
     for examples in members:
         columns = np.arange(lengths[examples].max())
         tokens.append(starts[examples, None] + np.minimum(columns, lengths[examples, None] - 1))
@@ -83,12 +86,15 @@ def _cheapest_ranges(lengths: np.ndarray, call: int) -> list[tuple[int, int]]:
     """The ranges of lengths, longest first, for which calls and padded tokens together cost least."""
     sizes, counts = np.unique(lengths, return_counts=True)
     shorter = np.concatenate([[0], counts.cumsum()])
-    least, opens_at = np.zeros(len(sizes) + 1), np.zeros(len(sizes), dtype=int)
+    least = np.zeros(len(sizes) + 1)
+    opens_at = np.zeros(len(sizes), dtype=int)
     for last, size in enumerate(sizes):
         costs = least[: last + 1] + call + (shorter[last + 1] - shorter[: last + 1]) * size
         costs[sizes[: last + 1] * _MOST_STRETCHED < size] = np.inf
-        opens_at[last], least[last + 1] = costs.argmin(), costs.min()
-    ranges, last = [], len(sizes) - 1
+        opens_at[last] = costs.argmin()
+        least[last + 1] = costs.min()
+    ranges = []
+    last = len(sizes) - 1
     while last >= 0:
         ranges.append((int(sizes[opens_at[last]]), int(sizes[last])))
         last = opens_at[last] - 1

@@ -51,7 +51,8 @@ class Patch:
     __name__ = "forward"
 
     def __init__(self, module: nn.Module, job: Entry | Apart) -> None:
-        self.__self__, self.job = module, job
+        self.__self__ = module
+        self.job = job
         self._own_forward = vars(module).get("forward")
         #: Shared with its copies.
         self._number = next(_numbers)
@@ -66,15 +67,18 @@ class Patch:
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        own, number = self._own_forward, self._number
+        own = self._own_forward
+        number = self._number
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             """`module` may be a copy, and the repair may have been removed."""
-            if (patch := patch_of(module)) is not None and patch._number == number:
+            patch = patch_of(module)
+            if patch is not None and patch._number == number:
                 return patch(*args, **kwargs)
             return own(*args, **kwargs) if own else type(module).forward(module, *args, **kwargs)
 
-        first, signature = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), self.__signature__
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        signature = self.__signature__
         vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
         return forward
 
@@ -92,7 +96,8 @@ class Patch:
 
     @torch.compiler.disable
     def _prepared(self, arguments: Arguments) -> tuple[Running | None, Callable[..., Any], Arguments]:
-        module, job = self.__self__, self.job
+        module = self.__self__
+        job = self.job
         if patch_of(module) is not self:  # It was taken off, and lives on in another library's wrapper.
             return None, self.inner, arguments
         if isinstance(job, Apart):
@@ -122,7 +127,8 @@ _run_apart = torch.compiler.disable(Apart.run)
 
 
 def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> CurrentBatch:
-    above, shape = reading.get(), shape_of(batch)
+    above = reading.get()
+    shape = shape_of(batch)
     is_same_batch = above is not None and above.spans is not None and above.spans.shape == shape
     if above is not None and above.settled:
         if above.spans is not None and not is_same_batch:
@@ -157,7 +163,8 @@ def _renew_patches(model: nn.Module, entry: Entry) -> None:
     """Kernel libraries give a module a new `forward`, and adding or merging an adapter puts another in its place."""
     modules = dict(model.named_modules())
     for module in list(modules.values())[1:]:
-        if (patch := patch_of(module)) is not None and vars(module).get("forward") is not patch:
+        patch = patch_of(module)
+        if patch is not None and vars(module).get("forward") is not patch:
             put_on(module, patch.job)
     for path in entry.parts.keys() & modules.keys():
         module = modules[path]
@@ -187,7 +194,8 @@ def put_on(module: nn.Module, job: Entry | Apart) -> None:
 def take_off(module: nn.Module) -> None:
     """Another library may have wrapped the patch, or kept it under a name of its own."""
     attributes = vars(module)
-    if (patch := attributes.pop(_ATTRIBUTE, None)) is None:
+    patch = attributes.pop(_ATTRIBUTE, None)
+    if patch is None:
         return
     for name in [name for name, value in attributes.items() if value is patch]:
         attributes[name] = patch.inner

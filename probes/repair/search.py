@@ -79,7 +79,8 @@ def repair_model(model: nn.Module, *, causal: bool | None = None, embedding: nn.
 
 
 def _described(remedy: Remedy, search: "Search", call: Call) -> Repair:
-    changed, site = remedy.apart, search.site
+    changed = remedy.apart
+    site = search.site
     if remedy.level == "arguments":
         start = f", counted from {remedy.marks.first_position}" if remedy.marks.first_position else ""
         changed = {site.backbone: f"It keeps examples apart when it is handed {_GIVEN[remedy.marks.form]}{start}."}
@@ -99,7 +100,8 @@ class Search:
     """Tries remedies on the model of `call`, and leaves it as it was."""
 
     def __init__(self, call: Call) -> None:
-        self.call, self._bench = call, RemedyTrials(call)
+        self.call = call
+        self._bench = RemedyTrials(call)
         self._failures: dict[RemedyLevel, TrialResult] = {}
         #: What each module was seen to do.
         self._guilty: dict[nn.Module, str] = {}

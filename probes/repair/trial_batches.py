@@ -19,7 +19,8 @@ from .arguments import BoundaryMarks, block_mask
 from .trust import Style
 
 #: Examples of one token, of equal length, and too unlike to share a group.
-ONE_ROW, PADDED_ROWS = [[11, 1, 21, 2, 6, 6]], [[2, 19, 5], [7, 1, 10]]
+ONE_ROW = [[11, 1, 21, 2, 6, 6]]
+PADDED_ROWS = [[2, 19, 5], [7, 1, 10]]
 #: Settings past which a model may count by the column, and not by the example's own positions.
 ROW_LIMITS = ("floor_scale",)
 #: Limits that go by the distance between two tokens, and so not by where an example stands in its row.
@@ -42,7 +43,8 @@ def token_batch(model: nn.Module, lengths: list[list[int]], *, packed: bool = Tr
 def long_row(model: nn.Module) -> tuple[Batch, Layout]:
     """For faults that take long examples, late columns, ties or special tokens."""
     config = _config(model)
-    context, windows = introspect.context_length(config) or sum(_LONG_ROW), _windows_in_reach(config).values()
+    context = introspect.context_length(config) or sum(_LONG_ROW)
+    windows = _windows_in_reach(config).values()
     first = max([min(_LONG_ROW[0], context // 2), *(window + 5 for window in windows)])
     wanted = [first, *_LONG_ROW[1:]]
     lengths = wanted[:2] + [
@@ -108,7 +110,8 @@ def _config(model: nn.Module) -> Any:
 
 
 def _vocabulary(model: nn.Module) -> int:
-    if (embedding := introspect.find_embedding(model)) is None:
+    embedding = introspect.find_embedding(model)
+    if embedding is None:
         raise RepairError("isolate needs a model that embeds token ids, and found no embedding in this one.")
     return introspect.vocabulary_size(embedding, _config(model)) or shrink_config.VOCABULARY
 

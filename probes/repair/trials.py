@@ -91,7 +91,8 @@ class RemedyTrials:
         if remedy.pads and any(map(self.site.minds_padding, remedy.apart)):
             return TrialResult("differs", "Padding would change what a module computes.")
         for call, run in self._trials(remedy):
-            if (outcome := self._probed(call, run, remedy, locating)).verdict != "isolated":
+            outcome = self._probed(call, run, remedy, locating)
+            if outcome.verdict != "isolated":
                 break
         return outcome
 
@@ -109,7 +110,8 @@ class RemedyTrials:
 
     def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], Probed]]]:
         """Models take other paths in training and in evaluation, and for one row and for several."""
-        call, evaluating = self.call, _with_mode(self.call.state, training=False)
+        call = self.call
+        evaluating = _with_mode(self.call.state, training=False)
         training = call.state if call.model.training else _with_mode(call.state, training=True)
         every_probe = partial(probe, options=Options(), stop_early=True)
         yield replace(call.with_batch(*token_batch(call.model, ONE_ROW)), state=training), every_probe

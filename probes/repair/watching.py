@@ -53,7 +53,9 @@ class _Selections(TorchFunctionMode):
 
 @contextmanager
 def _noting_selections(call: Call) -> Iterator[set[nn.Module]]:
-    selections, before, found = _Selections(), dict[nn.Module, int](), set[nn.Module]()
+    selections = _Selections()
+    before = dict[nn.Module, int]()
+    found = set[nn.Module]()
 
     def note(module: nn.Module, *_: Any) -> None:
         if selections.count > before[module]:
@@ -68,7 +70,8 @@ def _noting_selections(call: Call) -> Iterator[set[nn.Module]]:
 
 def watch(call: Call) -> dict[nn.Module, Seen]:
     """Call inside `call.run_preserving_state`, with an unpacked batch of `ODD_SHAPE`."""
-    seen, totals = dict[nn.Module, Seen](), dict[tuple[nn.Module, str], Tensor]()
+    seen = dict[nn.Module, Seen]()
+    totals = dict[tuple[nn.Module, str], Tensor]()
     with _noting_selections(call) as selecting:
         first = _tensors(call, call.batch)
     for module, tensors in first.items():
@@ -92,7 +95,8 @@ def watch(call: Call) -> dict[nn.Module, Seen]:
 
 def _tensors(call: Call, batch: Batch) -> dict[nn.Module, dict[str, Tensor]]:
     """Those of each module's first call. Large ones keep only their shape."""
-    found, before = dict[nn.Module, dict[str, Tensor]](), {each: dict(vars(each)) for each in call.model.modules()}
+    found = dict[nn.Module, dict[str, Tensor]]()
+    before = {each: dict(vars(each)) for each in call.model.modules()}
 
     def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         new = {key: value for key, value in vars(module).items() if value is not before[module].get(key)}

@@ -79,7 +79,8 @@ def _was_looked_for(found: Finding, old: Result, new: Result) -> bool:
 
 def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for key in old | new:
-        before, after = old.get(key), new.get(key)
+        before = old.get(key)
+        after = new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
             yield from _differences(f"{prefix}{key}.", before, after)
         elif before != after and key != "command":

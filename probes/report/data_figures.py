@@ -14,7 +14,8 @@ _ARMS["repaired"] = ("#56B4E9", "-.")
 
 
 def lengths_figure(record: Record) -> Figure:
-    histogram, advised = record["evidence"]["histogram"], record["recommended"]["length"]
+    histogram = record["evidence"]["histogram"]
+    advised = record["recommended"]["length"]
     with styled():
         figure = new_figure(9, 3.4)
         axes = figure.subplots()
@@ -107,11 +108,13 @@ def census_figure(record: Record) -> Figure:
     verdicts: dict[str, list[str]] = {}
     for result in record["results"]:
         verdicts.setdefault(drawable(result["name"].rpartition("/")[2]), []).append(result["verdict"])
-    if repairs := census_repairs(record):
+    repairs = census_repairs(record)
+    if repairs:
         verdicts["position-ids, repaired"] = [verdict for verdict, _ in repairs.values()]
     with styled():
         figure = new_figure(9, 1.5 + 0.33 * len(verdicts))
-        axes, left = figure.subplots(), np.zeros(len(verdicts))
+        axes = figure.subplots()
+        left = np.zeros(len(verdicts))
         for verdict in ("isolated", *VERDICTS[:-1]):
             counts = np.array([found.count(verdict) for found in verdicts.values()])
             bars = axes.barh(list(verdicts), counts, left=left, color=VERDICT_COLOURS[verdict], label=verdict)

@@ -29,7 +29,8 @@ def data_summary(record: Record) -> Summary:
         "Tokens lost",
         "Nothing to train",
     ]
-    dynamic, advice = record["dynamic_padding"], record["recommended"]
+    dynamic = record["dynamic_padding"]
+    advice = record["recommended"]
     notes = [
         f"Speed-up: over padding every row to {record['length']:,} tokens. Its limit is {record['speedup_limit']:.4f}.",
         f"Over dynamic: over padding each batch of {dynamic['batch_size']} to its longest example, which is "
@@ -48,8 +49,11 @@ def ab_summary(record: Record) -> Summary:
     def spread(bounds: list[float] | None) -> str:
         return "" if bounds is None else f"± {(bounds[1] - bounds[0]) / 2:.3f}"
 
-    arms, counts, settings = record["arms"], record["examples"], record["environment"]["settings"]
-    rows, details = [], []
+    arms = record["arms"]
+    counts = record["examples"]
+    settings = record["environment"]["settings"]
+    rows = []
+    details = []
     for arm in arms:
         compared = [f"{arm['delta']:+.3f} {spread(arm['interval'])}", spread(arm["seed_interval"])]
         losses = [

@@ -19,7 +19,8 @@ def figures_for(record: Record) -> dict[str, Figure]:
         return {"losses": losses_figure(record)}
     if record["kind"] == "census":
         return {"census": census_figure(record)}
-    report, figures = Report.from_dict(record), {}
+    report = Report.from_dict(record)
+    figures = {}
     for result in contrast(report)[:1]:
         figures["leak"] = lead_figure(report)
         if any("side_reach" in each.evidence for each in contrast(report)):
@@ -28,7 +29,8 @@ def figures_for(record: Record) -> dict[str, Figure]:
             figures["attention"] = attention_figure(result)
         if "attributions" in result.evidence:
             figures["tokens"] = tokens_figure(result)
-    if (shown := with_loss(report)) is not None:
+    shown = with_loss(report)
+    if shown is not None:
         figures["loss"] = loss_figure(shown)
     return figures
 

@@ -64,7 +64,8 @@ def write_report(record: Record, folder: Path, *, with_json: bool = True) -> lis
         files["report.json"] = text.encode()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if blocked := [name for name in files if (folder / name).is_dir()]:
+        blocked = [name for name in files if (folder / name).is_dir()]
+        if blocked:
             raise InputError(f"Cannot write {folder / blocked[0]}: it is a folder. Pass another --out.")
         _ignore_in_git(folder)
         stale = [folder / f"{name}.png" for name in FIGURES if f"{name}.png" not in files]

@@ -83,7 +83,9 @@ def compress(cells: np.ndarray, similar: Sequence[np.ndarray]) -> dict[str, str]
     weights = np.zeros((grid.groups.max(initial=0) + 1, len(grid.offsets)), "<i2")
     errors = np.zeros(len(grid.places), np.int8)
     for batch in _batches(grid.groups) if cells.any() else ():
-        neighbours, levels, group = grid.neighbours(batch), grid.values[grid.places[batch]], grid.groups[batch[0]]
+        neighbours = grid.neighbours(batch)
+        levels = grid.values[grid.places[batch]]
+        group = grid.groups[batch[0]]
         weights[group] = _fit(neighbours, levels)
         errors[batch] = levels - _predict(neighbours, weights[group])
     kinds = (cells > 0).astype(np.uint8) + (cells > CROSSED)  # 0 for exactly zero, 1 allowed, 2 forbidden.
@@ -97,10 +99,8 @@ def compress(cells: np.ndarray, similar: Sequence[np.ndarray]) -> dict[str, str]
 def decompress(parts: dict[str, str], shape: Sequence[int], similar: Sequence[np.ndarray]) -> np.ndarray:
     kinds = np.bitwise_xor.accumulate(_from_text(parts["kinds"], "u1").reshape(shape))
     grid = _Grid(kinds > 0, np.zeros_like(kinds), similar)
-    weights, errors = (
-        _from_text(parts["weights"], "<i2").reshape(len(grid.offsets), -1).T,
-        _from_text(parts["errors"], "i1"),
-    )
+    weights = _from_text(parts["weights"], "<i2").reshape(len(grid.offsets), -1).T
+    errors = _from_text(parts["errors"], "i1")
     for wave in _batches(grid.waves):
         grid.values[grid.places[wave]] = _predict(grid.neighbours(wave), weights[grid.groups[wave]]) + errors[wave]
     cells = np.where(kinds == 2, CROSSED, 0).astype(np.uint8)

@@ -47,7 +47,9 @@ def _token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, flat: bo
     depth = np.where(cells % maps.CROSSED < 21, 0.0, depth)
     colours = np.where((cells > maps.CROSSED)[..., None], CROSSED_SHADES(depth), OWN_SHADES(depth))
     colours[cells == 0] = 1
-    side, total, spans = len(cells) * stored["step"], len(owner), spans_of(owner)
+    side = len(cells) * stored["step"]
+    total = len(owner)
+    spans = spans_of(owner)
     axes.imshow(colours, extent=(0, side, side, 0), interpolation="nearest")
     for _, start, end in spans:
         width = 1.3 if len(spans) <= 16 else 0.3
@@ -97,7 +99,8 @@ def _influence(axes: Axes, influence: dict[str, Any]) -> None:
 
 def _attention_title(result: Result) -> str:
     layers = result.evidence["attention"]["layers"]
-    if worst := max(value for layer in layers for value in layer["crossing"]):
+    worst = max(value for layer in layers for value in layer["crossing"])
+    if worst:
         mean = result.measures["attention_crossing"]
         return f"Attention: {share(mean)} crosses on average,\n{share(worst)} in the worst head"
     if any(any(layer["future"]) for layer in layers):
@@ -154,8 +157,10 @@ def lead_figure(report: Report) -> Figure:
 
 def attention_figure(result: Result) -> Figure:
     """The share of attention that crosses a boundary, by head, by layer and by position."""
-    attention, owner = result.evidence["attention"], result.evidence["owner"]
-    layers, most = attention["layers"], max(len(layer["crossing"]) for layer in attention["layers"])
+    attention = result.evidence["attention"]
+    owner = result.evidence["owner"]
+    layers = attention["layers"]
+    most = max(len(layer["crossing"]) for layer in attention["layers"])
     crossing, sinks = (np.array([np.mean(layer[key]) for layer in layers]) for key in ("crossing", "sinks"))
     with styled():
         figure = new_figure(12, 4.2)
@@ -193,7 +198,8 @@ def attention_figure(result: Result) -> Figure:
 
 def tokens_figure(result: Result) -> Figure:
     """The tokens of one example that move another's loss most."""
-    evidence, found = result.evidence, result.evidence["attributions"]
+    evidence = result.evidence
+    found = result.evidence["attributions"]
     texts = evidence["tokens"]
     if set(texts) == {UNQUOTED}:
         texts = [f"column {index % evidence['width']}" for index in range(len(texts))]

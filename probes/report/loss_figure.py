@@ -73,7 +73,8 @@ def _bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong: str) -> 
 
 
 def _name_examples(axes: Axes, examples: list[dict[str, Any]]) -> None:
-    edges, above = _edges(examples), axes.secondary_xaxis("top")
+    edges = _edges(examples)
+    above = axes.secondary_xaxis("top")
     middles = [(start + end) / 2 for start, end in zip(edges, edges[1:], strict=False)]
     word = "example " if len(examples) <= 8 else ""
     above.set_xticks(middles, [f"{word}{example['number']}" for example in examples])

@@ -30,6 +30,7 @@ def markdown(record: Record) -> str:
         names_by_account.setdefault("\n".join(f"{label:<8} {text}" for label, text in lines), []).append(name)
     parts += [_fenced(f"{', '.join(names)}\n{account}") for account, names in names_by_account.items()]
     parts += [_escaped(note) for note in summary.notes] + [_escaped(summary.setting)]
-    if command := record["environment"].get("command"):
+    command = record["environment"].get("command")
+    if command:
         parts.append(f"To reproduce:\n\n{_fenced(command)}")
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -37,7 +37,8 @@ def _explorer(record: Record) -> bytes | None:
     """The evidence for the interactive views, compressed. Maps that modes share are stored once."""
     if "results" not in record:
         return None
-    report, stored = Report.from_dict(record), {}
+    report = Report.from_dict(record)
+    stored = {}
 
     def shared(value: Any) -> Any:
         if not isinstance(value, dict):

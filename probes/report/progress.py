@@ -14,7 +14,8 @@ class VerdictBar:
     """Use as a context manager. `log` takes the lines where there is no terminal."""
 
     def __init__(self, names: list[str], log: Callable[[str], None]) -> None:
-        self._log, self._width = log, max(map(len, names))
+        self._log = log
+        self._width = max(map(len, names))
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         console = Console(stderr=True, highlight=False)
         self._is_live = console.is_terminal and not console.is_dumb_terminal

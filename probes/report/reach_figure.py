@@ -46,8 +46,10 @@ def reach_figure(report: Report) -> Figure:
 
 
 def _panel(axes: Axes, result: Result, what: str) -> None:
-    reach, owner = result.evidence["side_reach"], result.evidence["owner"]
-    moved, is_own = np.array(reach["moved"], dtype=float), np.array(owner) == np.array(reach["owners"])[:, None]
+    reach = result.evidence["side_reach"]
+    owner = result.evidence["owner"]
+    moved = np.array(reach["moved"], dtype=float)
+    is_own = np.array(owner) == np.array(reach["owners"])[:, None]
     step = -(-len(owner) // _COLUMNS)
     own, crossed = (np.maximum.reduceat(moved * each, range(0, len(owner), step), 1) for each in (is_own, ~is_own))
     size = np.where(crossed > 0, crossed, own)

@@ -11,7 +11,11 @@ from matplotlib.figure import Figure
 from .text import printable
 
 #: From the Okabe-Ito palette. CROSSED means "crossed a boundary" and nothing else; white is exactly 0.
-CROSSED, OWN, DIFFERS, GREY, INK = "#D55E00", "#0072B2", "#CC79A7", "#8A8F98", "#1B1F24"
+CROSSED = "#D55E00"
+OWN = "#0072B2"
+DIFFERS = "#CC79A7"
+GREY = "#8A8F98"
+INK = "#1B1F24"
 #: Marks the tokens that an image, a video or a clip fills.
 FILLED = "#009E73"
 VERDICT_COLOURS = {

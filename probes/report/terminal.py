@@ -19,7 +19,8 @@ _WIDE = 8
 
 
 def show(record: Record, folder: Path | None = None) -> None:
-    console, summary = Console(highlight=False), summarize(record)
+    console = Console(highlight=False)
+    summary = summarize(record)
     if not console.is_terminal:
         console.width = 120
     console.print(Text(f"\n{summary.title}", "bold"))
@@ -46,7 +47,8 @@ def show(record: Record, folder: Path | None = None) -> None:
             grid.add_row(Text(label, STYLES.get(label.lower(), "dim")), Text(text))
         console.print(grid)
         console.print()
-    if samples := record.get("samples"):
+    samples = record.get("samples")
+    if samples:
         answers = Table(
             *(Column(Text(printable(name))) for name in samples[0]),
             box=box.SIMPLE_HEAD,

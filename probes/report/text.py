@@ -89,7 +89,8 @@ def _token(result: Result, row: int, column: int) -> str:
 
 def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
     """(label, text) for everything worth saying about a result, the worst first."""
-    first, measures = headline(result), result.measures
+    first = headline(result)
+    measures = result.measures
     why = cause(result) if result.verdict in ("leaks", "differs") else None
     lead = next((finding for finding in result.findings if finding.message == first), None)
     found = [(result.verdict.upper(), first)]
@@ -97,7 +98,8 @@ def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
         found = [("ERROR", f"{first} [{lead.code}]")]
     if where(result):
         found.append(("where", where(result)))
-    if tokens := measures.get("worst_tokens"):
+    tokens = measures.get("worst_tokens")
+    if tokens:
         reach = f"; it reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
         found.append(("worst", f"{_token(result, *tokens['reader'])} reads {_token(result, *tokens['source'])}{reach}"))
     if why and why is not lead:

@@ -41,7 +41,8 @@ def results_summary(record: Record) -> Summary:
         rows.append([result.name, result.verdict, _size(result), shown, result.measures.get("separation", about)])
     columns = ["Mode" if by_mode else "Batch", "Verdict", "Leak", "Loss change", "What the model gets"]
     if not any(row[3] for row in rows):
-        columns, rows = columns[:3] + columns[4:], [row[:3] + row[4:] for row in rows]
+        columns = columns[:3] + columns[4:]
+        rows = [row[:3] + row[4:] for row in rows]
     details = [(printable(r.name), lines(r, notes=not by_mode)) for r in report if r.status or not by_mode]
     remarks = [f for r in report for f in r.findings if by_mode and f.severity != "error" and not r.status]
     notes = [each.message for each in remarks if each.code != "same-computation"]
@@ -65,7 +66,8 @@ def results_summary(record: Record) -> Summary:
     model = report.environment.get("model")
     title = "Are packed examples kept apart" + (f" on {model}?" if model else "?")
     conclusion = _overall(report)
-    setting, notes = setting_of(report.environment), list(dict.fromkeys(notes))
+    setting = setting_of(report.environment)
+    notes = list(dict.fromkeys(notes))
     several = [result for result in report if len(result.measures.get("calls", [])) > 1]
     calls = [[result.name, call["name"], call["verdict"]] for result in several for call in result.measures["calls"]]
     summary = Summary(title, setting, columns, rows, conclusion, details, notes, _coverage(report), calls)
@@ -84,7 +86,8 @@ def _count_of_modes(report: Report) -> str:
     ]
     if not said:
         return ""
-    (count, first), total = said[0], len(report.results)
+    (count, first) = said[0]
+    total = len(report.results)
     if total == 1:
         return f"The mode {report.results[0].name} {first}."
     if count == total:
@@ -189,14 +192,16 @@ def census_summary(record: Record) -> Summary:
         types.setdefault(name, {})[mode] = result
     modes = list(next(iter(types.values())))
     repairs = census_repairs(record)
-    rows, judged = [], 0
+    rows = []
+    judged = 0
     for name, results in types.items():
         judged += any(result.verdict in ("isolated", "leaks", "differs") for result in results.values())
         rows.append([name, *(results[mode].verdict for mode in modes), *repairs.get(name, ()), _census_remark(results)])
     safe = sum(any(result.verdict == "isolated" for result in results.values()) for results in types.values())
     conclusion = f"Judged {judged} of {len(types)} model types; {safe} have a mode that is isolated."
     notes = ["Each verdict is for a tiny random twin of the type's default config."]
-    if with_towers := record["environment"].get("image_text_types"):
+    with_towers = record["environment"].get("image_text_types")
+    if with_towers:
         shown = sum(any(map(_is_judged_with_images, types[name].values())) for name in with_towers)
         conclusion += f" Of the {len(with_towers)} image-text types, {shown} were judged with pictures in the pack."
     columns = ["Model type", *modes, "Where"]

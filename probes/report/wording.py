@@ -43,6 +43,7 @@ def setting_of(environment: dict[str, Any]) -> str:
         parts += [
             f"{name} {versions[name]}" for name in ("trl", "llamafactory", "ms-swift", "axolotl") if name in versions
         ]
-    if layout := environment.get("layout"):
+    layout = environment.get("layout")
+    if layout:
         parts.insert(0, f"{sum(map(len, layout))} examples in {sum(map(sum, layout)):,} tokens")
     return ", ".join(str(part) for part in parts if part)

@@ -82,7 +82,8 @@ class Backward:
         if not self.reentrant and ".grad()" in str(error):
             self.reentrant = True
             return True
-        was_kept, self.reusable = self.reusable is not False, False
+        was_kept = self.reusable is not False
+        self.reusable = False
         return was_kept
 
 
@@ -92,9 +93,11 @@ def has_custom_code(outputs: Sequence[Tensor]) -> bool:
 
 
 def _custom_nodes(outputs: Sequence[Tensor]) -> Iterator[BackwardCFunction]:
-    waiting, seen = [output.grad_fn for output in outputs], set()
+    waiting = [output.grad_fn for output in outputs]
+    seen = set()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
             if isinstance(node, BackwardCFunction):

@@ -10,7 +10,8 @@ PASSES_A_STEP = 3
 STEPS = 6
 #: Work, in tokens × parameters, that a small job may spend whatever that is in steps. Two cores take some twenty
 #: seconds over the first. The second allows an accelerator to be a hundred times as fast.
-_FREE_ON_A_CPU, _FREE_ON_AN_ACCELERATOR = 3.5e11, 3.5e13
+_FREE_ON_A_CPU = 3.5e11
+_FREE_ON_AN_ACCELERATOR = 3.5e13
 #: With fewer free steps than this, explanations make do with fewer passes.
 _FEW_STEPS = 1.75
 

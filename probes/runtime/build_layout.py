@@ -103,7 +103,8 @@ def _targets(batch: Batch, source: Layout, shape: tuple[int, ...]) -> Tensor:
 def one_target_a_row(batch: Batch, otherwise: Tensor | None = None) -> Tensor:
     """The decoder's example numbers, with padding as its mask or its labels show it."""
     shape = batch[token_key(batch)].shape[:2]
-    mask, labels = batch.get("decoder_attention_mask"), batch.get("labels")
+    mask = batch.get("decoder_attention_mask")
+    labels = batch.get("labels")
     if isinstance(mask, Tensor) and mask.shape == shape:
         return (mask.cpu() != 0).long() - 1
     if isinstance(labels, Tensor) and labels.shape == shape:

@@ -227,7 +227,8 @@ class Call:
         aux_inputs = self.layout.aux_inputs
         kept: dict[str, Any] = {key: "shared" for key, aux in aux_inputs.items() if aux.form == "shared"}
         if owner is None:
-            owner, source = self.layout.owner, self.source
+            owner = self.layout.owner
+            source = self.source
             numbered = {key: aux.owner for key, aux in aux_inputs.items() if aux.is_stated and aux.is_content}
             kept |= numbered if stated is None else {}
         layout = owned(batch, owner, self.placeholders, {**kept, **(stated or {})}, source)
@@ -285,7 +286,8 @@ def new_call(
     require_flags(causal=causal)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("The model has lazy parameters. Run it once, so that they are made, before checking it.")
-    if empty := [path for path, tensor in tensors_in(batch).items() if tensor.is_meta]:
+    empty = [path for path, tensor in tensors_in(batch).items() if tensor.is_meta]
+    if empty:
         raise InputError(f"batch holds no values for {empty[0]}: it is on the meta device.")
     if call is not None and not callable(call):
         raise InputError(f"call must be a function of (model, batch), not {call!r}.")
@@ -297,7 +299,8 @@ def new_call(
     config = getattr(core, "config", None)
     with torch.inference_mode(False):
         batch = {key: tree_map_only(Tensor, usable, value) for key, value in batch.items()}
-        batch, placeholders = with_decoder_inputs(core, batch), placeholder_ids(config)
+        batch = with_decoder_inputs(core, batch)
+        placeholders = placeholder_ids(config)
         layout = lay_out(batch, lengths, placeholders, decoder_lengths=decoder_lengths, owners=owners)
     special = introspect.token_ids(config) | placeholders.keys() | set(getattr(tokenizer, "all_special_ids", ()))
     decodes = has_decoder(batch)

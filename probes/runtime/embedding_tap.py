@@ -67,7 +67,8 @@ class EmbeddingTap:
         place = None if ids is None else self._place(ids)
         if ids is None or place is None or self.embeds is None:
             return None
-        index, fed = place.tokens.to(ids.device), ids.clone()
+        index = place.tokens.to(ids.device)
+        fed = ids.clone()
         entries = place.port.view(fed)
         entries[index >= 0] = self.embeds.to(ids).flatten()[index[index >= 0]].view_as(entries[index >= 0])
         return tuple(fed if v is ids else v for v in args), {k: fed if v is ids else v for k, v in kwargs.items()}
@@ -78,7 +79,8 @@ class EmbeddingTap:
         if self.skips_first:
             self.skips_first = False
             return None
-        ids, place = first_tensor(args, kwargs), None
+        ids = first_tensor(args, kwargs)
+        place = None
         if self.differentiable and ids is not None:
             with off_the_record():
                 place = self._place(ids)
@@ -88,7 +90,9 @@ class EmbeddingTap:
 
     def _place(self, ids: Tensor) -> _Place | None:
         """A repair says which examples it is running. That is believed only if their ids are the ones embedded."""
-        tokens, layout, piece = self.tokens, self.layout, running_piece.get()
+        tokens = self.tokens
+        layout = self.layout
+        piece = running_piece.get()
         index = piece.tokens if piece is not None and piece.whole == layout.shape else None
         if index is not None:
             tokens = tokens.flatten()[index.to(tokens.device)]

@@ -126,7 +126,8 @@ def part(model: Any, getter: str) -> nn.Module | None:
 def find_embedding(model: nn.Module) -> nn.Module | None:
     """The module that embeds the tokens: as declared, else the first table that is not named for positions."""
     for owner in (model, find_core(model)):
-        if (declared := part(owner, "get_input_embeddings")) is not None:
+        declared = part(owner, "get_input_embeddings")
+        if declared is not None:
             return declared
     tables = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
     return next((module for name, module in tables if "pos" not in name and "wpe" not in name), None)
@@ -150,7 +151,8 @@ def find_decoder_embedding(model: nn.Module) -> nn.Module | None:
     What an image-text model declares as its decoder may be a whole encoder-decoder.
     """
     decoder = part(find_core(model), "get_decoder")
-    if (declared := part(part(decoder, "get_decoder") or decoder, "get_input_embeddings")) is not None:
+    declared = part(part(decoder, "get_decoder") or decoder, "get_input_embeddings")
+    if declared is not None:
         return declared
     tables = token_tables(model)
     named = [module for name, module in tables.items() if re.search("dec|tgt|target", name)]

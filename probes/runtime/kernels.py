@@ -172,7 +172,8 @@ def _dense(
 ) -> Tensor:
     """flash_attn_func, over [rows, tokens, heads, width]."""
     band = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device) if allowed is None else allowed
-    shift, (left, right) = k.shape[1] - q.shape[1], window_size
+    shift = k.shape[1] - q.shape[1]
+    (left, right) = window_size
     if causal or right >= 0:
         band = band.tril(shift + (0 if causal else right))
     if left >= 0:
@@ -202,7 +203,8 @@ def _varlen(
     """flash_attn_varlen_func, over [tokens, heads, width]. Tokens that it would skip come out as zeros."""
 
     def segments(offsets: Tensor, size: int, longest: int | None, outside: int) -> Tensor:
-        tokens, offsets = torch.arange(size, device=q.device), offsets.to(q.device).long()
+        tokens = torch.arange(size, device=q.device)
+        offsets = offsets.to(q.device).long()
         segment = torch.bucketize(tokens, offsets, right=True)
         skipped = (segment == 0) | (segment == len(offsets))
         if longest is not None:
@@ -210,7 +212,8 @@ def _varlen(
         return segment.masked_fill(skipped, outside)
 
     queries, keys = segments(cu_seqlens_q, len(q), max_seqlen_q, -1), segments(cu_seqlens_k, len(k), None, -2)
-    options, found = (0.0, softmax_scale, causal, window_size, softcap, s_aux), []
+    options = (0.0, softmax_scale, causal, window_size, softcap, s_aux)
+    found = []
     in_pieces = _in_pieces and len(q) == len(k) > _PIECE and torch.equal(cu_seqlens_q, cu_seqlens_k)
     for start, end in pairwise(_edges(cu_seqlens_q.tolist(), len(q))) if in_pieces else [(None, None)]:
         same = queries[start:end, None] == keys[start:end]
@@ -228,7 +231,8 @@ def _edges(offsets: list[int], size: int) -> list[int]:
 
 
 def _unpad(states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
-    kept, lengths = mask.flatten().nonzero()[:, 0], mask.sum(-1)
+    kept = mask.flatten().nonzero()[:, 0]
+    lengths = mask.sum(-1)
     return states.flatten(0, 1)[kept], kept, functional.pad(lengths.cumsum(0), (1, 0)), int(lengths.max())
 
 

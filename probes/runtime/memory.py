@@ -18,10 +18,12 @@ def available_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     process = psutil.Process()
-    used, free = process.memory_info(), [psutil.virtual_memory().available]
+    used = process.memory_info()
+    free = [psutil.virtual_memory().available]
     if hasattr(psutil, "RLIMIT_AS"):
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            limit = process.rlimit(kind)[0]
+            if limit != psutil.RLIM_INFINITY:
                 free.append(limit - taken)
     for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if path.exists() and (cap := path.read_text().strip()).isdigit():

@@ -47,7 +47,8 @@ def open_call(
     runner: Runner, watchers: Sequence[AbstractContextManager[Any]] = (), *, graph: bool = True
 ) -> tuple[Pass, list[Output]]:
     """Make the first pass, and give the runner its ports."""
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
     runner.watched = _backbone_and_above(call)
     first = _first_trace(runner, watchers, graph)
     if not runner.watched and all(tensor.numel() <= 1 for tensor in first.returned.values()):
@@ -66,7 +67,8 @@ def open_call(
     # A loss, a pooled vector or one number a token is too little to go on, so look further in as well.
     inner = [port for path, port in ports.items() if path in first.inner and port.by_token and port.extra >= 0]
     if wide or not inner:
-        runner.watched, inner = [], []
+        runner.watched = []
+        inner = []
     chosen = sorted(dict.fromkeys([*wide, *inner, *returned]), key=lambda port: port.path not in first.unbuilt)
     runner.ports = [port for port in aligned(runner, chosen, floats) if port.owned(layout).any()]
     runner.unbuilt = first.unbuilt
@@ -79,7 +81,8 @@ def open_call(
 
 def _of_side_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
     """The outputs that are made before the tokens come in. Their shapes may match the tokens' by chance."""
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
     doubtful = {path for path, t in floats.items() if t.ndim and (call.has_source or not is_evident(t.shape, layout))}
     if not doubtful or not any(aux.is_content for aux in layout.aux_inputs.values()):
         return set()
@@ -90,7 +93,9 @@ def _of_side_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
 
 
 def _output(port: Port, tensor: Tensor, call: Call) -> Output:
-    layout, across, may_see_ahead = call.layout, False, False
+    layout = call.layout
+    across = False
+    may_see_ahead = False
     if port.ahead:
         across = bool(port.view(tensor)[port.tokens(layout) < 0].any())
     elif port.shift > 0 and call.causal:
@@ -122,7 +127,8 @@ def _backbone_and_above(call: Call) -> list[nn.Module]:
 
 def _last_to_see_each_token(runner: Runner) -> list[nn.Module]:
     """For a model of one's own that returns only its loss."""
-    call, seen = runner.call, list[nn.Module]()
+    call = runner.call
+    seen = list[nn.Module]()
 
     def note(module: nn.Module, args: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.requires_grad and inner_port(output.shape, call.layout):
@@ -183,7 +189,8 @@ def _ports(runner: Runner, tensors: dict[str, Tensor]) -> dict[str, Port]:
 
 def _shapes_alone(runner: Runner) -> dict[str, tuple[torch.Size, Layout]]:
     """Each output's shape for one short example, in a row of another length than the batch's."""
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
     tokens = min(layout.tokens, key=lambda tokens: (-min(len(tokens), 3), len(tokens)))[: max(layout.shape[1] - 1, 1)]
     single = Layout.single(len(tokens))
     try:
@@ -201,7 +208,8 @@ _MOVED = 1e-3
 
 def aligned(runner: Runner, ports: list[Port], tensors: dict[str, Tensor]) -> list[Port]:
     """The ports, with their `shift` and `ahead` measured."""
-    passes, found = _Passes(runner), []
+    passes = _Passes(runner)
+    found = []
     for port in ports:
         tensor = tensors[port.path].detach()
         # Log-probabilities and losses have one sign. Any other full-length output that reads ahead is at fault.
@@ -215,7 +223,8 @@ class _Passes:
     """Says how far the entries of a port move when tokens change. Ports share the passes."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.layout = runner, runner.call.layout
+        self.runner = runner
+        self.layout = runner.call.layout
         self._traces: dict[tuple[str, int | None], Trace] = {}
 
     @cached_property
@@ -245,7 +254,8 @@ class _Passes:
         return self._moved(port, self._traces["id", token])
 
     def by_embedding(self, port: Port, token: int) -> Tensor:
-        runner, call = self.runner, self.runner.call
+        runner = self.runner
+        call = self.runner.call
         if ("embedding", token) not in self._traces:
             if call.tokens.is_floating_point() or call.embedding is None:
                 trace = runner.trace(runner.swaps.batch(self.layout.marked(token)), conditions=runner.quiet)
@@ -257,7 +267,8 @@ class _Passes:
 
     def _moved(self, port: Port, after: Trace) -> Tensor:
         """How far each entry moved, and 0 where that may be rounding."""
-        gap, sizes = (self.entries(port, after) - self.entries(port, self.before)).norm(dim=-1).cpu(), self.sizes(port)
+        gap = (self.entries(port, after) - self.entries(port, self.before)).norm(dim=-1).cpu()
+        sizes = self.sizes(port)
         return gap * (gap > _MOVED * sizes[sizes > 0].median().nan_to_num(0))
 
     def tokens(self, port: Port, shift: int) -> Tensor:
@@ -274,7 +285,8 @@ class _Passes:
 
 def _as_scores(passes: _Passes, port: Port) -> Port | None:
     """The port of an output whose entries each score a token, if this is one."""
-    reads_ids, first = passes.by_id(port) > 0, min(-port.extra, 0)
+    reads_ids = passes.by_id(port) > 0
+    first = min(-port.extra, 0)
     if not reads_ids.any():
         return None
     entry = passes.best_entry(port, reads_ids, range(first - 1, first + 3))

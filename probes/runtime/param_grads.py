@@ -25,7 +25,8 @@ def sampled_gradients(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Te
             step = parameter.numel() // _SAMPLE | 1  # An odd step does not keep to a few columns.
             sample = local(parameter.grad).to_dense().flatten()[::step]
             sample = sample.to(torch.promote_types(sample.dtype, torch.float32)) * step**0.5
-            samples[name], parameter.grad = samples.get(name, 0) + sample, None
+            samples[name] = samples.get(name, 0) + sample
+            parameter.grad = None
 
     with ExitStack() as hooks:
         for name, parameter in parameters.items():
@@ -39,7 +40,8 @@ def sampled_gradients(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Te
 
 def distances(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[str, float]:
     """How far each parameter's gradient moved. One that is next to nothing is all rounding, and counts as larger."""
-    least, sizes = 1e-4 * whole_norm(first), _norms(first.values())
+    least = 1e-4 * whole_norm(first)
+    sizes = _norms(first.values())
     apart = _norms(gradient - second.get(name, 0) for name, gradient in first.items())
     return {name: moved / max(size, least, 1e-300) for name, moved, size in zip(first, apart, sizes, strict=True)}
 

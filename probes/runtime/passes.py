@@ -97,7 +97,8 @@ class Pass:
 def relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
     norms = []
     for after, before in zip(new.detach().split(_CHUNK, 1), old.detach().split(_CHUNK, 1), strict=True):
-        after, before = exact(after), exact(before)
+        after = exact(after)
+        before = exact(before)
         norms.append(torch.stack([part.norm(dim=-1) for part in (after - before, after, before)]))
     moved, after, before = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
     # An entry of one number can be near 0 by chance, so none counts as smaller than is typical.

@@ -76,7 +76,9 @@ class Widened(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, shown_as: torch.dtype | None):
         super().__init__()
-        self.device_type, self.dtype, self.shown_as = device.type, dtype, shown_as
+        self.device_type = device.type
+        self.dtype = dtype
+        self.shown_as = shown_as
         self._packed = {p.untyped_storage().data_ptr() for p in model.parameters() if is_packed_weight(p)}
         #: The modules that hand tensors to code outside torch's operations, where nothing is widened.
         self.native: set[nn.Module] = set()
@@ -132,7 +134,8 @@ class Widened(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if is_moving_shards():
             return func(*args, **kwargs)
         if name in ("data_ptr", "numpy") or _is_custom_operator(func):

@@ -17,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 #: Where in its range a held draw falls. At MIDDLE, dropout keeps everything and added noise is 0. A choice such
 #: as `rand() < rate` goes one way at LOW and the other at HIGH, for any rate that is worth setting.
-LOW, MIDDLE, HIGH = 2.0**-12, 0.5, 1 - 2.0**-7
+LOW = 2.0**-12
+MIDDLE = 0.5
+HIGH = 1 - 2.0**-7
 #: In place of a level: real noise, in which every token gets the same draws wherever it is routed.
 BY_FEATURE: Final = "by feature"
 DrawLevel = float | Literal["by feature"]
@@ -61,13 +63,15 @@ class WatchRNG(TorchDispatchMode):
 
     def __init__(self, noise: Noise, tokens: int) -> None:
         super().__init__()
-        self.noise, self.tokens = noise, tokens
+        self.noise = noise
+        self.tokens = tokens
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not _is_random(func):
             return result
-        if rate := _rate_argument(func):
+        rate = _rate_argument(func)
+        if rate:
             self.noise.drawn |= bool(_arguments(func, args, kwargs or {})[rate])
         else:
             self.noise.drawn = True
@@ -104,13 +108,15 @@ class FrozenRNG(TorchDispatchMode):
 
     def __init__(self, level: DrawLevel = MIDDLE, tokens: int = 0) -> None:
         super().__init__()
-        self.level, self.tokens = level, tokens
+        self.level = level
+        self.tokens = tokens
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _is_random(func):
             return func(*args, **kwargs)
-        if rate := _rate_argument(func):
+        rate = _rate_argument(func)
+        if rate:
             place = [argument.name for argument in func._schema.arguments].index(rate)
             if place < len(args):
                 return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
@@ -132,8 +138,10 @@ def _held_value(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], level: Tensor, result: Tensor
 ) -> Tensor | None:
     """The value that this share of the operation's draws fall under, where it is known."""
-    name, given = func._schema.name.removeprefix("aten::").removesuffix("_like"), _arguments(func, args, kwargs)
-    at_middle, level = not level.ndim and float(level) == MIDDLE, level.to(result.device)
+    name = func._schema.name.removeprefix("aten::").removesuffix("_like")
+    given = _arguments(func, args, kwargs)
+    at_middle = not level.ndim and float(level) == MIDDLE
+    level = level.to(result.device)
     if name == "rand":
         return level
     if name in ("uniform", "uniform_"):

@@ -36,7 +36,8 @@ from .state import LARGEST_COPIED, preserved, random_state_kept
 from .swaps import Swaps
 
 #: float16 rounds small gradients to 0, so a cotangent starts as high as it goes and backs off on overflow.
-_HIGHEST_SCALE, _LOWEST_SCALE = 2.0**13, 2.0**-10
+_HIGHEST_SCALE = 2.0**13
+_LOWEST_SCALE = 2.0**-10
 #: Some heads forbid tokens with the dtype's minimum, which would swamp every norm.
 _FORBIDDEN = -1e30
 #: A finer pass that moves the typical token by this share has not computed the same thing.
@@ -47,7 +48,9 @@ class Runner:
     """Use inside `call.run_preserving_state`. `outputs.open_call` makes one, and finds its ports."""
 
     def __init__(self, call: Call, seed: int, *, skips_head: bool = False) -> None:
-        self.call, self.seed, self.skips_head = call, seed, skips_head
+        self.call = call
+        self.seed = seed
+        self.skips_head = skips_head
         #: The outputs that are probed. The first is the one that the loss is computed from.
         self.ports: list[Port] = []
         #: Modules whose outputs are kept too.
@@ -69,7 +72,8 @@ class Runner:
     def on(self, call: Call) -> "Runner":
         """A runner with the same ports, for another batch of the same model."""
         other = copy.copy(self)
-        other.call, other.kept_baseline = call, None
+        other.call = call
+        other.kept_baseline = None
         vars(other).pop("swaps", None)
         return other
 
@@ -205,10 +209,12 @@ class Runner:
         watchers: Sequence[AbstractContextManager[Any]] = (),
     ) -> Trace:
         """`forward`, before its outputs are matched with examples. `embeds` goes to the embedding alone."""
-        call, inner = self.call, dict[str, Tensor]()
+        call = self.call
+        inner = dict[str, Tensor]()
         batch = fresh(call.batch if batch is None else batch)
         draw, steps = perturbation or (0, 0)
-        step, is_shared = steps * self.epsilon(conditions), call.embedding in call.source_embeddings
+        step = steps * self.epsilon(conditions)
+        is_shared = call.embedding in call.source_embeddings
         tap = EmbeddingTap(batch[call.key], layout or call.layout, graph, draw, step, embeds, is_shared)
         aux_tap = AuxTap(call.layout.aux_inputs, graph and self.follows_aux_inputs, draw, step)
 
@@ -288,7 +294,8 @@ class Runner:
     def _backward_once(
         self, graph: Graph, conditions: Conditions, weights: Tensor, skip_zeros: bool, also: Sequence[Tensor]
     ) -> Tensor:
-        leaf, outputs = graph.leaf, [output for output in graph.outputs if output.requires_grad]
+        leaf = graph.leaf
+        outputs = [output for output in graph.outputs if output.requires_grad]
         if leaf is None or not outputs:
             return torch.zeros(weights.shape, dtype=torch.double)
         sent = [_cotangent(output, self.seed + index, weights) for index, output in enumerate(outputs)]

@@ -28,7 +28,9 @@ class SoloRuns:
     """
 
     def __init__(self, runner: Runner, conditions: Conditions) -> None:
-        self.runner, self.conditions, self.layout = runner, conditions, runner.call.layout
+        self.runner = runner
+        self.conditions = conditions
+        self.layout = runner.call.layout
         self._outputs: dict[int, Pass] = {}
         call = runner.call
         arguments = packing_arguments(call.batch, call.layout)
@@ -102,7 +104,8 @@ class SoloRuns:
             return False
 
     def _looks_ahead(self, without: frozenset[str]) -> bool:
-        runner, middle = self.runner, len(self._longest) // 2
+        runner = self.runner
+        middle = len(self._longest) // 2
         swapped = runner.swaps.batch(self.layout.marked(self._longest[middle:]))
         before, after = (self._run_longest(self._longest_of(batch, without)) for batch in (runner.call.batch, swapped))
         moved = runner.output_diff(after, before)[0]
@@ -110,7 +113,9 @@ class SoloRuns:
 
     def _counts_itself(self, keys: frozenset[str]) -> bool:
         """Whether, given no positions, the model makes its own. Some go without, skipping a table or a rotation."""
-        given, model, used = self._longest_of(self.runner.call.batch), self.runner.call.model, list[nn.Module]()
+        given = self._longest_of(self.runner.call.batch)
+        model = self.runner.call.model
+        used = list[nn.Module]()
         unturned = given | {key: torch.zeros_like(given[key]) for key in keys if isinstance(given[key], Tensor)}
         try:
             with preserved(model):
@@ -150,12 +155,15 @@ class SoloRuns:
 
     def stacked(self) -> Iterator[tuple[int, Pass]]:
         """Every example's outputs, from one pass for each half-octave of lengths."""
-        call, lengths = self.runner.call, self.layout.lengths
+        call = self.runner.call
+        lengths = self.layout.lengths
         order = sorted(range(len(lengths)), key=lengths.__getitem__)
         for _, group in groupby(order, key=lambda example: (lengths[example] ** 2).bit_length()):
             examples = list(group)
-            singles, width = [self.batch(example) for example in examples], lengths[examples[-1]]
-            layout, batch = Layout.parse([[lengths[e]] for e in examples], (len(examples), width)), dict(singles[0])
+            singles = [self.batch(example) for example in examples]
+            width = lengths[examples[-1]]
+            layout = Layout.parse([[lengths[e]] for e in examples], (len(examples), width))
+            batch = dict(singles[0])
             for key in batch:
                 if isinstance(batch[key], Tensor) and call.inputs[key][0].is_plain:
                     batch[key] = torch.cat([_widened(single[key], width) for single in singles])

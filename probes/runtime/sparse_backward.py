@@ -37,7 +37,8 @@ class SkipZeros(TorchDispatchMode):
                 result = gradient.new_zeros(len(gradient), weight.shape[1])
                 return result.index_copy_(0, live, func(gradient.index_select(0, live), weight))
         elif func is _aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
-            mask, (_, query, key, _, output, lse, _, causal) = kwargs.get("attn_mask"), args
+            mask = kwargs.get("attn_mask")
+            (_, query, key, _, output, lse, _, causal) = args
             square = mask is not None and mask.shape[-2:] == (query.shape[2], key.shape[2])
             # 0 × NaN is NaN, and training would meet it, so a pass that holds any is run whole.
             if square and not causal and (output.sum() + lse.sum()).isfinite():

@@ -26,7 +26,9 @@ def entries_kept(*mappings: MutableMapping[Any, Any]) -> ExitStack:
     Ctrl-C may land anywhere, here too. So none is emptied to be refilled, and this is no generator: one that was left
     suspended would run when it is collected, and bring back a state that an outer block had already undone.
     """
-    empty, stack = [live for live in mappings if not live], ExitStack()  # Most are registries of hooks.
+    # Most are registries of hooks.
+    empty = [live for live in mappings if not live]
+    stack = ExitStack()
     saved = [(live, dict(live), not_ours(live)) for live in mappings if live]
 
     @stack.callback
@@ -113,11 +115,9 @@ def _changed(values: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]
 
 def modes_kept() -> ExitStack:
     """Take off any of torch's modes that Ctrl-C left on this thread, by landing between its push and its block."""
-    operations, functions, stack = (
-        torch._C._len_torch_dispatch_stack(),
-        torch._C._len_torch_function_stack(),
-        ExitStack(),
-    )
+    operations = torch._C._len_torch_dispatch_stack()
+    functions = torch._C._len_torch_function_stack()
+    stack = ExitStack()
 
     @stack.callback
     def put_back() -> None:
@@ -201,7 +201,8 @@ def accelerators(model: nn.Module) -> list[torch.device]:
 @contextmanager
 def random_state_kept(devices: list[torch.device], *, seed: int | None = None) -> Iterator[None]:
     """Put back the random state of Python, NumPy and torch. With `seed`, start from a known one."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     try:
         with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
             if seed is not None:

@@ -16,7 +16,8 @@ from ..layout.roles import role
 from .call import Call
 
 #: With fewer different ids than this in the batch, replacements are also drawn from the start of the vocabulary.
-_FEW_IDS, _VOCABULARY_START = 8, 1024
+_FEW_IDS = 8
+_VOCABULARY_START = 1024
 
 
 class Swaps:
@@ -27,7 +28,8 @@ class Swaps:
 
     def __init__(self, call: Call, seed: int) -> None:
         self.call = call
-        tokens, generator = call.tokens.cpu(), torch.Generator().manual_seed(seed)
+        tokens = call.tokens.cpu()
+        generator = torch.Generator().manual_seed(seed)
         #: For each argument that is swapped, what it holds at a token that is.
         self.others: dict[str, Tensor] = {}
         self.movable = call.layout.real
@@ -54,7 +56,8 @@ class Swaps:
         return others.where(movable, value.cpu())
 
     def _is_vector_a_token(self, key: str) -> bool:
-        value, ports = self.call.batch[key], self.call.inputs[key]
+        value = self.call.batch[key]
+        ports = self.call.inputs[key]
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.ndim < 3:
             return False
         if key == self.call.key:
@@ -97,7 +100,8 @@ class Swaps:
         """The call's batch, with the movable tokens among `where` swapped."""
         batch = self.aux_inputs(where) if aux_inputs else dict(self.call.batch)
         for key, others in self.others.items():
-            value, chosen = batch[key], where & (self.movable if key == self.call.key else self.call.layout.real)
+            value = batch[key]
+            chosen = where & (self.movable if key == self.call.key else self.call.layout.real)
             chosen = chosen.to(value.device).view(*where.shape, *[1] * (value.ndim - 2))
             batch[key] = torch.where(chosen, others.to(value.device), value)
         return batch

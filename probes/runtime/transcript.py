@@ -43,13 +43,18 @@ class Transcript(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, key: str) -> None:
         super().__init__()
-        self._model, self._key, self._hash = model, key, hashlib.sha256()
+        self._model = model
+        self._key = key
+        self._hash = hashlib.sha256()
         #: The tokens, the weights, and all that was made from them.
-        self._names, self._count = WeakIdKeyDictionary(), 0
+        self._names = WeakIdKeyDictionary()
+        self._count = 0
         #: By id, each other tensor that went in, and its content then.
         self._constants: dict[int, tuple[Tensor, str]] = {}
         self._masks = WeakIdKeyDictionary()
-        self._saw_tokens, self._has_gap, self._has_graph = False, False, False
+        self._saw_tokens = False
+        self._has_gap = False
+        self._has_graph = False
 
     def digest(self) -> str | None:
         if not self._saw_tokens or self._has_gap:
@@ -60,8 +65,10 @@ class Transcript(TorchFunctionMode):
 
     def __enter__(self) -> "Transcript":
         def name_tokens(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            if isinstance(tokens := kwargs.get(self._key), Tensor):
-                self._names[tokens], self._saw_tokens = "tokens", True
+            tokens = kwargs.get(self._key)
+            if isinstance(tokens, Tensor):
+                self._names[tokens] = "tokens"
+                self._saw_tokens = True
 
         for name, parameter in self._model.named_parameters():
             self._names[parameter] = name
@@ -106,7 +113,8 @@ class Transcript(TorchFunctionMode):
             return False
         if any(tensor is constant for tensor in made for constant in unnamed):  # Its other views would go unnoticed.
             return False
-        if (source := self._copied(name, given, made)) is not None:
+        source = self._copied(name, given, made)
+        if source is not None:
             self._names[made[0]] = self._names[source]
             return True
         if name == "scaled_dot_product_attention":

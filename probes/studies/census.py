@@ -94,11 +94,13 @@ def take_census(
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
     """One result for each type (by default, all) and mode. One that fails, crashes or hangs is `inconclusive`."""
-    model_types, modes = list(dict.fromkeys(model_types or every_model_type())), list(dict.fromkeys(modes))
+    model_types = list(dict.fromkeys(model_types or every_model_type()))
+    modes = list(dict.fromkeys(modes))
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":  # Import once, in the server, instead of once a type.
         context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
-    waiting, done = list(model_types), {}
+    waiting = list(model_types)
+    done = {}
     running: dict[Any, tuple[str, Any, float]] = {}
     try:
         while waiting or running:

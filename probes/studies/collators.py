@@ -30,7 +30,8 @@ from ..training.provenance.padding import listed
 
 CollatorInput = dict[str, Any]
 #: The ids of made-up examples start here, past the special tokens of most vocabularies' low end.
-_FIRST_ID, _LAST_ID = 20, 120
+_FIRST_ID = 20
+_LAST_ID = 120
 #: What a cause in the batch shows as. Accepting the cause accepts these, once its fix has been tried.
 _SYMPTOMS = {
     "crosses-boundary",
@@ -147,7 +148,8 @@ def _owner(batch: dict[str, Any], rows: list[list[int]]) -> Tensor:
     ids = ids_of(batch)
     added = set(ids.flatten().tolist()) - {token for row in rows for token in row}
     firsts = {int(row[kept][0]) for row, kept in zip(ids, unmasked(batch, ids), strict=True) if kept.any()}
-    bos, pad = added & firsts, (added | {row[-1] for row in rows}) & set(ids[:, -1].tolist())
+    bos = added & firsts
+    pad = (added | {row[-1] for row in rows}) & set(ids[:, -1].tolist())
     owner = Known.of(map(tuple, rows), len(rows), added, pad, bos).follow(batch)
     if owner is None:
         raise InputError("The batch is not made of the examples' tokens, so their boundaries cannot be found.")
@@ -171,7 +173,8 @@ def _control(model: nn.Module, batch: dict[str, Any], owner: Tensor, real: Resul
 def not_accepted(result: Result, accept: Iterable[str]) -> list[str]:
     """The codes that keep this result from passing."""
     accepted = set(accept)
-    if unknown := sorted(accepted - CODES.keys()):
+    unknown = sorted(accepted - CODES.keys())
+    if unknown:
         raise InputError(f"There is no finding {unknown[0]!r}. docs/findings.md lists the codes.")
     for each in result.findings:
         if each.code in accepted and each.tried == "isolated":

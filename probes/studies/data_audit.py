@@ -18,7 +18,8 @@ from ..models import loading, model_files
 from ..results import Finding, Record, new_record
 from ..runtime import introspect, memory
 
-MAX_LENGTH, MAX_EXAMPLES = MAX_TOKENS, 50_000_000
+MAX_LENGTH = MAX_TOKENS
+MAX_EXAMPLES = 50_000_000
 #: Seconds between two words of progress while the data is read.
 _QUIET = 15
 #: A histogram of more examples than this is packed as a sample with the same proportions.
@@ -67,7 +68,9 @@ def _read_lengths(source: Source, tokenizer: Any, progress: Progress) -> Dataset
         if source.assistant_only_loss:
             raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
         return _from_histogram(source)
-    sizes, prompts, spoke = array("i"), array("i"), time.monotonic()
+    sizes = array("i")
+    prompts = array("i")
+    spoke = time.monotonic()
     for example in read_examples(source, tokenizer):
         if len(sizes) >= MAX_EXAMPLES:
             raise InputError(f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples.")
@@ -90,13 +93,17 @@ def _from_histogram(source: Source) -> DatasetLengths:
 def _audit_lengths(
     lengths: DatasetLengths, limit: int, context: int | None, batch_size: int, progress: Progress
 ) -> dict[str, Any]:
-    values, counts = lengths.values, lengths.counts
-    examples, tokens = int(counts.sum()), int(values @ counts)
-    scale, kept = examples / len(lengths.sizes), int(np.minimum(values, limit) @ counts)
+    values = lengths.values
+    counts = lengths.counts
+    examples = int(counts.sum())
+    tokens = int(values @ counts)
+    scale = examples / len(lengths.sizes)
+    kept = int(np.minimum(values, limit) @ counts)
     dynamic = _dynamic_efficiency(lengths, limit, batch_size)
 
     outcomes = [strategies.padded(lengths.sizes, lengths.prompts, limit)]
-    what, advice = "Packing 1,000 of these examples at once, as TRL does,", "Split the longest examples."
+    what = "Packing 1,000 of these examples at once, as TRL does,"
+    advice = "Split the longest examples."
     memory.refuse_if_too_large(strategies.bytes_needed(lengths.sizes), torch.device("cpu"), what, advice)
     for name in strategies.installed_strategies():
         progress(f"packing with {name}")
@@ -144,17 +151,21 @@ def _dynamic_efficiency(lengths: DatasetLengths, limit: int, batch_size: int) ->
 
 def _recommend(lengths: DatasetLengths, context: int | None, batch_size: int, names: list[str]) -> dict[str, Any]:
     """The shortest power of two that holds 99.9% of the examples whole and a few average ones a row."""
-    values, counts = lengths.values, lengths.counts
+    values = lengths.values
+    counts = lengths.counts
     most = values[np.searchsorted(counts.cumsum(), 0.999 * counts.sum())]
     length = min(2 ** ceil(log2(max(most, 2 * np.average(values, weights=counts), 2))), context or MAX_LENGTH)
     cut = int(counts[values > length].sum())
     lost = float((values - length).clip(0) @ counts / (values @ counts))
-    strategy, why = names[0], "it keeps each example's boundaries and cuts " + (f"{cut:,}" if cut else "none")
+    strategy = names[0]
+    why = "it keeps each example's boundaries and cuts " + (f"{cut:,}" if cut else "none")
     dynamic = _dynamic_efficiency(lengths, length, batch_size)
     if 1 / dynamic < WORTHWHILE:
-        strategy, why = "padding", f"batches padded to their longest example are {dynamic:.0%} full already"
+        strategy = "padding"
+        why = f"batches padded to their longest example are {dynamic:.0%} full already"
     elif lost > 0.01 and len(names) > 2:
-        strategy, why = names[1], f"cutting would lose {lost:.0%} of the tokens, and splitting keeps them"
+        strategy = names[1]
+        why = f"cutting would lose {lost:.0%} of the tokens, and splitting keeps them"
     return {"length": length, "strategy": strategy, "why": why}
 
 

@@ -21,7 +21,8 @@ from ..runtime import introspect
 from .survey_row import SurveyRow
 
 #: With real data and no size given: few enough tokens for nine modes in a couple of minutes on a CPU.
-DATA_EXAMPLES, DATA_LENGTH = 3, 256
+DATA_EXAMPLES = 3
+DATA_LENGTH = 256
 
 
 def choose_examples(
@@ -35,7 +36,8 @@ def choose_examples(
 ) -> list[list[int]]:
     """The first examples of `data`, else the crafted ones, else random ids. It needs no weights."""
     within_limits(tokens=length or 0, examples=examples or 0)
-    context, vocabulary = introspect.context_length(config), introspect.setting(config, "vocab_size")
+    context = introspect.context_length(config)
+    vocabulary = introspect.setting(config, "vocab_size")
 
     def refuse_past_context(size: int) -> None:
         if context and size > context:
@@ -48,7 +50,8 @@ def choose_examples(
     if data is not None:
         supply = (example.ids for example in within_vocabulary(read_examples(data, tokenizer, chunk=32), vocabulary))
         if not examples and not length:
-            examples, length = DATA_EXAMPLES, min(DATA_LENGTH, context or DATA_LENGTH)
+            examples = DATA_EXAMPLES
+            length = min(DATA_LENGTH, context or DATA_LENGTH)
     elif tokenizer is not None:
         supply = crafted.crafted(tokenizer)
     else:
@@ -113,7 +116,8 @@ def survey(
 def _add_planted_fact(result: Result, fact: crafted.PlantedFact, later: int) -> None:
     """Pictures have put the answer `later` by so many tokens."""
     answer = slice(fact.start + later - 1, fact.end + later - 1)
-    if losses := result.evidence.get("losses", {}).get(str(fact.example + 1)):
+    losses = result.evidence.get("losses", {}).get(str(fact.example + 1))
+    if losses:
         chances = {how: exp(-sum(values[answer])) for how, values in losses.items()}
         result.measures["planted_fact"] = {
             "question": crafted.QUESTION,

@@ -20,8 +20,11 @@ from ..runtime.introspect import input_device
 
 class SurveyRow:
     def __init__(self, model: nn.Module, tokenizer: Any, examples: Sequence[list[int]], *, images: bool) -> None:
-        self.model, self.tokenizer, self.core = model, tokenizer, introspect.find_core(model)
-        self.examples, self._counts = list(examples), list[int]()
+        self.model = model
+        self.tokenizer = tokenizer
+        self.core = introspect.find_core(model)
+        self.examples = list(examples)
+        self._counts = list[int]()
         self._easel: ImageExamples | None = None
         self._no_images = getattr(self.core, "probes_no_tower", "")
         if takes_pictures(self.core):

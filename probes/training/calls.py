@@ -66,7 +66,8 @@ def examine_calls(
     placed: list[PlacedCall], judged: LossResult | None, options: Options, *, replay: bool = True
 ) -> list[Examined]:
     """`options.known_unpacked` is for the trained calls. Another may well take the examples one at a time."""
-    examined, results = [], dict[Any, Result]()
+    examined = []
+    results = dict[Any, Result]()
     for number, each in enumerate(placed, 1):
         recorded = each.recorded
         same = (recorded.module, recorded.state.signature, fingerprint(recorded.batch) if len(placed) > 1 else None)
@@ -83,7 +84,9 @@ def examine_calls(
 
 
 def _examine(placed: PlacedCall, judged: LossResult | None, options: Options, replay: bool) -> Result:
-    call, recorded, known = placed.call, placed.recorded, list[Evidence]()
+    call = placed.call
+    recorded = placed.recorded
+    known = list[Evidence]()
     if call is None:
         message = "Its tokens are not those of the known examples, and nothing shows where its own examples end."
         fix = "Check that call with probes.check, and give it the lengths."
@@ -101,10 +104,8 @@ def _examine(placed: PlacedCall, judged: LossResult | None, options: Options, re
     options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged))
     if _can_stop_at_top(call, recorded, judged, options):
         used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
-        call, known = (
-            up_to_top(call),
-            [*known, Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)])],
-        )
+        call = up_to_top(call)
+        known = [*known, Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)])]
     return examine(call, "", options, known=known)
 
 
@@ -148,7 +149,8 @@ def left_out(recorder: Recorder) -> Iterator[Evidence]:
     if recorder.generated:
         note = "It takes one prompt a row, and only what is done with its tokens is probed."
         yield Evidence.from_findings("step", coverage=[not_covered("generation", note)])
-    if names := list(dict.fromkeys(name for each in recorder.calls for name in each.made_by)):
+    names = list(dict.fromkeys(name for each in recorder.calls for name in each.made_by))
+    if names:
         more = f" and {len(names) - 1} more" if names[1:] else ""
         note = f"{names[0]}{more} ran before the model's call. Use probes.check, with a call= that includes that."
         yield Evidence.from_findings("step", coverage=[not_covered("what makes the model's inputs", note)])

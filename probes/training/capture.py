@@ -64,7 +64,8 @@ class Capture:
     ) -> Result:
         """Probe the captured calls. Takes the options of `probes.check`."""
         asked = Options(quick=quick, strict=strict, diagnose=diagnose, explain=explain, seed=seed)
-        if (main := self._main) is None:
+        main = self._main
+        if main is None:
             raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
         call = main.as_call(lengths, **options)
         self.result = all_ranks_together(self.model, name, lambda: self._probe(main, call, name, asked, options))
@@ -112,7 +113,8 @@ def _losses(
     placed: list[PlacedCall], calls: list[Examined], read: LossResult | None, options: Options
 ) -> list[LossResult | None]:
     """What is known of each loss that the block may train on, the faulty first."""
-    found, all_returned = list[LossResult](), True
+    found = list[LossResult]()
+    all_returned = True
     for each, examined in zip(placed, calls, strict=True):
         if each.call is not None and (read is None or each.recorded.own_loss_is_trained):
             judged = judge_returned_loss(each.call, examined.result, options)
@@ -133,8 +135,10 @@ def _read(placed: list[PlacedCall]) -> LossResult | None:
     """The loss that the block's own backward pass sent back, if there was one."""
     visits = []
     for each in placed:
-        if (call := each.call) is not None and each.recorded.top is not None and _was_read_at_the_top(call):
-            ids, role = ids_of(call.batch), (id(call.model), call.state.signature)
+        call = each.call
+        if call is not None and each.recorded.top is not None and _was_read_at_the_top(call):
+            ids = ids_of(call.batch)
+            role = (id(call.model), call.state.signature)
             examples = examples_of(ids, call.layout)
             visits.append(ForwardRecord(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))
     return visits[0].call.run_preserving_state(lambda: read_loss(LossRun(visits=visits))) if visits else None

@@ -141,7 +141,8 @@ class PackingGuard(TrainerCallback):
             return Report({}, [Result("train", "inconclusive", [failed])], "trainer")
 
     def _log(self) -> None:
-        logs, self._logs = self._logs, {}
+        logs = self._logs
+        self._logs = {}
         if logs:
             with suppress(Exception):  # A framework's logger may expect a loss, or a step. The record has it all.
                 calling_trainer().log(logs)

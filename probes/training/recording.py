@@ -78,16 +78,19 @@ class Recorder:
     """`models` are those known by name. Any other is recognised when it is called, by its embedding."""
 
     def __init__(self, models: Mapping[str, nn.Module], *, reads_gradients: bool = False) -> None:
-        self.models, self.reads_gradients = dict(models), reads_gradients
+        self.models = dict(models)
+        self.reads_gradients = reads_gradients
         self.calls: list[Recorded] = []
         #: Whether a model generated, and how many calls were past `MOST_ALIKE`.
-        self.generated, self.dropped = False, 0
+        self.generated = False
+        self.dropped = 0
         #: The modules with weights that ran outside every model call.
         self.ran_outside: set[nn.Module] = set()
         self._alike: Counter[Any] = Counter()
         self._running: nn.Module | None = None
         self._earlier = UpstreamModules(self.models.values())
-        self._hooks, self._gradient_hooks = ExitStack(), ExitStack()
+        self._hooks = ExitStack()
+        self._gradient_hooks = ExitStack()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -193,7 +196,8 @@ def running_here(models: list[nn.Module]) -> Iterator[None]:
     """Let these models run on this machine, through their own Python code, so that hooks see them."""
     with ExitStack() as stack:
         for model in models:
-            if (core := introspect.find_core(model)) is not None:
+            core = introspect.find_core(model)
+            if core is not None:
                 stack.enter_context(reference_kernels(introspect.backend(core), input_device(model)))
         # Any function of the step may be compiled. Real flex attention is too, and needs to stay so.
         keeps_kernel = any(

@@ -36,7 +36,8 @@ class Encoding:
         """The two calls as one, in which the model's own `attention_mask` has the name of a cross mask."""
         own = {CROSS_MASK if key == "attention_mask" else key: value for key, value in batch.items()}
         del own["encoder_outputs"]
-        encoder, source = self.encoder, {*self.arguments, "attention_mask"}
+        encoder = self.encoder
+        source = {*self.arguments, "attention_mask"}
         source_only = source - own.keys()
 
         def forward(_: nn.Module, given: Batch) -> Any:
@@ -93,7 +94,10 @@ class UpstreamModules:
     def handed_to(self, model: nn.Module, batch: Batch) -> tuple[Encoding | None, list[str]]:
         """The encoding that this call reads, and the names of whatever else may have made its inputs."""
         encoding = next((each for each in self._encodings if each.feeds(batch)), None)
-        ran, embedded, self._ran, self._embedded = self._ran, self._embedded, {}, []
+        ran = self._ran
+        embedded = self._embedded
+        self._ran = {}
+        self._embedded = []
         self._encodings = [] if encoding is None else [encoding]
         given = batch if encoding is None else encoding.joined(batch, model)[0]
         if not any(_is_computed(key, value) for key, value in given.items()):

@@ -22,14 +22,16 @@ def audit_targets(call: Call, labels: Any) -> Iterator[Finding]:
         return
     read, wanted = ([each.flatten()[own].tolist() for own in call.layout.tokens] for each in (call.tokens, labels))
     astray = [e for e, ids in enumerate(read) if any(a != b for a, b in _pairs(ids[1:], wanted[e]))]
-    if unshifted := [e for e in astray if _spells(read[e][1:], wanted[e][1:])]:
+    unshifted = [e for e in astray if _spells(read[e][1:], wanted[e][1:])]
+    if unshifted:
         message = f"In {numbered(unshifted)}, the labels repeat decoder_input_ids, so each token reads its own label."
         yield finding("labels-unshifted", message, fix="Feed the decoder its start token, then the labels.")
     elif crossed := [e for e in astray if any(_spells(read[e][1:], other) for other in wanted)]:
         message = f"In {numbered(crossed)}, the decoder reads another example's labels."
         yield finding("crosses-boundary", message, fix="Make decoder_input_ids of each example's own labels.")
     pad = introspect.token_ids(call.config, "^pad_token_id$") - introspect.token_ids(call.config, "^eos_token_id$")
-    if padded := [e for e, own in enumerate(wanted) if own[-1] in pad]:
+    padded = [e for e, own in enumerate(wanted) if own[-1] in pad]
+    if padded:
         message = f"The labels of {numbered(padded)} end in padding."
         yield finding("labels-on-padding", message, fix="Set the labels of padding to -100.")
 

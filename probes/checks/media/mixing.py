@@ -46,7 +46,8 @@ def by_mixing(runner: Runner, seen: Violation, in_the_text_too: bool) -> set[nn.
 
 def _first_to_mix(runner: Runner, seen: Violation, in_the_text_too: bool, mended: nn.Module | None) -> set[nn.Module]:
     """The output of `mended` is put right, so that a fault behind it shows as well."""
-    layout, states = runner.call.layout, list[Tensor]()
+    layout = runner.call.layout
+    states = list[Tensor]()
     halves = (layout.real & seen.tokens, layout.real & ~seen.tokens)
 
     def put_right(swapped: Tensor) -> Callable[..., None]:
@@ -67,7 +68,8 @@ def _first_to_mix(runner: Runner, seen: Violation, in_the_text_too: bool, mended
                 _samples(runner, runner.swaps.aux_inputs(swapped), seen, set(mended.modules() if mended else ()))
             )
     for steps in _STEPS:
-        if blamed := _first_moved_twice(passes, steps * runner.epsilon(seen.conditions), in_the_text_too):
+        blamed = _first_moved_twice(passes, steps * runner.epsilon(seen.conditions), in_the_text_too)
+        if blamed:
             return blamed
     return set()
 
@@ -87,8 +89,10 @@ def _first_moved_twice(passes: list[dict[Any, _Made]], step: float, in_the_text_
 
 def _samples(runner: Runner, batch: Batch, seen: Violation, skipped: set[nn.Module]) -> dict[Any, _Made]:
     """Of every tensor into and out of every module, in the order in which they are made."""
-    call, found = runner.call, dict[Any, _Made]()
-    stack, visits = [call.model], Counter[nn.Module]()
+    call = runner.call
+    found = dict[Any, _Made]()
+    stack = [call.model]
+    visits = Counter[nn.Module]()
 
     def keep(values: Any) -> None:
         maker = stack[-1]

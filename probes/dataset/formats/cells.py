@@ -63,9 +63,11 @@ def _as_json(text: str) -> str:
     closers: list[str] = []
     at = 0
     while at < len(text):
-        if not (found := _PIECE.match(text, at)):
+        found = _PIECE.match(text, at)
+        if not found:
             raise ValueError(text[at])
-        at, piece = found.end(), found[0].strip()
+        at = found.end()
+        piece = found[0].strip()
         if found["cut"]:
             raise InputError(
                 "a list was shortened with '...' when it was written, so its values are lost. "

@@ -118,7 +118,8 @@ def _add_setting(drafts: list[Draft], fields: Fields, *, is_trls: bool) -> None:
     """What the row's other columns add to a chat: a system prompt, earlier turns, tools and template options."""
     first = (drafts[0].prompt or drafts[0].answer)[0]
     opening: Messages = []
-    if column := fields.first_of("system", "system_prompt"):
+    column = fields.first_of("system", "system_prompt")
+    if column:
         if first["role"] != "system":
             opening += turn("system", fields.take(column))
         elif first["content"] == fields.row[column]:

@@ -9,7 +9,8 @@ import numpy as np
 from ...errors import InputError
 
 #: The most that one example may hold. A tokenizer that runs out of memory aborts the process, so it is never let.
-MAX_TOKENS, MAX_CHARACTERS = 1 << 20, 1 << 23
+MAX_TOKENS = 1 << 20
+MAX_CHARACTERS = 1 << 23
 #: Text up to this long is within the limit even at four tokens a character.
 SURELY_SHORT = MAX_TOKENS // 8
 #: Cutting a text in two adds fewer tokens than this.

@@ -21,7 +21,8 @@ def trainer_rows(source: Source) -> list[Row]:
 
     A row that holds nothing comes as `{}`, so that the check knows the trainer may have made an example of it.
     """
-    rows, reading = list[Row](), source.rows()
+    rows = list[Row]()
+    reading = source.rows()
     account = source.account
     for place, row in reading:
         if isinstance(row, Skipped):

@@ -38,7 +38,8 @@ def read_histogram(rows: Iterable[tuple[str, Row | Skipped]], account: Account) 
     if not histogram.total():
         raise InputError(f"{account.name} holds no examples.")
     account.columns.update(dict.fromkeys(_COLUMNS))
-    account.examples, account.whole = histogram.total(), True
+    account.examples = histogram.total()
+    account.whole = True
     return +histogram
 
 

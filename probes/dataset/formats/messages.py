@@ -46,8 +46,10 @@ def as_messages(value: Any, fields: Fields) -> Messages:
 def _message(given: Any, fields: Fields) -> dict[str, Any]:
     given = given if isinstance(given, dict) else {}
     message = {column_name(key): value for key, value in given.items() if isinstance(value, str) or not is_blank(value)}
-    speaker, content = message.pop("from", None), message.pop("value", None)
-    speaker, content = message.get("role", speaker), message.get("content", content)
+    speaker = message.pop("from", None)
+    content = message.pop("value", None)
+    speaker = message.get("role", speaker)
+    content = message.get("content", content)
     if not isinstance(speaker, str) or (content is None and not message.keys() & {"tool_calls", "function_call"}):
         raise InputError("each message needs role and content, or from and value.")
     role = _ROLES.get(speaker.strip().lower(), speaker.strip().lower())

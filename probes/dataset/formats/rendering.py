@@ -23,7 +23,9 @@ class Renderer:
     """One tokenizer's way with chats, under one choice of loss."""
 
     def __init__(self, tokenizer: Any, *, completion_only: bool, assistant_only: bool) -> None:
-        self.tokenizer, self.completion_only, self.assistant_only = tokenizer, completion_only, assistant_only
+        self.tokenizer = tokenizer
+        self.completion_only = completion_only
+        self.assistant_only = assistant_only
 
     def render(self, draft: Draft, warnings: set[str]) -> Text | Example:
         """Text that can be tokenized among others, or the example if it had to be tokenized by itself."""
@@ -32,7 +34,8 @@ class Renderer:
                 raise InputError("--assistant-only-loss needs chats, and this row is plain text. Drop the flag.")
             text = plain(draft.prompt, draft.answer, self.tokenizer)
         else:
-            prompt, answer = self._fitted(draft.prompt, warnings), self._fitted(draft.answer, warnings)
+            prompt = self._fitted(draft.prompt, warnings)
+            answer = self._fitted(draft.answer, warnings)
             start = self._text(prompt, draft.options, opens_answer=True) if prompt else ""
             text = Text(self._text(prompt + answer, draft.options), start, bool(self.tokenizer.chat_template))
             self._warn_of_template(prompt + answer, draft.options, text.whole, warnings)

@@ -132,14 +132,16 @@ def examples_in(
 def _chunks(
     rows: Iterator[tuple[str, _Converted | Skipped]], most: int
 ) -> Iterator[list[tuple[str, _Converted | Skipped]]]:
-    held, size = [], 0
+    held = []
+    size = 0
     for place, row in rows:
         held.append((place, row))
         if isinstance(row, _Converted):
             size += sum(len(item.whole if isinstance(item, Text) else item.ids) for item in row.items)
         if len(held) >= most or size >= _HELD:
             yield held
-            held, size = [], 0
+            held = []
+            size = 0
     yield held
 
 
@@ -147,14 +149,18 @@ def _converted(
     rows: Iterable[tuple[str, Row | Skipped]], source: Source, tokenizer: Any
 ) -> Iterator[tuple[str, _Converted | Skipped]]:
     loss = {"completion_only": source.completion_only_loss, "assistant_only": source.assistant_only_loss}
-    formats, renderer, pad = source.formats(), Renderer(tokenizer, **loss), getattr(tokenizer, "pad_token_id", None)
+    formats = source.formats()
+    renderer = Renderer(tokenizer, **loss)
+    pad = getattr(tokenizer, "pad_token_id", None)
     earlier: Format | None = None
 
     def convert(row: Row) -> _Converted | Skipped:
         nonlocal earlier
-        if (found := format_of(row, formats, earlier)) is None:
+        found = format_of(row, formats, earlier)
+        if found is None:
             return BLANK
-        earlier, fields = found, Fields(row)
+        earlier = found
+        fields = Fields(row)
         items: list[Text | Example] = []
         if found.kind == "tokens":
             items += token_examples(found.columns[0], fields, pad=pad, **loss)
@@ -164,7 +170,8 @@ def _converted(
             items += [renderer.render(draft, fields.warnings) for draft in drafts_of(found, fields)]
         return _Converted(found, fields, items) if items else BLANK
 
-    first_problem, any_kept = None, False
+    first_problem = None
+    any_kept = False
     for place, row in rows:
         try:
             converted = row if isinstance(row, Skipped) else convert(row)
@@ -175,7 +182,8 @@ def _converted(
             if not source.skip_bad_rows:
                 hint = " --skip-bad-rows skips and counts such rows." if any_kept and source.account.name else ""
                 raise InputError(problem + hint) from error
-            first_problem, converted = first_problem or problem, Skipped("unusable")
+            first_problem = first_problem or problem
+            converted = Skipped("unusable")
         any_kept |= isinstance(converted, _Converted)
         yield place, converted
     if first_problem and not any_kept:

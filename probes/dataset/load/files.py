@@ -58,7 +58,8 @@ def _text_lines(path: Path, account: Account) -> NumberedRows:
 def _columnar_rows(path: Path) -> NumberedRows:
     import datasets
 
-    number, features = 0, None
+    number = 0
+    features = None
     for batch in _batches(path):
         features = features or datasets.Features.from_arrow_schema(batch.schema)
         for start in range(0, len(batch), _ROWS_AT_ONCE):

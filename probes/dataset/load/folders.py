@@ -83,7 +83,8 @@ def _of_one_split(files: list[Path], root: Path, request: Request, account: Acco
     for path in files:
         relative = path.relative_to(root)
         is_asked_for = request.split in (*relative.parent.parts, relative.name.partition(".")[0])
-        if split := request.split if is_asked_for else split_named_by(relative):
+        split = request.split if is_asked_for else split_named_by(relative)
+        if split:
             splits.setdefault(split, []).append(path)
         else:
             unnamed.append(path)
@@ -98,7 +99,8 @@ def _of_one_split(files: list[Path], root: Path, request: Request, account: Acco
 def _refuse_copies(files: list[Path], folder: Path) -> None:
     seen: dict[Path, Path] = {}
     for path in files:
-        if (other := seen.setdefault(uncompressed(path).with_suffix(""), path)) != path:
+        other = seen.setdefault(uncompressed(path).with_suffix(""), path)
+        if other != path:
             raise InputError(
                 f"{other.name} and {path.name} in {folder} may hold the same rows. "
                 f"Name one file, or a pattern such as '{path.parent}/*{path.suffix}'."

@@ -57,12 +57,15 @@ def _lines(path: Path) -> NumberedRows:
 
 def _list_items(file: IO[str], path: Path) -> Iterator[Any]:
     """One at a time: as Python lists, the token ids of a whole file take ten times its size."""
-    decoder, text, at = json.JSONDecoder(), "", 0
+    decoder = json.JSONDecoder()
+    text = ""
+    at = 0
 
     def next_mark() -> str:
         nonlocal text, at
         while not (found := _MARK.search(text, at)):
-            text, at = file.read(_BLOCK), 0
+            text = file.read(_BLOCK)
+            at = 0
             if not text:
                 return ""
         at = found.start()
@@ -79,7 +82,8 @@ def _list_items(file: IO[str], path: Path) -> Iterator[Any]:
                     raise too_long(place) from error
                 if len(text) - at > LONGEST_ROW or not (more := file.read(max(_BLOCK, len(text) - at))):
                     raise InputError(f"{place}: not JSON ({error.msg}).") from error
-                text, at = text[at:] + more, 0
+                text = text[at:] + more
+                at = 0
 
     next_mark()
     for number in count(1):
@@ -147,9 +151,11 @@ def _is_one_row(lists: dict[str, list[Any]]) -> bool:
 def _by_column_or_index(content: dict[str, dict[str, Any]], path: Path, request: Request) -> Iterable[Any]:
     """pandas writes {column: {index: value}} by default, and the reverse for orient="index"."""
     inner = dict.fromkeys(key for value in content.values() for key in value)
-    outer_are_columns, inner_are_columns = request.is_header(content), request.is_header(inner)
+    outer_are_columns = request.is_header(content)
+    inner_are_columns = request.is_header(inner)
     if outer_are_columns == inner_are_columns:
-        outer_are_columns, inner_are_columns = all(map(str.isdecimal, inner)), all(map(str.isdecimal, content))
+        outer_are_columns = all(map(str.isdecimal, inner))
+        inner_are_columns = all(map(str.isdecimal, content))
     if outer_are_columns == inner_are_columns:
         raise InputError(
             f"{path}: cannot tell whether the columns are {list(content)[:4]} or {list(inner)[:4]}. "

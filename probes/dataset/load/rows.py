@@ -100,8 +100,10 @@ def _split_of(row: Row) -> str:
 
 
 def _of_the_split(rows: Rows, request: Request, account: Account) -> Rows:
-    wanted, seen = usual_name(str(request.split)), dict[str, None]()
-    account.split, account.columns["split"] = wanted, None
+    wanted = usual_name(str(request.split))
+    seen = dict[str, None]()
+    account.split = wanted
+    account.columns["split"] = None
     for place, row in rows:
         if isinstance(row, Skipped) or not any(row.values()):
             yield place, row

@@ -21,19 +21,23 @@ from .maps import encode, pool_into
 from .strongest import Strongest
 
 #: Cells a side in the overall map, and cells in all the per-head maps together.
-SIDE, HEAD_CELLS = 384, 1 << 20
+SIDE = 384
+HEAD_CELLS = 1 << 20
 
 
 def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """[query, key] Booleans: in another example, and in the query's own future."""
     owner = call.layout.owner.flatten()
-    same, real = owner[queries, None] == owner[keys], (owner[queries] >= 0)[:, None]
+    same = owner[queries, None] == owner[keys]
+    real = (owner[queries] >= 0)[:, None]
     return ~same & real, same & real & (keys > last_seen(call.layout, queries)[:, None]) & bool(call.causal)
 
 
 def _reads_images_both_ways(runner: Runner) -> bool:
     """Whether an example with an image, by itself, gets a mask that is open to any later token."""
-    call, layout, ahead = runner.call, runner.call.layout, list[bool]()
+    call = runner.call
+    layout = runner.call.layout
+    ahead = list[bool]()
     with_blocks = layout.owner[layout.real & (layout.horizon != torch.arange(layout.shape[1]))]
     if not call.causal or not len(with_blocks):
         return False
@@ -42,17 +46,20 @@ def _reads_images_both_ways(runner: Runner) -> bool:
         ahead.extend(bool(cells.triu(queries.start + 1).any()) for queries, cells in attention.open_cells())
 
     with suppress(Exception), reference_kernels(call.backend, call.tokens.device, force=True):
-        solo, example = SoloRuns(runner, runner.quiet), int(with_blocks[0])
+        solo = SoloRuns(runner, runner.quiet)
+        example = int(with_blocks[0])
         single = call.with_batch(solo.batch(example), layout.repacked([example]))
         runner.on(single).trace(conditions=runner.quiet, watchers=[WatchAttention(single, note)])
     return any(ahead)
 
 
 def intended_mask(runner: Runner) -> dict[str, Any]:
-    call, total = runner.call, runner.call.layout.owner.numel()
+    call = runner.call
+    total = runner.call.layout.owner.numel()
     if not _reads_images_both_ways(runner):
         call = call.with_batch(call.batch, Layout(call.layout.owner))
-    step, tokens = ceil(total / SIDE), torch.arange(total)
+    step = ceil(total / SIDE)
+    tokens = torch.arange(total)
     pooled = torch.zeros(ceil(total / step), ceil(total / step))
     for queries in tokens.split(512):
         other, future = forbidden_cells(call, queries, tokens)
@@ -63,8 +70,10 @@ def intended_mask(runner: Runner) -> dict[str, Any]:
 
 class _Summary:
     def __init__(self, call: Call) -> None:
-        self.call, layout = call, call.layout
-        self.total, self.real = layout.owner.numel(), layout.real.flatten()
+        self.call = call
+        layout = call.layout
+        self.total = layout.owner.numel()
+        self.real = layout.real.flatten()
         self.sinks = (layout.real & (layout.offset == 0)).flatten()
         if not call.tokens.is_floating_point():
             ends = torch.tensor(sorted(end_tokens(call)), dtype=call.tokens.dtype)
@@ -83,15 +92,19 @@ class _Summary:
         self.error = 0.0
 
     def __call__(self, attention: AttentionCall) -> None:
-        count, side = attention.output.shape[1], ceil(self.total / self.head_step)
-        pooled, sums = torch.zeros(2, count, side, side), torch.zeros(3, count)
+        count = attention.output.shape[1]
+        side = ceil(self.total / self.head_step)
+        pooled = torch.zeros(2, count, side, side)
+        sums = torch.zeros(3, count)
         self.strongest.begin_layer(count)
         for row, asking, asked, weights in attention.weights():
-            queries, keys = attention.tokens[row, asking], attention.tokens[row, asked]
+            queries = attention.tokens[row, asking]
+            keys = attention.tokens[row, asked]
             other, future = forbidden_cells(self.call, queries, keys)
             own = ~(other | future) & self.real[queries, None]
             crossing = weights * other
-            by_key, forbidden = crossing.sum(1), crossing
+            by_key = crossing.sum(1)
+            forbidden = crossing
             sums[0] += by_key.sum(1)
             sums[1] += by_key @ self.sinks[keys].float()
             self.by_token[queries] += crossing.sum(2).mean(0)
@@ -122,9 +135,11 @@ def _if_uniform(call: Call) -> Tensor:
     """For each token, the share of the tokens open to it, with no boundaries, that belong to other examples."""
     layout = call.layout
     if call.causal:
-        seen, own = layout.real.cumsum(1), layout.offset + 1
+        seen = layout.real.cumsum(1)
+        own = layout.offset + 1
     else:
-        seen, own = layout.real.sum(1, keepdim=True), torch.tensor(layout.lengths)[layout.owner]
+        seen = layout.real.sum(1, keepdim=True)
+        own = torch.tensor(layout.lengths)[layout.owner]
     return (1 - own / seen.clamp(min=1)) * layout.real
 
 
@@ -135,7 +150,8 @@ def rounded(values: Tensor) -> list[float]:
 
 def attention_summary(runner: Runner) -> dict[str, Any] | None:
     """None if the model makes no attention call that can be matched with the tokens."""
-    call, summary = runner.call, _Summary(runner.call)
+    call = runner.call
+    summary = _Summary(runner.call)
     # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
     with reference_kernels(call.backend, call.tokens.device, force=True):
         runner.trace(conditions=runner.quiet, watchers=[WatchAttention(call, summary)])

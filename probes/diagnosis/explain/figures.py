@@ -26,17 +26,23 @@ class Figures:
 
 def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, *, is_apart: bool) -> Figures:
     """`worst` is the (reader, source) that leaks most, and `is_apart` whether swap moved no other example."""
-    call, layout, figures = runner.call, runner.call.layout, Figures()
-    evidence, measures = figures.evidence, figures.measures
+    call = runner.call
+    layout = runner.call.layout
+    figures = Figures()
+    evidence = figures.evidence
+    measures = figures.measures
     evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
     evidence |= {"tokens": _token_texts(call), "intended": intended_mask(runner)}
-    if attention := attention_summary(runner):
-        evidence["attention"], layers = attention, attention["layers"]
+    attention = attention_summary(runner)
+    if attention:
+        evidence["attention"] = attention
+        layers = attention["layers"]
         measures["attention_crossing"] = fmean(value for layer in layers for value in layer["crossing"])
         measures["attention_on_sinks"] = fmean(value for layer in layers for value in layer["sinks"])
         measures["attention_if_uniform"] = sum(attention["uniform_by_token"]) / sum(layout.lengths)
 
-    shown, has_loss = _shown(call, worst), influence.has_loss(runner, packed)
+    shown = _shown(call, worst)
+    has_loss = influence.has_loss(runner, packed)
     if layout.modality.any():
         evidence["filled"] = layout.modality.flatten().tolist()
     with torch.no_grad():
@@ -63,7 +69,8 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
 
 def attributions(runner: Runner, packed: Pass, reader: int, source: int) -> dict[str, Any]:
     """The evidence on which tokens of `source` matter to `reader`, for a leak that has a gradient."""
-    call, plain_backward_only = runner.call, runner.backward.reentrant or runner.backward.is_sharded
+    call = runner.call
+    plain_backward_only = runner.backward.reentrant or runner.backward.is_sharded
     if call.embedding is None or call.is_large or plain_backward_only or not influence.has_loss(runner, packed):
         return {}
     values = rounded(influence.token_attributions(runner, reader, source))

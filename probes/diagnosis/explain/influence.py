@@ -53,9 +53,12 @@ def _token_losses(runner: Runner, states: Tensor, targets: Tensor) -> Tensor:
 
 def _example_losses(runner: Runner, states: Tensor, examples: list[int]) -> Tensor:
     """Each example's mean loss on its own true text."""
-    states, ids = states.flatten(0, 1), runner.call.tokens.flatten()
-    spans, is_text = [runner.call.layout.tokens[each] for each in examples], runner.call.layout.modality.flatten() == 0
-    asking, asked = [s[:-1][is_text[s[1:]]] for s in spans], [s[1:][is_text[s[1:]]] for s in spans]
+    states = states.flatten(0, 1)
+    ids = runner.call.tokens.flatten()
+    spans = [runner.call.layout.tokens[each] for each in examples]
+    is_text = runner.call.layout.modality.flatten() == 0
+    asking = [s[:-1][is_text[s[1:]]] for s in spans]
+    asked = [s[1:][is_text[s[1:]]] for s in spans]
     losses = _token_losses(runner, states[torch.cat(asking)], ids[torch.cat(asked)])
     return torch.stack([part.sum() / max(len(part), 1) for part in losses.split(list(map(len, asked)))])
 
@@ -66,7 +69,8 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_a
     Without `by_loss`, the change is in a fixed random projection of the outputs. With `is_apart`, the swap probe has
     measured every other cell as exactly 0, so one pass gives the whole diagonal.
     """
-    call, layout = runner.call, runner.call.layout
+    call = runner.call
+    layout = runner.call.layout
 
     def scores(kept: Tensor) -> Tensor:
         swapped = layout.of(example for example, is_kept in zip(examples, kept[0].tolist(), strict=True) if not is_kept)
@@ -91,7 +95,8 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_a
 
 def side_reach(runner: Runner, examples: list[int]) -> Tensor:
     """[owner, tokens]: how far each token's outputs move when an example's images, clips or source are swapped."""
-    before, layout = runner.baseline(runner.quiet), runner.call.layout
+    before = runner.baseline(runner.quiet)
+    layout = runner.call.layout
     passes = (runner.forward(runner.swaps.aux_inputs(layout.of([each])), conditions=runner.quiet) for each in examples)
     return torch.stack([runner.output_diff(after, before).flatten() for after in passes])
 
@@ -123,12 +128,15 @@ class Losses:
 
 
 def against_solo(runner: Runner, packed: Pass, examples: list[int]) -> Iterator[Losses]:
-    ids, solo = runner.call.tokens.flatten().cpu(), SoloRuns(runner, packed.conditions)
+    ids = runner.call.tokens.flatten().cpu()
+    solo = SoloRuns(runner, packed.conditions)
     filled = runner.call.layout.modality.flatten()
     for example in examples:
         span = runner.call.layout.tokens[example]
-        here, there = packed.at(span[:-1]).values[0][0], solo.output(example).values[0][0, :-1]
-        divergence, losses = 0.0, []
+        here = packed.at(span[:-1]).values[0][0]
+        there = solo.output(example).values[0][0, :-1]
+        divergence = 0.0
+        losses = []
         for part in torch.arange(len(here)).split(CHUNK):
             both = _log_probs(runner, torch.stack([here[part], there[part]])).cpu()
             divergence += float((both[1].exp() * (both[1] - both[0])).nan_to_num(0).sum())

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LEVELS, CROSSED = 51, 64
+LEVELS = 51
+CROSSED = 64
 #: Level LEVELS is a weight of 1; each level below is a factor of 10 ** (1 / PER_DECADE) less.
 PER_DECADE = 10
 

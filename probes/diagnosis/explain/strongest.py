@@ -51,7 +51,8 @@ class Strongest:
         largest = forbidden.amax(0).flatten()
         weights, places = largest.topk(min(KEPT, len(largest)))
         weights, places = weights[weights > least], places[weights > least]
-        rows, columns = places // len(keys), places % len(keys)
+        rows = places // len(keys)
+        columns = places % len(keys)
         heads = forbidden[:, rows, columns].argmax(0)
         found = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), heads.tolist(), strict=True)
         cells = [_Cell(query, key, weight, self._layer, head) for query, key, weight, head in found]

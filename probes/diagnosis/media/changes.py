@@ -20,7 +20,8 @@ from ..changes import float_type, with_arguments
 
 def in_their_places(call: Call) -> Call:
     """Each example gets what its source has, or else its entries are put in the order of the placeholders."""
-    batch, stated = dict(call.batch), {}
+    batch = dict(call.batch)
+    stated = {}
     for key, aux in call.layout.aux_inputs.items():
         batch[key] = aux.reordered(batch[key]) if aux.truth is None else aux.truth
         if aux.is_stated and aux.is_content and aux.truth is None:
@@ -61,7 +62,8 @@ def shares_one_mask(call: Call) -> bool:
 def with_source_masked(call: Call) -> Call:
     """Masks for the encoder and for cross-attention: those that the batch has, or else new ones."""
     assert call.source is not None
-    source, aux_inputs = call.source, call.layout.aux_inputs
+    source = call.source
+    aux_inputs = call.layout.aux_inputs
     cells = {"square": Layout(source).allowed(causal=False), "cross": _across(call.layout, source)}
     forms = {key: aux.form for key, aux in aux_inputs.items() if aux.is_mask}
     runs_encoder = call.forward is None and call.core is not None and "encoder_outputs" not in call.batch
@@ -103,5 +105,6 @@ def _mask_like(call: Call, key: str, allowed: Tensor) -> Tensor:
 
 def _encoder_first(model: nn.Module, batch: dict[str, Any]) -> Any:
     source = {key: batch.pop(key) for key in ("input_ids", "inputs_embeds", "attention_mask") if key in batch}
-    encoded, mask = introspect.find_core(model).get_encoder()(**source), batch.pop(CROSS_MASK, None)
+    encoded = introspect.find_core(model).get_encoder()(**source)
+    mask = batch.pop(CROSS_MASK, None)
     return model(encoder_outputs=encoded, attention_mask=mask, **batch)

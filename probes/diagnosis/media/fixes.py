@@ -23,7 +23,8 @@ def _mrope_rows(symptoms: Symptoms) -> int | None:
 
 def _are_flat(symptoms: Symptoms) -> bool:
     """One row, or copies of one. They are right for plain text, but may still hide the boundaries."""
-    rows, has_images = _mrope_rows(symptoms), bool(symptoms.call.layout.modality.any())
+    rows = _mrope_rows(symptoms)
+    has_images = bool(symptoms.call.layout.modality.any())
     if rows is None or rows == 1:
         return rows == 1 and (has_images or symptoms.crosses)
     given = symptoms.call.batch["position_ids"]
@@ -32,7 +33,8 @@ def _are_flat(symptoms: Symptoms) -> bool:
 
 def _are_wrong(symptoms: Symptoms) -> bool:
     """Rotary positions may start anywhere, so only the steps inside an example count."""
-    call, layout = symptoms.call, symptoms.call.layout
+    call = symptoms.call
+    layout = symptoms.call.layout
     if (_mrope_rows(symptoms) or 1) == 1 or (own := own_positions(call)) is None:
         return False
     given = call.batch["position_ids"][-len(own) :]

@@ -117,7 +117,8 @@ class AuxInput:
             return self
         entries = self.entries(examples)
         counts = torch.tensor([int((self.owner == example).sum()) for example in examples])
-        owner, tokens = torch.arange(len(examples)).repeat_interleave(counts), moved[self.tokens.flatten()[entries]]
+        owner = torch.arange(len(examples)).repeat_interleave(counts)
+        tokens = moved[self.tokens.flatten()[entries]]
         shape = (1, -1) if self.owner.ndim == 2 else (-1,)
         return replace(self, owner=owner.view(shape), tokens=tokens.view(shape), order=None, lands=None, truth=None)
 

@@ -43,7 +43,8 @@ def at_first_tokens(owner: Tensor, layout: Layout) -> Tensor:
 
 def source_inputs(batch: Mapping[str, Any], source: Layout, layout: Layout) -> dict[str, AuxInput]:
     """The arguments of an encoder-decoder that are laid out as its source is."""
-    tokens, read = at_first_tokens(source.owner, layout), source_key(batch)
+    tokens = at_first_tokens(source.owner, layout)
+    read = source_key(batch)
     forms = {key: _source_form(key, value, source, layout) for key, value in batch.items() if not is_the_decoders(key)}
     if read == "encoder_outputs" and "input_ids" in forms:
         forms["input_ids"] = "marks"
@@ -77,11 +78,14 @@ def mask_form(key: str, shape: tuple[int, ...], entries: tuple[int, ...], layout
 
 def masks_over(aux: AuxInput, batch: Mapping[str, Any], layout: Layout) -> dict[str, AuxInput]:
     """The masks through which the tokens read an input whose owners were stated."""
-    owner, tokens, found = torch.atleast_2d(aux.owner), torch.atleast_2d(aux.tokens), {}
+    owner = torch.atleast_2d(aux.owner)
+    tokens = torch.atleast_2d(aux.tokens)
+    found = {}
     for key, value in batch.items():
         is_mask = isinstance(value, Tensor) and re.search("mask|bias", key)
         if not is_mask or (owner.shape[1] == layout.shape[1] and not re.search("cross|memory|encoder", key)):
             continue
-        if (form := mask_form(key, tuple(value.shape), tuple(owner.shape), layout)) is not None:
+        form = mask_form(key, tuple(value.shape), tuple(owner.shape), layout)
+        if form is not None:
             found[key] = AuxInput(aux.medium, form, owner, tokens, is_stated=True)
     return found

@@ -37,7 +37,8 @@ def read_owners(owners: Any, batch: Batch, lengths: Lengths, layout: Layout) -> 
         return {}
     if not isinstance(owners, Mapping):
         raise InputError(f"owners must map arguments to examples, like {{'pixel_values': [0, 2]}}, not be {owners!r}.")
-    names, stated = _example_names(lengths, layout), dict[str, Any]()
+    names = _example_names(lengths, layout)
+    stated = dict[str, Any]()
     for key, given in owners.items():
         if not tensors_in(batch.get(key)) or key == token_key(batch):
             others = [name for name, value in batch.items() if tensors_in(value) and name != token_key(batch)]
@@ -63,7 +64,8 @@ def _numbers(key: str, given: Any, names: list[int]) -> Tensor:
     if numbers.is_floating_point() or numbers.dtype == torch.bool or numbers.ndim not in (1, 2):
         raise InputError(f'owners[{key!r}] must give a whole example number for each entry, or be "shared".')
     places = {name: place for place, name in enumerate(names)} | {-1: -1}
-    if unknown := sorted(set(numbers.flatten().tolist()) - places.keys()):
+    unknown = sorted(set(numbers.flatten().tolist()) - places.keys())
+    if unknown:
         raise InputError(
             f"owners[{key!r}] names example {unknown[0]}, but the {len(names)} examples are numbered from "
             f"{min(names)} to {max(names)}. An entry of no example is -1."
@@ -90,9 +92,11 @@ def with_sides(batch: Batch, layout: Layout, stated: Stated, source: Layout | No
 
 
 def _media_inputs(batch: Batch, layout: Layout, stated: Mapping[str, Tensor]) -> dict[str, AuxInput]:
-    groups, aux_inputs = groups_of(batch, layout.shape), dict[str, AuxInput]()
+    groups = groups_of(batch, layout.shape)
+    aux_inputs = dict[str, AuxInput]()
     for medium, group in groups.items():
-        items, filled = items_of(medium, group, layout.shape), placeholders_of(medium, layout, list(groups))
+        items = items_of(medium, group, layout.shape)
+        filled = placeholders_of(medium, layout, list(groups))
         tokens = first_tokens(items, filled, layout, by_length=medium == "audio")
         named = [key for key in group if key in stated]
         if not named and tokens is not None:
@@ -112,7 +116,8 @@ def _of_items(items: Items, named: list[str], stated: Mapping[str, Tensor]) -> T
     """Each item's stated owner. None unless the statements are for whole items, and agree."""
     found = []
     for key in named:
-        numbers, given = items.numbers.get(key, torch.zeros(0)).flatten(), stated[key].flatten()
+        numbers = items.numbers.get(key, torch.zeros(0)).flatten()
+        given = stated[key].flatten()
         if len(given) == len(numbers):
             used = numbers >= 0
             found.append(given.new_zeros(items.count).index_copy(0, numbers[used], given[used]))
@@ -153,7 +158,8 @@ def _stated_input(key: str, value: Any, owner: Tensor, layout: Layout) -> AuxInp
 
 def _one_for_each_example(batch: Batch, layout: Layout) -> dict[str, AuxInput]:
     """Where nothing has placeholders: pictures and sequences of states that come one to an example."""
-    aux_inputs, loose = {}, loose_inputs(batch, layout)
+    aux_inputs = {}
+    loose = loose_inputs(batch, layout)
     for key, value in batch.items():
         if key in loose and getattr(value, "ndim", 0) > 2 and len(value) == layout.count:
             aux_inputs[key] = AuxInput("input", "values", torch.arange(layout.count), layout.first_tokens)

@@ -88,10 +88,12 @@ def items_of(medium: str, group: Mapping[str, Any], shape: tuple[int, ...]) -> I
     repeats = [torch.ones(count, dtype=torch.long), *([] if cells is None else [cells])]
     repeats += [each for each in whole.values() if each.shape == (count,) and not each.is_floating_point()]
     repeats += [torch.tensor(each) for each in group.values() if _lists_counts(each, count)]
-    numbers, axes = {}, {}
+    numbers = {}
+    axes = {}
     for key, value in group.items():
         if cells is not None and _is_one_strip(key, value, cells):
-            numbers[key], axes[key] = torch.arange(count).repeat_interleave(cells * value.shape[2]), 3
+            numbers[key] = torch.arange(count).repeat_interleave(cells * value.shape[2])
+            axes[key] = 3
         elif (times := next((each for each in repeats if int(each.sum()) == len(value)), None)) is not None:
             numbers[key] = torch.arange(count).repeat_interleave(times)
     masks = [each for key, each in whole.items() if "mask" in key and len(each) == count]
@@ -135,7 +137,8 @@ def placeholders_of(medium: str, layout: Layout, present: list[str]) -> Tensor:
 
 def unfilled(batch: Mapping[str, Any], layout: Layout) -> Tensor:
     """[rows, tokens] Booleans: the placeholders for which the batch holds nothing."""
-    groups, empty = groups_of(batch, layout.shape), (layout.modality > 0) & layout.real
+    groups = groups_of(batch, layout.shape)
+    empty = (layout.modality > 0) & layout.real
     if set(loose_inputs(batch, layout)) - {key for group in groups.values() for key in group}:
         return torch.zeros_like(empty)  # It may be pictures under another name.
     for medium in groups:
@@ -151,7 +154,8 @@ def first_tokens(items: Items, filled: Tensor, layout: Layout, *, by_length: boo
     places = filled.flatten().nonzero()[:, 0]
     if not 0 < items.count <= len(places):
         return None
-    if len(runs := _runs(filled, layout)) == items.count:
+    runs = _runs(filled, layout)
+    if len(runs) == items.count:
         return places[runs.cumsum(0) - runs]
     sizes = torch.ones(items.count, dtype=torch.long) if items.sizes is None else items.sizes.clamp(min=1)
     if not (sizes * len(places) % sizes.sum()).any():
@@ -181,7 +185,8 @@ def _snapped(sizes: Tensor, boundaries: Tensor) -> Tensor | None:
 
 def order_by_size(items: Items, filled: Tensor, layout: Layout) -> Tensor | None:
     """The order in which the items fit their placeholders, where a larger one has fewer than a smaller one."""
-    runs, sizes = _runs(filled, layout), items.sizes
+    runs = _runs(filled, layout)
+    sizes = items.sizes
     if len(runs) != items.count:  # Text parts the frames of one video, so only whole examples can be compared.
         runs = layout.owner[filled].unique_consecutive(return_counts=True)[1]
     if sizes is None or len(runs) != items.count or not ((sizes[:, None] > sizes) & (runs[:, None] < runs)).any():
@@ -204,7 +209,8 @@ def aux_inputs_of(
     def by_entry(values: Tensor, numbers: Tensor) -> Tensor:
         return torch.where(numbers >= 0, values[numbers], -1)
 
-    owner, aux_inputs = torch.where(tokens >= 0, layout.owner.flatten()[tokens], -1), {}
+    owner = torch.where(tokens >= 0, layout.owner.flatten()[tokens], -1)
+    aux_inputs = {}
     for key, numbers in items.numbers.items():
         aux_inputs[key] = AuxInput(
             medium,
@@ -228,5 +234,6 @@ def _form(key: str, value: Any, numbers: Tensor, layout: Layout) -> AuxForm:
 
 def _entries_in(order: Tensor, numbers: Tensor) -> Tensor:
     """The order of the entries, given that of the items. Those of no item stay where they are."""
-    entries, used = torch.arange(len(numbers)), numbers >= 0
+    entries = torch.arange(len(numbers))
+    used = numbers >= 0
     return entries.masked_scatter(used, entries[used][order.argsort()[numbers[used]].argsort(stable=True)])

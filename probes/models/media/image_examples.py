@@ -60,7 +60,8 @@ class ImageExamples:
 
     def illustrated(self, examples: Sequence[list[int]]) -> tuple[list[list[int]], list[int]]:
         """The examples with placeholders, and how many pictures each has. Text opens each, and parts two pictures."""
-        done, counts = [], []
+        done = []
+        counts = []
         for number, ids in enumerate(examples):
             counts.append(min(max(PICTURES[number] if number < len(PICTURES) else 0, self.fewest), len(ids) - 1))
             shown = [token for place in range(counts[-1]) for token in (ids[place], *self.tokens)]
@@ -70,7 +71,8 @@ class ImageExamples:
     def arguments(self, ids: Tensor, lengths: Sequence[int], counts: Sequence[int], first: int = 0) -> Batch:
         """What a processor adds to one row of such examples, joined."""
         pictures = [self.form(self.canvas, first + number) | {"input_ids": ids} for number in range(sum(counts))]
-        batch, filled = joined_media(pictures), (ids == self.placeholder).long()
+        batch = joined_media(pictures)
+        filled = (ids == self.placeholder).long()
         if "cross_attention_mask" in self.takes or "image_attention_mask" in self.takes:
             batch = {key: value.transpose(0, 1) for key, value in batch.items()}
             batch |= self._seen_from(filled, lengths, counts, batch)
@@ -114,14 +116,16 @@ def _arguments_of(model: Any) -> frozenset[str]:
 
 def easel_for(model: Any) -> ImageExamples:
     """The first form and size under which a picture moves the text behind it."""
-    takes, failures = _arguments_of(model), list[str]()
+    takes = _arguments_of(model)
+    failures = list[str]()
     placeholder = _placeholder(model.config, takes)
     kernels = reference_kernels(introspect.backend(model), input_device(model))
     with preserved(model), random_state_kept(accelerators(model)), kernels, torch.no_grad(), checked_launches():
         model.eval()
         for form, side in product(forms_for(takes), sides_to_try(model.config)):
             maker = ImageExamples(Canvas(model.config, side), form, takes, placeholder, 1)
-            if (found := _with_count(model, maker, failures)) is not None:
+            found = _with_count(model, maker, failures)
+            if found is not None:
                 return replace(found, fewest=int(_needs_a_picture(model)))
     reason = failures[0] if failures else "Its forward takes no pixels in a form that is known."
     raise NoImageFormat(f"No picture could be crafted for {type(model).__name__}. {reason}")
@@ -143,7 +147,8 @@ def _needs_a_picture(model: Any) -> bool:
 
 def _placeholder(config: Any, takes: frozenset[str]) -> int:
     """A model that is told by a mask where the picture goes needs no id of its own for that."""
-    if ids := placeholder_ids(config):
+    ids = placeholder_ids(config)
+    if ids:
         return min(ids, key=ids.__getitem__)
     if takes & {"image_embeds_position_mask", "image_attention_mask"}:
         return min(introspect.token_ids(config) or {0}) + 9

@@ -53,7 +53,8 @@ def vision_setting(config: Any, *names: str) -> Any:
 
 def sides_to_try(config: Any) -> list[int]:
     """Small ones first, since a tower's cost grows fast."""
-    patch, own = Canvas(config, 0).patch, vision_setting(config, "image_size", "img_size", "resolution")
+    patch = Canvas(config, 0).patch
+    own = vision_setting(config, "image_size", "img_size", "resolution")
     sides = [patch * count for count in (4, 6, 8, 12)]
     return sorted({*sides, *([own] if isinstance(own, int) else [])})
 
@@ -109,7 +110,8 @@ def _channels_last(canvas: Canvas, number: int) -> Batch:
 
 def _pooled(canvas: Canvas, number: int) -> Batch:
     """One crop, with the patches that each token is pooled from."""
-    half, numbers = canvas.grid // 2, torch.arange(canvas.grid**2).view(1, canvas.grid, canvas.grid)
+    half = canvas.grid // 2
+    numbers = torch.arange(canvas.grid**2).view(1, canvas.grid, canvas.grid)
     return {
         "pixel_values": canvas.patches(number).flatten(1)[None],
         "image_token_pooling": patches(numbers, 2).flatten(1),

@@ -14,7 +14,8 @@ from ...runtime.introspect import text_config
 
 #: Every window, chunk and top-k of a twin is this many tokens.
 WINDOW = 8
-VOCABULARY, WIDTH = 256, 64
+VOCABULARY = 256
+WIDTH = 64
 
 #: The new value of every whole-number setting whose name matches. The first match counts.
 _SIZES = {
@@ -86,7 +87,8 @@ def add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
     kinds = settings.get("layer_types", [None]) or ["full_attention"] * settings.get("num_hidden_layers", 0)
     if set(kinds) == {"full_attention"}:
         code = modeling_source(config_class)
-        if others := [kind for kind in ("conv", "linear_attention") if f'"{kind}"' in code]:
+        others = [kind for kind in ("conv", "linear_attention") if f'"{kind}"' in code]
+        if others:
             settings["layer_types"] = [*others, *kinds[len(others) :]]
 
 
@@ -178,7 +180,8 @@ def _reconcile(small: dict[str, Any], large: dict[str, Any]) -> None:
         pairs = int(width * entry.get("partial_rotary_factor", small.get("partial_rotary_factor") or 1)) // 2
         for name in {"short_factor", "long_factor"} & set(entry):
             entry[name] = entry[name][:: max(1, len(entry[name]) // pairs)][:pairs]
-        if sections := entry.get("mrope_section"):
+        sections = entry.get("mrope_section")
+        if sections:
             share = pairs // len(sections)
             entry["mrope_section"] = [pairs - share * (len(sections) - 1), *[share] * (len(sections) - 1)]
             if len(sections) == 3 and sections[0] == sections[1] != sections[2]:  # Height and width come first.

@@ -21,7 +21,8 @@ from .shrink_config import (
 )
 
 #: A quantiser gives each patch one of this many tokens, from this id on.
-CODES, FIRST_CODE = 16, 180
+CODES = 16
+FIRST_CODE = 180
 _IS_ID = r"token_(id|index)$|_(patch|col|res|subpatch|loc|mask)_id$|^im_\w+_id$"
 #: A tower's windows count pixels or patches, and not tokens.
 _KEPT_IN_TOWERS = r"window_size"
@@ -116,13 +117,15 @@ class _Mending:
         return next((min(value, most) for pattern, most in _AT_MOST.items() if re.search(pattern, name)), value)
 
     def _fit_pictures(self, small: dict[str, Any]) -> None:
-        patch, side = small.get("patch_size"), small.get("image_size")
+        patch = small.get("patch_size")
+        side = small.get("image_size")
         if self.grid and type(patch) is int and side:
             sides = [min(each, patch * self.grid) for each in _listed(side)]
             small["image_size"] = sides if isinstance(side, list) else sides[0]
             if isinstance(side, list) and "num_position_embeddings" in small:
                 small["num_position_embeddings"] = self.grid**2
-        if layers := small.get("intermediate_layers_indices"):
+        layers = small.get("intermediate_layers_indices")
+        if layers:
             small["vision_output_dim"] = small["hidden_size"] * (len(layers) + 1)
         if small.get("downsample_channels"):
             small["downsample_channels"] = [WIDTH] * len(small["downsample_channels"])
@@ -141,7 +144,8 @@ class _Mending:
 
 def completed(config: Any) -> dict[str, Any]:
     """Its settings, with a tower, placeholder ids, and whatever else the model's code reads and the config lacks."""
-    settings, code = config.to_dict(), modeling_source(type(config))
+    settings = config.to_dict()
+    code = modeling_source(type(config))
     if hasattr(config, "text_config"):
         code += modeling_source(type(config.text_config))
     if settings.get("vision_config", {}) is None:
@@ -150,7 +154,8 @@ def completed(config: Any) -> dict[str, Any]:
         name for name, value in settings.items() if value is None and re.match("(image|video|audio)_token_i", name)
     ]
     settings |= {name: VOCABULARY - 1 - place for place, name in enumerate(blank)}
-    text, tower = settings.get("text_config", settings), settings.get("vision_config") or {}
+    text = settings.get("text_config", settings)
+    tower = settings.get("vision_config") or {}
     if "text_config" in settings:
         add_unused_kinds(text, type(config.text_config))
     if text.get("rope_parameters") == {}:
@@ -173,7 +178,8 @@ def completed(config: Any) -> dict[str, Any]:
         holder |= {name: value for name, value in blanks.items() if holder.get(name, 0) is None}
     if "config.deepstack_layer_map" in code:
         settings.setdefault("deepstack_layer_map", blanks["deepstack_layer_map"])
-    if ratio := tower.get("pixel_shuffle_ratio"):
+    ratio = tower.get("pixel_shuffle_ratio")
+    if ratio:
         tower |= {"intermediate_size": int(tower["hidden_size"] / ratio**2), "vision_output_dim": tower["hidden_size"]}
     return settings
 

@@ -47,14 +47,16 @@ def tiny_twin(
     is_default = isinstance(source, str) and is_model_type(source)
     config = load_config(source, trust_remote_code=trust_remote_code) if isinstance(source, str) else source
     adapter = find_adapter(source) if isinstance(source, str) and not is_default else None
-    stand_ins, own = [f"a tiny random twin of {config.model_type}, not its real weights"], context_length(config)
+    stand_ins = [f"a tiny random twin of {config.model_type}, not its real weights"]
+    own = context_length(config)
     if context and own and context > own and setting(config, "rope_parameters", "rope_theta"):
         config = copy.deepcopy(config)
         text_config(config).max_position_embeddings = context
         stand_ins.append(f"a context of {context:,} tokens, past the model's own {own:,}")
     failures = []
     candidates = shrunken(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
-    if images := images and is_image_text(config):
+    images = images and is_image_text(config)
+    if images:
         candidates = shrunken_with_towers(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
     for candidate in candidates:
         try:

@@ -105,7 +105,9 @@ class _Answered(TorchFunctionMode):
         self.in_model = in_model
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, module = kwargs or {}, getattr(func, "__name__", ""), getattr(func, "__module__", None) or ""
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        module = getattr(func, "__module__", None) or ""
         if "c10d" not in module or "wait" in name or name.startswith("_"):
             return func(*args, **kwargs)
         if _EXCHANGES.search(name):

@@ -90,7 +90,8 @@ def _gathered(value: Any) -> list[Any]:
 
 def from_every_rank(value: Any) -> list[Any]:
     """Each rank's `value`. Every rank must call this at the same point."""
-    if step := current():
+    step = current()
+    if step:
         return step.meet("exchange", value)
     return _gathered(value) if sharding.has_ranks() else [value]
 
@@ -120,7 +121,8 @@ def in_step(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def together(point: str) -> Iterator[None]:
     """A block that must end alike on every rank, with an error or without."""
-    if (step := current()) is None:
+    step = current()
+    if step is None:
         yield
         return
     try:
@@ -157,7 +159,8 @@ def is_following() -> bool:
 
 def from_leader(value: T, device: torch.device) -> T:
     """The leader's `value`, with what it had on its accelerator on `device`. One's own where none leads."""
-    if (step := current()) is None or step.leader is None:
+    step = current()
+    if step is None or step.leader is None:
         return value
     stream = io.BytesIO()
     if dist.get_rank() == step.leader:
@@ -184,7 +187,8 @@ def largest_on_any_rank(values: Tensor) -> Tensor:
 
 def callable_head(head: nn.Module) -> nn.Module:
     """The head, in a form that runs outside the model's forward. A sharded one is gathered once."""
-    if (step := current()) is None:
+    step = current()
+    if step is None:
         return head
     if head not in step.heads:
         sharding.rest(step.model)

@@ -38,7 +38,8 @@ def on_each_portion(call: Call, work: Callable[[Call], T]) -> list[T]:
 
 def _in_turns(call: Call, work: Callable[[Call], T]) -> T:
     """All ranks probe each rank's batch together, and equal batches once."""
-    batches, done = from_every_rank(fingerprint({**call.batch, " owner": call.layout.owner})), {}
+    batches = from_every_rank(fingerprint({**call.batch, " owner": call.layout.owner}))
+    done = {}
     for name in dict.fromkeys(batches):
         with following(batches.index(name)):
             done[name] = work(call.with_batch(*from_leader((call.batch, call.layout), call.tokens.device)))
@@ -74,7 +75,9 @@ class OneReplicaAtATime(nn.DataParallel):
 
     def __init__(self, module: nn.Module, replicas: int) -> None:
         nn.Module.__init__(self)
-        self.module, self.replicas, self.device_ids = module, replicas, []
+        self.module = module
+        self.replicas = replicas
+        self.device_ids = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor) and each.ndim]

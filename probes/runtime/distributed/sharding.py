@@ -176,12 +176,14 @@ def _rest_fsdp1(model: nn.Module) -> None:
         order = module._exec_order_data
         order.handles_post_forward_order.clear()
         order._checking_order = False  # It would hold the first step of training to the order of our passes.
-        if (handle := module._handle) is not None:
+        handle = module._handle
+        if handle is not None:
             handle._training_state = type(handle._training_state).IDLE
             _reshard(module, handle, True)  # Also where a gather was broken off, and left its buffer behind.
             handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
             handle._post_forward_index = None
-            if hooked := vars(handle.flat_param).pop("_post_backward_hook_state", None):
+            hooked = vars(handle.flat_param).pop("_post_backward_hook_state", None)
+            if hooked:
                 hooked[-1].remove()
 
 
@@ -204,7 +206,8 @@ def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
         device = compute_device(model) or layer.weight.device
         copy = nn.Linear(1, 1, bias=False, device="meta")
         for name in ("weight", "bias"):
-            if (values := getattr(layer, name, None)) is not None:
+            values = getattr(layer, name, None)
+            if values is not None:
                 setattr(copy, name, nn.Parameter(whole(values.to(device)).clone(), requires_grad=False))
     return copy
 

@@ -64,6 +64,7 @@ def at_tokens(leaves: Leaves, shape: torch.Size) -> Tensor:
     sizes = torch.zeros(shape.numel(), dtype=torch.double)
     for aux, leaf in leaves:
         if leaf.grad is not None:
-            size, tokens = aux.per_entry(exact(leaf.grad).abs()).cpu(), aux.tokens.flatten()
+            size = aux.per_entry(exact(leaf.grad).abs()).cpu()
+            tokens = aux.tokens.flatten()
             sizes.index_add_(0, tokens[tokens >= 0], size[tokens >= 0])
     return sizes.view(shape)

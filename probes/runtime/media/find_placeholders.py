@@ -21,10 +21,12 @@ from ..swaps import other_values
 
 def with_placeholders(call: Call) -> Call:
     """The call, with those ids kept in place and its images given owners by them."""
-    layout, groups = call.layout, groups_of(call.batch, call.layout.shape)
+    layout = call.layout
+    groups = groups_of(call.batch, call.layout.shape)
     if layout.modality.any() or call.has_source or call.tokens.is_floating_point() or is_sharded(call.model):
         return call
-    if not (loose := loose_inputs(call.batch, layout)):
+    loose = loose_inputs(call.batch, layout)
+    if not loose:
         return call
     with suppress(Exception):  # The probes meet the same failure, and report it.
         unread, entry = call.run_preserving_state(lambda: _measure(call, loose))
@@ -42,11 +44,14 @@ def with_placeholders(call: Call) -> Call:
 
 def _as_pictures(call: Call, key: str) -> Call:
     """Nothing else is there to fill the placeholders, so this does, whatever its name."""
-    layout, value = call.layout, call.batch[key]
+    layout = call.layout
+    value = call.batch[key]
     if not is_content(key, value) or value[0].ndim < 2:  # Plain vectors may be a prompt that all examples share.
         return call
-    items, filled = items_of("input", {key: value}, layout.shape), layout.modality > 0
-    if (tokens := first_tokens(items, filled, layout, by_length=False)) is None:
+    items = items_of("input", {key: value}, layout.shape)
+    filled = layout.modality > 0
+    tokens = first_tokens(items, filled, layout, by_length=False)
+    if tokens is None:
         return call
     owner = layout.owner.flatten()[tokens]
     serves_all = torch.equal(owner.unique(), layout.owner[filled].unique())
@@ -54,7 +59,9 @@ def _as_pictures(call: Call, key: str) -> Call:
 
 
 def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
-    runner, ids, real = Runner(call, 0), call.tokens.cpu(), call.layout.real
+    runner = Runner(call, 0)
+    ids = call.tokens.cpu()
+    real = call.layout.real
     runner.follows_aux_inputs = False
     graph, _ = open_call(runner)
     read = ids[real & (runner.input_grad_norms(graph, real) != 0)]
@@ -64,13 +71,15 @@ def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
 
 def _entry_id(runner: Runner, loose: list[str]) -> set[int]:
     """The id of the first token that moves with these inputs, if every stretch of that id is several tokens long."""
-    call, generator = runner.call, torch.Generator().manual_seed(0)
+    call = runner.call
+    generator = torch.Generator().manual_seed(0)
 
     def changed(tensor: Tensor) -> Tensor:
         return other_values(tensor, generator) if tensor.is_floating_point() else tensor
 
     batch = call.batch | {key: tree_map_only(Tensor, changed, call.batch[key]) for key in loose}
-    ids, real = call.tokens.cpu(), call.layout.real
+    ids = call.tokens.cpu()
+    real = call.layout.real
     moved = ids[real & (runner.output_diff(runner.forward(batch), runner.forward()) > 0)]
     if not len(moved):
         return set()

@@ -27,16 +27,19 @@ def has_mrope(call: Call) -> bool:
 
 def _singles(call: Call) -> dict[int, Batch]:
     """The examples that have an image, each by itself."""
-    batch, layout = call.batch | restored(call), call.layout
+    batch = call.batch | restored(call)
+    layout = call.layout
     examples = layout.owner[(layout.modality > 0) & layout.real].unique().tolist()
     return {example: alone(batch, layout, layout.tokens[example], without=SEPARATION_KEYS) for example in examples}
 
 
 def own_positions(call: Call) -> Tensor | None:
     """[sections, rows, tokens]: what the model gives each example by itself. None if it has no M-RoPE, or fails."""
-    if (index := _indexer(call)) is None or call.tokens.is_floating_point():
+    index = _indexer(call)
+    if index is None or call.tokens.is_floating_point():
         return None
-    takes, own = inspect.signature(index).parameters, {}
+    takes = inspect.signature(index).parameters
+    own = {}
     try:
         for example, single in _singles(call).items():
             single["attention_mask"] = torch.ones_like(single[call.key])
@@ -53,11 +56,13 @@ def own_positions(call: Call) -> Tensor | None:
 
 def packed_positions(call: Call) -> Tensor | None:
     """Those, behind a row of the text's positions if the model takes one. Call inside `call.run_preserving_state`."""
-    if (own := own_positions(call)) is None:
+    own = own_positions(call)
+    if own is None:
         return None
     both = torch.cat([positions(call.layout).to(own)[None], own])
     example = min(_singles(call) or [0], key=call.layout.lengths.__getitem__)
-    tokens, batch = call.layout.tokens[example], call.batch | restored(call)
+    tokens = call.layout.tokens[example]
+    batch = call.batch | restored(call)
     single = alone(batch, call.layout, tokens, without=SEPARATION_KEYS)
     try:
         Runner(call, 0).trace(single | {"position_ids": both.flatten(1)[:, None, tokens]}, Layout.single(len(tokens)))

@@ -25,7 +25,8 @@ def token_types(call: Call) -> Batch:
     if call.core is None or not filled.any() or not introspect.declared_causal(call.core):
         return {}
     takes = inspect.signature(call.core.forward).parameters
-    if (key := next((name for name in TOKEN_TYPES if name in takes), None)) is None:
+    key = next((name for name in TOKEN_TYPES if name in takes), None)
+    if key is None:
         return {}
     filled = filled if key == "mm_token_type_ids" else (filled == 1).long()
     given = call.batch.get(key)
@@ -39,7 +40,8 @@ def token_types(call: Call) -> Batch:
 
 def decoder_starts(call: Call) -> Batch:
     """The decoder's tokens as each example's own labels give them, if they were shifted over the whole row."""
-    layout, labels = call.layout, call.batch.get("labels")
+    layout = call.layout
+    labels = call.batch.get("labels")
     if call.key != "decoder_input_ids" or call.core is None or not layout.is_packed:
         return {}
     ids = call.tokens.clone(memory_format=torch.contiguous_format)
@@ -58,7 +60,8 @@ def _are_shifted_whole(call: Call, labels: Tensor) -> bool:
 
 def _start_that_only_rows_have(call: Call) -> int | None:
     """The start token, where each row opens with it and every later example with the EOS of the one before."""
-    firsts, ids = call.layout.first_tokens, call.tokens.flatten().cpu()
+    firsts = call.layout.first_tokens
+    ids = call.tokens.flatten().cpu()
     opens_row = firsts % call.layout.shape[1] == 0
     starts, ends = (introspect.token_ids(call.config, f"^{name}_token_id$") for name in ("decoder_start", "eos"))
     is_shifted = set(ids[firsts[opens_row]].tolist()) == starts and set(ids[firsts[~opens_row]].tolist()) <= ends

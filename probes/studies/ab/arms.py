@@ -38,7 +38,8 @@ def collate(
     rows: list[list[Example]] = []
     for example in examples:
         room = (row for row in rows if mode and sum(len(e.ids) for e in row) + len(example.ids) <= length)
-        if (row := next(room, None)) is None:
+        row = next(room, None)
+        if row is None:
             rows.append(row := [])
         row.append(example)
     lengths = [[len(example.ids) for example in row] for row in rows]
@@ -134,7 +135,9 @@ def train(trainer: Any, after_step: Callable[[int], None]) -> TrainingCurve:
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[list[int]]:
     """Yields a list whose one item ends as the peak: allocated on a GPU, resident on a CPU."""
-    peak, done, process = [0], threading.Event(), psutil.Process()
+    peak = [0]
+    done = threading.Event()
+    process = psutil.Process()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         yield peak

@@ -55,7 +55,8 @@ def run_ab(
     """
     if not introspect.declared_causal(model) or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
-    source, chosen = data if isinstance(data, Source) else Source(str(data)), Settings(**settings)
+    source = data if isinstance(data, Source) else Source(str(data))
+    chosen = Settings(**settings)
     source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
     stream = within_vocabulary(read_examples(source, tokenizer), introspect.setting(model.config, "vocab_size"))
     # One token past the length is enough to show that an example is cut.
@@ -87,7 +88,10 @@ class Experiment:
         context = introspect.context_length(model.config) or settings.length
         length = min(settings.length, context)
         self.settings = settings = replace(settings, length=length, example_length=min(settings.example_length, length))
-        self.model, self.tokenizer, self.config, self.progress = model, tokenizer, config, progress
+        self.model = model
+        self.tokenizer = tokenizer
+        self.config = config
+        self.progress = progress
         cut = [replace(example, ids=example.ids[: settings.example_length]) for example in examples]
         usable = [example for example in cut if len(example.ids) > example.first_target]
         self.counts = {
@@ -102,7 +106,8 @@ class Experiment:
                 f"batches of {settings.batch_size} and a held-out set. Give more, or lower --batch-size."
             )
         random.Random(0).shuffle(usable)
-        self.held_out, self.training = usable[:held], usable[held:]
+        self.held_out = usable[:held]
+        self.training = usable[held:]
         self.environment = environment(model)
         if config:
             trl_config.read_config(config)
@@ -226,7 +231,9 @@ class Experiment:
         return model
 
     def _arm(self, name: str, seed: int, start: ArmScores) -> ArmScores:
-        settings, model, steps = self.settings, self._fresh(seed), self._steps(seed)
+        settings = self.settings
+        model = self._fresh(seed)
+        steps = self._steps(seed)
         mode = {"isolated": start["mode"], "repaired": "position-ids", "naive": "naive"}.get(name)
         run: ArmScores = {
             "mode": mode,

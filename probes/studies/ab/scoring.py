@@ -13,7 +13,8 @@ from ...layout.layout import Layout
 from .arms import collate, on_device
 
 #: Held-out examples that are generated from, and the new tokens for each.
-PROMPTS, NEW_TOKENS = 8, 24
+PROMPTS = 8
+NEW_TOKENS = 24
 #: A continuation is on another topic if under this share of its longer words occur in the example.
 ON_TOPIC = 0.25
 #: A difference in loss under this is rounding, however steady it is.
@@ -37,7 +38,8 @@ def interval(values: list[float]) -> list[float] | None:
 @torch.no_grad()
 def losses(model: Any, examples: list[Example], *, together: int = 1, length: int = 0) -> list[float]:
     """Each example's mean loss: one at a time, or so many `together` in a row with no separation."""
-    found, rest = [], list(examples)
+    found = []
+    rest = list(examples)
     while rest:
         group = [rest.pop(0)]
         while rest and len(group) < together and sum(len(e.ids) for e in [*group, rest[0]]) <= length:
@@ -59,7 +61,8 @@ def symptoms(
     model: Any, tokenizer: Any, examples: list[Example]
 ) -> tuple[dict[str, float | None], list[dict[str, str]]]:
     """Three shares of the held-out examples, and some greedy answers."""
-    eos, limit = tokenizer.eos_token_id, model.config.get_text_config().vocab_size
+    eos = tokenizer.eos_token_id
+    limit = model.config.get_text_config().vocab_size
 
     def go_on(ids: list[int], tokens: int = NEW_TOKENS) -> list[int]:
         given = torch.tensor([ids], device=model.device)
@@ -84,7 +87,8 @@ def symptoms(
     run_on = [(words(go_on(ids)), words(ids)) for ids in unstopped[:PROMPTS]]
     strayed = [bool(new) and len(new & old) < ON_TOPIC * len(new) for new, old in run_on]
 
-    samples, changed = [], []
+    samples = []
+    changed = []
     for example, unrelated in zip(examples[:PROMPTS], examples[::-1], strict=False):
         prompt = example.ids[: example.prompt_length or len(example.ids) // 2]
         alone, after = go_on(prompt), go_on(unrelated.ids[-128:] + prompt)
@@ -111,8 +115,10 @@ def compare(name: str, runs: list[ArmScores], baseline: list[ArmScores]) -> dict
         [a - b for a, b in zip(run["losses"], base["losses"], strict=True)]
         for run, base in zip(runs, baseline, strict=True)
     ]
-    by_example, by_seed = [fmean(column) for column in zip(*gaps, strict=True)], [fmean(row) for row in gaps]
-    delta, intervals = fmean(by_seed), [interval(by_example), interval(by_seed)]
+    by_example = [fmean(column) for column in zip(*gaps, strict=True)]
+    by_seed = [fmean(row) for row in gaps]
+    delta = fmean(by_seed)
+    intervals = [interval(by_example), interval(by_seed)]
     clear = abs(delta) > NEGLIGIBLE and all(low * high > 0 for low, high in filter(None, intervals))
     outcome = (
         "baseline"
@@ -121,7 +127,8 @@ def compare(name: str, runs: list[ArmScores], baseline: list[ArmScores]) -> dict
         if clear
         else "no detectable difference"
     )
-    first, train_curve = runs[0], [fmean(step) for step in zip(*(run["train"] for run in runs), strict=True)]
+    first = runs[0]
+    train_curve = [fmean(step) for step in zip(*(run["train"] for run in runs), strict=True)]
     return {
         "name": name,
         "train_loss": fmean(train_curve),

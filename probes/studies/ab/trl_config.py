@@ -18,7 +18,8 @@ from .arms import Settings, shared_arguments
 
 def read_config(path: str) -> tuple[Any, Any]:
     """(SFTConfig, ModelConfig), read by TRL's own parser."""
-    trl, check = require("trl", "trl"), TrainingArguments.__post_init__
+    trl = require("trl", "trl")
+    check = TrainingArguments.__post_init__
     try:
         with replaced(TrainingArguments, __post_init__=lambda args: checked_arguments(check, args)):
             parser = trl.TrlParser((trl.SFTConfig, trl.ModelConfig))
@@ -73,13 +74,15 @@ def differences(arguments: Any, settings: Settings) -> list[str]:
 
 def counted_as_collated(trainer: Any) -> list[int]:
     """A list that grows by each batch's real tokens."""
-    tokens, collator = [], trainer.data_collator
+    tokens = []
+    collator = trainer.data_collator
 
     def counting(features: list[dict[str, Any]]) -> Any:
         tokens.append(sum(len(feature["input_ids"]) for feature in features))
         return collator(features)
 
     trainer.data_collator = counting
-    trainer.args.dataloader_num_workers, trainer.args.dataloader_prefetch_factor = 0, None
+    trainer.args.dataloader_num_workers = 0
+    trainer.args.dataloader_prefetch_factor = None
     trainer.args.dataloader_persistent_workers = False
     return tokens

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 #: The examples that are read from a stream, and the largest dataset that is read whole without need.
-STREAMED, LARGEST_READ = 5000, 200_000
+STREAMED = 5000
+LARGEST_READ = 200_000
 #: `examples` are one each, whatever they hold. A text may be several, with a mark between. Tokens may be anything.
 DatasetKind = Literal["examples", "texts", "tokens"]
 

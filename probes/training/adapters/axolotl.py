@@ -8,7 +8,9 @@ from typing import Any
 from ..launch.dry_run import LEFT_OUT, ON_A_GPU, WITHOUT_TINY, on_a_cpu
 from .answers import LARGEST_READ, STREAMED, DatasetKind, Found, SettingAdvice, Setup, lineage, named
 
-NAME, PACKAGE, DISTRIBUTION = "Axolotl", "axolotl", "axolotl"
+NAME = "Axolotl"
+PACKAGE = "axolotl"
+DISTRIBUTION = "axolotl"
 #: Axolotl switches these on by itself, and they need a GPU and a model that it has loaded.
 _LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel", "lora_embedding_kernel")
 _SETTINGS = (
@@ -57,7 +59,8 @@ def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
 
 def _config(trainer: Any) -> Any:
     """Its missing keys read as None."""
-    if cfg := getattr(trainer, "axolotl_cfg", None):
+    cfg = getattr(trainer, "axolotl_cfg", None)
+    if cfg:
         return cfg
     from axolotl.utils.dict import DictDefault
 
@@ -65,7 +68,8 @@ def _config(trainer: Any) -> Any:
 
 
 def setup(trainer: Any, *, training: bool) -> Setup:
-    cfg, remedies = _config(trainer), []
+    cfg = _config(trainer)
+    remedies = []
     pretrains = training and bool(cfg.pretraining_dataset)
     samples = bool(cfg.sample_packing) and (training or cfg.eval_sample_packing is not False)
     joins = pretrains and not cfg.sample_packing and bool(cfg.pretraining_sample_concatenation)

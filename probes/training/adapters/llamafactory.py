@@ -12,7 +12,9 @@ from typing import Any
 from ..launch.dry_run import on_a_cpu, switch_if_it_runs
 from .answers import STREAMED, Found, SettingAdvice, Setup, named, on_the_stack
 
-NAME, PACKAGE, DISTRIBUTION = "LLaMA-Factory", "llamafactory", "llamafactory"
+NAME = "LLaMA-Factory"
+PACKAGE = "llamafactory"
+DISTRIBUTION = "llamafactory"
 _BACKENDS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 _NEVER_CUT = 2**31 - 1
 
@@ -28,7 +30,8 @@ def command(config: str) -> list[str]:
 def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def parsed(original: Any, *args: Any, **kwargs: Any) -> Any:
         model, data, _, finetuning, *_ = arguments = original(*args, **kwargs)
-        finetuning.use_swanlab, model.offload_folder = False, str(output / "offload")
+        finetuning.use_swanlab = False
+        model.offload_folder = str(output / "offload")
         if data.tokenized_path is not None and not Path(data.tokenized_path).exists():
             data.tokenized_path = None
         return arguments
@@ -56,14 +59,17 @@ def _arguments(trainer: Any) -> tuple[Any, Any] | None:
 
 
 def _packs(trainer: Any, data: Any, *, training: bool) -> bool:
-    stage, generates = trainer.finetuning_args.stage, not training and trainer.args.predict_with_generate
+    stage = trainer.finetuning_args.stage
+    generates = not training and trainer.args.predict_with_generate
     return bool(data.packing) and (stage == "pt" or (stage == "sft" and not generates))
 
 
 def setup(trainer: Any, *, training: bool) -> Setup:
-    if (arguments := _arguments(trainer)) is None:
+    arguments = _arguments(trainer)
+    if arguments is None:
         return Setup(packs=False)
-    (model, data), stage = arguments, trainer.finetuning_args.stage
+    (model, data) = arguments
+    stage = trainer.finetuning_args.stage
     asked = getattr(model.flash_attn, "value", model.flash_attn)
     settings = {"stage": stage, "flash_attn": asked} | named(data, "template", "packing", "neat_packing", "streaming")
     remedies = [
@@ -80,9 +86,11 @@ def setup(trainer: Any, *, training: bool) -> Setup:
 
 
 def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
-    if (arguments := _arguments(trainer)) is None:
+    arguments = _arguments(trainer)
+    if arguments is None:
         return None
-    (model, data), stage = arguments, trainer.finetuning_args.stage
+    (model, data) = arguments
+    stage = trainer.finetuning_args.stage
     kind: Any = "texts" if stage == "pt" else "examples"
     if not _packs(trainer, data, training=training) and data.tokenized_path is None:
         return Found(kind)
@@ -106,8 +114,12 @@ def _load_unpacked(trainer: Any, model: Any, data: Any, stage: str) -> Any:
     from ...dataset.load import no_progress_bars
     from ...runtime.state import replaced
 
-    data, tokenizer, collator = copy.copy(data), trainer.processing_class, trainer.data_collator
-    data.packing, data.neat_packing, data.tokenized_path = False, False, None
+    data = copy.copy(data)
+    tokenizer = trainer.processing_class
+    collator = trainer.data_collator
+    data.packing = False
+    data.neat_packing = False
+    data.tokenized_path = None
     if stage == "pt":
         data.cutoff_len = _NEVER_CUT
     # These are all that the loader reads, so that it neither prints nor waits for other ranks.

@@ -7,7 +7,9 @@ from typing import Any
 
 from .answers import Found, SettingAdvice, Setup, named, on_the_stack
 
-NAME, PACKAGE, DISTRIBUTION = "ms-swift", "swift", "ms-swift"
+NAME = "ms-swift"
+PACKAGE = "swift"
+DISTRIBUTION = "ms-swift"
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
@@ -23,8 +25,11 @@ def command(config: str) -> list[str]:
 
 def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def checked(original: Any, args: Any) -> None:
-        args.output_dir, args.logging_dir = str(output), None
-        args.report_to, args.push_to_hub, args.check_model = ["none"], False, False
+        args.output_dir = str(output)
+        args.logging_dir = None
+        args.report_to = ["none"]
+        args.push_to_hub = False
+        args.check_model = False
         original(args)
 
     return {"swift.arguments.sft_args:SftArguments.__post_init__": checked}

@@ -12,7 +12,9 @@ from typing import Any
 
 from .answers import LARGEST_READ, STREAMED, DatasetKind, Found, Setup, lineage
 
-NAME, PACKAGE, DISTRIBUTION = "TRL", "trl", "trl"
+NAME = "TRL"
+PACKAGE = "trl"
+DISTRIBUTION = "trl"
 _STRUCTURED = {"messages", "conversations", "prompt"}
 _MADE = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}
 

@@ -45,7 +45,8 @@ def _first_that_works(call: Call, remedies: list[SettingAdvice], options: Option
     asked = Options(quick=options.quick, diagnose=False, known_unpacked=True)
     for remedy in remedies:
         changed = one_example_a_row(call) if remedy.mode is None else repacked(call, remedy.mode)
-        if (verdict := examine(changed, "", asked).verdict) == "isolated":
+        verdict = examine(changed, "", asked).verdict
+        if verdict == "isolated":
             break
     return remedy, verdict
 
@@ -72,13 +73,15 @@ def not_in_this_run(trainer: Any, setup: Setup) -> Evidence:
 
 
 def backend_findings(call: Call, setup: Setup) -> Iterator[Finding]:
-    asked, used = setup.backend, call.backend
+    asked = setup.backend
+    used = call.backend
     if not asked or not used:
         return
     if asked != used and not ("flash" in asked and "flash" in used):
         message = f"The settings ask for {asked}, but the model runs {used}. The verdict is for {used} alone."
         fix = f"Install what {asked} needs, and check again."
-        if error := getattr(call.core, "probes_backend_error", None):
+        error = getattr(call.core, "probes_backend_error", None)
+        if error:
             message += f" Under {asked}, this version of transformers fails before it reaches the kernel. {error}"
             fix = "Try another version of transformers."
         yield finding("backend-fallback", message, fix=fix)

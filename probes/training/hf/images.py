@@ -18,7 +18,8 @@ def with_source_media(
     trainer: Any, placed: list[PlacedCall], entry: SampledBatch, boundaries: Boundaries
 ) -> tuple[list[PlacedCall], list[Evidence]]:
     """The calls, with each image owned by the example whose row it came from."""
-    calls, evidence = [], []
+    calls = []
+    evidence = []
     for each in placed:
         call = each.call
         has_any = call is not None and (has_media(call.batch) or call.layout.modality.any())

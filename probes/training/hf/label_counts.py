@@ -48,8 +48,10 @@ def tally(trainer: Any, window: list[SampledBatch], boundaries: Boundaries) -> C
     """Every rank must call this."""
     counts = [Counts()]
     for entry in window:
-        if (labels := _labels(entry)) is not None:
-            counted, layout = labels.cpu() != IGNORED, layout_of(boundaries, entry)
+        labels = _labels(entry)
+        if labels is not None:
+            counted = labels.cpu() != IGNORED
+            layout = layout_of(boundaries, entry)
             within = counted & (layout.offset > 0) if layout and layout.shape == counted.shape else counted[..., 1:]
             sums = [int(each.sum()) for each in (counted, counted[..., 1:], within)]
             counts.append(Counts._make([*sums, count_examples(boundaries, entry)]))
@@ -65,7 +67,8 @@ def _labels(entry: SampledBatch) -> Tensor | None:
 
 
 def audit_step_labels(step: RecordedStep, call: Call, first: SampledBatch, counts: Counts) -> Iterator[Finding]:
-    if (labels := _labels(first)) is None or step.recorder.generated:
+    labels = _labels(first)
+    if labels is None or step.recorder.generated:
         return
     ids = first.inputs.get("input_ids")
     if call.batch.get("labels") is None and isinstance(ids, Tensor) and torch.equal(ids.cpu(), call.tokens.cpu()):

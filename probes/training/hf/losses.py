@@ -100,7 +100,8 @@ def _objectives(
     if whole.units[0] or not as_called:
         yield whole
     if as_called:  # The collator draws at random, or cannot do with a part of a row.
-        numbers, collate = list(range(calls[0].layout.count)), cut_from(dict(first), calls[0])
+        numbers = list(range(calls[0].layout.count))
+        collate = cut_from(dict(first), calls[0])
         yield replace(whole, batches=[first], units=[numbers], collate=collate, from_source=False)
 
 
@@ -115,7 +116,8 @@ def _merged(wanted: Iterable[tuple[Tokens, ExpectedLossMask | None]]) -> dict[To
 
 
 def _real_parts(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[Part]:
-    batches, claimed = list(map(copied, batches)), None
+    batches = list(map(copied, batches))
+    claimed = None
     if training:
         with tallies_kept(trainer):
             batches, claimed = batch_samples(trainer, batches)
@@ -130,7 +132,8 @@ def _real_parts(trainer: Any, step: RecordedStep, training: bool, batches: list[
 
 
 def _loss_parts(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[Part]:
-    (args, kwargs), model = step.others, introspect.unwrap(trainer.model)
+    (args, kwargs) = step.others
+    model = introspect.unwrap(trainer.model)
 
     def run(batch: Any, backward: BackwardFunction) -> Tensor:
         with tallies_kept(trainer), trainer.compute_loss_context_manager():

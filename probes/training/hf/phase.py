@@ -59,7 +59,8 @@ def audit_phase(
     window = (drawn[first:] + drawn[:first])[: trainer.args.gradient_accumulation_steps if training else 1]
     if current() is None:
         return _audit_window(trainer, dataset, window, boundaries, notes, setup, options, training)
-    own, chosen = None, leaders(window)
+    own = None
+    chosen = leaders(window)
     for leader in chosen:
         with following(leader), random_state_kept(accelerators(trainer.model), seed=trainer.args.seed):
             theirs, known = leaders_batches(window, boundaries, trainer.args.device)
@@ -120,7 +121,8 @@ def _audit_step(
     of_media = list[Evidence]()
     if not contents.generated:
         placed, of_media = with_source_media(trainer, placed, window[0], boundaries)
-    if (call := placed[step.recorder.calls.index(main)].call) is None:
+    call = placed[step.recorder.calls.index(main)].call
+    if call is None:
         raise CannotProbe("The model is not given the dataset's tokens. Use probes.capture, and pass the lengths.")
 
     packed = any(each.call is not None and each.call.layout.is_packed for each in placed)

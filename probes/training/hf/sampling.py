@@ -45,7 +45,8 @@ class SampledBatch:
 
 def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -> list[SampledBatch]:
     """The first batches of the trainer's own dataloader. Every rank must call this."""
-    drawn, problem = [], None
+    drawn = []
+    problem = None
     calls: list[SampledBatch] = []
     with attributes_kept(trainer), ExitStack() as stack:
         try:
@@ -56,7 +57,8 @@ def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -
             inner = getattr(loader, "base_dataloader", loader)
             if isinstance(inner, torch.utils.data.DataLoader):
                 stack.enter_context(attributes_kept(inner))
-                inner.collate_fn, inner.num_workers = _watched(inner.collate_fn, trainer, calls), 0
+                inner.collate_fn = _watched(inner.collate_fn, trainer, calls)
+                inner.num_workers = 0
             batches = _first_batches(loader, trainer.args.gradient_accumulation_steps)
             drawn = [_with_origin(inputs, calls, index) for index, inputs in enumerate(batches)]
             problem = None if drawn else "The dataloader gives no batch."
@@ -64,13 +66,15 @@ def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -
             problem = str(error)
         except Exception as error:
             problem = f"The dataloader failed. {quote_without_data(error)}"
-    if problems := [entry for entry in from_every_rank(problem) if entry]:
+    problems = [entry for entry in from_every_rank(problem) if entry]
+    if problems:
         raise CannotProbe(problems[0])
     return drawn
 
 
 def _first_batches(loader: Any, least: int) -> list[Any]:
-    batches, with_media = [], 0
+    batches = []
+    with_media = 0
     for batch in islice(loader, max(LOOK_AHEAD, least)):
         batches.append(batch)
         with_media += has_media(batch)
@@ -101,7 +105,8 @@ def collated_alone(collator: Any, rows: list[Any]) -> Iterator[list[Any]]:
         with random_state_kept([], seed=seed):
             for row in rows:
                 with suppress(Exception):  # It may not do without an image, or a neighbour.
-                    if (batch := collator(copy.deepcopy([row])))["input_ids"].ndim == 2:
+                    batch = collator(copy.deepcopy([row]))
+                    if batch["input_ids"].ndim == 2:
                         made.append(batch)
         yield made
 
@@ -136,7 +141,8 @@ def _watched(collator: Any, trainer: Any, calls: list[SampledBatch]) -> Callable
     collate = copy_of(collator, trainer)
 
     def watched(features: Any) -> Any:
-        before, earlier = copy.deepcopy(features), len(calls)
+        before = copy.deepcopy(features)
+        earlier = len(calls)
         inputs = collate(features)
         if len(calls) == earlier:
             calls.append(SampledBatch(inputs, before if isinstance(before, list) else [], collator))

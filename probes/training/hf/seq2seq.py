@@ -39,7 +39,8 @@ def _labels(recorded: Recorded, drawn: SampledBatch) -> Any:
 
 
 def source_and_target(recorded: Recorded, drawn: SampledBatch, boundaries: Boundaries, tokenizer: Any) -> Call:
-    features, labelled = drawn.features, recorded.batch | {"labels": _labels(recorded, drawn)}
+    features = drawn.features
+    labelled = recorded.batch | {"labels": _labels(recorded, drawn)}
     batch = with_decoder_inputs(introspect.find_core(recorded.model), labelled)
     if source_key(batch) is None and len(batch[token_key(batch)]) == len(features):  # A clip or picture fills its row.
         return recorded.as_call(one_target_a_row(batch), tokenizer=tokenizer)
@@ -58,7 +59,8 @@ def _places(batch: Mapping[str, Any], features: list[Any], key: str) -> list[tup
 
 def _targets(batch: Mapping[str, Any], features: list[Any]) -> Tensor:
     """The decoder's example numbers: where each row's labels went."""
-    if (places := _places(batch, features, "labels")) is None:
+    places = _places(batch, features, "labels")
+    if places is None:
         raise CannotProbe("The rows' labels are not in the batch. Use probes.capture with decoder_lengths=.")
     owner = torch.full(batch["labels"].shape, -1)
     for number, (start, size) in enumerate(places):
@@ -74,7 +76,8 @@ def examine_both(
     result = examine(call, "", options, known=replay)
     note = "On an encoder-decoder, only the model's first trained call is probed, with the loss that it returns."
     gaps = [not_covered("the step's other model calls", note)] if others else []
-    labels, has_loss = _labels(recorded, drawn), call.batch.get("labels") is not None
+    labels = _labels(recorded, drawn)
+    has_loss = call.batch.get("labels") is not None
     if call.layout.is_packed or not has_loss:
         gaps.append(not_covered("what the trainer does with the model's loss" if has_loss else THE_LOSS, note))
     audited = [] if has_loss else audit_targets(call, labels)

@@ -48,17 +48,21 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> RecordedSt
     if getattr(trainer, "use_vllm", False):
         raise CannotProbe("The step generates with vLLM, which cannot be put back as it was. Set use_vllm=False here.")
     step = RecordedStep(Recorder(models_of(trainer)))
-    calls, compute_loss = step.recorder.calls, trainer.compute_loss
+    calls = step.recorder.calls
+    compute_loss = trainer.compute_loss
 
     def watched(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        step.inputs, step.others, before = copied(inputs), (args, kwargs), len(calls)
+        step.inputs = copied(inputs)
+        step.others = (args, kwargs)
+        before = len(calls)
         result = compute_loss(model, inputs, *args, **kwargs)
         step.in_loss += calls[before:]
         return result
 
     try:
         with tallies_kept(trainer), step.recorder.listening(), torch.enable_grad():
-            trainer.compute_loss, batches = watched, list(map(copied, batches))
+            trainer.compute_loss = watched
+            batches = list(map(copied, batches))
             if training:
                 batches, step.claimed = batch_samples(trainer, batches)
             with by_itself(), together("the step"), checked_launches():
@@ -66,7 +70,8 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> RecordedSt
                     loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
                 else:
                     loss = _predict(trainer, copied(batches[0]))
-            step.has_loss, step.buffered = loss is not None, list(getattr(trainer, "_buffered_inputs", None) or ())
+            step.has_loss = loss is not None
+            step.buffered = list(getattr(trainer, "_buffered_inputs", None) or ())
         if step.has_loss and step.inputs is None and not training:
             step.reports_computed_loss = _is_computed_loss(trainer, batches[0], loss)
     except SplitRow:

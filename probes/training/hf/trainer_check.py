@@ -75,7 +75,8 @@ def check_trainer(
     phases = {"train": {"train": trainer.train_dataset}, "eval": evaluated}
     if trainer.train_dataset is None and trainer.eval_dataset is None:
         raise InputError("The trainer has no dataset to train or evaluate on.")
-    if unknown := set(sources) - {"train", *evaluated}:
+    unknown = set(sources) - {"train", *evaluated}
+    if unknown:
         raise InputError(f"source names {sorted(unknown)}, but the trainer's datasets are {['train', *evaluated]}.")
     if any(isinstance(given, str | PathLike) for given in sources.values()):
         raise InputError("source takes a dataset or a list of token lists, not a name or a path.")
@@ -124,7 +125,8 @@ def _require_whole_rows(trainer: Any) -> None:
 
 def _require_placed(trainer: Any) -> None:
     """Under DeepSpeed and FSDP, only `train()` puts the model on its device."""
-    model, wanted = trainer.model, trainer.args.device.type
+    model = trainer.model
+    wanted = trainer.args.device.type
     will_shard = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
     is_ready = input_device(model).type == wanted or is_sharded(model)
     if not all(from_every_rank(is_ready or not will_shard)):

@@ -17,7 +17,8 @@ from ...runtime import introspect
 from ...runtime.state import LARGEST_COPIED, accelerators, attributes_kept, entries_kept, preserved, random_state_kept
 
 #: Metrics and logs lie this deep in a trainer's dicts and lists. A container with more items is not looked into.
-_DEPTH, _MOST_ITEMS = 4, 256
+_DEPTH = 4
+_MOST_ITEMS = 256
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 
 
@@ -41,7 +42,9 @@ def models_of(trainer: Any) -> dict[str, nn.Module]:
 
 @contextmanager
 def undisturbed(trainer: Any) -> Iterator[None]:
-    model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
+    model = trainer.model
+    args = trainer.args
+    accelerator = trainer.accelerator
     models = nn.ModuleList([trainer.model_wrapped, *models_of(trainer).values()])
     configs = {id(m.config): m.config for m in models.modules() if hasattr(m, "config") and m.config is not None}
     with ExitStack() as stack:
@@ -50,10 +53,13 @@ def undisturbed(trainer: Any) -> Iterator[None]:
         stack.enter_context(attributes_kept(*(item for item in kept if hasattr(item, "__dict__"))))
         stack.enter_context(tallies_kept(trainer))
         stack.enter_context(preserved(models))
-        accelerator._dataloaders, trainer._eval_dataloaders = [], {}
-        trainer.log, args.report_to = lambda *_, **__: None, []
+        accelerator._dataloaders = []
+        trainer._eval_dataloaders = {}
+        trainer.log = lambda *_, **__: None
+        args.report_to = []
         # The collator is watched in this process.
-        args.dataloader_num_workers, args.dataloader_persistent_workers = 0, False
+        args.dataloader_num_workers = 0
+        args.dataloader_persistent_workers = False
         args.dataloader_prefetch_factor = args.dataloader_multiprocessing_context = None
         kind = "activation" if hasattr(args, "activation_checkpointing") else "gradient"
         if getattr(args, f"{kind}_checkpointing") and not trainer.is_in_train:
@@ -73,7 +79,8 @@ def undisturbed(trainer: Any) -> Iterator[None]:
 
 def tallies_kept(trainer: Any) -> ExitStack:
     """Undo what a step does to the trainer's metrics, counters, buffers and generators, and its reward functions'."""
-    stack, seen = ExitStack(), set[int]()
+    stack = ExitStack()
+    seen = set[int]()
 
     def keep(value: Any, depth: int) -> None:
         if id(value) in seen or not depth:

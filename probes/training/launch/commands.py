@@ -44,7 +44,8 @@ def command_line(words: Sequence[str]) -> list[str]:
         if Path(first).suffix != ".py" and os.access(first, os.X_OK):
             return [os.path.abspath(first), *rest]
         return ["bash" if first.endswith(_SHELL_SUFFIXES) else sys.executable, *words]
-    if program := shutil.which(first, path=search_path()):
+    program = shutil.which(first, path=search_path())
+    if program:
         return [program, *rest]
     raise InputError(f"There is no script {first}, and no program of that name.")
 

@@ -29,13 +29,16 @@ def on_a_cpu() -> bool:
 
 def checked_arguments(original: Any, args: Any, *, tiny: bool = False, folder: str | None = None) -> None:
     """For `TrainingArguments.__post_init__`."""
-    args.report_to, args.push_to_hub = "none", False
+    args.report_to = "none"
+    args.push_to_hub = False
     if folder is not None:
-        args.output_dir, args.resume_from_checkpoint = folder, None
+        args.output_dir = folder
+        args.resume_from_checkpoint = None
         if getattr(args, "logging_dir", None):
             args.logging_dir = folder
     if on_a_cpu():
-        args.use_cpu, args.tf32 = True, None
+        args.use_cpu = True
+        args.tf32 = None
         if getattr(args, "ddp_backend", None) == "nccl":
             args.ddp_backend = None
     if tiny:
@@ -69,7 +72,8 @@ def loaded_model(original: Any, cls: Any, pretrained_model_name_or_path: Any, *a
     from ...models import loading
 
     name = pretrained_model_name_or_path
-    attn, device = _backend(options), loading.choose_device(None)
+    attn = _backend(options)
+    device = loading.choose_device(None)
     if attn is None or attn == loading.loadable_backend(attn, device):
         return original(cls, name, *args, **options)
 
@@ -87,7 +91,8 @@ def switch_if_it_runs(model: Any, backend: str) -> None:
     from ...runtime import introspect, kernels
     from ...runtime.state import preserved
 
-    core, device = introspect.find_core(model), introspect.input_device(model)
+    core = introspect.find_core(model)
+    device = introspect.input_device(model)
     fallback = introspect.backend(core)
     try:
         loading.check_backend(core, backend)

@@ -21,7 +21,8 @@ _EXTRAS = {"trl": "trl", "peft": "lora"}
 
 
 def install() -> None:
-    orders, hooks = received(), ImportHooks()
+    orders = received()
+    hooks = ImportHooks()
     sys.meta_path.insert(0, hooks)
     follow(orders, hooks)
     if orders.scratch is None:

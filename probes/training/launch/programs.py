@@ -36,13 +36,15 @@ _HARMLESS_REDIRECTION = re.compile(r"\d?>&\d|[\d&]?>\s*/dev/null")
 
 def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
     """Why this program is not started, or None if it may be. `path` is the PATH that it is looked up in."""
-    name, program = Path(argv[0]).name, shutil.which(argv[0], path=path)
+    name = Path(argv[0]).name
+    program = shutil.which(argv[0], path=path)
     if name in _SHELLS and len(argv) > 2 and argv[1] == "-c":
         return _shell_refusal(argv[2], path)
     if name == "env":
         return _command_refusal(argv[1:], path) if argv[1:] else None
     if re.fullmatch(r"(python|pypy)[\d.]*t?(\.exe)?", name) or program == sys.executable:
-        if deaf := _DEAF_PYTHON.match(shlex.join(argv[1:])):
+        deaf = _DEAF_PYTHON.match(shlex.join(argv[1:]))
+        if deaf:
             return f"Python ignores our hooks under {deaf['flag']}, so it would train for real. Leave that flag out."
         return None
     if _HARMLESS.fullmatch(name) or (name == "git" and not _GIT_QUERIES.isdisjoint(argv)):
@@ -110,9 +112,11 @@ def follow(orders: LaunchConfig, hooks: ImportHooks) -> None:
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event == "os.system":
-            argv, environment = ["sh", "-c", args[0]], None
+            argv = ["sh", "-c", args[0]]
+            environment = None
         elif event in ("subprocess.Popen", "os.exec", "os.posix_spawn"):
-            argv, environment = [args[0] or args[1][0], *args[1][1:]], args[-1]
+            argv = [args[0] or args[1][0], *args[1][1:]]
+            environment = args[-1]
         else:
             return
         orders.pass_on(os.environ if environment is None else environment)

@@ -14,7 +14,8 @@ from .padding import listed, marked_span
 def packer_edges(feature: Mapping[str, Any]) -> list[int]:
     """Where the packer says that the row's examples start, and the row's end. Empty if it says nothing."""
     size = len(listed(feature.get("input_ids")))
-    lengths, positions = listed(feature.get("seq_lengths")), listed(feature.get("position_ids"))
+    lengths = listed(feature.get("seq_lengths"))
+    positions = listed(feature.get("position_ids"))
     if lengths and sum(lengths) == size:
         return [0, *accumulate(lengths)]
     if positions and len(positions) == size:
@@ -45,7 +46,8 @@ def with_blank_examples(
     numbers: Tensor, feature: Mapping[str, Any], marks: BoundaryHints, source: Examples | None
 ) -> Tensor:
     """Take the packer's word for these, unless the source has none or a neighbour would lose a token."""
-    row, (first, last) = listed(feature["input_ids"]), marked_span(feature, marks.pad)
+    row = listed(feature["input_ids"])
+    (first, last) = marked_span(feature, marks.pad)
     blanks = [
         (start, end)
         for start, end in pairwise(packer_edges(feature))

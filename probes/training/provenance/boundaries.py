@@ -18,13 +18,12 @@ from .marks import BoundaryHints
 from .padding import has_square_mask, listed, marked_span, padding_of, unpadded_span, with_added_tokens, with_openers
 from .rows import answered
 
-SOURCE, ROWS = "the source examples", "the dataset's rows, each taken as one example"
+SOURCE = "the source examples"
+ROWS = "the dataset's rows, each taken as one example"
 TURNS = "the dataset's rows, each taken as one chat since its first turn has no label"
-PACKER, EOS, CLAIMS = (
-    "the lengths that the packer wrote into the dataset",
-    "the EOS tokens",
-    "the batch's own positions and mask",
-)
+PACKER = "the lengths that the packer wrote into the dataset"
+EOS = "the EOS tokens"
+CLAIMS = "the batch's own positions and mask"
 
 
 @dataclass
@@ -65,7 +64,8 @@ class Boundaries:
         placed = places_of(rows, ids) if rows and all(rows) else None
         if placed is None:
             return self._claimed(batch, ids, len(features))
-        owner, count = torch.full((ids.numel(),), -1), 0
+        owner = torch.full((ids.numel(),), -1)
+        count = 0
         for feature, row, (start, size) in zip(features, rows, placed, strict=True):
             numbers = self._numbered(feature, row)
             if not has_square_mask(batch, ids.shape[1]):
@@ -85,13 +85,15 @@ class Boundaries:
         marks = self.marks
         if self.examples.has_blanks and row and is_blank_example(row, marks):
             return [len(row)]
-        closers, doubts = marks.ends | marks.pad, self.batches_are_marked and not is_marked
+        closers = marks.ends | marks.pad
+        doubts = self.batches_are_marked and not is_marked
         return self.examples.split(row, self.limit, closers=closers, openers=marks.bos, doubts_blanks=doubts)
 
     def knows(self, feature: Any) -> bool:
         """Whether this row of the dataset is made of the source examples."""
         if isinstance(feature, Mapping) and "input_ids" in feature:
-            if not (row := listed(feature["input_ids"])) or set(listed(feature.get("attention_mask"))) == {0}:
+            row = listed(feature["input_ids"])
+            if not row or set(listed(feature.get("attention_mask"))) == {0}:
                 return self.examples is not None and self.examples.has_blanks
             start, end = unpadded_span(feature, self.marks.pad, self.marks.eos)
             return bool(self.in_source(row[start:end], is_marked=bool(packer_edges(feature))))
@@ -99,7 +101,8 @@ class Boundaries:
 
     def _numbered(self, feature: Mapping[str, Any], row: list[int]) -> Tensor:
         start, end = unpadded_span(feature, self.marks.pad, self.marks.eos)
-        lengths, numbers = torch.tensor(self._examples_in(feature, row[start:end])), torch.full((len(row),), -1)
+        lengths = torch.tensor(self._examples_in(feature, row[start:end]))
+        numbers = torch.full((len(row),), -1)
         numbers[start:end] = torch.arange(len(lengths)).repeat_interleave(lengths)[: end - start]
         positions = torch.tensor([listed(feature.get("position_ids"))])
         numbers = with_openers(numbers[None], positions, torch.tensor([row]), self.marks.eos)[0]
@@ -110,17 +113,21 @@ class Boundaries:
         restarts = [index for index in range(1, len(positions)) if positions[index] <= positions[index - 1]]
         kind = "tokens"
         if self.examples is not None and (lengths := self.in_source(row, is_marked=bool(packer_edges(feature)))):
-            origin, kind = SOURCE, self.examples.kind
+            origin = SOURCE
+            kind = self.examples.kind
             if kind == "examples":
                 return self._trust(SOURCE, lengths)
         elif "seq_lengths" in feature:
-            origin, lengths = PACKER, listed(feature["seq_lengths"])
+            origin = PACKER
+            lengths = listed(feature["seq_lengths"])
         elif self.packs and not restarts:
             return self._trust(EOS, self.marks.cut(row))
         else:
-            origin, lengths = ROWS, [len(row)]
+            origin = ROWS
+            lengths = [len(row)]
         if restarts and len(lengths) == 1:
-            origin, lengths = PACKER, np.diff([0, *restarts, len(row)]).tolist()
+            origin = PACKER
+            lengths = np.diff([0, *restarts, len(row)]).tolist()
 
         # What came as one example may have been joined from several before the trainer saw it.
         pieces = [piece.tolist() for piece in np.split(row, np.cumsum(lengths)[:-1])]
@@ -137,7 +144,8 @@ class Boundaries:
 
     def _has_untrained_turns(self, feature: Mapping[str, Any], row: list[int]) -> bool:
         """A stretch up to EOS with no label is no example by itself. It is a turn, and the row opens with one."""
-        labels, marks = listed(feature.get("labels")), self.marks
+        labels = listed(feature.get("labels"))
+        marks = self.marks
         if len(labels) != len(row) or row[-1] not in marks.eos or row.count(row[0]) > 1 and row[0] in marks.bos:
             return False
         first, *later = np.split(np.array(labels) != IGNORED, np.cumsum(self.marks.cut(row))[:-1])
@@ -149,8 +157,10 @@ class Boundaries:
 
     def _claimed(self, batch: Mapping[str, Any], ids: Tensor, expected: int) -> Tensor:
         """The dataset's rows are not in the batch token for token, so only their number can be checked."""
-        real, positions = ~padding_of(batch, ids, self.marks.pad), batch.get("position_ids")
-        if (known := self._by_source(ids, real)) is not None:
+        real = ~padding_of(batch, ids, self.marks.pad)
+        positions = batch.get("position_ids")
+        known = self._by_source(ids, real)
+        if known is not None:
             return with_openers(known, positions, ids, self.marks.eos)
         starts = torch.zeros_like(real)
         if isinstance(positions, Tensor) and positions.shape == ids.shape:
@@ -199,18 +209,21 @@ def _with_unmarked_padding(numbers: Tensor, marked: tuple[int, int]) -> Tensor:
 
 def places_of(rows: list[list[int]], ids: Tensor) -> list[tuple[int, int]] | None:
     """(start, size) of each dataset row in the flattened batch. A collator may reorder them, or cut them."""
-    width, free = ids.shape[1], ids.numpy().astype(np.int64).reshape(-1)
+    width = ids.shape[1]
+    free = ids.numpy().astype(np.int64).reshape(-1)
     placed: dict[int, tuple[int, int]] = {}
     for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
         row = np.array(rows[index])
-        starts, size = np.flatnonzero(free == row[0]), 1
+        starts = np.flatnonzero(free == row[0])
+        size = 1
         while size < len(row):
             inside = starts[starts % width + size < width]
             longer = inside[free[inside + size] == row[size]]
             if not len(longer):
                 starts = starts[starts % width + size == width]
                 break
-            starts, size = longer, size + 1
+            starts = longer
+            size = size + 1
         if not len(starts):
             return None
         placed[index] = (int(starts[0]), size)

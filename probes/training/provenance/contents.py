@@ -64,7 +64,9 @@ def contents_of(
             layout = Layout.parse(owner, owner.shape)
             contents.examples += [each.example for each in examples_of(batch["input_ids"], layout)]
             if entry is window[0]:
-                contents.ids, contents.owner, contents.count = batch["input_ids"].cpu(), owner, layout.count
+                contents.ids = batch["input_ids"].cpu()
+                contents.owner = owner
+                contents.count = layout.count
         if entry is window[0]:
             contents.count = contents.count or len(entry.features) or len(contents.examples)
     return contents
@@ -89,7 +91,8 @@ def _as_trained(
     example: Tokens, wanted: ExpectedLossMask | None, boundaries: Boundaries
 ) -> Iterator[tuple[Tokens, ExpectedLossMask | None]]:
     """The example; or those of the source that it was joined from. Also what is left of it after a cut."""
-    lengths, limit = boundaries.in_source(list(example)), boundaries.limit
+    lengths = boundaries.in_source(list(example))
+    limit = boundaries.limit
     boundaries.trusted.add(SOURCE if lengths else ROWS)
     if lengths and len(lengths) > 1:
         yield from ((example[start:end], None) for start, end in pairwise([0, *accumulate(lengths)]))

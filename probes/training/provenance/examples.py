@@ -27,7 +27,8 @@ class Examples:
     ) -> None:
         self._rows = rows if hasattr(rows, "__getitem__") else list(rows)
         #: For each example, the row that holds it.
-        self._row_numbers, arrays = list[int](), []
+        self._row_numbers = list[int]()
+        arrays = []
         for number, row in enumerate(self._rows):
             held = [row["input_ids"]] if "input_ids" in row else [example for example, _ in answered(row)]
             has_blanks |= not all(map(len, held))
@@ -38,7 +39,8 @@ class Examples:
         #: Whether blank rows were left out. A packer may have made each an example of special tokens alone.
         self.has_blanks = has_blanks
         #: Whether these are all of them, and how far each is known to be one example.
-        self.whole, self.kind = whole, kind
+        self.whole = whole
+        self.kind = kind
         self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
         self.ends = self.lengths.cumsum()
         self.starts = self.ends - self.lengths
@@ -55,7 +57,8 @@ class Examples:
             found = []
             for place in places[:_MOST_PLACES].tolist():
                 example = int(np.searchsorted(self.ends, place, side="right"))
-                row, start = self._rows[self._row_numbers[example]], place - self.starts[example]
+                row = self._rows[self._row_numbers[example]]
+                start = place - self.starts[example]
                 columns = {name: per_token(value, self.lengths[example]) for name, value in row.items()}
                 found.append({name: each[start : start + len(piece)] for name, each in columns.items() if each})
             if found:
@@ -87,10 +90,13 @@ class Examples:
         """
         steps = range(0, int(self.lengths.max(initial=1)), limit or 1 << 62)
         starts = np.concatenate([self.starts[self.lengths > at] + at for at in steps])
-        pieces, done, has_spare = list[int](), 0, False
+        pieces = list[int]()
+        done = 0
+        has_spare = False
         while done < len(row):
             places = starts if pieces else np.flatnonzero(self.tokens == row[done])
-            if size := self._longest(row[done:], places):
+            size = self._longest(row[done:], places)
+            if size:
                 pieces.append(done + size - sum(pieces))
             elif row[done] in closers and sum(pieces) == done:
                 pieces = [*pieces[:-1], sum(pieces[-1:]) + 1]
@@ -104,14 +110,17 @@ class Examples:
 
     def _longest(self, row: list[int], places: np.ndarray) -> int:
         """The longest start of `row` that stands at one of these places, and ends its example or the row."""
-        ends, best = self.ends[np.searchsorted(self.ends, places, side="right")], 0
+        ends = self.ends[np.searchsorted(self.ends, places, side="right")]
+        best = 0
         for size, token in enumerate(row, 1):
             fits = self.tokens[places + size - 1] == token
-            places, ends = places[fits], ends[fits]
+            places = places[fits]
+            ends = ends[fits]
             finished = places + size == ends
             if finished.any() or (len(places) and size == len(row)):
                 best = size
-            places, ends = places[~finished], ends[~finished]
+            places = places[~finished]
+            ends = ends[~finished]
             if not len(places):
                 break
         return best

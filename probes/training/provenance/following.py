@@ -45,7 +45,8 @@ class Known:
         same = self.ids == ids if self.ids is not None and self.ids.shape == ids.shape else None
         if same is not None and same.all():
             return self.owner
-        if placed := self.tracker.find(ids, unmasked(batch, ids)):
+        placed = self.tracker.find(ids, unmasked(batch, ids))
+        if placed:
             return with_added_tokens(owner_of(placed, ids.shape), batch, ids, self.eos, self.pad)
         if same is not None and (batch[token_key(batch)].is_floating_point() or same.float().mean() > 0.5):
             return self.owner  # The step embedded the tokens itself, or replaced a few.
@@ -54,7 +55,8 @@ class Known:
     def claimed(self, batch: Batch, rows: int) -> Tensor | None:
         """The batch's own rows and positions, where they are believable. Its model got `rows` in the whole step."""
         ids = ids_of(batch)
-        real, starts = ~padding_of(batch, ids, self.pad), torch.zeros(ids.shape, dtype=torch.bool)
+        real = ~padding_of(batch, ids, self.pad)
+        starts = torch.zeros(ids.shape, dtype=torch.bool)
         for positions in with_role(batch, "positions", Layout(torch.zeros_like(ids))).values():
             if positions.shape == ids.shape:
                 starts[:, 1:] = (positions.cpu().diff() <= 0) & real[:, 1:] & real[:, :-1]

@@ -33,7 +33,9 @@ def gather(
     trainer: Any, dataset: Any, source: Any, setup: Setup, *, training: bool, causal: bool | None
 ) -> tuple[list[SampledBatch], Boundaries, list[Finding]]:
     """The caller's source stands if the rows are made of it, and otherwise the framework's own."""
-    adapter, tokenizer, notes = adapter_for(trainer), tokenizer_of(trainer), list[Finding]()
+    adapter = adapter_for(trainer)
+    tokenizer = tokenizer_of(trainer)
+    notes = list[Finding]()
 
     def attempt(work: Any, whose: str) -> Any:
         try:
@@ -46,7 +48,8 @@ def gather(
     found = attempt(lambda: adapter.find_source(trainer, dataset, training=training), own)
     is_copy = found is not None and found.watched is not None
     drawn = draw(trainer, found.watched if is_copy else dataset, training=training, is_copy=is_copy)
-    features, core = [feature for entry in drawn for feature in entry.features], introspect.find_core(trainer.model)
+    features = [feature for entry in drawn for feature in entry.features]
+    core = introspect.find_core(trainer.model)
     marks = marks_of(tokenizer, getattr(core, "config", None), features)
     if causal is None:
         causal = introspect.declared_causal(core) is not False
@@ -54,7 +57,8 @@ def gather(
     boundaries.source_given = source is not None
     boundaries.supervision = collated_columns(trainer, SUPERVISION)
     boundaries.batches_are_marked = any(may_mark_boundaries(entry.inputs) for entry in drawn)
-    if (examples := _made_by_the_collator(trainer, drawn)) is not None:
+    examples = _made_by_the_collator(trainer, drawn)
+    if examples is not None:
         return drawn, replace(boundaries, examples=examples), []
     if source is not None:
         given = replace(boundaries, examples=attempt(lambda: given_examples(trainer, source, tokenizer), "The source"))

@@ -31,7 +31,8 @@ class BoundaryHints:
         """The lengths of the stretches between marks: after an end, or before a BOS."""
         fillers = self.ends | self.pad
         first = next((index for index, token in enumerate(row) if token not in self.pad), 0)
-        after, ended = [], False
+        after = []
+        ended = False
         for i in range(max(first, 1), len(row) - 2):
             ended = row[i] in self.ends or (ended and row[i] in self.pad)  # Padding may follow an end.
             if ended and row[i + 1] not in fillers:
@@ -55,8 +56,10 @@ def marks_of(tokenizer: Any, config: Any, features: list[Any]) -> BoundaryHints:
     if len(rows) < 2 or not all(rows):
         return BoundaryHints(eos, pad, bos, ends)
 
-    sizes, special = list(map(len, rows)), added.keys() - pad - {getattr(tokenizer, "unk_token_id", None)}
-    if len(lasts := {row[-1] for row in rows}) == 1 and not getattr(tokenizer, "sep_token_id", None):
+    sizes = list(map(len, rows))
+    special = added.keys() - pad - {getattr(tokenizer, "unk_token_id", None)}
+    lasts = {row[-1] for row in rows}
+    if len(lasts) == 1 and not getattr(tokenizer, "sep_token_id", None):
         ends |= lasts & special
     # The last chunk of a stream may be short.
     chunked = sizes.count(max(sizes)) >= max(2, len(sizes) - 1) and not all(ends & set(row[-2:]) for row in rows)

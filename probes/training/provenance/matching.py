@@ -19,7 +19,8 @@ from ...runtime.build_layout import owned
 from ...runtime.call import Call
 
 #: Two items are the same up to the first share of their size. Up to the second, padding may have changed an edge.
-SAME, _ALIKE = 1e-3, 0.1
+SAME = 1e-3
+_ALIKE = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Single:
 
 def singles_of(made: Mapping[str, Any], call: Call) -> Iterator[Single]:
     """From the batch of one row of the dataset. A preference pair takes two rows of it."""
-    batch, ids = dict(made), made["input_ids"].cpu()
+    batch = dict(made)
+    ids = made["input_ids"].cpu()
     owner = torch.where(unmasked(batch, ids), torch.arange(len(ids))[:, None], -1)
     layout = owned(batch, owner, call.placeholders, {})
     for example, tokens in enumerate(layout.tokens):
@@ -65,7 +67,8 @@ def contents(layout: Layout) -> dict[str, AuxInput]:
 
 def _items(value: Tensor, aux: AuxInput, example: int) -> list[tuple[Tensor, Tensor]]:
     """(entries, values) of each item of the example. Those of one item enter at one token."""
-    own, tokens = aux.entries([example]), aux.tokens.flatten()
+    own = aux.entries([example])
+    tokens = aux.tokens.flatten()
     groups = own.split(tokens[own].unique_consecutive(return_counts=True)[1].tolist()) if len(own) else ()
     taken = [aux.take(value, entries, 0, entries) for entries in groups]
     return [(entries, _flat(each)) for entries, each in zip(groups, taken, strict=True)]
@@ -83,7 +86,8 @@ def distance(given: Tensor, wanted: Tensor) -> float:
     """As a share of their size. A collator may have padded the given one."""
     if given.ndim != wanted.ndim or len(given) != len(wanted) or any(map(int.__lt__, given.shape, wanted.shape)):
         return float("inf")
-    cut, wanted = given[tuple(map(slice, wanted.shape))].double(), wanted.to(given).double()
+    cut = given[tuple(map(slice, wanted.shape))].double()
+    wanted = wanted.to(given).double()
     return float((cut - wanted).norm() / wanted.norm().clamp(min=1e-30))
 
 
@@ -103,7 +107,8 @@ class Match:
 
 def match(call: Call, singles: list[Single], *, once: bool) -> Match | None:
     """None unless every example is among the singles. With `once`, examples of equal text take different ones."""
-    aux_inputs, candidates = contents(call.layout), []
+    aux_inputs = contents(call.layout)
+    candidates = []
     given = [
         {key: _items(call.batch[key], aux, example) for key, aux in aux_inputs.items()}
         for example in range(call.layout.count)
@@ -154,7 +159,8 @@ def _match_items(found: Match, example: int, key: str, given: list[tuple[Tensor,
             for number, single in enumerate(found.own)
             if number != example and any(distance(item, each) <= near for each in single.items.get(key, []))
         )
-        if (owner := next(others, None)) is not None:
+        owner = next(others, None)
+        if owner is not None:
             found.owners[key].view(-1)[entries] = owner
         elif apart > _ALIKE:
             found.unexplained.append((example, key, place < len(wanted) and item.shape == wanted[place].shape))

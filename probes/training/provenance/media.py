@@ -33,7 +33,8 @@ def with_true_owners(
         return _judged(call, held, "its row of the dataset")
 
     draws = ([single for batch in each for single in singles_of(batch, call)] for each in islice(alone, _DRAWS))
-    if (found := match(call, first := next(draws), once=True)) is None:
+    found = match(call, first := next(draws), once=True)
+    if found is None:
         return call, _left_out("The rows are packed already, and no source holds each example's own pixel_values.")
     found.unexplained += [(example, key, True) for example, key in held.spoilt] if held is not None else []
     is_suspect = found.unexplained or _is_mixed_up(call, found)
@@ -47,7 +48,8 @@ def with_true_owners(
 def _judged(call: Call, found: Match, truth: str) -> tuple[Call, Evidence]:
     if _is_mixed_up(call, found):
         return _restated(call, found), Evidence.from_findings("media")
-    if wrong := [(example, key) for example, key, is_comparable in found.unexplained if is_comparable]:
+    wrong = [(example, key) for example, key, is_comparable in found.unexplained if is_comparable]
+    if wrong:
         who = numbered(sorted({example for example, _ in wrong}))
         message = f"In {who}, {wrong[0][1]} is missing, out of order, or not what its row of the dataset has."
         fix = "Have the collator pass on each row's own images and audio, in their order."

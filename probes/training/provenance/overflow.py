@@ -16,7 +16,8 @@ from .examples import Examples
 
 def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iterator[Finding]:
     """Counts over the whole dataset, which also go into the result's measures."""
-    examples, limit = boundaries.examples, boundaries.limit
+    examples = boundaries.examples
+    limit = boundaries.limit
     if not limit:
         return
     if examples is None:
@@ -38,7 +39,8 @@ def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iter
         and len(rows.lengths) != len(examples.lengths)
     ):
         inside = rows.ends[~np.isin(rows.ends, examples.ends)]
-        cut, split = 0, len(np.unique(np.searchsorted(examples.ends, inside)))
+        cut = 0
+        split = len(np.unique(np.searchsorted(examples.ends, inside)))
     result.measures.update({"truncated": cut, "split": split, "tokens_lost": lost})
     total = f"of {len(examples.lengths):,} examples"
     if lost > 0:

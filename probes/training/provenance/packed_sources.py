@@ -19,7 +19,8 @@ def unpacked(rows: Any, pad: int | None) -> Any:
         names = [name for name in BOUNDARY_COLUMNS if name in rows.column_names]
         if not names or "input_ids" not in rows.column_names:
             return rows
-        whole, marked = rows.with_format(None), rows.select_columns(["input_ids", *names]).with_format("numpy")
+        whole = rows.with_format(None)
+        marked = rows.select_columns(["input_ids", *names]).with_format("numpy")
     elif isinstance(rows, datasets.Dataset) and not rows[0].keys() & set(BOUNDARY_COLUMNS):
         return rows
     if not any("input_ids" in row and len(_pieces(row, pad)) > 1 for row in marked):

@@ -38,7 +38,8 @@ def marked_span(feature: Mapping[str, Any], pad: set[int]) -> tuple[int, int]:
 
 def unpadded_span(feature: Mapping[str, Any], pad: set[int], eos: set[int]) -> tuple[int, int]:
     """Where the real tokens lie in a row that was padded before it reached the collator, marked or not."""
-    row, (start, end) = listed(feature["input_ids"]), marked_span(feature, pad)
+    row = listed(feature["input_ids"])
+    (start, end) = marked_span(feature, pad)
     labels = _column(feature, "labels", len(row))
     untrained = np.zeros(len(row), bool) if labels is None else labels == IGNORED
     if end - start < len(row):
@@ -59,7 +60,8 @@ def has_square_mask(batch: Mapping[str, Any], width: int) -> bool:
 
 
 def padding_of(batch: Mapping[str, Any], ids: Tensor, pad: set[int]) -> Tensor:
-    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    mask = batch.get("attention_mask")
+    labels = batch.get("labels")
     if isinstance(mask, Tensor) and mask.shape == ids.shape and not mask.all():
         return mask.cpu() == 0
     padding = torch.isin(ids, torch.tensor(sorted(pad), dtype=ids.dtype))
@@ -74,8 +76,10 @@ def with_added_tokens(owner: Tensor, batch: Mapping[str, Any], ids: Tensor, eos:
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
         owner[mask.cpu() == 0] = -1
     for row, column in ((owner < 0) & ~padding_of(batch, ids, pad)).nonzero().tolist():
-        before, after = owner[row, :column], owner[row, column:]
-        before, after = before[before >= 0], after[after >= 0]
+        before = owner[row, :column]
+        after = owner[row, column:]
+        before = before[before >= 0]
+        after = after[after >= 0]
         token = int(ids[row, column])
         if token in pad and token not in eos:
             continue

@@ -21,7 +21,8 @@ def check_pairs(call: Call, labels: Any, features: list[Any]) -> Evidence:
     """The probes take a row's n-th target to go with its n-th source. Equal rows may stand for each other."""
     rows = [each for each in features if isinstance(each, Mapping)]
     found = [(_with_source(rows, call, e), _with_target(rows, call, labels, e)) for e in range(call.layout.count)]
-    if wrong := [e for e, (sources, targets) in enumerate(found) if sources and targets and not sources & targets]:
+    wrong = [e for e, (sources, targets) in enumerate(found) if sources and targets and not sources & targets]
+    if wrong:
         message = f"In {numbered(wrong)}, the source is that of another row of the dataset than the target."
         return Evidence.from_findings(
             "step", [finding("crosses-boundary", message, fix="Keep each target with its own source.")]

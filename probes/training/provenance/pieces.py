@@ -66,7 +66,8 @@ def row_of(feature: Any, boundaries: Boundaries, group: int | None) -> PackedRow
         feature[name] = _like(feature["input_ids"], _lost_column(name, ids, layout, found))
     columns = {name: per_token(given, len(ids)) for name, given in feature.items() if name not in _NOT_SUPERVISION}
     # A packer may move its columns one token back, for a loss that does not shift them.
-    shifts, from_source = any(column and _are_next_ids(ids, column) for column in columns.values()), True
+    shifts = any(column and _are_next_ids(ids, column) for column in columns.values())
+    from_source = True
     for name, column in columns.items():
         options = [[row[name] for row in rows if name in row] for rows in sources]
         if column is None or not all(options):

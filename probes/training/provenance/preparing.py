@@ -45,7 +45,8 @@ def prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> A
 
 def _skipped_in_this_thread(owner: Any, name: str) -> AbstractContextManager[None]:
     """TRL waits for the other ranks while it prepares data, and offers no way to ask it not to."""
-    real, thread = getattr(owner, name), threading.get_ident()
+    real = getattr(owner, name)
+    thread = threading.get_ident()
 
     def unless_ours(*args: Any, **kwargs: Any) -> Any:
         return None if threading.get_ident() == thread else real(*args, **kwargs)

@@ -41,7 +41,8 @@ def answered(row: Any) -> list[tuple[Tokens, ExpectedLossMask | None]]:
     prompt = next((tokens for name in _PROMPTS if (tokens := tokens_in(row, name)) is not None), None)
     found = []
     for name in filter(_ANSWER.fullmatch, row):
-        if (answer := tokens_in(row, name)) is None or not (answer or prompt):
+        answer = tokens_in(row, name)
+        if answer is None or not (answer or prompt):
             continue
         holds_prompt = prompt is None or (len(answer) > len(prompt) and answer[: len(prompt)] == prompt)
         example = answer if holds_prompt else (prompt or ()) + answer
@@ -62,7 +63,8 @@ def labelled(example: Tokens, labels: Tokens | None) -> ExpectedLossMask | None:
         return ExpectedLossMask(trained, "everything")
     if len(labels) != len(example):
         return None
-    ids, given = torch.tensor(example), torch.tensor(labels)
+    ids = torch.tensor(example)
+    given = torch.tensor(labels)
     targets = given if are_shifted(ids, given) else given.roll(-1)
     counted = trained & (targets != IGNORED)
     if (targets != ids.roll(-1))[counted].any():

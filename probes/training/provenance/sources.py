@@ -22,20 +22,24 @@ def generates(trainer: Any) -> bool:
 
 def given_examples(trainer: Any, given: Any, tokenizer: Any) -> Examples:
     """The caller vouches that each row is one example, unless the row itself says that it holds several."""
-    whole, has_blanks = hasattr(given, "__len__"), False
+    whole = hasattr(given, "__len__")
+    has_blanks = False
     if not isinstance(given, datasets.Dataset):
         rows = [_as_row(each) for each in (given if whole else islice(given, STREAMED))]
-        given, has_blanks = list(filter(None, rows)), not all(rows)
+        given = list(filter(None, rows))
+        has_blanks = not all(rows)
     if not len(given):
         raise ValueError("it is empty")
     given = unpacked(given, getattr(tokenizer, "pad_token_id", None))
-    first, is_trl = given[0], adapter_for(trainer) is trl and hasattr(trainer, "_prepare_dataset")
+    first = given[0]
+    is_trl = adapter_for(trainer) is trl and hasattr(trainer, "_prepare_dataset")
     labelled = set(first) != {"input_ids"}
     if is_trl and (not is_tokenized(first) or (preparing.prepares_text(trainer) and "input_ids" in first)):
         given = preparing.prepare(trainer, _as_dataset(given), packing=False, cut=False)
     elif not is_tokenized(first):
         source = Source("source")
-        given, labelled = [*_tokenized(given, source, tokenizer), *_of_white_space(given, tokenizer)], False
+        given = [*_tokenized(given, source, tokenizer), *_of_white_space(given, tokenizer)]
+        labelled = False
         has_blanks |= bool(source.account.skipped)
     return Examples(given, kind="examples", whole=whole, labelled=labelled, has_blanks=has_blanks)
 
