@@ -3,11 +3,19 @@
 from typing import Any, Literal, TypedDict
 
 THE_LOSS = "the loss"
-END_OF_FORWARD = "the end of the model's forward"
 WEIGHT_GRADIENTS = "the weights' gradients against unpacked"
 
 
-class Coverage(TypedDict):
+#: The parts whose gap another probe can close.
+CoverageKey = Literal["loss", "end-of-forward", "output"]
+
+
+class _Keyed(TypedDict, total=False):
+    #: What code goes by. `part` is a phrase for the reader.
+    key: CoverageKey
+
+
+class Coverage(_Keyed):
     """One part of the training step, and how far the verdict speaks for it."""
 
     part: str
@@ -24,8 +32,11 @@ def stand_in(part: str, used: str) -> Coverage:
     return Coverage(part=part, state="stand-in", note=used)
 
 
-def not_covered(part: str, note: str) -> Coverage:
-    return Coverage(part=part, state="not-covered", note=note)
+def not_covered(part: str, note: str, *, key: CoverageKey | None = None) -> Coverage:
+    entry = Coverage(part=part, state="not-covered", note=note)
+    if key is not None:
+        entry["key"] = key
+    return entry
 
 
 class Measures(TypedDict, total=False):

@@ -151,11 +151,6 @@ class WatchAttention(TorchFunctionMode):
         return None
 
 
-def last_seen(layout: Layout, tokens: Tensor) -> Tensor:
-    """For each of these indices into the flattened batch, that of the last token which it may see."""
-    return tokens - tokens % layout.shape[1] + layout.horizon.flatten()[tokens]
-
-
 class FutureCells:
     """Finds queries whose mask is open to a later token of their own example.
 
@@ -173,11 +168,11 @@ class FutureCells:
             self.add(call.open_cells(), call.tokens)
 
     def add(self, open_cells: Iterator[tuple[slice, Tensor]], tokens: Tensor) -> None:
-        owner = self.layout.owner.flatten()[tokens]
-        last = last_seen(self.layout, tokens)
-        sent = None
+        layout = self.layout
         for queries, cells in open_cells:
-            sent = torch.stack([owner, tokens, last]).to(cells.device) if sent is None else sent
-            ahead = (sent[0, :, queries, None] == sent[0, :, None]) & (sent[1, :, None] > sent[2, :, queries, None])
-            self.queries.view(-1)[last[:, queries][(ahead & cells).any(-1).cpu()]] = True
+            readers = tokens[:, queries]
+            own = layout.may_read(readers, tokens, causal=False, device=cells.device)
+            past = layout.may_read(readers, tokens, causal=True, device=cells.device)
+            sees_ahead = (cells & own & ~past).any(-1).cpu()
+            self.queries.view(-1)[layout.last_visible(readers)[sees_ahead]] = True
         self.queries &= self.layout.real

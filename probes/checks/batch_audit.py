@@ -57,7 +57,7 @@ def _positions(call: Call) -> Iterator[Finding]:
     start = (positions - layout.offset).flatten()
     first = int(start[layout.tokens[0][0]])
     odd = int(((start != first) & layout.real.flatten()).nonzero()[0])
-    example = int(layout.owner.flatten()[odd]) + 1
+    example = layout.example_at(odd) + 1
     offset = int(layout.offset.flatten()[odd])
     given = int(positions.flatten()[odd])
     if not offset:

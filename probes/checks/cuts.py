@@ -25,13 +25,13 @@ def choose_cuts(layout: Layout, passes: int, *, spare: int, sizes: Iterable[int]
     # A kernel may count from the example's start, from the row's, or through all rows. These count from 1.
     counts = [layout.offset + 1, torch.arange(layout.shape[1]).expand(layout.shape) + 1]
     if layout.shape[0] > 1:
-        counts.append(torch.arange(layout.owner.numel()).view(layout.shape) + 1)
+        counts.append(torch.arange(layout.size).view(layout.shape) + 1)
 
     for example in range(layout.count) if layout.modality.any() else ():
-        cuts.add((layout.owner == example) & (layout.modality == 0) & (layout.modality.roll(-1, 1) > 0), passes + spare)
+        cuts.add(layout.of([example]) & (layout.modality == 0) & (layout.modality.roll(-1, 1) > 0), passes + spare)
     for count in counts:
         cuts.add(cuts.roundest(count), passes + spare)
-        cuts.add(cuts.roundest(count * (cuts.used[layout.owner] == 0)), 1)  # Swap may repeat only the first pass.
+        cuts.add(cuts.roundest(count * (layout.per_token(cuts.used) == 0)), 1)  # Swap may repeat only the first pass.
     cuts.add(layout.offset % 2 == 0, passes + spare)  # Inside a chunk, which may be open in both directions.
     for wish in _lesser_wishes(cuts, counts, list(sizes)):
         cuts.add(wish, passes)
@@ -72,13 +72,13 @@ class _Cuts:
         wanted = wanted & self.possible
         if not wanted.any() or (self.passes[wanted] >= 0).any():
             return
-        used = self.used[self.layout.owner]
+        used = self.layout.per_token(self.used)
         earliest = int(used[wanted].min())
         if earliest < limit:
             places = (wanted & (used == earliest)).nonzero()
             row, column = places[int(torch.randint(len(places), (), generator=self.generator))].tolist()
             self.passes[row, column] = earliest
-            self.used[self.layout.owner[row, column]] += 1
+            self.used[self.layout.example_at(row * self.layout.shape[1] + column)] += 1
 
     def fill(self, passes: int) -> None:
         """Give every example a cut in every pass, at random, as far as it has places."""
@@ -97,4 +97,4 @@ def prefixes_ending_at(layout: Layout, cells: Tensor) -> Tensor:
     """Every example's tokens up to the first that `cells` marks in it; whole where it marks none."""
     whole = layout.shape[1]
     cut = layout.per_example(torch.where(cells, layout.offset, whole), "amin")
-    return layout.real & (layout.offset <= cut[layout.owner])
+    return layout.real & (layout.offset <= layout.per_token(cut))

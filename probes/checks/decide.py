@@ -1,11 +1,12 @@
 """From evidence to a verdict. `isolated` is never the default: each required probe has to say so."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..codes import Outcome, finding
 from ..evidence import Evidence
 from ..measures import Coverage
-from ..results import VERDICTS, Finding, Result, Verdict
+from ..results import VERDICTS, Result, Verdict
 
 REQUIRED = frozenset({"outputs", "inputs", "gradient", "swap", "solo"})
 _GRAVEST_FIRST: dict[Outcome, Verdict] = {
@@ -22,14 +23,22 @@ def verdict_shown(evidence: Sequence[Evidence]) -> Verdict | None:
     return next((verdict for outcome, verdict in _GRAVEST_FIRST.items() if outcome in seen), None)
 
 
-def decide(evidence: Sequence[Evidence], *, strict: bool = False) -> Verdict:
+def decide(evidence: Sequence[Evidence]) -> Verdict:
     shown = verdict_shown(evidence)
     if shown:
         return shown
     passed = {each.probe for each in evidence if each.outcome == "clean"}
-    if not passed >= REQUIRED or (strict and left_out(evidence)):
+    if not passed >= REQUIRED:
         return "inconclusive"
     return "isolated"
+
+
+def apply_strict(result: Result) -> Result:
+    """Turn an `isolated` that leaves something out into `inconclusive`."""
+    if result.verdict != "isolated" or not result.not_covered:
+        return result
+    message = f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(result.not_covered)}."
+    return replace(result, verdict="inconclusive", findings=[finding("not-covered", message), *result.findings])
 
 
 def worst_first(result: Result) -> tuple[bool, int]:
@@ -40,13 +49,3 @@ def coverage_of(evidence: Sequence[Evidence]) -> list[Coverage]:
     """Every part once, in the order that it was first named."""
     entries = {(entry["part"], entry["state"]): entry for each in evidence for entry in each.coverage}
     return list(entries.values())
-
-
-def held_back(parts: Sequence[str]) -> Finding:
-    return finding(
-        "not-covered", f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(parts)}."
-    )
-
-
-def left_out(evidence: Sequence[Evidence]) -> list[str]:
-    return [entry["part"] for entry in coverage_of(evidence) if entry["state"] == "not-covered"]

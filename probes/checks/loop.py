@@ -247,7 +247,7 @@ def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tenso
     layout = runner.call.layout
     if not call.causal:
         return []
-    every_token = torch.arange(layout.owner.numel()).view(layout.shape)
+    every_token = torch.arange(layout.size).view(layout.shape)
     for mask in with_role(call.batch, "square-mask", layout).values():
         open_cells.add(SquareMask(mask, layout).open_cells(), every_token)
     open_cells.queries = largest_on_any_rank(open_cells.queries)  # Each may hold other heads.

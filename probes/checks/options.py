@@ -32,8 +32,6 @@ class Options:
     causal: bool | None = None
     #: Set where the source data shows that nothing is packed, so that one example is a fair batch.
     known_unpacked: bool = False
-    #: Set where the call is part of a step, whose own result says whether all is covered.
-    leaves_strict: bool = False
     #: Set where the step takes each example's result from the hidden states, and ignores one given for the row.
     pooled_elsewhere: bool = False
 

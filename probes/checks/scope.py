@@ -61,7 +61,7 @@ def _missing_inputs(call: Call) -> Iterator[Evidence]:
     empty = unfilled(call.batch, call.layout)
     if call.tokens.is_floating_point() or not empty.any():
         return
-    who = numbered(call.layout.owner[empty].unique().tolist())
+    who = numbered(call.layout.examples_at(empty))
     message = f"The batch has no image, video or audio for the placeholders in {who}."
     if (empty & empty.roll(1, 1)).any():  # One by itself may be a word of the text.
         fix = "Have the collator pass on each example's pixel_values or the like, in the batch."

@@ -151,7 +151,7 @@ def _sightings(runner: Runner, found: _Round, whole_examples: int, floor: float)
         if crossed or not moved.any():
             continue
         # Every example's end was swapped at once, so ask whether the one that moved did so by its own.
-        own = layout.of([int(layout.owner.flatten()[moved.argmax()])])
+        own = layout.of([layout.example_at(moved.argmax())])
         swapped = runner.forward(runner.swaps.batch(where & own), conditions=conditions)
         by_itself = runner.output_diff(swapped, found.baseline) * (own & ~where)
         if by_itself.max() > DIFFERENT * floor:

@@ -16,14 +16,14 @@ from ..layout.ports import Port
 from ..layout.pytrees import is_cache, tensors_in
 from ..layout.roles import loss_path, role
 from ..layout.unpack import packing_arguments
-from ..measures import END_OF_FORWARD, THE_LOSS, Coverage, Measures, not_covered, probed, stand_in
+from ..measures import THE_LOSS, Coverage, Measures, not_covered, probed, stand_in
 from ..runtime.outputs import Output
 from ..runtime.passes import Pass
 from ..runtime.rounding import DIFFERENT
 from ..runtime.runner import Runner
 from ..runtime.swaps import other_values
 
-LOSS = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.")
+LOSS = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.", key="loss")
 _RETURN_TOKENS = "Give probes.check a call= that returns one vector a token."
 
 
@@ -51,7 +51,7 @@ def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhe
         if own_code and not any(output.port.has_owners for output in outputs):
             message = "The model returns nothing for each token, so what its own forward does last was not probed."
             findings.append(finding("head-not-probed", message, fix=_RETURN_TOKENS))
-            coverage.append(not_covered(END_OF_FORWARD, message))
+            coverage.append(not_covered("the end of the model's forward", message, key="end-of-forward"))
     if runner.unbuilt:
         coverage.append(
             stand_in("the head", "its input in place of the logits, as it is linear and nothing mixes them")
@@ -93,7 +93,7 @@ def _output_coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
         yield probed(name, "Each entry scores a later token, whose id it may read.")
         if output.scores_across:
             note = "It scores a token of the next example, so the loss must leave it out."
-            yield not_covered(f"the entry of {name} at each boundary", note)
+            yield not_covered(f"the entry of {name} at each boundary", note, key="output")
     elif port.has_owners:
         yield probed(name, f"One entry for each {port.unit}.")
         if output.may_see_ahead:
@@ -102,13 +102,15 @@ def _output_coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     elif port.path == loss:
         yield LOSS
     elif _is_loss(output):
-        yield not_covered(name, "It is one result for the whole batch, so it belongs to no example.")
+        yield not_covered(name, "It is one result for the whole batch, so it belongs to no example.", key="output")
     elif not output.is_float:
-        yield not_covered(name, "It holds whole numbers, which take no gradient.")
+        yield not_covered(name, "It holds whole numbers, which take no gradient.", key="output")
     elif port.unit == "row":
-        yield not_covered(name, "It has one entry for a row of several examples. Do not train on it.")
+        yield not_covered(name, "It has one entry for a row of several examples. Do not train on it.", key="output")
     else:
-        yield not_covered(name, f"Its shape, {list(output.shape)}, matches neither the tokens nor the examples.")
+        yield not_covered(
+            name, f"Its shape, {list(output.shape)}, matches neither the tokens nor the examples.", key="output"
+        )
 
 
 def account_for_inputs(runner: Runner, packed: Pass, floor: float) -> Evidence:

@@ -212,7 +212,7 @@ def _by_comparison(
 def by_swap(runner: Runner, seen: Violation) -> set[nn.Module]:
     call = runner.call
     layout = runner.call.layout
-    unswapped = layout.of([int(layout.owner.flatten()[seen.size.argmax()])]) & ~seen.tokens
+    unswapped = layout.of([layout.example_at(seen.size.argmax())]) & ~seen.tokens
     steps = _HALF_STEPS if runner.half and not seen.conditions.wide else _STEPS
     in_float64 = seen.conditions.wide == torch.float64  # There the floor is that of rounding which crosses.
     for tolerance in (max(steps * runner.epsilon(seen.conditions), _STEPS * seen.floor * in_float64), 0.0):
@@ -224,7 +224,7 @@ def by_swap(runner: Runner, seen: Violation) -> set[nn.Module]:
 
 
 def by_solo(runner: Runner, seen: Violation) -> set[nn.Module]:
-    example = int(runner.call.layout.owner[seen.tokens][0])
+    example = runner.call.layout.examples_at(seen.tokens)[0]
     solo = SoloRuns(runner, seen.conditions)
     tolerance = max(CLEAN * seen.floor, _STEPS * runner.epsilon(Conditions(wide=torch.float32)))
     reference = (solo.batch(example), solo.layout_of(example))

@@ -1,7 +1,6 @@
 """`check` and `assert_isolated`: from a model and a batch to a result."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -14,8 +13,7 @@ from ..layout.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
 from ..runtime.call import Call, Forward, new_call
 from ..runtime.media.find_placeholders import with_placeholders
-from .examine import examine
-from .step import Examined, all_ranks_together, judge_returned_loss, whole_step
+from .step import Step, StepCall, all_ranks_together, judge_step
 
 
 def check(
@@ -78,15 +76,9 @@ def check(
 
 
 def check_call(model: nn.Module, call: Call, name: str, options: Options, known: Sequence[Evidence] = ()) -> Result:
-    def work() -> Result:
-        result = examine(call, name, replace(options, leaves_strict=True))
-        judged = judge_returned_loss(call, result, options)
-        counted = audit_token_count(call, whole_step=True)
-        return whole_step(
-            name, [Examined(None, result)], judged, options, known=[*known, Evidence.from_findings("audit", counted)]
-        )
-
-    result = all_ranks_together(model, name, work)
+    token_count = Evidence.from_findings("audit", audit_token_count(call, whole_step=True))
+    step = Step(name, [StepCall(call)], known=[*known, token_count])
+    result = all_ranks_together(model, name, lambda: judge_step(step, options))
     warn_of_gaps([result])
     return result
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 from ..checks import scope
 from ..checks.batch_audit import audit_batch
-from ..checks.decide import coverage_of, decide, held_back, left_out, worst_first
+from ..checks.decide import coverage_of, decide, worst_first
 from ..checks.label_audit import audit_labels
 from ..checks.locate import locate
 from ..checks.loop import Probed, probe
@@ -36,8 +36,8 @@ class Shared:
     figures: dict[tuple[Verdict, str], Figures] = field(default_factory=dict)
     #: By what the model does with the tokens. None where every batch is to be probed by itself.
     computations: dict[str, Computation] | None = None
-    #: Gets each name and verdict before the diagnosis starts.
-    on_verdict: Callable[[str, Verdict], None] = lambda name, verdict: None
+    #: Gets each result before the diagnosis starts.
+    on_result: Callable[[Result], None] = lambda result: None
 
 
 def examine(
@@ -58,7 +58,7 @@ def examine(
         result = _result(
             call, name, [Evidence.from_findings("set-up", [finding("cannot-probe", str(reason))]), *known], options
         )
-        shared.on_verdict(name, result.verdict)
+        shared.on_result(result)
         return result
 
 
@@ -93,7 +93,7 @@ def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence],
         message = f"Under {name} the model computes the same as under {same}, so the two share their probes."
         result.findings.append(finding("same-computation", message))
         result.measures["same_as"] = same
-    shared.on_verdict(name, result.verdict)
+    shared.on_result(result)
     try:
         pairs = _diagnose(result, found, audit, options, shared) if options.diagnose else None
         if options.explain and found.packed and decide(found.evidence) in ("leaks", "differs", "isolated"):
@@ -131,8 +131,7 @@ def _audit(call: Call) -> Evidence:
 
 
 def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -> Result:
-    strict = options.strict and not options.leaves_strict
-    verdict = decide(evidence, strict=strict)
+    verdict = decide(evidence)
     coverage = coverage_of(evidence)
     layout = call.layout
     findings: list[Finding] = []
@@ -140,8 +139,6 @@ def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -
     for each in sorted(evidence, key=lambda each: (each.outcome != "leaks", each.outcome == "clean")):
         told = {earlier.code for earlier in findings if CODES[earlier.code].shows == "leaks"}
         findings += [new for new in each.findings if new.code not in told and new not in findings]
-    if verdict != decide(evidence):
-        findings.insert(0, held_back(left_out(evidence)))
     measures = Measures(
         examples=layout.count,
         tokens=sum(layout.lengths),

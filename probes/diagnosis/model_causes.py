@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from torch import nn
 
-from ..checks.attention_calls import AttentionCall, WatchAttention, last_seen
+from ..checks.attention_calls import AttentionCall, WatchAttention
 from ..checks.loop import Probed
 from ..layout.layout import Layout
 from ..layout.unpack import alone
@@ -43,7 +43,8 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
         why = f"{_kinds(found.mixers)} mixes the {aux_input_names(found.runner.call.layout)} of different examples."
         return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
     if _only_put_in_side_inputs(found.runner.call, modules):
-        why = f"{_kinds(modules)} hands an example what was made of another's {aux_input_names(found.runner.call.layout)}."
+        inputs = aux_input_names(found.runner.call.layout)
+        why = f"{_kinds(modules)} hands an example what was made of another's {inputs}."
         return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
     violations = found.violations("gradient", "crossed", "future")
     if not violations:
@@ -87,7 +88,7 @@ def _cause_of_difference(found: Probed, kinds: str) -> Cause:
     seen = violations[0]
     layout = runner.call.layout
     solo = SoloRuns(runner, seen.conditions)
-    example = int(layout.owner[seen.tokens][0])
+    example = layout.examples_at(seen.tokens)[0]
     with_arguments = alone(runner.call.batch | solo.restored, layout, layout.tokens[example])
     given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
     if runner.output_diff(given, solo.output(example)).max() > DIFFERENT * seen.floor:
@@ -132,13 +133,13 @@ class _Attention:
 
     def _note(self, attention: AttentionCall) -> None:
         self.attending.add(attention.module)
-        owner = self.call.layout.owner.flatten()[attention.tokens].to(attention.output.device)
-        tokens = attention.tokens.to(owner)
-        last = last_seen(self.call.layout, attention.tokens).to(owner)
+        layout = self.call.layout
+        tokens = attention.tokens
+        device = attention.output.device
+        real = layout.real.flatten()[tokens].to(device)
         for queries, cells in attention.open_cells():
-            allowed = owner[:, queries, None] == owner[:, None]
-            allowed = allowed & (tokens[:, None] <= last[:, queries, None]) if self.call.causal else allowed
-            if (cells & ~allowed & (owner[:, queries, None] >= 0) & (owner[:, None] >= 0)).any():
+            allowed = layout.may_read(tokens[:, queries], tokens, causal=bool(self.call.causal), device=device)
+            if (cells & ~allowed & real[:, queries, None] & real[:, None]).any():
                 self.open.add(attention.module)
                 return
 

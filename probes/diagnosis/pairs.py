@@ -147,7 +147,7 @@ def _by_swap(runner: Runner, seen: Violation) -> Pairs:
 
     while len(read) > 1:
         read = max(read.tensor_split(2), key=moves_token)
-    reader, source = (int(layout.owner.flatten()[index]) for index in (token, int(read)))
+    reader, source = (layout.example_at(index) for index in (token, int(read)))
     complete = layout.count <= MOST
     everyone = list(range(layout.count))
     sources = everyone if complete else {source, *_spread(everyone, _SAMPLE)}
@@ -179,7 +179,7 @@ def _candidate_readers(plan: Plan, crossed: list[Violation]) -> list[int]:
 def _bisect(runner: Runner, graph: Pass, seen: Violation) -> int:
     """One example among those that sent the cotangent which surely reads another."""
     layout = runner.call.layout
-    examples = layout.owner[seen.tokens].unique()
+    examples = torch.tensor(layout.examples_at(seen.tokens))
     while len(examples) > 1:
         early, late = examples.tensor_split(2)
         examples = late if runner.input_grad_norms(graph, layout.of(late.tolist()))[seen.size > 0].any() else early

@@ -1,58 +1,94 @@
-"""One result for a whole step, out of those of its model calls and of its loss."""
+"""A training step, and the one function that gives it a verdict.
 
-from collections.abc import Callable, Iterator, Sequence
+`check`, `survey`, `capture` and the trainers each build a `Step`, and call `judge_step`.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
 
 from torch import nn
 
-from ..checks.decide import held_back, verdict_shown
+from ..checks.decide import apply_strict
 from ..checks.options import Options
-from ..codes import CODES, finding
+from ..checks.tensors import LOSS
+from ..codes import finding
 from ..errors import CannotProbe
 from ..evidence import Evidence
-from ..loss.explaining import add_gap, is_borne_out
+from ..loss.explaining import add_gap
 from ..loss.objective import objective_of
 from ..loss.probe import probe_loss
 from ..loss.result import LossResult
-from ..measures import END_OF_FORWARD, THE_LOSS, Coverage
-from ..results import VERDICTS, Finding, Result, Severity, Verdict
-from ..runtime.call import Call
+from ..measures import stand_in
+from ..results import Result
+from ..runtime.call import FEW, Call
 from ..runtime.distributed.lockstep import current, from_every_rank, from_leader, in_step
 from ..runtime.distributed.replicas import on_each_portion
+from ..runtime.distributed.sharding import is_sharded
+from ..runtime.last_hidden_state import up_to_top
+from .examine import Shared, examine
+from .merge import CallResult, merge_results, worst_verdict
 
 
 @dataclass(frozen=True)
-class Examined:
-    """One model call of a step, and what the probes made of it."""
+class StepCall:
+    """One model call of a step."""
 
+    #: None if its examples could not be found.
+    call: Call | None
     #: None where the call is all there is, as in `check`.
-    name: str | None
-    result: Result
-    #: Whether the loss is trained through it.
+    name: str | None = None
+    #: What is known of it before probing, such as the replay control. It counts towards the verdict.
+    known: Sequence[Evidence] = ()
+    #: Whether gradients were on.
     trained: bool = True
+    #: Whether the step trains on the loss that the model returns, if it returns one.
+    trains_returned_loss: bool = True
+    #: Whether a gradient was seen to reach its last hidden state.
+    got_gradient: bool = False
+    #: False for a fused head, which returns only the loss.
+    has_logits: bool = True
+    #: Calls with equal keys are probed once.
+    repeat_key: Hashable = None
 
 
-def judge_returned_loss(call: Call, result: Result, options: Options) -> LossResult | None:
-    """The loss probe on what the model itself returns. None if it returns no loss, or could not be called."""
-    wanted = bool(result.measures.get("returns_loss")) and "non-finite" not in result.codes
-    if not (any(from_every_rank(wanted)) if current() else wanted):
-        return None
+@dataclass(frozen=True)
+class Step:
+    """The model calls of one training or evaluation step, and its loss."""
 
-    def judge(portion: Call) -> LossResult:
-        judged = probe_loss(objective_of(portion), int(options.seed), quick=options.quick)
-        add_gap(judged, from_leader(result.verdict, portion.tokens.device))
-        return judged
+    name: str
+    calls: Sequence[StepCall]
+    #: What is known of the rest of the step, such as how sure its boundaries are. It counts towards the verdict.
+    known: Sequence[Evidence] = ()
+    #: What the step's own loss showed, where that is worked out outside the model.
+    loss: LossResult | None = None
+    #: Whether `loss` was run again on the examples unpacked. Otherwise its backward pass was only watched.
+    loss_was_rerun: bool = False
+    #: Whether the step trains, so that a loss which could not be probed is a gap.
+    expects_loss: bool = False
 
-    try:
-        found = on_each_portion(call, lambda portion: portion.run_preserving_state(lambda: judge(portion)))
-    except CannotProbe:  # The call's own result says why.
-        return None
-    return min(found, key=lambda judged: (not judged.has_error, judged.run is not None)) if wanted else None
+
+def judge_step(step: Step, options: Options, shared: Shared | None = None) -> Result:
+    """Probe every call of the step and every loss that it trains on, and merge the results."""
+    results = _examine_calls(step, options, shared)
+    if step.loss is not None and step.loss_was_rerun:
+        add_gap(step.loss, worst_verdict(results))
+    losses = _losses(step, results, options)
+    known = [*step.known, *(loss.evidence for loss in losses[1:])]
+    if step.expects_loss and not losses:
+        known.append(Evidence.from_findings("step", coverage=[LOSS]))
+    result = merge_results(
+        step.name,
+        results,
+        losses[0] if losses else None,
+        known,
+        loss_covers_outputs=step.loss_was_rerun,
+        quote_tokens=options.explain,
+    )
+    return apply_strict(result) if options.strict else result
 
 
 def all_ranks_together(model: nn.Module, name: str, work: Callable[[], Result]) -> Result:
-    """The result of `work`. Where a sharded model's ranks part ways in it, each gets the reason instead."""
+    """Run `work` in lockstep. Where a sharded model's ranks part ways in it, each gets the reason instead."""
     try:
         with in_step(model):
             return work()
@@ -60,88 +96,99 @@ def all_ranks_together(model: nn.Module, name: str, work: Callable[[], Result]) 
         return Result(name, "inconclusive", [finding("cannot-probe", str(reason))])
 
 
-def worst_verdict(calls: Sequence[Examined]) -> Verdict:
-    return min((each.result.verdict for each in calls), key=VERDICTS.index)
+def _examine_calls(step: Step, options: Options, shared: Shared | None) -> list[CallResult]:
+    """Probe each distinct call. Figures are gathered for the first, and for any other that is at fault."""
+    if len(step.calls) > 1:  # A call may well take the examples one at a time.
+        options = replace(options, known_unpacked=True)
+    by_key: dict[Hashable, Result] = {}
+    for step_call in step.calls:
+        if step_call.repeat_key in by_key:
+            continue
+        has_figures = any(result.evidence for result in by_key.values())
+        explain = options.explain and not has_figures
+        result = _examine_call(step, step_call, replace(options, explain=explain), shared)
+        if options.explain and has_figures and result.status:
+            result = _examine_call(step, step_call, options, shared)
+        by_key[step_call.repeat_key] = result
+    return [CallResult(call.name, by_key[call.repeat_key], call.trained) for call in step.calls]
 
 
-def whole_step(
-    name: str,
-    calls: Sequence[Examined],
-    judged: LossResult | None,
-    options: Options,
-    *,
-    known: Sequence[Evidence] = (),
-    real_loss: bool = False,
-) -> Result:
-    """`known` is what the caller has found out about the step. With `real_loss`, nothing but `judged` reads the
-    calls' outputs, so whatever it covers of them is all that matters.
-    """
-    evidence = [*([judged.evidence] if judged else []), *known]
-    lead = min(calls, key=_worst_first).result
-    verdict = min(worst_verdict(calls), verdict_shown(evidence) or "isolated", key=VERDICTS.index)
-    findings = _findings(
-        calls, list(dict.fromkeys(each for item in evidence for each in item.findings)), judged, verdict
-    )
-    coverage = [entry for each in calls for entry in each.result.measures.get("coverage", [])]
-    coverage += [entry for item in evidence for entry in item.coverage]
-    if judged is not None and judged.run is not None:
-        own = [entry for item in evidence for entry in item.coverage]
-        coverage = [entry for entry in coverage if entry in own or not _is_in_the_loss(entry, real_loss)]
-        findings = [each for each in findings if each.code != "head-not-probed"]
-    coverage = list({(entry["part"], entry["state"]): entry for entry in coverage}.values())
-
-    measures = lead.measures.copy()
-    for item in reversed(evidence):
-        measures.update(item.measures)
-    measures["coverage"] = coverage
-    measures["stand_ins"] = [entry["note"] for entry in coverage if entry["state"] == "stand-in"]
-    result = Result(name, verdict, findings, measures, dict(lead.evidence))
-    if judged is not None and (picture := judged.picture(quotes=options.explain)):
-        result.evidence["loss"] = picture
-    if options.strict and verdict == "isolated" and result.not_covered:
-        result.verdict, result.findings = "inconclusive", [held_back(result.not_covered), *findings]
-    return result
+def _examine_call(step: Step, step_call: StepCall, options: Options, shared: Shared | None) -> Result:
+    call = step_call.call
+    if call is None:
+        message = "Its tokens are not those of the known examples, and nothing shows where its own examples end."
+        fix = "Check that call with probes.check, and give it the lengths."
+        return Result(step.name, "inconclusive", [finding("boundaries-unknown", message, fix=fix)])
+    known = list(step_call.known)
+    options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, step.loss))
+    if not step_call.has_logits and _can_skip_fused_head(call, step.loss, options):
+        call = up_to_top(call)
+        used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
+        known.append(Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)]))
+    return examine(call, step.name, options, known=known, shared=shared)
 
 
-def listed(calls: Sequence[Examined]) -> list[dict[str, Any]]:
-    """What `measures["calls"]` holds."""
-    return [
-        {"name": each.name, "verdict": each.result.verdict, "trained": each.trained}
-        | {key: each.result.measures.get(key) for key in ("examples", "shape", "arguments")}
-        for each in calls
-    ]
+def _can_skip_fused_head(call: Call, loss: LossResult | None, options: Options) -> bool:
+    """Return whether the probes may stop at the last hidden state. A fused head doubles a backward pass's cost."""
+    if is_sharded(call.model):  # Its forward must not be broken off.
+        return False
+    if not call.is_large or options.strict:
+        return False
+    if loss is None or loss.reference is None or loss.reference.wrong:
+        return False
+    if not any(visit.call.model is call.model and visit.top is not None for visit in loss.reference.run.visits):
+        return False
+    try:
+        return bool(examine(call.on_a_few(), "", replace(options, quick=True, diagnose=False, explain=False)))
+    except Exception:  # The model may refuse a batch that it did not collate.
+        return False
 
 
-def _is_in_the_loss(entry: Coverage, real_loss: bool) -> bool:
-    """Whether this is a gap in a call's coverage that running the loss closes."""
-    of_outputs = real_loss and entry["part"].startswith(("output", "the entry of output"))
-    return entry["state"] == "not-covered" and (entry["part"] in (THE_LOSS, END_OF_FORWARD) or of_outputs)
+def _is_pooled_elsewhere(call: Call, loss: LossResult | None) -> bool:
+    """Return whether the step takes each example's result from the hidden states, and not from the model's output."""
+    if loss is None or loss.run is None:
+        return False
+    visits = [visit for visit in loss.run.visits if visit.call.model is call.model]
+    if not any(visit.top is not None for visit in visits):
+        return bool(call.batch.get("output_hidden_states"))
+    lessons = [loss.run.lessons.get(key) for visit in visits for row in visit.rows for key in row[:-1]]
+    return any(lesson.trained.any() for lesson in lessons if lesson is not None)
 
 
-def _findings(
-    calls: Sequence[Examined], of_step: list[Finding], judged: LossResult | None, verdict: Verdict
-) -> list[Finding]:
-    """The gravest first, and among those the ones that give the verdict."""
-    of_calls = list(_named(calls))
-    findings = [*of_calls, *of_step] if worst_verdict(calls) == verdict != "isolated" else [*of_step, *of_calls]
-    findings = [each for each in findings if judged is None or is_borne_out(each, judged)]
-    findings.sort(key=lambda each: verdict in ("leaks", "differs") and CODES[each.code].shows != verdict)
-    return sorted(findings, key=lambda each: get_args(Severity).index(each.severity))
+def _losses(step: Step, results: list[CallResult], options: Options) -> list[LossResult]:
+    """Return what is known of each loss that the step may train on, the faulty first."""
+    losses = []
+    all_are_returned = True
+    for step_call, probed in zip(step.calls, results, strict=True):
+        if step_call.call is not None and step_call.trains_returned_loss:
+            loss = _probe_returned_loss(step_call.call, probed.result, options)
+            if loss is not None:
+                losses.append(loss)
+        elif step_call.got_gradient:
+            all_are_returned = False
+    if step.loss is not None:
+        codes = {code for loss in losses for code in loss.codes}
+        if not losses or not all_are_returned or step.loss.codes - codes:
+            losses.append(step.loss)
+    return sorted(losses, key=lambda loss: not loss.has_error)
 
 
-def _named(calls: Sequence[Examined]) -> Iterator[Finding]:
-    """Each finding with the name of its call. A remark that several calls share is made once."""
-    remarked: set[str] = set()
-    for each in sorted(calls, key=_worst_first):
-        for new in each.result.findings:
-            if len(calls) == 1:
-                yield replace(new, call=each.name)
-            elif CODES[new.code].shows != "clean" or new.tried:
-                yield replace(new, message=f"In {each.name}: {new.message}", call=each.name)
-            elif new.code not in remarked:
-                yield replace(new, call=each.name)
-        remarked |= set(each.result.codes)
+def _probe_returned_loss(call: Call, result: Result, options: Options) -> LossResult | None:
+    """Run the loss probe on what the model itself returns. None if it returns no loss, or could not be called."""
+    has_loss = bool(result.measures.get("returns_loss")) and "non-finite" not in result.codes
+    any_rank_has_loss = any(from_every_rank(has_loss)) if current() else has_loss
+    if not any_rank_has_loss:
+        return None
 
+    def probe(portion: Call) -> LossResult:
+        loss = probe_loss(objective_of(portion), int(options.seed), quick=options.quick)
+        add_gap(loss, from_leader(result.verdict, portion.tokens.device))
+        return loss
 
-def _worst_first(each: Examined) -> tuple[int, bool]:
-    return VERDICTS.index(each.result.verdict), not each.trained
+    try:
+        losses = on_each_portion(call, lambda portion: portion.run_preserving_state(lambda: probe(portion)))
+    except CannotProbe:  # The call's own result says why.
+        return None
+    if not has_loss:
+        return None
+    return min(losses, key=lambda loss: (not loss.has_error, loss.run is not None))

@@ -17,7 +17,11 @@ Lengths = Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray
 
 
 class Layout:
-    """`owner[row, column]` is the example a token belongs to, from 0, or -1 for padding."""
+    """The examples of a batch, and which of its tokens may read which.
+
+    `owner[row, column]` is the example a token belongs to, from 0, or -1 for padding. A probe does not compare owners.
+    It asks `may_read`, `context_of` or `readers_of`, which alone know that a token belongs to just one example.
+    """
 
     def __init__(
         self, owner: Tensor, aux_inputs: Mapping[str, AuxInput] | None = None, modality: Tensor | None = None
@@ -29,6 +33,8 @@ class Layout:
         self.modality = torch.zeros_like(owner) if modality is None else modality
         self.real = owner >= 0
         self.shape = (owner.shape[0], owner.shape[1])
+        #: The number of tokens, with padding.
+        self.size = owner.numel()
         self.lengths: list[int] = torch.bincount(owner[self.real]).tolist()
         self.count = len(self.lengths)
 
@@ -81,7 +87,7 @@ class Layout:
     @cached_property
     def offset(self) -> Tensor:
         """Each token's place in its own example; 0 for padding."""
-        offset = torch.zeros(self.owner.numel(), dtype=torch.long)
+        offset = torch.zeros(self.size, dtype=torch.long)
         for tokens in self.tokens:
             offset[tokens] = torch.arange(len(tokens))
         return offset.view(self.shape)
@@ -94,17 +100,31 @@ class Layout:
     @cached_property
     def horizon(self) -> Tensor:
         """The last column that each token of a causal model may see: its own, or the last of its image."""
-        columns = torch.arange(self.shape[1]).expand(self.shape)
         goes_on = (self.modality > 0) & (self.modality == self.modality.roll(-1, 1)) & ~self.starts.roll(-1, 1)
-        return columns.masked_fill(goes_on, self.shape[1]).flip(1).cummin(1).values.flip(1)
+        return self._columns.masked_fill(goes_on, self.shape[1]).flip(1).cummin(1).values.flip(1)
 
     @property
     def row_lengths(self) -> list[list[int]]:
-        return [[self.lengths[e] for e in row[row >= 0].unique().tolist()] for row in self.owner]
+        return [[self.lengths[example] for example in self.examples_in_row(row)] for row in range(self.shape[0])]
 
     def of(self, examples: Iterable[int]) -> Tensor:
         """True at the tokens of these examples."""
         return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
+
+    def example_at(self, token: Tensor | int) -> int:
+        """Return the example of one index into the flattened batch, or -1 for padding."""
+        return int(self.owner.flatten()[token])
+
+    def examples_at(self, tokens: Tensor) -> list[int]:
+        """Return the examples that hold any of these [rows, tokens] Booleans, in order."""
+        return self.owner[tokens & self.real].unique().tolist()
+
+    def examples_in_row(self, row: int) -> list[int]:
+        return self.owner[row][self.real[row]].unique().tolist()
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """Spread one value an example over its tokens. The values at padding mean nothing."""
+        return values[self.owner]
 
     def marked(self, tokens: Tensor | int) -> Tensor:
         """True at these indices into the flattened batch."""
@@ -121,10 +141,49 @@ class Layout:
         empty = values.new_zeros(self.count)
         return empty.scatter_reduce(0, self.owner[self.real], values[self.real], reduce, include_self=False)
 
-    def allowed(self, *, causal: bool = True, two_way: bool = False, queries: slice = slice(None)) -> Tensor:
-        """Which keys each query may see, as a [rows, query, key] Boolean. Padding sees itself.
+    def last_visible(self, tokens: Tensor) -> Tensor:
+        """Return the last token that each of these may see in a causal model. All index the flattened batch."""
+        return tokens - tokens % self.shape[1] + self.horizon.flatten()[tokens]
 
-        With `two_way`, the tokens of one image see each other in a causal model too.
+    def may_read(
+        self, queries: Tensor, keys: Tensor, *, causal: bool, two_way: bool = True, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        """Return [..., query, key] Booleans: whether each query's output may depend on each key.
+
+        Both index the flattened batch. Padding reads nothing, and is read by nothing. With `two_way`, the tokens of
+        one image see each other in a causal model too.
+        """
+        owner = self.owner.flatten()
+        query_owner = owner[queries].masked_fill(owner[queries] < 0, -2)
+        last = self.last_visible(queries) if two_way else queries
+        by_query = torch.stack([query_owner, last])
+        by_key = torch.stack([owner[keys], keys])
+        sent = torch.cat([by_query, by_key], -1).to(device)  # One copy to the device, and not four.
+        by_query, by_key = sent.split([queries.shape[-1], keys.shape[-1]], -1)
+        readable = by_query[0, ..., None] == by_key[0, ..., None, :]
+        if causal:
+            readable &= by_key[1, ..., None, :] <= by_query[1, ..., None]
+        return readable
+
+    def context_of(self, tokens: Tensor, *, causal: bool) -> Tensor:
+        """Return the tokens that the outputs at `tokens` may depend on. Both are [rows, tokens] Booleans."""
+        last = self.per_example(torch.where(tokens, self.horizon, -1), "amax")
+        first_column = self._columns if causal else 0
+        return self.real & (self.per_token(last) >= first_column)
+
+    def readers_of(self, tokens: Tensor, *, causal: bool) -> Tensor:
+        """Return the tokens whose outputs may depend on `tokens`. Both are [rows, tokens] Booleans."""
+        width = self.shape[1]
+        first = self.per_example(torch.where(tokens, self._columns, width), "amin")
+        last_column = self.horizon if causal else width - 1
+        return self.real & (self.per_token(first) <= last_column)
+
+    @property
+    def _columns(self) -> Tensor:
+        return torch.arange(self.shape[1]).expand(self.shape)
+
+    def allowed(self, *, causal: bool = True, two_way: bool = False, queries: slice = slice(None)) -> Tensor:
+        """Return `may_read` as an attention mask of [rows, query, key] Booleans, in which padding sees itself.
 
         Lengths [2, 3]:   x . . . .
                           x x . . .
@@ -132,18 +191,16 @@ class Layout:
                           . . x x .
                           . . x x x
         """
-        first = queries.start or 0
-        same = (self.owner[:, queries, None] == self.owner[:, None, :]).logical_and_(self.real[:, queries, None])
-        same.diagonal(first, dim1=1, dim2=2).fill_(True)
-        if causal and two_way:
-            return same.logical_and_(torch.arange(self.shape[1]) <= self.horizon[:, queries, None])
-        return same.tril_(first) if causal else same
+        tokens = torch.arange(self.size).view(self.shape)
+        mask = self.may_read(tokens[:, queries], tokens, causal=causal, two_way=two_way)
+        mask.diagonal(queries.start or 0, dim1=1, dim2=2).fill_(True)
+        return mask
 
     def repacked(self, examples: Sequence[int]) -> "Layout":
         """These examples, in this order, as one row."""
         tokens = torch.cat([self.tokens[e] for e in examples])
         sizes = torch.tensor([self.lengths[e] for e in examples])
-        moved = torch.full((self.owner.numel(),), -1).index_copy(0, tokens, torch.arange(len(tokens)))
+        moved = torch.full((self.size,), -1).index_copy(0, tokens, torch.arange(len(tokens)))
         kept = {key: aux for key, aux in self.aux_inputs.items() if aux.form == "shared" or len(aux.entries(examples))}
         return Layout(
             torch.arange(len(examples)).repeat_interleave(sizes)[None],

@@ -118,7 +118,7 @@ class Port:
             raise ValueError(f"{self.path} has shape {list(tensor.shape)}, which is not one entry a {self.unit}")
         if not self.is_plain:
             index = self.tokens(layout).flatten().to(tensor.device)
-            grid = entries.new_zeros(layout.owner.numel(), entries.shape[1])
+            grid = entries.new_zeros(layout.size, entries.shape[1])
             entries = grid.index_copy(0, index[index >= 0], entries[index >= 0])
         return entries.unflatten(0, layout.shape)
 

@@ -62,7 +62,7 @@ def _is_undivided(key: str, value: Any, layout: Layout) -> bool:
 
 def _numbers_examples(value: Any, layout: Layout) -> bool:
     """Whether it changes at the boundaries and only there. BERT's segments change inside an example."""
-    if not isinstance(value, Tensor) or value.numel() != layout.owner.numel():
+    if not isinstance(value, Tensor) or value.numel() != layout.size:
         return False
     neighbours = layout.real[:, 1:] & layout.real[:, :-1]
     changes = value.cpu().reshape(layout.shape).diff() != 0
@@ -99,7 +99,7 @@ def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Bat
 
 def _arguments(batch: Batch, layout: Layout, parts: list[Tensor]) -> Batch:
     """An input of which these examples own nothing is left out, as a processor leaves it out for plain text."""
-    examples = [int(layout.owner.flatten()[part[0]]) for part in parts]
+    examples = [layout.example_at(part[0]) for part in parts]
     (rows, width) = layout.shape
     tokens = torch.cat(parts)
     taken = {}

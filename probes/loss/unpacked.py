@@ -167,7 +167,7 @@ class Unpacked:
     def _within_budget(self, singles: list[Batch]) -> list[list[Batch]]:
         """Split by length, where one padded batch would take too much memory."""
         call = self.objective.calls[0]
-        budget = call.layout.owner.numel() * (1 if call.is_large else _PADDING_ALLOWED * len(self.objective.batches))
+        budget = call.layout.size * (1 if call.is_large else _PADDING_ALLOWED * len(self.objective.batches))
 
         def length(single: Batch) -> int:
             return int(single[token_key(single)].shape[1])

@@ -37,7 +37,7 @@ _SHIFT = 3
 def token_batch(model: nn.Module, lengths: list[list[int]], *, packed: bool = True) -> tuple[Batch, Layout]:
     """Random ids, under the name by which the model takes them."""
     layout = Layout.parse(lengths, (len(lengths), max(map(sum, lengths))))
-    return _batch(model, _ordinary_ids(model, layout.owner.numel()), layout, packed), layout
+    return _batch(model, _ordinary_ids(model, layout.size), layout, packed), layout
 
 
 def long_row(model: nn.Module) -> tuple[Batch, Layout]:

@@ -206,7 +206,7 @@ class Call:
 
     @cached_property
     def budget(self) -> Budget:
-        work = self.layout.owner.numel() * (self.size + _ATTENTION_COST * self.layout.shape[1])
+        work = self.layout.size * (self.size + _ATTENTION_COST * self.layout.shape[1])
         return Budget.of(work, self.tokens.device)
 
     @property
@@ -237,7 +237,7 @@ class Call:
     def on_a_few(self, count: int = FEW) -> "Call":
         """The first neighbours of the fullest row, packed by themselves. They stand for a costly batch."""
         row = self.layout.examples_by_row.index(max(self.layout.examples_by_row))
-        examples = self.layout.owner[row][self.layout.real[row]].unique()[:count].tolist()
+        examples = self.layout.examples_in_row(row)[:count]
         return self.with_batch(*repacked(self.batch, self.layout, examples))
 
     def invoke(self, batch: Batch) -> Any:

@@ -110,7 +110,8 @@ def _has_slots(runner: Runner, port: Port, first: Trace) -> bool:
     if port.unit != "row" or port.path not in first.returned or port.width(first.returned[port.path].shape) < 2:
         return False
     fullest = layout.examples_by_row.index(max(layout.examples_by_row))
-    examples = layout.owner[fullest][layout.real[fullest]][[0, -1]].tolist()
+    in_row = layout.examples_in_row(fullest)
+    examples = [in_row[0], in_row[-1]]
     batches = [runner.call.batch, *(runner.swaps.batch(layout.of([example])) for example in examples)]
     before, *after = (runner.trace(batch, conditions=runner.quiet).returned[port.path] for batch in batches)
     with_first, with_last = (each != before for each in after)
@@ -150,7 +151,7 @@ def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]]
 
     every: list[AbstractContextManager[Any]] = [
         watching_generators(runner.noise, call.devices),
-        WatchRNG(runner.noise, call.layout.owner.numel()),
+        WatchRNG(runner.noise, call.layout.size),
         *watchers,
     ]
     usable = every[:1] if kernels.is_compiled_kernel(call.backend, call.tokens.device) else every

@@ -157,7 +157,7 @@ class Runner:
         if conditions.held is None:
             yield
             return
-        with self.watchable(), FrozenRNG(conditions.held, self.call.layout.owner.numel()):
+        with self.watchable(), FrozenRNG(conditions.held, self.call.layout.size):
             yield
 
     def watchable(self) -> AbstractContextManager[Any]:

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from ..checks.decide import apply_strict
 from ..checks.options import Options
 from ..dataset import crafted
 from ..dataset.formats import Source, read_examples, within_vocabulary
-from ..diagnosis.examine import Shared, examine
+from ..diagnosis.examine import Shared
+from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import InputError, require_flags
 from ..layout.layout import within_limits
 from ..layout.mode_names import MODES
@@ -94,7 +96,11 @@ def survey(
     fact = tokenizer and not core.config.is_encoder_decoder and crafted.planted_fact(tokenizer, examples)
     row = SurveyRow(model, tokenizer, examples, images=images)
     modes = list(dict.fromkeys(modes))
-    shared = Shared(computations={} if len(modes) > 1 and not strict else None, on_verdict=on_verdict)
+
+    def announce(result: Result) -> None:
+        on_verdict(result.name, apply_strict(result).verdict if strict else result.verdict)
+
+    shared = Shared(computations={} if len(modes) > 1 and not strict else None, on_result=announce)
     results: dict[str, Result] = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
@@ -105,7 +111,8 @@ def survey(
             "attributions" in results[each].evidence for each in modes[: modes.index(mode)] if each in results
         )
         asked = replace(options, attributes=not has_some)
-        results[mode] = examine(call, mode, asked, known=list(row.remarks(call)), shared=shared)
+        step = Step(mode, [StepCall(call, known=list(row.remarks(call)), trains_returned_loss=False)])
+        results[mode] = judge_step(step, asked, shared)
         if fact:
             _add_planted_fact(results[mode], fact, len(row.examples[fact.example]) - len(examples[fact.example]))
     warn_of_gaps(results.values())

@@ -1,26 +1,21 @@
 """Probing each recorded call of a step, with the boundaries following the tokens."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from ..checks.options import Options
 from ..checks.replay import check_replay
 from ..codes import finding
-from ..diagnosis.examine import examine
-from ..diagnosis.step import Examined
+from ..diagnosis.step import StepCall
 from ..evidence import Evidence
 from ..layout.media.encoder_source import has_decoder
-from ..loss.result import LossResult
-from ..measures import not_covered, stand_in
-from ..results import Result
+from ..measures import not_covered
 from ..runtime import introspect
-from ..runtime.call import FEW, Call
+from ..runtime.call import Call
 from ..runtime.distributed.replicas import fingerprint
-from ..runtime.distributed.sharding import is_sharded, whole_size
-from ..runtime.last_hidden_state import up_to_top
+from ..runtime.distributed.sharding import whole_size
 from ..runtime.lm_head import likely_head
 from .provenance.following import Known
 from .recording import MOST_ALIKE, Recorded, Recorder
@@ -62,78 +57,43 @@ def with_direction(placed: PlacedCall, model: nn.Module, causal: bool | None) ->
     return replace(placed, call=replace(call, causal=causal))
 
 
-def examine_calls(
-    placed: list[PlacedCall], judged: LossResult | None, options: Options, *, replay: bool = True
-) -> list[Examined]:
-    """`options.known_unpacked` is for the trained calls. Another may well take the examples one at a time."""
-    examined = []
-    results = dict[Any, Result]()
-    for number, each in enumerate(placed, 1):
-        recorded = each.recorded
-        same = (recorded.module, recorded.state.signature, fingerprint(recorded.batch) if len(placed) > 1 else None)
-        if same not in results:
-            first_of_its_kind = not any(result.evidence for result in results.values())
-            asked = replace(options, leaves_strict=True, known_unpacked=options.known_unpacked or len(placed) > 1)
-            results[same] = _examine(
-                each, judged, replace(asked, explain=options.explain and first_of_its_kind), replay
-            )
-            if options.explain and not first_of_its_kind and results[same].status:
-                results[same] = _examine(each, judged, asked, replay)
-        examined.append(Examined(_name(number, recorded), results[same], recorded.state.grad))
-    return examined
+def step_calls(placed: list[PlacedCall], *, replay: bool = True) -> list[StepCall]:
+    """Describe each recorded call for `judge_step`. None is taken to train on the loss that its model returns."""
+    calls = []
+    known_by_key: dict[Hashable, list[Evidence]] = {}
+    for number, placed_call in enumerate(placed, 1):
+        recorded = placed_call.recorded
+        batch_key = fingerprint(recorded.batch) if len(placed) > 1 else None
+        key = (recorded.module, recorded.state.signature, batch_key)
+        if key not in known_by_key:
+            known_by_key[key] = list(_controls(placed_call, replay))
+        call = StepCall(
+            placed_call.call,
+            name=_name(number, recorded),
+            known=known_by_key[key],
+            trained=recorded.state.grad,
+            trains_returned_loss=False,
+            got_gradient=recorded.top is not None,
+            has_logits="logits" in (recorded.output or {}),
+            repeat_key=key,
+        )
+        calls.append(call)
+    return calls
 
 
-def _examine(placed: PlacedCall, judged: LossResult | None, options: Options, replay: bool) -> Result:
+def _controls(placed: PlacedCall, replay: bool) -> Iterator[Evidence]:
+    """Yield how far the call's boundaries can be trusted, and whether it gives the same outputs when made again."""
     call = placed.call
     recorded = placed.recorded
-    known = list[Evidence]()
     if call is None:
-        message = "Its tokens are not those of the known examples, and nothing shows where its own examples end."
-        fix = "Check that call with probes.check, and give it the lengths."
-        return Result("", "inconclusive", [finding("boundaries-unknown", message, fix=fix)])
-    if placed.on_trust:
-        severity: Any = "warning" if call.layout.is_packed else "info"
-        gaps = [not_covered("the true boundaries of a call on other tokens", _TRUSTED)] if call.layout.is_packed else []
-        known.append(
-            Evidence.from_findings(
-                "boundaries", [finding("boundaries-trusted", _TRUSTED, severity=severity)], coverage=gaps
-            )
-        )
+        return
+    if placed.on_trust and call.layout.is_packed:
+        gap = not_covered("the true boundaries of a call on other tokens", _TRUSTED)
+        yield Evidence.from_findings("boundaries", [finding("boundaries-trusted", _TRUSTED)], coverage=[gap])
+    elif placed.on_trust:
+        yield Evidence.from_findings("boundaries", [finding("boundaries-trusted", _TRUSTED, severity="info")])
     if replay and recorded.output is not None:
-        known.append(check_replay(call, recorded.start, recorded.output))
-    options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, judged))
-    if _can_stop_at_top(call, recorded, judged, options):
-        used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
-        call = up_to_top(call)
-        known = [*known, Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)])]
-    return examine(call, "", options, known=known)
-
-
-def _can_stop_at_top(call: Call, recorded: Recorded, judged: LossResult | None, options: Options) -> bool:
-    """A fused head cannot be skipped as a plain one is, and more than doubles the cost of a backward pass."""
-    if is_sharded(call.model):  # Its forward must not be broken off.
-        return False
-    if not call.is_large or options.strict or "logits" in (recorded.output or {}):
-        return False
-    if judged is None or judged.reference is None or judged.reference.wrong:
-        return False
-    if not any(visit.call.model is call.model and visit.top is not None for visit in judged.reference.run.visits):
-        return False
-    try:
-        return bool(examine(call.on_a_few(), "", replace(options, quick=True, diagnose=False, explain=False)))
-    except Exception:  # The model may refuse a batch that it did not collate.
-        return False
-
-
-def _is_pooled_elsewhere(call: Call, judged: LossResult | None) -> bool:
-    """Whether the step takes each example's result from the hidden states, and not from the model's own output."""
-    if judged is None or judged.run is None:
-        return False
-    visits = [visit for visit in judged.run.visits if visit.call.model is call.model]
-    if not any(visit.top is not None for visit in visits):
-        return bool(call.batch.get("output_hidden_states"))
-    lessons = [judged.run.lessons.get(key) for visit in visits for row in visit.rows for key in row[:-1]]
-    return any(lesson.trained.any() for lesson in lessons if lesson is not None)
+        yield check_replay(call, recorded.start, recorded.output)
 
 
 def _name(number: int, recorded: Recorded) -> str:

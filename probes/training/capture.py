@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from ..checks.label_audit import audit_token_count
 from ..checks.options import Options
-from ..checks.tensors import LOSS
-from ..diagnosis.step import Examined, all_ranks_together, judge_returned_loss, listed, whole_step
+from ..diagnosis.step import Step, all_ranks_together, judge_step
 from ..errors import InputError
 from ..evidence import Evidence
 from ..layout.align import examples_of
@@ -25,7 +25,7 @@ from ..runtime.distributed.lockstep import callable_head
 from ..runtime.distributed.sharding import is_sharded
 from ..runtime.last_hidden_state import backbone_of
 from ..runtime.lm_head import likely_head, vocabulary_head
-from .calls import PlacedCall, examine_calls, left_out, place
+from .calls import PlacedCall, left_out, place, step_calls
 from .provenance.following import Known
 from .recording import Recorded, Recorder
 
@@ -79,20 +79,24 @@ class Capture:
         shared = {key: value for key, value in options.items() if key not in ("call", "owners", "decoder_lengths")}
         placed = [each if each.recorded is main else self._with_options(each, shared) for each in placed]
         read = _read(placed)
-        calls = examine_calls(placed, read, asked, replay=options.get("call") is None and not is_sharded(self.model))
-        judged, *others = _losses(placed, calls, read, asked) or [None]
-        gaps = [LOSS] if judged is None and main.state.grad and _was_training(main) else []
+        replay = options.get("call") is None and not is_sharded(self.model)
+        calls = [
+            replace(step_call, trains_returned_loss=read is None or placed_call.recorded.own_loss_is_trained)
+            for step_call, placed_call in zip(step_calls(placed, replay=replay), placed, strict=True)
+        ]
+        gaps = []
         if is_sharded(self.model):
             note = "The ranks' calls differ, so no rank can repeat its own and compare the outputs."
             gaps.append(not_covered("whether the probes repeat the real call exactly", note))
-        known = [
-            Evidence.from_findings("step", audit_token_count(call, whole_step=False), coverage=gaps),
-            *left_out(self._recorder),
-        ]
-        known += [each.evidence for each in others if each is not None]
-        result = whole_step(name, calls, judged, asked, known=known)
-        result.measures["calls"] = listed(calls)
-        return result
+        token_count = Evidence.from_findings("step", audit_token_count(call, whole_step=False), coverage=gaps)
+        step = Step(
+            name,
+            calls,
+            known=[token_count, *left_out(self._recorder)],
+            loss=read,
+            expects_loss=main.state.grad and _was_training(main),
+        )
+        return judge_step(step, asked)
 
     def _with_options(self, placed: PlacedCall, options: dict[str, Any]) -> PlacedCall:
         """What the caller says of the model holds for its other calls too. Of other models, only the direction."""
@@ -107,23 +111,6 @@ class Capture:
 def _was_training(recorded: Recorded) -> bool:
     with recorded.state.applied():
         return recorded.model.training
-
-
-def _losses(
-    placed: list[PlacedCall], calls: list[Examined], read: LossResult | None, options: Options
-) -> list[LossResult | None]:
-    """What is known of each loss that the block may train on, the faulty first."""
-    found = list[LossResult]()
-    all_returned = True
-    for each, examined in zip(placed, calls, strict=True):
-        if each.call is not None and (read is None or each.recorded.own_loss_is_trained):
-            judged = judge_returned_loss(each.call, examined.result, options)
-            found += [] if judged is None else [judged]
-        elif each.recorded.top is not None:
-            all_returned = False
-    if read is not None and (not all_returned or not found or read.codes - set().union(*(j.codes for j in found))):
-        found.append(read)
-    return [*sorted(found, key=lambda judged: not judged.has_error)]
 
 
 def _was_read_at_the_top(call: Call) -> bool:

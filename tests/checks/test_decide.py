@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probes.checks.decide import REQUIRED, decide
+from probes.checks.decide import REQUIRED, apply_strict, decide
 from probes.codes import Outcome
 from probes.evidence import Evidence
 from probes.measures import not_covered, stand_in
+from probes.results import VERDICTS, Result
 
 CLEAN = [Evidence(probe, "clean") for probe in sorted(REQUIRED)]
 
@@ -23,17 +24,21 @@ def test_each_probe_is_needed(probe):
     assert decide(others) == decide([*others, Evidence(probe, "skipped")]) == "inconclusive"
 
 
-@given(st.permutations(get_args(Outcome)), st.booleans())
-def test_the_gravest_outcome_stands_in_any_order(outcomes, strict):
+@given(st.permutations(get_args(Outcome)))
+def test_the_gravest_outcome_stands_in_any_order(outcomes):
     evidence = [*CLEAN, *(Evidence("swap", outcome) for outcome in outcomes)]
     verdicts = []
     for gone in ("leaks", "differs", "refused", "blind", None):
-        verdicts.append(decide(evidence, strict=strict))
+        verdicts.append(decide(evidence))
         evidence = [each for each in evidence if each.outcome != gone]
     assert verdicts == ["leaks", "differs", "unsupported", "inconclusive", "isolated"]
 
 
 def test_strict_refuses_a_gap_and_accepts_a_stand_in():
-    gap, twin = (Evidence("set-up", "clean", coverage=[make("part", "note")]) for make in (not_covered, stand_in))
-    assert [decide([*CLEAN, gap]), decide([*CLEAN, gap], strict=True)] == ["isolated", "inconclusive"]
-    assert decide([*CLEAN, twin], strict=True) == "isolated"
+    def strictly(verdict, entry):
+        return apply_strict(Result("batch", verdict, measures={"coverage": [entry]})).verdict
+
+    gap = not_covered("part", "note")
+    assert decide([*CLEAN, Evidence("set-up", "clean", coverage=[gap])]) == "isolated"
+    assert [strictly(verdict, gap) for verdict in VERDICTS] == [*VERDICTS[:-1], "inconclusive"]
+    assert strictly("isolated", stand_in("part", "note")) == "isolated"

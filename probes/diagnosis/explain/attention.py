@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...checks.attention_calls import AttentionCall, WatchAttention, last_seen
+from ...checks.attention_calls import AttentionCall, WatchAttention
 from ...layout.layout import Layout
 from ...runtime import introspect
 from ...runtime.call import Call
@@ -17,7 +17,7 @@ from ...runtime.labels import end_tokens
 from ...runtime.runner import Runner
 from ...runtime.solo_runs import SoloRuns
 from . import maps
-from .maps import encode, pool_into
+from .pooling import encode, pool_into
 from .strongest import Strongest
 
 #: Cells a side in the overall map, and cells in all the per-head maps together.
@@ -27,10 +27,11 @@ HEAD_CELLS = 1 << 20
 
 def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """[query, key] Booleans: in another example, and in the query's own future."""
-    owner = call.layout.owner.flatten()
-    same = owner[queries, None] == owner[keys]
-    real = (owner[queries] >= 0)[:, None]
-    return ~same & real, same & real & (keys > last_seen(call.layout, queries)[:, None]) & bool(call.causal)
+    layout = call.layout
+    own = layout.may_read(queries, keys, causal=False)
+    allowed = layout.may_read(queries, keys, causal=bool(call.causal))
+    real = layout.real.flatten()[queries, None]
+    return ~own & real, own & ~allowed
 
 
 def _reads_images_both_ways(runner: Runner) -> bool:
@@ -38,8 +39,8 @@ def _reads_images_both_ways(runner: Runner) -> bool:
     call = runner.call
     layout = runner.call.layout
     ahead = list[bool]()
-    with_blocks = layout.owner[layout.real & (layout.horizon != torch.arange(layout.shape[1]))]
-    if not call.causal or not len(with_blocks):
+    with_blocks = layout.examples_at(layout.horizon != torch.arange(layout.shape[1]))
+    if not call.causal or not with_blocks:
         return False
 
     def note(attention: AttentionCall) -> None:
@@ -47,7 +48,7 @@ def _reads_images_both_ways(runner: Runner) -> bool:
 
     with suppress(Exception), reference_kernels(call.backend, call.tokens.device, force=True):
         solo = SoloRuns(runner, runner.quiet)
-        example = int(with_blocks[0])
+        example = with_blocks[0]
         single = call.with_batch(solo.batch(example), layout.repacked([example]))
         runner.on(single).trace(conditions=runner.quiet, watchers=[WatchAttention(single, note)])
     return any(ahead)
@@ -55,7 +56,7 @@ def _reads_images_both_ways(runner: Runner) -> bool:
 
 def intended_mask(runner: Runner) -> dict[str, Any]:
     call = runner.call
-    total = runner.call.layout.owner.numel()
+    total = runner.call.layout.size
     if not _reads_images_both_ways(runner):
         call = call.with_batch(call.batch, Layout(call.layout.owner))
     step = ceil(total / SIDE)
@@ -72,7 +73,7 @@ class _Summary:
     def __init__(self, call: Call) -> None:
         self.call = call
         layout = call.layout
-        self.total = layout.owner.numel()
+        self.total = layout.size
         self.real = layout.real.flatten()
         self.sinks = (layout.real & (layout.offset == 0)).flatten()
         if not call.tokens.is_floating_point():
@@ -139,7 +140,7 @@ def _if_uniform(call: Call) -> Tensor:
         own = layout.offset + 1
     else:
         seen = layout.real.sum(1, keepdim=True)
-        own = torch.tensor(layout.lengths)[layout.owner]
+        own = layout.per_token(torch.tensor(layout.lengths))
     return (1 - own / seen.clamp(min=1)) * layout.real
 
 

@@ -98,7 +98,7 @@ def _shown(call: Call, worst: tuple[int, int] | None) -> list[int]:
 
 def _token_texts(call: Call) -> list[str]:
     if call.tokens.is_floating_point():
-        return ["·"] * call.layout.owner.numel()
+        return ["·"] * call.layout.size
     ids = call.tokens.flatten().tolist()
     texts = {i: call.tokenizer.decode([i]) if call.tokenizer else f"{i} " for i in set(ids)}
     filled = call.layout.modality.flatten().tolist()

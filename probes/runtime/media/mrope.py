@@ -29,7 +29,7 @@ def _singles(call: Call) -> dict[int, Batch]:
     """The examples that have an image, each by itself."""
     batch = call.batch | restored(call)
     layout = call.layout
-    examples = layout.owner[(layout.modality > 0) & layout.real].unique().tolist()
+    examples = layout.examples_at(layout.modality > 0)
     return {example: alone(batch, layout, layout.tokens[example], without=SEPARATION_KEYS) for example in examples}
 
 

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from ...checks.batch_audit import positions_restart
 from ...checks.options import Options
+from ...checks.replay import check_replay
 from ...codes import finding
-from ...diagnosis.step import listed, whole_step, worst_verdict
+from ...diagnosis.step import Step, StepCall, judge_step
 from ...errors import CannotProbe
 from ...evidence import Evidence
 from ...layout.roles import with_role
-from ...loss.explaining import add_gap
 from ...measures import not_covered, stand_in
 from ...results import Finding, Result
 from ...runtime import introspect
@@ -23,7 +23,7 @@ from ...runtime.distributed.lockstep import current, following
 from ...runtime.state import accelerators, random_state_kept, with_own_leaves
 from ..adapters import adapter_for
 from ..adapters.answers import Setup
-from ..calls import PlacedCall, examine_calls, left_out, place, with_direction
+from ..calls import PlacedCall, left_out, place, step_calls, with_direction
 from ..provenance.boundaries import Boundaries
 from ..provenance.contents import contents_of
 from ..provenance.doubts import boundary_findings
@@ -38,7 +38,7 @@ from .label_counts import Counts, audit_step_labels, count_examples, layout_of, 
 from .losses import judge_loss
 from .rank_turns import leaders, leaders_batches
 from .sampling import SampledBatch
-from .seq2seq import examine_both, has_source_and_target, source_and_target
+from .seq2seq import has_source_and_target, rest_of_step, source_and_target
 from .steps import RecordedStep, take_step
 from .trainer_state import models_of
 
@@ -132,9 +132,6 @@ def _audit_step(
     unpacked = not packed and (all_alone or not boundaries.packs) and not doubted
     options = replace(options, known_unpacked=unpacked)
     judged = judge_loss(trainer, step, placed, call, contents, options, training=training) if step.has_loss else None
-    calls = examine_calls(placed, judged, options)
-    if judged is not None:
-        add_gap(judged, worst_verdict(calls))
     known = [
         Evidence.from_findings("boundaries", boundary_findings(boundaries, packed=packed, known_unpacked=unpacked)),
         Evidence.from_findings("labels", audit_step_labels(step, call, window[0], counts)),
@@ -145,11 +142,11 @@ def _audit_step(
         *_accumulated(len(window), 1 if contents.generated else len(contents.window)),
         *_before_the_loss(step, placed, generated=contents.generated),
     ]
-    result = whole_step("train" if training else "eval", calls, judged, options, known=known, real_loss=True)
+    name = "train" if training else "eval"
+    result = judge_step(Step(name, step_calls(placed), known, loss=judged, loss_was_rerun=True), options)
     with call.state.applied():
         separation = _separation(call)
     result.measures.update({"packed": packed, "separation": separation, "boundaries": sorted(boundaries.trusted)})
-    result.measures["calls"] = listed(calls)
     result.findings = [*advised(result.findings, call, setup, options), *backend_findings(call, setup)]
     return result
 
@@ -167,8 +164,8 @@ def _audit_encoder_decoder(
     call = source_and_target(main, first, boundaries, tokenizer_of(trainer))
     packed = call.layout.is_packed
     unpacked = not (packed or boundaries.packs or boundaries.ambiguous or boundaries.source_failed)
-    asked = replace(options, known_unpacked=unpacked, leaves_strict=True)
-    examined, judged, rest = examine_both(call, main, first, len(step.recorder.calls) - 1, asked)
+    replay = [] if main.output is None else [check_replay(call, main.start, main.output)]
+    rest = rest_of_step(call, main, first, len(step.recorder.calls) - 1)
     trust = Evidence.from_findings("boundaries", boundary_findings(boundaries, packed=packed, known_unpacked=unpacked))
     known = [
         trust,
@@ -177,11 +174,11 @@ def _audit_encoder_decoder(
         Evidence.from_findings("callbacks", coverage=changes_still_to_come(trainer)),
     ]
     known.append(not_in_this_run(trainer, setup))
-    result = whole_step("train" if training else "eval", [examined], judged, options, known=known)
+    calls = [StepCall(call, name="call 1 (model)", known=replay)]
+    result = judge_step(Step("train" if training else "eval", calls, known), replace(options, known_unpacked=unpacked))
     result.measures.update(
         {"packed": packed, "separation": _separation(call), "boundaries": sorted(boundaries.trusted)}
     )
-    result.measures["calls"] = listed([replace(examined, name="call 1 (model)")])
     return result
 
 

@@ -7,16 +7,11 @@ import torch
 from torch import Tensor
 
 from ...checks.media.decoder_labels import audit_targets
-from ...checks.options import Options
-from ...checks.replay import check_replay
-from ...diagnosis.examine import examine
-from ...diagnosis.step import Examined, judge_returned_loss
 from ...errors import CannotProbe
 from ...evidence import Evidence
 from ...layout.layout import Layout
 from ...layout.media.encoder_source import has_decoder, source_key
 from ...layout.roles import token_key
-from ...loss.result import LossResult
 from ...measures import THE_LOSS, not_covered
 from ...runtime import introspect
 from ...runtime.build_layout import one_target_a_row, with_decoder_inputs
@@ -68,12 +63,8 @@ def _targets(batch: Mapping[str, Any], features: list[Any]) -> Tensor:
     return owner
 
 
-def examine_both(
-    call: Call, recorded: Recorded, drawn: SampledBatch, others: int, options: Options
-) -> tuple[Examined, LossResult | None, list[Evidence]]:
-    """The call, the loss that it returns, and what is known of the rest of the step."""
-    replay = [] if recorded.output is None else [check_replay(call, recorded.start, recorded.output)]
-    result = examine(call, "", options, known=replay)
+def rest_of_step(call: Call, recorded: Recorded, drawn: SampledBatch, others: int) -> list[Evidence]:
+    """Return what is known of the step, apart from the call and the loss that it returns."""
     note = "On an encoder-decoder, only the model's first trained call is probed, with the loss that it returns."
     gaps = [not_covered("the step's other model calls", note)] if others else []
     labels = _labels(recorded, drawn)
@@ -81,5 +72,4 @@ def examine_both(
     if call.layout.is_packed or not has_loss:
         gaps.append(not_covered("what the trainer does with the model's loss" if has_loss else THE_LOSS, note))
     audited = [] if has_loss else audit_targets(call, labels)
-    known = [check_pairs(call, labels, drawn.features), Evidence.from_findings("step", audited, coverage=gaps)]
-    return Examined(None, result), judge_returned_loss(call, result, options), known
+    return [check_pairs(call, labels, drawn.features), Evidence.from_findings("step", audited, coverage=gaps)]

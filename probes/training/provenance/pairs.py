@@ -49,7 +49,7 @@ def _with_source(rows: list[Mapping[str, Any]], call: Call, example: int) -> set
 def _with_target(rows: list[Mapping[str, Any]], call: Call, labels: Any, example: int) -> set[int]:
     if not isinstance(labels, Tensor) or labels.shape != call.layout.shape:
         return set()
-    lists = [labels.cpu()[call.layout.owner == example].tolist(), *(listed(row.get("labels")) for row in rows)]
+    lists = [labels.cpu()[call.layout.of([example])].tolist(), *(listed(row.get("labels")) for row in rows)]
     given, *others = ([token for token in each if token != IGNORED] for each in lists)
     return _holding(given, others)
 
