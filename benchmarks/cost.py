@@ -17,7 +17,7 @@ import transformers
 import trl
 
 import probes
-from probes.runtime.call import new_call
+from probes.runtime.build_call import new_call
 from probes.runtime.outputs import open_call
 from probes.runtime.runner import Runner
 from probes.studies.ab.arms import peak_memory

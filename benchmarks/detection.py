@@ -14,7 +14,7 @@ from fixtures.faults.table import FAULTS, distinct_clean
 from probes.layout.modes import SEPARATION_KEYS
 from probes.layout.pytrees import tensors_in
 from probes.layout.unpack import alone
-from probes.runtime.call import new_call
+from probes.runtime.build_call import new_call
 
 TOLERANCE = 0.0078
 ALARM, PASS, NO_ANSWER = "alarm", "pass", "no answer"

@@ -12,12 +12,12 @@ from ..codes import finding
 from ..errors import CannotProbe, out_of_memory, quote
 from ..evidence import Evidence, Fault, Violation
 from ..layout.masks import SquareMask
+from ..layout.pytrees import fingerprint
 from ..layout.roles import with_role
 from ..measures import Measures, not_covered, stand_in
 from ..runtime import introspect
 from ..runtime.call import Call
 from ..runtime.distributed.lockstep import largest_on_any_rank
-from ..runtime.distributed.replicas import fingerprint
 from ..runtime.kernels import is_compiled_kernel
 from ..runtime.outputs import BatchRefused, open_call
 from ..runtime.passes import Conditions, Pass
@@ -259,7 +259,7 @@ def _cuts(runner: Runner, effort: Effort, open_cells: FutureCells) -> list[Tenso
 def _probe_other_choices(found: Probed, cuts: list[Tensor], *, quick: bool) -> None:
     """One draw may drop the very layer that leaks, or miss a branch that is rarely taken."""
     runner = found.runner
-    ends = (Conditions(held=HIGH, reseed=1), Conditions(held=LOW, reseed=2))
+    ends = (Conditions(rng_level=HIGH, reseed=1), Conditions(rng_level=LOW, reseed=2))
     beyond_reach = runner.noise.beyond_reach and (runner.noise.drawn or runner.call.model.training)
     if not beyond_reach and not (runner.noise.chooses and _choices_matter(runner, ends)):
         return

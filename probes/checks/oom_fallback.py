@@ -22,7 +22,7 @@ def smaller_calls(call: Call) -> Iterator[Call]:
     for size in sorted({max(count >> step, 2) for step in range(count.bit_length())} | {FEW, 2}, reverse=True):
         if size < call.layout.count and size <= max(count, 2):
             gc.collect()  # The failed pass's graph hangs on its traceback.
-            yield call.on_a_few(size)
+            yield call.on_few_examples(size)
 
 
 def on_fewer_examples(call: Call, probe: Callable[[Call], list[Evidence]]) -> tuple[int, list[Evidence]]:

@@ -38,7 +38,7 @@ def probe_parameters(runner: Runner) -> Evidence:
         return Evidence.from_findings("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
     if call.is_large:
         with suppress(Exception):  # The model may refuse a batch that it did not collate.
-            return _probe(runner.on(call.on_a_few()), f"for {FEW} neighbours packed by themselves")
+            return _probe(runner.on(call.on_few_examples()), f"for {FEW} neighbours packed by themselves")
     return _probe(runner, "for every second example")
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ..layout.pytrees import fingerprint
 from ..runtime.backward import has_custom_code
 from ..runtime.call import Call
 from ..runtime.distributed.lockstep import current
-from ..runtime.distributed.replicas import fingerprint
 from ..runtime.passes import Pass
 from ..runtime.runner import Runner
 from ..runtime.transcript import Transcript

@@ -108,7 +108,7 @@ def _without_noise(runner: Runner, packed: Pass) -> _Comparison:
             if found.floor:
                 return found
         # At its middle the noise left nothing, as `rand() > 0.5` does, or divided by zero.
-        packed = runner.forward(conditions=Conditions(held=BY_FEATURE))
+        packed = runner.forward(conditions=Conditions(rng_level=BY_FEATURE))
     return _compare(runner, packed)
 
 
@@ -116,7 +116,7 @@ def _finest(runner: Runner, found: _Comparison) -> _Comparison:
     """Wrong positions can hide under a coarse floor, so compare again in each finer float type until it is fine."""
     first = found
     for dtype in runner.finer_dtypes:
-        in_half = runner.half and not found.solo.conditions.wide
+        in_half = runner.half and not found.solo.conditions.dtype
         if found.ratio > DIFFERENT or not (in_half or found.is_coarse):
             break
         with suppress(Exception):  # An example may fail by itself where the pack did not.
@@ -155,7 +155,7 @@ def _judged(found: _Comparison) -> Finding | None:
 def _compare(runner: Runner, packed: Pass) -> _Comparison:
     layout = runner.call.layout
     solo = SoloRuns(runner, packed.conditions)
-    in_float64 = packed.conditions.wide == torch.float64
+    in_float64 = packed.conditions.dtype == torch.float64
     differences: dict[int, float] = {}
     truly_alone: set[int] = set()
 
@@ -221,7 +221,7 @@ def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float
         own = given.expand(-1, *solo.layout.shape).flatten(1)[:, None, tokens]
         start = int(own[-1, 0, 0])
         own = own - own[..., :1]
-    if not start or call.core is None or (runner.half and not solo.conditions.wide):
+    if not start or call.core is None or (runner.half and not solo.conditions.dtype):
         return 0.0
 
     def shifted(by: int) -> float:

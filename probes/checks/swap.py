@@ -98,7 +98,7 @@ def probe_swap(
             findings.append(finding("swap-unclear", "The noise in swap is too large to tell from a leak."))
     if found.baseline.conditions.reference and not noise:
         coverage.append(stand_in("the kernels in swap", finer_note(runner, found.baseline.conditions)))
-    if found.baseline.conditions.held != called.held:
+    if found.baseline.conditions.rng_level != called.rng_level:
         coverage.append(
             stand_in("random draws in swap", "the same draws for every token, since equal seeds drew unequally")
         )
@@ -107,9 +107,9 @@ def probe_swap(
 
 def _finer_passes(runner: Runner, baseline: Pass) -> Iterator[Pass]:
     """Baselines with less noise, each on top of the last."""
-    if runner.noise.drawn and baseline.conditions.held is None:  # Routing hands a token another token's dropout.
+    if runner.noise.drawn and baseline.conditions.rng_level is None:  # Routing hands a token another token's dropout.
         with suppress(Exception):
-            baseline = runner.forward(conditions=replace(baseline.conditions, held=BY_FEATURE))
+            baseline = runner.forward(conditions=replace(baseline.conditions, rng_level=BY_FEATURE))
             yield baseline
     for dtype in sorted(runner.finer_dtypes, key=lambda dtype: -dtype.itemsize):  # float32's floor hides a faint leak.
         finer = runner.widened(baseline, dtype)

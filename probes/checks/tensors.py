@@ -63,7 +63,7 @@ def account_for_outputs(runner: Runner, outputs: list[Output], *, pooled_elsewhe
 
 def _main_output(runner: Runner, outputs: list[Output]) -> Output | None:
     """The logits, or what is named as a score; else the first output that is no loss."""
-    results = [output for output in outputs if output.is_float and not _is_loss(output) and not output.of_side_inputs]
+    results = [output for output in outputs if output.is_float and not _is_loss(output) and not output.of_aux_inputs]
     by_token = [output for output in results if output.port.by_token]
     logits = [output for output in by_token if output.port.path in runner.unbuilt or output.port.path == "logits"]
     named = logits or [output for output in results if re.fullmatch("logits|scores?|rewards?", output.port.path)]
@@ -87,7 +87,7 @@ def _output_coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     name = _name(port)
     if not port.has_owners and not port.path.startswith("["):
         name = re.sub(r"\[\d+\]", "[*]", name)  # One line for a list with a tensor for each layer.
-    if output.of_side_inputs:
+    if output.of_aux_inputs:
         yield probed(name.partition(".")[0], "It is made before the tokens come in, and probed where they read it.")
     elif port.ahead:
         yield probed(name, "Each entry scores a later token, whose id it may read.")

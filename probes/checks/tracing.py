@@ -213,8 +213,8 @@ def by_swap(runner: Runner, seen: Violation) -> set[nn.Module]:
     call = runner.call
     layout = runner.call.layout
     unswapped = layout.of([layout.example_at(seen.size.argmax())]) & ~seen.tokens
-    steps = _HALF_STEPS if runner.half and not seen.conditions.wide else _STEPS
-    in_float64 = seen.conditions.wide == torch.float64  # There the floor is that of rounding which crosses.
+    steps = _HALF_STEPS if runner.half and not seen.conditions.dtype else _STEPS
+    in_float64 = seen.conditions.dtype == torch.float64  # There the floor is that of rounding which crosses.
     for tolerance in (max(steps * runner.epsilon(seen.conditions), _STEPS * seen.floor * in_float64), 0.0):
         swapped = runner.swaps.batch(seen.tokens, aux_inputs=runner.follows_aux_inputs)
         blamed = _by_comparison(runner, unswapped, (call.batch, layout), swapped, seen.conditions, tolerance)
@@ -226,6 +226,6 @@ def by_swap(runner: Runner, seen: Violation) -> set[nn.Module]:
 def by_solo(runner: Runner, seen: Violation) -> set[nn.Module]:
     example = runner.call.layout.examples_at(seen.tokens)[0]
     solo = SoloRuns(runner, seen.conditions)
-    tolerance = max(CLEAN * seen.floor, _STEPS * runner.epsilon(Conditions(wide=torch.float32)))
+    tolerance = max(CLEAN * seen.floor, _STEPS * runner.epsilon(Conditions(dtype=torch.float32)))
     reference = (solo.batch(example), solo.layout_of(example))
     return _by_comparison(runner, seen.tokens, reference, runner.call.batch, seen.conditions, tolerance)

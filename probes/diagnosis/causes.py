@@ -11,9 +11,9 @@ from ..checks.decide import decide
 from ..checks.loop import Probed, probe
 from ..checks.options import Options
 from ..codes import finding
+from ..layout.pytrees import fingerprint
 from ..results import Finding, Verdict
 from ..runtime.call import Call
-from ..runtime.distributed.replicas import fingerprint
 from .changes import one_example_a_row
 from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms, complete
 from .media.fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, FOR_STATED_OWNERS, MEDIA_REPACKINGS

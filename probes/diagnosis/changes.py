@@ -129,4 +129,4 @@ def _rows_with_aux_inputs(call: Call, examples: list[Tensor]) -> Call:
     batch["decoder_attention_mask" if call.has_source else "attention_mask"] = layout.real.long().to(call.tokens.device)
     encoded = None if call.source is None else batch["attention_mask"].cpu() != 0
     source = None if encoded is None else torch.where(encoded, torch.arange(len(encoded))[:, None], -1)
-    return call.with_batch(batch).owned_afresh(batch, layout.owner, source)
+    return call.with_batch(batch).with_rebuilt_layout(batch, layout.owner, source)

@@ -11,7 +11,8 @@ from ..errors import InputError
 from ..evidence import Evidence
 from ..layout.layout import Lengths
 from ..results import IsolationError, Result, warn_of_gaps
-from ..runtime.call import Call, Forward, new_call
+from ..runtime.build_call import new_call
+from ..runtime.call import Call, Forward
 from ..runtime.media.find_placeholders import with_placeholders
 from .step import Step, StepCall, all_ranks_together, judge_step
 

@@ -16,10 +16,11 @@ from ..codes import CODES, finding
 from ..errors import CannotProbe, quote
 from ..evidence import Evidence
 from ..layout.layout import Layout
+from ..layout.pytrees import fingerprint
 from ..measures import Measures
 from ..results import Finding, Result, Severity, Verdict
 from ..runtime.call import Call
-from ..runtime.distributed.replicas import fingerprint, on_each_portion
+from ..runtime.distributed.replicas import on_each_replica
 from ..runtime.passes import Pass
 from ..runtime.skip_logits import LogitsNeeded
 from .causes import Trial, Trials, find_causes, with_fix_for_refusal
@@ -53,7 +54,7 @@ def examine(
         )
 
     try:
-        return _worst_replica(on_each_portion(call, on))
+        return _worst_replica(on_each_replica(call, on))
     except CannotProbe as reason:
         result = _result(
             call, name, [Evidence.from_findings("set-up", [finding("cannot-probe", str(reason))]), *known], options

@@ -22,9 +22,9 @@ from ..measures import stand_in
 from ..results import Result
 from ..runtime.call import FEW, Call
 from ..runtime.distributed.lockstep import current, from_every_rank, from_leader, in_step
-from ..runtime.distributed.replicas import on_each_portion
+from ..runtime.distributed.replicas import on_each_replica
 from ..runtime.distributed.sharding import is_sharded
-from ..runtime.last_hidden_state import up_to_top
+from ..runtime.last_hidden_state import up_to_last_hidden_state
 from .examine import Shared, examine
 from .merge import CallResult, merge_results, worst_verdict
 
@@ -122,7 +122,7 @@ def _examine_call(step: Step, step_call: StepCall, options: Options, shared: Sha
     known = list(step_call.known)
     options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, step.loss))
     if not step_call.has_logits and _can_skip_fused_head(call, step.loss, options):
-        call = up_to_top(call)
+        call = up_to_last_hidden_state(call)
         used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
         known.append(Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)]))
     return examine(call, step.name, options, known=known, shared=shared)
@@ -139,7 +139,7 @@ def _can_skip_fused_head(call: Call, loss: LossResult | None, options: Options) 
     if not any(visit.call.model is call.model and visit.top is not None for visit in loss.reference.run.visits):
         return False
     try:
-        return bool(examine(call.on_a_few(), "", replace(options, quick=True, diagnose=False, explain=False)))
+        return bool(examine(call.on_few_examples(), "", replace(options, quick=True, diagnose=False, explain=False)))
     except Exception:  # The model may refuse a batch that it did not collate.
         return False
 
@@ -186,7 +186,7 @@ def _probe_returned_loss(call: Call, result: Result, options: Options) -> LossRe
         return loss
 
     try:
-        losses = on_each_portion(call, lambda portion: portion.run_preserving_state(lambda: probe(portion)))
+        losses = on_each_replica(call, lambda portion: portion.run_preserving_state(lambda: probe(portion)))
     except CannotProbe:  # The call's own result says why.
         return None
     if not has_loss:

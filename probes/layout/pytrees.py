@@ -1,5 +1,6 @@
 """Finding the tensors inside whatever a model takes or returns."""
 
+import hashlib
 from collections import UserDict, deque
 from collections.abc import Iterator, Mapping, ValuesView
 from types import FunctionType, MethodType, ModuleType
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
 
 _NO_DATA = (str, int, float, type, nn.Module, FunctionType, MethodType, ModuleType)
 
@@ -55,6 +57,17 @@ def _children(value: Any) -> dict[str, Any]:
         slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
         fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
     return {f".{name}": item for name, item in fields.items()}
+
+
+def fingerprint(batch: Mapping[str, Any]) -> str:
+    leaves, structure = tree_flatten(dict(sorted(batch.items())))
+    digest = hashlib.sha256(repr(structure).encode())
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            leaf = (leaf.shape, leaf.dtype)
+        digest.update(repr(leaf).encode())
+    return digest.hexdigest()
 
 
 def is_cache(value: Any) -> bool:

@@ -31,7 +31,7 @@ Role = Literal[
     "labels",
     "square-mask",
     "padding-mask",
-    "side",
+    "aux",
 ]
 
 _BY_NAME: dict[Role, str] = {
@@ -48,7 +48,7 @@ def role(key: str, value: Any, layout: Layout) -> Role | None:
     if value is None:
         return None
     if key in layout.aux_inputs:
-        return "side"
+        return "aux"
     named = named_role(key)
     if named in (None, "positions") and (held := _boundaries_held(value, layout)):
         return held

@@ -14,4 +14,4 @@ class SubBatch:
     tokens: Tensor
 
 
-running_piece: ContextVar[SubBatch | None] = ContextVar("running_piece", default=None)
+running_sub_batch: ContextVar[SubBatch | None] = ContextVar("running_piece", default=None)

@@ -47,7 +47,7 @@ def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
         elif kind == "square-mask":
             if SquareMask(value, layout).marks_only_boundaries():
                 masks.add(key)
-        elif key in ("attention_mask", "decoder_attention_mask") or (kind == "side" and layout.aux_inputs[key].is_mask):
+        elif key in ("attention_mask", "decoder_attention_mask") or (kind == "aux" and layout.aux_inputs[key].is_mask):
             masks.add(key)
         elif kind is None and _is_undivided(key, value, layout):
             unknown.add(key)

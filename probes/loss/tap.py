@@ -20,11 +20,12 @@ from ..layout.layout import Layout
 from ..layout.modes import Batch
 from ..layout.roles import token_key
 from ..runtime import introspect
-from ..runtime.call import Call, State, is_forward_of_tokens, named_arguments
-from ..runtime.dict_batch import spread
-from ..runtime.embedding_tap import EmbeddingTap, nudged
-from ..runtime.last_hidden_state import watch_top
+from ..runtime.call import Call
+from ..runtime.embedding_tap import EmbeddingTap, perturbed
+from ..runtime.forward_args import is_forward_of_tokens, named_arguments, spread
+from ..runtime.last_hidden_state import hook_last_hidden_state
 from ..runtime.lm_head import vocabulary_head
+from ..runtime.model_state import ModelState
 from .fetching import as_index, kept
 from .graphs import Attached, followed
 from .token_grads import ExampleGrads, ForwardRecord, Key
@@ -123,7 +124,7 @@ class Tap:
         grad = torch.is_grad_enabled()
         ids = ids_of(batch)
         tokens = batch[token_key(batch)]
-        role = (id(call.model), State.of(call.model, grad=grad).signature)
+        role = (id(call.model), ModelState.of(call.model, grad=grad).signature)
         visit = ForwardRecord(role, call, grad, ids, self.follower.find(batch, ids))
         layout = Layout(owner_of(visit.placed, ids.shape))
         below = EmbeddingTap(
@@ -131,7 +132,9 @@ class Tap:
         )
         self._made.append((visit, below, []))
         self._running = module
-        handle = watch_top(call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut)
+        handle = hook_last_hidden_state(
+            call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut
+        )
         if handle:
             self._hooks.enter_context(handle)
         if tokens.is_floating_point():
@@ -157,7 +160,7 @@ class Tap:
             if lesson and lesson.hidden is not None and lesson.is_unique:
                 values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
         if self.setting.perturbation:
-            values = nudged(values, 0, self.setting.perturbation)
+            values = perturbed(values, 0, self.setting.perturbation)
         visit.hidden = kept(values)
         if not visit.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
             return values.clone()

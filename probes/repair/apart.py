@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import RepairError
 from ..layout.modes import VARLEN_KEYS
 from ..layout.pytrees import tensors_in
-from ..layout.sub_batch import SubBatch, running_piece
+from ..layout.sub_batch import SubBatch, running_sub_batch
 from ..runtime.distributed import sharding
 from ..runtime.state import replaced
 from .axes import Axes, cut, guess, join
@@ -59,12 +59,12 @@ class Apart:
         recorded = _Recorded()
         with ExitStack() as stack:
             stack.enter_context(Running(UNPACKED, remembered=False))
-            stack.callback(running_piece.reset, running_piece.set(None))
+            stack.callback(running_sub_batch.reset, running_sub_batch.set(None))
             for scan in long_scans(module) if self.short_chunks else ():
                 stack.enter_context(replaced(scan, chunk_size=SHORT_CHUNK))
             calls = self._cut((args, kwargs), "in", groups)
             for (some, named), tokens, real in zip(calls, groups.tokens, groups.real, strict=True):
-                running_piece.set(SubBatch(spans.shape, tokens))
+                running_sub_batch.set(SubBatch(spans.shape, tokens))
                 reset_dynamic_rope(module)
                 outputs.append(forward(*some, **(named | {"attention_mask": real.long()} if masks_padding else named)))
                 totals.append([attrgetter(path)(module) for path in self.stored])

@@ -15,7 +15,8 @@ from ..errors import CannotProbe, InputError, RepairError
 from ..models.twins import shrink_config
 from ..models.twins.tiny import tiny_twin
 from ..runtime import introspect
-from ..runtime.call import Call, new_call
+from ..runtime.build_call import new_call
+from ..runtime.call import Call
 from ..runtime.distributed import sharding
 from ..runtime.kernels import is_flash
 from .apart import long_scans

@@ -16,9 +16,10 @@ from ..checks.options import Options
 from ..codes import CODES
 from ..errors import RepairError, quote
 from ..results import Verdict
-from ..runtime.call import Call, State
+from ..runtime.call import Call
 from ..runtime.distributed.lockstep import together
 from ..runtime.distributed.sharding import is_sharded
+from ..runtime.model_state import ModelState
 from ..runtime.runner import fresh
 from ..runtime.skip_logits import LogitsNeeded
 from .remedy import Remedy, Site, remove_from
@@ -35,7 +36,7 @@ class TrialResult:
     modules: list[nn.Module] = field(default_factory=list)
 
 
-def _with_mode(state: State, *, training: bool) -> State:
+def _with_mode(state: ModelState, *, training: bool) -> ModelState:
     """`model.train()` may do more than switch, so it is not called."""
     switches = [(live, held | {"training": training} if "training" in held else held) for live, held in state.switches]
     return replace(state, switches=switches, grad=True)

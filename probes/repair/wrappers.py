@@ -13,7 +13,7 @@ from torch import nn
 from ..errors import RepairError
 from ..layout.modes import SEPARATION_KEYS, Batch
 from ..layout.roles import has_tokens, token_key
-from ..runtime.call import named_arguments
+from ..runtime.forward_args import named_arguments
 from .boundaries import Spans, has_cache, has_square_mask, read_spans, shape_of
 from .trust import Trust
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 #: A step is a forward pass and a backward pass of twice its cost. Ours take no weight gradients, so each is a third.
-PASSES_A_STEP = 3
+PASSES_PER_STEP = 3
 #: What a check may spend on passes over the whole batch. The probes that are required may need more.
 STEPS = 6
 #: Work, in tokens × parameters, that a small job may spend whatever that is in steps. Two cores take some twenty
@@ -27,7 +27,7 @@ class Budget:
 
     @property
     def passes(self) -> int:
-        return int(PASSES_A_STEP * max(STEPS, self.free_steps))
+        return int(PASSES_PER_STEP * max(STEPS, self.free_steps))
 
     @property
     def is_tight(self) -> bool:

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..layout.layout import Layout, Lengths
 from ..layout.media.aux_inputs import MEDIA
 from ..layout.media.encoder_source import has_decoder, source_shape
-from ..layout.media.owners import Stated, read_owners, with_sides
+from ..layout.media.owners import Stated, read_owners, with_aux_inputs
 from ..layout.modes import Batch
 from ..layout.roles import IGNORED, token_key
 from . import introspect
@@ -28,7 +28,7 @@ def placeholder_ids(config: Any) -> dict[int, int]:
     return dict(reversed(found))
 
 
-def filled_tokens(batch: Mapping[str, Any], ids: Any, placeholders: Mapping[int, int]) -> Tensor | None:
+def modality_of(batch: Mapping[str, Any], ids: Any, placeholders: Mapping[int, int]) -> Tensor | None:
     """`Layout.filled`, by the ids; or by what else marks them, where there are no such ids."""
     if not isinstance(ids, Tensor):
         return None
@@ -66,7 +66,7 @@ def shifted_right(core: Any, labels: Tensor) -> Tensor:
     return ids.masked_fill(ids == IGNORED, pad)
 
 
-def lay_out(
+def parse_layout(
     batch: Batch, lengths: Lengths, placeholders: Mapping[int, int], *, decoder_lengths: Lengths | None, owners: Any
 ) -> Layout:
     """From the arguments of `probes.check`. With a decoder, the layout is that of its tokens."""
@@ -77,7 +77,7 @@ def lay_out(
             raise InputError("decoder_lengths is for an encoder-decoder, and the batch has no decoder_input_ids.")
         lengths = lengths if decoder_lengths is None else decoder_lengths
         layout = Layout.parse(lengths, shape)
-        return owned(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, layout))
+        return build_layout(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, layout))
     source = Layout.parse(lengths, encoded)
     layout = Layout.parse(_targets(batch, source, shape) if decoder_lengths is None else decoder_lengths, shape)
     if layout.examples_by_row != source.examples_by_row:
@@ -85,13 +85,13 @@ def lay_out(
             f"lengths has {source.examples_by_row} examples in its rows, and decoder_lengths {layout.examples_by_row}. "
             "Each example needs a source and a target."
         )
-    return owned(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, source), source.owner)
+    return build_layout(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, source), source.owner)
 
 
 def _targets(batch: Batch, source: Layout, shape: tuple[int, ...]) -> Tensor:
     """The decoder's example numbers, where they were not given."""
     if not source.is_packed and source.shape[0] == shape[0]:
-        return one_target_a_row(batch, source.owner if source.shape == shape else None)
+        return one_target_per_row(batch, source.owner if source.shape == shape else None)
     if source.shape != shape:
         raise InputError(
             f"The source has shape {list(source.shape)} and the target {list(shape)}, so lengths cannot describe "
@@ -100,7 +100,7 @@ def _targets(batch: Batch, source: Layout, shape: tuple[int, ...]) -> Tensor:
     return source.owner
 
 
-def one_target_a_row(batch: Batch, otherwise: Tensor | None = None) -> Tensor:
+def one_target_per_row(batch: Batch, otherwise: Tensor | None = None) -> Tensor:
     """The decoder's example numbers, with padding as its mask or its labels show it."""
     shape = batch[token_key(batch)].shape[:2]
     mask = batch.get("decoder_attention_mask")
@@ -112,12 +112,12 @@ def one_target_a_row(batch: Batch, otherwise: Tensor | None = None) -> Tensor:
     return torch.zeros(shape, dtype=torch.long) if otherwise is None else otherwise
 
 
-def owned(
+def build_layout(
     batch: Batch, owner: Tensor, placeholders: Mapping[int, int], stated: Stated, source: Tensor | None = None
 ) -> Layout:
     """`owner` and `source` hold the example numbers of the tokens, and of an encoder's."""
     if source is None:
-        filled = filled_tokens(batch, batch[token_key(batch)], placeholders)
-        return with_sides(batch, Layout(owner, modality=filled), stated)
-    encoded = Layout(source, modality=filled_tokens(batch, batch.get("input_ids"), placeholders))
-    return with_sides(batch, Layout(owner), stated, encoded)
+        filled = modality_of(batch, batch[token_key(batch)], placeholders)
+        return with_aux_inputs(batch, Layout(owner, modality=filled), stated)
+    encoded = Layout(source, modality=modality_of(batch, batch.get("input_ids"), placeholders))
+    return with_aux_inputs(batch, Layout(owner), stated, encoded)

@@ -1,46 +1,38 @@
 """One forward call of a model: all that is needed to make it again."""
 
-import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from copy import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from ..errors import InputError, require_flags
-from ..layout.layout import Layout, Lengths
+from ..layout.layout import Layout
 from ..layout.media.encoder_source import has_decoder
 from ..layout.media.owners import Stated
 from ..layout.modes import Batch
 from ..layout.ports import Port, input_port
 from ..layout.pytrees import tensors_in
-from ..layout.roles import has_tokens, token_key
+from ..layout.roles import token_key
 from ..layout.unpack import repacked
 from . import introspect
 from .budget import Budget
-from .build_layout import lay_out, owned, placeholder_ids, with_decoder_inputs
+from .build_layout import build_layout
 from .distributed.collectives import whole_rows_only
 from .distributed.lockstep import in_step, largest_on_any_rank, require_alike
 from .distributed.sharding import whole_size
 from .index_checks import checked_launches
-from .introspect import input_device
 from .kernels import reference_kernels
+from .model_state import ModelState
 from .state import (
     accelerators,
-    entries_kept,
     modes_kept,
-    not_ours,
     preserved,
     random_state_kept,
-    usable,
     with_own_leaves,
 )
 
@@ -55,54 +47,6 @@ FEW = 3
 
 
 @dataclass(frozen=True, eq=False)
-class State:
-    """How a model stood when it was called."""
-
-    #: For each module and config, its plain attributes: train or eval, the cache, checkpointing, adapters.
-    switches: list[tuple[dict[str, Any], dict[str, Any]]]
-    device_type: str
-    autocast: torch.dtype | None
-    #: Whether gradients were on. Models read that: checkpointing turns the cache off only while they are.
-    grad: bool = True
-
-    @classmethod
-    def of(cls, model: nn.Module, *, grad: bool = True) -> "State":
-        configs = {id(m.config): m.config for m in model.modules() if hasattr(getattr(m, "config", None), "__dict__")}
-        holders = [vars(item) for item in (*model.modules(), *configs.values())]
-        switches = [(live, {k: copy(v) for k, v in live.items() if _is_setting(v)}) for live in holders]
-        kind = input_device(model).type
-        return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None, grad)
-
-    @cached_property
-    def signature(self) -> int:
-        """Equal for two calls of one model under the same switches. Numbers are left out, since they may count."""
-        named = [(k, v) for _, values in self.switches for k, v in values.items() if type(v) not in (int, float)]
-        return hash((self.grad, repr(named)))
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
-        with entries_kept(*(live for live, _ in self.switches)), autocast:
-            for live, values in self.switches:
-                changed = [key for key in values.keys() - not_ours(live) if not _holds(live, key, values[key])]
-                live.update({key: copy(values[key]) for key in changed})
-            yield
-
-
-def _is_setting(value: Any) -> bool:
-    """A plain value, a list of names such as the active adapters, or a number for each such name."""
-    if type(value) is list:
-        return bool(value) and all(type(item) is str for item in value)
-    if type(value) is dict:
-        return bool(value) and all(type(item) is float for item in value.values())
-    return type(value) in (bool, str, int, float)
-
-
-def _holds(live: dict[str, Any], key: str, value: Any) -> bool:
-    return _is_setting(live.get(key)) and live[key] == value
-
-
-@dataclass(frozen=True, eq=False)
 class Call:
     #: The model under its data-parallel and compile wrappers.
     model: nn.Module
@@ -112,7 +56,7 @@ class Call:
     forward: Forward | None
     batch: Batch
     layout: Layout
-    state: State
+    state: ModelState
     causal: bool | None
     embedding: nn.Module | None
     trainable: frozenset[str]
@@ -220,7 +164,7 @@ class Call:
     def with_batch(self, batch: Batch, layout: Layout | None = None) -> "Call":
         return replace(self, batch=batch, layout=layout or self.layout, replicas=1)
 
-    def owned_afresh(
+    def with_rebuilt_layout(
         self, batch: Batch, owner: Tensor | None = None, source: Tensor | None = None, stated: Stated | None = None
     ) -> "Call":
         """The call on a batch whose side inputs lie otherwise. With another `owner`, only "shared" stays stated."""
@@ -231,10 +175,10 @@ class Call:
             source = self.source
             numbered = {key: aux.owner for key, aux in aux_inputs.items() if aux.is_stated and aux.is_content}
             kept |= numbered if stated is None else {}
-        layout = owned(batch, owner, self.placeholders, {**kept, **(stated or {})}, source)
+        layout = build_layout(batch, owner, self.placeholders, {**kept, **(stated or {})}, source)
         return replace(self, batch=batch, layout=layout)
 
-    def on_a_few(self, count: int = FEW) -> "Call":
+    def on_few_examples(self, count: int = FEW) -> "Call":
         """The first neighbours of the fullest row, packed by themselves. They stand for a costly batch."""
         row = self.layout.examples_by_row.index(max(self.layout.examples_by_row))
         examples = self.layout.examples_in_row(row)[:count]
@@ -262,100 +206,3 @@ class Call:
                 # A compiled graph ignores hooks added later, and frees what a second backward pass needs.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             return with_own_leaves(self.model, work, trainable=self.trainable if trainable else ())
-
-
-def new_call(
-    model: nn.Module,
-    batch: Mapping[str, Any],
-    lengths: Lengths,
-    *,
-    causal: bool | None = None,
-    embedding: nn.Module | str | None = None,
-    call: Forward | None = None,
-    tokenizer: Any = None,
-    keep_tokens: Iterable[int] = (),
-    owners: Mapping[str, Any] | None = None,
-    decoder_lengths: Lengths | None = None,
-    state: State | None = None,
-) -> Call:
-    """A call from the arguments of `probes.check`, which are checked here."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
-        raise InputError(f"batch must map the forward's arguments by name, not be a {type(batch).__name__}.")
-    require_flags(causal=causal)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise InputError("The model has lazy parameters. Run it once, so that they are made, before checking it.")
-    empty = [path for path, tensor in tensors_in(batch).items() if tensor.is_meta]
-    if empty:
-        raise InputError(f"batch holds no values for {empty[0]}: it is on the meta device.")
-    if call is not None and not callable(call):
-        raise InputError(f"call must be a function of (model, batch), not {call!r}.")
-    if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
-        raise InputError(f"tokenizer must be a loaded tokenizer, not a {type(tokenizer).__name__}.")
-    names = {module: name for name, module in model.named_modules()}
-    inner = introspect.unwrap(model)
-    core = introspect.find_core(inner)
-    config = getattr(core, "config", None)
-    with torch.inference_mode(False):
-        batch = {key: tree_map_only(Tensor, usable, value) for key, value in batch.items()}
-        batch = with_decoder_inputs(core, batch)
-        placeholders = placeholder_ids(config)
-        layout = lay_out(batch, lengths, placeholders, decoder_lengths=decoder_lengths, owners=owners)
-    special = introspect.token_ids(config) | placeholders.keys() | set(getattr(tokenizer, "all_special_ids", ()))
-    decodes = has_decoder(batch)
-    if causal is None:
-        causal = True if decodes else introspect.declared_causal(core)
-    own_embedding = introspect.find_decoder_embedding(inner) if decodes else introspect.find_embedding(inner)
-    return Call(
-        model=inner,
-        names=names,
-        forward=_checked(call),
-        batch=batch,
-        layout=layout,
-        state=state or State.of(model),
-        causal=None if causal is None else bool(causal),
-        embedding=own_embedding if embedding is None else _named_module(embedding, names),
-        trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
-        tokenizer=tokenizer,
-        special=frozenset(special | _whole_numbers(keep_tokens)),
-        replicas=max(len(model.device_ids), 1) if isinstance(model, nn.DataParallel) else 1,
-        placeholders=placeholders,
-    )
-
-
-def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    """The arguments of a call by name. Those that `*args` takes are numbered."""
-    parameters = inspect.signature(module.forward).parameters.values() if args else []
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    names += [f"args[{place}]" for place in range(len(names), len(args))]
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
-def is_forward_of_tokens(batch: Batch) -> bool:
-    """TRL also calls a model in order to run another function under its wrappers, and passes it the model."""
-    return has_tokens(batch) and not any(isinstance(value, nn.Module) for value in batch.values())
-
-
-def _checked(forward: Forward | None) -> Forward | None:
-    if forward is not None:
-        try:
-            inspect.signature(forward).bind("model", "batch")
-        except (TypeError, ValueError) as error:
-            raise InputError(f"call must take two arguments, the model and the batch: {error}.") from error
-    return forward
-
-
-def _named_module(wanted: nn.Module | str, names: dict[nn.Module, str]) -> nn.Module:
-    for module, name in names.items():
-        if wanted is module or (isinstance(wanted, str) and wanted == name):
-            return module
-    raise InputError(f"embedding={wanted!r} is not one of the model's named_modules().")
-
-
-def _whole_numbers(given: Any) -> set[int]:
-    ids = given.tolist() if hasattr(given, "tolist") else given
-    ids = list(ids) if isinstance(ids, Iterable) else None
-    if ids is None or not all(isinstance(token, Integral) for token in ids):
-        raise InputError(f"keep_tokens must list token ids, like [2, 50256], not {given!r}.")
-    return set(map(int, ids))

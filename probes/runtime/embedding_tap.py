@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..layout.layout import Layout
 from ..layout.ports import Port, ids_port
-from ..layout.sub_batch import running_piece
+from ..layout.sub_batch import running_sub_batch
 from .distributed.sharding import is_dtensor, whole
 from .transcript import off_the_record
 
@@ -92,7 +92,7 @@ class EmbeddingTap:
         """A repair says which examples it is running. That is believed only if their ids are the ones embedded."""
         tokens = self.tokens
         layout = self.layout
-        piece = running_piece.get()
+        piece = running_sub_batch.get()
         index = piece.tokens if piece is not None and piece.whole == layout.shape else None
         if index is not None:
             tokens = tokens.flatten()[index.to(tokens.device)]
@@ -102,7 +102,7 @@ class EmbeddingTap:
 
     def _changed(self, vectors: Tensor, place: _Place | None) -> Tensor:
         if self.perturbation:
-            vectors = nudged(vectors, self.perturbation, self.step)
+            vectors = perturbed(vectors, self.perturbation, self.step)
         if place is None or not self.differentiable or not place.port.fits(vectors.shape, place.layout):
             return vectors
         port = place.port
@@ -116,7 +116,7 @@ class EmbeddingTap:
         return vectors + added.movedim(tuple(range(len(port.axes))), port.axes)
 
 
-def nudged(values: Tensor, draw: int, step: float) -> Tensor:
+def perturbed(values: Tensor, draw: int, step: float) -> Tensor:
     """Each value moved up or down by `step` of itself. The signs are drawn on the values' own device."""
     generator = torch.Generator(values.device).manual_seed(draw)
     signs = torch.randint(2, values.shape, generator=generator, device=values.device, dtype=torch.int8)

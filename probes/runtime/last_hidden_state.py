@@ -15,7 +15,7 @@ from .call import Call
 from .lm_head import vocabulary_head
 
 
-def watch_top(
+def hook_last_hidden_state(
     model: nn.Module, head: nn.Module | None, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]
 ) -> RemovableHandle | None:
     """Pass the next hidden state for tokens of this shape through `change`. None if the model shows none.
@@ -58,7 +58,7 @@ class _Reached(BaseException):
     """Not an Exception, so that no handler in the model swallows it."""
 
 
-def up_to_top(call: Call) -> Call:
+def up_to_last_hidden_state(call: Call) -> Call:
     """The same call, stopped at its last hidden state, which it then returns."""
 
     head = vocabulary_head(call)
@@ -67,7 +67,7 @@ def up_to_top(call: Call) -> Call:
         raise _Reached(hidden)
 
     def forward(model: nn.Module, batch: Batch) -> Any:
-        with watch_top(model, head, batch[call.key].shape[:2], stop) or nullcontext():
+        with hook_last_hidden_state(model, head, batch[call.key].shape[:2], stop) or nullcontext():
             try:
                 return call.invoke(batch)
             except _Reached as reached:

@@ -18,7 +18,7 @@ from ..layout.unpack import alone
 from . import kernels
 from .call import Call
 from .distributed.lockstep import together
-from .passes import AS_CALLED, Pass, Trace
+from .passes import AS_CALLED, Pass, RawPass
 from .rng import WatchRNG, watching_generators
 from .runner import Runner, fresh
 from .state import preserved, with_own_leaves
@@ -40,7 +40,7 @@ class Output:
     #: Whether it was taken to lack its first tokens, with nothing at the boundaries to prove that.
     may_see_ahead: bool
     #: Whether no token moves it, as none moves an image's features or an encoder's states.
-    of_side_inputs: bool = False
+    of_aux_inputs: bool = False
 
 
 def open_call(
@@ -55,7 +55,7 @@ def open_call(
         runner.watched = _last_to_see_each_token(runner)
         first = _first_trace(runner, (), graph)
     floats = {path: tensor for path, tensor in first.tensors.items() if tensor.is_floating_point() and tensor.numel()}
-    aside = _of_side_inputs(runner, floats)
+    aside = _of_aux_inputs(runner, floats)
     floats = {path: tensor for path, tensor in floats.items() if path not in aside}
     if any(is_evident(t.shape, layout) and t.shape[2] > 1 for path, t in floats.items() if path in first.returned):
         floats = {path: tensor for path, tensor in floats.items() if path in first.returned}
@@ -75,11 +75,11 @@ def open_call(
 
     settled = ports | {port.path: port for port in runner.ports}
     outputs = [_output(settled.get(path, Port(path)), tensor.detach(), call) for path, tensor in first.returned.items()]
-    outputs = [replace(output, of_side_inputs=output.port.path in aside) for output in outputs]
+    outputs = [replace(output, of_aux_inputs=output.port.path in aside) for output in outputs]
     return runner.laid_out(first, layout, AS_CALLED, partial(runner.forward, graph=True)), outputs
 
 
-def _of_side_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
+def _of_aux_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
     """The outputs that are made before the tokens come in. Their shapes may match the tokens' by chance."""
     call = runner.call
     layout = runner.call.layout
@@ -104,7 +104,7 @@ def _output(port: Port, tensor: Tensor, call: Call) -> Output:
     return Output(port, tensor.shape, tensor.is_floating_point(), across, may_see_ahead)
 
 
-def _has_slots(runner: Runner, port: Port, first: Trace) -> bool:
+def _has_slots(runner: Runner, port: Port, first: RawPass) -> bool:
     """Whether [rows, n] is room for each example's result, and not one result of the row that is n wide."""
     layout = runner.call.layout
     if port.unit != "row" or port.path not in first.returned or port.width(first.returned[port.path].shape) < 2:
@@ -142,7 +142,7 @@ def _last_to_see_each_token(runner: Runner) -> list[nn.Module]:
     return [module for module in seen[-1:] if module is not call.embedding]
 
 
-def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]], graph: bool) -> Trace:
+def _first_trace(runner: Runner, watchers: Sequence[AbstractContextManager[Any]], graph: bool) -> RawPass:
     call = runner.call
 
     def note_dtype(module: nn.Module, args: Any, output: Any) -> None:
@@ -226,13 +226,13 @@ class _Passes:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.layout = runner.call.layout
-        self._traces: dict[tuple[str, int | None], Trace] = {}
+        self._traces: dict[tuple[str, int | None], RawPass] = {}
 
     @cached_property
-    def before(self) -> Trace:
+    def before(self) -> RawPass:
         return self.runner.trace(conditions=self.runner.quiet)
 
-    def entries(self, port: Port, trace: Trace) -> Tensor:
+    def entries(self, port: Port, trace: RawPass) -> Tensor:
         """[entries, width]"""
         tensor = trace.tensors[port.path].detach()
         return port.view(tensor).reshape(-1, port.width(tensor.shape)).float().nan_to_num(0, 0, 0)
@@ -266,7 +266,7 @@ class _Passes:
             self._traces["embedding", token] = trace
         return self._moved(port, self._traces["embedding", token])
 
-    def _moved(self, port: Port, after: Trace) -> Tensor:
+    def _moved(self, port: Port, after: RawPass) -> Tensor:
         """How far each entry moved, and 0 where that may be rounding."""
         gap = (self.entries(port, after) - self.entries(port, self.before)).norm(dim=-1).cpu()
         sizes = self.sizes(port)

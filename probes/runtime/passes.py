@@ -23,15 +23,15 @@ class Conditions:
     """How a pass departs from the real call."""
 
     #: Compute in this float type.
-    wide: torch.dtype | None = None
+    dtype: torch.dtype | None = None
     #: Show Python code the model's own dtype, so that it takes the branches and passes the assertions that it would.
-    disguised: bool = False
+    hides_dtype: bool = False
     #: Put reference kernels in place of those that refuse the wider type.
     reference: bool = False
     #: The classes of module whose own code refuses float64, and runs in float32 in a float64 pass.
     in_float32: frozenset[type] = frozenset()
     #: Hold torch's random draws at this level of their range.
-    held: DrawLevel | None = None
+    rng_level: DrawLevel | None = None
     #: Added to the seed.
     reseed: int = 0
 
@@ -47,7 +47,7 @@ class Perturbation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class RawPass:
     """The tensors of one pass by path, as the model left them."""
 
     returned: dict[str, Tensor]

@@ -71,7 +71,7 @@ def too_coarse(part: str, resolution: float) -> Coverage:
 
 def finer_note(runner: Runner, conditions: Conditions) -> str:
     """Completes "Probed with ..."."""
-    used = f"{str(conditions.wide).removeprefix('torch.')} arithmetic"
+    used = f"{str(conditions.dtype).removeprefix('torch.')} arithmetic"
     if conditions.reference and int8_states(runner.call.model):
         used += ", with the inputs of int8 layers left unrounded,"
     if conditions.reference and has_reference(runner.call.backend):

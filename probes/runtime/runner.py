@@ -27,7 +27,7 @@ from .forward_state import as_after_forward, attributes_of, changed_since
 from .int8 import float_products
 from .kernels import is_compiled_kernel, reference_kernels
 from .media.aux_tap import AuxTap, at_tokens
-from .passes import AS_CALLED, Conditions, Pass, Perturbation, Trace, relative_change
+from .passes import AS_CALLED, Conditions, Pass, Perturbation, RawPass, relative_change
 from .precision import HALF, Widened, exact, float32_epsilon, raising_module, without_tf32
 from .rng import MIDDLE, FrozenRNG, Noise
 from .skip_logits import Unbuilt, skip_head
@@ -93,7 +93,7 @@ class Runner:
     @property
     def quiet(self) -> Conditions:
         """The conditions under which batches of different shapes can be compared."""
-        return Conditions(held=MIDDLE) if self.noise.drawn else AS_CALLED
+        return Conditions(rng_level=MIDDLE) if self.noise.drawn else AS_CALLED
 
     def quietly(self, packed: Pass) -> Pass:
         """The call's outputs under `quiet`, given those under any conditions."""
@@ -107,8 +107,8 @@ class Runner:
         return self.kept_baseline
 
     def epsilon(self, conditions: Conditions = AS_CALLED) -> float:
-        if conditions.wide:
-            return torch.finfo(conditions.wide).eps
+        if conditions.dtype:
+            return torch.finfo(conditions.dtype).eps
         return torch.finfo(self.dtype).eps if self.half else float32_epsilon(self.call.tokens.device)
 
     @property
@@ -122,13 +122,13 @@ class Runner:
 
     def widened(self, real: Pass, dtype: torch.dtype, *, graph: bool = False) -> Pass | None:
         """The same pass in a finer float type. None if the model cannot make it."""
-        return self._widened(real, replace(real.conditions, wide=dtype, in_float32=frozenset()), graph)[0]
+        return self._widened(real, replace(real.conditions, dtype=dtype, in_float32=frozenset()), graph)[0]
 
     def in_float64_where_possible(self, real: Pass, *, graph: bool = False) -> Pass | None:
         """The same pass in float64, but for the modules that refuse it, whose own code runs in float32."""
         refusing = frozenset[type]()
         while True:
-            conditions = replace(real.conditions, wide=torch.float64, in_float32=refusing)
+            conditions = replace(real.conditions, dtype=torch.float64, in_float32=refusing)
             finer, module = self._widened(real, conditions, graph)
             if module is None or type(module) in refusing:
                 return finer
@@ -137,8 +137,8 @@ class Runner:
     def _widened(self, real: Pass, wanted: Conditions, graph: bool) -> tuple[Pass | None, nn.Module | None]:
         """The finer pass; or, if there is none, any module that refused it."""
         refusing = None
-        for reference, disguised in product((False, True), (True, False)):
-            conditions = replace(wanted, disguised=disguised, reference=reference)
+        for reference, hides_dtype in product((False, True), (True, False)):
+            conditions = replace(wanted, hides_dtype=hides_dtype, reference=reference)
             try:
                 finer = self.forward(conditions=conditions, graph=graph)
             except Exception as error:
@@ -154,10 +154,10 @@ class Runner:
     @contextmanager
     def holding(self, conditions: Conditions) -> Iterator[None]:
         """Hold the draws as `conditions` say. A backward pass needs this too, since checkpointing draws again."""
-        if conditions.held is None:
+        if conditions.rng_level is None:
             yield
             return
-        with self.watchable(), FrozenRNG(conditions.held, self.call.layout.size):
+        with self.watchable(), FrozenRNG(conditions.rng_level, self.call.layout.size):
             yield
 
     def watchable(self) -> AbstractContextManager[Any]:
@@ -171,10 +171,10 @@ class Runner:
         if conditions.reference:
             stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True, in_pieces=True))
             stack.enter_context(float_products(call.model))
-        if conditions.wide:
-            shown_as = self.dtype if conditions.disguised else None
+        if conditions.dtype:
+            shown_as = self.dtype if conditions.hides_dtype else None
             stack.enter_context(without_tf32())
-            mode = Widened(call.model, call.tokens.device, conditions.wide, shown_as)
+            mode = Widened(call.model, call.tokens.device, conditions.dtype, shown_as)
             mode.native = self.native
             stack.enter_context(mode.inside_modules(call.model) if backward else mode)
             stack.enter_context(mode.keeping_in_float32(call.model, conditions.in_float32))
@@ -207,7 +207,7 @@ class Runner:
         perturbation: Perturbation | None = None,
         embeds: Tensor | None = None,
         watchers: Sequence[AbstractContextManager[Any]] = (),
-    ) -> Trace:
+    ) -> RawPass:
         """`forward`, before its outputs are matched with examples. `embeds` goes to the embedding alone."""
         call = self.call
         inner = dict[str, Tensor]()
@@ -247,9 +247,11 @@ class Runner:
             returned = tensors_in(call.invoke(batch))
             left_in_model = changed_since(before, call.model) if graph else []
         unbuilt = [path for path, tensor in (returned | inner).items() if isinstance(tensor, Unbuilt)]
-        return Trace(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf, aux_tap.leaves, left_in_model)
+        return RawPass(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf, aux_tap.leaves, left_in_model)
 
-    def laid_out(self, trace: Trace, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None) -> Pass:
+    def laid_out(
+        self, trace: RawPass, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None
+    ) -> Pass:
         """With `again`, which makes the trace anew, the pass keeps its graph."""
         values = []
         for port in self.ports:
@@ -273,7 +275,7 @@ class Runner:
         The leaves in `also` get their gradients too.
         """
         assert made.graph is not None
-        scaled = torch.float16 in self.dtypes and not also and not made.conditions.wide
+        scaled = torch.float16 in self.dtypes and not also and not made.conditions.dtype
         while True:
             scale = self._scale if scaled else 1.0
             made.graph.renew()

@@ -19,7 +19,7 @@ from ..layout.media.placeholders import has_media, medium_of
 from ..loss.tap import ids_of
 from ..models.twins.tiny import LENGTHS, tiny_twin
 from ..results import IsolationError, Result
-from ..runtime.call import new_call
+from ..runtime.build_call import new_call
 from ..runtime.introspect import input_device
 from ..runtime.media.find_placeholders import with_placeholders
 from ..runtime.state import replaced

@@ -11,10 +11,11 @@ from ..diagnosis.media.changes import with_mrope
 from ..evidence import Evidence
 from ..layout.modes import Batch, pack
 from ..measures import not_covered
-from ..models.media.image_examples import ImageExamples, NoImageFormat, easel_for, on_model, takes_pictures
+from ..models.media.image_examples import ImageExamples, NoImageFormat, image_examples_for, on_model, takes_images
 from ..runtime import introspect
+from ..runtime.build_call import new_call
 from ..runtime.build_layout import placeholder_ids, shifted_right
-from ..runtime.call import Call, new_call
+from ..runtime.call import Call
 from ..runtime.introspect import input_device
 
 
@@ -27,12 +28,12 @@ class SurveyRow:
         self._counts = list[int]()
         self._easel: ImageExamples | None = None
         self._no_images = getattr(self.core, "probes_no_tower", "")
-        if takes_pictures(self.core):
+        if takes_images(self.core):
             self._no_images = "The row holds text alone."
-        if images and takes_pictures(self.core):
+        if images and takes_images(self.core):
             try:
-                self._easel = easel_for(self.core)
-                self.examples, self._counts = self._easel.illustrated(examples)
+                self._easel = image_examples_for(self.core)
+                self.examples, self._counts = self._easel.with_images(examples)
             except NoImageFormat as reason:
                 self._no_images = str(reason)
 

@@ -11,10 +11,10 @@ from ..codes import finding
 from ..diagnosis.step import StepCall
 from ..evidence import Evidence
 from ..layout.media.encoder_source import has_decoder
+from ..layout.pytrees import fingerprint
 from ..measures import not_covered
 from ..runtime import introspect
 from ..runtime.call import Call
-from ..runtime.distributed.replicas import fingerprint
 from ..runtime.distributed.sharding import whole_size
 from ..runtime.lm_head import likely_head
 from .provenance.following import Known

@@ -20,14 +20,16 @@ from ..layout.modes import Batch
 from ..layout.roles import token_key
 from ..loss.objective import returned_loss
 from ..runtime import introspect
-from ..runtime.call import Call, Forward, State, is_forward_of_tokens, named_arguments, new_call
-from ..runtime.dict_batch import nested_key, nesting_forward, spread
+from ..runtime.build_call import new_call
+from ..runtime.call import Call, Forward
 from ..runtime.distributed.replicas import OneReplicaAtATime
+from ..runtime.forward_args import is_forward_of_tokens, named_arguments, nested_key, nesting_forward, spread
 from ..runtime.introspect import input_device
 from ..runtime.kernels import is_compiled_kernel, reference_kernels
-from ..runtime.last_hidden_state import watch_top
+from ..runtime.last_hidden_state import hook_last_hidden_state
 from ..runtime.lm_head import likely_head
 from ..runtime.media.find_placeholders import with_placeholders
+from ..runtime.model_state import ModelState
 from .upstream_modules import UpstreamModules
 
 #: At most this many calls of one model, in one state and with the same arguments by name, are kept.
@@ -45,7 +47,7 @@ class Recorded:
     batch: Batch
     #: The arguments that have to be passed by place.
     by_place: list[str]
-    state: State
+    state: ModelState
     start: Start
     #: A sample of what it returned, once it has.
     output: dict[str, Tensor] | None = None
@@ -161,7 +163,7 @@ class Recorder:
         return False
 
     def _keep(self, name: str, model: nn.Module, module: nn.Module, batch: Batch, places: int) -> Recorded | None:
-        state = State.of(model, grad=torch.is_grad_enabled())
+        state = ModelState.of(model, grad=torch.is_grad_enabled())
         encoding, made_by = (None, []) if self._earlier.is_encoder(module) else self._earlier.handed_to(model, batch)
         self._alike[kind := (module, state.signature, tuple(batch))] += 1
         if self._alike[kind] > MOST_ALIKE:
@@ -186,7 +188,9 @@ class Recorder:
                 self._gradient_hooks.enter_context(hidden.register_hook(keep))
             return hidden
 
-        if self.reads_gradients and (handle := watch_top(model, likely_head(model), recorded.tokens.shape[:2], watch)):
+        if self.reads_gradients and (
+            handle := hook_last_hidden_state(model, likely_head(model), recorded.tokens.shape[:2], watch)
+        ):
             self._hooks.enter_context(handle)
         return recorded
 

@@ -14,7 +14,8 @@ from ..layout.media.encoder_source import CROSS_MASK
 from ..layout.modes import Batch
 from ..layout.pytrees import tensors_in
 from ..runtime import introspect
-from ..runtime.call import Forward, named_arguments
+from ..runtime.call import Forward
+from ..runtime.forward_args import named_arguments
 
 _COMPUTED = r"embeds|hidden_states|_outputs"
 

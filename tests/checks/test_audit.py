@@ -7,7 +7,7 @@ from fixtures.builders.models import LENGTHS, batch_for, tiny
 from fixtures.builders.wrappers import OwnModel
 from probes.checks.batch_audit import audit_batch
 from probes.layout import masks
-from probes.runtime.call import new_call
+from probes.runtime.build_call import new_call
 
 
 @pytest.mark.parametrize("mode", ["bool-mask", "block-mask"])

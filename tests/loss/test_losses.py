@@ -17,7 +17,7 @@ from fixtures.faults.planting import previous
 from probes.measures import WEIGHT_GRADIENTS
 from probes.report.changes import compare_records
 from probes.runtime import budget
-from probes.runtime.call import new_call
+from probes.runtime.build_call import new_call
 from probes.runtime.lm_head import vocabulary_head
 
 every_loss = pytest.mark.parametrize("case", LOSSES, ids=lambda case: case.name)

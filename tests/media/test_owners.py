@@ -11,7 +11,7 @@ from fixtures.builders.models import batch_for, tiny
 from fixtures.builders.multimodal import additive, same_example
 from probes.layout.layout import Layout
 from probes.layout.unpack import repacked
-from probes.runtime.build_layout import owned
+from probes.runtime.build_layout import build_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 LENGTHS, STATES = [9, 6, 20, 5], [3, 1, 2, 5]
@@ -30,7 +30,7 @@ def test_patches_go_with_their_placeholders(sizes, parted, draw):
         "pixel_values": owners[:, None] + torch.rand(1, 3),
         "image_grid_thw": grid,
     }
-    layout = owned(batch, Layout.parse(list(map(len, rows)), batch["input_ids"].shape).owner, {9: 1}, {})
+    layout = build_layout(batch, Layout.parse(list(map(len, rows)), batch["input_ids"].shape).owner, {9: 1}, {})
     assert torch.equal(layout.aux_inputs["pixel_values"].owner, owners)
     chosen = draw.sample(range(len(sizes)), draw.randint(1, len(sizes)))
     cut, smaller = repacked(batch, layout, chosen)

@@ -15,7 +15,7 @@ from fixtures.builders.repairs import hybrid
 from fixtures.builders.trainers import plain_trainer, sft_trainer
 from probes import leak
 from probes.models import loading
-from probes.models.media.image_examples import easel_for
+from probes.models.media.image_examples import image_examples_for
 from probes.runtime.index_checks import checked_launches
 from probes.studies.ab.arms import on_device
 
@@ -181,4 +181,4 @@ def test_a_pad_token_that_is_not_in_the_table_is_not_used():
 def test_the_search_for_an_images_form_counts_before_it_scatters():
     model = probes.tiny_twin("blip-2", images=True)
     with surviving():
-        assert easel_for(model.to(FAR)).count == model.config.num_query_tokens
+        assert image_examples_for(model.to(FAR)).count == model.config.num_query_tokens

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import probes
 from fixtures.builders.models import LENGTHS, batch_for, tiny
 from probes.runtime import sparse_backward
-from probes.runtime.call import new_call
+from probes.runtime.build_call import new_call
 from probes.runtime.outputs import open_call
 from probes.runtime.rng import HIGH, LOW, FrozenRNG
 from probes.runtime.runner import Runner

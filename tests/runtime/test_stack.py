@@ -428,5 +428,5 @@ def test_a_far_leak_is_found_where_only_the_graph_does_not_fit():
 
 def test_the_budget_is_in_steps_and_a_small_job_gets_more():
     on_a_gpu, on_a_cpu = (budget.Budget.of(10**12, torch.device(kind)) for kind in ("cuda", "cpu"))
-    assert on_a_cpu.passes == budget.STEPS * budget.PASSES_A_STEP < on_a_gpu.passes
+    assert on_a_cpu.passes == budget.STEPS * budget.PASSES_PER_STEP < on_a_gpu.passes
     assert (on_a_cpu.is_tight, on_a_gpu.is_tight) == (True, False)

@@ -16,7 +16,7 @@ from fixtures.faults.cases import half
 from fixtures.faults.losses import LOSSES
 from probes.loss.objective import objective_of
 from probes.loss.probe import probe_loss
-from probes.runtime.call import new_call
+from probes.runtime.build_call import new_call
 from probes.studies.ab.arms import on_device
 
 #: Both directions together, for each token of the row and each forward pass. One hidden state of the narrowest

@@ -26,7 +26,7 @@ def in_their_places(call: Call) -> Call:
         batch[key] = aux.reordered(batch[key]) if aux.truth is None else aux.truth
         if aux.is_stated and aux.is_content and aux.truth is None:
             stated[key] = aux.owner if aux.order is None else aux.owner.flatten()[aux.order].view_as(aux.owner)
-    return call.with_batch(batch).owned_afresh(batch, stated=stated)
+    return call.with_batch(batch).with_rebuilt_layout(batch, stated=stated)
 
 
 def with_mrope(call: Call) -> Call:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...runtime.distributed.replicas import fingerprint
+from ...layout.pytrees import fingerprint
 from ...runtime.media.mrope import has_mrope, own_positions
 from ...runtime.media.unpacked_inputs import decoder_starts, token_types
 from ..changes import repacked, with_arguments, with_mask_for_each_kind_of_layer

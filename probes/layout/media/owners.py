@@ -73,7 +73,7 @@ def _numbers(key: str, given: Any, names: list[int]) -> Tensor:
     return numbers.long().clone().apply_(places.__getitem__)
 
 
-def with_sides(batch: Batch, layout: Layout, stated: Stated, source: Layout | None = None) -> Layout:
+def with_aux_inputs(batch: Batch, layout: Layout, stated: Stated, source: Layout | None = None) -> Layout:
     """The layout, with a side for each argument whose owners are known. `source` is an encoder's own layout."""
     numbered = {key: owner for key, owner in stated.items() if isinstance(owner, Tensor)}
     aux_inputs = _media_inputs(

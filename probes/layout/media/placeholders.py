@@ -50,7 +50,7 @@ def loose_inputs(batch: Mapping[str, Any], layout: Layout) -> list[str]:
     def is_loose(key: str, value: Tensor) -> bool:
         return is_content(key, value) and not input_port(key, value, layout).by_token
 
-    others = [key for key in batch if not holds_targets(key) and role(key, batch[key], layout) in (None, "side")]
+    others = [key for key in batch if not holds_targets(key) and role(key, batch[key], layout) in (None, "aux")]
     return [key for key in others if any(is_loose(key, each) for each in tensors_in(batch[key]).values())]
 
 

@@ -58,7 +58,7 @@ class ImageExamples:
         opens, closes = (sorted(introspect.token_ids(self.canvas.config, each))[:1] for each in (_OPENS, _CLOSES))
         return [*opens, *[self.placeholder] * self.count, *closes]
 
-    def illustrated(self, examples: Sequence[list[int]]) -> tuple[list[list[int]], list[int]]:
+    def with_images(self, examples: Sequence[list[int]]) -> tuple[list[list[int]], list[int]]:
         """The examples with placeholders, and how many pictures each has. Text opens each, and parts two pictures."""
         done = []
         counts = []
@@ -104,7 +104,7 @@ def on_model(batch: Batch, model: Any) -> Batch:
     }
 
 
-def takes_pictures(model: Any) -> bool:
+def takes_images(model: Any) -> bool:
     return next(forms_for(_arguments_of(model)), None) is not None
 
 
@@ -114,7 +114,7 @@ def _arguments_of(model: Any) -> frozenset[str]:
     return frozenset(parameters) | frozenset(inspect.signature(model.base_model.forward).parameters)
 
 
-def easel_for(model: Any) -> ImageExamples:
+def image_examples_for(model: Any) -> ImageExamples:
     """The first form and size under which a picture moves the text behind it."""
     takes = _arguments_of(model)
     failures = list[str]()

@@ -11,7 +11,7 @@ from ...runtime.introspect import context_length, setting, text_config
 from ...runtime.kernels import set_backend
 from ...runtime.state import random_state_kept
 from ..loading import auto_class, check_backend, is_image_text, loadable_backend
-from ..media.image_examples import NoImageFormat, NoPlaceholder, easel_for
+from ..media.image_examples import NoImageFormat, NoPlaceholder, image_examples_for
 from ..model_files import PeftAdapter, find_adapter, is_model_type, load_config
 from .shrink_config import shrunken
 from .shrink_vision import shrunken_with_towers
@@ -151,7 +151,7 @@ def _try_out(model: Any, dtype: torch.dtype, device: torch.device, images: bool)
     if device != torch.device("cpu"):
         model = _placed(copy.deepcopy(model), dtype, device)
     if images:
-        easel_for(model)
+        image_examples_for(model)
         return
     ids = torch.arange(20, 43, device=device)[None]
     target = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}

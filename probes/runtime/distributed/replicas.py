@@ -1,6 +1,5 @@
 """Which batch a model is probed on where several devices share the work: each rank's, or each replica's."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,25 +9,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from ...layout.layout import Layout
-from ...layout.modes import Batch
+from ...layout.pytrees import fingerprint
 from ..call import Call
 from .lockstep import current, following, from_every_rank, from_leader, in_step, is_following
 
 T = TypeVar("T")
 
 
-def fingerprint(batch: Batch) -> str:
-    leaves, structure = tree_flatten(dict(sorted(batch.items())))
-    digest = hashlib.sha256(repr(structure).encode())
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-            leaf = (leaf.shape, leaf.dtype)
-        digest.update(repr(leaf).encode())
-    return digest.hexdigest()
-
-
-def on_each_portion(call: Call, work: Callable[[Call], T]) -> list[T]:
+def on_each_replica(call: Call, work: Callable[[Call], T]) -> list[T]:
     """What `work` gives on this rank's batch, or on each replica's rows of it."""
     with in_step(call.model):
         if current() is not None and not is_following():
@@ -59,7 +47,8 @@ def _shares(call: Call) -> list[Call]:
 
     shares = [share for share in zip(batches, owners, sources, strict=True) if (share[1] >= 0).any()]
     return [
-        call.with_batch(batch).owned_afresh(batch, renumbered(own), renumbered(read)) for batch, own, read in shares
+        call.with_batch(batch).with_rebuilt_layout(batch, renumbered(own), renumbered(read))
+        for batch, own, read in shares
     ]
 
 

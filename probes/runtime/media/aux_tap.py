@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...layout.media.aux_inputs import AuxInput, with_numbers_kept
 from ...layout.modes import Batch
-from ..embedding_tap import first_tensor, nudged
+from ..embedding_tap import first_tensor, perturbed
 from ..precision import exact
 
 #: Zeros that were added to a side input, and collect its gradient.
@@ -52,7 +52,7 @@ class AuxTap:
         if not values.is_floating_point():
             return values
         if self.perturbation:
-            values = with_numbers_kept(nudged(values, self.perturbation, self.step), values)
+            values = with_numbers_kept(perturbed(values, self.perturbation, self.step), values)
         if not self.differentiable:
             return values
         self.leaves.append((aux, torch.zeros_like(values).requires_grad_()))

@@ -35,7 +35,7 @@ def with_placeholders(call: Call) -> Call:
         call = replace(call, special=call.special | unread | entry)
         if (unread or entry) and len(groups) <= 1:
             medium = MEDIA.index(next(iter(groups), MEDIA[0])) + 1
-            found = replace(call, placeholders=dict.fromkeys(unread or entry, medium)).owned_afresh(call.batch)
+            found = replace(call, placeholders=dict.fromkeys(unread or entry, medium)).with_rebuilt_layout(call.batch)
             if len(loose) == 1 and loose[0] not in found.layout.aux_inputs:
                 found = _as_pictures(found, loose[0])
             return found if unread or not call.layout.aux_inputs or found.layout.aux_inputs else call
@@ -55,7 +55,7 @@ def _as_pictures(call: Call, key: str) -> Call:
         return call
     owner = layout.owner.flatten()[tokens]
     serves_all = torch.equal(owner.unique(), layout.owner[filled].unique())
-    return call.owned_afresh(call.batch, stated={key: owner}) if serves_all else call
+    return call.with_rebuilt_layout(call.batch, stated={key: owner}) if serves_all else call
 
 
 def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ...measures import Coverage, not_covered
-from ...runtime.call import State
+from ...runtime.model_state import ModelState
 from .trainer_state import models_of
 
 _BEFORE_THE_FIRST_STEP = ("on_train_begin", "on_epoch_begin", "on_step_begin")
@@ -34,7 +34,7 @@ def model_setup(trainer: Any) -> list[Any]:
         for module in model.modules():
             forward = vars(module).get("forward", type(module).forward)
             setup.append((id(module), id(forward), list(module._forward_pre_hooks), list(module._forward_hooks)))
-        for _, switches in State.of(model).switches:
+        for _, switches in ModelState.of(model).switches:
             setup.append({name: value for name, value in switches.items() if name != "training"})
     return setup
 

@@ -14,7 +14,7 @@ from ...layout.media.encoder_source import has_decoder, source_key
 from ...layout.roles import token_key
 from ...measures import THE_LOSS, not_covered
 from ...runtime import introspect
-from ...runtime.build_layout import one_target_a_row, with_decoder_inputs
+from ...runtime.build_layout import one_target_per_row, with_decoder_inputs
 from ...runtime.call import Call
 from ..provenance.boundaries import Boundaries, places_of
 from ..provenance.padding import listed
@@ -38,12 +38,12 @@ def source_and_target(recorded: Recorded, drawn: SampledBatch, boundaries: Bound
     labelled = recorded.batch | {"labels": _labels(recorded, drawn)}
     batch = with_decoder_inputs(introspect.find_core(recorded.model), labelled)
     if source_key(batch) is None and len(batch[token_key(batch)]) == len(features):  # A clip or picture fills its row.
-        return recorded.as_call(one_target_a_row(batch), tokenizer=tokenizer)
+        return recorded.as_call(one_target_per_row(batch), tokenizer=tokenizer)
     source = boundaries.owner(recorded.batch, features)
     if Layout.parse(source, source.shape).is_packed:
         targets = _targets(batch, features)
     else:
-        targets = one_target_a_row(batch, source if source.shape == batch[token_key(batch)].shape[:2] else None)
+        targets = one_target_per_row(batch, source if source.shape == batch[token_key(batch)].shape[:2] else None)
     return recorded.as_call(source, decoder_lengths=targets, tokenizer=tokenizer)
 
 

@@ -15,7 +15,7 @@ from ...layout.media.placeholders import medium_of
 from ...layout.modes import Batch
 from ...layout.pytrees import tensors_in
 from ...layout.unpack import alone
-from ...runtime.build_layout import owned
+from ...runtime.build_layout import build_layout
 from ...runtime.call import Call
 
 #: Two items are the same up to the first share of their size. Up to the second, padding may have changed an edge.
@@ -38,7 +38,7 @@ def singles_of(made: Mapping[str, Any], call: Call) -> Iterator[Single]:
     batch = dict(made)
     ids = made["input_ids"].cpu()
     owner = torch.where(unmasked(batch, ids), torch.arange(len(ids))[:, None], -1)
-    layout = owned(batch, owner, call.placeholders, {})
+    layout = build_layout(batch, owner, call.placeholders, {})
     for example, tokens in enumerate(layout.tokens):
         items = {key: [item for _, item in _items(batch[key], aux, example)] for key, aux in contents(layout).items()}
         own = batch if layout.count == 1 else alone(batch, layout, tokens)

@@ -74,7 +74,7 @@ def _differ(first: list[Single], second: list[Single]) -> bool:
 
 def _restated(call: Call, found: Match) -> Call:
     """The call with each item owned as the dataset says, and with what the batch should have held."""
-    call = call.owned_afresh(call.batch, stated=found.owners)
+    call = call.with_rebuilt_layout(call.batch, stated=found.owners)
     truth = joined_media([single.batch for single in found.own])
     for key in truth.keys() & call.batch.keys():
         if torch.is_tensor(truth[key]):

@@ -1,5 +1,6 @@
 """A model that takes its batch as one dict, as those of sentence-transformers do: `model(features)`."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,19 @@ from torch import nn
 from ..layout.modes import Batch
 from ..layout.roles import has_tokens
 from .call import Forward
+
+
+def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    """The arguments of a call by name. Those that `*args` takes are numbered."""
+    parameters = inspect.signature(module.forward).parameters.values() if args else []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += [f"args[{place}]" for place in range(len(names), len(args))]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def is_forward_of_tokens(batch: Batch) -> bool:
+    """TRL also calls a model in order to run another function under its wrappers, and passes it the model."""
+    return has_tokens(batch) and not any(isinstance(value, nn.Module) for value in batch.values())
 
 
 def nested_key(arguments: Batch) -> str | None:
