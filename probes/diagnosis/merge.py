@@ -7,7 +7,6 @@ from typing import Any, get_args
 from ..checks.decide import verdict_shown
 from ..codes import CODES
 from ..evidence import Evidence
-from ..loss.explaining import is_borne_out
 from ..loss.result import LossResult
 from ..measures import Coverage
 from ..results import VERDICTS, Finding, Result, Severity, Verdict
@@ -60,7 +59,7 @@ def merge_results(
         measures["calls"] = [_described(call) for call in calls]
 
     figure_data = dict(worst.evidence)
-    loss_figure = None if loss is None else loss.picture(quotes=quote_tokens)
+    loss_figure = None if loss is None else loss.figure_data(quote_tokens=quote_tokens)
     if loss_figure:
         figure_data["loss"] = loss_figure
     return Result(name, verdict, findings, measures, figure_data)
@@ -85,7 +84,7 @@ def _findings(
     calls_decide = verdict != "isolated" and verdict == worst_verdict(calls)
     findings = [*of_calls, *of_step] if calls_decide else [*of_step, *of_calls]
     if loss is not None:
-        findings = [finding for finding in findings if is_borne_out(finding, loss)]
+        findings = [finding for finding in findings if loss.confirms(finding)]
     if verdict in ("leaks", "differs"):
         findings.sort(key=lambda finding: CODES[finding.code].shows != verdict)
     return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))

@@ -14,7 +14,7 @@ from ..checks.tensors import LOSS
 from ..codes import finding
 from ..errors import CannotProbe
 from ..evidence import Evidence
-from ..loss.explaining import add_gap
+from ..loss.gap import add_gap
 from ..loss.objective import objective_of
 from ..loss.probe import probe_loss
 from ..loss.result import LossResult
@@ -120,7 +120,7 @@ def _examine_call(step: Step, step_call: StepCall, options: Options, shared: Sha
         fix = "Check that call with probes.check, and give it the lengths."
         return Result(step.name, "inconclusive", [finding("boundaries-unknown", message, fix=fix)])
     known = list(step_call.known)
-    options = replace(options, pooled_elsewhere=_is_pooled_elsewhere(call, step.loss))
+    options = replace(options, pooled_elsewhere=step.loss is not None and step.loss.pools_hidden_states(call))
     if not step_call.has_logits and _can_skip_fused_head(call, step.loss, options):
         call = up_to_last_hidden_state(call)
         used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
@@ -134,25 +134,12 @@ def _can_skip_fused_head(call: Call, loss: LossResult | None, options: Options) 
         return False
     if not call.is_large or options.strict:
         return False
-    if loss is None or loss.reference is None or loss.reference.wrong:
-        return False
-    if not any(visit.call.model is call.model and visit.top is not None for visit in loss.reference.run.visits):
+    if loss is None or not loss.clears_head_of(call):
         return False
     try:
         return bool(examine(call.on_few_examples(), "", replace(options, quick=True, diagnose=False, explain=False)))
     except Exception:  # The model may refuse a batch that it did not collate.
         return False
-
-
-def _is_pooled_elsewhere(call: Call, loss: LossResult | None) -> bool:
-    """Return whether the step takes each example's result from the hidden states, and not from the model's output."""
-    if loss is None or loss.run is None:
-        return False
-    visits = [visit for visit in loss.run.visits if visit.call.model is call.model]
-    if not any(visit.top is not None for visit in visits):
-        return bool(call.batch.get("output_hidden_states"))
-    lessons = [loss.run.lessons.get(key) for visit in visits for row in visit.rows for key in row[:-1]]
-    return any(lesson.trained.any() for lesson in lessons if lesson is not None)
 
 
 def _losses(step: Step, results: list[CallResult], options: Options) -> list[LossResult]:

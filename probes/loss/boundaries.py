@@ -15,55 +15,57 @@ from .token_grads import ForwardRecord, Key
 _ALIKE = 0.05
 
 
-def read_next(visit: ForwardRecord, tokens: Tensor, temperature: float) -> TokenWeights | None:
+def read_next(forward: ForwardRecord, tokens: Tensor, temperature: float) -> TokenWeights | None:
     """The reading of these tokens of the flattened batch, against the token that follows each there."""
-    if visit.hidden is None or visit.top is None or visit.call.causal is False:
+    if forward.hidden is None or forward.hidden_grad is None or forward.call.causal is False:
         return None
-    following = visit.ids.flatten().roll(-1)[tokens]
-    along = directions(visit.call, visit.hidden.flatten(0, 1)[tokens], following, temperature)
-    return None if along is None else read(visit.top.flatten(0, 1)[tokens], along)
+    following = forward.ids.flatten().roll(-1)[tokens]
+    along = directions(forward.call, forward.hidden.flatten(0, 1)[tokens], following, temperature)
+    return None if along is None else read(forward.hidden_grad.flatten(0, 1)[tokens], along)
 
 
-def trained_on_next_example(visit: ForwardRecord, temperature: float) -> list[Key]:
+def trained_on_next_example(forward: ForwardRecord, temperature: float) -> list[Key]:
     """The examples whose last token has the first token of the next for its target."""
-    if visit.top is None or visit.call.has_source:  # There that is a start token, which may also close a target.
+    if (
+        forward.hidden_grad is None or forward.call.has_source
+    ):  # There that is a start token, which may also close a target.
         return []
-    trained = visit.trained
-    ids = visit.ids.flatten()
-    starts = {int(each.tokens[0]) for each in visit.placed}
-    lasts = {int(each.tokens[-1]): key for key, each in zip(visit.keys, visit.placed, strict=True)}
+    trained = forward.trained
+    ids = forward.ids.flatten()
+    starts = {int(each.tokens[0]) for each in forward.placed}
+    lasts = {int(each.tokens[-1]): key for key, each in zip(forward.keys, forward.placed, strict=True)}
     ends = torch.tensor([last for last in lasts if last + 1 in starts and trained[last]], dtype=torch.long)
-    if not len(ends) or (reading := read_next(visit, ends, temperature)) is None:
+    if not len(ends) or (reading := read_next(forward, ends, temperature)) is None:
         return []
     crossing = ends[reading.on_target]
-    if trained[max(lasts)] and set(ids[crossing + 1].tolist()) <= end_tokens(visit.call):
+    if trained[max(lasts)] and set(ids[crossing + 1].tolist()) <= end_tokens(forward.call):
         return []  # Each example is trained to end, and the next begins with that same token.
     return [lasts[int(last)] for last in crossing]
 
 
-def trained_on_padding(visit: ForwardRecord, temperature: float) -> int:
+def trained_on_padding(forward: ForwardRecord, temperature: float) -> int:
     """How many padding tokens are trained to predict more padding."""
-    if visit.top is None:
+    if forward.hidden_grad is None:
         return 0
-    tokens = (visit.padding & visit.padding.roll(-1) & visit.trained).nonzero()[:, 0]
-    reading = read_next(visit, tokens, temperature) if len(tokens) else None
+    tokens = (forward.padding & forward.padding.roll(-1) & forward.trained).nonzero()[:, 0]
+    reading = read_next(forward, tokens, temperature) if len(tokens) else None
     return 0 if reading is None else int(reading.on_target.sum())
 
 
-def summed_with_a_neighbour(visit: ForwardRecord, temperature: float) -> dict[Key, Tensor]:
+def summed_with_a_neighbour(forward: ForwardRecord, temperature: float) -> dict[Key, Tensor]:
     """Tokens at an example's edge that have the next example's weight, or the last one's, and not their own.
 
     sums at the right offsets    . + + +|. . - - -|
     one token early              . + + -|. . - - .|
     """
-    if visit.top is None:
+    if forward.hidden_grad is None:
         return {}
-    trained = visit.trained & ~visit.padding
-    reading = read_next(visit, trained.nonzero()[:, 0], temperature)
+    trained = forward.trained & ~forward.padding
+    reading = read_next(forward, trained.nonzero()[:, 0], temperature)
     if reading is None or not reading.on_target.all():
         return {}
     weights = torch.zeros(len(trained), dtype=torch.double).masked_scatter(trained, reading.weights)
-    own = [weights[each.tokens] for each in visit.placed]
+    own = [weights[each.tokens] for each in forward.placed]
     stretches = [list(_stretches(each)) for each in own]
     found = {}
     for before, after in pairwise(range(len(own))):
@@ -75,7 +77,7 @@ def summed_with_a_neighbour(visit: ForwardRecord, temperature: float) -> dict[Ke
             if len(stretches[example]) == 2 and not _alike(first, last, within=4 * _ALIKE):
                 stray = torch.tensor([_alike(float(weight), stretches[example][edge]) for weight in own[example]])
                 if stray.sum() <= (own[example] != 0).sum() / 2:
-                    found[visit.keys[example]] = stray
+                    found[forward.keys[example]] = stray
     return found
 
 

@@ -50,7 +50,7 @@ def compare(first: LossRun, second: LossRun, *, below: bool = False) -> Comparis
     """With `below`, the gradients that go round the last hidden state are compared in its place."""
     found = Comparison()
     pairs = _pairs(first, second, below)
-    trained = {visit.role for visit in first.visits if visit.grad}
+    trained = {forward.role for forward in first.forwards if forward.grad}
     scaled: dict[Key, tuple[float, Tensor]] = {}
     for key, measured in zip(pairs, fetched([products(*pair) for pair in pairs.values()]), strict=True):
         our_sizes, their_sizes, dots = measured.unbind(-1)
@@ -76,10 +76,12 @@ def compare(first: LossRun, second: LossRun, *, below: bool = False) -> Comparis
 
 def _pairs(first: LossRun, second: LossRun, below: bool) -> dict[Key, tuple[Tensor, Tensor]]:
     """Both runs' gradients for each example that they share."""
-    roles = {visit.role for visit in first.visits if visit.grad} | (first.taught & second.taught)
+    roles = {forward.role for forward in first.forwards if forward.grad} | (
+        first.roles_with_grad & second.roles_with_grad
+    )
     pairs = {}
-    for key, lesson in first.lessons.items():
-        other = second.lessons.get(key)
+    for key, lesson in first.grads.items():
+        other = second.grads.get(key)
         if other is None or key.role not in roles:
             continue
         ours, theirs = (lesson.below, other.below) if below else (lesson.sent, other.sent)

@@ -17,29 +17,35 @@ def picture(
     packed: LossRun, other: LossRun | None, scale: float, marked: dict[Key, Tensor], temperature: float, *, quotes: bool
 ) -> dict[str, Any] | None:
     """It starts just before the first example with a `marked` token. `scale` multiplies the unpacked weights."""
-    roles = [key.role for key in marked] or [visit.role for visit in packed.visits if visit.role in packed.taught]
-    visits = [visit for visit in packed.visits if visit.role in roles[:1] and visit.sent is not None]
-    shown = [(visit, key, each) for visit in visits for key, each in zip(visit.keys, visit.placed, strict=True)]
+    roles = [key.role for key in marked] or [
+        forward.role for forward in packed.forwards if forward.role in packed.roles_with_grad
+    ]
+    forwards = [forward for forward in packed.forwards if forward.role in roles[:1] and forward.sent is not None]
+    shown = [
+        (forward, key, each) for forward in forwards for key, each in zip(forward.keys, forward.placed, strict=True)
+    ]
     first = max(next((place for place, (_, key, _) in enumerate(shown) if key in marked), 0) - 1, 0)
     examples = list[dict[str, Any]]()
     measured = list[list[Tensor]]()
     lengths = 0
     readable = True
-    for number, (visit, key, each) in enumerate(shown[first:], first + 1):
+    for number, (forward, key, each) in enumerate(shown[first:], first + 1):
         if lengths >= _TOKENS and len(examples) > 1:
             break
-        assert visit.sent is not None
-        sent = [visit.sent.flatten(0, 1)[as_index(each.tokens)]]
+        assert forward.sent is not None
+        sent = [forward.sent.flatten(0, 1)[as_index(each.tokens)]]
         along = None
-        if other is not None and key in other.lessons:
+        if other is not None and key in other.grads:
             copies = sum(key == seen for _, seen, _ in shown)
-            sent.append(other.lessons[key].sent[each.span] * scale / copies)
-        if visit.hidden is not None and visit.call.causal is not False:
-            following = visit.ids.flatten().roll(-1)[each.tokens]
-            along = directions(visit.call, visit.hidden.flatten(0, 1)[as_index(each.tokens)], following, temperature)
+            sent.append(other.grads[key].sent[each.span] * scale / copies)
+        if forward.hidden is not None and forward.call.causal is not False:
+            following = forward.ids.flatten().roll(-1)[each.tokens]
+            along = directions(
+                forward.call, forward.hidden.flatten(0, 1)[as_index(each.tokens)], following, temperature
+            )
         measured.append([products(side, side if along is None else along) for side in sent])
         readable &= along is not None
-        tokenizer = visit.call.tokenizer if quotes else None
+        tokenizer = forward.call.tokenizer if quotes else None
         examples.append(
             {
                 "number": number,

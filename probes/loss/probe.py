@@ -33,7 +33,7 @@ def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: boo
         if not run.is_finite:
             judged.findings.append(finding("non-finite", "The gradient of the loss holds NaN or infinity."))
             return judged
-        if not run.taught and run.is_packed:
+        if not run.roles_with_grad and run.is_packed:
             raise CannotProbe("It sends no gradient to any token of this batch.")
         judged.run = run
         judged.unpacked = Unpacked(runner, floor)
@@ -102,19 +102,19 @@ def _last_tokens(keys: list[Key]) -> dict[Key, Tensor]:
 def _tell_crossing(judged: LossResult, keys: list[Key]) -> None:
     message = "The loss trains the end of {examples} on the example that follows."
     fix = "Leave out every target that lies in another example, in each head of the loss."
-    judged.tell("loss-crosses-boundary", _last_tokens(keys), message, fix=fix)
+    judged.report("loss-crosses-boundary", _last_tokens(keys), message, fix=fix)
 
 
 def _tell_offsets(judged: LossResult, tokens: dict[Key, Tensor]) -> None:
     message = "The loss sums at the wrong offsets: {count} token(s) of {examples} get another example's weight."
-    judged.tell("loss-wrong-offsets", tokens, message, fix="Split the sums where the shifted targets change example.")
+    judged.report("loss-wrong-offsets", tokens, message, fix="Split the sums where the shifted targets change example.")
 
 
 def _at_boundaries(judged: LossResult, temperature: float) -> None:
     assert judged.run is not None
-    visits = judged.run.visits
-    _tell_crossing(judged, [key for visit in visits for key in trained_on_next_example(visit, temperature)])
-    padded = sum(trained_on_padding(visit, temperature) for visit in visits)
+    forwards = judged.run.forwards
+    _tell_crossing(judged, [key for forward in forwards for key in trained_on_next_example(forward, temperature)])
+    padded = sum(trained_on_padding(forward, temperature) for forward in forwards)
     if padded:
         message = f"The loss trains {padded} padding token(s)."
         fix = "Set the labels of padding to -100."
@@ -123,14 +123,14 @@ def _at_boundaries(judged: LossResult, temperature: float) -> None:
 
 def _at_offsets(judged: LossResult, temperature: float) -> None:
     assert judged.run is not None
-    for visit in judged.run.visits:
-        _tell_offsets(judged, summed_with_a_neighbour(visit, temperature))
+    for forward in judged.run.forwards:
+        _tell_offsets(judged, summed_with_a_neighbour(forward, temperature))
 
 
 def _against_unpacked(judged: LossResult, unpacked: Unpacked, reference: Reference) -> None:
     run = unpacked.runner.packed
     floor = unpacked.floor
-    followed = {key for visit in run.visits for row in visit.rows for key in row[:-1]}
+    followed = {key for forward in run.forwards for row in forward.rows for key in row[:-1]}
     _tell_crossing(judged, [key for key in reference.comparison.ends if key in followed])
     if run.goes_below and (alone := unpacked.alone) is not None:
         below = compare(run, alone.run, below=True)
@@ -157,8 +157,8 @@ def _against_unpacked(judged: LossResult, unpacked: Unpacked, reference: Referen
             "so something is summed at the wrong offsets."
         )
         ratios = turned.comparison.ratios
-        moved = {key: run.lessons[key].trained for key in ratios if floor.exceeds(abs(ratios[key] - 1))}
-        judged.tell("loss-wrong-offsets", moved, message, fix="Check the offsets of every sum, the reference's too.")
+        moved = {key: run.grads[key].trained for key in ratios if floor.exceeds(abs(ratios[key] - 1))}
+        judged.report("loss-wrong-offsets", moved, message, fix="Check the offsets of every sum, the reference's too.")
     if uneven and not judged.has_error:
         judged.findings.append(uneven)
 
@@ -179,7 +179,7 @@ def _couples_rows(unpacked: Unpacked, alone: Reference) -> bool:
     if unpacked.in_rows is None:
         return False
     padded = unpacked.in_rows.run
-    unpadded = {key for visit in padded.visits for key in visit.keys if len(key.example) == visit.ids.shape[1]}
+    unpadded = {key for forward in padded.forwards for key in forward.keys if len(key.example) == forward.ids.shape[1]}
     moved = unpacked.floor.wrong(compare(padded, alone.run, below=True), below=True)
     return not unpadded.isdisjoint(moved)
 
@@ -192,25 +192,25 @@ def _against_its_partner(judged: LossResult, unpacked: Unpacked, reference: Refe
     keys += stock.comparison.reversed if stock is not None and not stock.wrong else []
     message = "The loss pushes {examples} the other way than it does unpacked, so it has mixed up their scores."
     fix = "Put the scores back in the batch's order before pairing them."
-    judged.tell("loss-wrong-offsets", {key: run.lessons[key].trained for key in keys}, message, fix=fix)
+    judged.report("loss-wrong-offsets", {key: run.grads[key].trained for key in keys}, message, fix=fix)
     if reference.kind == "alone" and not judged.has_error:
         message = "The loss holds {count} token(s) of {examples} against a teacher's output for another token."
         fix = "Unpack the teacher's outputs at the same offsets as the student's."
-        judged.tell("loss-wrong-offsets", taught_from_elsewhere(unpacked.runner, unpacked.floor), message, fix=fix)
+        judged.report("loss-wrong-offsets", taught_from_elsewhere(unpacked.runner, unpacked.floor), message, fix=fix)
 
 
 def _same_rows(first: LossRun, second: LossRun) -> bool:
-    rows = [{frozenset(row) for visit in run.visits for row in visit.rows} for run in (first, second)]
+    rows = [{frozenset(row) for forward in run.forwards for row in forward.rows} for run in (first, second)]
     return rows[0] == rows[1]
 
 
 def _tell_wrong(judged: LossResult, objective: Objective, reference: Reference, *, by_place: bool) -> None:
     """`by_place` says that another order of the same examples is taught something else again."""
     assert judged.run is not None
-    ours = judged.run.lessons
-    theirs = reference.run.lessons
+    ours = judged.run.grads
+    theirs = reference.run.grads
     wrong = reference.wrong
-    ends = end_tokens(judged.run.visits[0].call)
+    ends = end_tokens(judged.run.forwards[0].call)
     wanted = objective.wanted
     usual = {key: ~last for key, last in _last_tokens(list(wrong)).items()}
     usual |= {key: wanted[key.example].trained for key in wrong if key.example in wanted}
@@ -220,14 +220,14 @@ def _tell_wrong(judged: LossResult, objective: Objective, reference: Reference, 
             "What the loss teaches {count} token(s) of {examples} depends on the rest of the batch, in any order. "
             "That may be meant, as when it picks the hardest tokens, or each of two terms takes its own mean."
         )
-        judged.tell("loss-couples-examples", wrong, message)
+        judged.report("loss-couples-examples", wrong, message)
         return
     cosines = [torch.cosine_similarity(ours[key].sent.double(), theirs[key].sent.double(), eps=1e-300) for key in wrong]
     parallel = dict(zip(wrong, map(torch.abs, fetched(cosines)), strict=True))
     _tell_offsets(judged, {key: tokens & (parallel[key] > 0.999) for key, tokens in wrong.items()})
     message = "The loss trains {count} token(s) of {examples} otherwise than it does unpacked."
     fix = "Check that the labels, masks and offsets of each example move with it into the pack."
-    judged.tell("loss-trains-other-tokens", wrong, message, fix=fix)
+    judged.report("loss-trains-other-tokens", wrong, message, fix=fix)
 
 
 def _without_reference(judged: LossResult, unpacked: Unpacked) -> None:

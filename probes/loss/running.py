@@ -75,7 +75,7 @@ class LossRunner:
                 raise
             self._real = replace(self._real, frozen_too=False)  # `.numpy()`, for one, refuses a tensor with a graph.
             run = self._run(batches, self._real, self.objective.step)
-        if not run.is_finite or not run.taught:
+        if not run.is_finite or not run.roles_with_grad:
             self._held = BY_FEATURE  # At its middle, noise may leave nothing, as `rand() > 0.5` does.
             run = self._run(batches, self._real, self.objective.step)
         return run
@@ -89,7 +89,7 @@ class LossRunner:
         lessons: dict[Key, ExampleGrads] | None = None,
     ) -> LossRun:
         """A run on the hidden states of the packed one, or on those of `lessons`."""
-        setting = replace(self._real, pinned=lessons or self.packed.lessons, below=self.packed.goes_below)
+        setting = replace(self._real, pinned=lessons or self.packed.grads, below=self.packed.goes_below)
         return self._run(
             batches, replace(setting, perturbation=self.epsilon * perturbation), step or self.objective.step
         )
@@ -120,7 +120,7 @@ class LossRunner:
                 tap = Tap(self.follower, setting)
                 loss = part(partial(self._backward, tap, parameters, scale))
             run.loss += float(whole(loss).detach().sum())
-            run.visits += tap.visits(scale)
+            run.forwards += tap.forwards(scale)
 
         def work() -> None:
             parameters = {name[2:]: value for name, value in self.models.named_parameters() if name in trainable}

@@ -42,43 +42,49 @@ def against_source(judged: LossResult, objective: Objective) -> None:
         is_fault = bool(stated.extra) or at_edges(stated.missing, wanted, ends) or _labels_lack(run, stated.missing)
         message = "The loss and the source's labels disagree on whether to train {count} token(s) of {examples}."
         if is_fault and run.is_packed:
-            judged.tell("loss-trains-other-tokens", stated.all, message, fix=fix)
+            judged.report("loss-trains-other-tokens", stated.all, message, fix=fix)
         else:
-            judged.tell("loss-unlike-source", stated.all, message, severity=None if is_fault else "info")
+            judged.report("loss-unlike-source", stated.all, message, severity=None if is_fault else "info")
     if not run.is_packed:
         return
-    as_stock = reference is not None and reference.kind == "stock" and {k.role for k in answers} <= reference.run.taught
+    as_stock = (
+        reference is not None
+        and reference.kind == "stock"
+        and {k.role for k in answers} <= reference.run.roles_with_grad
+    )
     if answers and not as_stock and at_edges(answers, wanted, ends):
         message = "The loss is one token off at the edges of the answers: {count} token(s) of {examples}."
-        judged.tell("loss-trains-other-tokens", answers, message, fix="Shift the mask and the offsets as the targets.")
-    inner = _cleared_at_eos(found.get("everything", MaskMismatch()).missing, run.visits[0])
+        judged.report(
+            "loss-trains-other-tokens", answers, message, fix="Shift the mask and the offsets as the targets."
+        )
+    inner = _cleared_at_eos(found.get("everything", MaskMismatch()).missing, run.forwards[0])
     message = "The loss is cleared at each EOS, also inside an example: {count} token(s) of {examples}."
-    judged.tell("loss-trains-other-tokens", inner, message, fix=fix)
+    judged.report("loss-trains-other-tokens", inner, message, fix=fix)
 
 
 def _labels_lack(run: LossRun, missing: dict[Key, Tensor]) -> bool:
     """Whether the batch itself has no label for such a token, so that it is not the loss that chose to skip it."""
-    visit = run.visits[0]
-    labels = targets(visit.call)
-    if labels is None or not torch.equal(visit.ids, visit.call.tokens.cpu()):
+    forward = run.forwards[0]
+    labels = targets(forward.call)
+    if labels is None or not torch.equal(forward.ids, forward.call.tokens.cpu()):
         return False
     absent = (labels.flatten() == IGNORED).roll(-1)
-    pairs = zip(visit.keys, visit.placed, strict=True)
+    pairs = zip(forward.keys, forward.placed, strict=True)
     return any((absent[each.tokens] & missing[key][each.span]).any() for key, each in pairs if key in missing)
 
 
 def _strays(objective: Objective, run: LossRun) -> dict[str, MaskMismatch]:
     """By what the source says: its own labels, which tokens are the answer, or nothing."""
     found: dict[str, MaskMismatch] = {}
-    for visit in run.visits:
-        if visit.hidden is None or visit.role not in run.taught or visit.call.causal is False:
+    for forward in run.forwards:
+        if forward.hidden is None or forward.role not in run.roles_with_grad or forward.call.causal is False:
             continue
-        for key in visit.keys:
+        for key in forward.keys:
             wanted = objective.wanted.get(key.example)
-            trained = run.lessons[key].trained
+            trained = run.grads[key].trained
             if wanted is None or (wanted.kind != "labels" and not trained.any()):
                 continue  # An answer with no advantage, or past a hinge, has no weight at all.
-            extra, missing = _confirmed(objective, run, visit, key, wanted)
+            extra, missing = _confirmed(objective, run, forward, key, wanted)
             for tokens, kept in ((extra, "extra"), (missing, "missing")):
                 if tokens.any():
                     getattr(found.setdefault(wanted.kind, MaskMismatch()), kept)[key] = tokens
@@ -86,16 +92,16 @@ def _strays(objective: Objective, run: LossRun) -> dict[str, MaskMismatch]:
 
 
 def _confirmed(
-    objective: Objective, run: LossRun, visit: ForwardRecord, key: Key, wanted: ExpectedLossMask
+    objective: Objective, run: LossRun, forward: ForwardRecord, key: Key, wanted: ExpectedLossMask
 ) -> tuple[Tensor, Tensor]:
     """A penalty on every token is no training of a target, and a target that is already learnt sends nothing."""
-    lesson = run.lessons[key]
+    lesson = run.grads[key]
     assert lesson.hidden is not None
     extra = lesson.trained & ~wanted.trained
     missing = wanted.trained & ~lesson.trained & lesson.present
     if not (extra | missing).any():
         return extra, missing
-    along = directions(visit.call, lesson.hidden.float(), torch.tensor(key.example).roll(-1), objective.temperature)
+    along = directions(forward.call, lesson.hidden.float(), torch.tensor(key.example).roll(-1), objective.temperature)
     if along is None:
         return extra, missing
     reading = read(lesson.sent, along)
@@ -121,9 +127,9 @@ def _beside_inner_eos(key: Key, ends: set[int]) -> Tensor:
     return eos | eos.roll(-1)
 
 
-def _cleared_at_eos(missing: dict[Key, Tensor], visit: ForwardRecord) -> dict[Key, Tensor]:
+def _cleared_at_eos(missing: dict[Key, Tensor], forward: ForwardRecord) -> dict[Key, Tensor]:
     """Where nothing is left out but tokens beside an EOS, those beside one that ends no example."""
-    ends = end_tokens(visit.call)
+    ends = end_tokens(forward.call)
     inner = {}
     for key, tokens in missing.items():
         beside = _beside_inner_eos(key, ends)

@@ -103,16 +103,16 @@ class Tap:
     def leaves(self) -> list[Tensor]:
         return [leaf for _, below, top in self._made for leaf in (below.leaf, *top) if leaf is not None]
 
-    def visits(self, scale: float) -> list[ForwardRecord]:
+    def forwards(self, scale: float) -> list[ForwardRecord]:
         """Call this after the backward pass, which was scaled by `scale`."""
 
         def gradient(leaf: Tensor | None) -> Tensor | None:
             return None if leaf is None or leaf.grad is None else kept(leaf.grad.as_subclass(Tensor)).float() / scale
 
-        for visit, below, top in self._made:
-            visit.below = gradient(below.leaf)
-            visit.top = gradient(next(iter(top), None))
-        return [visit for visit, _, _ in self._made]
+        for forward, below, top in self._made:
+            forward.below = gradient(below.leaf)
+            forward.hidden_grad = gradient(next(iter(top), None))
+        return [forward for forward, _, _ in self._made]
 
     def _enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._running is not None:
@@ -125,12 +125,12 @@ class Tap:
         ids = ids_of(batch)
         tokens = batch[token_key(batch)]
         role = (id(call.model), ModelState.of(call.model, grad=grad).signature)
-        visit = ForwardRecord(role, call, grad, ids, self.follower.find(batch, ids))
-        layout = Layout(owner_of(visit.placed, ids.shape))
+        forward = ForwardRecord(role, call, grad, ids, self.follower.find(batch, ids))
+        layout = Layout(owner_of(forward.placed, ids.shape))
         below = EmbeddingTap(
             tokens, layout, setting.below and grad, int(bool(setting.perturbation)), setting.perturbation
         )
-        self._made.append((visit, below, []))
+        self._made.append((forward, below, []))
         self._running = module
         handle = hook_last_hidden_state(
             call.model, self._heads[call], ids.shape, self._note if setting.deep else self._cut
@@ -145,35 +145,35 @@ class Tap:
         return None
 
     def _note(self, hidden: Tensor) -> Tensor:
-        visit, _, top = self._made[-1]
-        visit.hidden = kept(hidden)
-        if visit.grad:
+        forward, _, top = self._made[-1]
+        forward.hidden = kept(hidden)
+        if forward.grad:
             top.append(hidden if hidden.requires_grad else hidden.detach().requires_grad_())
             top[0].retain_grad()
         return top[0].clone() if top else hidden
 
     def _cut(self, hidden: Tensor) -> Tensor:
-        (visit, _, top) = self._made[-1]
+        (forward, _, top) = self._made[-1]
         values = hidden.detach().clone(memory_format=torch.contiguous_format)
-        for key, each in zip(visit.keys, visit.placed, strict=True):
+        for key, each in zip(forward.keys, forward.placed, strict=True):
             lesson = self.setting.pinned.get(key)
             if lesson and lesson.hidden is not None and lesson.is_unique:
                 values.flatten(0, 1)[as_index(each.tokens)] = lesson.hidden[each.span].to(values)
         if self.setting.perturbation:
             values = perturbed(values, 0, self.setting.perturbation)
-        visit.hidden = kept(values)
-        if not visit.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
+        forward.hidden = kept(values)
+        if not forward.grad and (not self.setting.frozen_too or torch.is_inference_mode_enabled()):
             return values.clone()
         torch.set_grad_enabled(True)  # `_leave` puts it back.
         top.append(values.requires_grad_())
-        return values.clone().as_subclass(Attached if self.setting.past_detach and visit.grad else Tensor)
+        return values.clone().as_subclass(Attached if self.setting.past_detach and forward.grad else Tensor)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         if module is not self._running:
             return None
-        self._running, (visit, _, top) = None, self._made[-1]
+        self._running, (forward, _, top) = None, self._made[-1]
         self._hooks.close()
-        if top and not visit.grad:
+        if top and not forward.grad:
             output = tree_map_only(Tensor, followed, output)
-        torch.set_grad_enabled(visit.grad)
+        torch.set_grad_enabled(forward.grad)
         return output

@@ -17,13 +17,13 @@ _EVERY = 5
 def taught_from_elsewhere(runner: LossRunner, floor: Floor) -> dict[Key, Tensor]:
     """Where a teacher's output gets no gradient, change it at a few tokens and see which of the student's move."""
     run = runner.packed
-    teachers = {visit.role for visit in run.visits if not visit.grad} - run.taught
+    teachers = {forward.role for forward in run.forwards if not forward.grad} - run.roles_with_grad
     if not teachers:
         return {}
-    lessons = {key: _changed(lesson) if key.role in teachers else lesson for key, lesson in run.lessons.items()}
+    lessons = {key: _changed(lesson) if key.role in teachers else lesson for key, lesson in run.grads.items()}
     changed = runner.pinned(runner.objective.batches, lessons=lessons)
     moved = floor.wrong(compare(run, changed))
-    due = {key: run.lessons[key].trained & _chosen(len(key.example)) for key in moved}
+    due = {key: run.grads[key].trained & _chosen(len(key.example)) for key in moved}
     in_place = sum(int((moved[key] & tokens).sum()) for key, tokens in due.items())
     return moved if 2 * in_place < sum(int(tokens.sum()) for tokens in due.values()) else {}
 

@@ -32,14 +32,14 @@ class ForwardRecord:
     placed: list[Alignment]
     #: [rows, tokens, width]: the last hidden state, and the gradient there. These may be on any device.
     hidden: Tensor | None = None
-    top: Tensor | None = None
+    hidden_grad: Tensor | None = None
     #: The gradient that reaches the embeddings by any other way.
     below: Tensor | None = None
 
     @property
     def sent(self) -> Tensor | None:
         """Where a model shows no last hidden state, the embeddings serve."""
-        return self.below if self.hidden is None else self.top
+        return self.below if self.hidden is None else self.hidden_grad
 
     @cached_property
     def trained(self) -> Tensor:
@@ -85,26 +85,26 @@ class ExampleGrads:
 @dataclass
 class LossRun:
     loss: float = 0.0
-    visits: list[ForwardRecord] = field(default_factory=list)
+    forwards: list[ForwardRecord] = field(default_factory=list)
     #: A sample of each parameter's gradient, where the backward pass went all the way.
     parameters: dict[str, Tensor] = field(default_factory=dict)
 
     @cached_property
-    def lessons(self) -> dict[Key, ExampleGrads]:
+    def grads(self) -> dict[Key, ExampleGrads]:
         found: dict[Key, tuple[Tensor, Tensor | None, Tensor | None]] = {}
-        for visit in self.visits:
-            sent = visit.sent
-            if sent is None and visit.hidden is not None:
-                sent = visit.hidden.new_zeros((), dtype=torch.float32).expand_as(visit.hidden)
+        for forward in self.forwards:
+            sent = forward.sent
+            if sent is None and forward.hidden is not None:
+                sent = forward.hidden.new_zeros((), dtype=torch.float32).expand_as(forward.hidden)
             if sent is None:
                 continue
-            below = None if visit.hidden is None else visit.below
-            for key, each in zip(visit.keys, visit.placed, strict=True):
+            below = None if forward.hidden is None else forward.below
+            for key, each in zip(forward.keys, forward.placed, strict=True):
                 own = _part(sent, each) + found[key][0] if key in found else _part(sent, each)
-                own_hidden, own_below = (x if x is None else _part(x, each) for x in (visit.hidden, below))
+                own_hidden, own_below = (x if x is None else _part(x, each) for x in (forward.hidden, below))
                 found[key] = own, own_hidden, own_below
         flags = fetched([_flags(sent, hidden) for sent, hidden, _ in found.values()])
-        beside = Counter(key for visit in self.visits if visit.call.layout.aux_inputs for key in visit.keys)
+        beside = Counter(key for forward in self.forwards if forward.call.layout.aux_inputs for key in forward.keys)
         pairs = zip(found, flags, strict=True)
         return {
             key: ExampleGrads(*found[key], each[..., 0], each[..., 1], each[..., 2], beside[key] < 2)
@@ -112,22 +112,22 @@ class LossRun:
         }
 
     @cached_property
-    def taught(self) -> set[tuple[int, int]]:
+    def roles_with_grad(self) -> set[tuple[int, int]]:
         """The roles that get any gradient."""
-        return {key.role for key, lesson in self.lessons.items() if lesson.trained.any()}
+        return {key.role for key, lesson in self.grads.items() if lesson.trained.any()}
 
     @property
     def is_packed(self) -> bool:
-        return any(len(row) > 1 for visit in self.visits for row in visit.rows)
+        return any(len(row) > 1 for forward in self.forwards for row in forward.rows)
 
     @property
     def is_finite(self) -> bool:
-        return all(lesson.finite.all() for lesson in self.lessons.values())
+        return all(lesson.finite.all() for lesson in self.grads.values())
 
     @cached_property
     def goes_below(self) -> bool:
         """Whether some term of the loss does not pass through the last hidden state."""
-        return any(visit.below is not None and bool(visit.below.any()) for visit in self.visits)
+        return any(forward.below is not None and bool(forward.below.any()) for forward in self.forwards)
 
 
 def _part(values: Tensor, placed: Alignment) -> Tensor:

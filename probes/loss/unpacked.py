@@ -40,14 +40,14 @@ class Reference:
 
     def clears(self, packed: LossRun) -> bool:
         """Whether all that the pack is taught is taught alike with one example a row."""
-        agrees = not self.wrong and not self.comparison.ends and packed.taught <= self.run.taught
+        agrees = not self.wrong and not self.comparison.ends and packed.roles_with_grad <= self.run.roles_with_grad
         return agrees and not self.run.is_packed
 
 
 def _is_unpacked(run: LossRun) -> bool:
     """Whether each row held one example, and no padding was trained."""
-    padded = [visit for visit in run.visits if visit.padding.any()]
-    return not run.is_packed and not any((visit.trained & visit.padding).any() for visit in padded)
+    padded = [forward for forward in run.forwards if forward.padding.any()]
+    return not run.is_packed and not any((forward.trained & forward.padding).any() for forward in padded)
 
 
 class Unpacked:
@@ -191,7 +191,7 @@ class Unpacked:
         except Exception as error:
             self.failure = error
             return None
-        if not self._needed <= run.lessons.keys() or not run.taught or not run.is_finite:
+        if not self._needed <= run.grads.keys() or not run.roles_with_grad or not run.is_finite:
             return None
         comparison = compare(packed, run)
         return Reference(kind, run, comparison, self.floor.wrong(comparison), groups)
@@ -200,8 +200,8 @@ class Unpacked:
     def _needed(self) -> set[Key]:
         """The examples that a reference must hold. One of a single token has no target, and may pass for padding."""
         packed = self.runner.packed
-        keys = {key for visit in packed.visits if visit.grad for key in visit.keys} & packed.lessons.keys()
-        return {key for key in keys if len(key.example) > 1 or packed.lessons[key].trained.any()}
+        keys = {key for forward in packed.forwards if forward.grad for key in forward.keys} & packed.grads.keys()
+        return {key for key in keys if len(key.example) > 1 or packed.grads[key].trained.any()}
 
     def _groupings(self) -> Iterator[ExampleGroups]:
         """Each unit by itself; then runs of neighbours; then pairs from the two halves of a batch."""

@@ -14,13 +14,13 @@ from .unpacked import Reference, Unpacked
 def uneven_weights(judged: LossResult, unpacked: Unpacked, reference: Reference) -> Finding | None:
     run = unpacked.runner.packed
     floor = unpacked.floor
-    visits = [visit for visit in run.visits if visit.role in run.taught and visit.grad]
-    visits = [visit for visit in visits if visit.role == visits[0].role]
-    order = [key for visit in visits for key in visit.keys]
+    forwards = [forward for forward in run.forwards if forward.role in run.roles_with_grad and forward.grad]
+    forwards = [forward for forward in forwards if forward.role == forwards[0].role]
+    order = [key for forward in forwards for key in forward.keys]
     ratios = {key: reference.comparison.ratios[key] for key in order if key in reference.comparison.ratios}
     if not ratios or (reference.kind == "alone" and not unpacked.objective.trains):
         return None  # Evaluation takes a mean for each batch, however few examples that holds.
-    rows = sum(len(visit.rows) for visit in visits)
+    rows = sum(len(forward.rows) for forward in forwards)
     scale = _scale(unpacked, reference, median(ratios.values()), len(order), rows)
     how = REFERENCES[reference.kind]
     if reference.kind == "alone" and scale is None and _is_a_token_mean(unpacked, ratios):
@@ -52,8 +52,8 @@ def _is_a_token_mean(unpacked: Unpacked, ratios: dict[Key, float]) -> bool:
     run = unpacked.runner.packed
     if not unpacked.floor.exceeds(spread(list(ratios.values()))):
         return False
-    batches = [[key for key in visit.keys if key in ratios] for visit in run.visits]
-    per_token = [[ratios[key] / int(run.lessons[key].trained.sum()) for key in keys] for keys in batches]
+    batches = [[key for key in forward.keys if key in ratios] for forward in run.forwards]
+    per_token = [[ratios[key] / int(run.grads[key].trained.sum()) for key in keys] for keys in batches]
     has_own_means = any(unpacked.floor.exceeds(spread([ratios[key] for key in keys])) for keys in batches)
     return has_own_means and not any(unpacked.floor.exceeds(spread(weights)) for weights in per_token)
 
@@ -80,8 +80,8 @@ def _scale(unpacked: Unpacked, reference: Reference, ratio: float, examples: int
         padded = unpacked.in_rows if near(ratio, 1) and examples > rows else None
         if padded is None or not padded.comparison.ratios:
             return None
-        by_rows = near(median(padded.comparison.ratios.values()), len(padded.run.visits[0].rows))
-        return examples / rows if by_rows and len(padded.run.visits[0].rows) > 1 else None
+        by_rows = near(median(padded.comparison.ratios.values()), len(padded.run.forwards[0].rows))
+        return examples / rows if by_rows and len(padded.run.forwards[0].rows) > 1 else None
     if near(ratio, 1, count, 1 / count):  # A trainer may or may not divide by the number of batches.
         return None
     if reference.kind == "stock":  # A subclass is free to scale its loss.
@@ -90,14 +90,14 @@ def _scale(unpacked: Unpacked, reference: Reference, ratio: float, examples: int
 
 
 def _over_own_part(ratios: dict[Key, float], parts: LossRun) -> dict[Key, float]:
-    own = [[key for key in visit.keys if key in ratios] for visit in parts.visits]
+    own = [[key for key in forward.keys if key in ratios] for forward in parts.forwards]
     return {key: ratios[key] / median(ratios[each] for each in keys) for keys in own for key in keys}
 
 
 def _pattern(run: LossRun, ratios: dict[Key, float]) -> Iterator[str]:
     """Name the normalisation, where the ratios follow one."""
-    counts = {key: int(run.lessons[key].trained.sum()) for key in ratios}
-    batches = [[key for key in visit.keys if key in ratios] for visit in run.visits]
+    counts = {key: int(run.grads[key].trained.sum()) for key in ratios}
+    batches = [[key for key in forward.keys if key in ratios] for forward in run.forwards]
     if spread([ratios[key] / counts[key] for key in ratios]) < spread(list(ratios.values())) / 10:
         yield "It takes one mean over the pack's tokens, where each example then has a mean of its own."
     elif spread([ratios[key] * len(keys) for keys in batches for key in keys]) < spread(list(ratios.values())) / 10:

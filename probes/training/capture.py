@@ -128,7 +128,7 @@ def _read(placed: list[PlacedCall]) -> LossResult | None:
             role = (id(call.model), call.state.signature)
             examples = examples_of(ids, call.layout)
             visits.append(ForwardRecord(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))
-    return visits[0].call.run_preserving_state(lambda: read_loss(LossRun(visits=visits))) if visits else None
+    return visits[0].call.run_preserving_state(lambda: read_loss(LossRun(forwards=visits))) if visits else None
 
 
 @contextmanager

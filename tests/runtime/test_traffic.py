@@ -39,7 +39,7 @@ def whole_check(model, batch, lengths):
 def loss_probe(model, batch, lengths):
     call = new_call(model, batch, lengths)
     judged = call.run_preserving_state(lambda: probe_loss(objective_of(call), 0, quick=False))
-    assert judged.reference is not None and not judged.findings and judged.picture(quotes=False)
+    assert judged.reference is not None and not judged.findings and judged.figure_data(quote_tokens=False)
 
 
 @cache
