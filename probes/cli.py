@@ -19,7 +19,7 @@ from .report.text import printable
 from .results import Record
 
 if TYPE_CHECKING:
-    from .dataset.formats import Source
+    from .dataset.source import Source
 
 _COLUMNS = {
     "text": "text",
@@ -132,7 +132,7 @@ def training_command(args: argparse.Namespace) -> list[str]:
 
 def source_files(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """By phase, the arguments of its `Source`. Each is opened now, so that a wrong name does not cost a model."""
-    from .dataset.formats import Source
+    from .dataset.source import Source
 
     if args.split and not args.source:
         raise InputError("--split is the split of --source. Pass both, or neither.")
@@ -151,7 +151,7 @@ def source_files(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def data_source(args: argparse.Namespace) -> "Source":
-    from .dataset.formats import Source
+    from .dataset.source import Source
 
     names = [f"{name}_column" for name in _COLUMNS] + ["skip_bad_rows", "assistant_only_loss", "completion_only_loss"]
     options = {name: getattr(args, name) for name in names if name in args}

@@ -10,7 +10,7 @@ from .layout.mode_names import MODES
 from .results import Record, Report
 
 if TYPE_CHECKING:
-    from .dataset.formats import Source
+    from .dataset.source import Source
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,7 +1,7 @@
 """What was read of a dataset, and what was not."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ _MOST_NAMES = 100
 
 @dataclass
 class Account:
+    """Filled in while a dataset is read, so that nothing is left out in silence."""
+
     name: str = ""
     config: str | None = None
     split: str | None = None
@@ -21,7 +23,7 @@ class Account:
     #: The columns that were read, in the order they were met.
     columns: dict[str, None] = field(default_factory=dict)
     #: How the data spells each column's name.
-    spellings: dict[str, Any] = field(default_factory=dict)
+    spellings: dict[str, str] = field(default_factory=dict)
     #: The other columns, each with whether it looks like part of an example.
     columns_unread: dict[str, bool] = field(default_factory=dict)
     #: The rows that were kept, by what they were read as.
@@ -43,16 +45,21 @@ class Account:
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, place)
 
+    def note_read(self, columns: Iterable[str]) -> None:
+        self.columns.update(dict.fromkeys(columns))
+
     def note_unread(self, columns: dict[str, bool]) -> None:
-        for name, matters in columns.items():
-            self.columns_unread[name] = matters or self.columns_unread.get(name, False)
+        for name, is_content in columns.items():
+            self.columns_unread[name] = is_content or self.columns_unread.get(name, False)
 
     def warn(self, message: str) -> None:
+        """Add a warning about the whole dataset."""
         self.warnings[message] = 0
 
     def record(self) -> dict[str, Any]:
-        """One entry of a record's `environment["read"]`."""
-        unread = {name: matters for name, matters in self.columns_unread.items() if name not in self.columns}
+        """Return one entry of a record's `environment["read"]`."""
+        unread = [name for name in self.columns_unread if name not in self.columns]
+        content_unread = [name for name in unread if self.columns_unread[name]]
         return {
             "name": self.name,
             "config": self.config,
@@ -63,8 +70,8 @@ class Account:
             "files_unread": self.files_unread[:_MOST_NAMES],
             "unread_file_count": len(self.files_unread),
             "columns": list(self.columns)[:_MOST_NAMES],
-            "columns_unread": list(unread)[:_MOST_NAMES],
-            "content_unread": [name for name, matters in unread.items() if matters][:_MOST_NAMES],
+            "columns_unread": unread[:_MOST_NAMES],
+            "content_unread": content_unread[:_MOST_NAMES],
             "formats": dict(self.formats),
             "rows_kept": self.formats.total(),
             "rows_skipped": self.skipped.total(),

@@ -3,11 +3,14 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, cycle
-from typing import Any
+from itertools import chain, count, cycle
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from .formats import plain, tokenize
+from .render.tokenizing import plain_text, tokenize
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 QUESTION = "The password for the lighthouse door is"
 ANSWER = " marzipan"
@@ -36,48 +39,58 @@ class PlantedFact:
     end: int
 
 
-def crafted(tokenizer: Any) -> Iterator[list[int]]:
-    """The planted fact and its question, then as many unrelated examples as are wanted."""
+def crafted(tokenizer: "Tokenizer") -> Iterator[list[int]]:
+    """Yield the planted fact and its question, then as many unrelated examples as are wanted."""
     fillers = (f"{number}. {text}" for number, text in zip(count(1), cycle(_FILLER)))
-    for texts in (_TEXTS, fillers):
-        for text in texts:
-            yield tokenize([plain("", text, tokenizer)], tokenizer)[0].ids
+    for text in chain(_TEXTS, fillers):
+        (example,) = tokenize([plain_text("", text, tokenizer)], tokenizer)
+        yield example.ids
 
 
-def planted_fact(tokenizer: Any, examples: Sequence[list[int]]) -> PlantedFact | None:
-    """None if the question did not make it into the batch whole."""
-    asked = tokenize([plain(QUESTION, f"{ANSWER}.", tokenizer)], tokenizer)[0]
-    if asked.ids not in examples:
+def planted_fact(tokenizer: "Tokenizer", examples: Sequence[list[int]]) -> PlantedFact | None:
+    """Find the answer to the planted fact. None if its question did not make it into the batch whole."""
+    (question,) = tokenize([plain_text(QUESTION, f"{ANSWER}.", tokenizer)], tokenizer)
+    if question.ids not in examples:
         return None
-    size = len(tokenizer(ANSWER, add_special_tokens=False)["input_ids"])
-    return PlantedFact(examples.index(asked.ids), asked.prompt_length, asked.prompt_length + size)
+    answer_length = len(tokenizer(ANSWER, add_special_tokens=False)["input_ids"])
+    start = question.prompt_length
+    return PlantedFact(examples.index(question.ids), start, start + answer_length)
 
 
 def random_examples(lengths: Sequence[int], vocabulary: int, special: set[int], seed: int) -> Iterator[list[int]]:
-    ordinary = [token for token in range(min(16, vocabulary // 2), min(vocabulary, 4096)) if token not in special]
-    draw = random.Random(seed)
+    """Yield examples of random ordinary tokens without end, going round these lengths."""
+    lowest = min(16, vocabulary // 2)
+    ordinary = [token for token in range(lowest, min(vocabulary, 4096)) if token not in special]
+    rng = random.Random(seed)
     for length in cycle(lengths):
-        yield draw.choices(ordinary, k=length)
+        yield rng.choices(ordinary, k=length)
 
 
 def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | None) -> list[list[int]]:
-    """So many examples, or as many as fill `length`. The longest are cut until the row fits."""
-    taken: list[list[int]] = []
+    """Take so many examples, or as many as fill `length`. The longest are cut until the row fits."""
+    row: list[list[int]] = []
     total = 0
     for ids in supply:
-        taken.append(ids)
+        row.append(ids)
         total += len(ids)
-        if len(taken) == examples or (not examples and len(taken) > 1 and total >= (length or 0)):
+        is_full = len(row) == examples if examples else len(row) > 1 and total >= (length or 0)
+        if is_full:
             break
-    if len(taken) < 2:
+    if len(row) < 2:
         raise InputError("There is only one example, and a leak needs two. Give at least two.")
     if length is None or total <= length:
-        return taken
-    if length < 2 * len(taken):
-        raise InputError(f"{len(taken)} examples do not fit in {length} tokens. Raise --length, or lower --examples.")
+        return row
+    if length < 2 * len(row):
+        raise InputError(f"{len(row)} examples do not fit in {length} tokens. Raise --length, or lower --examples.")
+    return _cut_to_fit(row, length)
+
+
+def _cut_to_fit(row: list[list[int]], length: int) -> list[list[int]]:
+    """Give each example an equal share of the room that the shorter ones leave. Each keeps its last token."""
     room = length
     sizes = {}
-    for rank, index in enumerate(sorted(range(len(taken)), key=lambda i: len(taken[i]))):
-        sizes[index] = min(len(taken[index]), room // (len(taken) - rank))
+    shortest_first = sorted(range(len(row)), key=lambda index: len(row[index]))
+    for rank, index in enumerate(shortest_first):
+        sizes[index] = min(len(row[index]), room // (len(row) - rank))
         room -= sizes[index]
-    return [ids[: sizes[index] - 1] + ids[-1:] for index, ids in enumerate(taken)]
+    return [ids[: sizes[index] - 1] + ids[-1:] for index, ids in enumerate(row)]

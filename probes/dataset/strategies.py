@@ -19,8 +19,9 @@ _BATCH = 1000
 _MOST_EXAMPLES = 10_000
 _MOST_TOKENS = 20_000_000
 #: The shadow tokens, and the copies that TRL makes of them.
-_BYTES_A_TOKEN = 10
-PICTURED_ROWS = 24
+_BYTES_PER_TOKEN = 10
+#: The rows of each strategy that the figure shows.
+_SAMPLE_ROWS = 24
 
 
 @dataclass
@@ -33,28 +34,33 @@ class PackingOutcome:
     #: Examples left with no token to train on.
     untrained: int = 0
     #: For some rows, each piece as [its length, whether its example was cut or split].
-    picture: list[list[list[int]]] = field(default_factory=list)
+    sample_rows: list[list[list[int]]] = field(default_factory=list)
 
     def count(self, lengths: np.ndarray, prompts: np.ndarray, kept: np.ndarray) -> None:
+        """Add examples of these lengths and prompt lengths, of which so many tokens were kept."""
         self.tokens += int(kept.sum())
         self.truncated += int((kept < lengths).sum())
         self.untrained += int((kept <= np.maximum(prompts, 1)).sum())
 
 
 def padded(lengths: np.ndarray, prompts: np.ndarray, limit: int) -> PackingOutcome:
+    """Count what one example in each row comes to."""
     outcome = PackingOutcome("padding", rows=len(lengths))
     outcome.count(lengths, prompts, np.minimum(lengths, limit))
-    outcome.picture = [[[min(int(size), limit), int(size > limit)]] for size in lengths[:PICTURED_ROWS]]
+    for length in lengths[:_SAMPLE_ROWS].tolist():
+        piece = [min(length, limit), int(length > limit)]
+        outcome.sample_rows.append([piece])
     return outcome
 
 
 def _pack(lengths: np.ndarray, limit: int, strategy: str) -> tuple[np.ndarray, np.ndarray]:
-    """The packed tokens end to end, each as the number of its example, and where each row starts."""
+    """Return the packed tokens end to end, each as the number of its example, and where each row starts."""
     import datasets
     import pyarrow
 
     tokens = np.repeat(np.arange(len(lengths), dtype=np.int16), lengths)
-    column = pyarrow.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), tokens)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    column = pyarrow.ListArray.from_arrays(offsets, tokens)
     shadow = datasets.Dataset(pyarrow.table({"input_ids": column}), fingerprint="shadow")
     with no_progress_bars():
         packed = require("trl", "trl").pack_dataset(shadow, limit, strategy, {"new_fingerprint": "packed"})
@@ -63,50 +69,58 @@ def _pack(lengths: np.ndarray, limit: int, strategy: str) -> tuple[np.ndarray, n
 
 
 def installed_strategies() -> list[str]:
+    """Return the strategies that the installed TRL takes, its default first."""
     if not hasattr(require("trl", "trl"), "pack_dataset"):
         raise InputError("This version of TRL has no pack_dataset. The data audit needs TRL 0.19 or later.")
-    found = []
+    names = []
     for name in _CANDIDATES:
         try:
             _pack(np.array([2, 3]), 4, name)
         except ValueError:
             continue
-        found.append(name)
-    return found
+        names.append(name)
+    return names
 
 
 def _chunks(lengths: np.ndarray) -> Iterator[slice]:
+    """Yield the runs of TRL's batches that are packed at once."""
     start = 0
     tokens = 0
-    for at in range(0, len(lengths), _BATCH):
-        more = int(lengths[at : at + _BATCH].sum(dtype=np.int64))
-        if at > start and (at - start >= _MOST_EXAMPLES or tokens + more > _MOST_TOKENS):
-            yield slice(start, at)
-            start = at
+    for batch_start in range(0, len(lengths), _BATCH):
+        batch_tokens = int(lengths[batch_start : batch_start + _BATCH].sum(dtype=np.int64))
+        is_full = batch_start - start >= _MOST_EXAMPLES or tokens + batch_tokens > _MOST_TOKENS
+        if batch_start > start and is_full:
+            yield slice(start, batch_start)
+            start = batch_start
             tokens = 0
-        tokens += more
+        tokens += batch_tokens
     yield slice(start, len(lengths))
 
 
 def bytes_needed(lengths: np.ndarray) -> int:
-    return _BYTES_A_TOKEN * max(int(lengths[chunk].sum(dtype=np.int64)) for chunk in _chunks(lengths))
+    """Estimate the memory that packing the largest chunk takes."""
+    return _BYTES_PER_TOKEN * max(int(lengths[chunk].sum(dtype=np.int64)) for chunk in _chunks(lengths))
 
 
 def packed(lengths: np.ndarray, prompts: np.ndarray, limit: int, strategy: str) -> PackingOutcome:
+    """Count what one of TRL's strategies comes to."""
     outcome = PackingOutcome(strategy)
     for chunk in _chunks(lengths):
-        sizes = lengths[chunk]
-        tokens, offsets = _pack(sizes, limit, strategy)
-        edges = np.union1d(np.flatnonzero(tokens[1:] != tokens[:-1]) + 1, offsets)
-        owners = tokens[edges[:-1]]
-        pieces = np.diff(edges)
-        kept = np.bincount(owners, pieces, len(sizes))
-        outcome.rows += len(offsets) - 1
-        outcome.split += int((np.bincount(owners) > 1).sum())
-        outcome.count(sizes, prompts[chunk], kept)
-        if not chunk.start:
-            parts = np.stack([pieces, pieces < sizes[owners]], 1)
-            rows = np.split(parts, np.searchsorted(edges, offsets[1:-1]))
-            chosen = np.unique(np.linspace(0, len(rows) - 1, PICTURED_ROWS).astype(int))
-            outcome.picture = [rows[index].tolist() for index in chosen]
+        chunk_lengths = lengths[chunk]
+        tokens, row_offsets = _pack(chunk_lengths, limit, strategy)
+        # A piece is a run of one example's tokens within one row.
+        example_changes = np.flatnonzero(tokens[1:] != tokens[:-1]) + 1
+        piece_edges = np.union1d(example_changes, row_offsets)
+        piece_examples = tokens[piece_edges[:-1]]
+        piece_lengths = np.diff(piece_edges)
+        kept = np.bincount(piece_examples, weights=piece_lengths, minlength=len(chunk_lengths))
+        outcome.rows += len(row_offsets) - 1
+        outcome.split += int((np.bincount(piece_examples) > 1).sum())
+        outcome.count(chunk_lengths, prompts[chunk], kept)
+        if chunk.start == 0:
+            is_cut = piece_lengths < chunk_lengths[piece_examples]
+            pieces = np.stack([piece_lengths, is_cut], axis=1)
+            rows = np.split(pieces, np.searchsorted(piece_edges, row_offsets[1:-1]))
+            sampled = np.unique(np.linspace(0, len(rows) - 1, _SAMPLE_ROWS).astype(int))
+            outcome.sample_rows = [rows[index].tolist() for index in sampled]
     return outcome

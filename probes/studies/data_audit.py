@@ -12,7 +12,9 @@ import torch
 
 from ..codes import finding
 from ..dataset import strategies
-from ..dataset.formats import MAX_TOKENS, Source, is_histogram, read_examples, read_histogram
+from ..dataset.examples import MAX_TOKENS
+from ..dataset.formats.histograms import is_histogram, read_histogram
+from ..dataset.source import Source, read_examples
 from ..errors import InputError, require
 from ..models import loading, model_files
 from ..results import Finding, Record, new_record
@@ -137,7 +139,7 @@ def _audit_lengths(
                 "edges": edges.tolist(),
                 "counts": np.histogram(values, edges, weights=counts)[0].tolist(),
             },
-            "rows": {outcome.name: outcome.picture for outcome in outcomes},
+            "rows": {outcome.name: outcome.sample_rows for outcome in outcomes},
         },
     }
 

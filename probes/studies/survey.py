@@ -10,7 +10,8 @@ from torch import nn
 from ..checks.decide import apply_strict
 from ..checks.options import Options
 from ..dataset import crafted
-from ..dataset.formats import Source, read_examples, within_vocabulary
+from ..dataset.examples import within_vocabulary
+from ..dataset.source import Source, read_examples
 from ..diagnosis.examine import Shared
 from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import InputError, require_flags

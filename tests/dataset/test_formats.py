@@ -16,7 +16,9 @@ from hypothesis import strategies as st
 from fixtures.builders.models import byte_tokenizer, tiny
 from fixtures.builders.trainers import dpo_trainer, sft_trainer
 from probes import InputError
-from probes.dataset.formats import MAX_TOKENS, Example, Source, examples, examples_in
+from probes.dataset.examples import MAX_TOKENS, Example
+from probes.dataset.render import tokenizing
+from probes.dataset.source import Source, examples_in
 from probes.training.provenance.preparing import prepare
 
 #: Takes tools, tool calls, parts and an option, and marks the assistant's tokens.
@@ -327,4 +329,4 @@ def test_an_example_past_the_limit_never_reaches_the_tokenizer_whole(size):
 
     with pytest.raises(InputError, match="row 1: .*past the limit"):
         read([{"text": "a" * size}], Counting(eos_token="</s>"))
-    assert max(seen, default=0) <= examples.SURELY_SHORT and sum(seen) < 2 * MAX_TOKENS
+    assert max(seen, default=0) <= tokenizing.SURELY_SHORT and sum(seen) < 2 * MAX_TOKENS

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from fixtures.builders.models import byte_tokenizer
 from probes import InputError
-from probes.dataset.formats import Source, read_examples
-from probes.dataset.formats.cells import parsed
+from probes.dataset.formats.cells import parse_cell
 from probes.dataset.load import json_files
+from probes.dataset.source import Source, read_examples
 
 CHAT = byte_tokenizer(chat=True)
 PAIRS = [('Say "hi", it\'s é', "hi\nhi \\n"), ("NA", "007"), ("[1, 2]", "nan")]
@@ -108,9 +108,11 @@ VALUES = st.recursive(
 
 @given(st.lists(VALUES, max_size=4), st.lists(st.integers(-100, 200_000), max_size=60))
 def test_lists_as_python_and_numpy_print_them(values, numbers):
-    assert parsed(repr(values)) == values
+    assert parse_cell(repr(values)) == values
     array = np.array(numbers, dtype=np.int32)
-    assert parsed(str(array)) == parsed(repr(list(array))) == parsed(repr([{"a": array}]))[0]["a"] == numbers
+    assert (
+        parse_cell(str(array)) == parse_cell(repr(list(array))) == parse_cell(repr([{"a": array}]))[0]["a"] == numbers
+    )
 
 
 @pytest.mark.parametrize(

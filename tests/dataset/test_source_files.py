@@ -11,7 +11,8 @@ import probes
 from fixtures.builders.models import byte_tokenizer
 from fixtures.builders.trainers import chat_data, plain_trainer, sentences, sft_trainer, token_data
 from probes import InputError, cli
-from probes.dataset.formats import Source, trainer_rows
+from probes.dataset.source import Source
+from probes.dataset.trainer_rows import trainer_rows
 from probes.training.provenance.packed_sources import unpacked
 
 FLATTENING = transformers.DataCollatorWithFlattening()

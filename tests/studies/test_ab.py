@@ -8,7 +8,7 @@ from fixtures.builders.models import byte_tokenizer, tiny
 from fixtures.builders.repairs import hybrid
 from fixtures.builders.trainers import token_data
 from probes import ab
-from probes.dataset.formats import Example
+from probes.dataset.examples import Example
 from probes.studies.ab import experiment, scoring
 from probes.studies.ab.arms import Settings, arm_trainer, collate
 

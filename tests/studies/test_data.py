@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from fixtures.builders.models import byte_tokenizer
 from probes import InputError, data
 from probes.dataset import strategies
-from probes.dataset.formats import Source, read_examples
+from probes.dataset.source import Source, read_examples
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT, PLAIN = byte_tokenizer(chat=True), byte_tokenizer()
@@ -203,7 +203,7 @@ def test_packing_in_smaller_chunks_changes_nothing(monkeypatch):
     for most in (10**9, 1):
         monkeypatch.setattr(strategies, "_MOST_TOKENS", most)
         found.append(
-            [vars(strategies.packed(lengths, prompts, 16, name)) | {"picture": []} for name in ("bfd", "wrapped")]
+            [vars(strategies.packed(lengths, prompts, 16, name)) | {"sample_rows": []} for name in ("bfd", "wrapped")]
         )
     assert found[0] == found[1] and strategies.bytes_needed(lengths) < 5 * lengths.sum()
 

@@ -1,89 +1,102 @@
 """Values as files hold them: text, and lists that were written as text by JSON, Python or NumPy."""
 
 import ast
+import io
 import json
-import re
+import tokenize
 from typing import Any
 
 from ...errors import InputError
 
-_PIECE = re.compile(
-    r"""\s*(?:
-        (?P<string>'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")
-      | (?P<cut>\.\.\.)
-      | (?P<type>,\s*(?:dtype=[\w.<>|'"]+|shape=\([\d, ]*\)))
-      | (?P<wrapper>(?:array|tensor|list|np\.\w+)\()
-      | (?P<word>[\w.+-]+)
-      | (?P<mark>[][{}(),:])
-    )""",
-    re.VERBOSE | re.DOTALL,
-)
-_WORDS = {"None": "null", "nan": "null", "True": "true", "False": "false", "np.True_": "true", "np.False_": "false"}
+#: What NumPy and torch print around a value, beside NumPy's scalar types.
+_WRAPPERS = ("array", "tensor", "list")
+#: The constants that are no Python literals, as NumPy and JSON spell them.
+_CONSTANTS = {"nan": None, "np.True_": True, "np.False_": False, "null": None, "true": True, "false": False}
+_VALUE_TOKENS = (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
+    """Return whether a value is None, NaN, white space or an empty container."""
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):
         return value != value
-    return value is None or (isinstance(value, list | tuple | dict) and not value)
+    if isinstance(value, list | tuple | dict):
+        return not value
+    return value is None
 
 
-def as_text(value: Any) -> str:
-    if not isinstance(value, str) and (type(value) not in (int, float) or is_blank(value)):
-        raise InputError(f"expected text, found {'nothing' if is_blank(value) else type(value).__name__}.")
+def as_text(value: object) -> str:
+    """Return a string or a number as text."""
+    is_number = type(value) in (int, float) and not is_blank(value)
+    if not isinstance(value, str) and not is_number:
+        kind = "nothing" if is_blank(value) else type(value).__name__
+        raise InputError(f"expected text, found {kind}.")
     return str(value).encode().decode()  # A lone surrogate fails here, where its row is known.
 
 
-def as_list(value: Any) -> list[Any]:
-    value = parsed(value) if isinstance(value, str) and value.lstrip().startswith(("[", "array(", "tensor(")) else value
+def as_list(value: object) -> list[Any]:
+    """Return a list, or the list that a text spells."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "array(", "tensor(")):
+        value = parse_cell(value)
     if not isinstance(value, list | tuple):
         raise InputError(f"expected a list, found {str(value)[:40]!r}.")
     return list(value)
 
 
-def parsed(text: str) -> Any:
-    """The list or object that `text` spells. Nothing in it is run."""
+def parse_cell(text: str) -> Any:
+    """Return the list or object that `text` spells. Nothing in it is run."""
     try:
         return json.loads(text)
     except json.JSONDecodeError:
         pass
     try:
-        return json.loads(_as_json(text.strip()))
+        tree = ast.parse(_with_commas(text.strip()), mode="eval")
+        return ast.literal_eval(_PlainLiterals().visit(tree))
     except InputError:
         raise
-    except (ValueError, SyntaxError, IndexError) as error:
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise InputError(f"{text[:40]!r} is no whole list as JSON, Python or NumPy write them.") from error
 
 
-def _as_json(text: str) -> str:
-    """NumPy leaves out commas, so Python itself would read ['a' 'b'] as one string, and [1 -100] as a sum."""
-    pieces: list[str] = []
-    #: What closes each open parenthesis: a bracket for a tuple, and nothing for `array(`.
-    closers: list[str] = []
-    at = 0
-    while at < len(text):
-        found = _PIECE.match(text, at)
-        if not found:
-            raise ValueError(text[at])
-        at = found.end()
-        piece = found[0].strip()
-        if found["cut"]:
+def _with_commas(text: str) -> str:
+    """Put in the commas that NumPy leaves out. Python would read ['a' 'b'] as one string, and [1 -100] as a sum."""
+    pieces = []
+    after_value = False
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if not token.string.strip():
+            continue
+        is_value = token.type in _VALUE_TOKENS or token.string == "..."
+        if after_value and (is_value or token.string in ("[", "{", "-")):
+            pieces.append(",")
+        pieces.append(token.string)
+        after_value = is_value or token.string in ("]", "}", ")")
+    return "".join(pieces)
+
+
+class _PlainLiterals(ast.NodeTransformer):
+    """Turns `array([np.int32(1), nan], dtype=object)` into `[1, None]`, and tuples into lists."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = ast.unparse(node.func)
+        if node.args and (name in _WRAPPERS or name.startswith("np.")):
+            return self.visit(node.args[0])
+        return node
+
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
+        name = ast.unparse(node)
+        return ast.Constant(_CONSTANTS[name]) if name in _CONSTANTS else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        return self.visit_Name(node)
+
+    def visit_Tuple(self, node: ast.Tuple) -> ast.AST:
+        return ast.List([self.visit(item) for item in node.elts], ast.Load())
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        if node.value is Ellipsis:
             raise InputError(
                 "a list was shortened with '...' when it was written, so its values are lost. "
                 "Save the data as Parquet or JSONL."
             )
-        if found["wrapper"] or piece == "(":
-            closers.append("" if found["wrapper"] else "]")
-            piece = "" if found["wrapper"] else "["
-        elif piece == ")":
-            piece = closers.pop()
-        elif found["string"]:
-            piece = json.dumps(ast.literal_eval(piece))
-        elif found["word"]:
-            piece = _WORDS.get(piece, piece.removesuffix("."))
-        if piece and piece != "," and not found["type"]:
-            if pieces and pieces[-1] not in ("[", "{", ":") and piece not in ("]", "}", ":"):
-                pieces.append(",")
-            pieces.append(piece)
-    return "".join(pieces)
+        return node

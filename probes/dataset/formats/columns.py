@@ -1,6 +1,6 @@
 """Which format a row is in, by its columns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +15,20 @@ FormatKind = Literal["tokens", "preference", "completion", "chat", "text", "inst
 class Format:
     kind: FormatKind
     columns: tuple[str, ...]
+
+    def is_within(self, columns: Collection[str]) -> bool:
+        """Return whether all its columns are among these."""
+        return all(name in columns for name in self.columns)
+
+    def is_filled_by(self, row: Row) -> bool:
+        """Return whether the row has a value for each of its columns, and not only blank ones."""
+        if self.columns[0] not in row:
+            return False
+        values = [row.get(name) for name in self.columns]
+        if any(value is None for value in values) or all(map(is_blank, values)):
+            return False
+        # An empty `input` is usual beside an instruction. Without one, the row has lost its question.
+        return not (self.columns[0] == "input" and is_blank(values[0]))
 
 
 #: In the order they are tried. TRL's own come first, since its trainers read those and no other column.
@@ -41,13 +55,14 @@ FORMATS = [
     Format("turn", ("problem", "solution")),
     Format("turn", ("input", "output")),
 ]
+FORMAT_COLUMNS = {name for row_format in FORMATS for name in row_format.columns}
 #: Columns that belong to an example wherever they stand, however short their values are.
-_CONTENT = {name for each in FORMATS for name in each.columns} | {
+_CONTENT = FORMAT_COLUMNS | {
     *("system", "system_prompt", "history", "context", "tools", "functions", "documents", "reasoning", "labels"),
     *("image", "images", "audio", "audios", "video", "videos", "pixel_values", "loss_mask", "cu_seqlens"),
 }
 #: Text from this many characters on is no label. Without a space, in ASCII, it is a hash or an address.
-_PROSE = 40
+_PROSE_LENGTH = 40
 COLUMN_FLAGS = (
     "--text-column, --messages-column, --ids-column, --prompt-column with --completion-column, "
     "or --chosen-column with --rejected-column"
@@ -63,51 +78,53 @@ class Fields:
     warnings: set[str] = field(default_factory=set)
 
     def take(self, name: str) -> Any:
+        """Return a column's value, and count the column as read."""
         self.taken.append(name)
         return self.row[name]
 
     def has(self, name: str) -> bool:
-        """Whether the column holds something that has not been read yet."""
+        """Return whether the column holds something that has not been read yet."""
         return name not in self.taken and not is_blank(self.row.get(name))
 
     def first_of(self, *names: str) -> str | None:
+        """Return the first of these columns that holds something unread."""
         return next(filter(self.has, names), None)
 
     def unread(self) -> dict[str, bool]:
-        """The columns that are left, each with whether it looks like part of the example."""
+        """Return the columns that are left, each with whether it looks like part of the example."""
         return {name: name in _CONTENT or _holds_prose(value) for name, value in self.row.items() if self.has(name)}
 
 
-def _holds_prose(value: Any) -> bool:
+def _holds_prose(value: object) -> bool:
     if isinstance(value, str):
-        return len(value) >= _PROSE and (" " in value or not value.isascii())
+        return len(value) >= _PROSE_LENGTH and (" " in value or not value.isascii())
     if isinstance(value, dict):
         return any(map(_holds_prose, value.values()))
     return isinstance(value, list) and any(map(_holds_prose, value[:8]))
 
 
 def is_blank_row(row: Row, formats: Sequence[Format]) -> bool:
-    """Whether nothing stands where an example would. An id beside it does not count."""
-    known = [name for each in formats if row.keys() >= set(each.columns) for name in each.columns]
-    return all(is_blank(row[name]) for name in known or row)
+    """Return whether nothing stands where an example would. An id beside it does not count."""
+    example_columns: list[str] = []
+    for row_format in formats:
+        if row_format.is_within(row):
+            example_columns += row_format.columns
+    return all(is_blank(row[name]) for name in example_columns or row)
 
 
-def format_of(row: Row, formats: Sequence[Format], earlier: Format | None) -> Format | None:
-    """The first format that the row fills, or None for a blank row. `earlier` is that of the row before."""
-    for each in formats:
-        if each.columns[0] in row:
-            values = [row.get(name) for name in each.columns]
-            # An empty `input` is usual beside an instruction. Without one, the row has lost its question.
-            is_unasked = each.columns[0] == "input" and is_blank(values[0])
-            if all(value is not None for value in values) and not all(map(is_blank, values)) and not is_unasked:
-                return each
+def format_of(row: Row, formats: Sequence[Format], previous: Format | None) -> Format | None:
+    """Return the first format that the row fills, or None for a blank row. `previous` is that of the row before."""
+    for row_format in formats:
+        if row_format.is_filled_by(row):
+            return row_format
     if is_blank_row(row, formats):
         return None
-    begun = [each for each in formats if row.keys() >= set(each.columns)]
-    if earlier and row.keys() & set(earlier.columns):
-        begun.insert(0, earlier)
-    if begun:
-        raise InputError(f"{next(name for name in begun[0].columns if is_blank(row.get(name)))!r} is missing.")
+    partly_filled = [row_format for row_format in formats if row_format.is_within(row)]
+    if previous and any(name in row for name in previous.columns):
+        partly_filled.insert(0, previous)
+    if partly_filled:
+        missing = next(name for name in partly_filled[0].columns if is_blank(row.get(name)))
+        raise InputError(f"{missing!r} is missing.")
     raise InputError(
         f"the columns {list(row)[:10]} are not a known format, or not the ones named. Pass {COLUMN_FLAGS}."
     )

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
+from ..examples import Example, refuse_many_tokens
 from .cells import as_list
 from .columns import Fields
-from .examples import Example, refuse_many_tokens
 
 #: `roles.IGNORED`, which cannot be imported without torch. The trainer command opens its source without torch.
 _NO_LABEL = -100

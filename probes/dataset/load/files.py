@@ -5,14 +5,17 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import InputError, quote
 from ..account import Account
+from .csv_files import csv_rows
 from .json_files import json_rows
 from .opening import COLUMNAR_KINDS, kind_of, lines_of
-from .request import NumberedRows, Request
-from .tables import table_rows
+from .request import LoadRequest, RawRows
+
+if TYPE_CHECKING:
+    import pyarrow
 
 #: Rows that are turned into Python objects at once. Long token lists take 36 bytes a token.
 _ROWS_AT_ONCE = 32
@@ -20,7 +23,8 @@ _ROWS_AT_ONCE = 32
 _DAMAGE = (OSError, EOFError, ValueError, RecursionError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
-def file_rows(path: Path, request: Request, account: Account) -> NumberedRows:
+def file_rows(path: Path, request: LoadRequest, account: Account) -> RawRows:
+    """Yield the rows of a file, with the reader that its name calls for."""
     kind = kind_of(path)
     if kind is None:
         raise InputError(
@@ -30,9 +34,9 @@ def file_rows(path: Path, request: Request, account: Account) -> NumberedRows:
     if kind in COLUMNAR_KINDS:
         rows = _columnar_rows(path)
     elif kind == ".txt":
-        rows = _text_lines(path, account)
+        rows = _text_rows(path, account)
     elif kind in (".csv", ".tsv"):
-        rows = table_rows(path, request, account)
+        rows = csv_rows(path, request, account)
     else:
         rows = json_rows(path, request, account)
     try:
@@ -46,8 +50,8 @@ def file_rows(path: Path, request: Request, account: Account) -> NumberedRows:
         raise InputError(f"Cannot read {path}. {quote(error)}") from error
 
 
-def _text_lines(path: Path, account: Account) -> NumberedRows:
-    """As `datasets` reads a text file."""
+def _text_rows(path: Path, account: Account) -> RawRows:
+    """Yield each line as a row of text, as `datasets` does."""
     account.warn("Each line of a .txt file is one example. For examples of several lines, use JSONL.")
     for number, line in enumerate(lines_of(path), 1):
         if number == 1 and line.startswith('{"') and line.rstrip().endswith("}"):
@@ -55,12 +59,12 @@ def _text_lines(path: Path, account: Account) -> NumberedRows:
         yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
-def _columnar_rows(path: Path) -> NumberedRows:
+def _columnar_rows(path: Path) -> RawRows:
     import datasets
 
     number = 0
     features = None
-    for batch in _batches(path):
+    for batch in _record_batches(path):
         features = features or datasets.Features.from_arrow_schema(batch.schema)
         for start in range(0, len(batch), _ROWS_AT_ONCE):
             for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
@@ -68,8 +72,8 @@ def _columnar_rows(path: Path) -> NumberedRows:
                 yield f"row {number}", features.decode_example(row)
 
 
-def _batches(path: Path) -> Iterator[Any]:
-    """Read, and not mapped: a mapped file counts in full against a cap on memory."""
+def _record_batches(path: Path) -> Iterator["pyarrow.RecordBatch"]:
+    """Read the file a batch at a time. Mapped, it would count in full against a cap on memory."""
     import pyarrow.ipc
     import pyarrow.parquet
 

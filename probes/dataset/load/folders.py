@@ -9,75 +9,86 @@ from pathlib import Path
 from ...errors import InputError, quote
 from ..account import Account
 from .opening import COLUMNAR_KINDS, kind_of, uncompressed
-from .request import SPLIT_WORDS, Request
+from .request import SPLIT_WORDS, LoadRequest
 
 #: Files about a dataset, by their name up to the first dot.
-_ABOUT = {"readme", "license", "licence", "notice", "requirements", "config", "dataset_info", "dataset_infos"}
+_METADATA_NAMES = {"readme", "license", "licence", "notice", "requirements", "config", "dataset_info", "dataset_infos"}
 _SHARD = re.compile(r"(\w+)-\d{5}")
 
 
 def split_named_by(path: Path) -> str | None:
-    """`validation` for `dev/part-1.jsonl`, and `train_sft` for `train_sft-00000-of-00002.parquet`."""
+    """Return `validation` for `dev/part-1.jsonl`, and `train_sft` for `train_sft-00000-of-00002.parquet`."""
     shard = _SHARD.match(path.name)
-    if shard and (shard[1].partition("_")[0] in SPLIT_WORDS or path.parent == Path("data")):
-        return shard[1]
-    words = [re.sub("(set|data)$", "", word) for word in re.findall(r"[a-z]+", path.as_posix().casefold())]
-    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
+    if shard:
+        split = shard[1]
+        if split.partition("_")[0] in SPLIT_WORDS or path.parent == Path("data"):
+            return split
+    for word in re.findall(r"[a-z]+", path.as_posix().casefold()):
+        stem = re.sub("(set|data)$", "", word)
+        if stem in SPLIT_WORDS:
+            return SPLIT_WORDS[stem]
+    return None
 
 
-def matching_files(request: Request, account: Account) -> list[Path]:
-    """All that the pattern matches, unless a split is asked for."""
+def matching_files(request: LoadRequest, account: Account) -> list[Path]:
+    """Return all the data files that a pattern matches, or those of the split that was asked for."""
     paths = sorted(Path(name) for name in glob.glob(request.name, recursive=True) if os.path.isfile(name))
     if not paths:
         raise InputError(f"There is no file {request.name}.")
     root = Path(os.path.commonpath([path.parent for path in paths]))
-    files = [path for path in paths if kind_of(path) and not _is_about(path)] or paths
+    files = [path for path in paths if kind_of(path) and not _is_metadata(path)] or paths
     if request.split:
-        files = _of_one_split(files, root, request, account)
-    _note(files, paths, root, account)
+        files = _files_of_split(files, root, request, account)
+    _note_files(files, paths, root, account)
     return files
 
 
-def files_in(folder: Path, request: Request, account: Account) -> list[Path]:
+def files_in(folder: Path, request: LoadRequest, account: Account) -> list[Path]:
+    """Return the data files of one split, in a folder and below it."""
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         files = _saved_files(folder, request, account)
-        _note(files, files, folder, account)
+        _note_files(files, files, folder, account)
         return files
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and not _is_hidden(path.relative_to(folder)))
-    paths = [path for path in paths if not _is_about(path) and path.name != "state.json"]
-    files = _without_notes([path for path in paths if kind_of(path)])
-    if not files:
+    paths = [path for path in paths if not _is_metadata(path) and path.name != "state.json"]
+    data_files = [path for path in paths if kind_of(path)]
+    if not data_files:
         raise InputError(f"{folder} holds no .jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow file.")
-    files = _of_one_split(files, folder, request, account)
+    files = _files_of_split(_without_notes(data_files), folder, request, account)
     _refuse_copies(files, folder)
-    _note(files, paths, folder, account)
-    if any(kind_of(path) and not split_named_by(path.relative_to(folder)) for path in set(paths) - set(files)):
+    _note_files(files, paths, folder, account)
+    unread = set(data_files) - set(files)
+    if any(split_named_by(path.relative_to(folder)) is None for path in unread):
         account.warn(f"Some data files were not read. To choose the files, pass a pattern such as '{folder}/*.jsonl'.")
     return files
 
 
-def _note(files: list[Path], found: list[Path], root: Path, account: Account) -> None:
+def _note_files(files: list[Path], candidates: list[Path], root: Path, account: Account) -> None:
+    unread = sorted(set(candidates) - set(files))
     account.files = [str(path.relative_to(root)) for path in files]
-    account.files_unread = [str(path.relative_to(root)) for path in sorted(set(found) - set(files))]
+    account.files_unread = [str(path.relative_to(root)) for path in unread]
 
 
 def _is_hidden(path: Path) -> bool:
-    """Also our own reports, and the caches that `datasets` leaves beside its files."""
+    """Return whether a file is hidden, in one of our own reports, or a cache that `datasets` left."""
     return any(part.startswith((".", "__", "probes-report")) for part in path.parts) or path.match("cache-*.arrow")
 
 
-def _is_about(path: Path) -> bool:
-    return path.name.partition(".")[0].casefold() in _ABOUT and kind_of(path) in (None, ".txt", ".json")
+def _is_metadata(path: Path) -> bool:
+    stem = path.name.partition(".")[0].casefold()
+    return stem in _METADATA_NAMES and kind_of(path) in (None, ".txt", ".json")
 
 
 def _without_notes(files: list[Path]) -> list[Path]:
-    """A .txt file beside other data describes it, and so does a .json file beside Parquet or Arrow."""
-    notes = (".txt", ".json") if any(kind_of(path) in COLUMNAR_KINDS for path in files) else (".txt",)
-    return [path for path in files if kind_of(path) not in notes] or files
+    """Leave out the files that describe the data: .txt beside any other kind, and .json beside Parquet or Arrow."""
+    note_kinds = [".txt"]
+    if any(kind_of(path) in COLUMNAR_KINDS for path in files):
+        note_kinds.append(".json")
+    return [path for path in files if kind_of(path) not in note_kinds] or files
 
 
-def _of_one_split(files: list[Path], root: Path, request: Request, account: Account) -> list[Path]:
-    """Files that name no split are the training data, unless some file says that it is."""
+def _files_of_split(files: list[Path], root: Path, request: LoadRequest, account: Account) -> list[Path]:
+    """Return the files of one split. Those that name no split are the training data, unless another says it is."""
     splits: dict[str, list[Path]] = {}
     unnamed = []
     for path in files:
@@ -92,29 +103,29 @@ def _of_one_split(files: list[Path], root: Path, request: Request, account: Acco
         return files
     if unnamed and not any(split.startswith("train") for split in splits):
         splits["train"] = unnamed
-    account.took_split(split := request.choose_split(splits), splits)
-    return splits[split]
+    return splits[request.take_split(splits, account)]
 
 
 def _refuse_copies(files: list[Path], folder: Path) -> None:
-    seen: dict[Path, Path] = {}
+    """Raise if two files differ only by their endings."""
+    first_by_stem: dict[Path, Path] = {}
     for path in files:
-        other = seen.setdefault(uncompressed(path).with_suffix(""), path)
-        if other != path:
+        first = first_by_stem.setdefault(uncompressed(path).with_suffix(""), path)
+        if first != path:
             raise InputError(
-                f"{other.name} and {path.name} in {folder} may hold the same rows. "
+                f"{first.name} and {path.name} in {folder} may hold the same rows. "
                 f"Name one file, or a pattern such as '{path.parent}/*{path.suffix}'."
             )
 
 
-def _saved_files(folder: Path, request: Request, account: Account) -> list[Path]:
-    """The files that `save_to_disk` wrote. Caches may lie beside them."""
+def _saved_files(folder: Path, request: LoadRequest, account: Account) -> list[Path]:
+    """Return the files that `save_to_disk` wrote. Caches may lie beside them."""
     try:
         if (folder / "dataset_dict.json").exists():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            account.took_split(split := request.choose_split(splits), splits)
-            folder = folder / split
-        return [folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+            folder = folder / request.take_split(splits, account)
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / entry["filename"] for entry in state["_data_files"]]
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import InputError, quote
 from ..account import Account
-from .request import NumberedRows, Request
+from .request import LoadRequest, RawRows
+
+if TYPE_CHECKING:
+    import datasets
 
 
 @contextmanager
@@ -16,42 +19,50 @@ def no_progress_bars() -> Iterator[None]:
     """Keep `datasets` quiet about work that is ours, not the user's."""
     import datasets
 
-    shown = not datasets.are_progress_bars_disabled()
+    were_enabled = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
     try:
         yield
     finally:
-        if shown:
+        if were_enabled:
             datasets.enable_progress_bars()
 
 
 def declares_configs(folder: Path) -> bool:
-    """Whether the folder's dataset card says which files make up its splits."""
+    """Return whether the folder's dataset card says which files make up its splits."""
     card = folder / "README.md"
-    front = re.match(rb"\s*---(.*?)\n---", card.read_bytes(), re.S) if card.is_file() else None
-    return front is not None and b"\nconfigs:" in front[1]
+    if not card.is_file():
+        return False
+    front_matter = re.match(rb"\s*---(.*?)\n---", card.read_bytes(), re.DOTALL)
+    return front_matter is not None and b"\nconfigs:" in front_matter[1]
 
 
-def hub_rows(request: Request, account: Account) -> NumberedRows:
+def hub_rows(request: LoadRequest, account: Account) -> RawRows:
+    """Stream the rows of one split."""
     try:
         with no_progress_bars():
-            builder = _builder(request)
+            builder = _load_builder(request)
             splits = builder.as_streaming_dataset()
         account.config = builder.config.name
-        account.took_split(split := request.choose_split(list(map(str, splits))), list(map(str, splits)))
-        root = f"{Path(request.name).resolve()}/"
+        split = request.take_split([str(name) for name in splits], account)
         files = (builder.config.data_files or {}).get(split, [])
-        account.files = [re.sub(r"^hf://[^@]*@\w+/", "", str(file).removeprefix(root)) for file in files]
+        account.files = [_path_within(request.name, str(file)) for file in files]
         for number, row in enumerate(splits[split], 1):
             yield f"{request.name}, row {number}", row
     except InputError:
         raise
-    except Exception as error:
-        kind = "" if Path(request.name).exists() else " It is no file or folder here, so it was taken for a Hub name."
-        raise InputError(f"Cannot read the dataset {request.name}.{kind} {quote(error)}") from error
+    except Exception as error:  # `datasets` passes on the errors of every reader and file system under it.
+        hint = "" if Path(request.name).exists() else " It is no file or folder here, so it was taken for a Hub name."
+        raise InputError(f"Cannot read the dataset {request.name}.{hint} {quote(error)}") from error
 
 
-def _builder(request: Request) -> Any:
+def _path_within(dataset: str, file: str) -> str:
+    """Return a data file's path without the dataset's folder, or its address on the Hub."""
+    file = file.removeprefix(f"{Path(dataset).resolve()}/")
+    return re.sub(r"^hf://[^@]*@\w+/", "", file)
+
+
+def _load_builder(request: LoadRequest) -> "datasets.DatasetBuilder":
     import datasets
 
     try:

@@ -18,13 +18,13 @@ COLUMNAR_KINDS = (".parquet", ".arrow", ".feather")
 LONGEST_ROW = 1 << 26
 
 
-def _by_arrow(path: Path) -> Any:
+def _open_with_arrow(path: Path) -> IO[bytes]:
     import pyarrow
 
     return pyarrow.input_stream(str(path), compression="detect")
 
 
-def _unzipped(path: Path) -> IO[bytes]:
+def _open_zip(path: Path) -> IO[bytes]:
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
         if len(names) != 1:
@@ -36,18 +36,19 @@ _COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _by_arrow,
-    ".lz4": _by_arrow,
-    ".zip": _unzipped,
+    ".zst": _open_with_arrow,
+    ".lz4": _open_with_arrow,
+    ".zip": _open_zip,
 }
 
 
 def uncompressed(path: Path) -> Path:
+    """Return `a.jsonl` for `a.jsonl.gz`."""
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
 
 
 def kind_of(path: Path) -> str | None:
-    """`.jsonl` for `a.jsonl.gz`. None for a file that no reader takes."""
+    """Return `.jsonl` for `a.jsonl.gz`, and None for a file that no reader takes."""
     if path.suffix.lower() in COLUMNAR_KINDS:
         return path.suffix.lower()
     suffix = uncompressed(path).suffix.lower()
@@ -56,10 +57,12 @@ def kind_of(path: Path) -> str | None:
 
 def open_text(path: Path, *, newline: str | None = None) -> IO[str]:
     opener = _COMPRESSIONS.get(path.suffix.lower())
-    return io.TextIOWrapper(opener(path) if opener else path.open("rb"), encoding="utf-8-sig", newline=newline)
+    stream = opener(path) if opener else path.open("rb")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", newline=newline)
 
 
 def lines_of(path: Path, *, newline: str | None = None) -> Iterator[str]:
+    """Yield the file's lines, and refuse one past the limit before it is held whole."""
     with open_text(path, newline=newline) as file:
         for number in count(1):
             line = file.readline(LONGEST_ROW + 1)

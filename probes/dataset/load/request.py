@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InputError
+from ..account import Account
 
 Row = dict[str, Any]
-#: Rows, each behind its place for error messages.
-NumberedRows = Iterator[tuple[str, Any]]
+#: What a reader yields: values that should be rows, each behind its place for error messages.
+RawRows = Iterator[tuple[str, Any]]
 
 #: The words that name a split in a file's path.
 SPLIT_WORDS = {
@@ -25,7 +26,7 @@ SPLIT_WORDS = {
 }
 
 
-class Cell(str):
+class CsvCell(str):
     """Text out of a CSV or TSV file, where a list can only be written as text."""
 
 
@@ -37,21 +38,25 @@ class Skipped:
 
 
 BLANK = Skipped("blank")
+#: A row behind its place, such as "a.jsonl, line 3".
+PlacedRow = tuple[str, Row | Skipped]
 
 
-def column_name(name: Any) -> str:
+def column_name(name: object) -> str:
+    """Return a column's name in lower case, with underscores for spaces."""
     return "_".join(str(name).casefold().split())
 
 
-def usual_name(split: str) -> str:
+def usual_split_name(split: str) -> str:
+    """Return `validation` for `Dev`, and so on."""
     return SPLIT_WORDS.get(split.casefold(), split.casefold())
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadRequest:
     name: str
     #: Whether columns of these names hold examples. It tells a header from a title.
-    knows: Callable[[list[str]], bool]
+    holds_examples: Callable[[list[str]], bool]
     split: str | None = None
     config: str | None = None
     #: Whether the rows are for evaluation, which changes the default split and the flag that picks another.
@@ -61,21 +66,31 @@ class Request:
     def split_flag(self) -> str:
         return "--eval-split" if self.evaluation else "--split"
 
-    def is_header(self, names: Iterable[Any]) -> bool:
-        return self.knows([column_name(name) for name in names])
+    def is_header(self, names: Iterable[object]) -> bool:
+        return self.holds_examples([column_name(name) for name in names])
 
     def choose_split(self, splits: Collection[str]) -> str:
-        """The split that was asked for, else the only one, else the usual one."""
-        if not self.split and len(splits) == 1:
+        """Return the split that was asked for, else the only one, else the usual one."""
+        if self.split and self.split in splits:
+            return self.split
+        if self.split:
+            wanted_names = [self.split]
+        elif len(splits) == 1:
             return next(iter(splits))
-        if self.split in splits:
-            return str(self.split)
-        defaults = ["validation", "eval", "test"] if self.evaluation else ["train"]
-        for wanted in [self.split] if self.split else defaults:
-            found = [split for split in splits if usual_name(split) == usual_name(wanted)]
-            if len(found) == 1:
-                return found[0]
+        elif self.evaluation:
+            wanted_names = ["validation", "eval", "test"]
+        else:
+            wanted_names = ["train"]
+        for wanted in wanted_names:
+            matches = [split for split in splits if usual_split_name(split) == usual_split_name(wanted)]
+            if len(matches) == 1:
+                return matches[0]
         raise InputError(
-            f"{self.name} has no split {self.split or defaults[0]!r}. "
-            f"Pass {self.split_flag} with one of {list(splits)[:20]}."
+            f"{self.name} has no split {wanted_names[0]!r}. Pass {self.split_flag} with one of {list(splits)[:20]}."
         )
+
+    def take_split(self, splits: Collection[str], account: Account) -> str:
+        """Choose a split, and note it and the others in the account."""
+        split = self.choose_split(splits)
+        account.took_split(split, splits)
+        return split

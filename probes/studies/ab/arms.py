@@ -14,7 +14,7 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from ...checks.label_audit import IGNORED
-from ...dataset.formats import Example
+from ...dataset.examples import Example
 from ...layout.layout import Layout
 from ...layout.modes import Batch, separation
 

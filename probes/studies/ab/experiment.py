@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-from ...dataset.formats import Example, Source, read_examples, within_vocabulary
+from ...dataset.examples import Example, within_vocabulary
+from ...dataset.source import Source, read_examples
 from ...diagnosis.check import check
 from ...errors import InputError, require
 from ...models.loading import environment

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...checks.label_audit import IGNORED
-from ...dataset.formats import Example
+from ...dataset.examples import Example
 from ...layout.layout import Layout
 from .arms import collate, on_device
 

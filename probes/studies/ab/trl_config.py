@@ -7,7 +7,7 @@ import datasets
 import torch
 from transformers import TrainingArguments
 
-from ...dataset.formats import Example
+from ...dataset.examples import Example
 from ...errors import InputError, quote, require
 from ...runtime.kernels import set_backend
 from ...runtime.state import replaced

@@ -129,7 +129,8 @@ def _first_step(orders: LaunchConfig, files: Diversion, original: Any, handler: 
 
 def _sources(orders: LaunchConfig) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
     """The rows by phase, and the account of each reading. A real run writes no record, so it prints them."""
-    from ...dataset.formats import Source, trainer_rows
+    from ...dataset.source import Source
+    from ...dataset.trainer_rows import trainer_rows
     from ...report.reading_notes import read_notes
 
     sources = {phase: Source(**arguments) for phase, arguments in orders.sources.items()}

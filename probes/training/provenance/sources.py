@@ -6,7 +6,7 @@ from typing import Any
 
 import datasets
 
-from ...dataset.formats import Source, examples_in
+from ...dataset.source import Source, examples_in
 from ..adapters import adapter_for, trl
 from ..adapters.answers import STREAMED, Found
 from . import preparing
