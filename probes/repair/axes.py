@@ -1,13 +1,14 @@
 """Cutting one tensor into groups of examples, and joining the groups' tensors again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .groups import Groups
+from .groups import RowGroups
 
 Shape = Sequence[int]
 AxisKind = Literal["grid", "square", "flat", "pairs", "columns", "rows", "none", "mean", "sum"]
@@ -33,6 +34,7 @@ class Axes:
         return self.kind in ("mean", "sum")
 
     def fits(self, shape: Shape, batch: tuple[int, int], *, shared_row: bool = True) -> bool:
+        """Return whether a tensor of this shape can have these axes, in a batch of [rows, width]."""
         rows, width = batch
         if self.kind == "none" or self.is_total:
             return True
@@ -48,24 +50,24 @@ class Axes:
         return shape[0] == {"flat": rows * width, "columns": width, "rows": rows}[self.kind]
 
 
-def guess(shapes: Sequence[Shape], batches: Sequence[tuple[int, int]]) -> Axes:
-    """The most usual axes that fit a tensor's shape in each of these batches."""
+def guess_axes(shapes: Sequence[Shape], batches: Sequence[tuple[int, int]]) -> Axes:
+    """Return the most usual axes that fit a tensor's shape in each of these batches."""
 
-    def fitting(axes: Axes, shared_row: bool) -> bool:
-        return all(axes.fits(*pair, shared_row=shared_row) for pair in zip(shapes, batches, strict=True))
+    def fits_all(axes: Axes, shared_row: bool) -> bool:
+        pairs = zip(shapes, batches, strict=True)
+        return all(axes.fits(shape, batch, shared_row=shared_row) for shape, batch in pairs)
 
-    by_token = [Axes("square"), *_grids(len(shapes[0])), Axes("flat")]
-    ways = [*((axes, False) for axes in by_token), *((axes, True) for axes in by_token)]
-    ways += [(Axes(kind), False) for kind in _WITHOUT_A_GRID]
-    return next(axes for axes, shared_row in ways if fitting(axes, shared_row))
+    grids = [Axes("grid", rows, tokens) for rows, tokens in permutations(range(len(shapes[0])), 2)]
+    for shared_row in (False, True):
+        for axes in (Axes("square"), *grids, Axes("flat")):
+            if fits_all(axes, shared_row):
+                return axes
+    return next(Axes(kind) for kind in _WITHOUT_A_GRID if fits_all(Axes(kind), shared_row=False))
 
 
-def _grids(count: int) -> Iterator[Axes]:
-    return (Axes("grid", rows, tokens) for rows in range(count) for tokens in range(count) if rows != tokens)
-
-
-def cut(tensor: Tensor, axes: Axes, groups: Groups) -> list[Tensor]:
-    (rows, width) = groups.spans.shape
+def cut(tensor: Tensor, axes: Axes, groups: RowGroups) -> list[Tensor]:
+    """Return each group's part of a tensor of the whole batch."""
+    rows, width = groups.spans.shape
     shapes = groups.shapes
     if axes.kind == "none":
         return [tensor] * len(shapes)
@@ -76,23 +78,31 @@ def cut(tensor: Tensor, axes: Axes, groups: Groups) -> list[Tensor]:
     if axes.kind == "rows":
         return [tensor[tokens[:, 0].to(tensor.device) // width] for tokens in groups.tokens]
     if axes.kind == "square":
-        return [
-            _blocks(tensor.expand(rows, -1, -1, -1), *each) for each in zip(groups.tokens, groups.real, strict=True)
-        ]
+        square = tensor.expand(rows, -1, -1, -1)
+        return [_blocks(square, tokens, real) for tokens, real in zip(groups.tokens, groups.real, strict=True)]
     entries = tensor
     if axes.kind == "grid":
-        entries = tensor.movedim((axes.rows, axes.tokens), (0, 1))
-        entries = entries.expand(rows, *entries.shape[1:]).flatten(0, 1)
+        entries = _flattened(tensor, axes, rows)
     # One gather for all groups: the backward pass of each would fill a tensor of the whole batch's size.
-    parts = entries.index_select(0, groups.forth.to(tensor.device)).split([count * length for count, length in shapes])
+    gathered = entries.index_select(0, groups.gather_index.to(tensor.device))
+    parts = gathered.split([count * length for count, length in shapes])
     if axes.kind == "grid":
-        grids = (part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True))
-        parts = tuple(grid.movedim((0, 1), (axes.rows, axes.tokens)) for grid in grids)
+        parts = tuple(_unflattened(part, axes, shape) for part, shape in zip(parts, shapes, strict=True))
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]  # A module may write to its input.
 
 
+def _flattened(tensor: Tensor, axes: Axes, rows: int) -> Tensor:
+    """Turn a grid into [rows × tokens, ...]. Its one row may stand for all."""
+    grid = tensor.movedim((axes.rows, axes.tokens), (0, 1))
+    return grid.expand(rows, *grid.shape[1:]).flatten(0, 1)
+
+
+def _unflattened(entries: Tensor, axes: Axes, shape: tuple[int, int]) -> Tensor:
+    return entries.unflatten(0, shape).movedim((0, 1), (axes.rows, axes.tokens))
+
+
 def _blocks(square: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
-    """Each example's own cells. A padded key takes the top right cell, which a causal mask blocks."""
+    """Return each example's own cells. A padded key takes the top right cell, which a causal mask blocks."""
     width = square.shape[-1]
     tokens = tokens.to(square.device)
     real = real.to(square.device)
@@ -103,8 +113,8 @@ def _blocks(square: Tensor, tokens: Tensor, real: Tensor) -> Tensor:
     return square[rows, :, queries, keys].movedim(-1, 1).contiguous()
 
 
-def join(parts: Sequence[Tensor], axes: Axes, groups: Groups) -> Tensor:
-    """The tensor of the whole batch, with zeros at its padding."""
+def join(parts: Sequence[Tensor], axes: Axes, groups: RowGroups) -> Tensor:
+    """Return the tensor of the whole batch, with zeros at its padding."""
     first = parts[0]
     if axes.kind == "sum":
         return torch.stack(list(parts)).sum(0)
@@ -114,25 +124,23 @@ def join(parts: Sequence[Tensor], axes: Axes, groups: Groups) -> Tensor:
     if axes.kind in ("none", "columns", "pairs"):
         return first
     if axes.kind == "rows":  # A pooled vector, which the model takes from a row's first example.
-        return _picked(parts, groups.leaders)
+        return _picked(parts, groups.first_examples)
     if axes.kind == "square":
         return _block_diagonal(parts, groups)
     if axes.kind == "flat":
-        return _picked(parts, groups.back)
-    grids = [part.movedim((axes.rows, axes.tokens), (0, 1)) for part in parts]
-    entries = [
-        grid.expand(len(each), *grid.shape[1:]).flatten(0, 1) for grid, each in zip(grids, groups.tokens, strict=True)
-    ]
-    whole = _picked(entries, groups.back).unflatten(0, groups.spans.shape)
-    return whole.movedim((0, 1), (axes.rows, axes.tokens)).contiguous()
+        return _picked(parts, groups.scatter_index)
+    entries = [_flattened(part, axes, rows) for part, (rows, _) in zip(parts, groups.shapes, strict=True)]
+    whole = _picked(entries, groups.scatter_index)
+    return _unflattened(whole, axes, groups.spans.shape).contiguous()
 
 
-def _picked(parts: Sequence[Tensor], places: Tensor) -> Tensor:
-    nothing = parts[0].new_zeros(1, *parts[0].shape[1:])
-    return torch.cat([*parts, nothing]).index_select(0, places.to(nothing.device))
+def _picked(parts: Sequence[Tensor], index: Tensor) -> Tensor:
+    """Index the parts, laid end to end. The index after the last gives zeros."""
+    zeros = parts[0].new_zeros(1, *parts[0].shape[1:])
+    return torch.cat([*parts, zeros]).index_select(0, index.to(zeros.device))
 
 
-def _block_diagonal(parts: Sequence[Tensor], groups: Groups) -> Tensor:
+def _block_diagonal(parts: Sequence[Tensor], groups: RowGroups) -> Tensor:
     rows, width = groups.spans.shape
     whole = parts[0].new_zeros(rows, width, width, parts[0].shape[1])
     for part, tokens, real in zip(parts, groups.tokens, groups.real, strict=True):

@@ -21,8 +21,10 @@ _MOST_STRETCHED = 8
 
 
 @dataclass(frozen=True)
-class Groups:
-    """Padding repeats an example's last token. For lengths [2, 5, 4] in one row:
+class RowGroups:
+    """A batch's examples as rows, in groups. Padding repeats an example's last token.
+
+    For lengths [2, 5, 4] in one row:
 
     tokens[0]   2 3 4 5 6
                 7 8 9 10 10
@@ -36,63 +38,77 @@ class Groups:
     #: For each group, how many real tokens it has.
     counts: list[int]
     #: All groups' `tokens`, end to end.
-    forth: Tensor
-    #: For each token of the batch, its place in `forth`. Padding has the place after the last.
-    back: Tensor
+    gather_index: Tensor
+    #: For each token of the batch, its place in `gather_index`. Padding has the place after the last.
+    scatter_index: Tensor
     #: For each row of the batch, the place of its first example among all groups' rows, or the place after the last.
-    leaders: Tensor
+    first_examples: Tensor
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        return [(len(each), each.shape[1]) for each in self.tokens]
+        return [(len(tokens), tokens.shape[1]) for tokens in self.tokens]
 
 
 @lru_cache(maxsize=8)
-def groups_of(spans: Spans, grouping: Grouping, device: torch.device) -> Groups:
+def groups_of(spans: Spans, grouping: Grouping, device: torch.device) -> RowGroups:
+    """Group the examples, and build the indices that cut and join their tensors on the device."""
+    rows, width = spans.shape
     starts = np.array(spans.starts)
     lengths = np.array(spans.lengths)
-    members = _members(lengths, grouping, _CALL_ON_A_CPU if device.type == "cpu" else _CALL_ON_AN_ACCELERATOR)
+    call_cost = _CALL_ON_A_CPU if device.type == "cpu" else _CALL_ON_AN_ACCELERATOR
+    members = _members(lengths, grouping, call_cost)
     tokens = []
     real = []
     for examples in members:
         columns = np.arange(lengths[examples].max())
         tokens.append(starts[examples, None] + np.minimum(columns, lengths[examples, None] - 1))
         real.append(columns < lengths[examples, None])
-    forth, is_real = (np.concatenate([each.ravel() for each in parts]) for parts in (tokens, real))
-    back = np.full(spans.shape[0] * spans.shape[1], len(forth))
-    back[forth[is_real]] = np.flatnonzero(is_real)
-    leaders = np.full(spans.shape[0], len(lengths))
-    rows, firsts = np.unique(starts // spans.shape[1], return_index=True)
-    leaders[rows] = np.concatenate(members).argsort()[firsts]
+    gather_index = np.concatenate([group.ravel() for group in tokens])
+    is_real = np.concatenate([group.ravel() for group in real])
+    scatter_index = np.full(rows * width, len(gather_index))
+    scatter_index[gather_index[is_real]] = np.flatnonzero(is_real)
+    first_examples = np.full(rows, len(lengths))
+    filled_rows, firsts = np.unique(starts // width, return_index=True)
+    first_examples[filled_rows] = np.concatenate(members).argsort()[firsts]
 
-    def moved(values: np.ndarray) -> Tensor:
+    def on_device(values: np.ndarray) -> Tensor:
         with torch.inference_mode(False):  # They are kept, and a later pass may have a graph.
             return torch.from_numpy(values).to(device)
 
-    counts = [int(each.sum()) for each in real]
-    return Groups(spans, [*map(moved, tokens)], [*map(moved, real)], counts, *map(moved, (forth, back, leaders)))
+    return RowGroups(
+        spans,
+        tokens=[on_device(group) for group in tokens],
+        real=[on_device(group) for group in real],
+        counts=[int(group.sum()) for group in real],
+        gather_index=on_device(gather_index),
+        scatter_index=on_device(scatter_index),
+        first_examples=on_device(first_examples),
+    )
 
 
-def _members(lengths: np.ndarray, grouping: Grouping, call: int) -> list[np.ndarray]:
+def _members(lengths: np.ndarray, grouping: Grouping, call_cost: int) -> list[np.ndarray]:
+    """Return the examples of each group."""
     examples = np.arange(len(lengths))
     if grouping == "singly":
         return list(examples[:, None])
     if grouping == "all at once":
         return [examples]
-    return [examples[(lengths >= low) & (lengths <= high)] for low, high in _cheapest_ranges(lengths, call)]
+    return [examples[(lengths >= low) & (lengths <= high)] for low, high in _cheapest_ranges(lengths, call_cost)]
 
 
-def _cheapest_ranges(lengths: np.ndarray, call: int) -> list[tuple[int, int]]:
-    """The ranges of lengths, longest first, for which calls and padded tokens together cost least."""
+def _cheapest_ranges(lengths: np.ndarray, call_cost: int) -> list[tuple[int, int]]:
+    """Return the ranges of lengths, longest first, for which calls and padded tokens together cost least."""
     sizes, counts = np.unique(lengths, return_counts=True)
     shorter = np.concatenate([[0], counts.cumsum()])
-    least = np.zeros(len(sizes) + 1)
+    least_cost = np.zeros(len(sizes) + 1)
     opens_at = np.zeros(len(sizes), dtype=int)
     for last, size in enumerate(sizes):
-        costs = least[: last + 1] + call + (shorter[last + 1] - shorter[: last + 1]) * size
+        # By the index of the shortest size that shares a group with this one.
+        group_rows = shorter[last + 1] - shorter[: last + 1]
+        costs = least_cost[: last + 1] + call_cost + group_rows * size
         costs[sizes[: last + 1] * _MOST_STRETCHED < size] = np.inf
         opens_at[last] = costs.argmin()
-        least[last + 1] = costs.min()
+        least_cost[last + 1] = costs.min()
     ranges = []
     last = len(sizes) - 1
     while last >= 0:

@@ -15,21 +15,21 @@ import torch
 from torch import nn
 
 from ..errors import RepairError
-from .apart import Apart
-from .arguments import BoundaryMarks, Signature, for_the_head
+from ..layout.modes import Batch
+from .arguments import BoundaryMarks, BoundForward, for_the_head
 from .boundaries import Spans, read_spans, shape_of
-from .current import CurrentBatch, Running, current_spans, reading
+from .current_batch import BatchScope, CurrentBatch, current_batch, current_spans
+from .per_example import Arguments, PerExample
 from .rope import reset_dynamic_rope
-from .trust import Trust
+from .trusted_batches import TrustedBatches
 from .wrappers import passed_on, with_outer_marks
 
 _ATTRIBUTE = "_probes_patch"
 _numbers = count()
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """A module by which a batch may enter the model. The first to see it reads its boundaries."""
 
     causal: bool | None
@@ -37,20 +37,20 @@ class Entry:
     #: What it hands on, if it is the backbone or part of it.
     marks: BoundaryMarks | None
     #: How it is run, if the whole backbone goes an example at a time.
-    apart: Apart | None
+    per_example: PerExample | None
     #: How its repaired parts are run, by their paths.
-    parts: dict[str, Apart]
-    trust: Trust
+    parts: dict[str, PerExample]
+    trust: TrustedBatches
     #: By setting, the lengths past which no trial confirmed the remedy.
     limits: dict[str, int]
 
 
 class Patch:
-    """Passes for a bound method, which Accelerate and TRL take apart and wrap."""
+    """A repaired `forward`. It passes for a bound method, which Accelerate and TRL take apart and wrap."""
 
     __name__ = "forward"
 
-    def __init__(self, module: nn.Module, job: Entry | Apart) -> None:
+    def __init__(self, module: nn.Module, job: EntryPoint | PerExample) -> None:
         self.__self__ = module
         self.job = job
         self._own_forward = vars(module).get("forward")
@@ -71,11 +71,13 @@ class Patch:
         number = self._number
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            """`module` may be a copy, and the repair may have been removed."""
+            """Run the patch of `module`, which may be a copy. If the repair was removed, run the plain forward."""
             patch = patch_of(module)
             if patch is not None and patch._number == number:
                 return patch(*args, **kwargs)
-            return own(*args, **kwargs) if own else type(module).forward(module, *args, **kwargs)
+            if own:
+                return own(*args, **kwargs)
+            return type(module).forward(module, *args, **kwargs)
 
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         signature = self.__signature__
@@ -86,51 +88,55 @@ class Patch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and args[0] is self.__self__:  # Accelerate's `unwrap_model` binds whatever it finds.
             args = args[1:]
-        now, forward, (args, kwargs) = self._prepared((args, kwargs))
-        if now is None:
+        scope, forward, (args, kwargs) = self._prepare((args, kwargs))
+        if scope is None:
             return forward(*args, **kwargs)
-        with now:
+        with scope:
             output = forward(*args, **kwargs)
-        now.live_with(output)
+        scope.live_with(output)
         return output
 
     @torch.compiler.disable
-    def _prepared(self, arguments: Arguments) -> tuple[Running | None, Callable[..., Any], Arguments]:
+    def _prepare(self, arguments: Arguments) -> tuple[BatchScope | None, Callable[..., Any], Arguments]:
+        """Return the scope to run in, the function to call, and its arguments."""
         module = self.__self__
         job = self.job
         if patch_of(module) is not self:  # It was taken off, and lives on in another library's wrapper.
             return None, self.inner, arguments
-        if isinstance(job, Apart):
+        if isinstance(job, PerExample):
             spans = current_spans()
             if spans is None:
                 return None, self.inner, arguments
-            return None, _run_apart, ((job, module, self.inner, spans, arguments), {})
+            return None, _run_per_example, ((job, module, self.inner, spans, arguments), {})
 
-        signature = Signature(self.inner, *arguments)
-        batch = signature.batch
-        now = _read(module, job, batch)
-        if now.spans is None or now.handed_over:
-            return Running(now), self.inner, signature.arguments(batch)
-        _require_within(job.limits, now.spans)
+        bound = BoundForward(self.inner, *arguments)
+        batch = bound.batch
+        current = _read(module, job, batch)
+        if current.spans is None or current.is_handed_over:
+            return BatchScope(current), self.inner, bound.arguments(batch)
+        _require_within(job.limits, current.spans)
         _renew_patches(module, job)
         if job.marks is None:
-            return Running(now), self.inner, signature.arguments(for_the_head(batch) if job.is_transformers else batch)
-        arguments = signature.arguments(job.marks.handed_over(module, batch, now.spans))
-        running = Running(replace(now, handed_over=True))
-        if job.apart is None:
-            return running, self.inner, arguments
-        masks = {"masks_padding": job.apart.pads and not job.causal}
-        return running, _run_apart, ((job.apart, module, self.inner, now.spans, arguments), masks)
+            if job.is_transformers:
+                batch = for_the_head(batch)
+            return BatchScope(current), self.inner, bound.arguments(batch)
+        arguments = bound.arguments(job.marks.rewrite(module, batch, current.spans))
+        scope = BatchScope(replace(current, is_handed_over=True))
+        if job.per_example is None:
+            return scope, self.inner, arguments
+        options = {"masks_padding": job.per_example.pads and not job.causal}
+        return scope, _run_per_example, ((job.per_example, module, self.inner, current.spans, arguments), options)
 
 
-_run_apart = torch.compiler.disable(Apart.run)
+_run_per_example = torch.compiler.disable(PerExample.run)
 
 
-def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> CurrentBatch:
-    above = reading.get()
+def _read(module: nn.Module, entry: EntryPoint, batch: Batch) -> CurrentBatch:
+    """Find the examples of `batch`, from its own marks and from what the modules above have read."""
+    above = current_batch.get()
     shape = shape_of(batch)
     is_same_batch = above is not None and above.spans is not None and above.spans.shape == shape
-    if above is not None and above.settled:
+    if above is not None and above.is_settled:
         if above.spans is not None and not is_same_batch:
             raise RepairError(f"The model changed the batch's shape {list(above.spans.shape)} before its backbone.")
         return above
@@ -143,7 +149,7 @@ def _read(module: nn.Module, entry: Entry, batch: dict[str, Any]) -> CurrentBatc
         reset_dynamic_rope(module)
         if entry.trust.covers(batch, spans):
             spans = None
-    return CurrentBatch(spans, settled=entry.is_transformers, reader=type(module).__name__)
+    return CurrentBatch(spans, is_settled=entry.is_transformers, reader=type(module).__name__)
 
 
 def _require_within(limits: dict[str, int], spans: Spans) -> None:
@@ -159,19 +165,22 @@ def _require_within(limits: dict[str, int], spans: Spans) -> None:
             )
 
 
-def _renew_patches(model: nn.Module, entry: Entry) -> None:
-    """Kernel libraries give a module a new `forward`, and adding or merging an adapter puts another in its place."""
+def _renew_patches(model: nn.Module, entry: EntryPoint) -> None:
+    """Patch again whatever has lost its patch.
+
+    Kernel libraries give a module a new `forward`, and adding or merging an adapter puts another module in its place.
+    """
     modules = dict(model.named_modules())
     for module in list(modules.values())[1:]:
         patch = patch_of(module)
         if patch is not None and vars(module).get("forward") is not patch:
-            put_on(module, patch.job)
+            apply_patch(module, patch.job)
     for path in entry.parts.keys() & modules.keys():
         module = modules[path]
         if _has_unrepaired_part(module):
             for part in module.modules():
-                take_off(part)
-            put_on(module, entry.parts[path])
+                remove_patch(part)
+            apply_patch(module, entry.parts[path])
 
 
 def _has_unrepaired_part(module: nn.Module) -> bool:
@@ -187,12 +196,14 @@ def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def put_on(module: nn.Module, job: Entry | Apart) -> None:
-    vars(module)["forward"] = vars(module)[_ATTRIBUTE] = Patch(module, job)
+def apply_patch(module: nn.Module, job: EntryPoint | PerExample) -> None:
+    patch = Patch(module, job)
+    vars(module)["forward"] = patch
+    vars(module)[_ATTRIBUTE] = patch
 
 
-def take_off(module: nn.Module) -> None:
-    """Another library may have wrapped the patch, or kept it under a name of its own."""
+def remove_patch(module: nn.Module) -> None:
+    """Give a module its own `forward` back, also where another library keeps the patch under a name of its own."""
     attributes = vars(module)
     patch = attributes.pop(_ATTRIBUTE, None)
     if patch is None:

@@ -7,12 +7,12 @@ from typing import Literal
 from torch import nn
 
 from ..runtime.call import Call
-from .apart import Apart
 from .arguments import BoundaryMarks
 from .axes import Axes
-from .patches import Entry, put_on, take_off
-from .trust import Trust
-from .watching import Seen, watch
+from .module_shapes import ModuleShapes, trace_shapes
+from .patches import EntryPoint, apply_patch, remove_patch
+from .per_example import PerExample
+from .trusted_batches import TrustedBatches
 
 RemedyLevel = Literal["nothing", "arguments", "modules", "layers", "backbone"]
 #: What the "backbone" remedy costs.
@@ -24,10 +24,10 @@ class Remedy:
     level: RemedyLevel
     marks: BoundaryMarks
     #: The modules that run an example at a time, and why.
-    apart: dict[nn.Module, str] = field(default_factory=dict)
+    per_example: dict[nn.Module, str] = field(default_factory=dict)
     pads: bool = False
     short_chunks: bool = False
-    trust: Trust = Trust()
+    trust: TrustedBatches = TrustedBatches()
     #: By setting, the lengths past which no trial confirmed it.
     limits: dict[str, int] = field(default_factory=dict)
 
@@ -47,46 +47,65 @@ class Site:
     entries: list[nn.Module]
     backbone: nn.Module
     #: Each module that was called.
-    seen: dict[nn.Module, Seen]
+    shapes: dict[nn.Module, ModuleShapes]
 
     @classmethod
     def of(cls, call: Call) -> "Site":
-        """`call` is as for `watch`."""
+        """Run the model once, and find its parts. `call` is as for `trace_shapes`."""
         from transformers import PreTrainedModel
 
-        seen = watch(call)
-        inner = [each for each in call.model.modules() if isinstance(each, PreTrainedModel)]
-        holders = [each for each in inner if each is call.core or call.embedding in set(each.modules())]
-        below = set(call.core.base_model.modules()) if call.core is not None else set()
-        backbone = next((each for each in holders if each in below and each in seen), call.core or call.model)
-        return cls(call.model, call.causal, list(dict.fromkeys([call.model, *holders])), backbone, seen)
+        shapes = trace_shapes(call)
+        pretrained = [module for module in call.model.modules() if isinstance(module, PreTrainedModel)]
+        holders = [module for module in pretrained if module is call.core or call.embedding in set(module.modules())]
+        in_base_model = set() if call.core is None else set(call.core.base_model.modules())
+        backbones = (module for module in holders if module in in_base_model and module in shapes)
+        backbone = next(backbones, call.core or call.model)
+        entries = list(dict.fromkeys([call.model, *holders]))
+        return cls(call.model, call.causal, entries, backbone, shapes)
 
     def stored_by(self, module: nn.Module) -> dict[str, Axes]:
-        parts = [(path, self.seen[part]) for path, part in module.named_modules() if part in self.seen]
-        return {f"{path}.{name}".lstrip("."): axes for path, seen in parts for name, axes in seen.stored.items()}
+        """Return the totals that `module` and its parts leave in attributes, by the path from it."""
+        stored = {}
+        for path, part in module.named_modules():
+            for name, axes in self._shapes_of(part).stored.items():
+                stored[f"{path}.{name}".lstrip(".")] = axes
+        return stored
 
     def minds_padding(self, module: nn.Module) -> bool:
-        """Padding counts towards a total, and a top-k breaks ties by the row's length. A trial may miss both."""
-        seen = self.seen.get(module, Seen())
-        return seen.selects or seen.returns_totals or bool(self.stored_by(module))
+        """Return whether padding could change what `module` computes, in a way that a trial may miss.
+
+        Padding counts towards a total, and a top-k breaks ties by the row's length.
+        """
+        shapes = self._shapes_of(module)
+        return shapes.selects or shapes.returns_totals or bool(self.stored_by(module))
 
     def apply(self, remedy: Remedy) -> None:
-        """In place of any earlier repair."""
+        """Patch the model with `remedy`, in place of any earlier repair."""
         from transformers import PreTrainedModel
 
-        def apart(module: nn.Module) -> Apart:
-            return Apart(remedy.pads, remedy.short_chunks, self.seen.get(module, Seen()), self.stored_by(module))
+        def per_example(module: nn.Module) -> PerExample:
+            return PerExample(remedy.pads, remedy.short_chunks, self._shapes_of(module), self.stored_by(module))
 
         remove_from(self.model)
-        below, parts = set(self.backbone.modules()), {each: apart(each) for each in remedy.apart.keys() - self.entries}
-        for module, job in parts.items():
-            put_on(module, job)
+        jobs = {module: per_example(module) for module in remedy.per_example.keys() - self.entries}
+        for module, job in jobs.items():
+            apply_patch(module, job)
+        in_backbone = set(self.backbone.modules())
         for module in self.entries:
-            marks = remedy.marks if module in below else None
-            whole = apart(module) if remedy.level == "backbone" and module in below else None
-            own = {path: parts[each] for path, each in module.named_modules() if each in parts}
-            is_transformers = isinstance(module, PreTrainedModel)
-            put_on(module, Entry(self.causal, is_transformers, marks, whole, own, remedy.trust, remedy.limits))
+            runs_unpacked = remedy.level == "backbone" and module in in_backbone
+            entry = EntryPoint(
+                causal=self.causal,
+                is_transformers=isinstance(module, PreTrainedModel),
+                marks=remedy.marks if module in in_backbone else None,
+                per_example=per_example(module) if runs_unpacked else None,
+                parts={path: jobs[part] for path, part in module.named_modules() if part in jobs},
+                trust=remedy.trust,
+                limits=remedy.limits,
+            )
+            apply_patch(module, entry)
+
+    def _shapes_of(self, module: nn.Module) -> ModuleShapes:
+        return self.shapes.get(module, ModuleShapes())
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,21 +125,28 @@ class Repair:
         remove_from(self.model)
 
     def __repr__(self) -> str:
-        gaps = f"\nNot tried on {' or '.join(self.not_tried)}: check a batch that has them." if self.not_tried else ""
-        return self._changes() + gaps
+        lines = self._changes()
+        if self.not_tried:
+            lines.append(f"Not tried on {' or '.join(self.not_tried)}: check a batch that has them.")
+        return "\n".join(lines)
 
-    def _changes(self) -> str:
+    def _changes(self) -> list[str]:
+        """Return a line for each change. Modules that differ only by their layer's number share one."""
         if not self.modules:
-            return "No module was changed: restarting positions are enough, and other marks are turned into those."
+            return ["No module was changed: restarting positions are enough, and other marks are turned into those."]
         alike: dict[tuple[str, str], list[str]] = {}
         for name, why in self.modules.items():
-            alike.setdefault((re.sub(r"(?<=\.)\d+\b", "*", name), why), []).append(name)
-        return "\n".join(
-            f"{pattern} ({len(names)} modules): {why}" if len(names) > 1 else f"{names[0] or 'The model'}: {why}"
-            for (pattern, why), names in alike.items()
-        )
+            pattern = re.sub(r"(?<=\.)\d+\b", "*", name)
+            alike.setdefault((pattern, why), []).append(name)
+        lines = []
+        for (pattern, why), names in alike.items():
+            if len(names) > 1:
+                lines.append(f"{pattern} ({len(names)} modules): {why}")
+            else:
+                lines.append(f"{names[0] or 'The model'}: {why}")
+        return lines
 
 
 def remove_from(model: nn.Module) -> None:
     for module in model.modules():
-        take_off(module)
+        remove_patch(module)

@@ -2,8 +2,7 @@
 
 import inspect
 import random
-from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,10 @@ from ..models.twins import shrink_config
 from ..runtime import introspect
 from ..runtime.introspect import input_device
 from .arguments import BoundaryMarks, block_mask
-from .trust import Style
+from .trusted_batches import BatchStyle
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 #: Examples of one token, of equal length, and too unlike to share a group.
 ONE_ROW = [[11, 1, 21, 2, 6, 6]]
@@ -35,28 +37,29 @@ _SHIFT = 3
 
 
 def token_batch(model: nn.Module, lengths: list[list[int]], *, packed: bool = True) -> tuple[Batch, Layout]:
-    """Random ids, under the name by which the model takes them."""
+    """Build a batch of random ids, under the name by which the model takes them."""
     layout = Layout.parse(lengths, (len(lengths), max(map(sum, lengths))))
     return _batch(model, _ordinary_ids(model, layout.size), layout, packed), layout
 
 
 def long_row(model: nn.Module) -> tuple[Batch, Layout]:
-    """For faults that take long examples, late columns, ties or special tokens."""
+    """Build a packed row for faults that take long examples, late columns, ties or special tokens."""
     config = _config(model)
     context = introspect.context_length(config) or sum(_LONG_ROW)
     windows = _windows_in_reach(config).values()
     first = max([min(_LONG_ROW[0], context // 2), *(window + 5 for window in windows)])
-    wanted = [first, *_LONG_ROW[1:]]
-    lengths = wanted[:2] + [
-        size for size, end in zip(wanted[2:], list(accumulate(wanted))[2:], strict=True) if end <= context
-    ]
+    lengths = [first, _LONG_ROW[1]]
+    for length in _LONG_ROW[2:]:
+        if sum(lengths) + length > context:
+            break
+        lengths.append(length)
     # RoPE switches for a whole call, so an example just under its limit must share one with the first.
     lengths += [size - 1 for name, size in _windows_in_reach(config).items() if name.endswith("position_embeddings")]
     layout = Layout.parse(lengths, (1, sum(lengths)))
     return _batch(model, _repeating_ids(model, sum(lengths)), layout, packed=True), layout
 
 
-def one_example_rows(model: nn.Module, style: Style, marks: BoundaryMarks) -> tuple[Batch, Layout]:
+def one_example_rows(model: nn.Module, style: BatchStyle, marks: BoundaryMarks) -> tuple[Batch, Layout]:
     """Build two rows of one example each, marked and padded in this style. The first passes any window in reach."""
     config = _config(model)
     context = introspect.context_length(config) or sum(_LONG_ROW)
@@ -82,30 +85,33 @@ def one_example_rows(model: nn.Module, style: Style, marks: BoundaryMarks) -> tu
     return batch, layout
 
 
-def limits_not_passed(config: Any) -> bool:
-    """Whether the model behaves differently past some length that the trials stay under."""
+def limits_not_passed(config: "PretrainedConfig | None") -> bool:
+    """Return whether the model behaves differently past some length that the trials stay under."""
     return bool(_limits_out_of_reach(config))
 
 
-def switches_not_passed(config: Any) -> dict[str, int]:
-    """Return those limits, less the sliding windows. Past them, an example may depend on its row."""
+def switches_not_passed(config: "PretrainedConfig | None") -> dict[str, int]:
+    """Return the limits that the trials stay under, less the sliding windows.
+
+    Past them, an example may depend on its row.
+    """
     return {name: size for name, size in _limits_out_of_reach(config).items() if name not in _SLIDING}
 
 
-def _limits_out_of_reach(config: Any) -> dict[str, int]:
+def _limits_out_of_reach(config: "PretrainedConfig | None") -> dict[str, int]:
     passed = {*_windows_in_reach(config), *introspect.SCAN_CHUNKS}
     limits = {name: size for name, size in introspect.thresholds(config).items() if name not in passed}
     return limits | {name: introspect.setting(config, name) for name in ROW_LIMITS if introspect.setting(config, name)}
 
 
-def _windows_in_reach(config: Any) -> dict[str, int]:
-    """Dynamic rope's limit is the context itself, which such a model may pass."""
+def _windows_in_reach(config: "PretrainedConfig | None") -> dict[str, int]:
+    """Return the limits that the long row can pass. Dynamic RoPE's is the context, which such a model may pass."""
     context = introspect.context_length(config) or sum(_LONG_ROW)
     small = {name: size for name, size in introspect.thresholds(config).items() if size <= _LONGEST_WINDOW}
     return {name: size for name, size in small.items() if size + 16 <= context or name == "max_position_embeddings"}
 
 
-def _config(model: nn.Module) -> Any:
+def _config(model: nn.Module) -> "PretrainedConfig | None":
     return getattr(introspect.find_core(model), "config", None)
 
 
@@ -123,14 +129,16 @@ def _ordinary_ids(model: nn.Module, count: int) -> list[int]:
 def _repeating_ids(model: nn.Module, count: int) -> list[int]:
     """Draw from a few ordinary ids and the special ones."""
     config = _config(model)
-    special = introspect.token_ids(config, r"^(bos|eos|mask|sep|cls)_token_id$") - introspect.token_ids(config, "^pad_")
-    pool = _ordinary_ids(model, _FEW_IDS) + sorted(each for each in special if 0 <= each < _vocabulary(model))
+    special = introspect.token_ids(config, r"^(bos|eos|mask|sep|cls)_token_id$")
+    special = special - introspect.token_ids(config, "^pad_")
+    pool = _ordinary_ids(model, _FEW_IDS)
+    pool += sorted(token for token in special if 0 <= token < _vocabulary(model))
     return random.Random(0).choices(pool, k=count)
 
 
 def _batch(model: nn.Module, ids: list[int], layout: Layout, packed: bool) -> Batch:
     parameters = inspect.signature(model.forward).parameters.values()
-    names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+    names = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
     key = "input_ids" if "input_ids" in names or not names else names[0]
     batch: Batch = {key: torch.tensor(ids).view(layout.shape), "use_cache": False}
     if packed:

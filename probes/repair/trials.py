@@ -22,10 +22,10 @@ from ..runtime.distributed.sharding import is_sharded
 from ..runtime.model_state import ModelState
 from ..runtime.runner import fresh
 from ..runtime.skip_logits import LogitsNeeded
+from .module_shapes import ODD_SHAPE
 from .remedy import Remedy, Site, remove_from
 from .trial_batches import ONE_ROW, PADDED_ROWS, long_row, one_example_rows, token_batch
-from .trust import Style
-from .watching import ODD_SHAPE
+from .trusted_batches import BatchStyle
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,24 @@ class TrialResult:
 
 
 def _with_mode(state: ModelState, *, training: bool) -> ModelState:
-    """`model.train()` may do more than switch, so it is not called."""
-    switches = [(live, held | {"training": training} if "training" in held else held) for live, held in state.switches]
+    """Return `state` in training or evaluation mode. `model.train()` may do more than switch, so it is not called."""
+    switches = []
+    for live, saved in state.switches:
+        if "training" in saved:
+            saved = saved | {"training": training}
+        switches.append((live, saved))
     return replace(state, switches=switches, grad=True)
 
 
 def _trainable(call: Call) -> frozenset[str]:
-    """A frozen model is repaired in order to be trained, and a leak behind a weight of 0 shows only in its gradient."""
+    """Return the parameters whose gradients are probed: of a frozen model, all of them.
+
+    It is repaired in order to be trained, and a leak behind a weight of 0 shows only in that weight's gradient.
+    """
     if call.trainable or is_sharded(call.model):
         return call.trainable
     parameters = call.model.named_parameters()
-    return frozenset(name for name, each in parameters if type(each) is nn.Parameter and each.is_floating_point())
+    return frozenset(name for name, weight in parameters if type(weight) is nn.Parameter and weight.is_floating_point())
 
 
 def _refusers(call: Call, site: Site) -> list[nn.Module]:
@@ -57,14 +64,14 @@ def _refusers(call: Call, site: Site) -> list[nn.Module]:
             call.invoke(fresh(call.batch))
     except Exception as error:  # A model may refuse with any exception.
         owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        called = [owner for owner in owners if isinstance(owner, nn.Module) and owner in site.seen]
+        called = [owner for owner in owners if isinstance(owner, nn.Module) and owner in site.shapes]
         if called and set(called[-1].modules()).isdisjoint(site.entries):
-            return [module for module in site.seen if type(module) is type(called[-1])]
+            return [module for module in site.shapes if type(module) is type(called[-1])]
     return []
 
 
 class RemedyTrials:
-    """`call` gives the model and its state. Its batch is not used."""
+    """Tries remedies on the model of `call`, in its state. Its batch is not used."""
 
     def __init__(self, call: Call) -> None:
         self.call = replace(call, forward=None, state=replace(call.state, grad=True), trainable=_trainable(call))
@@ -89,7 +96,8 @@ class RemedyTrials:
         return any(name in names for name in ("labels", "label", "targets", "target"))
 
     def tried(self, remedy: Remedy, *, locating: bool = False) -> TrialResult:
-        if remedy.pads and any(map(self.site.minds_padding, remedy.apart)):
+        """Run the trials with `remedy` up to the first that fails. With `locating`, find the modules at fault."""
+        if remedy.pads and any(map(self.site.minds_padding, remedy.per_example)):
             return TrialResult("differs", "Padding would change what a module computes.")
         for call, run in self._trials(remedy):
             outcome = self._probed(call, run, remedy, locating)
@@ -97,11 +105,11 @@ class RemedyTrials:
                 break
         return outcome
 
-    def is_right_untouched(self, style: Style, remedy: Remedy) -> bool:
+    def is_right_untouched(self, style: BatchStyle, remedy: Remedy) -> bool:
         """Return whether rows of one example in this style need no repair. `remedy` must still trust every style."""
         rows = self.call.with_batch(*one_example_rows(self.call.model, style, remedy.marks))
         modes = [False]
-        if remedy.apart and style == Style("flat", "own", "before"):
+        if remedy.per_example and style == BatchStyle("flat", "own", "before"):
             modes.append(True)  # A scan's fused kernel runs only in training, and may let the padding in.
         for training in modes:
             call = replace(rows, state=_with_mode(rows.state, training=training))
@@ -110,7 +118,8 @@ class RemedyTrials:
         return True
 
     def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], Probed]]]:
-        """Models take other paths in training and in evaluation, and for one row and for several."""
+        """Yield each call that a remedy must pass, with its probes."""
+        # Models take other paths in training and in evaluation, and for one row and for several.
         call = self.call
         evaluating = _with_mode(self.call.state, training=False)
         training = call.state if call.model.training else _with_mode(call.state, training=True)

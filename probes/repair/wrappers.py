@@ -15,13 +15,13 @@ from ..layout.modes import SEPARATION_KEYS, Batch
 from ..layout.roles import has_tokens, token_key
 from ..runtime.forward_args import named_arguments
 from .boundaries import Spans, has_cache, has_square_mask, read_spans, shape_of
-from .trust import Trust
+from .trusted_batches import TrustedBatches
 
 _MODULE_CALL = nn.Module.__call__.__code__
 _UNPACK = "Give it one example a row, or use an adapter that adds no tokens, such as LoRA."
 
 
-def with_outer_marks(spans: Spans | None, batch: Batch, causal: bool | None, trust: Trust) -> Spans | None:
+def with_outer_marks(spans: Spans | None, batch: Batch, causal: bool | None, trust: TrustedBatches) -> Spans | None:
     """Return the examples of `batch`, going also by the batches that the modules on the call stack were given."""
     for wrapper, outer in _outer_batches(batch):
         is_same_shape = shape_of(outer) == shape_of(batch)
@@ -72,25 +72,29 @@ def _require_same_lengths(wrapper: str, outer: Spans, inner: Spans) -> None:
 def _outer_batches(batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
     """Yield each module that is being called, outermost first, with its tokens and marks."""
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    seen: set[nn.Module] = set()
+    visited: set[nn.Module] = set()
     for frame in reversed(frames):
         is_call = frame.f_code is _MODULE_CALL
         if not is_call and frame.f_code.co_name != "forward":
             continue
         module = frame.f_locals.get("self")
-        if not isinstance(module, nn.Module) or module in seen:
+        if not isinstance(module, nn.Module) or module in visited:
             continue
-        seen.add(module)
+        visited.add(module)
         if is_call:
             arguments = named_arguments(module, frame.f_locals["args"], frame.f_locals["kwargs"])
         else:
             arguments = _arguments_of_forward(frame, batch)
-        for outer in (arguments, *(value for value in arguments.values() if isinstance(value, Mapping))):
+        mappings = [value for value in arguments.values() if isinstance(value, Mapping)]
+        for outer in (arguments, *mappings):
             # Only the standard names: no trial has shown what this wrapper means by any other.
             marks = {key: outer[key] for key in SEPARATION_KEYS if outer.get(key) is not None}
-            named = {key: value for key, value in outer.items() if isinstance(key, str)} if marks else {}
+            if not marks:
+                continue
+            named = {key: value for key, value in outer.items() if isinstance(key, str)}
             if has_tokens(named):
-                yield module, {token_key(named): named[token_key(named)], **marks}
+                key = token_key(named)
+                yield module, {key: named[key], **marks}
 
 
 def _arguments_of_forward(frame: FrameType, batch: Batch) -> Batch:

@@ -14,28 +14,30 @@ from torch import Tensor
 from ..layout.modes import Batch
 from .boundaries import Spans, comes_from_a_packer, first_positions, has_image_grids
 
-Mask = Literal["flat", "boolean", "additive"]
+MaskKind = Literal["flat", "boolean", "additive"]
 #: "own" positions start where the model starts to count by itself.
-Positions = Literal["absent", "own", "shifted"]
-Padding = Literal["none", "after", "before"]
+PositionKind = Literal["absent", "own", "shifted"]
+PaddingSide = Literal["none", "after", "before"]
 
 
 @dataclass(frozen=True)
-class Style:
+class BatchStyle:
     """How a batch of one example a row is marked. A missing mask counts as flat."""
 
-    mask: Mask
-    positions: Positions
-    padding: Padding
+    mask: MaskKind
+    positions: PositionKind
+    padding: PaddingSide
 
 
-_PLAIN = Style("flat", "own", "none")
+_PLAIN = BatchStyle("flat", "own", "none")
 
 
 @dataclass(frozen=True)
-class Trust:
+class TrustedBatches:
+    """The styles of batch that reach the model untouched."""
+
     #: None while a remedy is sought. Every style is then trusted, so that the solo runs are the model's own.
-    styles: frozenset[Style] | None = None
+    styles: frozenset[BatchStyle] | None = None
     first_position: int = 0
     #: Past this column or position, the model behaves in a way that no trial saw.
     reach: float = math.inf
@@ -51,18 +53,18 @@ class Trust:
             return False
         if mask == "flat" and _is_prefill(batch) and _PLAIN in self.styles and not self.first_position:
             return True
-        firsts = first_positions(batch, spans)
-        style = Style(mask, self._positions(firsts), _padding_of(spans))
-        is_in_reach = style == _PLAIN or max(firsts, default=0) + spans.shape[1] <= self.reach
+        starts = first_positions(batch, spans)
+        style = BatchStyle(mask, self._positions(starts), _padding_of(spans))
+        is_in_reach = style == _PLAIN or max(starts, default=0) + spans.shape[1] <= self.reach
         return is_in_reach and style in self.styles
 
-    def _positions(self, firsts: list[float]) -> Positions:
-        if not firsts:
+    def _positions(self, starts: list[float]) -> PositionKind:
+        if not starts:
             return "absent"
-        return "own" if set(firsts) == {self.first_position} else "shifted"
+        return "own" if set(starts) == {self.first_position} else "shifted"
 
 
-def _mask_of(batch: Batch) -> Mask | None:
+def _mask_of(batch: Batch) -> MaskKind | None:
     mask = batch.get("attention_mask")
     if mask is None or (isinstance(mask, Tensor) and mask.ndim == 2):
         return "flat"
@@ -76,11 +78,13 @@ def _mask_of(batch: Batch) -> Mask | None:
     return None
 
 
-def _padding_of(spans: Spans) -> Padding:
+def _padding_of(spans: Spans) -> PaddingSide:
     rows, width = spans.shape
     if spans.starts != tuple(range(0, rows * width, width)):
         return "before"
-    return "after" if min(spans.lengths) < width else "none"
+    if min(spans.lengths) < width:
+        return "after"
+    return "none"
 
 
 def _is_prefill(batch: Batch) -> bool:
