@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    from .training.launch.supervising import rehearse
+    from .training.launch.launcher import dry_run
 
     words = cli.training_command(args)
     if bool(args.config) == bool(words):
@@ -36,10 +36,10 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     if reason:
         raise InputError(reason)
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
-    orders = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
+    config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
     program = words[: 2 if args.module else 1]
     cli.progress(f"starting {args.config or program[-1]}")
-    report = rehearse(argv, args.config or program[-1], orders)
+    report = dry_run(argv, args.config or program[-1], config)
     for result in report if args.no_figures else ():
         result.evidence.clear()
     if not args.quote:

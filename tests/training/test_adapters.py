@@ -100,7 +100,7 @@ def test_rows_that_axolotl_did_not_tokenize_may_hold_anything(kind, expected):
 
 
 def test_an_axolotl_rehearsal_writes_and_sends_nothing(tmp_path):
-    (validate,) = axolotl.rehearsal(tmp_path, tiny=False).values()
+    (validate,) = axolotl.dry_run_hooks(tmp_path, tiny=False).values()
     config = {"output_dir": "mine", "hub_model_id": "me/mine", "use_wandb": True, "comet_mode": "x", "sequence_len": 8}
     assert validate(lambda cfg: cfg, config) == {"output_dir": str(tmp_path), "sequence_len": 8}
 

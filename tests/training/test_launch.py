@@ -1,4 +1,4 @@
-"""What a rehearsal may do. Most of these scripts import no torch, and so never reach a verdict."""
+"""What a dry run may do. Most of these scripts import no torch, and so never reach a verdict."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def as_in_a_strict_container():
 
 
 @pytest.fixture
-def rehearse(project, capsys):
+def dry_run(project, capsys):
     def run(script, *words, kernel=True):
         (project / "train.py").write_text("import os, pathlib, shutil, subprocess, sys\n" + textwrap.dedent(script))
         before = snapshot(project)
@@ -92,14 +92,14 @@ CHANGES = {
 
 @with_and_without_the_kernel
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_script_runs_on_and_changes_no_file(rehearse, change, kernel):
-    status, _, err = rehearse(f"{CHANGES[change]}\nprint('ran to its end')", kernel=kernel)
+def test_a_script_runs_on_and_changes_no_file(dry_run, change, kernel):
+    status, _, err = dry_run(f"{CHANGES[change]}\nprint('ran to its end')", kernel=kernel)
     assert status == 2 and "ran to its end" in err, err
     assert ("other native code can change them" in err) == (not kernel or not seccomp.is_supported())
 
 
 @with_and_without_the_kernel
-def test_native_writers_change_no_file_and_leave_none(rehearse, project, kernel):
+def test_native_writers_change_no_file_and_leave_none(dry_run, project, kernel):
     for name in ("old.parquet", "old.arrow", "old.csv", "shards/old.parquet", "vocab.json"):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text("precious")
@@ -127,7 +127,7 @@ def test_native_writers_change_no_file_and_leave_none(rehearse, project, kernel)
         tokenizers.models.BPE().save(".")
         print("filled the folders")
     """
-    _, _, err = rehearse(script, kernel=kernel)
+    _, _, err = dry_run(script, kernel=kernel)
     assert "wrote the files" in err, err
     if kernel and seccomp.is_supported():
         assert "filled the folders" in err, err
@@ -136,7 +136,7 @@ def test_native_writers_change_no_file_and_leave_none(rehearse, project, kernel)
 
 
 @needs_the_kernel
-def test_the_kernel_follows_any_native_code_in_any_thread(rehearse):
+def test_the_kernel_follows_any_native_code_in_any_thread(dry_run):
     script = """
         import ctypes
         from concurrent.futures import ThreadPoolExecutor
@@ -157,11 +157,11 @@ def test_the_kernel_follows_any_native_code_in_any_thread(rehearse):
 
         ThreadPoolExecutor().submit(work).result()
     """
-    assert "ran to its end\n" in rehearse(script)[2]
+    assert "ran to its end\n" in dry_run(script)[2]
 
 
 @with_and_without_the_kernel
-def test_a_refused_change_cannot_be_swallowed(rehearse, project, kernel):
+def test_a_refused_change_cannot_be_swallowed(dry_run, project, kernel):
     script = """
         os.remove("link.txt")
         try:
@@ -170,13 +170,13 @@ def test_a_refused_change_cannot_be_swallowed(rehearse, project, kernel):
             pass
         print("went on")
     """
-    status, _, err = rehearse(script, kernel=kernel)
+    status, _, err = dry_run(script, kernel=kernel)
     assert status == 2 and "went on" not in err
     assert f"in place of {project / 'link.txt'}" in err and "Move or delete it yourself" in err
 
 
-def test_without_the_kernel_what_python_cannot_divert_is_refused(rehearse):
-    status, _, err = rehearse("import io; io.FileIO('run/log.txt', 'w')", kernel=False)
+def test_without_the_kernel_what_python_cannot_divert_is_refused(dry_run):
+    status, _, err = dry_run("import io; io.FileIO('run/log.txt', 'w')", kernel=False)
     assert status == 2 and "run/log.txt in a way that cannot be diverted" in err
 
 
@@ -188,7 +188,7 @@ def test_a_download_stays_in_its_cache(project, tmp_path, capsys):
 
 @pytest.mark.slow
 @with_and_without_the_kernel
-def test_a_second_run_is_judged_on_the_data_that_it_prepares(rehearse, project, model_folder, kernel):
+def test_a_second_run_is_judged_on_the_data_that_it_prepares(dry_run, project, model_folder, kernel):
     import datasets
 
     datasets.Dataset.from_dict({"input_ids": [[5] * 3] * 8}).save_to_disk(project / "prepared", num_shards=2)
@@ -203,7 +203,7 @@ def test_a_second_run_is_judged_on_the_data_that_it_prepares(rehearse, project, 
         args = t.TrainingArguments("run", per_device_train_batch_size=2)
         t.Trainer(model, args, t.DataCollatorWithFlattening(), datasets.load_from_disk("prepared")).train()
     """
-    status, out, err = rehearse(script, kernel=kernel)
+    status, out, err = dry_run(script, kernel=kernel)
     assert status == 0, err
     (result,) = json.loads(out)["results"]
     assert min(result["measures"]["lengths"][0]) >= 7
@@ -221,8 +221,8 @@ def test_a_second_run_is_judged_on_the_data_that_it_prepares(rehearse, project, 
         ("os.kill(os.getpid(), 9)", "killed"),
     ],
 )
-def test_what_cannot_be_followed_is_stopped_with_a_reason(rehearse, script, message):
-    status, out, err = rehearse(script)
+def test_what_cannot_be_followed_is_stopped_with_a_reason(dry_run, script, message):
+    status, out, err = dry_run(script)
     assert (status, out) == (2, "") and message in err.splitlines()[-1] and "Traceback" not in err
 
 
@@ -248,9 +248,9 @@ def test_shell_lines(line, allowed):
     assert (refusal(["/bin/sh", "-c", line]) is None) == allowed
 
 
-def test_a_shell_script_is_not_started(rehearse, project):
+def test_a_shell_script_is_not_started(dry_run, project):
     (project / "train.sh").write_text("rm -r run")
-    status, _, err = rehearse("", "train.sh")
+    status, _, err = dry_run("", "train.sh")
     assert status == 2 and "`bash train.sh` is no Python program" in err
 
 
@@ -281,7 +281,7 @@ def test_windows_is_refused(project, monkeypatch, capsys, command):
     assert "on Windows" in capsys.readouterr().err
 
 
-def test_only_reading_reaches_the_hub(rehearse):
+def test_only_reading_reaches_the_hub(dry_run):
     script = """
         import huggingface_hub as hub, huggingface_hub.hf_api
 
@@ -300,7 +300,7 @@ def test_only_reading_reaches_the_hub(rehearse):
         except Reached:
             print("only read")
     """
-    assert "only read\n" in rehearse(script)[2]
+    assert "only read\n" in dry_run(script)[2]
 
 
 def started(project, tmp_path):
@@ -328,11 +328,11 @@ def test_nothing_outlives_an_interrupted_command(project, tmp_path, names):
     (project / "train.py").write_text(script)
     with started(project, tmp_path) as command:
         orphan = psutil.Process(int(line_with("pid", command).split()[-1]))
-        (keeper,) = command.children()
+        (supervisor,) = command.children()
         for name in names.split():
             os.killpg(command.pid, signal.Signals[name])
         assert command.wait(60) == (-9 if names == "SIGKILL" else 130)
-    while names == "SIGKILL" and is_alive(keeper):
+    while names == "SIGKILL" and is_alive(supervisor):
         time.sleep(0.05)
     assert not is_alive(orphan)
     assert not (project / "new").exists() and not list((tmp_path / "temp").iterdir())
@@ -356,7 +356,7 @@ def test_two_checks_in_one_folder_take_turns(project, tmp_path):
     assert not (project / "prepared").exists()
 
 
-def test_a_loop_of_ones_own_neither_trains_nor_saves(rehearse):
+def test_a_loop_of_ones_own_neither_trains_nor_saves(dry_run):
     script = """
         import torch
         weight = torch.ones(2, requires_grad=True)
@@ -366,12 +366,12 @@ def test_a_loop_of_ones_own_neither_trains_nor_saves(rehearse):
         torch.optim.SGD([weight]).step()
         print("trained")
     """
-    status, _, err = rehearse(script)
+    status, _, err = dry_run(script)
     assert status == 2 and "probes.capture" in err and "trained\n" not in err
 
 
 @pytest.mark.slow
-def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse, project, model_folder):
+def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(dry_run, project, model_folder):
     (project / "texts.jsonl").write_text("".join(json.dumps({"Text": f"number {n}"}) + "\n" for n in range(12)))
     (project / "worker.py").write_text(
         textwrap.dedent(f"""
@@ -400,7 +400,7 @@ def test_a_module_is_followed_through_a_subprocess_an_exec_and_torchrun(rehearse
             print("went on to publish")
         os.execvpe("torchrun", ["torchrun", "--standalone", "--local-addr=127.0.0.1", "worker.py"], {**os.environ})
     """
-    status, out, err = rehearse(script, "--source", "texts.jsonl", "--quick", "-m", "train", "--first")
+    status, out, err = dry_run(script, "--source", "texts.jsonl", "--quick", "-m", "train", "--first")
     assert status == 1 and "went on" not in err, err
     (result,) = json.loads(out)["results"]
     assert (result["verdict"], result["measures"]["examples"]) == ("leaks", 2)
@@ -468,7 +468,7 @@ def test_a_config_that_is_nobodys(tmp_path, text, message):
         (["-m"], "name of a module"),
     ],
 )
-def test_bad_usage(rehearse, project, words, message):
+def test_bad_usage(dry_run, project, words, message):
     (project / "axolotl.yaml").write_text("base_model: m")
-    status, _, err = rehearse("", *words)
+    status, _, err = dry_run("", *words)
     assert status == 2 and message in err

@@ -22,7 +22,7 @@ class Adapter(Protocol):
     def command(self, config: str) -> list[str]:
         """How the framework is run on such a file."""
 
-    def rehearsal(self, output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
+    def dry_run_hooks(self, output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
         """Wrappers for its functions, by "module:name", that let it start here and write only to `output`."""
 
     def setup(self, trainer: Any, *, training: bool) -> Setup:

@@ -36,7 +36,7 @@ def command(config: str) -> list[str]:
     return ["axolotl", "train", config]
 
 
-def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
+def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def validated(original: Any, cfg: Any, *args: Any, **kwargs: Any) -> Any:
         for key in list(cfg):
             if key.removeprefix("use_").startswith(_TRACKERS):

@@ -27,7 +27,7 @@ def command(config: str) -> list[str]:
     return ["llamafactory-cli", "train", config]
 
 
-def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
+def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def parsed(original: Any, *args: Any, **kwargs: Any) -> Any:
         model, data, _, finetuning, *_ = arguments = original(*args, **kwargs)
         finetuning.use_swanlab = False

@@ -23,7 +23,7 @@ def command(config: str) -> list[str]:
     return ["swift", "rlhf" if is_rlhf else "sft", config]
 
 
-def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
+def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def checked(original: Any, args: Any) -> None:
         args.output_dir = str(output)
         args.logging_dir = None

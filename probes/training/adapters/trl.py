@@ -28,7 +28,7 @@ def command(config: str) -> list[str]:
     return ["-m", "trl.scripts.sft", "--config", config]
 
 
-def rehearsal(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
+def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     return {"trl.trainer.sft_trainer:SFTTrainer._prepare_dataset": remembered}
 
 

@@ -16,18 +16,19 @@ _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 
 
 def search_path() -> str:
-    """Our environment's programs come first, whether or not it was activated."""
+    """Return PATH with our environment's programs first, whether or not it was activated."""
     return os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 
 
-def environment_for(orders: LaunchConfig) -> dict[str, str]:
+def environment_for(config: LaunchConfig) -> dict[str, str]:
+    """Return the environment in which each Python process installs our hooks."""
     environment = os.environ | {"PATH": search_path()}
-    orders.pass_on(environment)
+    config.export_to(environment)
     return environment
 
 
 def command_line(words: Sequence[str]) -> list[str]:
-    """`words` name a script, a program on PATH or, after -m, a module; and then its arguments."""
+    """Return the argv for `words`: a script, a program on PATH or, after -m, a module; and then its arguments."""
     if sys.platform == "win32":
         raise InputError(
             "This command cannot follow a run on Windows. Run it in WSL, or in your script call "
@@ -43,7 +44,8 @@ def command_line(words: Sequence[str]) -> list[str]:
     if Path(first).is_file():
         if Path(first).suffix != ".py" and os.access(first, os.X_OK):
             return [os.path.abspath(first), *rest]
-        return ["bash" if first.endswith(_SHELL_SUFFIXES) else sys.executable, *words]
+        interpreter = "bash" if first.endswith(_SHELL_SUFFIXES) else sys.executable
+        return [interpreter, *words]
     program = shutil.which(first, path=search_path())
     if program:
         return [program, *rest]
@@ -51,7 +53,7 @@ def command_line(words: Sequence[str]) -> list[str]:
 
 
 def config_command(path: str) -> list[str]:
-    """The command of the framework whose config this is."""
+    """Return the command of the framework whose config this is."""
     adapter = whose_config(path)
     argv = adapter.command(path)
     if adapter is trl and find_spec("trl") is None:
@@ -64,21 +66,22 @@ def config_command(path: str) -> list[str]:
 
 
 def whose_config(path: str) -> Adapter:
+    """Return the adapter of the one framework that recognises this YAML file."""
     import yaml
 
     if not Path(path).is_file():
         raise InputError(f"There is no config {path}.")
     try:
-        config = yaml.safe_load(Path(path).read_bytes())
+        settings = yaml.safe_load(Path(path).read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read the config {path}. {quote(error)}") from error
-    if not isinstance(config, dict):
+    if not isinstance(settings, dict):
         raise InputError(f"{path} holds no settings. A config has one `name: value` on each line.")
-    found = [adapter for adapter in ADAPTERS if adapter.recognises(config)]
-    if len(found) != 1:
-        names = " or ".join(adapter.NAME for adapter in found or ADAPTERS)
+    matches = [adapter for adapter in ADAPTERS if adapter.recognises(settings)]
+    if len(matches) != 1:
+        names = " or ".join(adapter.NAME for adapter in matches or ADAPTERS)
         raise InputError(
             f"Cannot tell whether {path} is a config for {names}. Give the whole command, as in: "
             f"python -m probes.trainer axolotl train {path}"
         )
-    return found[0]
+    return matches[0]

@@ -8,13 +8,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-VARIABLE = "PROBES_ORDERS"
+VARIABLE = "PROBES_LAUNCH_CONFIG"
 STARTUP = str(Path(__file__).with_name("startup"))
 
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    #: The folder for all that a rehearsal writes. None for a real run, which only gets the guard.
+    """How a run is followed. It reaches each process as JSON in the environment."""
+
+    #: The folder for all that a dry run writes. None for a real run, which only gets the guard.
     scratch: str | None = None
     tiny: bool = False
     #: The options of `check_trainer`, or of the guard.
@@ -22,43 +24,48 @@ class LaunchConfig:
     #: By phase, the arguments of the `Source` that holds its examples.
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def pass_on(self, environment: MutableMapping[str, str]) -> None:
-        others = [each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", STARTUP)]
+    def export_to(self, environment: MutableMapping[str, str]) -> None:
+        """Make each Python that starts in `environment` install our hooks with this config."""
+        python_path = environment.get("PYTHONPATH", "").split(os.pathsep)
+        others = [folder for folder in python_path if folder not in ("", STARTUP)]
         environment["PYTHONPATH"] = os.pathsep.join([STARTUP, *others])
         environment[VARIABLE] = json.dumps(asdict(self))
 
     def path(self, *names: str) -> Path:
+        """Return a path in the scratch folder."""
         assert self.scratch is not None
         return Path(self.scratch, *names)
 
-    def note(self, kind: str, text: str) -> None:
-        """Leave a message for the keeper. Their names sort by time."""
+    def post(self, kind: str, text: str) -> None:
+        """Leave a message for the supervisor. Their names sort by time."""
         name = f"{time.time_ns()}-{os.getpid()}"
         self.path(name).write_text(text, encoding="utf-8", errors="surrogateescape")
         self.path(name).replace(self.path(kind, name))
 
-    def notes(self, kind: str) -> list[str]:
+    def messages(self, kind: str) -> list[str]:
+        """Return the messages of this kind, oldest first."""
         files = sorted(self.path(kind).iterdir())
         return [file.read_text(encoding="utf-8", errors="surrogateescape") for file in files]
 
     def is_enforced(self) -> bool:
-        """Whether the kernel holds the run's changes to files for the keeper to answer."""
+        """Return whether the kernel holds the run's changes to files for the supervisor to answer."""
         return self.path("enforced").exists()
 
     def answer(self, **outcome: Any) -> None:
-        """The first answer ends the run."""
-        self.note("outcomes", json.dumps(outcome))
+        """Post the outcome of the run. The first one ends it."""
+        self.post("outcomes", json.dumps(outcome))
 
     def end(self, **outcome: Any) -> NoReturn:
         """Answer, and wait to be killed. Returning or exiting would let the script, or its caller, go on."""
         self.answer(**outcome)
-        keeper = int(self.path("keeper").read_text())
-        while self.path().exists() and _is_running(keeper):
+        supervisor = int(self.path("supervisor").read_text())
+        while self.path().exists() and _is_running(supervisor):
             time.sleep(0.2)
         os._exit(3)
 
 
-def received() -> LaunchConfig:
+def inherited_config() -> LaunchConfig:
+    """Return the config that this process was started with."""
     return LaunchConfig(**json.loads(os.environ[VARIABLE]))
 
 

@@ -1,11 +1,16 @@
 """Letting a set-up that was written for GPUs start anywhere. Each function wraps one of transformers'."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...errors import InputError, quote
+from .import_hooks import Original
 
-#: What this process's run asked for and the rehearsal left out, with what to do. Each result names these.
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PretrainedConfig, Trainer
+
+#: What this process's run asked for and the dry run left out, with what to do. Each result names these.
 LEFT_OUT: dict[str, str] = {}
 WITHOUT_TINY = "Leave out --tiny, or use the guard."
 ON_A_GPU = "Check on a GPU, or use the guard."
@@ -27,8 +32,8 @@ def on_a_cpu() -> bool:
     return choose_device(None).type == "cpu"
 
 
-def checked_arguments(original: Any, args: Any, *, tiny: bool = False, folder: str | None = None) -> None:
-    """For `TrainingArguments.__post_init__`."""
+def checked_arguments(original: Original, args: Any, *, tiny: bool = False, folder: str | None = None) -> None:
+    """Wrap `TrainingArguments.__post_init__`: publish nothing, write to `folder`, and ask for no absent device."""
     args.report_to = "none"
     args.push_to_hub = False
     if folder is not None:
@@ -50,8 +55,8 @@ def checked_arguments(original: Any, args: Any, *, tiny: bool = False, folder: s
     original(args)
 
 
-def note_unsharded(trainer: Any) -> None:
-    """With `use_cpu`, Accelerate ignores a request to shard the model."""
+def note_unsharded(trainer: "Trainer") -> None:
+    """Note any sharding that was asked for and left out. With `use_cpu`, Accelerate ignores the request."""
     for name, part in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
         is_asked = getattr(trainer.args, name, None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}") == "true"
         if is_asked and on_a_cpu() and not getattr(trainer, f"is_{name}_enabled", False):
@@ -59,6 +64,7 @@ def note_unsharded(trainer: Any) -> None:
 
 
 def note_old_data(changed: list[str]) -> None:
+    """Note that native code may have read these files as they were before the run changed them."""
     if changed:
         names = ", ".join(map(os.path.relpath, changed[:3]))
         if len(changed) > 3:
@@ -67,8 +73,8 @@ def note_old_data(changed: list[str]) -> None:
         LEFT_OUT[f"whether native code read the old {names}"] = advice
 
 
-def loaded_model(original: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-    """For `from_pretrained`: a backend with no kernel here is switched to after loading."""
+def loaded_model(original: Original, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """Wrap `from_pretrained`: load with a backend that exists here, and then switch to the one asked for."""
     from ...models import loading
 
     name = pretrained_model_name_or_path
@@ -83,7 +89,7 @@ def loaded_model(original: Any, cls: Any, pretrained_model_name_or_path: Any, *a
     return loading.with_backend(build, attn, device)
 
 
-def switch_if_it_runs(model: Any, backend: str) -> None:
+def switch_if_it_runs(model: "nn.Module", backend: str) -> None:
     """Undo a framework's fall back from a backend that is not installed. If that fails, the model says why."""
     import torch
 
@@ -104,8 +110,8 @@ def switch_if_it_runs(model: Any, backend: str) -> None:
         core.probes_backend_error = quote(error)
 
 
-def loaded_twin(original: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-    """For `from_pretrained`, under --tiny."""
+def loaded_twin(original: Original, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """Wrap `from_pretrained` under --tiny: build a twin in place of the model."""
     import inspect
 
     import torch
@@ -119,24 +125,34 @@ def loaded_twin(original: Any, cls: Any, pretrained_model_name_or_path: Any, *ar
     name = str(pretrained_model_name_or_path)
     config = _config(name, options, trust_remote_code=trust)
     dtype = options.get("dtype") or options.get("torch_dtype")
-    dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) or torch.float32
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype, None)  # None for "auto".
+    dtype = dtype or torch.float32
     build = twin_with_any_images if "pixel_values" in inspect.signature(cls.forward).parameters else tiny_twin
     device = choose_device(None)  # The twin is tried where the trainer will put it.
     attn = _backend(options)
     twin = build(config, attn=attn, dtype=dtype, device=device, keep_vocabulary=True, trust_remote_code=trust).cpu()
-    twin.config._name_or_path = twin.name_or_path = name
-    asked = {"quantization_config": getattr(config, "quantization_config", None)}
-    asked |= {option: value for option, value in options.items() if value is not None}
-    LEFT_OUT.update({part: WITHOUT_TINY for option, part in _NOT_IN_A_TWIN.items() if asked.get(option)})
-    if (options.get("adapter_kwargs") or {}).get("_adapter_model_path"):
-        LEFT_OUT["the checkpoint's adapter"] = WITHOUT_TINY
+    twin.config._name_or_path = name
+    twin.name_or_path = name
+    _note_what_a_twin_lacks(config, options)
     if not isinstance(twin, cls):
         LEFT_OUT[f"the code of {cls.__name__}"] = WITHOUT_TINY
     return twin
 
 
-def _config(name: str, options: dict[str, Any], *, trust_remote_code: bool) -> Any:
-    """The config that `from_pretrained` would build the model from."""
+def _note_what_a_twin_lacks(config: "PretrainedConfig", options: dict[str, Any]) -> None:
+    asked = {"quantization_config": getattr(config, "quantization_config", None)}
+    asked |= {option: value for option, value in options.items() if value is not None}
+    for option, part in _NOT_IN_A_TWIN.items():
+        if asked.get(option):
+            LEFT_OUT[part] = WITHOUT_TINY
+    adapter_options = options.get("adapter_kwargs") or {}
+    if adapter_options.get("_adapter_model_path"):
+        LEFT_OUT["the checkpoint's adapter"] = WITHOUT_TINY
+
+
+def _config(name: str, options: dict[str, Any], *, trust_remote_code: bool) -> "PretrainedConfig":
+    """Return the config that `from_pretrained` would build the model from."""
     from ...models.model_files import WHERE, load_config
 
     given = options.get("config")
@@ -144,7 +160,8 @@ def _config(name: str, options: dict[str, Any], *, trust_remote_code: bool) -> A
         return given
     where = {option: options[option] for option in WHERE if options.get(option) is not None}
     config = load_config(str(given or name), trust_remote_code=trust_remote_code, allow_type=False, **where)
-    for option in options.keys() & config.to_dict().keys() - {"dtype", "torch_dtype", "quantization_config"}:
+    overridable = config.to_dict().keys() - {"dtype", "torch_dtype", "quantization_config"}
+    for option in options.keys() & overridable:
         setattr(config, option, options[option])
     return config
 

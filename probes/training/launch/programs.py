@@ -1,4 +1,4 @@
-"""Which programs a rehearsal may start: Python, which gets our hooks, and tools that change nothing."""
+"""Which programs a dry run may start: Python, which gets our hooks, and tools that change nothing."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .config import LaunchConfig
-from .imports import ImportHooks, wrap
+from .import_hooks import ImportHooks, Original, wrap
 
 #: What libraries and scripts run to learn about the machine.
 _HARMLESS = re.compile(
@@ -29,13 +29,13 @@ _COMPILER_PACKAGES = ("triton", "nvidia")
 _GIT_QUERIES = {"rev-parse", "describe", "log", "show", "status", "diff", "version", "--version", "--show-current"}
 _SHELLS = ("sh", "bash", "dash", "zsh")
 #: Python's own flags, up to one that switches off PYTHONPATH or sitecustomize.
-_DEAF_PYTHON = re.compile(r"(-[WX] ?\S+ |-[bBdOPqsuv]+ )*(?P<flag>-[bBdOPqsuv]*[EIS])")
+_PYTHON_WITHOUT_HOOKS = re.compile(r"(-[WX] ?\S+ |-[bBdOPqsuv]+ )*(?P<flag>-[bBdOPqsuv]*[EIS])")
 _ASSIGNMENT = re.compile(r"\w+=")
 _HARMLESS_REDIRECTION = re.compile(r"\d?>&\d|[\d&]?>\s*/dev/null")
 
 
 def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
-    """Why this program is not started, or None if it may be. `path` is the PATH that it is looked up in."""
+    """Return why this program is not started, or None if it may be. `path` is the PATH that it is looked up in."""
     name = Path(argv[0]).name
     program = shutil.which(argv[0], path=path)
     if name in _SHELLS and len(argv) > 2 and argv[1] == "-c":
@@ -43,16 +43,17 @@ def refusal(argv: Sequence[str], path: str | None = None) -> str | None:
     if name == "env":
         return _command_refusal(argv[1:], path) if argv[1:] else None
     if re.fullmatch(r"(python|pypy)[\d.]*t?(\.exe)?", name) or program == sys.executable:
-        deaf = _DEAF_PYTHON.match(shlex.join(argv[1:]))
-        if deaf:
-            return f"Python ignores our hooks under {deaf['flag']}, so it would train for real. Leave that flag out."
+        without_hooks = _PYTHON_WITHOUT_HOOKS.match(shlex.join(argv[1:]))
+        if without_hooks:
+            flag = without_hooks["flag"]
+            return f"Python ignores our hooks under {flag}, so it would train for real. Leave that flag out."
         return None
     if _HARMLESS.fullmatch(name) or (name == "git" and not _GIT_QUERIES.isdisjoint(argv)):
         return None
-    if program is not None and _is_compiler(program):
+    if program is None and not Path(argv[0]).exists():
+        return None  # It fails by itself.
+    if program is not None and (_is_compiler(program) or _is_python_program(program)):
         return None
-    if program is None and not Path(argv[0]).exists() or program is not None and _is_python_program(program):
-        return None  # One that does not exist fails by itself.
     shown = shlex.join(argv[:2] if name in _SHELLS else [name])
     return (
         f"`{shown}` is no Python program, so probes cannot keep it from training or from changing your files. "
@@ -77,7 +78,9 @@ def _is_python_program(file: str) -> bool:
 
 
 def _shell_refusal(line: str, path: str | None) -> str | None:
-    lexer = shlex.shlex(_HARMLESS_REDIRECTION.sub(" ", line).replace("\n", ";"), posix=True, punctuation_chars=True)
+    """Return why a line for `sh -c` is not run, or None if each of its commands may be."""
+    one_line = _HARMLESS_REDIRECTION.sub(" ", line).replace("\n", ";")
+    lexer = shlex.shlex(one_line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
         words = list(lexer)
@@ -85,29 +88,35 @@ def _shell_refusal(line: str, path: str | None) -> str | None:
         return f"probes cannot read a shell line that the run starts. {error}."
     if "`" in line or "$(" in line or any(word.startswith(("$", ">", "&>")) for word in words):
         return "probes cannot tell what a shell line with a redirection or a substitution would change."
-    commands = [list(group) for is_word, group in groupby(words, lambda word: bool(word.strip(";&|()"))) if is_word]
-    return next(filter(None, (_command_refusal(command, path) for command in commands)), None)
+    for is_operator, command in groupby(words, lambda word: not word.strip(";&|()")):
+        if is_operator:
+            continue
+        reason = _command_refusal(list(command), path)
+        if reason:
+            return reason
+    return None
 
 
 def _command_refusal(words: Sequence[str], path: str | None) -> str | None:
+    """Return why one command of a shell, with any variables that it sets, is not run."""
     settings = list(takewhile(lambda word: _ASSIGNMENT.match(word) or word in ("export", "exec"), words))
     rest = words[len(settings) :]
-    drops = bool(rest) and (rest[0].startswith("-") or rest[0] in ("unset", "source", ".", "eval"))
-    if drops or any(word.startswith("PYTHONPATH=") for word in settings):
+    may_reset = bool(rest) and (rest[0].startswith("-") or rest[0] in ("unset", "source", ".", "eval"))
+    if may_reset or any(word.startswith("PYTHONPATH=") for word in settings):
         return "That command may reset PYTHONPATH, and with it our hooks. Set it before you run probes."
     return refusal(rest, path) if rest else None
 
 
-def follow(orders: LaunchConfig, hooks: ImportHooks) -> None:
-    """Hand the orders to every program that this process starts. In a rehearsal, refuse those that ignore them."""
+def follow(config: LaunchConfig, hooks: ImportHooks) -> None:
+    """Hand the config to every program that this process starts. In a dry run, refuse those that ignore them."""
 
-    def with_orders(original: Any, program: Any, argv: Any, env: Any, **options: Any) -> Any:
+    def with_config(original: Original, program: Any, argv: Any, env: Any, **options: Any) -> Any:
         env = {os.fsdecode(key): os.fsdecode(value) for key, value in (os.environ if env is None else env).items()}
-        orders.pass_on(env)
+        config.export_to(env)
         return original(program, argv, env, **options)
 
-    def not_audited(original: Any, *args: Any) -> Any:
-        orders.pass_on(os.environ)
+    def not_audited(original: Original, *args: Any) -> Any:
+        config.export_to(os.environ)
         return original(*args)
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
@@ -119,14 +128,17 @@ def follow(orders: LaunchConfig, hooks: ImportHooks) -> None:
             environment = args[-1]
         else:
             return
-        orders.pass_on(os.environ if environment is None else environment)
+        config.export_to(os.environ if environment is None else environment)
+        if config.scratch is None:
+            return
         path = os.pathsep.join(os.get_exec_path(environment))
-        if orders.scratch is not None and (reason := refusal(list(map(os.fsdecode, argv)), path)):
-            orders.note("refusals", reason)
+        reason = refusal([os.fsdecode(word) for word in argv], path)
+        if reason:
+            config.post("refusals", reason)
             raise PermissionError(reason)
 
     sys.addaudithook(audit)
     for name in ("execve", "posix_spawn", "posix_spawnp"):  # These have read the environment before they are audited.
         if hasattr(os, name):
-            wrap(os, name, with_orders)
+            wrap(os, name, with_config)
     hooks.wrap("multiprocessing.util:spawnv_passfds", not_audited)

@@ -1,12 +1,12 @@
-"""Keeping a rehearsal from reaching trackers, the Hub and other machines."""
+"""Keeping a dry run from reaching trackers, the Hub and other machines."""
 
 import inspect
 import re
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .config import LaunchConfig
-from .imports import ImportHooks, skipped, wrap
+from .import_hooks import ImportHooks, Original, Wrapper, skipped, wrap
 
 #: Those that send the training to other machines, where our hooks are not.
 _REMOTE = {
@@ -23,26 +23,28 @@ _READS_THE_HUB = re.compile(
 )
 
 
-def offline_settings(orders: LaunchConfig) -> dict[str, str]:
-    """Environment variables, so that a tracker which the script starts by itself sends nothing."""
+def offline_settings(config: LaunchConfig) -> dict[str, str]:
+    """Return the environment variables under which a tracker that the script starts by itself sends nothing."""
     return {
         **dict.fromkeys(("WANDB_MODE", "SWANLAB_MODE"), "disabled"),
         **dict.fromkeys(("DO_NOT_TRACK", "AXOLOTL_DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1"),
         **dict.fromkeys(("CLEARML_OFFLINE_MODE", "COMET_AUTO_LOG_DISABLE"), "1"),
         "COMET_START_ONLINE": "0",
         "NEPTUNE_MODE": "debug",
-        "MLFLOW_TRACKING_URI": orders.path("mlflow").as_uri(),
-        "TRACKIO_DIR": str(orders.path("trackio")),
+        "MLFLOW_TRACKING_URI": config.path("mlflow").as_uri(),
+        "TRACKIO_DIR": str(config.path("trackio")),
     }
 
 
-def publish_nothing(orders: LaunchConfig, hooks: ImportHooks) -> None:
-    def disabled(original: Any, *args: Any, **kwargs: Any) -> Any:
+def publish_nothing(config: LaunchConfig, hooks: ImportHooks) -> None:
+    """Switch off trackers and uploads, and end a run that would move to another machine."""
+
+    def disabled(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs | {"mode": "disabled"})
 
-    def stopped_before(service: str) -> Any:
+    def stopped_before(service: str) -> Wrapper:
         reason = f"The run would go to {service}, where probes cannot follow. Switch that off, or use the guard."
-        return lambda *_, **__: orders.end(error=reason)
+        return lambda *_, **__: config.end(error=reason)
 
     for tracker in ("wandb", "swanlab"):
         hooks.wrap(f"{tracker}:init", disabled)
@@ -56,16 +58,18 @@ def publish_nothing(orders: LaunchConfig, hooks: ImportHooks) -> None:
         hooks.wrap(target, stopped_before(service))
 
 
-def is_tracker(callback: Any) -> bool:
-    homes = ("transformers.integrations", "wandb", "swanlab", "mlflow", "comet_ml", "neptune", "clearml", "aim.")
-    return any(kind.__module__.startswith(homes) for kind in type(callback).__mro__)
+def is_tracker(callback: object) -> bool:
+    packages = ("transformers.integrations", "wandb", "swanlab", "mlflow", "comet_ml", "neptune", "clearml", "aim.")
+    return any(kind.__module__.startswith(packages) for kind in type(callback).__mro__)
 
 
-def _read_only(module: Any) -> None:
-    def pretended(original: Any, api: Any, repo_id: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _read_only(module: ModuleType) -> None:
+    """Make each method of `huggingface_hub.HfApi` that could change the Hub do nothing."""
+
+    def pretended(original: Original, api: Any, repo_id: Any = None, *args: Any, **kwargs: Any) -> Any:
         return SimpleNamespace(repo_id=repo_id)
 
-    def only_downwards(original: Any, api: Any, source: Any = None, dest: Any = None, **kwargs: Any) -> Any:
+    def download_only(original: Original, api: Any, source: Any = None, dest: Any = None, **kwargs: Any) -> Any:
         if dest is None or str(dest).startswith("hf://"):
             return pretended(original, api)
         return original(api, source, dest, **kwargs)
@@ -73,6 +77,6 @@ def _read_only(module: Any) -> None:
     for name, method in list(vars(module.HfApi).items()):
         if name.startswith("_") or not inspect.isfunction(method) or _READS_THE_HUB.fullmatch(name):
             continue
-        wrap(module.HfApi, name, only_downwards if name == "sync_bucket" else pretended)
+        wrap(module.HfApi, name, download_only if name == "sync_bucket" else pretended)
         if hasattr(module, name):
             setattr(module, name, getattr(module.api, name))

@@ -42,7 +42,8 @@ _NOTIFICATION = struct.Struct("=QIIiIQ6Q")
 def is_supported() -> bool:
     if sys.platform != "linux" or platform.machine() not in _MACHINES or sys.maxsize < 2**32:
         return False
-    return tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= _OLDEST_KERNEL
+    version = tuple(int(number) for number in re.findall(r"\d+", platform.release()))
+    return version >= _OLDEST_KERNEL
 
 
 def prctl(option: int, value: int) -> None:
@@ -56,7 +57,12 @@ def install_filter(held: Collection[int], absent: Collection[int]) -> int | None
     """
     architecture, seccomp = _MACHINES[platform.machine()]
     rules = dict.fromkeys(held, _NOTIFY) | dict.fromkeys(absent, _FAIL | errno.ENOSYS)
-    program = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 1, 0, architecture), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
+    program = [
+        (_LOAD, 0, 0, 4),  # The call's architecture.
+        (_JUMP_IF_EQUAL, 1, 0, architecture),
+        (_RETURN, 0, 0, _ALLOW),
+        (_LOAD, 0, 0, 0),  # Its number.
+    ]
     for number, action in rules.items():
         program += [(_JUMP_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, action)]
     program.append((_RETURN, 0, 0, _ALLOW))
@@ -81,10 +87,12 @@ class HeldCall:
     arguments: tuple[int, ...]
 
     def text_at(self, address: int) -> str:
+        """Read a C string from the caller's memory."""
         with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
             return os.fsdecode(os.pread(memory.fileno(), 4096, address).partition(b"\0")[0])
 
     def proceed(self) -> None:
+        """Let the kernel run the call."""
         self._send(0, 0, _CONTINUE)
 
     def succeed(self) -> None:
@@ -95,6 +103,7 @@ class HeldCall:
         self._send(0, -code, 0)
 
     def return_file(self, descriptor: int, flags: int) -> None:
+        """Give the caller a copy of our descriptor, as the result of its `open`."""
         request = bytearray(struct.pack("=QIIII", self.id, 0, descriptor, 0, flags & os.O_CLOEXEC))
         self._send(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, request), 0, 0)
 

@@ -1,4 +1,4 @@
-"""Answering every system call of a rehearsal that could change a file, whichever library or language makes it."""
+"""Answering every system call of a dry run that could change a file, whichever library or language makes it."""
 
 import ctypes
 import errno
@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ...errors import quote
 from . import seccomp
-from .files import WRITING, ChangeRefused, Files
+from .overlay import WRITING, ChangeRefused, FileOverlay
 
 #: Name: its number on x86-64 and on ARM64, what it does, and its arguments. A path is relative to the `at` before it.
 _CALLS = {
@@ -54,24 +54,32 @@ _CALLS = {
 }
 #: Newer ways to do the same, from which libraries fall back: io_uring_setup, openat2, setxattrat and removexattrat.
 _ABSENT = (425, 437, 463, 466)
-_BY_NUMBER = {
-    number: (action, names.split())
-    for x86, arm, action, names in _CALLS.values()
-    if (number := x86 if platform.machine() == "x86_64" else arm) is not None
-}
 _AT_FDCWD = -100
 _AT_REMOVEDIR = 0x200
 
 
+def _calls_by_number() -> dict[int, tuple[str, list[str]]]:
+    """Return the action and the names of the arguments of each call that this machine has."""
+    calls = {}
+    for x86, arm, action, names in _CALLS.values():
+        number = x86 if platform.machine() == "x86_64" else arm
+        if number is not None:
+            calls[number] = (action, names.split())
+    return calls
+
+
+_BY_NUMBER = _calls_by_number()
+
+
 def hold_calls() -> int | None:
-    """Install the filter in this process, and return the descriptor for `Listener`, if the system allows it."""
+    """Install the filter in this process, and return the descriptor for `SyscallListener`, if the system allows it."""
     return seccomp.install_filter(_BY_NUMBER, _ABSENT) if seccomp.is_supported() else None
 
 
-class Listener(threading.Thread):
+class SyscallListener(threading.Thread):
     """Answers the calls that `hold_calls` holds in the process `pid`, and in those that it starts."""
 
-    def __init__(self, descriptor: int, pid: int, files: Files) -> None:
+    def __init__(self, descriptor: int, pid: int, files: FileOverlay) -> None:
         super().__init__(daemon=True)
         self._descriptor = descriptor
         self._files = files
@@ -91,22 +99,23 @@ class Listener(threading.Thread):
                 self._answer(seccomp.receive(self._descriptor))
 
     def _answer(self, call: seccomp.HeldCall) -> None:
-        """A call that ends the run is left waiting, so that the script cannot catch the error and go on."""
+        """Answer one call. One that ends the run is left waiting, or the script could catch an error and go on."""
         try:
             self._carry_out(call)
         except OSError as error:
             call.fail(error.errno or errno.EIO)
         except ChangeRefused as refusal:
-            self._files.orders.answer(error=str(refusal))
+            self._files.config.answer(error=str(refusal))
         except Exception as error:
-            self._files.orders.answer(error=quote(error), crashed=True)
+            self._files.config.answer(error=quote(error), crashed=True)
 
     def _carry_out(self, call: seccomp.HeldCall) -> None:
+        """Let the kernel run the call, or do to the overlay what it asks."""
         files = self._files
         action, names = _BY_NUMBER[call.number]
-        given = dict(zip(names, call.arguments, strict=False))
-        flags = ctypes.c_int(given.get("flags", 0)).value
-        if action == "open" and "flags" not in given:
+        arguments = dict(zip(names, call.arguments, strict=False))
+        flags = ctypes.c_int(arguments.get("flags", 0)).value
+        if action == "open" and "flags" not in arguments:
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         only_reads = action == "open" and not flags & WRITING
         if not self.enforces or (only_reads and not files.any_replaced()):
@@ -114,9 +123,9 @@ class Listener(threading.Thread):
         path, *others = _paths(call, names)
         match action:
             case "open":
-                return self._open(call, path, flags, given["mode"])
+                return self._open(call, path, flags, arguments["mode"])
             case "truncate":
-                os.truncate(files.to_open(path, os.O_WRONLY), ctypes.c_long(given["length"]).value)
+                os.truncate(files.to_open(path, os.O_WRONLY), ctypes.c_long(arguments["length"]).value)
             case "remove" if not flags & _AT_REMOVEDIR:
                 files.remove(path)
             case "remove" | "rmdir":
@@ -128,7 +137,7 @@ class Listener(threading.Thread):
             case "link":
                 files.make_hard_link(path, others[0])
             case "symlink":
-                files.make_symlink(call.text_at(given["target"]), path)
+                files.make_symlink(call.text_at(arguments["target"]), path)
             case "mknod":
                 files.note_if_new(path)
                 return call.proceed()
@@ -150,7 +159,7 @@ class Listener(threading.Thread):
 
 
 def _paths(call: seccomp.HeldCall, names: list[str]) -> list[str]:
-    """The call's paths, in a form that means the same in this process."""
+    """Return the call's paths, in a form that means the same in this process."""
     process = f"/proc/{call.thread}"
     paths = []
     at = "cwd"

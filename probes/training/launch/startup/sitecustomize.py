@@ -15,11 +15,11 @@ def _run(name: str, folders: list[str]) -> None:
 
 
 _here = os.path.dirname(os.path.abspath(__file__))
-if "PROBES_ORDERS" in os.environ:
+if "PROBES_LAUNCH_CONFIG" in os.environ:
     try:
         # This may be another environment's Python, which is to get our package and none of its neighbours.
         _run("probes", [os.path.abspath(os.path.join(_here, *[os.pardir] * 4))])
-        import_module("probes.training.launch.inside").install()
+        import_module("probes.training.launch.process_hooks").install()
     except Exception as error:  # Python would print it and carry on, and the run would train for real.
         print(f"probes cannot follow {sys.executable}: {error!r}", file=sys.stderr, flush=True)
         os._exit(2)

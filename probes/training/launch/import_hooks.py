@@ -8,6 +8,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+#: A library's function, and what is called in its place, with that function as its first argument.
+Original = Callable[..., Any]
+Wrapper = Callable[..., Any]
+
 
 class ImportHooks:
     """A finder for `sys.meta_path`. It finds nothing itself."""
@@ -16,16 +20,17 @@ class ImportHooks:
         self._hooks: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
 
     def after(self, module: str, hook: Callable[[Any], None]) -> None:
+        """Call `hook` with this module, once it has been imported."""
         self._hooks[module].append(hook)
 
-    def wrap(self, target: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, target: str, wrapper: Wrapper) -> None:
         """Have "module:Class.name" or "module:name" call `wrapper(original, *its arguments)`, if it exists."""
         module, _, path = target.partition(":")
         *owners, name = path.split(".")
 
         def hook(owner: Any) -> None:
-            for each in owners:
-                owner = getattr(owner, each, None)
+            for attribute in owners:
+                owner = getattr(owner, attribute, None)
             if hasattr(owner, name):
                 wrap(owner, name, wrapper)
 
@@ -34,8 +39,9 @@ class ImportHooks:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._hooks:
             return None
-        later = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             run = spec.loader.exec_module
 
@@ -48,7 +54,8 @@ class ImportHooks:
         return spec
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """Make a function, method or class of `owner` call `wrapper(original, *its arguments)`."""
     own = vars(owner).get(name)
     original = own.__func__ if isinstance(own, classmethod) else getattr(owner, name)
 
@@ -63,14 +70,15 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, classmethod(wrapped) if isinstance(own, classmethod) else wrapped)
 
 
-def _wrapped_class(original: type, wrapper: Callable[..., Any]) -> type:
-    """A stand-in for a native class, whose own constructor cannot be changed. `isinstance` still works with it."""
+def _wrapped_class(original: type, wrapper: Wrapper) -> type:
+    """Return a stand-in for a native class, whose constructor cannot be changed. `isinstance` works with it."""
     methods = {
         "__call__": lambda _, *args, **kwargs: wrapper(original, *args, **kwargs),
         "__instancecheck__": lambda _, value: isinstance(value, original),
     }
-    return type("Wrapped", (type,), methods)(original.__name__, (), {})
+    metaclass = type("Wrapped", (type,), methods)
+    return metaclass(original.__name__, (), {})
 
 
-def skipped(original: Any, /, *args: Any, **kwargs: Any) -> None:
+def skipped(original: Original, /, *args: Any, **kwargs: Any) -> None:
     """A wrapper that does nothing."""

@@ -1,4 +1,4 @@
-"""The process that starts a rehearsal, waits for its answer, and clears up after it.
+"""The process that starts a dry run, waits for its answer, and clears up after it.
 
 It has a session of its own, so no Ctrl-C or closed terminal reaches it. It ends the run once the command's end of a
 pipe is closed, which the system does however the command dies.
@@ -23,12 +23,12 @@ from ...errors import quote
 from . import seccomp
 from .commands import environment_for
 from .config import LaunchConfig
-from .files import Files
+from .overlay import FileOverlay
 from .publishing import offline_settings
-from .syscalls import Listener, hold_calls
+from .syscalls import SyscallListener, hold_calls
 
-_NOTES = ("outcomes", "failures", "refusals")
-_FOLDERS = ("output", "temp", "made", "replaced", "copies", "caches", "processes", *_NOTES)
+_MESSAGES = ("outcomes", "failures", "refusals")
+_FOLDERS = ("output", "temp", "made", "replaced", "copies", "caches", "processes", *_MESSAGES)
 #: A process that was started in the background has this many seconds to make itself known.
 _GRACE = 1.0
 _PR_SET_PDEATHSIG = 1
@@ -50,7 +50,7 @@ class Lifeline:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 
-    def _on_signal(self, *_: Any) -> None:
+    def _on_signal(self, *_: object) -> None:
         self._is_signalled = True
 
     def holds(self) -> bool:
@@ -59,18 +59,18 @@ class Lifeline:
 
 
 def main() -> None:
-    """Take the lifeline, the orders and the command line from the arguments, and print what came of the run."""
+    """Take the lifeline, the config and the command line from the arguments, and print what came of the run."""
     descriptor, encoded, *argv = sys.argv[1:]
     lifeline = Lifeline(int(descriptor))
-    if not _take_turn(lifeline):
+    if not _lock_working_folder(lifeline):
         return
     with tempfile.TemporaryDirectory(prefix="probes-", ignore_cleanup_errors=True) as scratch:
-        orders = replace(LaunchConfig(**json.loads(encoded)), scratch=os.path.realpath(scratch))
+        config = replace(LaunchConfig(**json.loads(encoded)), scratch=os.path.realpath(scratch))
         for folder in _FOLDERS:
-            orders.path(folder).mkdir()
-        orders.path("keeper").write_text(str(os.getpid()))
-        ending = _run(argv, orders, lifeline)
-        ending |= {kind: orders.notes(kind) for kind in _NOTES}
+            config.path(folder).mkdir()
+        config.path("supervisor").write_text(str(os.getpid()))
+        ending = _run(argv, config, lifeline)
+        ending |= {kind: config.messages(kind) for kind in _MESSAGES}
     with suppress(BrokenPipeError):
         print(json.dumps(ending), flush=True)
 
@@ -80,7 +80,7 @@ def _say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def _take_turn(lifeline: Lifeline) -> bool:
+def _lock_working_folder(lifeline: Lifeline) -> bool:
     """Lock the working folder until this process ends. A second run would use files that the first then removes."""
     has_waited = False
     with suppress(OSError):  # Some file systems have no locks.
@@ -97,35 +97,36 @@ def _take_turn(lifeline: Lifeline) -> bool:
     return True
 
 
-def _run(argv: list[str], orders: LaunchConfig, lifeline: Lifeline) -> dict[str, Any]:
-    files = Files(orders)
+def _run(argv: list[str], config: LaunchConfig, lifeline: Lifeline) -> dict[str, Any]:
+    """Run `argv` until it ends or answers, clear up, and return its exit status and the files that it deleted."""
+    files = FileOverlay(config)
     try:
-        process, descriptor = _start(argv, orders)
+        process, descriptor = _start(argv, config)
     except OSError as error:
-        orders.answer(error=f"Cannot start {argv[0]}. {quote(error)}")
+        config.answer(error=f"Cannot start {argv[0]}. {quote(error)}")
         return {}
-    seen = {process}
-    listener = None if descriptor is None else Listener(descriptor, process.pid, files)
+    started = {process}
+    listener = None if descriptor is None else SyscallListener(descriptor, process.pid, files)
     try:
         if listener is not None and listener.enforces:
-            orders.path("enforced").touch()  # The run's first call waits, so it cannot look before this.
+            config.path("enforced").touch()  # The run's first call waits, so it cannot look before this.
         else:
             _say(_NOT_ENFORCED)
         if listener is not None:
             listener.start()
-        _wait(process, seen, orders, lifeline)
+        _wait(process, started, config, lifeline)
     finally:
-        _kill(seen)
+        _kill(started)
         if listener is not None:
             listener.busy.acquire()
         files.remove_new_files()
     return {"status": int(process.wait()), "deleted": list(files.deleted())}
 
 
-def _start(argv: list[str], orders: LaunchConfig) -> tuple[Any, int | None]:
-    """Return the process, and the descriptor that receives its system calls if there is one."""
-    environment = environment_for(orders) | offline_settings(orders)
-    environment |= {"TMPDIR": str(orders.path("temp")), "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
+def _start(argv: list[str], config: LaunchConfig) -> tuple[psutil.Popen, int | None]:
+    """Start `argv`. Return the process, and the descriptor that receives its system calls if there is one."""
+    environment = environment_for(config) | offline_settings(config)
+    environment |= {"TMPDIR": str(config.path("temp")), "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
     ours, theirs = socket.socketpair()
 
     def before_exec() -> None:
@@ -143,17 +144,19 @@ def _start(argv: list[str], orders: LaunchConfig) -> tuple[Any, int | None]:
     return process, next(iter(descriptors), None)
 
 
-def _wait(process: Any, seen: set[Any], orders: LaunchConfig, lifeline: Lifeline) -> None:
-    """Until there is an outcome, or every process has ended. `seen` gains those that the run starts."""
-    known = set[str]()
+def _wait(process: psutil.Popen, started: set[psutil.Process], config: LaunchConfig, lifeline: Lifeline) -> None:
+    """Wait until there is an outcome, or every process has ended. `started` gains those that the run starts."""
+    known_pids = set[str]()
     last_alive = time.monotonic()
     while True:
-        is_over = not lifeline.holds() or any(orders.path("outcomes").iterdir())
-        for pid in set(orders.notes("processes")) - known:
-            known.add(pid)
+        is_over = not lifeline.holds() or any(config.path("outcomes").iterdir())
+        for pid in set(config.messages("processes")) - known_pids:
+            known_pids.add(pid)
             with suppress(psutil.Error):
-                seen.add(psutil.Process(int(pid)))
-        if process.poll() is None or (not process.returncode and any(map(_is_alive, seen))):
+                started.add(psutil.Process(int(pid)))
+        status = process.poll()
+        goes_on_in_background = status == 0 and any(map(_is_alive, started))
+        if status is None or goes_on_in_background:
             last_alive = time.monotonic()
         elif sys.platform == "linux" and not any(map(_is_alive, psutil.Process().children())):
             return
@@ -161,26 +164,26 @@ def _wait(process: Any, seen: set[Any], orders: LaunchConfig, lifeline: Lifeline
             return
 
 
-def _is_alive(process: Any) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
 
 
-def _kill(seen: set[Any]) -> None:
-    """All are halted first. One that saw its child die would go on to whatever comes next."""
-    everyone = set[Any]()
-    found = seen | set(psutil.Process().children(recursive=True))
-    while found - everyone:
-        for process in found - everyone:
-            everyone.add(process)
+def _kill(started: set[psutil.Process]) -> None:
+    """Kill every process of the run. All are halted first: one that saw its child die would go on to what is next."""
+    halted = set[psutil.Process]()
+    family = started | set(psutil.Process().children(recursive=True))
+    while family - halted:
+        for process in family - halted:
+            halted.add(process)
             with suppress(psutil.Error):
                 process.suspend()
-                found.update(process.children(recursive=True))
-        found.update(psutil.Process().children(recursive=True))
-    for process in everyone:
+                family.update(process.children(recursive=True))
+        family.update(psutil.Process().children(recursive=True))
+    for process in halted:
         with suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + 10
-    while any(map(_is_alive, everyone)) and time.monotonic() < deadline:
+    while any(map(_is_alive, halted)) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""The command's side of a rehearsal: starting the keeper, and reading its answer."""
+"""The command's side of a dry run: starting the supervisor, and reading its answer."""
 
 import json
 import os
@@ -16,29 +16,29 @@ from ...results import Report
 from .config import LaunchConfig
 
 
-def rehearse(argv: Sequence[str], name: str, orders: LaunchConfig) -> Report:
+def dry_run(argv: Sequence[str], name: str, config: LaunchConfig) -> Report:
     """Run `argv` until a Trainer in any of its processes is about to take its first step, and check that."""
     theirs, ours = os.pipe()
-    start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__package__}.keeper import main; main()"
+    start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__package__}.supervisor import main; main()"
     with open(theirs, "rb"), open(ours, "wb") as lifeline, _interrupted_later(lifeline.close):
-        keeper: Any = subprocess.Popen(
-            [sys.executable, "-c", start, str(theirs), json.dumps(asdict(orders)), *argv],
+        supervisor: Any = subprocess.Popen(
+            [sys.executable, "-c", start, str(theirs), json.dumps(asdict(config)), *argv],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[theirs],
             start_new_session=True,
         )
-        relay = threading.Thread(target=_relay, args=(keeper.stderr,), daemon=True)
+        relay = threading.Thread(target=_relay, args=(supervisor.stderr,), daemon=True)
         relay.start()
-        with keeper.stdout:
-            ending = keeper.stdout.read()
-        keeper.wait()
+        with supervisor.stdout:
+            ending = supervisor.stdout.read()
+        supervisor.wait()
         if not ending:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(keeper.pid, signal.SIGKILL)
+                os.killpg(supervisor.pid, signal.SIGKILL)
         relay.join(1)
     if not ending:
-        raise RuntimeError(f"The process that watches {name} ended with status {keeper.returncode}, and no answer.")
+        raise RuntimeError(f"The process that watches {name} ended with status {supervisor.returncode}, and no answer.")
     return _answer(name, json.loads(ending))
 
 
@@ -47,7 +47,7 @@ def _interrupted_later(stop: Callable[[], None]) -> Iterator[None]:
     """Have each request to end call `stop`, and raise KeyboardInterrupt only when the block is over."""
     received = []
 
-    def on_signal(number: int, _: Any) -> None:
+    def on_signal(number: int, _: object) -> None:
         received.append(number)
         if len(received) == 1:
             stop()
@@ -63,7 +63,7 @@ def _interrupted_later(stop: Callable[[], None]) -> Iterator[None]:
 
 
 def _relay(output: IO[bytes]) -> None:
-    """Standard output is for the verdict alone."""
+    """Copy the run's output to standard error. Standard output is for the verdict alone."""
     with output:
         for chunk in iter(lambda: os.read(output.fileno(), 1 << 16), b""):
             with suppress(OSError):  # The terminal has been closed.
@@ -71,17 +71,27 @@ def _relay(output: IO[bytes]) -> None:
 
 
 def _answer(name: str, ending: dict[str, Any]) -> Report:
-    for outcome in map(json.loads, ending["outcomes"]):
+    """Return the report in what the supervisor printed, or raise with why there is none."""
+    if ending["outcomes"]:
+        outcome = json.loads(ending["outcomes"][0])
         if "record" in outcome:
             return Report.from_dict(outcome["record"])
-        raise (RuntimeError if outcome.get("crashed") else InputError)(outcome["error"])
+        if outcome.get("crashed"):
+            raise RuntimeError(outcome["error"])
+        raise InputError(outcome["error"])
     status = ending["status"]
-    refused = ending["refusals"][-1:]
+    refusals = ending["refusals"]
     if not status:
-        advice = refused[0] if refused else "For a loop of your own, use probes.capture."
+        advice = refusals[-1] if refusals else "For a loop of your own, use probes.capture."
         raise InputError(f"{name} ended without calling Trainer.train(). {advice}")
-    killed = "It was killed, perhaps for want of memory. Try --tiny." if status < 0 else None
-    reason = next(iter(ending["failures"] or refused), killed or f"Its exit status was {status}.")
+    if ending["failures"]:
+        reason = ending["failures"][0]
+    elif refusals:
+        reason = refusals[-1]
+    elif status < 0:
+        reason = "It was killed, perhaps for want of memory. Try --tiny."
+    else:
+        reason = f"Its exit status was {status}."
     missed = [path for path in ending["deleted"] if os.path.basename(path) in reason]
     if missed:  # Native code still lists a file that is only hidden.
         reason += f" The run had deleted {missed[-1]}, which probes only hides. Delete it yourself, and check again."

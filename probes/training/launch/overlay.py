@@ -1,4 +1,4 @@
-"""What a rehearsal's change to a file does instead, so that no file that was there before changes.
+"""What a dry run's change to a file does instead, so that no file that was there before changes.
 
 Writing to such a file goes to a copy, and deleting it only hides it. A new file is really made, and is noted so that
 it can be removed. The notes are links in the scratch folder, which all processes of the run share.
@@ -55,6 +55,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _require_room(path: str, destination: str) -> None:
+    """Refuse to copy a file or folder that would take over half of the free space at `destination`."""
     inner = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
     size = sum(os.lstat(file).st_size for file in [path, *inner])
     if size > shutil.disk_usage(os.path.dirname(destination)).free / 2:
@@ -62,55 +63,60 @@ def _require_room(path: str, destination: str) -> None:
         raise ChangeRefused(attempt, "Open it read-only, set TMPDIR to a larger disk")
 
 
-class Files:
+class FileOverlay:
     """The files as the run sees them. Each method needs the real `os` functions."""
 
-    def __init__(self, orders: LaunchConfig) -> None:
-        self.orders = orders
-        self._scratch = str(orders.path())
+    def __init__(self, config: LaunchConfig) -> None:
+        self.config = config
+        self._scratch = str(config.path())
 
     def any_replaced(self) -> bool:
-        """A quick test. Until it is true, reading needs no diverting."""
+        """Return quickly whether any file has been replaced or hidden. Until then, reading needs no diverting."""
         return posix.access(f"{self._scratch}/any-replaced", os.F_OK)  # Unlike os.access, it is never wrapped.
 
     def is_users(self, path: str) -> bool:
-        """Whether this resolved path was there before the run."""
+        """Return whether this resolved path was there before the run."""
         if path.startswith((self._scratch, "/proc/", "/sys/")) or not os.path.lexists(path):
             return False
-        if any(self._is_noted("made", str(each)) for each in (path, *Path(path).parents)):
+        if any(self._is_noted("made", str(ancestor)) for ancestor in (path, *Path(path).parents)):
             return False
         # The libraries' locks must stay real, so that they hold against a download by another run.
         is_lock = path.endswith(".lock") and not os.lstat(path).st_size
         return not (is_lock and any(map(Path(path).is_relative_to, self._caches())))
 
     def to_read(self, path: str, *, follow: bool = True) -> str:
-        """Where to read `path`. For a deleted file, there is nothing at that place."""
-        found = self._resolve(path, follow=follow)
-        return self._copy_of(found) if self._is_noted("replaced", found) else path
+        """Return where to read `path`. For a deleted file, there is nothing at that place."""
+        resolved = self._resolve(path, follow=follow)
+        if self._is_noted("replaced", resolved):
+            return self._copy_of(resolved)
+        return path
 
     def to_open(self, path: str, flags: int) -> str:
-        """Where to open `path` with these flags of `os.open`."""
+        """Return where to open `path` with these flags of `os.open`."""
         if not flags & WRITING:
             return self.to_read(path)
-        found = self._resolve(path)
-        if self._is_noted("replaced", found):
-            return self._copy_of(found)
-        is_shared_memory = flags & os.O_NOFOLLOW and os.path.dirname(found) == "/dev/shm"
-        if self.is_users(found) and os.path.isfile(found) and not flags & os.O_EXCL and not is_shared_memory:
-            return self._replace(found, keep_content=not flags & os.O_TRUNC)
+        resolved = self._resolve(path)
+        if self._is_noted("replaced", resolved):
+            return self._copy_of(resolved)
+        is_shared_memory = flags & os.O_NOFOLLOW and os.path.dirname(resolved) == "/dev/shm"
+        is_users_file = self.is_users(resolved) and os.path.isfile(resolved)
+        if is_users_file and not flags & os.O_EXCL and not is_shared_memory:
+            return self._replace(resolved, keep_content=not flags & os.O_TRUNC)
         if flags & os.O_CREAT:
-            self.note_if_new(found)
+            self.note_if_new(resolved)
         return path
 
     def is_protected(self, path: str, *, follow: bool = True) -> bool:
-        """Whether a change to its mode, owner or times is to be skipped."""
+        """Return whether a change to its mode, owner or times is to be skipped."""
         return self.is_users(self._resolve(path, follow=follow))
 
     def hidden_in(self, folder: str, names: list[str]) -> set[str]:
+        """Return those of the folder's `names` that the run has deleted."""
         folder = os.path.realpath(folder)
         return {name for name in names if self._is_hidden(os.path.join(folder, name))}
 
     def note_if_new(self, path: str) -> None:
+        """Call before `path` may be created, so that it is removed at the end."""
         path = _unfollowed(path)
         if not os.path.lexists(path):
             self.note_made(path)
@@ -141,7 +147,7 @@ class Files:
             raise ChangeRefused(f"put a new link in place of {path}")
 
     def make_hard_link(self, source: str, path: str) -> None:
-        """A file of the user's is copied, since writing to a hard link would change it."""
+        """Link to a file of the run's own. One of the user's is copied, since writing to a link would change it."""
         path = _unfollowed(path)
         if not self.is_protected(source) and not self._is_hidden(path):
             self.note_if_new(path)
@@ -191,24 +197,30 @@ class Files:
             self.remove(source)
 
     def deleted(self) -> Iterator[str]:
+        """Yield the user's files that the run has deleted."""
         return filter(self._is_hidden, self._noted("replaced"))
 
     def changed(self) -> Iterator[str]:
-        """The user's files that the run has deleted, or rewritten with other content."""
+        """Yield the user's files that the run has deleted, or rewritten with other content."""
         for path in self._noted("replaced"):
             copy = self._copy_of(path)
-            if os.path.isfile(path) and not (os.path.exists(copy) and filecmp.cmp(path, copy, shallow=False)):
+            if not os.path.isfile(path):
+                continue
+            if not os.path.exists(copy) or not filecmp.cmp(path, copy, shallow=False):
                 yield path
 
     def remove_new_files(self) -> None:
-        """What was added to a cache stays, and so does a folder that holds anything which the run did not make."""
+        """Remove what the run has created.
+
+        What was added to a cache stays, and so does a folder that holds anything which the run did not make.
+        """
         kept = [cache for cache in self._caches() if not Path.cwd().is_relative_to(cache)]
-        made = [path for path in self._noted("made") if not any(map(Path(path).is_relative_to, kept))]
-        for folder in filter(_is_folder, made):
+        created = [path for path in self._noted("made") if not any(map(Path(path).is_relative_to, kept))]
+        for folder in filter(_is_folder, created):
             if not os.access(folder, os.W_OK):  # As the copy of a read-only folder is.
                 with suppress(OSError):
                     os.chmod(folder, 0o700)
-        for path in reversed(made):
+        for path in reversed(created):
             with suppress(OSError):
                 if _is_folder(path):
                     os.rmdir(path)
@@ -223,6 +235,7 @@ class Files:
         return [*(os.path.realpath(os.path.expanduser(cache)) for cache in _CACHES), *self._noted("caches")]
 
     def _move_own(self, source: str, target: str) -> None:
+        """Really rename what the run has created, and move its notes along."""
         inner = list(Path(source).rglob("*")) if _is_folder(source) else []
         self.note_if_new(target)
         os.rename(source, target)
@@ -232,6 +245,7 @@ class Files:
             self.note_made(str(target / path.relative_to(source)))
 
     def _move_folder(self, source: str, target: str) -> None:
+        """Imitate renaming a folder, one entry at a time."""
         if Path(target).is_relative_to(source):
             raise _error(errno.EINVAL, target)
         _require_room(source, target)
@@ -248,20 +262,21 @@ class Files:
         return set(names) - self.hidden_in(folder, names)
 
     def _existing(self, path: str) -> str:
+        """Return where to read `path`. Raise if it does not exist for the run."""
         content = self.to_read(path, follow=False)
         if not os.path.lexists(content):
             raise _error(errno.ENOENT, path)
         return content
 
     def _resolve(self, path: str, *, follow: bool = True) -> str:
-        """A link that the run has deleted leads nowhere."""
+        """Resolve the links in `path`. One that the run has deleted leads nowhere."""
         path = _unfollowed(path)
         if follow and os.path.islink(path) and not self._is_noted("replaced", path):
             return os.path.realpath(path)
         return path
 
     def _replace(self, path: str, *, keep_content: bool) -> str:
-        """Give the run a copy. It is made aside, since another rank may be doing the same."""
+        """Give the run a copy, and return its path. It is made aside, since another rank may be doing the same."""
         copy = self._copy_of(path)
         draft = f"{copy}.{os.getpid()}"
         self._copy(path if keep_content else os.devnull, draft)
@@ -279,7 +294,7 @@ class Files:
         self._note_replaced(path)
 
     def _note_replaced(self, path: str) -> None:
-        self.orders.path("any-replaced").touch()
+        self.config.path("any-replaced").touch()
         self._note("replaced", path)
         if path.endswith(".py") and self.is_users(cache_from_source(path)):  # An import would take the old bytecode.
             self._hide(cache_from_source(path))
@@ -288,10 +303,12 @@ class Files:
         return self._is_noted("replaced", path) and not os.path.lexists(self._copy_of(path))
 
     def _copy_of(self, path: str) -> str:
-        return self._entry("copies", path) + os.path.splitext(path)[1][:20]
+        extension = os.path.splitext(path)[1][:20]
+        return self._entry("copies", path) + extension
 
     def _entry(self, kind: str, path: str) -> str:
-        return f"{self._scratch}/{kind}/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+        digest = hashlib.sha256(os.fsencode(path)).hexdigest()
+        return f"{self._scratch}/{kind}/{digest}"
 
     def _note(self, kind: str, path: str) -> None:
         with suppress(FileExistsError):
@@ -304,4 +321,4 @@ class Files:
         return os.path.islink(self._entry(kind, path))
 
     def _noted(self, kind: str) -> list[str]:
-        return sorted(map(os.readlink, self.orders.path(kind).iterdir()))
+        return sorted(map(os.readlink, self.config.path(kind).iterdir()))

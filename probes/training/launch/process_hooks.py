@@ -1,0 +1,174 @@
+"""What happens in each Python process of the user's run. Nothing heavy is imported before the run imports it."""
+
+import json
+import os
+import sys
+import warnings
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from ...errors import InputError, missing, out_of_memory, quote
+from ..adapters import ADAPTERS
+from . import dry_run
+from .config import LaunchConfig, inherited_config
+from .file_hooks import FileHooks
+from .import_hooks import ImportHooks, Original, skipped
+from .programs import follow
+from .publishing import is_tracker, publish_nothing
+
+_ON_TRAIN_BEGIN = "transformers.trainer_callback:CallbackHandler.on_train_begin"
+_EXTRAS = {"trl": "trl", "peft": "lora"}
+
+
+def install() -> None:
+    """Install the hooks of a guarded run or of a dry run. Python calls this as it starts."""
+    config = inherited_config()
+    hooks = ImportHooks()
+    sys.meta_path.insert(0, hooks)
+    follow(config, hooks)
+    if config.scratch is None:
+        _hook_guard(config, hooks)
+    else:
+        _hook_dry_run(config, hooks)
+
+
+def _hook_guard(config: LaunchConfig, hooks: ImportHooks) -> None:
+    """Add the guard to any Trainer that begins to train, and say so if the run trains without one."""
+    has_begun = False
+
+    def on_train_begin(original: Original, handler: Any, *args: Any, **kwargs: Any) -> Any:
+        from ..guard import PackingGuard
+
+        nonlocal has_begun
+        has_begun = True
+        guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
+        if not guards:
+            rows, _ = _sources(config)
+            handler.add_callback(PackingGuard(source=rows or None, **config.options))
+        for guard in guards:
+            guard.repair |= config.options.get("repair", False)
+        return original(handler, *args, **kwargs)
+
+    def before_optimizer_step(*_: object) -> None:
+        nonlocal has_begun
+        if has_begun:
+            return
+        has_begun = True
+        message = "This run trains without a transformers Trainer, so its packing is not checked."
+        if config.options.get("strict") and not config.options.get("warn"):
+            raise InputError(message)
+        print(f"probes: {message}", file=sys.stderr)
+
+    hooks.wrap(_ON_TRAIN_BEGIN, on_train_begin)
+    hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(before_optimizer_step))
+
+
+def _hook_dry_run(config: LaunchConfig, hooks: ImportHooks) -> None:
+    """Keep the run from changing, publishing or training anything, and check its first step."""
+
+    def stop_own_loop(*_: object) -> None:
+        config.end(error="The run began to train without a Trainer. For a loop of your own, use probes.capture.")
+
+    def train_without_resuming(original: Original, trainer: Any, *_: Any, **kwargs: Any) -> Any:
+        kwargs.pop("resume_from_checkpoint", None)
+        return original(trainer, **kwargs)
+
+    config.post("processes", str(os.getpid()))
+    sys.excepthook = partial(_post_failure, config)
+    files = FileHooks(config)
+    files.install(hooks)
+    publish_nothing(config, hooks)
+    arguments = partial(dry_run.checked_arguments, tiny=config.tiny, folder=str(config.path("output")))
+    hooks.wrap("transformers.training_args:TrainingArguments.__post_init__", arguments)
+    loading = dry_run.loaded_twin if config.tiny else dry_run.loaded_model
+    hooks.wrap("transformers.modeling_utils:PreTrainedModel.from_pretrained", loading)
+    hooks.wrap("transformers.trainer:Trainer.train", train_without_resuming)
+    for name in ("save_model", "save_state", "push_to_hub"):
+        hooks.wrap(f"transformers.trainer:Trainer.{name}", skipped)
+    hooks.wrap("transformers.trainer_callback:CallbackHandler.call_event", _without_trackers)
+    hooks.wrap(_ON_TRAIN_BEGIN, partial(_check_first_step, config, files))
+    hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(stop_own_loop))
+    for adapter in ADAPTERS:
+        for target, wrapper in adapter.dry_run_hooks(config.path("output"), tiny=config.tiny).items():
+            hooks.wrap(target, wrapper)
+
+
+def _without_trackers(original: Original, handler: Any, *args: Any, **kwargs: Any) -> Any:
+    handler.callbacks = [callback for callback in handler.callbacks if not is_tracker(callback)]
+    return original(handler, *args, **kwargs)
+
+
+def _check_first_step(
+    config: LaunchConfig, files: FileHooks, original: Original, handler: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Check the trainer that is about to begin, and end the run with the answer."""
+    import transformers
+
+    from ...report.files import to_json
+    from ...runtime.distributed.lockstep import from_every_rank
+    from ..guard import PackingGuard, calling_trainer
+    from ..hf.repairing import check_and_repair
+    from ..hf.trainer_check import check_trainer
+
+    guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
+    unwanted = (PackingGuard, transformers.ProgressCallback)
+    handler.callbacks = [callback for callback in handler.callbacks if not isinstance(callback, unwanted)]
+    original(handler, *args, **kwargs)  # The run's own callbacks go first, since they may change the model.
+    handler.on_epoch_begin(*args, **kwargs)
+    handler.on_step_begin(*args, **kwargs)
+    print("probes: probing the first step", file=sys.stderr, flush=True)
+    warnings.simplefilter("ignore")  # Their warnings about packing mislead either way, and bury the answer.
+    transformers.logging.set_verbosity_error()
+    try:
+        rows, accounts = _sources(config)
+        guard_options = guards[0].options if guards else {}
+        options: dict[str, Any] = {"source": rows or guard_options.get("source"), "causal": guard_options.get("causal")}
+        options |= config.options
+        trainer = calling_trainer()
+        dry_run.note_unsharded(trainer)
+        dry_run.note_old_data(files.changed_unseen())
+        if any(guard.repair for guard in guards):  # The real run would train the repaired model.
+            report = check_and_repair(trainer, options)
+        else:
+            report = check_trainer(trainer, **options)
+        if accounts:
+            report.environment["read"] = accounts
+        from_every_rank(None)  # The first answer ends every rank.
+    except InputError as error:
+        config.end(error=str(error))
+    except Exception as error:
+        config.end(error=quote(error), crashed=True)
+    config.end(record=json.loads(to_json(report.to_dict())))
+
+
+def _sources(config: LaunchConfig) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
+    """Return the rows by phase, and an account of reading each. A real run writes no record, so it prints those."""
+    from ...dataset.source import Source
+    from ...dataset.trainer_rows import trainer_rows
+    from ...report.reading_notes import read_notes
+
+    sources = {phase: Source(**arguments) for phase, arguments in config.sources.items()}
+    rows = {phase: trainer_rows(source) for phase, source in sources.items()}
+    accounts = [source.account.record() | {"phase": phase} for phase, source in sources.items()]
+    if config.scratch is None and not int(os.environ.get("RANK", 0)):
+        for note in read_notes(accounts):
+            print(f"probes: {note}", file=sys.stderr, flush=True)
+    return rows, accounts
+
+
+def _post_failure(
+    config: LaunchConfig, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """Tell the supervisor of an uncaught exception, in place of printing its traceback."""
+    if os.environ.get("PROBES_DEBUG"):
+        sys.__excepthook__(kind, error, trace)
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        error = missing(error.name, _EXTRAS[error.name])
+    if out_of_memory(error):
+        reason = "It ran out of memory. Use --tiny."
+    elif isinstance(error, InputError):
+        reason = str(error)
+    else:
+        reason = quote(error, 600)
+    config.post("failures", reason)
