@@ -1,10 +1,14 @@
-"""Finding known examples in a batch by their tokens, however it was flattened, reordered, cut or padded."""
+"""The aligner: finding known examples by their tokens, however they were joined, reordered, cut or padded.
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+`ExampleIndex.match` alone compares tokens. `split_row` uses it on a row that a packer made of a whole dataset, and
+`Tracker` on a batch that a step made of a few examples.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +17,8 @@ from .media.encoder_source import has_decoder
 from .modes import Batch
 
 Tokens = tuple[int, ...]
+#: About how many tokens are compared at once.
+_BLOCK = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -31,95 +37,222 @@ class Alignment:
 
 
 def examples_of(ids: Tensor, layout: Layout) -> list[Alignment]:
+    """Return the examples of a batch whose layout is known."""
     flat = ids.cpu().flatten()
     return [Alignment(tuple(flat[tokens].tolist()), tokens) for tokens in layout.tokens]
 
 
-def owner_of(placed: Iterable[Alignment], shape: tuple[int, ...]) -> Tensor:
-    """[rows, tokens] example numbers, with -1 for padding."""
+def owner_of(alignments: Iterable[Alignment], shape: tuple[int, ...]) -> Tensor:
+    """Return [rows, tokens] example numbers, with -1 for padding."""
     owner = torch.full(shape, -1)
-    for number, each in enumerate(placed):
-        owner.view(-1)[each.tokens] = number
+    for number, alignment in enumerate(alignments):
+        owner.view(-1)[alignment.tokens] = number
     return owner
 
 
 def unmasked(batch: Batch, ids: Tensor) -> Tensor:
-    """The tokens that a 2D mask does not call padding."""
+    """Return True at the tokens that a 2D mask does not call padding."""
     mask = batch.get("decoder_attention_mask" if has_decoder(batch) else "attention_mask")
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
         return mask.cpu() != 0
     return torch.ones(ids.shape, dtype=torch.bool)
 
 
+class ExampleIndex:
+    """Examples, none of them empty, end to end in one array. A place is an index into that array."""
+
+    def __init__(self, examples: Iterable[Sequence[int] | np.ndarray]) -> None:
+        arrays = [np.asarray(example, dtype=np.int32) for example in examples]
+        self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
+        self.ends = self.lengths.cumsum()
+        self.starts = self.ends - self.lengths
+        self.tokens = np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def example_at(self, places: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.ends, places, side="right")
+
+    def room_at(self, places: np.ndarray) -> np.ndarray:
+        """Return how many tokens there are from each place to the end of its example."""
+        return self.ends[self.example_at(places)] - places
+
+    def match(self, row: np.ndarray, places: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the places at which `row` begins, and for how many tokens it agrees with the example there.
+
+        Only `places` are tried, if they are given.
+        """
+        if places is None:
+            places = np.flatnonzero(self.tokens == row[0])
+        places = places[self.tokens[places] == row[0]]
+        most = np.minimum(self.room_at(places), len(row))
+        sizes = np.ones(len(places), dtype=np.int64)
+        growing = np.flatnonzero(most > 1)
+        compared = 1
+        while len(growing):
+            stop = min(compared + max(1, _BLOCK // len(growing)), int(most[growing].max()))
+            columns = np.arange(compared, stop)
+            agrees = self.tokens.take(places[growing, None] + columns, mode="clip") == row[columns]
+            agrees &= columns < most[growing, None]
+            sizes[growing] += np.logical_and.accumulate(agrees, axis=1).sum(1)
+            growing = growing[(sizes[growing] == stop) & (most[growing] > stop)]
+            compared = stop
+        return places, sizes
+
+    def places_of(self, piece: Tokens, *, whole: bool) -> np.ndarray:
+        """Return the places that hold all these tokens: as a whole example, or else anywhere inside one."""
+        candidates = self.starts[self.lengths == len(piece)] if whole else None
+        places, sizes = self.match(np.array(piece), candidates)
+        return places[sizes == len(piece)]
+
+
+class RowSplit(NamedTuple):
+    #: The length of each example in the row, with the tokens that the packer added to it.
+    lengths: list[int]
+    #: The columns of the added tokens.
+    added: list[int]
+
+
+def split_row(
+    index: ExampleIndex,
+    row: Sequence[int],
+    *,
+    limit: int | None = None,
+    closers: Collection[int] = (),
+    openers: Collection[int] = (),
+) -> RowSplit | None:
+    """Split a packed row into pieces of the index's examples. Return None if it is not made of them.
+
+    A piece runs to the end of its example or of the row. It begins where its example does, at a multiple of `limit`
+    into it (a split example), or, for the row's first piece, anywhere. A packer may add `closers`, which go with the
+    piece before, and `openers`, which go with the one after.
+    """
+    if not len(row) or not len(index):
+        return None
+    tokens = np.array(row)
+    cuts = range(0, int(index.lengths.max()), limit) if limit else [0]
+    starts = np.concatenate([index.starts[index.lengths > cut] + cut for cut in cuts])
+    ends: list[int] = []
+    added = []
+    column = 0
+    while column < len(row):
+        places, sizes = index.match(tokens[column:], starts if ends else None)
+        fits = (sizes == index.room_at(places)) | (column + sizes == len(row))
+        if fits.any():
+            column += int(sizes[fits].max())
+            ends.append(column)
+            continue
+        follows_an_example = column == (ends[-1] if ends else 0)
+        if row[column] in closers and follows_an_example:
+            ends[-1:] = [column + 1]
+        elif row[column] not in openers:
+            return None
+        added.append(column)
+        column += 1
+    if not ends:
+        return None
+    return RowSplit(np.diff([0, *ends[:-1], len(row)]).tolist(), added)
+
+
+class _Piece(NamedTuple):
+    """So many tokens of a row, and their place in the index. That is None for a token of no example."""
+
+    size: int
+    place: int | None = None
+
+
+def _tile(end: int, choices: Callable[[int], Iterator[_Piece]]) -> list[tuple[int, _Piece]] | None:
+    """Return (column, piece) for pieces that cover a row up to `end`, or None if none do.
+
+    `choices` yields what may begin at a column, the likeliest first. A dead end is backed out of.
+    """
+    path: list[tuple[int, _Piece]] = []
+    untried = [choices(0)]
+    dead_ends = set()
+    column = 0
+    while column < end:
+        piece = next(untried[-1], None)
+        if piece is None:
+            if not path:
+                return None
+            dead_ends.add(column)
+            untried.pop()
+            column, _ = path.pop()
+        elif column + piece.size not in dead_ends:
+            path.append((column, piece))
+            column += piece.size
+            untried.append(choices(column))
+    return path
+
+
 class Tracker:
-    """`fillers` are the ids that may stand between examples without belonging to one, such as padding."""
+    """Finds a step's examples in any of its batches.
+
+    `fillers` are the ids that may stand between examples without belonging to one, such as padding.
+    """
 
     def __init__(self, examples: Iterable[Tokens], fillers: Iterable[int] = ()) -> None:
-        self.examples = sorted(filter(None, dict.fromkeys(examples)), key=len, reverse=True)
+        distinct = dict.fromkeys(example for example in examples if example)
+        #: The longest first.
+        self.examples = sorted(distinct, key=len, reverse=True)
         self.fillers = frozenset(fillers)
-        self._by_first_token: dict[int, list[Tokens]] = defaultdict(list)
-        for example in self.examples:
-            self._by_first_token[example[0]].append(example)
+        self._index = ExampleIndex(self.examples)
 
     def find(self, ids: Tensor, real: Tensor) -> list[Alignment] | None:
-        """The examples that make up the `real` tokens, in reading order. None if these examples do not."""
-        for drops_last in (False, True):  # Code that shifts the targets itself feeds no example its last token.
-            placed = []
-            for number, (row, kept) in enumerate(zip(ids.cpu(), real, strict=True)):
-                columns = kept.nonzero()[:, 0]
-                pieces = self._tile(tuple(row[columns].tolist()), drops_last)
-                if pieces is None:
-                    break
-                tokens = columns + number * ids.shape[1]
-                placed += [Alignment(example, tokens[at : at + size], start) for example, at, size, start in pieces]
-            else:
-                return placed or None
-        return None
+        """Return the examples that make up the `real` tokens, in reading order. None if these examples do not."""
+        alignments = self._align(ids.cpu(), real, dropped=0)
+        if alignments is None:  # Code that shifts the targets itself feeds no example its last token.
+            alignments = self._align(ids.cpu(), real, dropped=1)
+        return alignments or None
 
     def opens(self, ids: Tensor, real: Tensor) -> bool:
-        """Whether some row begins with a whole example."""
-        rows = [tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), real, strict=True)]
-        return any(row[: len(example)] == example for row in rows for example in self.examples)
+        """Return whether some row begins with a whole example."""
+        rows = [row[kept].numpy() for row, kept in zip(ids.cpu(), real, strict=True)]
+        return any(self._whole_examples(row) for row in rows if len(row))
 
-    def _tile(self, row: Tokens, drops_last: bool) -> list[tuple[Tokens, int, int, int]] | None:
-        """(example, column, size, start) for each piece of the row. A dead end is backed out of."""
+    def _align(self, ids: Tensor, real: Tensor, *, dropped: int) -> list[Alignment] | None:
+        alignments = []
+        for number, (row, kept) in enumerate(zip(ids, real, strict=True)):
+            columns = kept.nonzero()[:, 0]
+            path = self._tile_row(row[columns].numpy(), dropped)
+            if path is None:
+                return None
+            tokens = columns + number * ids.shape[1]
+            for column, (size, place) in path:
+                if place is not None:
+                    example = int(self._index.example_at(np.array(place)))
+                    start = place - int(self._index.starts[example])
+                    alignments.append(Alignment(self.examples[example], tokens[column : column + size], start))
+        return alignments
+
+    def _tile_row(self, row: np.ndarray, dropped: int) -> list[tuple[int, _Piece]] | None:
         end = len(row)
         while end and row[end - 1] in self.fillers:
             end -= 1
-        if row and not end:  # An example may be EOS alone, as a blank text becomes.
-            blanks = (each for each in self._by_first_token.get(row[0], []) if row[: len(each)] == each)
-            return [(blank, 0, len(blank), 0) for blank in islice(blanks, 1)]
-        path: list[tuple[Tokens, int, int, int]] = []
-        choices = [self._choices(row, 0, end, drops_last)]
-        dead = set()
-        at = 0
-        while at < end:
-            choice = next(choices[-1], None)
-            if choice is None:
-                if not path:
-                    return None
-                dead.add(at)
-                choices.pop()
-                at = path.pop()[1]
-            elif at + choice[1] not in dead:
-                path.append((choice[0], at, *choice[1:]))
-                at += choice[1]
-                choices.append(self._choices(row, at, end, drops_last))
-        return [piece for piece in path if piece[0]]
+        if len(row) and not end:  # An example may be EOS alone, as a blank text becomes.
+            return [(0, piece) for piece in self._whole_examples(row)[:1]]
+        return _tile(end, lambda column: self._choices(row, column, end, dropped))
 
-    def _choices(self, row: Tokens, at: int, end: int, drops_last: bool) -> Iterator[tuple[Tokens, int, int]]:
-        """(example, size, start) for whatever can begin at this column, the likeliest first."""
-        candidates = self._by_first_token.get(row[at], []) if at < end else []
-        for example in candidates:
-            size = len(example) - drops_last
-            if size and row[at : at + size] == example[:size]:
-                yield example, size, 0
-        for example in candidates:
-            if row[at:end] == example[: end - at] and (at == 0 or end == len(row)):
-                yield example, end - at, 0  # Cut at the end of the row.
-        if at < end and row[at] in self.fillers:
-            yield (), 1, 0
-        for example in self.examples if at == 0 else ():
-            for size in (len(row), end):
-                if 1 < size < len(example) and row[:size] == example[-size:]:
-                    yield example, size, len(example) - size  # Cut at its start.
+    def _whole_examples(self, row: np.ndarray, dropped: int = 0) -> list[_Piece]:
+        """Return the examples that `row` begins with, the longest first, each without its `dropped` last tokens."""
+        places, sizes = self._index.match(row, self._index.starts)
+        needed = self._index.room_at(places) - dropped
+        fits = (sizes >= needed) & (needed > 0)
+        return list(map(_Piece, needed[fits].tolist(), places[fits].tolist()))
+
+    def _choices(self, row: np.ndarray, column: int, end: int, dropped: int) -> Iterator[_Piece]:
+        """Yield whatever can begin at this column, the likeliest first. Only fillers come after `end`."""
+        index = self._index
+        yield from self._whole_examples(row[column:], dropped)
+        if column == 0 or end == len(row):  # An example that is cut at the end of the row.
+            places, sizes = index.match(row[column:end], index.starts)
+            for place in places[sizes == end - column].tolist():
+                yield _Piece(end - column, place)
+        if row[column] in self.fillers:
+            yield _Piece(1)
+        if column == 0:  # An example that is cut at its start.
+            places, sizes = index.match(row)
+            fits = (sizes == index.room_at(places)) & (sizes > 1) & ((sizes == len(row)) | (sizes == end))
+            fits &= ~np.isin(places, index.starts)
+            yield from map(_Piece, sizes[fits].tolist(), places[fits].tolist())

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from ..errors import RepairError
+from ..layout.boundary_marks import example_starts, position_axes
 from ..layout.masks import BLOCKED
 from ..layout.modes import Batch
 from ..layout.pytrees import is_cache, tensors_in
@@ -35,7 +35,7 @@ class Spans:
         return len({start // self.shape[1] for start in self.starts}) < len(self.starts)
 
     def owner(self) -> Tensor:
-        """[rows, tokens] example numbers, with -1 for padding."""
+        """Return [rows, tokens] example numbers, with -1 for padding."""
         owner = np.full(self.shape[0] * self.shape[1], -1)
         for number, (start, length) in enumerate(zip(self.starts, self.lengths, strict=True)):
             owner[start : start + length] = number
@@ -43,6 +43,7 @@ class Spans:
 
 
 def shape_of(batch: Batch) -> tuple[int, int] | None:
+    """Return the rows and columns of the batch's tokens, or None if it has none."""
     if not has_tokens(batch):
         return None
     rows, width = batch[token_key(batch)].shape[:2]
@@ -59,32 +60,43 @@ def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
     if isinstance(mask, BlockMask):
         mask = create_mask(mask.mask_mod, shape[0], 1, shape[1], shape[1], mask.kv_indices.device)
     cells = _open_cells(mask, shape)
-    tokens = np.flatnonzero(_real_tokens(batch, cells, shape, causal))
-    by_row = np.diff(tokens // shape[1], prepend=-1) != 0
-    by_mask = by_row if cells is None else by_row | _blind_to_previous(cells, tokens)
-    begins = by_mask | _marked(batch, tokens, shape)
-    is_packed = begins.sum() > by_row.sum()
-    if not is_packed and not (len(tokens) and _has_marks(batch, _spans(shape, tokens, begins))):
+    real = _real_tokens(batch, cells, shape, causal)
+    by_mask = example_starts(real)
+    if cells is not None:
+        by_mask[real] |= _blind_to_previous(cells, np.flatnonzero(real))
+    starts = by_mask | _marked_starts(batch, real)
+    spans = _spans(real, starts)
+    if not spans.is_packed and not (real.any() and _has_marks(batch, spans)):
         return None
 
+    hidden_token = _hidden_inside_an_example(real, starts)
     if caches or batch.get("past_key_values") is not None:
         obstacle = "A packed batch cannot use a cache, which would join its examples. Leave the cache out."
-    elif (holes := tokens[1:][(np.diff(tokens) > 1) & ~begins[1:]]).size:
-        row, column = divmod(int(holes[0]) - 1, shape[1])
+    elif hidden_token is not None:
+        row, column = divmod(hidden_token, shape[1])
         obstacle = (
             f"attention_mask hides a token inside an example, at row {row}, column {column}. In a packed batch it may "
             "only mark padding between examples. If it is built from the pad id, and that is also EOS, leave it out."
         )
-    elif mask is not None and not _is_flat(mask) and not _only_marks(mask, _spans(shape, tokens, by_mask), causal):
+    elif has_square_mask(batch) and not _only_marks_examples(mask, _spans(real, by_mask), causal):
         obstacle = (
             "attention_mask says more than where the examples are, and the repair cannot keep that. "
             "Pass restarting position_ids in its place, or remove the repair."
         )
     else:
-        return _spans(shape, tokens, begins)
-    if is_packed:
+        return spans
+    if spans.is_packed:
         raise RepairError(obstacle)
     return None
+
+
+def _hidden_inside_an_example(real: np.ndarray, starts: np.ndarray) -> int | None:
+    """Return a token of padding between two of one example, as an index into the flattened batch."""
+    tokens = np.flatnonzero(real)
+    goes_on_after_a_gap = (np.diff(tokens) > 1) & ~starts[real][1:]
+    if not goes_on_after_a_gap.any():
+        return None
+    return int(tokens[1:][goes_on_after_a_gap][0]) - 1
 
 
 def _has_marks(batch: Batch, spans: Spans) -> bool:
@@ -98,12 +110,12 @@ def _has_marks(batch: Batch, spans: Spans) -> bool:
         return has_square_mask(batch)
     if not isinstance(positions, Tensor) or positions.shape[-1:] != spans.shape[1:]:
         return False
-    sections = _sections(_on_host(positions.float()), spans.shape)
-    if spans.shape[1] == 1 and sections.any() and not torch.is_grad_enabled():
+    axes = position_axes(_on_host(positions.float()), spans.shape)
+    if spans.shape[1] == 1 and axes.any() and not torch.is_grad_enabled():
         return False  # A step of generation, in a model that keeps its cache to itself.
     # Positions that skip or repeat, as an image's do, say more than where an example is.
     return all(
-        (sections[:, start : start + length] == sections[0, start] + np.arange(length)).all()
+        (axes[:, start : start + length] == axes[0, start] + np.arange(length)).all()
         for start, length in zip(spans.starts, spans.lengths, strict=True)
     )
 
@@ -113,7 +125,7 @@ def first_positions(batch: Batch, spans: Spans) -> list[float]:
     positions = batch.get("position_ids")
     if positions is None:
         return []
-    return _sections(_on_host(positions.float()), spans.shape)[0, list(spans.starts)].tolist()
+    return position_axes(_on_host(positions.float()), spans.shape)[0, list(spans.starts)].tolist()
 
 
 def has_cache(batch: Batch) -> bool:
@@ -131,30 +143,37 @@ def has_image_grids(batch: Batch) -> bool:
 
 def comes_from_a_packer(batch: Batch) -> bool:
     """Return whether the batch has marks that nothing else gives: offsets, seq_idx or example numbers."""
+    given = [key for key, value in batch.items() if value is not None]
+    if any(key == "seq_idx" or named_role(key) == "offsets" for key in given):
+        return True
     mask = batch.get("attention_mask")
-    marks = [
-        key for key, value in batch.items() if value is not None and (key == "seq_idx" or named_role(key) == "offsets")
-    ]
-    return bool(marks) or (mask is not None and _is_flat(mask) and bool((mask > 1).any()))
+    return mask is not None and _is_flat(mask) and bool((mask > 1).any())
 
 
-def _spans(shape: tuple[int, int], tokens: np.ndarray, begins: np.ndarray) -> Spans:
-    lengths = np.diff(np.flatnonzero(begins), append=len(tokens))
-    return Spans(shape, tuple(tokens[begins].tolist()), tuple(lengths.tolist()))
+def _spans(real: np.ndarray, starts: np.ndarray) -> Spans:
+    rows, width = real.shape
+    lengths = np.diff(np.flatnonzero(starts[real]), append=real.sum())
+    return Spans((rows, width), tuple(np.flatnonzero(starts).tolist()), tuple(lengths.tolist()))
 
 
-def _is_flat(mask: Any) -> bool:
+def _is_flat(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 2
 
 
-def _is_generating(caches: list[Any], mask: Any, shape: tuple[int, int]) -> bool:
-    """`generate` may build masks over its cache. Continuous batching packs requests, and keeps them apart itself."""
+def _is_generating(caches: list[object], mask: object, shape: tuple[int, int]) -> bool:
+    """Return whether this is a step of generation.
+
+    `generate` may build masks over its cache. Continuous batching packs requests, and keeps them apart itself.
+    """
+    if not caches:
+        return False
     is_paged = any("Paged" in type(cache).__name__ for cache in caches)
-    return bool(caches) and (is_paged or shape[1] == 1 or (mask is not None and not _is_flat(mask)))
+    has_mask_over_cache = mask is not None and not _is_flat(mask)
+    return is_paged or shape[1] == 1 or has_mask_over_cache
 
 
-def _square(mask: Any, shape: tuple[int, int]) -> Tensor | None:
-    """As [rows, heads, query, key]. The model builds the masks of its other kinds of layer again."""
+def _square(mask: object, shape: tuple[int, int]) -> Tensor | None:
+    """Return the mask as [rows, heads, query, key]. The model builds the masks of its other kinds of layer again."""
     if isinstance(mask, Mapping):
         mask = mask.get("full_attention")
     if not isinstance(mask, Tensor) or mask.ndim < 3 or mask.shape[-2:] != (shape[1], shape[1]):
@@ -162,7 +181,8 @@ def _square(mask: Any, shape: tuple[int, int]) -> Tensor | None:
     return mask.reshape(len(mask), -1, shape[1], shape[1]).expand(shape[0], -1, -1, -1)
 
 
-def _open_cells(mask: Any, shape: tuple[int, int]) -> Tensor | None:
+def _open_cells(mask: object, shape: tuple[int, int]) -> Tensor | None:
+    """Return True where a square mask lets a query see a key. None for any other mask."""
     square = _square(mask, shape)
     if square is None:
         return None
@@ -171,6 +191,7 @@ def _open_cells(mask: Any, shape: tuple[int, int]) -> Tensor | None:
 
 
 def _real_tokens(batch: Batch, cells: Tensor | None, shape: tuple[int, int], causal: bool | None) -> np.ndarray:
+    """Return True at the tokens that no mark calls padding."""
     real = np.ones(shape, dtype=bool)
     mask = batch.get("attention_mask")
     if mask is not None and _is_flat(mask) and mask.shape[1] >= shape[1]:
@@ -187,12 +208,14 @@ def _real_tokens(batch: Batch, cells: Tensor | None, shape: tuple[int, int], cau
 
 
 def _blind_to_previous(cells: Tensor, tokens: np.ndarray) -> np.ndarray:
-    rows, columns = torch.from_numpy(np.stack(np.divmod(tokens, cells.shape[-1]))).to(cells.device)
+    """Return, for each of these tokens, whether the mask hides the one before it."""
+    places = np.stack(np.divmod(tokens, cells.shape[-1]))
+    rows, columns = torch.from_numpy(places).to(cells.device)
     return ~_on_host(cells[rows, 0, columns, columns.roll(1)])
 
 
-def _only_marks(mask: Any, spans: Spans, causal: bool | None) -> bool:
-    """Whether it opens just the cells inside each example, and adds no bias to them."""
+def _only_marks_examples(mask: object, spans: Spans, causal: bool | None) -> bool:
+    """Return whether the mask opens just the cells inside each example, and adds no bias to them."""
     square = _square(mask, spans.shape)
     cells = _open_cells(mask, spans.shape)
     if square is None or cells is None or (cells & (square != square.max())).any():
@@ -200,49 +223,39 @@ def _only_marks(mask: Any, spans: Spans, causal: bool | None) -> bool:
     owner = spans.owner().to(cells.device)
     same = (owner[:, :, None] == owner[:, None])[:, None]
     real = (owner >= 0)[:, None, :, None]
-    ways = (True, False) if causal is None else (causal,)
-    return any(not ((cells != (same.tril() if way else same)) & real).any() for way in ways)
+    for is_causal in (True, False):
+        expected = same.tril() if is_causal else same
+        if causal in (None, is_causal) and not ((cells != expected) & real).any():
+            return True
+    return False
 
 
-def _marked(batch: Batch, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """For each real token, whether positions, offsets or example numbers begin an example there."""
-    begins = np.zeros(len(tokens), dtype=bool)
+def _marked_starts(batch: Batch, real: np.ndarray) -> np.ndarray:
+    """Return True where the batch's positions, offsets or example numbers start an example."""
+    positions = []
+    offsets = []
+    numbers = []
     for key, value in batch.items():
         if not isinstance(value, Tensor):
             continue
         if named_role(key) == "offsets":
-            begins |= _at_offsets(key, _on_host(value).ravel(), tokens, shape)
-        elif named_role(key) == "positions" and value.shape[-1:] == shape[1:]:
-            begins[1:] |= _restarts(_on_host(value.float()), tokens, shape)
+            offsets.append(_checked_offsets(key, _on_host(value).ravel(), real))
+        elif named_role(key) == "positions" and value.shape[-1:] == real.shape[1:]:
+            positions.append(_on_host(value.float()))
         elif key in ("seq_idx", "attention_mask") and value.ndim == 2:
-            numbers = value[:, -shape[1] :]  # A mask also covers the cache.
-            if numbers.shape == shape:
-                begins[1:] |= np.diff(_on_host(numbers.float()).ravel()[tokens]) != 0
-    return begins
+            past_the_cache = value[:, -real.shape[1] :]
+            if past_the_cache.shape == real.shape:
+                numbers.append(_on_host(past_the_cache.float()))
+    return example_starts(real, positions=positions, offsets=offsets, numbers=numbers)
 
 
-def _sections(positions: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Return the positions as [sections, rows × tokens]."""
-    return np.broadcast_to(positions, (*positions.shape[:-2], *shape)).reshape(-1, shape[0] * shape[1])
-
-
-def _restarts(positions: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """A position that falls, or stays at the lowest. Of several sections, as for images, all must be back at 0."""
-    sections = _sections(positions, shape)[:, tokens]
-    if len(sections) > 1:
-        return np.count_nonzero(sections[:, 1:], axis=0) == 0
-    return (np.diff(sections[0]) < 0) | (sections[0, 1:] == sections.min(initial=np.inf))
-
-
-def _at_offsets(key: str, offsets: np.ndarray, tokens: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Offsets count every column, or else only the real tokens. Those of one row may stop before its padding."""
+def _checked_offsets(key: str, offsets: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Return the offsets if they count every column, or every real token. One row's may stop before its padding."""
+    rows, width = real.shape
     end = offsets.max(initial=0)
-    size = shape[0] * shape[1]
-    if end == len(tokens):
-        return np.isin(np.arange(len(tokens)), offsets)
-    if end == size or (shape[0] == 1 and end < size):
-        return np.isin(tokens, offsets)
-    raise RepairError(f"{key} ends at {end}, but the batch has {shape[0]} row(s) of {shape[1]} tokens.")
+    if end in (real.sum(), real.size) or (rows == 1 and end < width):
+        return offsets
+    raise RepairError(f"{key} ends at {end}, but the batch has {rows} row(s) of {width} tokens.")
 
 
 def _on_host(tensor: Tensor) -> np.ndarray:
