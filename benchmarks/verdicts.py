@@ -45,6 +45,8 @@ def save_verdicts(request):
             results.append(result)
             return result
 
+        # A CoverageWarning points at the first frame outside the package, which must still be the test's.
+        recorded.__code__ = recorded.__code__.replace(co_filename=probes.__file__)
         return recorded
 
     build_report = probes.Report.__init__

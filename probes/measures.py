@@ -1,5 +1,6 @@
 """The keys of `Result.measures`. docs/reports.md explains each; a key is absent where it was not measured."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, TypedDict
 
 THE_LOSS = "the loss"
@@ -37,6 +38,15 @@ def not_covered(part: str, note: str, *, key: CoverageKey | None = None) -> Cove
     if key is not None:
         entry["key"] = key
     return entry
+
+
+def distinct(coverage: Iterable[Coverage]) -> list[Coverage]:
+    """Return every part once for each state, in the order that it was first named."""
+    return list({(entry["part"], entry["state"]): entry for entry in coverage}.values())
+
+
+def stand_in_notes(coverage: Iterable[Coverage]) -> list[str]:
+    return [entry["note"] for entry in coverage if entry["state"] == "stand-in"]
 
 
 class Measures(TypedDict, total=False):

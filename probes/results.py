@@ -17,6 +17,8 @@ Severity = Literal["error", "warning", "info"]
 Verdict = Literal["leaks", "differs", "unsupported", "inconclusive", "isolated"]
 #: Where several verdicts apply, the first of these stands.
 VERDICTS: tuple[Verdict, ...] = ("leaks", "differs", "unsupported", "inconclusive", "isolated")
+#: `probes.isolate` on the batch as it is, or together with restarting positions.
+FixKey = Literal["isolate", "positions-and-isolate"]
 
 
 class Record(dict[str, Any]):
@@ -50,6 +52,7 @@ class Finding:
     """One thing that was seen. `tried` is the verdict of the batch with `fix` applied.
 
     `call` names the model call that it was seen in, as in `measures["calls"]`, where a step makes several.
+    `fix_key` is what code goes by, where it treats some fixes otherwise: `fix` is a sentence for the reader.
     """
 
     code: str
@@ -59,6 +62,7 @@ class Finding:
     fix: str | None = None
     tried: Verdict | None = None
     call: str | None = None
+    fix_key: FixKey | None = None
 
 
 @dataclass(repr=False)

@@ -10,13 +10,35 @@ import torch
 from torch import Tensor
 
 from ..layout.layout import Layout
+from ..layout.masks import SquareMask
+from ..layout.roles import with_role
+from ..runtime import introspect
+from ..runtime.distributed.lockstep import largest_on_any_rank
+from ..runtime.runner import Runner
+from .attention_calls import FutureCells
+from .options import Effort
 
 #: Chunk sizes that are no power of two, the likelier first. A cut at the edge of one also serves its divisors.
 _OTHER_SIZES = (192, 96, 48, 24, 200, 100, 50, *range(256, 8, -8), *range(250, 0, -10))
 
 
+def cuts_for(runner: Runner, effort: Effort, future_cells: FutureCells) -> list[Tensor]:
+    """Return the prefixes to test for leaks of the future, first of all at any cell that a mask leaves open."""
+    call = runner.call
+    layout = call.layout
+    if not call.causal:
+        return []
+    every_token = torch.arange(layout.size).view(layout.shape)
+    for mask in with_role(call.batch, "square-mask", layout).values():
+        future_cells.add(SquareMask(mask, layout).open_cells(), every_token)
+    queries = largest_on_any_rank(future_cells.queries)  # Each rank may hold other heads.
+    aimed = [prefixes_ending_at(layout, queries)] if queries.any() else []
+    sizes = introspect.thresholds(call.config).values()
+    return aimed + choose_cuts(layout, effort.cuts, spare=effort.spare_cuts, sizes=sizes, seed=runner.seed)
+
+
 def choose_cuts(layout: Layout, passes: int, *, spare: int, sizes: Iterable[int], seed: int) -> list[Tensor]:
-    """For each pass, the tokens of every example up to its cut.
+    """Return, for each pass, the tokens of every example up to its cut.
 
     Up to `spare` more passes are added if the first few wishes all fall in one example. `sizes` are the windows
     and chunks that the model declares.
@@ -27,8 +49,10 @@ def choose_cuts(layout: Layout, passes: int, *, spare: int, sizes: Iterable[int]
     if layout.shape[0] > 1:
         counts.append(torch.arange(layout.size).view(layout.shape) + 1)
 
-    for example in range(layout.count) if layout.modality.any() else ():
-        cuts.add(layout.of([example]) & (layout.modality == 0) & (layout.modality.roll(-1, 1) > 0), passes + spare)
+    if layout.modality.any():
+        before_an_image = (layout.modality == 0) & (layout.modality.roll(-1, 1) > 0)
+        for example in range(layout.count):
+            cuts.add(layout.of([example]) & before_an_image, passes + spare)
     for count in counts:
         cuts.add(cuts.roundest(count), passes + spare)
         cuts.add(cuts.roundest(count * (layout.per_token(cuts.used) == 0)), 1)  # Swap may repeat only the first pass.
@@ -63,7 +87,7 @@ class _Cuts:
         self.used = torch.zeros(layout.count, dtype=torch.long)
 
     def roundest(self, count: Tensor) -> Tensor:
-        """The places whose count has the largest power of two in it. They are an edge for every smaller one too."""
+        """Return the places whose count has the largest power of two in it. They are an edge for smaller ones too."""
         power = (count & -count) * self.possible
         return (power == power.max()) & (power > 0)
 
@@ -94,7 +118,7 @@ class _Cuts:
 
 
 def prefixes_ending_at(layout: Layout, cells: Tensor) -> Tensor:
-    """Every example's tokens up to the first that `cells` marks in it; whole where it marks none."""
+    """Return every example's tokens up to the first that `cells` marks in it; whole where it marks none."""
     whole = layout.shape[1]
     cut = layout.per_example(torch.where(cells, layout.offset, whole), "amin")
     return layout.real & (layout.offset <= layout.per_token(cut))

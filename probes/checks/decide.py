@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ..codes import Outcome, finding
 from ..evidence import Evidence
-from ..measures import Coverage
 from ..results import VERDICTS, Result, Verdict
+from .table import PROBES
 
-REQUIRED = frozenset({"outputs", "inputs", "gradient", "swap", "solo"})
+REQUIRED = frozenset(probe.name for probe in PROBES if probe.required)
 _GRAVEST_FIRST: dict[Outcome, Verdict] = {
     "leaks": "leaks",
     "differs": "differs",
@@ -17,20 +17,19 @@ _GRAVEST_FIRST: dict[Outcome, Verdict] = {
 }
 
 
-def verdict_shown(evidence: Sequence[Evidence]) -> Verdict | None:
-    """The gravest that any probe saw. None if all are content, which alone earns no `isolated`."""
-    seen = {each.outcome for each in evidence}
-    return next((verdict for outcome, verdict in _GRAVEST_FIRST.items() if outcome in seen), None)
-
-
 def decide(evidence: Sequence[Evidence]) -> Verdict:
+    """Return the verdict on one model call."""
     shown = verdict_shown(evidence)
-    if shown:
+    if shown is not None:
         return shown
-    passed = {each.probe for each in evidence if each.outcome == "clean"}
-    if not passed >= REQUIRED:
-        return "inconclusive"
-    return "isolated"
+    passed = {item.probe for item in evidence if item.outcome == "clean"}
+    return "isolated" if passed >= REQUIRED else "inconclusive"
+
+
+def verdict_shown(evidence: Sequence[Evidence]) -> Verdict | None:
+    """Return the gravest verdict that any probe saw. None if all are content, which alone earns no `isolated`."""
+    outcomes = {item.outcome for item in evidence}
+    return next((verdict for outcome, verdict in _GRAVEST_FIRST.items() if outcome in outcomes), None)
 
 
 def apply_strict(result: Result) -> Result:
@@ -42,10 +41,5 @@ def apply_strict(result: Result) -> Result:
 
 
 def worst_first(result: Result) -> tuple[bool, int]:
+    """A sort key: results with an error, and then by verdict."""
     return result.status != 1, VERDICTS.index(result.verdict)
-
-
-def coverage_of(evidence: Sequence[Evidence]) -> list[Coverage]:
-    """Every part once, in the order that it was first named."""
-    entries = {(entry["part"], entry["state"]): entry for each in evidence for entry in each.coverage}
-    return list(entries.values())

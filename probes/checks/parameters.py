@@ -1,10 +1,11 @@
-"""The parameter probe: what an example teaches the weights must not depend on its neighbours.
+"""The parameter probe: an example's weight gradients must not depend on its neighbours.
 
 Outputs and input gradients can be clean while this is not: a kernel may forget the boundaries in its weight
 gradient alone, and a leak behind a weight of 0 opens with the first update.
 """
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
@@ -21,8 +22,13 @@ from ..runtime.passes import Perturbation
 from ..runtime.rounding import CLEAN, COARSEST, DIFFERENT, too_coarse
 from ..runtime.runner import Runner
 from ..runtime.state import with_own_leaves
+from .probe import ProbeState
 
 _PART = "parameter gradients"
+
+
+def run(state: ProbeState) -> Iterator[Evidence]:
+    yield probe_parameters(state.runner)
 
 
 def probe_parameters(runner: Runner) -> Evidence:
@@ -47,7 +53,8 @@ def _probe(runner: Runner, scope: str) -> Evidence:
     layout = runner.call.layout
     senders = layout.of(range(1, layout.count, 2))
     before = _gradients(runner, call.batch, senders)
-    moved = distances(before, _gradients(runner, runner.swaps.batch(layout.real & ~senders), senders))
+    others = layout.real & ~layout.context_of(senders, causal=False)
+    moved = distances(before, _gradients(runner, runner.swaps.batch(others), senders))
     if not math.isfinite(whole_norm(before)):
         return Evidence.from_findings(
             "parameters", coverage=[not_covered(_PART, "They hold NaN or infinity with the noise held.")]
@@ -73,8 +80,8 @@ def _probe(runner: Runner, scope: str) -> Evidence:
         "of its size when its neighbours' tokens change."
     )
     fix = "Apply the boundaries in that module's weight gradient too, and in any path behind a weight of 0."
-    found = finding("parameter-gradient-crosses", message, module=measures["modules"][0], fix=fix)
-    return Evidence.from_findings("parameters", [found], measures=measures)
+    fault = finding("parameter-gradient-crosses", message, module=measures["modules"][0], fix=fix)
+    return Evidence.from_findings("parameters", [fault], measures=measures)
 
 
 def _gradients(

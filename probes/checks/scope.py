@@ -10,51 +10,60 @@ from ..runtime import introspect
 from ..runtime.call import Call
 from ..runtime.kernels import is_standing_in
 from ..runtime.media.unpacked_inputs import decoder_starts
-from .loop import Probed
 from .options import Options
 from .plans import NEAR
+from .probe import ProbeState
+from .table import PROBES
 
 QUICK_SKIPS = [
     "gradient and swap for examples an even number of places apart",
     "swap for future leaks",
     "all but one cut of each example",
-    "parameter gradients",
+    *(probe.skipped_by_quick for probe in PROBES if probe.skipped_by_quick),
 ]
 
 
 def set_up(call: Call, options: Options) -> Iterator[Evidence]:
-    """What is known before any pass."""
-    used = [stand_in("the model", note) for note in getattr(call.core, "probes_stand_ins", ())]
-    if is_standing_in(call.backend, call.tokens.device):
-        note = f"a reference kernel: your {call.backend} kernel is not tested here. The code that chooses its mask is"
-        used.append(stand_in(f"the {call.backend} kernel", note))
-    if call.is_compiled:
-        used.append(stand_in("the compiled graph", "the model's own Python code in place of its compiled graph"))
-    yield Evidence.from_findings(
-        "set-up", [finding("stand-in", f"Probed with {entry['note']}.") for entry in used], coverage=used
-    )
+    """Yield what is known before any pass."""
+    stand_ins = list(_stand_ins(call))
+    remarks = [finding("stand-in", f"Probed with {entry['note']}.") for entry in stand_ins]
+    yield Evidence.from_findings("set-up", remarks, coverage=stand_ins)
     if call.layout.count < 2 and not options.known_unpacked:
-        yield Evidence.from_findings(
-            "set-up", [finding("one-example", "The batch holds one example, so nothing could have crossed.")]
-        )
+        yield _noted("one-example", "The batch holds one example, so nothing could have crossed.")
     if introspect.setting(call.config, "output_router_logits") or call.batch.get("output_router_logits"):
         message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
-        yield Evidence.from_findings("set-up", [finding("auxiliary-loss", message)])
+        yield _noted("auxiliary-loss", message)
     carried = _carried_labels(call)
     if carried:
         message = f"The decoder's first token in {numbered(carried)} is the last label of the example before."
-        yield Evidence.from_findings("set-up", [finding("crosses-boundary", message)])
+        yield _noted("crosses-boundary", message)
     yield from _missing_inputs(call)
     if options.quick:
         message = f"The quick check skipped: {'; '.join(QUICK_SKIPS)}."
-        skipped = not_covered("what the quick check skips", message)
         yield Evidence.from_findings(
-            "set-up", [finding("quick", message)], measures=Measures(skipped=QUICK_SKIPS), coverage=[skipped]
+            "set-up",
+            [finding("quick", message)],
+            measures=Measures(skipped=QUICK_SKIPS),
+            coverage=[not_covered("what the quick check skips", message)],
         )
 
 
+def _noted(code: str, message: str, fix: str | None = None) -> Evidence:
+    return Evidence.from_findings("set-up", [finding(code, message, fix=fix)])
+
+
+def _stand_ins(call: Call) -> Iterator[Coverage]:
+    for note in getattr(call.core, "probes_stand_ins", ()):
+        yield stand_in("the model", note)
+    if is_standing_in(call.backend, call.tokens.device):
+        note = f"a reference kernel: your {call.backend} kernel is not tested here. The code that chooses its mask is"
+        yield stand_in(f"the {call.backend} kernel", note)
+    if call.is_compiled:
+        yield stand_in("the compiled graph", "the model's own Python code in place of its compiled graph")
+
+
 def _missing_inputs(call: Call) -> Iterator[Evidence]:
-    """What was made before the call, or never made, is the same in the pack and in a solo run."""
+    """Name the inputs that were made before the call, or never made. They are the same in a solo run."""
     if call.source is not None and call.batch.get("encoder_outputs") is not None:
         note = "The batch holds its outputs. Give probes.check the source's input_ids, and a call= that encodes them."
         yield Evidence.from_findings("set-up", coverage=[not_covered("the encoder", note)])
@@ -65,11 +74,14 @@ def _missing_inputs(call: Call) -> Iterator[Evidence]:
     message = f"The batch has no image, video or audio for the placeholders in {who}."
     if (empty & empty.roll(1, 1)).any():  # One by itself may be a word of the text.
         fix = "Have the collator pass on each example's pixel_values or the like, in the batch."
-        yield Evidence.from_findings("set-up", [finding("placeholders-unfilled", message, fix=fix)])
+        yield _noted("placeholders-unfilled", message, fix)
 
 
 def _carried_labels(call: Call) -> list[int]:
-    """A shift over the whole row hands each target the end of the last. That tells it nothing if it is always EOS."""
+    """Return the examples whose decoder opens with the last label of the one before, unless that is special.
+
+    A shift over the whole row does that.
+    """
     right = decoder_starts(call)
     if not right:
         return []
@@ -77,15 +89,15 @@ def _carried_labels(call: Call) -> list[int]:
     return [example for example, token in enumerate(given) if token != wanted[example] and token not in call.special]
 
 
-def limits(found: Probed, options: Options) -> Iterator[Evidence]:
-    """How far the passes reached, on a call in which they found nothing."""
-    call = found.runner.call
-    measures = found.measures
+def limits(state: ProbeState) -> Iterator[Evidence]:
+    """Yield how far the passes reached, on a call in which they found nothing."""
+    call = state.call
+    measures = state.measures
     pairs = f"{measures['gradient_pairs']:,} by gradient and {measures['swap_pairs']:,} by swap"
     yield Evidence.from_findings(
         "limits", coverage=[probed("pairs of examples", f"Of {call.layout.pairs:,} ordered pairs, {pairs}.")]
     )
-    if not options.quick and not found.effort.swap.is_complete:
+    if not state.options.quick and not state.effort.swap.is_complete:
         message = (
             f"Swap covered {measures['swap_pairs']:,} of {call.layout.pairs:,} ordered pairs, among them all that are "
             f"up to {NEAR} places apart. For the rest, a leak with no gradient shows only if it is more than rounding."
@@ -114,6 +126,6 @@ def limits(found: Probed, options: Options) -> Iterator[Evidence]:
 
 def _future(call: Call, cuts: list[list[int]]) -> Coverage:
     lengths = call.layout.lengths
-    made = {(example, cut) for each in cuts for example, cut in enumerate(each) if cut < lengths[example]}
+    tested = {(example, cut) for one_pass in cuts for example, cut in enumerate(one_pass) if cut < lengths[example]}
     places = sum(lengths) - len(lengths)
-    return probed("leaks of the future", f"Cut at {len(made):,} of {places:,} places, chunk edges first.")
+    return probed("leaks of the future", f"Cut at {len(tested):,} of {places:,} places, chunk edges first.")

@@ -1,10 +1,11 @@
 """The solo probe: is each example computed as it would be by itself?"""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..codes import finding
 from ..errors import out_of_memory, quote
@@ -12,13 +13,16 @@ from ..evidence import Evidence, Violation
 from ..measures import Coverage, Measures, not_covered, probed, stand_in
 from ..results import Finding
 from ..runtime.passes import Conditions, Pass
+from ..runtime.refine import finer_dtypes, finer_note, refine
 from ..runtime.rng import BY_FEATURE
-from ..runtime.rounding import BLIND, CLEAN, DIFFERENT, finer_note, jump, rounding_floor
+from ..runtime.rounding import BLIND, CLEAN, DIFFERENT, jump, rounding_floor
 from ..runtime.runner import Runner
 from ..runtime.solo_runs import SoloRuns
+from .probe import ProbeState
+from .tracing import by_solo
 
 #: Up to this many examples run one at a time. More are stacked into rows of similar length.
-FEW = 8
+_MOST_ONE_AT_A_TIME = 8
 #: A difference of more floors than this gets a floor of its own, from more draws.
 _DOUBTFUL = CLEAN / 2
 #: A coarse floor is so high that only this many of them can pass for rounding.
@@ -33,7 +37,7 @@ _POSITIONS_A_FLOOR = 8
 
 @dataclass(frozen=True)
 class _Comparison:
-    """The example that differs most, its largest relative change, and the floor to hold that against."""
+    """The example that differs most, its largest relative change, and the floor to compare that with."""
 
     solo: SoloRuns
     packed: Pass
@@ -55,98 +59,125 @@ class _Comparison:
         return self.floor * (_CLEAN_IF_COARSE if self.is_coarse else CLEAN)
 
 
-def probe_solo(runner: Runner, packed: Pass) -> Evidence:
-    findings = list[Finding]()
-    coverage = list[Coverage]()
+def run(state: ProbeState) -> Iterator[Evidence]:
+    evidence = compare_with_solo(state.runner, state.outputs)
+    yield evidence
+    if evidence.outcome == "clean":
+        without_graph = _other_bits_without_graph(state.runner, state.outputs)
+        if without_graph is not None:
+            yield compare_with_solo(state.runner, without_graph)
+
+
+def locate(runner: Runner, violations: Sequence[Violation]) -> set[nn.Module]:
+    return by_solo(runner, violations[0])
+
+
+def _other_bits_without_graph(runner: Runner, packed: Pass) -> Pass | None:
+    """Return swap's pass with no graph, if it gave other bits. Evaluation keeps no graph, and may take a fast path."""
+    baseline = runner.kept_baseline
+    if baseline is None or baseline.conditions != packed.conditions or runner.call.model.training:
+        return None
+    return baseline if runner.output_diff(baseline, packed).any() else None
+
+
+def compare_with_solo(runner: Runner, packed: Pass) -> Evidence:
+    """Compare each example's part of `packed` with its outputs when it runs by itself."""
     try:
-        found = _without_noise(runner, packed)
-    except Exception as error:
+        real = _compare_without_noise(runner, packed)
+    except Exception as error:  # The model may refuse a single example with any exception.
         if out_of_memory(error):
             raise
-        return Evidence.from_findings(
-            "solo", [finding("solo-failed", f"An example could not be run by itself. {quote(error)}")]
-        )
-    real = found
-    found = _finest(runner, found)
-    if found is not real:
-        used = f"{finer_note(runner, found.solo.conditions)}, for a second, finer solo comparison"
-        if found.solo.conditions.reference:
+        failed = finding("solo-failed", f"An example could not be run by itself. {quote(error)}")
+        return Evidence.from_findings("solo", [failed])
+    finest = _finest(runner, real)
+
+    findings = list[Finding]()
+    coverage = list[Coverage]()
+    if finest is not real:
+        used = f"{finer_note(runner, finest.solo.conditions)}, for a second, finer solo comparison"
+        if finest.solo.conditions.reference:
             used += f". The real kernels were compared down to {real.floor * CLEAN:.0%} of an output"
         coverage.append(stand_in("half precision" if runner.half else "float32", used))
         findings.append(finding("stand-in", f"Probed with {used}."))
-    if runner.noise.drawn:
-        coverage.append(
-            stand_in("random draws in solo", "fixed values in their place, since unequal shapes draw unequally")
-        )
-    if found.solo.rebuilt:
-        used = f"{', '.join(found.solo.rebuilt)} rebuilt for one example, since the model cannot do without"
-        coverage.append(stand_in("the unpacked call", used))
+    coverage += _stand_ins(runner, finest.solo)
 
-    if found.solo.restored:
-        used = f"{', '.join(found.solo.restored)} as each example has it when it is prepared by itself"
-        coverage.append(stand_in("the solo runs' arguments", used))
-    doubt = _judged(found)
-    if doubt:
-        findings.append(doubt)
-    elif found.is_coarse:
-        message = f"No finer float type lowers the noise, so solo misses changes under {found.resolution:.1%}."
+    fault = _fault_or_doubt(finest)
+    if fault is not None:
+        findings.append(fault)
+    elif finest.is_coarse:
+        message = f"No finer float type lowers the noise, so solo misses changes under {finest.resolution:.1%}."
         findings.append(finding("solo-coarse", message))
         coverage.append(not_covered("small differences from solo", message))
     else:
-        coverage.append(probed("each example against its solo run", f"Down to {found.resolution:.0e} of an output."))
-    tokens = runner.call.layout.of([found.example])
-    seen = Violation("differs", tokens, tokens * found.difference, found.solo.conditions, found.floor)
-    measures = Measures(solo_difference=found.difference, solo_floor=found.floor, solo_ratio=found.ratio)
-    violations = [seen] if found.ratio > DIFFERENT and not found.solo.undivided else []
+        coverage.append(probed("each example against its solo run", f"Down to {finest.resolution:.0e} of an output."))
+
+    violations = []
+    if finest.ratio > DIFFERENT and not finest.solo.undivided:
+        tokens = runner.call.layout.of([finest.example])
+        size = tokens * finest.difference
+        violations.append(Violation("differs", tokens, size, finest.solo.conditions, finest.floor))
+    measures = Measures(solo_difference=finest.difference, solo_floor=finest.floor, solo_ratio=finest.ratio)
     return Evidence.from_findings("solo", findings, measures=measures, coverage=coverage, violations=violations)
 
 
-def _without_noise(runner: Runner, packed: Pass) -> _Comparison:
+def _stand_ins(runner: Runner, solo: SoloRuns) -> Iterator[Coverage]:
+    if runner.noise.drawn:
+        yield stand_in("random draws in solo", "fixed values in their place, since unequal shapes draw unequally")
+    if solo.rebuilt:
+        used = f"{', '.join(solo.rebuilt)} rebuilt for one example, since the model cannot do without"
+        yield stand_in("the unpacked call", used)
+    if solo.restored:
+        used = f"{', '.join(solo.restored)} as each example has it when it is prepared by itself"
+        yield stand_in("the solo runs' arguments", used)
+
+
+def _compare_without_noise(runner: Runner, packed: Pass) -> _Comparison:
     if runner.noise.drawn:
         with suppress(FloatingPointError):
-            found = _compare(runner, runner.quietly(packed))
-            if found.floor:
-                return found
+            comparison = _compare(runner, runner.quietly(packed))
+            if comparison.floor:
+                return comparison
         # At its middle the noise left nothing, as `rand() > 0.5` does, or divided by zero.
         packed = runner.forward(conditions=Conditions(rng_level=BY_FEATURE))
     return _compare(runner, packed)
 
 
-def _finest(runner: Runner, found: _Comparison) -> _Comparison:
-    """Wrong positions can hide under a coarse floor, so compare again in each finer float type until it is fine."""
-    first = found
-    for dtype in runner.finer_dtypes:
-        in_half = runner.half and not found.solo.conditions.dtype
-        if found.ratio > DIFFERENT or not (in_half or found.is_coarse):
+def _finest(runner: Runner, real: _Comparison) -> _Comparison:
+    """Compare again in finer float types until the floor is low. Wrong positions can hide under a coarse one."""
+    finest = real
+    finer_passes = refine(runner, real.packed, finer_dtypes(runner))
+    while finest.ratio <= DIFFERENT and (finest.is_coarse or (runner.half and finest is real)):
+        packed = next(finer_passes, None)
+        if packed is None:
             break
+        if packed.conditions.reference and real.ratio > CLEAN:
+            break  # The real kernel is in doubt, and another cannot clear it.
         with suppress(Exception):  # An example may fail by itself where the pack did not.
-            packed = runner.widened(first.packed, dtype)
-            if packed and packed.conditions.reference and first.ratio > CLEAN:
-                break  # The real kernel is in doubt, and another cannot clear it.
-            if packed and (finer := _compare(runner, packed)).floor:
-                found = finer
-    return found
+            comparison = _compare(runner, packed)
+            if comparison.floor:
+                finest = comparison
+    return finest
 
 
-def _judged(found: _Comparison) -> Finding | None:
+def _fault_or_doubt(comparison: _Comparison) -> Finding | None:
     size = (
-        f"Packed and alone, the outputs of example {found.example + 1} differ by {found.difference:.1e} of their "
-        f"size: {found.ratio:,.1f} times the rounding floor."
+        f"Packed and alone, the outputs of example {comparison.example + 1} differ by {comparison.difference:.1e} of "
+        f"their size: {comparison.ratio:,.1f} times the rounding floor."
     )
-    if not found.floor:
+    if not comparison.floor:
         return finding("no-floor", "Nudging the embeddings moved nothing, so there is no floor.")
-    if found.ratio > CLEAN and found.solo.undivided:
-        why = f"But {', '.join(found.solo.undivided)} went into the solo run whole, and may describe the pack."
+    if comparison.ratio > CLEAN and comparison.solo.undivided:
+        why = f"But {', '.join(comparison.solo.undivided)} went into the solo run whole, and may describe the pack."
         fix = "Give probes.check owners= to say whose each entry is, or a call= that builds it from position_ids."
         return finding("input-without-owner", f"{size} {why}", fix=fix)
-    if found.ratio > DIFFERENT:
+    if comparison.ratio > DIFFERENT:
         return finding("differs-from-solo", size)
-    if found.difference > found.resolution:
+    if comparison.difference > comparison.resolution:
         return finding("solo-unclear", f"{size} That is too much for rounding, too little for proof.")
-    if found.resolution > BLIND:
+    if comparison.resolution > BLIND:
         message = (
-            f"Rounding or noise moves the outputs by {found.floor:.0%}, which would hide a real difference, and no "
-            "finer float type lowers that."
+            f"Rounding or noise moves the outputs by {comparison.floor:.0%}, which would hide a real difference, and "
+            "no finer float type lowers that."
         )
         return finding("no-floor", message, fix="Check the same model in float32, or its twin with --tiny.")
     return None
@@ -180,7 +211,7 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
     with_entries = [example for example, has in enumerate(packed.has_entries(layout)) if has]
     typical = sorted(with_entries, key=layout.lengths.__getitem__)[len(with_entries) // 2]
     floor = floor_of(typical, by_itself(typical), range(1, 3))
-    if layout.count > FEW and solo.can_stack:
+    if layout.count > _MOST_ONE_AT_A_TIME and solo.can_stack:
         with suppress(Exception):  # Whatever is left runs one at a time, and fails there if it must.
             for example, output in solo.stacked():
                 if output.is_finite():
@@ -189,26 +220,28 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
         if example not in differences:
             by_itself(example)
 
-    refined = set()
-    while (worst := max(differences, key=differences.__getitem__)) not in refined:
-        if differences[worst] <= _DOUBTFUL * floor:
+    # The worst example gets a floor of its own, until one that has it is still the worst.
+    has_own_floor = set()
+    while True:
+        worst = max(differences, key=differences.__getitem__)
+        if worst in has_own_floor or differences[worst] <= _DOUBTFUL * floor:
             break
         was_stacked, output = worst not in truly_alone, by_itself(worst)
         if was_stacked:  # The stack, not the packed row, may be what differed.
             continue
-        refined.add(worst)
+        has_own_floor.add(worst)
         floor = max(floor, floor_of(worst, output, range(3, 7), reseed=True))
         if differences[worst] > _DOUBTFUL * floor:
             floor += _drift(solo, worst, output, floor)
         if differences[worst] > CLEAN * floor and not in_float64:
             floor = max(floor, jump(runner, output, solo.batch(worst), solo.layout_of(worst), floor))
     if in_float64 and differences[worst] <= _LEAST_IN_FLOAT64:
-        floor = min(floor, _LEAST_IN_FLOAT64)  # A nudge breaks a quantiser's exact ties, which both sides share.
+        floor = min(floor, _LEAST_IN_FLOAT64)  # A perturbation breaks a quantiser's exact ties, which both sides share.
     return _Comparison(solo, packed, worst, differences[worst], floor)
 
 
 def _drift(solo: SoloRuns, example: int, reference: Pass, floor: float) -> float:
-    """The rounding that comes of starting at a high position, where only distances matter (rotary)."""
+    """Return the rounding that comes of starting at a high position, where only distances matter (rotary)."""
     runner = solo.runner
     call = solo.runner.call
     tokens = solo.layout.tokens[example]

@@ -5,7 +5,7 @@ therefore shows once, in the innermost module whose own code made it, and never 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -100,9 +100,9 @@ def _tracing(
         tensors = {id(tensor): tensor for tensor in leaves if is_output or tensor.is_floating_point()}
         changed: dict[int, Tensor] = {}
         for key, tensor in tensors.items():
-            found = crossing(frame, is_output, len(changed), tensor)
-            if found:
-                changed[key] = visit(found, tensor)
+            matched = crossing(frame, is_output, len(changed), tensor)
+            if matched:
+                changed[key] = visit(matched, tensor)
         if is_output == backward:
             frame.opaque = bool(tensors) and not changed
         if all(tensor is tensors[key] for key, tensor in changed.items()):
@@ -124,7 +124,15 @@ def _tracing(
     return unhook
 
 
-def by_gradient(runner: Runner, violations: list[Violation]) -> set[nn.Module]:
+def _forbidden(runner: Runner, violation: Violation) -> Tensor:
+    """Return the tokens that the gradient of this violation's pass should not have reached."""
+    layout = runner.call.layout
+    if violation.fault == "padding":
+        return ~layout.real
+    return layout.real & ~layout.context_of(violation.tokens, causal=bool(runner.call.causal))
+
+
+def by_gradient(runner: Runner, violations: Sequence[Violation]) -> set[nn.Module]:
     layout = runner.call.layout
     blamed = set[nn.Module]()
 
@@ -132,11 +140,11 @@ def by_gradient(runner: Runner, violations: list[Violation]) -> set[nn.Module]:
         def clean(gradient: Tensor | None) -> Tensor | None:
             if gradient is None:
                 return None
-            if seen.fault == "non-finite":
+            if violation.fault == "non-finite":
                 cleaned = gradient.nan_to_num(0, 0, 0)
                 faulty = not gradient.isfinite().all()
             else:
-                forbidden = crossing.entries(~layout.real if seen.fault == "padding" else layout.real & ~seen.tokens)
+                forbidden = crossing.entries(_forbidden(runner, violation))
                 faulty = bool(crossing.port.view(gradient)[forbidden].nan_to_num(0).any())
                 cleaned = gradient.clone() if faulty else gradient
                 if faulty:
@@ -153,8 +161,8 @@ def by_gradient(runner: Runner, violations: list[Violation]) -> set[nn.Module]:
 
     with _tracing(runner.call.model, layout, visit, backward=True):
         graph = runner.forward(conditions=violations[0].conditions, graph=True)
-        for seen in violations:
-            runner.input_grad_norms(graph, seen.tokens)
+        for violation in violations:
+            runner.input_grad_norms(graph, violation.tokens)
     return blamed
 
 
@@ -180,7 +188,7 @@ def _by_comparison(
     conditions: Conditions,
     tolerance: float,
 ) -> set[nn.Module]:
-    """Hold the `tokens` of one example in the trial to their values in the reference, which may be a solo run."""
+    """Compare one example's `tokens` in the trial with their values in the reference, which may be a solo run."""
     layout = runner.call.layout
     row = int(tokens.any(1).nonzero())
     in_reference = tokens if reference[1] is layout else reference[1].real
@@ -209,23 +217,24 @@ def _by_comparison(
     return blamed
 
 
-def by_swap(runner: Runner, seen: Violation) -> set[nn.Module]:
+def by_swap(runner: Runner, violation: Violation) -> set[nn.Module]:
     call = runner.call
     layout = runner.call.layout
-    unswapped = layout.of([layout.example_at(seen.size.argmax())]) & ~seen.tokens
-    steps = _HALF_STEPS if runner.half and not seen.conditions.dtype else _STEPS
-    in_float64 = seen.conditions.dtype == torch.float64  # There the floor is that of rounding which crosses.
-    for tolerance in (max(steps * runner.epsilon(seen.conditions), _STEPS * seen.floor * in_float64), 0.0):
-        swapped = runner.swaps.batch(seen.tokens, aux_inputs=runner.follows_aux_inputs)
-        blamed = _by_comparison(runner, unswapped, (call.batch, layout), swapped, seen.conditions, tolerance)
+    example = layout.of([layout.example_at(violation.size.argmax())])
+    unswapped = example & ~layout.readers_of(violation.tokens, causal=bool(call.causal))
+    steps = _HALF_STEPS if runner.half and not violation.conditions.dtype else _STEPS
+    in_float64 = violation.conditions.dtype == torch.float64  # There the floor is that of rounding which crosses.
+    for tolerance in (max(steps * runner.epsilon(violation.conditions), _STEPS * violation.floor * in_float64), 0.0):
+        swapped = runner.swaps.batch(violation.tokens, aux_inputs=runner.follows_aux_inputs)
+        blamed = _by_comparison(runner, unswapped, (call.batch, layout), swapped, violation.conditions, tolerance)
         if blamed:
             break
     return blamed
 
 
-def by_solo(runner: Runner, seen: Violation) -> set[nn.Module]:
-    example = runner.call.layout.examples_at(seen.tokens)[0]
-    solo = SoloRuns(runner, seen.conditions)
-    tolerance = max(CLEAN * seen.floor, _STEPS * runner.epsilon(Conditions(dtype=torch.float32)))
+def by_solo(runner: Runner, violation: Violation) -> set[nn.Module]:
+    example = runner.call.layout.examples_at(violation.tokens)[0]
+    solo = SoloRuns(runner, violation.conditions)
+    tolerance = max(CLEAN * violation.floor, _STEPS * runner.epsilon(Conditions(dtype=torch.float32)))
     reference = (solo.batch(example), solo.layout_of(example))
-    return _by_comparison(runner, seen.tokens, reference, runner.call.batch, seen.conditions, tolerance)
+    return _by_comparison(runner, violation.tokens, reference, runner.call.batch, violation.conditions, tolerance)

@@ -1,4 +1,4 @@
-"""The way from a call to its result: audit, probe, decide, and then explain."""
+"""The way from one model call to its result: audit, probe, decide, and then explain."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,22 +6,21 @@ from typing import get_args
 
 from ..checks import scope
 from ..checks.batch_audit import audit_batch
-from ..checks.decide import coverage_of, decide, worst_first
+from ..checks.decide import decide, worst_first
 from ..checks.label_audit import audit_labels
-from ..checks.locate import locate
-from ..checks.loop import Probed, probe
+from ..checks.locate import Location, locate
+from ..checks.loop import run_probes
 from ..checks.options import Options
-from ..checks.sharing import Computation, Recall
+from ..checks.probe import ProbeState
 from ..codes import CODES, finding
 from ..errors import CannotProbe, quote
 from ..evidence import Evidence
 from ..layout.layout import Layout
 from ..layout.pytrees import fingerprint
-from ..measures import Measures
+from ..measures import Measures, distinct, stand_in_notes
 from ..results import Finding, Result, Severity, Verdict
 from ..runtime.call import Call
 from ..runtime.distributed.replicas import on_each_replica
-from ..runtime.passes import Pass
 from ..runtime.skip_logits import LogitsNeeded
 from .causes import Trial, Trials, find_causes, with_fix_for_refusal
 from .explain.figures import Figures, attributions, gather_figures
@@ -29,117 +28,98 @@ from .pairs import Pairs, find_pairs
 
 
 @dataclass
-class Shared:
-    """What one batch of a survey leaves for the next."""
+class _Diagnosis:
+    """Where a fault arises, and between which examples."""
+
+    #: The first batch that showed it.
+    name: str
+    location: Location
+    pairs: Pairs | None = None
+
+
+@dataclass
+class SurveyCache:
+    """What one batch of a survey leaves for the next. No verdict is ever taken from it, only explanations."""
 
     trials: Trials = field(default_factory=Trials)
-    #: By verdict and output. Modes that give the same bits have the same figures.
+    #: By verdict and outputs. Batches that give the same bits have the same figures.
     figures: dict[tuple[Verdict, str], Figures] = field(default_factory=dict)
-    #: By what the model does with the tokens. None where every batch is to be probed by itself.
-    computations: dict[str, Computation] | None = None
-    #: Gets each result before the diagnosis starts.
+    #: By outputs and leak. Batches that leak alike, to the last bit, are located once.
+    diagnoses: dict[str, _Diagnosis] = field(default_factory=dict)
+    #: Gets each result before its diagnosis starts.
     on_result: Callable[[Result], None] = lambda result: None
 
 
 def examine(
-    call: Call, name: str, options: Options, *, known: Sequence[Evidence] = (), shared: Shared | None = None
+    call: Call, name: str, options: Options, *, known: Sequence[Evidence] = (), cache: SurveyCache | None = None
 ) -> Result:
-    """`known` is what the caller has found out about the rest of the step. It counts towards the verdict."""
-    shared = shared or Shared()
+    """Probe one call, and explain any fault. What is `known` of it already counts towards the verdict."""
+    cache = cache or SurveyCache()
+    if call.replicas > 1 and call.layout.count > 1:  # A replica may get a single example.
+        options = replace(options, known_unpacked=True)
 
-    def on(portion: Call) -> Result:
-        asked = replace(options, known_unpacked=True) if call.replicas > 1 and call.layout.count > 1 else options
-        return portion.run_preserving_state(
-            lambda: _examine(portion, name, asked, known, shared if call.replicas == 1 else Shared())
-        )
+    def examine_replica(replica: Call) -> Result:
+        own_cache = cache if call.replicas == 1 else SurveyCache()
+        return replica.run_preserving_state(lambda: _examine(replica, name, options, known, own_cache))
 
     try:
-        return _worst_replica(on_each_replica(call, on))
+        return _worst_replica(on_each_replica(call, examine_replica))
     except CannotProbe as reason:
-        result = _result(
-            call, name, [Evidence.from_findings("set-up", [finding("cannot-probe", str(reason))]), *known], options
-        )
-        shared.on_result(result)
+        obstacle = Evidence.from_findings("set-up", [finding("cannot-probe", str(reason))])
+        result = _result(call, name, [obstacle, *known])
+        cache.on_result(result)
         return result
 
 
 def _worst_replica(results: list[Result]) -> Result:
+    """Return the worst result, with the gaps and stand-ins of all."""
     worst = min(results, key=worst_first)
-    if len(results) > 1:
-        message = f"DataParallel deals the rows to {len(results)} replicas. This is replica {results.index(worst)}."
-        worst.findings.append(finding("worst-of-several", message))
-        named = {entry["part"] for entry in worst.measures["coverage"] if entry["state"] != "probed"}
-        others = {
-            entry["part"]: entry
-            for each in results
-            for entry in each.measures["coverage"]
-            if entry["state"] != "probed"
-        }
-        worst.measures["coverage"] += [entry for part, entry in others.items() if part not in named]
+    if len(results) == 1:
+        return worst
+    message = f"DataParallel deals the rows to {len(results)} replicas. This is replica {results.index(worst)}."
+    worst.findings.append(finding("worst-of-several", message))
+    named = {entry["part"] for entry in worst.measures["coverage"] if entry["state"] != "probed"}
+    for result in results:
+        for entry in result.measures["coverage"]:
+            if entry["state"] != "probed" and entry["part"] not in named:
+                worst.measures["coverage"].append(entry)
+                named.add(entry["part"])
     return worst
 
 
-def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], shared: Shared) -> Result:
+def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], cache: SurveyCache) -> Result:
     audit = _audit(call)
-    found = probe(call, options, recall=Recall(name, shared.computations))
-    shared.trials.by_batch[fingerprint(call.batch)] = Trial.of(found)
-    evidence = [*known, *scope.set_up(call, options), *found.evidence, audit]
+    state = run_probes(call, options)
+    cache.trials.by_batch[fingerprint(call.batch)] = Trial.of(state)
+    evidence = [*known, *scope.set_up(call, options), *state.evidence, audit]
     if decide(evidence) == "isolated":
-        evidence += scope.limits(found, options)
-    result = _result(call, name, evidence, options)
-    result.measures.update(found.measures)
-    result.measures["dtype"] = str(found.runner.dtype).removeprefix("torch.")
-    same = found.recall.source
-    if same is not None:
-        message = f"Under {name} the model computes the same as under {same}, so the two share their probes."
-        result.findings.append(finding("same-computation", message))
-        result.measures["same_as"] = same
-    shared.on_result(result)
+        evidence += scope.limits(state)
+    result = _result(call, name, evidence)
+    result.measures.update(state.measures)
+    result.measures["dtype"] = str(state.runner.dtype).removeprefix("torch.")
+    cache.on_result(result)
     try:
-        pairs = _diagnose(result, found, audit, options, shared) if options.diagnose else None
-        if options.explain and found.packed and decide(found.evidence) in ("leaks", "differs", "isolated"):
-            _add_figures(result, found, found.packed, pairs, options, shared)
-    except (Exception, LogitsNeeded) as error:
+        pairs = _diagnose(result, state, audit, cache) if options.diagnose else None
+        if options.explain and state.packed and decide(state.evidence) in ("leaks", "differs", "isolated"):
+            _add_figures(result, state, pairs, cache)
+    except (Exception, LogitsNeeded) as error:  # The user's model may raise anything.
         message = f"The verdict stands, but its explanation is incomplete. {quote(error)}"
         result.findings.append(finding("explanation-failed", message))
-    result.findings.sort(key=lambda each: get_args(Severity).index(each.severity))
+    result.findings.sort(key=lambda item: get_args(Severity).index(item.severity))
     return result
-
-
-def _add_figures(
-    result: Result, found: Probed, packed: Pass, pairs: Pairs | None, options: Options, shared: Shared
-) -> None:
-    key = (result.verdict, fingerprint({"outputs": packed.values}))
-    worst = (pairs.reader, pairs.source) if pairs else None
-    if key not in shared.figures:
-        seen = found.measures
-        is_apart = not found.leaks and seen.get("swap_change") == 0 and seen["swap_pairs"] == result.measures["pairs"]
-        shared.figures[key] = gather_figures(found.runner, packed, worst, is_apart=is_apart)
-    figures = shared.figures[key]
-    if options.attributes and worst and pairs and pairs.share and "attributions" not in figures.evidence:
-        figures.evidence |= attributions(found.runner, packed, *worst)
-    result.measures.update(figures.measures)
-    result.evidence |= figures.evidence
 
 
 def _audit(call: Call) -> Evidence:
     try:
-        return Evidence.from_findings("audit", [*audit_batch(call), *audit_labels(call)])
-    except Exception as error:
-        return Evidence.from_findings(
-            "audit", [finding("probe-failed", f"The batch audit could not finish. {quote(error)}")]
-        )
+        findings = [*audit_batch(call), *audit_labels(call)]
+    except Exception as error:  # A batch may hold anything under a familiar name.
+        findings = [finding("probe-failed", f"The batch audit could not finish. {quote(error)}")]
+    return Evidence.from_findings("audit", findings)
 
 
-def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -> Result:
-    verdict = decide(evidence)
-    coverage = coverage_of(evidence)
+def _result(call: Call, name: str, evidence: list[Evidence]) -> Result:
     layout = call.layout
-    findings: list[Finding] = []
-    # What decides the verdict comes first. Two probes that saw the same thing say so once.
-    for each in sorted(evidence, key=lambda each: (each.outcome != "leaks", each.outcome == "clean")):
-        told = {earlier.code for earlier in findings if CODES[earlier.code].shows == "leaks"}
-        findings += [new for new in each.findings if new.code not in told and new not in findings]
+    coverage = distinct(entry for item in evidence for entry in item.coverage)
     measures = Measures(
         examples=layout.count,
         tokens=sum(layout.lengths),
@@ -151,49 +131,97 @@ def _result(call: Call, name: str, evidence: list[Evidence], options: Options) -
         training=call.model.training,
         causal=call.causal,
         coverage=coverage,
-        stand_ins=[entry["note"] for entry in coverage if entry["state"] == "stand-in"],
+        stand_ins=stand_in_notes(coverage),
         modules=[],
         skipped=[],
     )
-    read = {key: aux.owner for key, aux in layout.aux_inputs.items() if aux.is_content}
-    if read:
-        measures["side_inputs"] = {key: (owner[owner >= 0].unique() + 1).tolist() for key, owner in read.items()}
+    owners = {key: aux.owner for key, aux in layout.aux_inputs.items() if aux.is_content}
+    if owners:
+        measures["side_inputs"] = {key: (owner[owner >= 0].unique() + 1).tolist() for key, owner in owners.items()}
     if call.source is not None:
         measures["source_lengths"] = Layout(call.source).row_lengths
-    for each in evidence:
-        measures.update(each.measures)
-    return Result(name, verdict, findings, measures)
+    for item in evidence:
+        measures.update(item.measures)
+    return Result(name, decide(evidence), _findings(evidence), measures)
 
 
-def _diagnose(result: Result, found: Probed, audit: Evidence, options: Options, shared: Shared) -> Pairs | None:
-    """Add where, between which examples and why. Each step is kept if a later one fails."""
-    if result.verdict == "unsupported" and options.try_fixes:
+def _findings(evidence: list[Evidence]) -> list[Finding]:
+    """Return what decides the verdict first. Two probes that saw the same leak say so once."""
+    findings: list[Finding] = []
+    for item in sorted(evidence, key=lambda item: (item.outcome != "leaks", item.outcome == "clean")):
+        leak_codes = {earlier.code for earlier in findings if CODES[earlier.code].shows == "leaks"}
+        findings += [new for new in item.findings if new.code not in leak_codes and new not in findings]
+    return findings
+
+
+def _diagnose(result: Result, state: ProbeState, audit: Evidence, cache: SurveyCache) -> Pairs | None:
+    """Add to the result where, between which examples and why. Each step is kept if a later one fails."""
+    try_fixes = state.options.try_fixes
+    if result.verdict == "unsupported" and try_fixes:
         place = result.codes.index("model-refused")
-        result.findings[place : place + 1] = with_fix_for_refusal(
-            result.findings[place], found.runner.call, shared.trials, options
-        )
-    if not any(each.violations for each in found.evidence):
+        result.findings[place : place + 1] = with_fix_for_refusal(result.findings[place], state, cache.trials)
+    if not any(item.violations for item in state.evidence):
         return None
-    call = found.runner.call
-    modules = found.recall.answer("modules", lambda: locate(found)) if found.leaks else locate(found)
-    result.measures["modules"] = [call.names[module] for module in modules]
-    measured = [new for each in found.evidence if each.violations for new in each.findings if new.severity == "error"]
-    if modules:
-        where = call.names[modules[0]]
-        result.findings = [replace(each, module=where) if each in measured else each for each in result.findings]
-    if not options.try_fixes or result.verdict not in ("leaks", "differs"):
+    diagnosis = _located(result, state, cache)
+    _add_modules(result, state, diagnosis.location)
+    if not try_fixes or result.verdict not in ("leaks", "differs"):
         return None
 
-    pairs = found.recall.answer("pairs", lambda: find_pairs(found))
-    if pairs:
-        result.measures.update(pairs.measures(call.layout))
-        result.evidence |= pairs.evidence()
-        result.findings[0] = replace(result.findings[0], message=pairs.sentence())
-    causes = find_causes(found, audit.findings, modules, shared.trials, options)
-    # An audit finding that turned out to be the cause is told once, in the audit's words and with its fix.
-    told = {each.code: each.message for each in audit.findings}
-    named = {cause.code for cause in causes}
-    first = [each for each in result.findings if CODES[each.code].shows in ("leaks", "differs")]
-    rest = [each for each in result.findings if each not in first and each.code not in named]
-    result.findings = [*first, *(replace(c, message=told.get(c.code, c.message)) for c in causes), *rest]
-    return pairs
+    diagnosis.pairs = diagnosis.pairs or find_pairs(state)
+    if diagnosis.pairs is not None:
+        result.measures.update(diagnosis.pairs.measures(state.layout))
+        result.evidence |= diagnosis.pairs.evidence()
+        result.findings[0] = replace(result.findings[0], message=diagnosis.pairs.sentence())
+    _add_causes(result, find_causes(state, audit.findings, diagnosis.location, cache.trials), audit)
+    return diagnosis.pairs
+
+
+def _located(result: Result, state: ProbeState, cache: SurveyCache) -> _Diagnosis:
+    """Locate the fault, unless an earlier batch of the survey leaked in just the same way."""
+    if not state.leaks or state.packed is None or state.options.strict:
+        return _Diagnosis(result.name, locate(state))
+    violations = [violation for item in state.evidence for violation in item.violations]
+    leak = [(violation.fault, violation.tokens, violation.size) for violation in violations]
+    key = fingerprint({"outputs": state.packed.values, "leak": leak})
+    if key not in cache.diagnoses:
+        cache.diagnoses[key] = _Diagnosis(result.name, locate(state))
+        return cache.diagnoses[key]
+    earlier = cache.diagnoses[key]
+    message = f"Under {result.name} the model leaks just as under {earlier.name}, so the two share their diagnosis."
+    result.findings.append(finding("same-computation", message))
+    result.measures["same_as"] = earlier.name
+    return earlier
+
+
+def _add_modules(result: Result, state: ProbeState, location: Location) -> None:
+    names = [state.call.names[module] for module in location.modules]
+    result.measures["modules"] = names
+    if not names:
+        return
+    measured = [new for item in state.evidence if item.violations for new in item.findings if new.severity == "error"]
+    result.findings = [replace(old, module=names[0]) if old in measured else old for old in result.findings]
+
+
+def _add_causes(result: Result, causes: list[Finding], audit: Evidence) -> None:
+    """Put the causes after the faults. An audit finding that is the cause is given once: its words, with the fix."""
+    audit_messages = {audited.code: audited.message for audited in audit.findings}
+    causes = [replace(cause, message=audit_messages.get(cause.code, cause.message)) for cause in causes]
+    cause_codes = {cause.code for cause in causes}
+    faults = [fault for fault in result.findings if CODES[fault.code].shows in ("leaks", "differs")]
+    rest = [other for other in result.findings if other not in faults and other.code not in cause_codes]
+    result.findings = [*faults, *causes, *rest]
+
+
+def _add_figures(result: Result, state: ProbeState, pairs: Pairs | None, cache: SurveyCache) -> None:
+    key = (result.verdict, fingerprint({"outputs": state.outputs.values}))
+    worst_pair = (pairs.reader, pairs.source) if pairs else None
+    if key not in cache.figures:
+        measures = state.measures
+        nothing_moved = not state.leaks and measures.get("swap_change") == 0
+        is_apart = nothing_moved and measures["swap_pairs"] == state.layout.pairs
+        cache.figures[key] = gather_figures(state.runner, state.outputs, worst_pair, is_apart=is_apart)
+    figures = cache.figures[key]
+    if state.options.attributes and pairs and pairs.share and "attributions" not in figures.evidence:
+        figures.evidence |= attributions(state.runner, state.outputs, pairs.reader, pairs.source)
+    result.measures.update(figures.measures)
+    result.evidence |= figures.evidence

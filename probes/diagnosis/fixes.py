@@ -68,7 +68,8 @@ class Symptoms:
     def words(self) -> dict[str, object]:
         """What a fix's texts may name."""
         longest = max(self.call.layout.lengths)
-        windows = [f"{k} of {v} tokens" for k, v in introspect.thresholds(self.call.config).items() if v < longest]
+        thresholds = introspect.thresholds(self.call.config)
+        windows = [f"{setting} of {size} tokens" for setting, size in thresholds.items() if size < longest]
         keys = with_role(self.call.batch, "positions", self.call.layout)
         misplaced = {key: aux for key, aux in self.call.layout.aux_inputs.items() if aux.is_misplaced}
         return {
@@ -85,8 +86,9 @@ def _mix_up(key: str, aux: AuxInput) -> str:
     if aux.lands is None or torch.equal(aux.lands, aux.owner):
         return f"The entries of {key} are not in the order of their placeholders: their sizes do not fit them."
     entry = int((aux.lands != aux.owner).flatten().nonzero()[0])
-    gets, owns = (numbered([int(each.flatten()[entry])]) for each in (aux.lands, aux.owner))
-    return f"In {key}, {gets} is handed the {aux.medium} of {owns}."
+    receiver = numbered([int(aux.lands.flatten()[entry])])
+    owner = numbered([int(aux.owner.flatten()[entry])])
+    return f"In {key}, {receiver} is handed the {aux.medium} of {owner}."
 
 
 @dataclass(frozen=True)
@@ -97,17 +99,19 @@ class Fix:
     applies: Callable[[Symptoms], bool]
     #: Gives the call to try. It may change the batch, or wrap the forward to change the model.
     apply: Callable[[Call], Call]
+    #: The arguments of which `how` says to leave them out or turn them off.
+    drops: tuple[str, ...] = ()
 
-
-def complete(how: str, call: Call, tried: Call) -> str:
-    """Add to a fix's words what else its trial changed, so that following them to the letter gives that batch."""
-    given = {key for key, value in call.batch.items() if value is not None}
-    removed = sorted(key for key in given - tried.batch.keys() if key not in how)
-    if removed:
-        how += f". Leave out {', '.join(removed)}"
-    if call.asks_for_cache and not tried.asks_for_cache and "use_cache" not in how:
-        how += ". Pass use_cache=False"
-    return how
+    def rest_of_the_change(self, call: Call, tried: Call) -> str:
+        """Say what else the trial changed, so that following the advice to the letter gives the tried batch."""
+        given = {key for key, value in call.batch.items() if value is not None}
+        removed = sorted(given - tried.batch.keys() - set(self.drops))
+        words = ""
+        if removed:
+            words += f". Leave out {', '.join(removed)}"
+        if call.asks_for_cache and not tried.asks_for_cache and "use_cache" not in self.drops:
+            words += ". Pass use_cache=False"
+        return words
 
 
 def has_sliding_layers(symptoms: Symptoms) -> bool:
@@ -128,6 +132,7 @@ _TWO_MASKS = (
     "Pass restarting position_ids, and as attention_mask a dict of two block-diagonal 4D masks: "
     '"full_attention", and "sliding_attention", which also keeps to the window'
 )
+_MASK_AND_CACHE = ("attention_mask", "use_cache")
 _as_position_ids = partial(changes.repacked, mode="position-ids")
 _OUTLIERS = Fix(
     "batch-coupled",
@@ -166,6 +171,7 @@ FOR_TRANSFORMERS = [
         _POSITION_IDS,
         lambda s: s.is_unmarked,
         _as_position_ids,
+        drops=_MASK_AND_CACHE,
     ),
     Fix(
         "positions-run-on",
@@ -180,6 +186,7 @@ FOR_TRANSFORMERS = [
         "Remove attention_mask from the batch",
         lambda s: s.ignores_positions and s.has("padding-mask"),
         lambda call: changes.without(call, "attention_mask"),
+        drops=("attention_mask",),
     ),
     Fix(
         "cache-hides-positions",
@@ -187,6 +194,7 @@ FOR_TRANSFORMERS = [
         "Pass use_cache=False",
         lambda s: s.ignores_positions and s.call.asks_for_cache and not s.has("square-mask") and not s.flash,
         partial(changes.with_arguments, use_cache=False),
+        drops=("use_cache",),
     ),
     Fix(
         "flash-needs-offsets",
@@ -203,8 +211,16 @@ FOR_TRANSFORMERS = [
         _POSITION_IDS,
         lambda s: s.reads_padding and not s.leaks and not s.has("square-mask"),
         _as_position_ids,
+        drops=_MASK_AND_CACHE,
     ),
-    Fix("mask-erases-window", ERASES_WINDOW, _POSITION_IDS, lambda s: s.lost_window, _as_position_ids),
+    Fix(
+        "mask-erases-window",
+        ERASES_WINDOW,
+        _POSITION_IDS,
+        lambda s: s.lost_window,
+        _as_position_ids,
+        drops=_MASK_AND_CACHE,
+    ),
     Fix(
         "mask-erases-window",
         ERASES_WINDOW,
@@ -247,7 +263,9 @@ FOR_OTHER_MODELS = [
 
 #: Whole other ways to mark the boundaries for transformers, by name, for when no small change helps.
 REPACKINGS = {
-    "position-ids": Fix("boundaries-ignored", _IGNORED, _POSITION_IDS, lambda s: True, _as_position_ids),
+    "position-ids": Fix(
+        "boundaries-ignored", _IGNORED, _POSITION_IDS, lambda s: True, _as_position_ids, drops=_MASK_AND_CACHE
+    ),
     "block-mask": Fix(
         "boundaries-ignored", _IGNORED, _BLOCK_MASK, lambda s: True, partial(changes.repacked, mode="block-mask")
     ),
@@ -257,6 +275,7 @@ REPACKINGS = {
         "Pass restarting position_ids, cu_seq_lens_q/k, max_length_q/k and seq_idx, and no attention_mask",
         lambda s: True,
         partial(changes.repacked, mode="varlen"),
+        drops=("attention_mask",),
     ),
     "a mask for each kind of layer": Fix(
         "boundaries-ignored", _IGNORED, _TWO_MASKS, has_sliding_layers, changes.with_mask_for_each_kind_of_layer

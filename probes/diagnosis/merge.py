@@ -8,7 +8,7 @@ from ..checks.decide import verdict_shown
 from ..codes import CODES
 from ..evidence import Evidence
 from ..loss.result import LossResult
-from ..measures import Coverage
+from ..measures import distinct, stand_in_notes
 from ..results import VERDICTS, Finding, Result, Severity, Verdict
 
 
@@ -47,14 +47,14 @@ def merge_results(
         closed = ("loss", "end-of-forward", "output") if loss_covers_outputs else ("loss", "end-of-forward")
         coverage = [entry for entry in coverage if entry.get("key") not in closed]
         findings = [finding for finding in findings if finding.code != "head-not-probed"]
-    coverage = _distinct([*coverage, *(entry for item in evidence for entry in item.coverage)])
+    coverage = distinct([*coverage, *(entry for item in evidence for entry in item.coverage)])
 
     worst = min(calls, key=_worst_first).result
     measures = worst.measures.copy()
     for item in reversed(evidence):
         measures.update(item.measures)
     measures["coverage"] = coverage
-    measures["stand_ins"] = [entry["note"] for entry in coverage if entry["state"] == "stand-in"]
+    measures["stand_ins"] = stand_in_notes(coverage)
     if any(call.name for call in calls):
         measures["calls"] = [_described(call) for call in calls]
 
@@ -63,10 +63,6 @@ def merge_results(
     if loss_figure:
         figure_data["loss"] = loss_figure
     return Result(name, verdict, findings, measures, figure_data)
-
-
-def _distinct(coverage: list[Coverage]) -> list[Coverage]:
-    return list({(entry["part"], entry["state"]): entry for entry in coverage}.values())
 
 
 def _described(call: CallResult) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from torch import nn
 
 from ..checks.attention_calls import AttentionCall, WatchAttention
-from ..checks.loop import Probed
+from ..checks.locate import Location
+from ..checks.probe import ProbeState
 from ..layout.layout import Layout
 from ..layout.unpack import alone
 from ..runtime.call import Call
@@ -35,25 +36,26 @@ def unknown(known: str, how: str | None = None) -> Cause:
     return Cause("cause-unknown", f"The cause was not found. {known}", how)
 
 
-def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
-    """The cause of a fault that no batch removes, as far as the passes show it."""
-    if not found.leaks:
-        return _cause_of_difference(found, _kinds(modules))
-    if found.mixers:
-        why = f"{_kinds(found.mixers)} mixes the {aux_input_names(found.runner.call.layout)} of different examples."
+def cause_in_model(state: ProbeState, location: Location) -> Cause:
+    """Return the cause of a fault that no batch removes, as far as the passes show it."""
+    modules = location.modules
+    if not state.leaks:
+        return _cause_of_difference(state, _kinds(modules))
+    if location.mixers:
+        why = f"{_kinds(location.mixers)} mixes the {aux_input_names(state.layout)} of different examples."
         return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
-    if _only_put_in_side_inputs(found.runner.call, modules):
-        inputs = aux_input_names(found.runner.call.layout)
+    if _only_put_in_side_inputs(state.call, modules):
+        inputs = aux_input_names(state.layout)
         why = f"{_kinds(modules)} hands an example what was made of another's {inputs}."
         return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
-    violations = found.violations("gradient", "crossed", "future")
+    violations = state.violations("gradient", "crossed", "future")
     if not violations:
         why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
-    seen = _Attention(found.runner, violations[0].conditions)
-    unread = [module for module in modules if module not in seen.open and seen.may_attend_unseen(module)]
-    others = [module for module in modules if module not in seen.open and module not in unread]
+    attention = _Attention(state.runner, violations[0].conditions)
+    unread = [module for module in modules if module not in attention.open and attention.may_attend_unseen(module)]
+    others = [module for module in modules if module not in attention.open and module not in unread]
     if others:
         why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
         return Cause(
@@ -64,8 +66,8 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
         return unknown(known, "Check which tokens that module lets each token see")
     if not modules:
         return unknown("The leak is in none of the model's modules, so look at the code around them.")
-    if len(modules) < len(seen.attending):
-        why = f"The boundaries hold in all but {len(modules)} of {len(seen.attending)} attention modules."
+    if len(modules) < len(attention.attending):
+        why = f"The boundaries hold in all but {len(modules)} of {len(attention.attending)} attention modules."
         return Cause(
             "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
         )
@@ -74,24 +76,24 @@ def cause_in_model(found: Probed, modules: list[nn.Module]) -> Cause:
 
 
 def _only_put_in_side_inputs(call: Call, modules: list[nn.Module]) -> bool:
-    """Whether each holds both a tower and the text model, and so has little code but that which joins the two."""
+    """Return whether each holds both a tower and the text model, and so does little but join the two."""
     inside = [set(module.modules()) for module in modules]
-    return bool(inside) and all(call.embedding in each and each & call.aux_modules for each in inside)
+    return bool(inside) and all(call.embedding in parts and parts & call.aux_modules for parts in inside)
 
 
-def _cause_of_difference(found: Probed, kinds: str) -> Cause:
+def _cause_of_difference(state: ProbeState, kinds: str) -> Cause:
     """Run the example alone with the packing arguments and without: if those agree, the row is what matters."""
-    runner = found.runner
-    violations = found.violations("solo", "differs")
-    if found.violations("gradient", "padding") or not violations:
+    runner = state.runner
+    violations = state.violations("solo", "differs")
+    if state.violations("gradient", "padding") or not violations:
         return unknown(f"{kinds} reads the padding.")
-    seen = violations[0]
+    violation = violations[0]
     layout = runner.call.layout
-    solo = SoloRuns(runner, seen.conditions)
-    example = layout.examples_at(seen.tokens)[0]
+    solo = SoloRuns(runner, violation.conditions)
+    example = layout.examples_at(violation.tokens)[0]
     with_arguments = alone(runner.call.batch | solo.restored, layout, layout.tokens[example])
-    given = runner.forward(with_arguments, solo.layout_of(example), conditions=seen.conditions)
-    if runner.output_diff(given, solo.output(example)).max() > DIFFERENT * seen.floor:
+    given = runner.forward(with_arguments, solo.layout_of(example), conditions=violation.conditions)
+    if runner.output_diff(given, solo.output(example)).max() > DIFFERENT * violation.floor:
         why = f"Given {', '.join(sorted(solo.left_out))}, {kinds} computes even a single example differently."
         return Cause("packed-path-differs", why, "Make its packed path compute what its plain path does")
     why = f"{kinds} computes an example differently in a row: by its place, the row's length or special tokens."
@@ -110,7 +112,7 @@ def _kinds(modules: list[nn.Module]) -> str:
 
 
 def kernel_packages(modules: list[nn.Module], refusals: list[str]) -> str:
-    """The missing packages whose kernels these modules would use, as their source or their refusals name them."""
+    """Name the missing packages whose kernels these modules would use, going by their source or their refusals."""
     sources = [*refusals]
     for kind in dict.fromkeys(map(type, modules)):
         with suppress(OSError, TypeError):
@@ -144,6 +146,6 @@ class _Attention:
                 return
 
     def may_attend_unseen(self, module: nn.Module) -> bool:
-        """A kernel of its own shows no softmax at all, so a module named for attention keeps the doubt."""
+        """Return whether the module may attend out of sight. A kernel of its own shows no softmax at all."""
         named = bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
         return module in self._watcher.unread or (named and module not in self.attending)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks.loop import Probed
 from ..checks.plans import Plan
+from ..checks.probe import ProbeState
+from ..checks.swap import worst_of
 from ..evidence import Violation, numbered, percent
 from ..layout.layout import Layout
 from ..measures import Measures
@@ -40,8 +41,8 @@ class Pairs:
 
     @property
     def leaking(self) -> list[tuple[int, int]]:
-        found = [(reader, int(j)) for reader, row in sorted(self.draws.items()) for j in row.nonzero()]
-        return [(reader, source) for reader, source in found if reader != source]
+        pairs = [(reader, int(j)) for reader, row in sorted(self.draws.items()) for j in row.nonzero()]
+        return [(reader, source) for reader, source in pairs if reader != source]
 
     def sentence(self) -> str:
         sources = numbered([source for reader, source in self.leaking if reader == self.reader] or [self.source])
@@ -81,14 +82,14 @@ class Pairs:
         return evidence
 
 
-def find_pairs(found: Probed) -> Pairs | None:
-    """None where nothing crossed a boundary."""
-    crossed = found.violations("gradient", "crossed")
+def find_pairs(state: ProbeState) -> Pairs | None:
+    """Measure which examples read which. None where nothing crossed a boundary."""
+    crossed = state.violations("gradient", "crossed")
     if crossed:
-        return _by_gradient(found.runner, crossed, found.effort.gradient)
-    crossed = found.violations("swap", "crossed")
+        return _by_gradient(state.runner, crossed, state.effort.gradient)
+    crossed = state.violations("swap", "crossed")
     if crossed:
-        return _by_swap(found.runner, max(crossed, key=lambda seen: float(seen.size.max())))
+        return _by_swap(state.runner, worst_of(crossed))
     return None
 
 
@@ -114,8 +115,9 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
         draws[reader] = drawn / drawn.sum().clamp(min=1e-300)
         shares[reader] = float(_without(draws[reader], reader).sum())
 
-    sample = _SMALL_SAMPLE if runner.call.is_large else _SAMPLE
-    for reader in candidates if len(candidates) <= MOST else _spread(candidates, sample):
+    if len(candidates) > MOST:
+        candidates = _spread(candidates, _SMALL_SAMPLE if runner.call.is_large else _SAMPLE)
+    for reader in candidates:
         measure(reader)
     if not any(shares.values()):
         measure(_bisect(runner, graph, crossed[0]))
@@ -136,22 +138,23 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
     return Pairs(draws, complete, reader, source, (int(reading), int(size.argmax())), profile, by_token, shares[reader])
 
 
-def _by_swap(runner: Runner, seen: Violation) -> Pairs:
+def _by_swap(runner: Runner, violation: Violation) -> Pairs:
     layout = runner.call.layout
-    baseline = runner.baseline(seen.conditions)
-    token = int(seen.size.argmax())
-    read = seen.tokens.flatten().nonzero()[:, 0]
+    baseline = runner.baseline(violation.conditions)
+    token = int(violation.size.argmax())
+    read = violation.tokens.flatten().nonzero()[:, 0]
 
     def moves_token(tokens: Tensor) -> float:
-        return float(_moved_by(runner, layout.marked(tokens), baseline, seen.floor).flatten()[token])
+        return float(_moved_by(runner, layout.marked(tokens), baseline, violation.floor).flatten()[token])
 
     while len(read) > 1:
         read = max(read.tensor_split(2), key=moves_token)
-    reader, source = (layout.example_at(index) for index in (token, int(read)))
+    reader = layout.example_at(token)
+    source = layout.example_at(read)
     complete = layout.count <= MOST
     everyone = list(range(layout.count))
     sources = everyone if complete else {source, *_spread(everyone, _SAMPLE)}
-    moved = {example: _moved_by(runner, layout.of([example]), baseline, seen.floor) for example in sources}
+    moved = {example: _moved_by(runner, layout.of([example]), baseline, violation.floor) for example in sources}
     matrix = torch.zeros(layout.count, layout.count, dtype=torch.double)
     for example, size in moved.items():
         matrix[:, example] = layout.per_example(size, "amax")
@@ -164,25 +167,25 @@ def _without(row: Tensor, example: int) -> Tensor:
 
 
 def _candidate_readers(plan: Plan, crossed: list[Violation]) -> list[int]:
-    """Examples that may read some j: every pass that has them in and j out did reach j."""
+    """Return the examples that may read some j: every pass that has them in and j out did reach j."""
     reached = torch.zeros_like(plan.codes)
     for index, tokens in enumerate(plan.sets):
-        for seen in crossed:
-            if torch.equal(seen.tokens, tokens):
-                reached[:, index] = plan.layout.per_example(seen.size) > 0
+        for violation in crossed:
+            if torch.equal(violation.tokens, tokens):
+                reached[:, index] = plan.layout.per_example(violation.size) > 0
     clean = (~plan.codes & ~reached)[reached.any(1)].float()
     if not len(clean):
         return []
     return ((plan.codes.float() @ clean.unique(dim=0).T) == 0).any(1).nonzero()[:, 0].tolist()
 
 
-def _bisect(runner: Runner, graph: Pass, seen: Violation) -> int:
-    """One example among those that sent the cotangent which surely reads another."""
+def _bisect(runner: Runner, graph: Pass, violation: Violation) -> int:
+    """Return one example, among those that sent the cotangent, which surely reads another."""
     layout = runner.call.layout
-    examples = torch.tensor(layout.examples_at(seen.tokens))
+    examples = torch.tensor(layout.examples_at(violation.tokens))
     while len(examples) > 1:
         early, late = examples.tensor_split(2)
-        examples = late if runner.input_grad_norms(graph, layout.of(late.tolist()))[seen.size > 0].any() else early
+        examples = late if runner.input_grad_norms(graph, layout.of(late.tolist()))[violation.size > 0].any() else early
     return int(examples)
 
 

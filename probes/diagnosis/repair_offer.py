@@ -1,63 +1,74 @@
 """Offering `isolate` as the fix, where no other batch helps. It is tried like any other fix."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
+from ..checks.decide import decide
+from ..checks.loop import run_probes
+from ..checks.options import Options
 from ..errors import RepairError
 from ..repair.boundaries import read_spans
 from ..repair.remedy import Remedy, Site
 from ..repair.search import Search
-from ..results import Verdict
+from ..results import FixKey
 from ..runtime.call import Call
 from ..runtime.state import preserved
 from .changes import repacked
 
 CALL = "probes.isolate(model)"
-_MARKS = "position_ids that restart at each example"
 
 
-def is_repair_alone(fix: str | None) -> bool:
-    """Whether this fix is the repair, with the batch as it is."""
-    return CALL in (fix or "") and _MARKS not in (fix or "")
+@dataclass(frozen=True)
+class RepairOffer:
+    """What to do, which was tried and gave `isolated`."""
+
+    how: str
+    key: FixKey
 
 
-@dataclass
-class Offer:
+class RepairFinder:
     """One model's repair. It is sought once, however many of its batches are at fault."""
 
-    _found: list[tuple[Site, Remedy] | None] = field(default_factory=list)
+    def __init__(self) -> None:
+        self._has_searched = False
+        self._repair: tuple[Site, Remedy] | None = None
 
-    def tried(self, call: Call, verdict_of: Callable[[Call], Verdict]) -> str | None:
-        """What to do, if doing it gives `isolated`. Call inside `call.run_preserving_state`."""
+    def offer_for(self, call: Call, options: Options) -> RepairOffer | None:
+        """Try the repair on this call. Call inside `call.run_preserving_state`."""
         if not call.layout.is_packed or call.replicas > 1 or call.has_source:
             return None
         how = f"Call {CALL}"
+        key: FixKey = "isolate"
         if not _marks_its_examples(call):
             if call.core is None:
                 return None
             marked = repacked(call, "position-ids")
-            how = f"Pass {_MARKS}{_in_place_of(call, marked)}, and call {CALL}"
+            how = f"Pass position_ids that restart at each example{_in_place_of(call, marked)}, and call {CALL}"
+            key = "positions-and-isolate"
             call = marked
-        found = self._remedy(call)
-        if found is None:
+        repair = self._search(call)
+        if repair is None:
             return None
-        site, remedy = found
-        if remedy.level == "backbone":
-            how += ". The whole model then runs unpacked, so most of packing's speed is lost"
+        site, remedy = repair
         with preserved(call.model):
             site.apply(remedy)
-            return how if verdict_of(call) == "isolated" else None
+            verdict = decide(run_probes(call, options, stop_early=True).evidence)
+        if verdict != "isolated":
+            return None
+        if remedy.level == "backbone":
+            how += ". The whole model then runs unpacked, so most of packing's speed is lost"
+        return RepairOffer(how, key)
 
-    def _remedy(self, call: Call) -> tuple[Site, Remedy] | None:
-        if not self._found:
+    def _search(self, call: Call) -> tuple[Site, Remedy] | None:
+        if not self._has_searched:
             search = Search(call)
             try:
-                self._found.append((search.site, search.lightest()))
+                self._repair = (search.site, search.lightest())
             except RepairError:
-                self._found.append(None)
-        return self._found[0]
+                self._repair = None
+            self._has_searched = True
+        return self._repair
 
 
 def _in_place_of(call: Call, marked: Call) -> str:
@@ -67,7 +78,7 @@ def _in_place_of(call: Call, marked: Call) -> str:
 
 
 def _marks_its_examples(call: Call) -> bool:
-    """Whether the repair would read the true boundaries. It may take padding for examples, which does no harm."""
+    """Return whether the repair would read the true boundaries. It may take padding for examples, harmlessly."""
     try:
         spans = read_spans(call.batch, call.causal)
     except RepairError:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..checks.decide import apply_strict
 from ..checks.options import Options
-from ..checks.tensors import LOSS
+from ..checks.outputs import LOSS_NOT_COVERED
 from ..codes import finding
 from ..errors import CannotProbe
 from ..evidence import Evidence
@@ -25,7 +25,7 @@ from ..runtime.distributed.lockstep import current, from_every_rank, from_leader
 from ..runtime.distributed.replicas import on_each_replica
 from ..runtime.distributed.sharding import is_sharded
 from ..runtime.last_hidden_state import up_to_last_hidden_state
-from .examine import Shared, examine
+from .examine import SurveyCache, examine
 from .merge import CallResult, merge_results, worst_verdict
 
 
@@ -67,15 +67,15 @@ class Step:
     expects_loss: bool = False
 
 
-def judge_step(step: Step, options: Options, shared: Shared | None = None) -> Result:
+def judge_step(step: Step, options: Options, cache: SurveyCache | None = None) -> Result:
     """Probe every call of the step and every loss that it trains on, and merge the results."""
-    results = _examine_calls(step, options, shared)
+    results = _examine_calls(step, options, cache)
     if step.loss is not None and step.loss_was_rerun:
         add_gap(step.loss, worst_verdict(results))
     losses = _losses(step, results, options)
     known = [*step.known, *(loss.evidence for loss in losses[1:])]
     if step.expects_loss and not losses:
-        known.append(Evidence.from_findings("step", coverage=[LOSS]))
+        known.append(Evidence.from_findings("step", coverage=[LOSS_NOT_COVERED]))
     result = merge_results(
         step.name,
         results,
@@ -96,7 +96,7 @@ def all_ranks_together(model: nn.Module, name: str, work: Callable[[], Result]) 
         return Result(name, "inconclusive", [finding("cannot-probe", str(reason))])
 
 
-def _examine_calls(step: Step, options: Options, shared: Shared | None) -> list[CallResult]:
+def _examine_calls(step: Step, options: Options, cache: SurveyCache | None) -> list[CallResult]:
     """Probe each distinct call. Figures are gathered for the first, and for any other that is at fault."""
     if len(step.calls) > 1:  # A call may well take the examples one at a time.
         options = replace(options, known_unpacked=True)
@@ -106,14 +106,14 @@ def _examine_calls(step: Step, options: Options, shared: Shared | None) -> list[
             continue
         has_figures = any(result.evidence for result in by_key.values())
         explain = options.explain and not has_figures
-        result = _examine_call(step, step_call, replace(options, explain=explain), shared)
+        result = _examine_call(step, step_call, replace(options, explain=explain), cache)
         if options.explain and has_figures and result.status:
-            result = _examine_call(step, step_call, options, shared)
+            result = _examine_call(step, step_call, options, cache)
         by_key[step_call.repeat_key] = result
     return [CallResult(call.name, by_key[call.repeat_key], call.trained) for call in step.calls]
 
 
-def _examine_call(step: Step, step_call: StepCall, options: Options, shared: Shared | None) -> Result:
+def _examine_call(step: Step, step_call: StepCall, options: Options, cache: SurveyCache | None) -> Result:
     call = step_call.call
     if call is None:
         message = "Its tokens are not those of the known examples, and nothing shows where its own examples end."
@@ -125,7 +125,7 @@ def _examine_call(step: Step, step_call: StepCall, options: Options, shared: Sha
         call = up_to_last_hidden_state(call)
         used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
         known.append(Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)]))
-    return examine(call, step.name, options, known=known, shared=shared)
+    return examine(call, step.name, options, known=known, cache=cache)
 
 
 def _can_skip_fused_head(call: Call, loss: LossResult | None, options: Options) -> bool:
@@ -167,13 +167,13 @@ def _probe_returned_loss(call: Call, result: Result, options: Options) -> LossRe
     if not any_rank_has_loss:
         return None
 
-    def probe(portion: Call) -> LossResult:
-        loss = probe_loss(objective_of(portion), int(options.seed), quick=options.quick)
-        add_gap(loss, from_leader(result.verdict, portion.tokens.device))
+    def probe(replica: Call) -> LossResult:
+        loss = probe_loss(objective_of(replica), int(options.seed), quick=options.quick)
+        add_gap(loss, from_leader(result.verdict, replica.tokens.device))
         return loss
 
     try:
-        losses = on_each_replica(call, lambda portion: portion.run_preserving_state(lambda: probe(portion)))
+        losses = on_each_replica(call, lambda replica: replica.run_preserving_state(lambda: probe(replica)))
     except CannotProbe:  # The call's own result says why.
         return None
     if not has_loss:

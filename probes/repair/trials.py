@@ -11,8 +11,9 @@ from torch import nn
 
 from ..checks.decide import decide, verdict_shown
 from ..checks.locate import locate
-from ..checks.loop import Probed, probe, probe_against_solo
+from ..checks.loop import run_probes, run_solo_alone
 from ..checks.options import Options
+from ..checks.probe import ProbeState
 from ..codes import CODES
 from ..errors import RepairError, quote
 from ..results import Verdict
@@ -113,23 +114,23 @@ class RemedyTrials:
             modes.append(True)  # A scan's fused kernel runs only in training, and may let the padding in.
         for training in modes:
             call = replace(rows, state=_with_mode(rows.state, training=training))
-            if self._probed(call, probe_against_solo, remedy, locating=False).verdict != "isolated":
+            if self._probed(call, run_solo_alone, remedy, locating=False).verdict != "isolated":
                 return False
         return True
 
-    def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], Probed]]]:
+    def _trials(self, remedy: Remedy) -> Iterator[tuple[Call, Callable[[Call], ProbeState]]]:
         """Yield each call that a remedy must pass, with its probes."""
         # Models take other paths in training and in evaluation, and for one row and for several.
         call = self.call
         evaluating = _with_mode(self.call.state, training=False)
         training = call.state if call.model.training else _with_mode(call.state, training=True)
-        every_probe = partial(probe, options=Options(), stop_early=True)
+        every_probe = partial(run_probes, options=Options(), stop_early=True)
         yield replace(call.with_batch(*token_batch(call.model, ONE_ROW)), state=training), every_probe
         yield replace(call.with_batch(*token_batch(call.model, PADDED_ROWS)), state=evaluating), every_probe
         if not remedy.is_unpacking:
-            yield replace(call.with_batch(*long_row(call.model)), state=evaluating), probe_against_solo
+            yield replace(call.with_batch(*long_row(call.model)), state=evaluating), run_solo_alone
 
-    def _probed(self, call: Call, run: Callable[[Call], Probed], remedy: Remedy, locating: bool) -> TrialResult:
+    def _probed(self, call: Call, run: Callable[[Call], ProbeState], remedy: Remedy, locating: bool) -> TrialResult:
         site = self.site
 
         def work() -> TrialResult:
@@ -139,11 +140,9 @@ class RemedyTrials:
             modules = [module for module, name in call.names.items() if name in named]
             if locating and any(each.violations for each in found.evidence):
                 with suppress(Exception, LogitsNeeded):  # A heavier remedy needs to know no module.
-                    modules = locate(found)
+                    modules = locate(found).modules
             faults = [new for each in found.evidence for new in each.findings if CODES[new.code].shows != "clean"]
-            verdict = (
-                (verdict_shown(found.evidence) or "isolated") if run is probe_against_solo else decide(found.evidence)
-            )
+            verdict = (verdict_shown(found.evidence) or "isolated") if run is run_solo_alone else decide(found.evidence)
             if locating and verdict == "unsupported":
                 modules = _refusers(call, site)
             return TrialResult(verdict, faults[0].message if faults else "", modules if locating else [])

@@ -87,11 +87,6 @@ class Backward:
         return was_kept
 
 
-def has_custom_code(outputs: Sequence[Tensor]) -> bool:
-    """Whether the backward pass runs any function but torch's own."""
-    return next(_custom_nodes(outputs), None) is not None
-
-
 def _custom_nodes(outputs: Sequence[Tensor]) -> Iterator[BackwardCFunction]:
     waiting = [output.grad_fn for output in outputs]
     seen = set()

@@ -11,7 +11,6 @@ from ..layout.layout import Layout
 from ..layout.ports import Port, ids_port
 from ..layout.sub_batch import running_sub_batch
 from .distributed.sharding import is_dtensor, whole
-from .transcript import off_the_record
 
 _PLAIN = Port("", "token", (0, 1))
 
@@ -82,8 +81,7 @@ class EmbeddingTap:
         ids = first_tensor(args, kwargs)
         place = None
         if self.differentiable and ids is not None:
-            with off_the_record():
-                place = self._place(ids)
+            place = self._place(ids)
             if place is None and ids.shape == self.tokens.shape and self.leaf is None:
                 place = _Place(_PLAIN, self.layout)  # The model replaced some ids, as it does with placeholders.
         return self._changed(output, place)

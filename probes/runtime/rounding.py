@@ -6,9 +6,7 @@ from dataclasses import replace
 from ..layout.layout import Layout
 from ..layout.modes import Batch
 from ..measures import Coverage, not_covered
-from .int8 import int8_states
-from .kernels import has_reference
-from .passes import Conditions, Pass, Perturbation
+from .passes import Pass, Perturbation
 from .runner import Runner
 
 #: A difference of up to CLEAN floors is rounding; above DIFFERENT it is real; between, there is no answer.
@@ -67,13 +65,3 @@ def too_coarse(part: str, resolution: float) -> Coverage:
     """The coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
     note = f"Rounding moves them so far that a change of {resolution:.0%} would pass. Check once in float32."
     return not_covered(part, note)
-
-
-def finer_note(runner: Runner, conditions: Conditions) -> str:
-    """Completes "Probed with ..."."""
-    used = f"{str(conditions.dtype).removeprefix('torch.')} arithmetic"
-    if conditions.reference and int8_states(runner.call.model):
-        used += ", with the inputs of int8 layers left unrounded,"
-    if conditions.reference and has_reference(runner.call.backend):
-        return f"{used} on the reference attention kernel, since your {runner.call.backend} kernel refuses it"
-    return used.removesuffix(",")

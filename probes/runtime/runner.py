@@ -4,16 +4,13 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import cached_property, partial
-from itertools import product
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from ..errors import out_of_memory
 from ..layout.layout import Layout
 from ..layout.modes import Batch
 from ..layout.ports import Port
@@ -28,7 +25,7 @@ from .int8 import float_products
 from .kernels import is_compiled_kernel, reference_kernels
 from .media.aux_tap import AuxTap, at_tokens
 from .passes import AS_CALLED, Conditions, Pass, Perturbation, RawPass, relative_change
-from .precision import HALF, Widened, exact, float32_epsilon, raising_module, without_tf32
+from .precision import HALF, Widened, exact, float32_epsilon, without_tf32
 from .rng import MIDDLE, FrozenRNG, Noise
 from .skip_logits import Unbuilt, skip_head
 from .sparse_backward import SkipZeros, worthwhile
@@ -40,8 +37,6 @@ _HIGHEST_SCALE = 2.0**13
 _LOWEST_SCALE = 2.0**-10
 #: Some heads forbid tokens with the dtype's minimum, which would swamp every norm.
 _FORBIDDEN = -1e30
-#: A finer pass that moves the typical token by this share has not computed the same thing.
-_UNRELATED = 0.5
 
 
 class Runner:
@@ -99,57 +94,16 @@ class Runner:
         """The call's outputs under `quiet`, given those under any conditions."""
         return packed if packed.conditions == self.quiet else self.forward(conditions=self.quiet)
 
-    def baseline(self, conditions: Conditions, watchers: Sequence[AbstractContextManager[Any]] = ()) -> Pass:
-        """The call's outputs from a pass with no graph, whose kernels are those of a swap."""
-        if watchers or self.kept_baseline is None or self.kept_baseline.conditions != conditions:
-            trace = self.trace(conditions=conditions, watchers=watchers)
-            self.kept_baseline = self.laid_out(trace, self.call.layout, conditions, None)
+    def baseline(self, conditions: Conditions) -> Pass:
+        """Return the call's outputs from a pass with no graph, whose kernels are those of a swap."""
+        if self.kept_baseline is None or self.kept_baseline.conditions != conditions:
+            self.kept_baseline = self.forward(conditions=conditions)
         return self.kept_baseline
 
     def epsilon(self, conditions: Conditions = AS_CALLED) -> float:
         if conditions.dtype:
             return torch.finfo(conditions.dtype).eps
         return torch.finfo(self.dtype).eps if self.half else float32_epsilon(self.call.tokens.device)
-
-    @property
-    def finer_dtypes(self) -> list[torch.dtype]:
-        """The types to try, in order. A finer pass has TF32 off, so float32 can be finer than a float32 model."""
-        if self.half:
-            return [torch.float32, torch.float64]
-        if self.epsilon() > torch.finfo(torch.float32).eps:
-            return [torch.float64, torch.float32]
-        return [torch.float64]
-
-    def widened(self, real: Pass, dtype: torch.dtype, *, graph: bool = False) -> Pass | None:
-        """The same pass in a finer float type. None if the model cannot make it."""
-        return self._widened(real, replace(real.conditions, dtype=dtype, in_float32=frozenset()), graph)[0]
-
-    def in_float64_where_possible(self, real: Pass, *, graph: bool = False) -> Pass | None:
-        """The same pass in float64, but for the modules that refuse it, whose own code runs in float32."""
-        refusing = frozenset[type]()
-        while True:
-            conditions = replace(real.conditions, dtype=torch.float64, in_float32=refusing)
-            finer, module = self._widened(real, conditions, graph)
-            if module is None or type(module) in refusing:
-                return finer
-            refusing |= {type(module)}
-
-    def _widened(self, real: Pass, wanted: Conditions, graph: bool) -> tuple[Pass | None, nn.Module | None]:
-        """The finer pass; or, if there is none, any module that refused it."""
-        refusing = None
-        for reference, hides_dtype in product((False, True), (True, False)):
-            conditions = replace(wanted, hides_dtype=hides_dtype, reference=reference)
-            try:
-                finer = self.forward(conditions=conditions, graph=graph)
-            except Exception as error:
-                if out_of_memory(error):
-                    return None, None
-                refusing = raising_module(error)
-                continue
-            moved = self.output_diff(finer, real)[self.call.layout.real]
-            if finer.is_finite() and moved.median() < _UNRELATED:
-                return finer, None
-        return None, refusing
 
     @contextmanager
     def holding(self, conditions: Conditions) -> Iterator[None]:

@@ -12,7 +12,7 @@ from ..checks.options import Options
 from ..dataset import crafted
 from ..dataset.examples import within_vocabulary
 from ..dataset.source import Source, read_examples
-from ..diagnosis.examine import Shared
+from ..diagnosis.examine import SurveyCache
 from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import InputError, require_flags
 from ..layout.layout import within_limits
@@ -84,7 +84,7 @@ def survey(
     """Check each mode on one row of tokenized `examples`: by default, the crafted ones.
 
     With `images`, a model that takes pictures gets some drawn into the first examples. By default the crafted ones do.
-    Modes under which the model computes the same are probed once, unless `strict`. `on_verdict(mode, verdict)` is
+    Every mode is probed. Those that leak alike share their diagnosis, unless `strict`. `on_verdict(mode, verdict)` is
     called as each becomes known.
     """
     options = Options(quick=quick, strict=strict, explain=explain, try_fixes=try_fixes, seed=seed)
@@ -101,7 +101,7 @@ def survey(
     def announce(result: Result) -> None:
         on_verdict(result.name, apply_strict(result).verdict if strict else result.verdict)
 
-    shared = Shared(computations={} if len(modes) > 1 and not strict else None, on_result=announce)
+    cache = SurveyCache(on_result=announce)
     results: dict[str, Result] = {}
     # The likely fixes go first, so that trying them later costs nothing.
     for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
@@ -113,7 +113,7 @@ def survey(
         )
         asked = replace(options, attributes=not has_some)
         step = Step(mode, [StepCall(call, known=list(row.remarks(call)), trains_returned_loss=False)])
-        results[mode] = judge_step(step, asked, shared)
+        results[mode] = judge_step(step, asked, cache)
         if fact:
             _add_planted_fact(results[mode], fact, len(row.examples[fact.example]) - len(examples[fact.example]))
     warn_of_gaps(results.values())

@@ -1,4 +1,4 @@
-"""Modes share their probes only where the model computes the same. Each fault here leaves the outputs' bits alone."""
+"""Modes share a diagnosis, and never a verdict. Each fault here leaves the outputs' bits alone."""
 
 import pytest
 import torch
@@ -19,24 +19,20 @@ def test_shared_results_are_those_of_each_mode_by_itself(model_type, attn):
     model = tiny(model_type, attn, num_hidden_layers=1)
     report = survey(model, probes.MODES)
     shared = {result.name: result.measures["same_as"] for result in report if "same_as" in result.measures}
-    assert shared == {
-        "varlen": "position-ids",
-        "block-mask": "position-ids",
-        "position-ids-masked": "position-ids-cached",
-        "segment-mask": "position-ids-cached",
-        **({"bool-mask": "position-ids"} if attn == "sdpa" else {}),
-    }
+    assert shared == {"position-ids-masked": "position-ids-cached", "segment-mask": "position-ids-cached"}
     assert "under each: position-ids-cached, position-ids-masked, segment-mask." in report._repr_html_()
     for mode in shared:
         (alone,), together = survey(model, [mode]), report[mode]
         assert together.verdict == alone.verdict and set(together.codes) ^ set(alone.codes) == {"same-computation"}
-        assert together.measures["passes"].get("backward", 0) == 0 < alone.measures["passes"]["backward"]
+        assert together.measures["passes"]["backward"] > 0
         for key in alone.measures.keys() - {"passes"}:
             assert together.measures[key] == alone.measures[key], key
 
 
 def test_strict_shares_nothing():
-    assert all("same_as" not in r.measures for r in survey(tiny(), ["position-ids", "varlen"], strict=True))
+    assert all(
+        "same_as" not in r.measures for r in survey(tiny(), ["position-ids-cached", "segment-mask"], strict=True)
+    )
 
 
 class Roll(torch.autograd.Function):

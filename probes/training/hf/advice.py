@@ -8,7 +8,7 @@ from ...checks.options import Options
 from ...codes import finding
 from ...diagnosis.changes import one_example_a_row, repacked
 from ...diagnosis.examine import examine
-from ...diagnosis.repair_offer import CALL, is_repair_alone
+from ...diagnosis.repair_offer import CALL
 from ...evidence import Evidence
 from ...measures import not_covered, stand_in
 from ...results import Finding, Verdict
@@ -29,7 +29,7 @@ def advised(findings: list[Finding], call: Call, setup: Setup, options: Options)
     remedy, verdict = _first_that_works(call, setup.remedies, options) if causes else (setup.remedies[-1], None)
 
     def reworded(each: Finding) -> Finding:
-        if each in causes and remedy.mode is None and is_repair_alone(each.fix):
+        if each in causes and remedy.mode is None and each.fix_key == "isolate":
             keeps = f"To keep packing, put `python -m probes.guard --repair` before your command, which calls {CALL}"
             return replace(each, fix=f"{remedy.how}.  Tried on this batch: {verdict}.  {keeps}.  Tried: isolated.")
         if each in causes:
