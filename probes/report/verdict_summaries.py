@@ -101,7 +101,7 @@ def _shared_probes(report: Report) -> list[str]:
         if "same_as" in result.measures:
             groups.setdefault(result.measures["same_as"], []).append(result.name)
     return [
-        f"Probed once, since the model computes the same under each: {', '.join([first, *others])}."
+        f"Diagnosed once, since the model behaves alike under each: {', '.join([first, *others])}."
         for first, others in groups.items()
     ]
 
