@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from . import cli
 from .errors import InputError, quote
-from .report.changes import compare_records
+from .report.comparison import compare_records
 from .report.text import printable
 from .results import read_record
 

@@ -5,10 +5,10 @@ from io import BytesIO
 from matplotlib.figure import Figure
 
 from ..results import Record, Report
-from .data_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .leak_figures import attention_figure, contrast, lead_figure, tokens_figure
-from .loss_figure import loss_figure, with_loss
+from .loss_figure import loss_figure, result_with_loss
 from .reach_figure import reach_figure
+from .study_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .style import styled
 
 
@@ -21,17 +21,19 @@ def figures_for(record: Record) -> dict[str, Figure]:
         return {"census": census_figure(record)}
     report = Report.from_dict(record)
     figures = {}
-    for result in contrast(report)[:1]:
+    contrasted = contrast(report)
+    if contrasted:
+        worst = contrasted[0]
         figures["leak"] = lead_figure(report)
-        if any("side_reach" in each.evidence for each in contrast(report)):
+        if any("side_reach" in result.evidence for result in contrasted):
             figures["reach"] = reach_figure(report)
-        if "attention" in result.evidence:
-            figures["attention"] = attention_figure(result)
-        if "attributions" in result.evidence:
-            figures["tokens"] = tokens_figure(result)
-    shown = with_loss(report)
-    if shown is not None:
-        figures["loss"] = loss_figure(shown)
+        if "attention" in worst.evidence:
+            figures["attention"] = attention_figure(worst)
+        if "attributions" in worst.evidence:
+            figures["tokens"] = tokens_figure(worst)
+    loss_result = result_with_loss(report)
+    if loss_result is not None:
+        figures["loss"] = loss_figure(loss_result)
     return figures
 
 

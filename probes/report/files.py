@@ -4,7 +4,6 @@ import json
 import math
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..results import Record
@@ -17,25 +16,31 @@ PLAIN_UP_TO = 500_000
 
 
 def check_writable(folder: Path) -> None:
-    """Fail before the work, not after it. Leaves nothing behind."""
+    """Raise now if the report could not be written after the work. Leaves nothing behind."""
     try:
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Pass another --out.") from error
+        raise _unwritable(folder, error) from error
 
 
-def to_json(value: Any) -> str:
-    """Strict JSON: NaN and infinity become null."""
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write to {folder}: {error.strerror}. Pass another --out.")
 
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(entry) for key, entry in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(entry) for entry in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(finite(value), allow_nan=False, default=str)
+def to_json(value: object) -> str:
+    """Write strict JSON, in which NaN and infinity become null."""
+    return json.dumps(_finite(value), allow_nan=False, default=str)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _ignore_in_git(folder: Path) -> None:
@@ -49,6 +54,31 @@ def _ignore_in_git(folder: Path) -> None:
 
 
 def write_report(record: Record, folder: Path, *, with_json: bool = True) -> list[Path]:
+    """Write the figures, the page, the summary and the record, and return their paths."""
+    files = _build_files(record, with_json=with_json)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in files:
+            if (folder / name).is_dir():
+                raise InputError(f"Cannot write {folder / name}: it is a folder. Pass another --out.")
+        _ignore_in_git(folder)
+        replaces_a_report = with_json and (folder / "report.json").exists()
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+            for name, content in files.items():
+                Path(staging, name).write_bytes(content)
+            for name in files:
+                Path(staging, name).replace(folder / name)
+        if replaces_a_report:
+            for name in FIGURES:
+                if f"{name}.png" not in files:
+                    (folder / f"{name}.png").unlink(missing_ok=True)
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    return [folder / name for name in files]
+
+
+def _build_files(record: Record, *, with_json: bool) -> dict[str, bytes]:
+    """Return each file's content by its name. All are drawn from the record as JSON gives it back."""
     from .figures import figures_for, png
     from .markdown import markdown
     from .page import page
@@ -56,27 +86,12 @@ def write_report(record: Record, folder: Path, *, with_json: bool = True) -> lis
 
     text = to_json(restored(record))
     record = Record(json.loads(text))
-    files = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
-    files |= {"report.html": page(record, files).encode(), "summary.md": markdown(record).encode()}
+    images = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
+    files = dict(images)
+    files["report.html"] = page(record, images).encode()
+    files["summary.md"] = markdown(record).encode()
     if with_json:
         if len(text) > PLAIN_UP_TO:
             text = json.dumps(as_stored(record), separators=(",", ":"))
         files["report.json"] = text.encode()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        blocked = [name for name in files if (folder / name).is_dir()]
-        if blocked:
-            raise InputError(f"Cannot write {folder / blocked[0]}: it is a folder. Pass another --out.")
-        _ignore_in_git(folder)
-        stale = [folder / f"{name}.png" for name in FIGURES if f"{name}.png" not in files]
-        replacing = with_json and (folder / "report.json").exists()
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
-            for name, content in files.items():
-                Path(staging, name).write_bytes(content)
-            for name in files:
-                Path(staging, name).replace(folder / name)
-        for path in stale if replacing else ():
-            path.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Pass another --out.") from error
-    return [folder / name for name in files]
+    return files

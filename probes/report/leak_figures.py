@@ -1,14 +1,17 @@
 """The figures of a leak: masks, attention and influence, with the true boundaries drawn."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch, Rectangle
 
 from ..diagnosis.explain import maps
 from ..results import Report, Result
+from .keys import influence_quantity
 from .quoting import UNQUOTED
 from .style import (
     CROSSED,
@@ -25,76 +28,110 @@ from .style import (
 )
 from .wording import share
 
+#: A map's levels up to this one all get the lightest shade. It is a weight of 0.001.
+_LIGHTEST_LEVEL = 21
+
 
 def contrast(report: Report) -> list[Result]:
-    """The results worth setting side by side: one that fails and one that does not."""
-    drawn = [result for result in report if "influence" in result.evidence]
-    bad = sorted((r for r in drawn if r.verdict != "isolated"), key=lambda r: r.verdict != "leaks")
-    good = [result for result in drawn if result.verdict == "isolated"]
-    if bad and not good:  # Where nothing is isolated, the best-masked mode says most.
-        good = sorted(bad[1:], key=lambda result: result.measures.get("attention_crossing", 1))
-    return bad[:1] + good[:1]
+    """Return the results worth setting side by side: one that fails and one that does not."""
+    drawable_results = [result for result in report if "influence" in result.evidence]
+    failing = [result for result in drawable_results if result.verdict != "isolated"]
+    failing.sort(key=lambda result: result.verdict != "leaks")
+    best = [result for result in drawable_results if result.verdict == "isolated"]
+    if not best:  # Where nothing is isolated, the best-masked mode says most.
+        best = sorted(failing[1:], key=lambda result: result.measures.get("attention_crossing", 1))
+    return failing[:1] + best[:1]
 
 
 def spans_of(owner: list[int]) -> list[tuple[int, int, int]]:
-    edges = [0, *(np.flatnonzero(np.diff(owner)) + 1).tolist(), len(owner)]
-    return [(owner[start], start, end) for start, end in zip(edges, edges[1:], strict=False) if any(owner[start:end])]
+    """Return (example, start, end) for each run of one example's tokens. Padding, which is 0, is left out."""
+    changes = (np.flatnonzero(np.diff(owner)) + 1).tolist()
+    edges = [0, *changes, len(owner)]
+    return [(owner[start], start, end) for start, end in pairwise(edges) if any(owner[start:end])]
 
 
-def _token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, flat: bool = False) -> None:
-    cells = maps.from_json(stored)
-    depth = np.full(cells.shape, 0.5) if flat else ((cells % maps.CROSSED - 21) / (maps.LEVELS - 21)).astype(float)
-    depth = np.where(cells % maps.CROSSED < 21, 0.0, depth)
-    colours = np.where((cells > maps.CROSSED)[..., None], CROSSED_SHADES(depth), OWN_SHADES(depth))
-    colours[cells == 0] = 1
-    side = len(cells) * stored["step"]
-    total = len(owner)
-    spans = spans_of(owner)
-    axes.imshow(colours, extent=(0, side, side, 0), interpolation="nearest")
-    for _, start, end in spans:
-        width = 1.3 if len(spans) <= 16 else 0.3
-        axes.add_patch(Rectangle((start, start), end - start, end - start, fill=False, ec=INK, lw=width))
-    crossed = np.argwhere(cells > maps.CROSSED)
-    if 0 < len(crossed) <= 12:  # A lone cell is too small to notice.
-        rows, columns = (crossed.T + 0.5) * stored["step"]
-        axes.scatter(columns, rows, s=160, facecolors="none", edgecolors=CROSSED, linewidths=2)
-    named = spans[:: len(spans) // 9 + 1]
-    _square(axes, [(start + end) / 2 for _, start, end in named], [number for number, _, _ in named])
-    axes.set(xlim=(0, total), ylim=(total, 0))
+def example_ticks(spans: list[tuple[int, int, int]], most: int) -> tuple[list[float], list[int]]:
+    """Return the middles and the numbers of at most so many examples, evenly spread."""
+    labelled = spans[:: len(spans) // most + 1]
+    middles = [(start + end) / 2 for _, start, end in labelled]
+    return middles, [example for example, _, _ in labelled]
 
 
-def mark_filled(axes: Axes, filled: list[int], *, both_axes: bool, thickness: float = 0.03) -> None:
-    """Bars outside the axes, at the tokens of images and clips."""
-    bar: dict[str, Any] = {"color": FILLED, "clip_on": False, "lw": 0}
-    for _, start, end in spans_of(filled):
-        axes.add_patch(Rectangle((start, 1.01), end - start, thickness, transform=axes.get_xaxis_transform(), **bar))
-        if both_axes:
-            axes.add_patch(
-                Rectangle((1.01, start), thickness, end - start, transform=axes.get_yaxis_transform(), **bar)
-            )
+def boundary_width(spans: list[tuple[int, int, int]]) -> float:
+    """Return the width of the lines between examples, which are thin where there are many."""
+    return 1.3 if len(spans) <= 16 else 0.3
 
 
-def _square(axes: Axes, ticks: Any, numbers: list[int]) -> None:
-    axes.set_xticks(ticks, map(str, numbers))
-    axes.set_yticks(ticks, map(str, numbers))
+def draw_frame(axes: Axes) -> None:
     axes.tick_params(length=0)
-    axes.set(xlabel="example being read", ylabel="example reading")
     for spine in axes.spines.values():
         spine.set(visible=True, color=GREY)
 
 
-def _influence(axes: Axes, influence: dict[str, Any]) -> None:
-    matrix = np.array(influence["matrix"], dtype=float)
-    own = np.eye(len(matrix), dtype=bool)
-    depth = np.abs(matrix) / max(np.abs(matrix[~own]).max(initial=0), 1e-30) * 0.5
-    colours = np.where(own[..., None], OWN_SHADES(0.5), CROSSED_SHADES(depth))
-    colours[matrix == 0] = 1
-    axes.imshow(colours)
-    for (row, column), value in np.ndenumerate(matrix):
-        text = "0" if value == 0 else f"{value:+.2f}" if abs(value) >= 0.005 else f"{value:.0e}"
-        colour = GREY if value == 0 else "white" if row == column or depth[row, column] > 0.35 else INK
-        axes.text(column, row, text, ha="center", va="center", color=colour, size=11 if len(matrix) < 6 else 7)
-    _square(axes, range(len(matrix)), influence["examples"])
+def mark_filled(axes: Axes, filled: list[int], *, both_axes: bool, thickness: float = 0.03) -> None:
+    """Draw bars outside the axes, at the tokens of images and clips."""
+    style: dict[str, Any] = {"color": FILLED, "clip_on": False, "lw": 0}
+    for _, start, end in spans_of(filled):
+        length = end - start
+        axes.add_patch(Rectangle((start, 1.01), length, thickness, transform=axes.get_xaxis_transform(), **style))
+        if both_axes:
+            axes.add_patch(Rectangle((1.01, start), thickness, length, transform=axes.get_yaxis_transform(), **style))
+
+
+def lead_figure(report: Report) -> Figure:
+    """Draw a failing and an isolated result: the intended mask, the attention and the measured influence."""
+    results = contrast(report)
+    heights = [4.6] * len(results) + [0.4]
+    with styled():
+        figure = new_figure(11, 4.6 * len(results) + 0.5)
+        *panels, footer = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+        for panel, result in zip(panels, results, strict=True):
+            _draw_result(panel, result)
+        legend = [
+            Patch(fc=OWN, label="within an example"),
+            Patch(fc=CROSSED, label="crossed a boundary"),
+            Patch(fc="white", ec=GREY, label="exactly 0"),
+            Patch(fc="white", ec=INK, lw=1.5, label="true boundaries"),
+        ]
+        if any("filled" in result.evidence for result in results):
+            legend.append(Patch(fc=FILLED, label="image or audio tokens"))
+        footer.legend(handles=legend, loc="center", ncols=len(legend), fontsize=11)
+    return figure
+
+
+def _draw_result(panel: SubFigure, result: Result) -> None:
+    evidence = result.evidence
+    title = f"{result.verdict.upper()}   {drawable(result.name)}: {_claim(result)}"
+    panel.suptitle(title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left")
+    mask, attention, influence = panel.subplots(1, 3)
+    filled = evidence.get("filled", [])
+    title_pad = 13 if filled else None
+
+    _draw_token_map(mask, evidence["intended"], evidence["owner"], shaded=False)
+    mask.set_title("Intended mask", pad=title_pad)
+    mark_filled(mask, filled, both_axes=True)
+
+    if "attention" in evidence:
+        _draw_token_map(attention, evidence["attention"]["map"], evidence["owner"], shaded=True)
+        attention.set_title(_attention_title(result), pad=title_pad)
+        mark_filled(attention, filled, both_axes=True)
+    else:
+        attention.text(0.5, 0.5, "No attention was seen", ha="center", color=GREY)
+        attention.set_axis_off()
+
+    _draw_influence(influence, evidence["influence"])
+    influence.set_title(f"Influence: change in {drawable(influence_quantity(evidence['influence']))} on a swap")
+
+
+def _claim(result: Result) -> str:
+    if result.verdict == "isolated":
+        return "nothing crosses a boundary"
+    if result.verdict == "differs":
+        return "examples do not compute as they do alone"
+    if result.verdict != "leaks":
+        return "no verdict was reached"
+    size = result.measures.get("gradient_share")
+    return f"{share(size)} of an example's gradient lands on others" if size else "information crosses"
 
 
 def _attention_title(result: Result) -> str:
@@ -108,116 +145,126 @@ def _attention_title(result: Result) -> str:
     return "Attention: none crosses"
 
 
-def _claim(result: Result) -> str:
-    if result.verdict == "leaks":
-        size = result.measures.get("gradient_share")
-        return f"{share(size)} of an example's gradient lands on others" if size else "information crosses"
-    said = {"isolated": "nothing crosses a boundary", "differs": "examples do not compute as they do alone"}
-    return said.get(result.verdict, "no verdict was reached")
+def _draw_token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, shaded: bool) -> None:
+    """Draw a token-by-token map, with a square around each example. Unless `shaded`, all weights look alike."""
+    cells = maps.from_json(stored)
+    levels = (cells % maps.CROSSED).astype(float)
+    is_crossed = cells > maps.CROSSED
+    if shaded:
+        shade = ((levels - _LIGHTEST_LEVEL) / (maps.LEVELS - _LIGHTEST_LEVEL)).clip(min=0)
+    else:
+        shade = np.where(levels < _LIGHTEST_LEVEL, 0.0, 0.5)
+    colours = np.where(is_crossed[..., None], CROSSED_SHADES(shade), OWN_SHADES(shade))
+    colours[cells == 0] = 1
+    side = len(cells) * stored["step"]
+    axes.imshow(colours, extent=(0, side, side, 0), interpolation="nearest")
+
+    spans = spans_of(owner)
+    for _, start, end in spans:
+        length = end - start
+        axes.add_patch(Rectangle((start, start), length, length, fill=False, ec=INK, lw=boundary_width(spans)))
+    crossed_cells = np.argwhere(is_crossed)
+    if 0 < len(crossed_cells) <= 12:  # A lone cell is too small to notice.
+        rows, columns = (crossed_cells.T + 0.5) * stored["step"]
+        axes.scatter(columns, rows, s=160, facecolors="none", edgecolors=CROSSED, linewidths=2)
+    _label_examples(axes, *example_ticks(spans, most=9))
+    axes.set(xlim=(0, len(owner)), ylim=(len(owner), 0))
 
 
-def lead_figure(report: Report) -> Figure:
-    """A failing and an isolated result: the intended mask, the attention and the measured influence."""
-    results = contrast(report)
-    with styled():
-        figure = new_figure(11, 4.6 * len(results) + 0.5)
-        heights = [4.6] * len(results) + [0.4]
-        *panels, footer = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
-        for panel, result in zip(panels, results, strict=True):
-            evidence = result.evidence
-            title = f"{result.verdict.upper()}   {drawable(result.name)}: {_claim(result)}"
-            panel.suptitle(title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left")
-            mask, attention, influence = panel.subplots(1, 3)
-            _token_map(mask, evidence["intended"], evidence["owner"], flat=True)
-            filled = evidence.get("filled", [])
-            room = 13 if filled else None
-            mask.set_title("Intended mask", pad=room)
-            mark_filled(mask, filled, both_axes=True)
-            if "attention" in evidence:
-                _token_map(attention, evidence["attention"]["map"], evidence["owner"])
-                attention.set_title(_attention_title(result), pad=room)
-                mark_filled(attention, filled, both_axes=True)
-            else:
-                attention.text(0.5, 0.5, "No attention was seen", ha="center", color=GREY)
-                attention.set_axis_off()
-            _influence(influence, evidence["influence"])
-            loss = evidence["influence"]["unit"].startswith("nats")
-            influence.set_title(f"Influence: change in {'loss' if loss else 'output'} on a swap")
-        keys = [
-            Patch(fc=OWN, label="within an example"),
-            Patch(fc=CROSSED, label="crossed a boundary"),
-            Patch(fc="white", ec=GREY, label="exactly 0"),
-            Patch(fc="white", ec=INK, lw=1.5, label="true boundaries"),
-        ]
-        if any("filled" in result.evidence for result in results):
-            keys.append(Patch(fc=FILLED, label="image or audio tokens"))
-        footer.legend(handles=keys, loc="center", ncols=len(keys), fontsize=11)
-    return figure
+def _label_examples(axes: Axes, ticks: Sequence[float], examples: list[int]) -> None:
+    labels = [str(example) for example in examples]
+    axes.set_xticks(ticks, labels)
+    axes.set_yticks(ticks, labels)
+    axes.set(xlabel="example being read", ylabel="example reading")
+    draw_frame(axes)
+
+
+def _draw_influence(axes: Axes, influence: dict[str, Any]) -> None:
+    matrix = np.array(influence["matrix"], dtype=float)
+    is_own = np.eye(len(matrix), dtype=bool)
+    largest_crossing = np.abs(matrix[~is_own]).max(initial=1e-30)
+    shade = np.abs(matrix) / largest_crossing * 0.5
+    colours = np.where(is_own[..., None], OWN_SHADES(0.5), CROSSED_SHADES(shade))
+    colours[matrix == 0] = 1
+    axes.imshow(colours)
+    font_size = 11 if len(matrix) < 6 else 7
+    for (row, column), value in np.ndenumerate(matrix):
+        if value == 0:
+            text = "0"
+            ink = GREY
+        else:
+            text = f"{value:+.2f}" if abs(value) >= 0.005 else f"{value:.0e}"
+            ink = "white" if row == column or shade[row, column] > 0.35 else INK
+        axes.text(column, row, text, ha="center", va="center", color=ink, size=font_size)
+    _label_examples(axes, range(len(matrix)), influence["examples"])
 
 
 def attention_figure(result: Result) -> Figure:
-    """The share of attention that crosses a boundary, by head, by layer and by position."""
+    """Draw the share of attention that crosses a boundary, by head, by layer and by position."""
     attention = result.evidence["attention"]
-    owner = result.evidence["owner"]
-    layers = attention["layers"]
-    most = max(len(layer["crossing"]) for layer in attention["layers"])
-    crossing, sinks = (np.array([np.mean(layer[key]) for layer in layers]) for key in ("crossing", "sinks"))
     with styled():
         figure = new_figure(12, 4.2)
         figure.suptitle(f"{drawable(result.name)}: the share of attention that crosses a boundary", weight="bold")
-        heads, depth, position = figure.subplots(1, 3, width_ratios=[1, 1.2, 1.5])
-        grid = np.array([layer["crossing"] + [0] * (most - len(layer["crossing"])) for layer in layers])
-        image = heads.imshow(
-            np.ma.masked_equal(grid, 0), cmap=CROSSED_SHADES, vmin=0, vmax=grid.max() or 1, aspect="auto"
-        )
-        figure.colorbar(image, ax=heads)
-        heads.set(title="By head (white: exactly 0)", xlabel="head", ylabel="attention layer")
-        depth.bar(range(len(layers)), crossing - sinks, color=CROSSED, label="on others' content")
-        depth.bar(
-            range(len(layers)),
-            sinks,
-            bottom=crossing - sinks,
-            fc="#FBCDA6",
-            label="on their first tokens and EOS",
-        )
-        depth.axhline(result.measures["attention_if_uniform"], color=INK, ls="--", label="if attention were uniform")
-        depth.set(
-            title="By layer (mean over heads)", xlabel="attention layer", ylim=(0, 1.1), yticks=np.linspace(0, 1, 6)
-        )
-        depth.legend(loc="upper left", fontsize=9)
-        position.plot(attention["by_token"], color=CROSSED, label="measured")
-        position.plot(attention["uniform_by_token"], color=INK, ls="--", lw=1, label="if uniform")
-        for _, start, _ in spans_of(owner)[1:40]:
-            position.axvline(start - 0.5, color=GREY, lw=0.6)
-        position.set(title="By position (grey: boundaries)", xlabel="token", ylim=(-0.02, 1.1))
-        position.legend(loc="upper left", fontsize=9)
-        for axis in (heads.xaxis, heads.yaxis, depth.xaxis):
+        by_head, by_layer, by_position = figure.subplots(1, 3, width_ratios=[1, 1.2, 1.5])
+        _draw_by_head(figure, by_head, attention["layers"])
+        _draw_by_layer(by_layer, attention["layers"], result.measures["attention_if_uniform"])
+        _draw_by_position(by_position, attention, result.evidence["owner"])
+        for axis in (by_head.xaxis, by_head.yaxis, by_layer.xaxis):
             axis.get_major_locator().set_params(integer=True)
     return figure
 
 
+def _draw_by_head(figure: Figure, axes: Axes, layers: list[dict[str, Any]]) -> None:
+    most_heads = max(len(layer["crossing"]) for layer in layers)
+    grid = np.zeros((len(layers), most_heads))
+    for index, layer in enumerate(layers):
+        grid[index, : len(layer["crossing"])] = layer["crossing"]
+    image = axes.imshow(np.ma.masked_equal(grid, 0), cmap=CROSSED_SHADES, vmin=0, vmax=grid.max() or 1, aspect="auto")
+    figure.colorbar(image, ax=axes)
+    axes.set(title="By head (white: exactly 0)", xlabel="head", ylabel="attention layer")
+
+
+def _draw_by_layer(axes: Axes, layers: list[dict[str, Any]], if_uniform: float) -> None:
+    crossing = np.array([np.mean(layer["crossing"]) for layer in layers])
+    on_sinks = np.array([np.mean(layer["sinks"]) for layer in layers])
+    on_content = crossing - on_sinks
+    axes.bar(range(len(layers)), on_content, color=CROSSED, label="on others' content")
+    axes.bar(range(len(layers)), on_sinks, bottom=on_content, fc="#FBCDA6", label="on their first tokens and EOS")
+    axes.axhline(if_uniform, color=INK, ls="--", label="if attention were uniform")
+    axes.set(title="By layer (mean over heads)", xlabel="attention layer", ylim=(0, 1.1), yticks=np.linspace(0, 1, 6))
+    axes.legend(loc="upper left", fontsize=9)
+
+
+def _draw_by_position(axes: Axes, attention: dict[str, Any], owner: list[int]) -> None:
+    axes.plot(attention["by_token"], color=CROSSED, label="measured")
+    axes.plot(attention["uniform_by_token"], color=INK, ls="--", lw=1, label="if uniform")
+    for _, start, _ in spans_of(owner)[1:40]:
+        axes.axvline(start - 0.5, color=GREY, lw=0.6)
+    axes.set(title="By position (grey: boundaries)", xlabel="token", ylim=(-0.02, 1.1))
+    axes.legend(loc="upper left", fontsize=9)
+
+
 def tokens_figure(result: Result) -> Figure:
-    """The tokens of one example that move another's loss most."""
+    """Draw the tokens of one example that move another's loss most."""
     evidence = result.evidence
-    found = result.evidence["attributions"]
+    reader = evidence["attributions"]["reader"]
+    source = evidence["attributions"]["source"]
+    values = np.array(evidence["attributions"]["values"])
     texts = evidence["tokens"]
     if set(texts) == {UNQUOTED}:
         texts = [f"column {index % evidence['width']}" for index in range(len(texts))]
-    tokens = [text for text, owner in zip(texts, evidence["owner"], strict=True) if owner == found["source"]]
-    values = np.array(found["values"])
-    kept = np.sort(np.argsort(-np.abs(values))[:30])
+    source_texts = [text for text, owner in zip(texts, evidence["owner"], strict=True) if owner == source]
+    largest = np.sort(np.argsort(-np.abs(values))[:30])
+    labels = [drawable(source_texts[index].strip(" "))[:20] for index in largest]
+    examples = evidence["influence"]["examples"]
+    on_a_swap = -evidence["influence"]["matrix"][examples.index(reader)][examples.index(source)]
     with styled():
-        figure = new_figure(max(7, 0.33 * len(kept) + 1.5), 4)
+        figure = new_figure(max(7, 0.33 * len(largest) + 1.5), 4)
         axes = figure.subplots()
-        axes.bar(range(len(kept)), values[kept], color=CROSSED)
-        labels = [drawable(tokens[index].strip(" "))[:20] for index in kept]
-        axes.set_xticks(range(len(kept)), labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
+        axes.bar(range(len(largest)), values[largest], color=CROSSED)
+        axes.set_xticks(range(len(largest)), labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
         axes.axhline(0, color=INK, lw=0.8)
         axes.set_ylabel("nats a token (below 0: it helps)")
-        reader, source = (evidence["influence"]["examples"].index(found[key]) for key in ("reader", "source"))
-        exact = -evidence["influence"]["matrix"][reader][source]
-        axes.set_xlabel(f"A ranking only: these sum to {values.sum():+.2g}; a swap measures {exact:+.2g}.")
-        axes.set_title(
-            f"{drawable(result.name)}: what example {found['source']} adds to the loss of example {found['reader']}"
-        )
+        axes.set_xlabel(f"A ranking only: these sum to {values.sum():+.2g}; a swap measures {on_a_swap:+.2g}.")
+        axes.set_title(f"{drawable(result.name)}: what example {source} adds to the loss of example {reader}")
     return figure

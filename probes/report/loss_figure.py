@@ -1,6 +1,6 @@
 """Each token's weight in the loss, packed beside unpacked."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,27 +15,33 @@ from .style import CROSSED, DIFFERS, GREY, INK, OWN, drawable, new_figure, style
 _LABELLED = 130
 
 
-def with_loss(report: Report) -> Result | None:
-    """The result whose loss is most worth showing."""
-    drawn = [result for result in report if "loss" in result.evidence]
-    return min(drawn, key=lambda result: not _is_marked(result), default=None)
+def result_with_loss(report: Report) -> Result | None:
+    """Return the result whose loss is most worth showing: the first with a wrong token, or else the first."""
+    results = [result for result in report if "loss" in result.evidence]
+    return min(results, key=lambda result: not _has_wrong_tokens(result), default=None)
 
 
-def _is_marked(result: Result) -> bool:
+def _has_wrong_tokens(result: Result) -> bool:
     return any(example["marked"] for example in result.evidence["loss"]["examples"])
 
 
 def loss_figure(result: Result) -> Figure:
     data = result.evidence["loss"]
     examples = data["examples"]
-    sides = ["packed", "unpacked"] if all("unpacked" in example for example in examples) else ["packed"]
-    crosses = bool({"loss-crosses-boundary", "loss-wrong-offsets"} & set(result.codes))
-    wrong, label = (CROSSED, "crossed a boundary") if crosses else (DIFFERS, "trained otherwise than it should be")
+    sides = ["packed"]
+    if all("unpacked" in example for example in examples):
+        sides.append("unpacked")
+    if "loss-crosses-boundary" in result.codes or "loss-wrong-offsets" in result.codes:
+        wrong_colour = CROSSED
+        wrong_label = "crossed a boundary"
+    else:
+        wrong_colour = DIFFERS
+        wrong_label = "trained otherwise than it should be"
     with styled():
         figure = new_figure(12, 1.5 + 1.9 * len(sides))
         panels = figure.subplots(len(sides), sharex=True, sharey=True, squeeze=False)[:, 0]
         for axes, side in zip(panels, sides, strict=True):
-            _bars(axes, examples, side, wrong)
+            _draw_bars(axes, examples, side, wrong_colour)
             axes.set_ylabel("weight" if data["shows"] == "weight" else "size of gradient")
         _name_examples(panels[0], examples)
         panels[0].set_title("Packed" if result.measures.get("packed", True) else "As trained", loc="left")
@@ -46,26 +52,32 @@ def loss_figure(result: Result) -> Figure:
             Patch(color=OWN, label="trained"),
             Patch(facecolor="white", edgecolor=GREY, label="no bar: exactly 0"),
         ]
-        legend += [Patch(color=wrong, label=label)] if _is_marked(result) else []
+        if _has_wrong_tokens(result):
+            legend.append(Patch(color=wrong_colour, label=wrong_label))
         figure.legend(handles=legend, loc="outside lower center", ncols=3)
-        shown = "" if len(examples) == data["of"] else f" ({len(examples)} of {data['of']} examples)"
-        figure.suptitle(drawable(f"What the loss trains at each token, in {result.name}{shown}"), fontweight="bold")
+        title = f"What the loss trains at each token, in {result.name}"
+        if len(examples) != data["of"]:
+            title += f" ({len(examples)} of {data['of']} examples)"
+        figure.suptitle(drawable(title), fontweight="bold")
     return figure
 
 
 def _edges(examples: list[dict[str, Any]]) -> list[int]:
+    """Return where each example begins on the axis, and where the last one ends."""
     return [0, *accumulate(len(example["packed"]) for example in examples)]
 
 
-def _bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong: str) -> None:
+def _draw_bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong_colour: str) -> None:
     edges = _edges(examples)
     heights = np.array([value for example in examples for value in example[side]], dtype=float)
-    marked = [start + place for example, start in zip(examples, edges, strict=False) for place in example["marked"]]
+    marked = []
+    for example, start in zip(examples, edges, strict=False):
+        marked += [start + place for place in example["marked"]]
     places = np.flatnonzero(heights)
-    colours = [wrong if side == "packed" and place in marked else OWN for place in places]
+    colours = [wrong_colour if side == "packed" and place in marked else OWN for place in places]
     axes.bar(places + 0.5, heights[places], width=0.85, color=colours)
     for place in marked:  # A token that is wrongly left out has no bar to colour.
-        axes.axvspan(place, place + 1, color=wrong, alpha=0.18, linewidth=0, zorder=0)
+        axes.axvspan(place, place + 1, color=wrong_colour, alpha=0.18, linewidth=0, zorder=0)
     for edge in edges[1:-1]:
         axes.axvline(edge, color=INK, linewidth=1)
     axes.axhline(0, color=GREY, linewidth=0.6)
@@ -75,7 +87,7 @@ def _bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong: str) -> 
 def _name_examples(axes: Axes, examples: list[dict[str, Any]]) -> None:
     edges = _edges(examples)
     above = axes.secondary_xaxis("top")
-    middles = [(start + end) / 2 for start, end in zip(edges, edges[1:], strict=False)]
+    middles = [(start + end) / 2 for start, end in pairwise(edges)]
     word = "example " if len(examples) <= 8 else ""
     above.set_xticks(middles, [f"{word}{example['number']}" for example in examples])
     above.tick_params(length=0)
@@ -83,7 +95,9 @@ def _name_examples(axes: Axes, examples: list[dict[str, Any]]) -> None:
 
 
 def _name_tokens(axes: Axes, examples: list[dict[str, Any]]) -> None:
-    texts = [text for example in examples for text in example["tokens"] or ()]
+    texts: list[str] = []
+    for example in examples:
+        texts += example["tokens"] or []
     if texts and len(texts) <= _LABELLED:
         axes.set_xticks(np.arange(len(texts)) + 0.5, [drawable(text)[:12] for text in texts], rotation=90, fontsize=7)
     axes.set_xlabel("token; its bar is for predicting the one after it")

@@ -4,6 +4,39 @@ import re
 
 from ..results import Record
 from .summary import summarize
+from .wording import Summary
+
+
+def markdown(record: Record) -> str:
+    summary = summarize(record)
+    blocks = [f"### {_escaped(summary.title)}"]
+    blocks += [f"**{_escaped(text)}**" for text in (summary.finding, summary.conclusion) if text]
+    blocks.append(_escaped(summary.how))
+    if summary.code:
+        blocks.append(_fenced(summary.code))
+    blocks.append(_table(summary))
+    blocks += _details(summary)
+    blocks += [_escaped(note) for note in summary.notes]
+    blocks.append(_escaped(summary.setting))
+    command = record["environment"].get("command")
+    if command:
+        blocks.append(f"To reproduce:\n\n{_fenced(command)}")
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _table(summary: Summary) -> str:
+    rule = ["---"] * len(summary.columns)
+    rows = [summary.columns, rule, *summary.rows]
+    return "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows)
+
+
+def _details(summary: Summary) -> list[str]:
+    """Return a block for each result's details. Results whose details are the same share one."""
+    names_by_text: dict[str, list[str]] = {}
+    for name, lines in summary.details:
+        text = "\n".join(f"{label:<8} {line}" for label, line in lines)
+        names_by_text.setdefault(text, []).append(name)
+    return [_fenced(f"{', '.join(names)}\n{text}") for text, names in names_by_text.items()]
 
 
 def _escaped(text: str) -> str:
@@ -11,26 +44,7 @@ def _escaped(text: str) -> str:
 
 
 def _fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    """Put text in a code block whose fence is longer than any run of backticks in it."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{text}\n{fence}"
-
-
-def markdown(record: Record) -> str:
-    summary = summarize(record)
-    rows = [summary.columns, ["---"] * len(summary.columns), *summary.rows]
-    parts = [
-        f"### {_escaped(summary.title)}",
-        *(f"**{_escaped(text)}**" for text in (summary.finding, summary.conclusion) if text),
-        _escaped(summary.how),
-        _fenced(summary.code) if summary.code else "",
-        "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows),
-    ]
-    names_by_account: dict[str, list[str]] = {}
-    for name, lines in summary.details:
-        names_by_account.setdefault("\n".join(f"{label:<8} {text}" for label, text in lines), []).append(name)
-    parts += [_fenced(f"{', '.join(names)}\n{account}") for account, names in names_by_account.items()]
-    parts += [_escaped(note) for note in summary.notes] + [_escaped(summary.setting)]
-    command = record["environment"].get("command")
-    if command:
-        parts.append(f"To reproduce:\n\n{_fenced(command)}")
-    return "\n\n".join(filter(None, parts)) + "\n"

@@ -9,11 +9,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from ..diagnosis.explain import maps
-from ..results import VERDICTS, Record, Report
+from ..results import VERDICTS, Record, Report, Result
 from .figures import figures_for, png
 from .files import to_json
+from .keys import influence_quantity
 from .leak_figures import contrast
-from .loss_figure import with_loss
+from .loss_figure import result_with_loss
 from .markdown import markdown
 from .style import CROSSED, FILLED, OWN, VERDICT_COLOURS
 from .summary import summarize
@@ -34,73 +35,82 @@ def _plotly() -> bytes:
 
 
 def _explorer(record: Record) -> bytes | None:
-    """The evidence for the interactive views, compressed. Maps that modes share are stored once."""
+    """Return the evidence for the interactive views, compressed. None if the record has none."""
     if "results" not in record:
         return None
     report = Report.from_dict(record)
-    stored = {}
-
-    def shared(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        if {"data", "shape", "step"} <= set(value):
-            key = hashlib.sha256(value["data"].encode()).hexdigest()[:16]
-            stored[key] = value["data"]
-            return {**value, "data": key}
-        return {name: shared(item) for name, item in value.items()}
-
-    results = [
-        {
-            "name": r.name,
-            "verdict": r.verdict,
-            "headline": headline(r),
-            "measures": r.measures,
-            **shared(r.evidence),
-        }
-        for r in report
-        if "influence" in r.evidence
-    ]
+    map_data: dict[str, str] = {}
+    results = [_explorer_entry(result, map_data) for result in report if "influence" in result.evidence]
+    if not results:
+        return None
     data = {
         "results": results,
-        "maps": stored,
+        "maps": map_data,
         "first": [result.name for result in contrast(report)],
         "code": {"levels": maps.LEVELS, "crossed": maps.CROSSED, "perDecade": maps.PER_DECADE},
         "colours": {"own": OWN, "crossed": CROSSED, "filled": FILLED},
     }
-    return gzip.compress(to_json(data).encode(), 6, mtime=0) if results else None
+    return gzip.compress(to_json(data).encode(), 6, mtime=0)
 
 
-def _loss(record: Record, images: dict[str, bytes]) -> dict[str, Any] | None:
-    shown = with_loss(Report.from_dict(record)) if "loss.png" in images else None
-    return None if shown is None else shown.evidence["loss"] | {"image": images["loss.png"]}
+def _explorer_entry(result: Result, map_data: dict[str, str]) -> dict[str, Any]:
+    evidence = _move_maps_out(result.evidence, map_data)
+    evidence["influence"]["quantity"] = influence_quantity(result.evidence["influence"])
+    return {
+        "name": result.name,
+        "verdict": result.verdict,
+        "headline": headline(result),
+        "measures": result.measures,
+        **evidence,
+    }
+
+
+def _move_maps_out(value: Any, map_data: dict[str, str]) -> Any:
+    """Return a copy in which each map names its cells in `map_data`, so that modes which share a map store it once."""
+    if not isinstance(value, dict):
+        return value
+    if {"data", "shape", "step"} <= set(value):
+        digest = hashlib.sha256(value["data"].encode()).hexdigest()[:16]
+        map_data[digest] = value["data"]
+        return {**value, "data": digest}
+    return {key: _move_maps_out(item, map_data) for key, item in value.items()}
+
+
+def _loss_section(record: Record, images: dict[str, bytes]) -> dict[str, Any] | None:
+    if "loss.png" not in images:
+        return None
+    result = result_with_loss(Report.from_dict(record))
+    if result is None:
+        return None
+    return result.evidence["loss"] | {"image": images["loss.png"]}
 
 
 def _environment_tables(environment: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A table for each group, such as the versions, and one for all that stands alone."""
+    """Return a table for each group, such as the versions, and one for all that stands alone."""
     groups = {key.capitalize(): value for key, value in environment.items() if isinstance(value, dict) and value}
     alone = {key: value for key, value in environment.items() if not isinstance(value, dict)}
     return {**groups, "This run": alone}
 
 
 def page(record: Record, images: dict[str, bytes]) -> str:
+    """Return report.html. `images` are the figures as PNG, which stand in where there are no interactive views."""
     explorer = _explorer(record)
+    still_images = {name: image for name, image in images.items() if name != "loss.png"}
     return _TEMPLATES.get_template("page.html").render(
         summary=summarize(record),
-        images={} if explorer else {name: image for name, image in images.items() if name != "loss.png"},
-        loss=_loss(record, images),
+        images={} if explorer else still_images,
+        loss=_loss_section(record, images),
         samples=record.get("samples"),
         explorer=explorer,
         plotly=_plotly() if explorer else None,
         markdown=markdown(record),
         environment=_environment_tables(record["environment"]),
-        census=record.get("kind") == "census",
     )
 
 
 def notebook_view(record: Record) -> str:
-    """The summary and the lead figures, with no script, so that it stays small and shows on GitHub."""
+    """Return the summary and the lead figures as HTML. With no script, it stays small and shows on GitHub."""
     figures = figures_for(record)
-    images = {name: png(figure, 70) for name, figure in figures.items() if name not in ("attention", "tokens")}
+    images = {name: png(figure, dpi=70) for name, figure in figures.items() if name not in ("attention", "tokens")}
     template = _TEMPLATES.get_template("notebook.html")
-    census = record.get("kind") == "census"
-    return template.render(summary=summarize(record), images=images, samples=record.get("samples"), census=census)
+    return template.render(summary=summarize(record), images=images, samples=record.get("samples"))

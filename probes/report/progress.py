@@ -11,12 +11,13 @@ from .text import printable
 
 
 class VerdictBar:
-    """Use as a context manager. `log` takes the lines where there is no terminal."""
+    """A progress bar over the modes, used as a context manager. `log` takes the lines where there is no terminal."""
 
     def __init__(self, names: list[str], log: Callable[[str], None]) -> None:
         self._log = log
         self._width = max(map(len, names))
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        description = TextColumn("{task.description}", markup=False)
+        columns = [BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description]
         console = Console(stderr=True, highlight=False)
         self._is_live = console.is_terminal and not console.is_dumb_terminal
         self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2)
@@ -32,12 +33,14 @@ class VerdictBar:
             self._bar.stop()
 
     def status(self, message: str) -> None:
+        """Say what is being done now."""
         if self._is_live:
             self._bar.update(self._task, description=printable(message), refresh=True)
         else:
             self._log(message)
 
     def verdict(self, name: str, verdict: str) -> None:
+        """Print one mode's verdict, and move the bar on."""
         label = f"{printable(name):<{self._width}}  "
         if self._is_live:
             self._bar.console.print(Text.assemble(label, (verdict, STYLES.get(verdict, ""))))

@@ -1,4 +1,6 @@
-"""Which example's picture, audio or source reaches which tokens."""
+"""Which example's image, audio or source reaches which tokens."""
+
+from math import ceil
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -6,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ..results import Report, Result
-from .leak_figures import contrast, mark_filled, spans_of
+from .leak_figures import boundary_width, contrast, draw_frame, example_ticks, mark_filled, spans_of
 from .style import (
     CROSSED,
     CROSSED_SHADES,
@@ -28,6 +30,7 @@ _COLUMNS = 600
 
 
 def reach_figure(report: Report) -> Figure:
+    """Draw a panel for each result, with a row for each example whose input was changed."""
     results = [result for result in contrast(report) if "side_reach" in result.evidence]
     heights = [1.1 + 0.4 * len(result.evidence["side_reach"]["owners"]) for result in results]
     with styled():
@@ -36,37 +39,39 @@ def reach_figure(report: Report) -> Figure:
         figure.suptitle(f"Whose {what} reaches which tokens (darker: they move more when it is changed)", weight="bold")
         panels = figure.subplots(len(results), 1, squeeze=False, height_ratios=heights)[:, 0]
         for axes, result in zip(panels, results, strict=True):
-            _panel(axes, result, what)
-        keys = [Patch(fc=OWN, label="its own example"), Patch(fc=CROSSED, label="crossed a boundary")]
-        keys.append(Patch(fc="white", ec=GREY, label="exactly 0"))
+            _draw_panel(axes, result, what)
+        legend = [Patch(fc=OWN, label="its own example"), Patch(fc=CROSSED, label="crossed a boundary")]
+        legend.append(Patch(fc="white", ec=GREY, label="exactly 0"))
         if "filled" in results[0].evidence:
-            keys.append(Patch(fc=FILLED, label="image or audio tokens"))
-        figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), fontsize=11)
+            legend.append(Patch(fc=FILLED, label="image or audio tokens"))
+        figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), fontsize=11)
     return figure
 
 
-def _panel(axes: Axes, result: Result, what: str) -> None:
+def _draw_panel(axes: Axes, result: Result, what: str) -> None:
     reach = result.evidence["side_reach"]
     owner = result.evidence["owner"]
     moved = np.array(reach["moved"], dtype=float)
     is_own = np.array(owner) == np.array(reach["owners"])[:, None]
-    step = -(-len(owner) // _COLUMNS)
-    own, crossed = (np.maximum.reduceat(moved * each, range(0, len(owner), step), 1) for each in (is_own, ~is_own))
+    step = ceil(len(owner) / _COLUMNS)
+    column_starts = range(0, len(owner), step)
+    own = np.maximum.reduceat(moved * is_own, column_starts, axis=1)
+    crossed = np.maximum.reduceat(moved * ~is_own, column_starts, axis=1)
     size = np.where(crossed > 0, crossed, own)
-    depth = 0.6 * (1 + np.log10(size.clip(10.0**-_DECADES, 1)) / _DECADES)
-    colours = np.where((crossed > 0)[..., None], CROSSED_SHADES(depth), OWN_SHADES(depth))
+    shade = 0.6 * (1 + np.log10(size.clip(10.0**-_DECADES, 1)) / _DECADES)
+    colours = np.where((crossed > 0)[..., None], CROSSED_SHADES(shade), OWN_SHADES(shade))
     colours[size == 0] = 1
     axes.imshow(colours, extent=(0, size.shape[1] * step, len(moved), 0), aspect="auto", interpolation="nearest")
+
     spans = spans_of(owner)
-    axes.vlines([start for _, start, _ in spans[1:]], 0, len(moved), color=INK, lw=1.3 if len(spans) <= 16 else 0.3)
+    boundaries = [start for _, start, _ in spans[1:]]
+    axes.vlines(boundaries, 0, len(moved), color=INK, lw=boundary_width(spans))
     axes.hlines(range(1, len(moved)), 0, len(owner), color=GREY, lw=0.5)
     mark_filled(axes, result.evidence.get("filled", []), both_axes=False, thickness=0.25 / len(moved))
-    named = spans[:: len(spans) // 16 + 1]
-    axes.set_xticks([(start + end) / 2 for _, start, end in named], [str(number) for number, _, _ in named])
+    ticks, examples = example_ticks(spans, most=16)
+    axes.set_xticks(ticks, map(str, examples))
     axes.set_yticks(np.arange(len(moved)) + 0.5, map(str, reach["owners"]))
     axes.set(xlim=(0, len(owner)), xlabel="tokens, by example", ylabel=f"{what} of")
-    axes.tick_params(length=0)
-    for spine in axes.spines.values():
-        spine.set(visible=True, color=GREY)
+    draw_frame(axes)
     title = f"{result.verdict.upper()}   {drawable(result.name)}"
     axes.set_title(title, loc="left", pad=14, weight="bold", color=VERDICT_COLOURS[result.verdict])

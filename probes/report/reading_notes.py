@@ -10,7 +10,7 @@ _NAMED = 8
 
 
 def read_notes(accounts: list[dict[str, Any]]) -> list[str]:
-    """`accounts` is a record's `environment["read"]`."""
+    """Return the sentences for each dataset. `accounts` is a record's `environment["read"]`."""
     return [printable(note) for account in accounts for note in _notes(account)]
 
 
@@ -24,7 +24,8 @@ def _notes(account: dict[str, Any]) -> Iterator[str]:
     if len(account["formats"]) > 1:
         yield "WARNING: The rows are in several formats. TRL's trainers take all of them to be like the first."
     for warning in account["warnings"]:
-        yield f"WARNING: {warning['message']}" + (f" ({_count(warning['rows'], 'row')})" if warning["rows"] else "")
+        rows = f" ({_count(warning['rows'], 'row')})" if warning["rows"] else ""
+        yield f"WARNING: {warning['message']}{rows}"
 
 
 def _where(account: dict[str, Any]) -> str:
@@ -45,19 +46,22 @@ def _where(account: dict[str, Any]) -> str:
 
 def _rows(account: dict[str, Any]) -> str:
     formats = account["formats"]
+    kept = f"{_count(account['rows_kept'], 'row')} kept"
     if len(formats) == 1:
-        kept = f"{_count(account['rows_kept'], 'row')} kept as {next(iter(formats))}"
+        kept += f" as {next(iter(formats))}"
     else:
-        kept = (
-            f"{_count(account['rows_kept'], 'row')} kept ({'; '.join(f'{n:,} as {how}' for how, n in formats.items())})"
-        )
+        counts = [f"{rows:,} as {row_format}" for row_format, rows in formats.items()]
+        kept += f" ({'; '.join(counts)})"
     if account["examples"] not in (None, account["rows_kept"]):
         kept += f", giving {_count(account['examples'], 'example')}"
-    reasons = [
-        f"{each['rows']:,} {each['reason']}, first at {each['first'].removeprefix(account['name']).lstrip('/, ')}"
-        for each in account["skipped"]
-    ]
-    skipped = f"{account['rows_skipped']:,} skipped" + (f" ({'; '.join(reasons)})" if reasons else "")
+
+    reasons = []
+    for entry in account["skipped"]:
+        place = entry["first"].removeprefix(account["name"]).lstrip("/, ")
+        reasons.append(f"{entry['rows']:,} {entry['reason']}, first at {place}")
+    skipped = f"{account['rows_skipped']:,} skipped"
+    if reasons:
+        skipped += f" ({'; '.join(reasons)})"
     start = "" if account["whole"] else "Only the first rows were needed: "
     return f"{start}{kept}; {skipped}."
 
@@ -72,5 +76,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _listed(names: list[str], total: int = 0) -> str:
+    """List the first names, and count the rest. `total` is their number where `names` is cut short."""
     more = max(total, len(names)) - _NAMED
-    return ", ".join(name[:80] for name in names[:_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    text = ", ".join(name[:80] for name in names[:_NAMED])
+    return f"{text} and {more:,} more" if more > 0 else text

@@ -48,18 +48,20 @@ _CONFIRM = "Versions differ, so confirm it with python -m probes.trainer before 
 
 
 def collator_code(result: Result, dtype: str) -> str:
-    """A collator that makes the batch of this result's mode. Empty where that batch holds more than text."""
+    """Return a collator that makes the batch of this result's mode. Empty where that batch holds more than text."""
     if result.measures.get("side_inputs"):
         return ""
     is_causal = bool(result.measures.get("causal"))
-    lines = [f'batch = {{"input_ids": torch.cat(ids)[None], "use_cache": {result.name == "position-ids-cached"}}}']
-    lines += [line.format(causal=".tril()" * is_causal, dtype=dtype) for line in _MARKS[result.name]]
+    use_cache = result.name == "position-ids-cached"
+    lines = [f'batch = {{"input_ids": torch.cat(ids)[None], "use_cache": {use_cache}}}']
+    lines += [line.format(causal=".tril()" if is_causal else "", dtype=dtype) for line in _MARKS[result.name]]
     if is_causal:
         lines += _LABELS
     return _COLLATOR.format(body="\n".join(f"    {line}" for line in lines))
 
 
 def trainer_setting(result: Result) -> str:
+    """Say how to get this result's mode from a trainer."""
     if result.measures.get("side_inputs"):
         arguments = ", ".join(result.measures.get("arguments", []))
         return f"In a trainer, use a data_collator that returns one row with just {arguments} and labels. {_CONFIRM}"

@@ -1,5 +1,6 @@
 """The palette and the text rules that every figure shares."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -32,19 +33,25 @@ _WIDE_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Hiragino Sans", "WenQuanY
 
 @cache
 def _fonts() -> dict[str, set[int]]:
+    """Return the code points of the default font, and of one for Chinese and Japanese if any is installed."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
-    names = ["DejaVu Sans", *[name for name in _WIDE_FONTS if name in installed][:1]]
+    wide_fonts = [name for name in _WIDE_FONTS if name in installed]
+    names = ["DejaVu Sans", *wide_fonts[:1]]
     return {name: set(font_manager.get_font(font_manager.findfont(name)).get_charmap()) for name in names}
 
 
-def drawable(text: Any) -> str:
-    """Text that a figure can show: a character with no glyph is written as its escape."""
-    known = _fonts().values()
-    return "".join(c if any(ord(c) in glyphs for glyphs in known) else ascii(c)[1:-1] for c in printable(text))
+def drawable(text: object) -> str:
+    """Return text that a figure can show: a character with no glyph is written as its escape."""
+    return "".join(map(_escape_without_glyph, printable(text)))
 
 
-def styled() -> Any:
-    """A context for building and saving figures. Dollar signs in tokens are not mathematics."""
+def _escape_without_glyph(character: str) -> str:
+    has_glyph = any(ord(character) in code_points for code_points in _fonts().values())
+    return character if has_glyph else ascii(character)[1:-1]
+
+
+def styled() -> AbstractContextManager[None]:
+    """Return a context for building and saving figures. Dollar signs in tokens are not mathematics."""
     settings: Any = {
         "text.parse_math": False,
         "text.usetex": False,

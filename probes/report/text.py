@@ -2,121 +2,157 @@
 
 import re
 import unicodedata
-from typing import Any
 
 from ..codes import CODES
-from ..measures import WEIGHT_GRADIENTS
 from ..results import Finding, Result
+from .keys import is_not_covered
 from .quoting import UNQUOTED
 
 NOT_PACKED = "not packed, as far as can be told"
+_DIRECTION_MARK = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
-def printable(text: Any) -> str:
+def printable(text: object) -> str:
     """Write control and direction characters as escapes, so that they cannot act on a terminal."""
-    return "".join(
-        repr(char)[1:-1]
-        if unicodedata.category(char) in ("Cc", "Cs") or re.match("[\u202a-\u202e\u2066-\u2069]", char)
-        else char
-        for char in str(text)
-    )
+    return "".join(map(_escape_control, str(text)))
+
+
+def _escape_control(character: str) -> str:
+    if unicodedata.category(character) in ("Cc", "Cs") or _DIRECTION_MARK.match(character):
+        return repr(character)[1:-1]
+    return character
+
+
+def lead_finding(result: Result) -> Finding | None:
+    """Return the finding to open with: why there is no answer, or else the first error."""
+    if result.verdict in ("unsupported", "inconclusive"):
+        candidates = [finding for finding in result.findings if _explains_no_answer(finding)] or result.findings
+    else:
+        candidates = [finding for finding in result.findings if finding.severity == "error"]
+    return candidates[0] if candidates else None
+
+
+def _explains_no_answer(finding: Finding) -> bool:
+    return finding.code in CODES and CODES[finding.code].shows in ("refused", "blind")
 
 
 def headline(result: Result) -> str:
-    """The worst thing found; or, if there is none, how far the all-clear goes."""
-    errors = [finding for finding in result.findings if finding.severity == "error"]
-    if result.verdict == "isolated" and not errors:
-        return all_clear(result)
-    if result.verdict in ("unsupported", "inconclusive"):
-        reasons = [f for f in result.findings if f.code in CODES and CODES[f.code].shows in ("refused", "blind")]
-        return next((finding.message for finding in (*reasons, *result.findings)), "")
-    return errors[0].message if errors else ""
+    """Return the worst thing found; or, if there is none, how far the all-clear goes."""
+    lead = lead_finding(result)
+    if lead:
+        return lead.message
+    return all_clear(result) if result.verdict == "isolated" else ""
 
 
 def is_packed(result: Result) -> bool:
-    """Whether some row was seen to hold two examples, in any model call."""
+    """Return whether some row was seen to hold two examples, in any model call."""
     measures = result.measures
     if "packed" in measures:
         return measures["packed"]
-    sizes = [(call.get("examples"), call.get("shape")) for call in measures.get("calls", [])]
-    has_packed_call = any(examples and shape and examples > shape[0] for examples, shape in sizes)
-    return has_packed_call or "lengths" not in measures or any(len(row) > 1 for row in measures["lengths"])
+    for call in measures.get("calls", []):
+        if call.get("examples") and call.get("shape") and call["examples"] > call["shape"][0]:
+            return True
+    return "lengths" not in measures or any(len(row) > 1 for row in measures["lengths"])
+
+
+def is_weighted_otherwise(result: Result) -> bool:
+    """Return whether the loss weighs the examples otherwise than it would unpacked."""
+    return "loss-weights" in result.codes or "loss-couples-examples" in result.codes
 
 
 def verdict_words(result: Result) -> str:
-    """The verdict, or what stands for it where `isolated` would be a pass about nothing."""
+    """Return the verdict, or what stands for it where `isolated` would be a pass about nothing."""
     return NOT_PACKED if not result.status and not is_packed(result) else result.verdict
 
 
 def all_clear(result: Result) -> str:
+    """Say what a verdict of `isolated` has shown, and what it does not cover."""
     count = result.measures.get("examples", "packed")
-    sentence = f"The {count} examples do not affect each other, and each computes as it does alone."
-    is_compared = "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures
-    if {"loss-weights", "loss-couples-examples"} & set(result.codes):
-        sentence += " The loss does not weigh them as it would unpacked."
-    elif is_compared and WEIGHT_GRADIENTS not in result.not_covered:
-        sentence = sentence.replace("each computes as it does", "each computes and is trained as it is")
+    apart = f"The {count} examples do not affect each other"
+    loss_was_compared = "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures
     if not is_packed(result):
         sentence = f"This is {NOT_PACKED}: no row was seen to hold two examples. The rows do not affect each other."
+    elif is_weighted_otherwise(result):
+        sentence = f"{apart}, and each computes as it does alone. The loss does not weigh them as it would unpacked."
+    elif loss_was_compared and not is_not_covered(result, "unpacked-gradients"):
+        sentence = f"{apart}, and each computes and is trained as it is alone."
+    else:
+        sentence = f"{apart}, and each computes as it does alone."
     return f"{sentence} {gaps(result)}".strip()
 
 
 def gaps(result: Result) -> str:
+    """Name the parts of the step that the verdict does not speak for."""
     return f"Not covered: {'; '.join(result.not_covered)}." if result.not_covered else ""
 
 
 def cause(result: Result) -> Finding | None:
-    """The finding that says why, and how to fix it."""
-    fixable = [f for f in result.findings if f.severity == "error" and f.fix]
-    return next((f for f in fixable if f.tried), fixable[0] if fixable else None)
+    """Return the finding that says why, and how to fix it. One whose fix was tried comes first."""
+    fixable = [finding for finding in result.findings if finding.severity == "error" and finding.fix]
+    candidates = [finding for finding in fixable if finding.tried] or fixable
+    return candidates[0] if candidates else None
 
 
 def modules_at_fault(result: Result) -> list[str]:
     return [printable(name) or "the model's own forward" for name in result.measures.get("modules", [])]
 
 
-def where(result: Result) -> str:
+def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
+    """Return (label, text) for everything worth saying about a result, the worst first.
+
+    Without `notes`, warnings and remarks are left out.
+    """
+    lead = lead_finding(result)
+    why = cause(result) if result.verdict in ("leaks", "differs") else None
+    if lead and result.verdict == "isolated":
+        rows = [("ERROR", _with_code(lead))]
+    else:
+        rows = [(result.verdict.upper(), headline(result))]
     modules = modules_at_fault(result)
-    return "".join(modules[:1]) + (f", and {len(modules) - 1} more" if len(modules) > 1 else "")
+    if modules:
+        more = f", and {len(modules) - 1} more" if len(modules) > 1 else ""
+        rows.append(("where", modules[0] + more))
+    if result.measures.get("worst_tokens"):
+        rows.append(("worst", _worst_tokens(result)))
+    if why and why is not lead:
+        rows.append(("why", _with_code(why)))
+        rows.append(("fix", why.fix or ""))
+    elif lead and lead.fix:
+        rows.append(("fix", lead.fix))
+    if lead and result.verdict == "isolated":
+        rows.append(("isolated", all_clear(result)))
+    for finding in result.findings:
+        if finding is lead or finding is why:
+            continue
+        if notes or finding.severity == "error":
+            rows.append((finding.severity, _with_code(finding)))
+            if finding.fix:
+                rows.append(("fix", finding.fix))
+    return [(label, printable(text)) for label, text in rows]
 
 
-def _token(result: Result, row: int, column: int) -> str:
+def _with_code(finding: Finding) -> str:
+    return f"{finding.message} [{finding.code}]"
+
+
+def _worst_tokens(result: Result) -> str:
+    tokens = result.measures["worst_tokens"]
+    sentence = f"{_name_token(result, *tokens['reader'])} reads {_name_token(result, *tokens['source'])}"
+    if "reach" in result.measures:
+        sentence += f"; it reaches {result.measures['reach']} token(s) into the example"
+    return sentence
+
+
+def _name_token(result: Result, row: int, column: int) -> str:
     place = f"row {row}, column {column}" if result.measures["shape"][0] > 1 else f"column {column}"
     texts = result.evidence.get("tokens")
     text = texts[row * result.evidence["width"] + column] if texts else UNQUOTED
     return place if text == UNQUOTED else f'{place} ("{text.strip(" ")}")'
 
 
-def lines(result: Result, *, notes: bool = True) -> list[tuple[str, str]]:
-    """(label, text) for everything worth saying about a result, the worst first."""
-    first = headline(result)
-    measures = result.measures
-    why = cause(result) if result.verdict in ("leaks", "differs") else None
-    lead = next((finding for finding in result.findings if finding.message == first), None)
-    found = [(result.verdict.upper(), first)]
-    if lead and result.verdict == "isolated":
-        found = [("ERROR", f"{first} [{lead.code}]")]
-    if where(result):
-        found.append(("where", where(result)))
-    tokens = measures.get("worst_tokens")
-    if tokens:
-        reach = f"; it reaches {measures['reach']} token(s) into the example" if "reach" in measures else ""
-        found.append(("worst", f"{_token(result, *tokens['reader'])} reads {_token(result, *tokens['source'])}{reach}"))
-    if why and why is not lead:
-        found += [("why", f"{why.message} [{why.code}]"), ("fix", why.fix or "")]
-    elif lead and lead.fix:
-        found.append(("fix", lead.fix))
-    if lead and result.verdict == "isolated":
-        found.append(("isolated", all_clear(result)))
-    for finding in result.findings:
-        if finding is not lead and finding is not why and (notes or finding.severity == "error"):
-            found.append((finding.severity, f"{finding.message} [{finding.code}]"))
-            if finding.fix:
-                found.append(("fix", finding.fix))
-    return [(label, printable(text)) for label, text in found]
-
-
 def describe(result: Result) -> str:
+    """Return a result as its name and a table of labelled lines."""
     rows = lines(result)
     width = max(len(label) for label, _ in rows) + 2
-    return "\n".join([f"{printable(result.name)}:", *(f"{label:<{width}}{text}" for label, text in rows)])
+    table = [f"{label:<{width}}{text}" for label, text in rows]
+    return "\n".join([f"{printable(result.name)}:", *table])

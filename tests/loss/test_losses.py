@@ -15,7 +15,7 @@ from fixtures.faults import losses
 from fixtures.faults.losses import IGNORED, LOSSES, WEIGHTS, flatten
 from fixtures.faults.planting import previous
 from probes.measures import WEIGHT_GRADIENTS
-from probes.report.changes import compare_records
+from probes.report.comparison import compare_records
 from probes.runtime import budget
 from probes.runtime.build_call import new_call
 from probes.runtime.lm_head import vocabulary_head

@@ -1,6 +1,7 @@
 """A large record is stored compactly, and comes back exactly."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ import probes
 from fixtures.builders.models import batch_for, tiny
 from probes import compare, leak, render
 from probes.diagnosis.explain import maps
-from probes.report import files, head_codec
-from probes.report.storage import as_stored
+from probes.report import files
+from probes.report.storage import as_stored, restored
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.errors.CoverageWarning")
+RELEASED = Path(__file__).parents[1] / "released/f9aed32/records/leak.json"
 #: The default row under SmolLM2's tokenizer.
 LENGTHS = [23, 22, 9, 12]
 #: The modes that have the same figures on a Llama.
@@ -41,18 +43,18 @@ def like_smollm2(attn="sdpa"):
 def large():
     model, results = like_smollm2(), []
     for names in ALIKE:
-        found = probes.check(model, batch_for(names[0], LENGTHS), LENGTHS, quick=True, explain=True)
+        found = probes.check(model, batch_for(names[0], LENGTHS), LENGTHS, quick=True, diagnose=False, explain=True)
         results += [
             probes.Result(name, found.verdict, found.findings, found.measures, found.evidence) for name in names
         ]
     return probes.Report({}, results)
 
 
-def test_thirty_layers_of_nine_heads_take_under_a_megabyte_and_lose_nothing(large, tmp_path, monkeypatch):
+def test_thirty_layers_of_nine_heads_take_a_third_of_their_size_and_lose_nothing(large, tmp_path, monkeypatch):
     monkeypatch.setattr("probes.report.figures.figures_for", lambda record: {})
     whole, saved = files.to_json(large.to_dict()), tmp_path / "report.json"
     large.save(tmp_path)
-    assert len(whole) > 3_500_000 and saved.stat().st_size < 1_000_000
+    assert len(whole) > 3_500_000 and saved.stat().st_size < 1_200_000
     record = probes.read_record(saved)
     assert record == json.loads(whole)
     assert record["evidence"]["varlen"]["attention"] is not record["evidence"]["position-ids"]["attention"]
@@ -76,16 +78,29 @@ def test_every_head_keeps_its_strongest_leak(large):
 
 
 @pytest.mark.parametrize("shape, filled", [((1, 1, 1), 1), ((3, 5, 5), 0), ((7, 40, 40), 0.5), ((300, 8, 8), 1)])
-@pytest.mark.parametrize("similar", [0, 2])
-def test_any_map_comes_back_exactly(shape, filled, similar):
+@pytest.mark.parametrize("others", [0, 2])
+def test_any_map_comes_back_exactly(shape, filled, others):
     random = np.random.default_rng(0)
 
     def noise():
         cells = random.integers(1, maps.LEVELS + 1, shape) + maps.CROSSED * random.integers(0, 2, shape)
         return (cells * (random.random(shape) < filled)).astype(np.uint8)
 
-    cells, others = noise(), [noise() for _ in range(similar)]
-    assert np.array_equal(head_codec.decompress(head_codec.compress(cells, others), shape, others), cells)
+    evidence = {str(index): {"attention": {"heads": maps.to_json(noise(), 1)}} for index in range(1 + others)}
+    stored = as_stored({"evidence": evidence})
+    assert stored["evidence"]["0"]["attention"]["heads"]["codec"] == "xz"
+    assert restored(json.loads(json.dumps(stored))) == {"evidence": evidence}
+
+
+def test_a_released_record_with_predicted_maps_is_stored_anew_and_loses_nothing():
+    """tests/released compares its maps with the digests of what was saved."""
+    heads = json.loads(RELEASED.read_text())["evidence"]["block-mask-only"]["attention"]["heads"]
+    assert (heads["codec"], len(heads["similar"])) == ("predicted-1", 2)
+    record = probes.read_record(RELEASED)
+    assert maps.from_json(record["evidence"]["block-mask-only"]["attention"]["heads"]).shape == (270, 66, 66)
+    text = json.dumps(as_stored(record), separators=(",", ":"))
+    assert "predicted-1" not in text and len(text) < 1_200_000
+    assert restored(json.loads(text)) == record
 
 
 def test_a_record_that_was_stored_earlier_still_opens():
@@ -105,29 +120,41 @@ def test_a_record_that_was_stored_earlier_still_opens():
     )
 
 
+def attention_of(record):
+    return record["evidence"]["naive"]["attention"]
+
+
 @pytest.mark.parametrize(
-    "damage",
+    "codec, damage",
     [
-        lambda evidence: evidence["naive"].update(attention={"same_as": "naive"}),
-        lambda evidence: evidence["naive"].update(attention={"same_as": "gone"}),
-        lambda evidence: evidence["naive"]["attention"]["heads"].update(codec="later"),
-        lambda evidence: evidence["naive"]["attention"]["heads"].update(shape=[2, 2, 2]),
-        lambda evidence: evidence["naive"]["attention"]["heads"]["parts"].update(errors="abcde"),
+        ("xz", lambda record: record["evidence"]["naive"].update(attention={"same_as": "naive"})),
+        ("xz", lambda record: record["evidence"]["naive"].update(attention={"same_as": "gone"})),
+        ("xz", lambda record: attention_of(record)["heads"].update(codec="later")),
+        ("xz", lambda record: attention_of(record)["heads"].update(shape=[2, 2, 2])),
+        ("xz", lambda record: attention_of(record)["heads"].update(span=[1, 2])),
+        ("xz", lambda record: record["head_maps"].update(data="abcde")),
+        ("xz", lambda record: record.pop("head_maps")),
+        ("predicted-1", lambda record: attention_of(record)["heads"].update(shape=[2, 2, 2])),
+        ("predicted-1", lambda record: attention_of(record)["heads"]["parts"].update(errors="abcde")),
     ],
 )
-def test_damaged_evidence_is_refused(large, damage, tmp_path, capsys):
-    record = as_stored(json.loads(files.to_json(probes.Report({}, [large["naive"]]).to_dict())))
-    damage(record["evidence"])
+def test_damaged_evidence_is_refused(report, codec, damage, tmp_path, capsys):
+    if codec == "xz":
+        record = as_stored(json.loads(files.to_json(probes.Report({}, [report["naive"]]).to_dict())))
+    else:
+        record = json.loads(RELEASED.read_text())
+    assert attention_of(record)["heads"]["codec"] == codec
+    damage(record)
     (tmp_path / "report.json").write_text(json.dumps(record))
     assert render.main([str(tmp_path)]) == 2
-    assert "damaged" in capsys.readouterr().err
+    assert "damaged result" in capsys.readouterr().err
 
 
 @pytest.mark.hub
 @pytest.mark.long
-def test_the_default_record_of_smollm2_is_under_a_megabyte(tmp_path):
+def test_the_default_record_of_smollm2_is_under_1_2_megabytes(tmp_path):
     assert leak.main(["HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu", "--out", str(tmp_path)]) == 0
-    assert (tmp_path / "report.json").stat().st_size < 1_000_000
+    assert (tmp_path / "report.json").stat().st_size < 1_200_000
     assert render.main([str(tmp_path), "--out", str(tmp_path / "again")]) == 0
     assert (tmp_path / "again/report.html").read_bytes() == (tmp_path / "report.html").read_bytes()
     assert compare.main([str(tmp_path), str(tmp_path)]) == 0

@@ -3,7 +3,9 @@
 import ast
 import io
 import json
+import re
 import tokenize
+from contextlib import suppress
 from typing import Any
 
 from ...errors import InputError
@@ -12,6 +14,8 @@ from ...errors import InputError
 _WRAPPERS = ("array", "tensor", "list")
 #: The constants that are no Python literals, as NumPy and JSON spell them.
 _CONSTANTS = {"nan": None, "np.True_": True, "np.False_": False, "null": None, "true": True, "false": False}
+_NUMPY_SCALAR = re.compile(r"np\.\w+\((-?\d+)\)")
+_GAP_BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=-?\d)")
 _VALUE_TOKENS = (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
 
 
@@ -46,16 +50,18 @@ def as_list(value: object) -> list[Any]:
 
 def parse_cell(text: str) -> Any:
     """Return the list or object that `text` spells. Nothing in it is run."""
-    try:
+    with suppress(json.JSONDecodeError, RecursionError):
         return json.loads(text)
-    except json.JSONDecodeError:
-        pass
+    if "'" not in text and '"' not in text:
+        # Token ids can be a million long, and a syntax tree takes ten times the time and memory that JSON does.
+        with suppress(json.JSONDecodeError, RecursionError):
+            return json.loads(_GAP_BETWEEN_NUMBERS.sub(",", _NUMPY_SCALAR.sub(r"\1", text)))
     try:
         tree = ast.parse(_with_commas(text.strip()), mode="eval")
         return ast.literal_eval(_PlainLiterals().visit(tree))
     except InputError:
         raise
-    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+    except (ValueError, SyntaxError, TypeError, RecursionError, tokenize.TokenError) as error:
         raise InputError(f"{text[:40]!r} is no whole list as JSON, Python or NumPy write them.") from error
 
 

@@ -29,13 +29,13 @@ async function attentionView(box, result, view, page) {
 }
 
 async function influenceView(box, result) {
-  const { examples, matrix, unit } = result.influence, places = range(examples.length);
+  const { examples, matrix, unit, quantity } = result.influence, places = range(examples.length);
   const largest = Math.max(1e-30, ...matrix.flatMap((row, i) => row.filter((_, j) => i !== j).map(Math.abs)));
   const z = matrix.map((row, i) => row.map((v, j) => (!v ? null : i === j ? -0.5 : 0.02 + 0.48 * Math.abs(v) / largest)));
   const label = (v) => (!v ? "0" : Math.abs(v) < 0.005 ? v.toExponential(0) : (v > 0 ? "+" : "") + v.toFixed(2));
   const ticks = { tickvals: places, ticktext: examples.map((example) => inert(String(example))) }, ends = [-0.5, examples.length - 0.5];
-  const what = unit.startsWith("nats") ? "loss" : "output", count = new Set(result.owner.filter(Boolean)).size;
-  say(box, `The change in each reader's ${what}, in ${unit}, when one example's tokens are swapped for others.`
+  const count = new Set(result.owner.filter(Boolean)).size;
+  say(box, `The change in each reader's ${quantity}, in ${unit}, when one example's tokens are swapped for others.`
     + (count > examples.length ? ` This was measured for ${examples.length} of the ${count} examples.` : ""));
   const node = await plot(box, [heatmap(z)], {
     height: squareHeight(box), ...squareAxes({ ...ticks, range: ends }, { ...ticks, range: [...ends].reverse() }),
@@ -43,7 +43,7 @@ async function influenceView(box, result) {
       font: { size: examples.length > 5 ? 10 : 14, color: !z[y][x] ? GREY : Math.abs(z[y][x]) > 0.35 ? "white" : INK } }))),
   });
   makeReadable(node, { label: "Who moves whom", columns: examples.length, rows: examples.length,
-    describe: ({ x, y }) => `swapping example ${examples[x]} changes the ${what} of example ${examples[y]}\n`
+    describe: ({ x, y }) => `swapping example ${examples[x]} changes the ${quantity} of example ${examples[y]}\n`
       + `by ${matrix[y][x] ? `${matrix[y][x]} ${unit}` : "exactly 0"}` });
 }
 

@@ -1,0 +1,252 @@
+"""The summary of a survey's modes, or of a trainer's phases."""
+
+from collections import Counter
+
+from ..layout.mode_names import MODES
+from ..results import Record, Report, Result
+from .recipes import collator_code, trainer_setting
+from .text import cause, gaps, is_weighted_otherwise, lines, modules_at_fault, printable, verdict_words
+from .wording import CoverageRow, Summary, setting_of, share
+
+#: What is said of one mode, and of several, in the order in which it is said.
+_STATE_PHRASES = {
+    "leaks": ("leaks", "leak"),
+    "differs": ("differs from unpacked", "differ from unpacked"),
+    "error": ("has another error", "have another error"),
+    "unsupported": ("is refused by the model", "are refused by the model"),
+    "inconclusive": ("is inconclusive", "are inconclusive"),
+    "isolated": ("is isolated", "are isolated"),
+}
+#: The states of coverage with their labels, what was left out first.
+_COVERAGE_LABELS = {"not-covered": "not covered", "stand-in": "stand-in", "probed": "probed"}
+#: Findings on how a survey was run, which are noted whatever the verdict.
+_ABOUT_THE_SURVEY = ("stand-in", "quick", "crafted-batch")
+
+
+def verdict_summary(record: Record) -> Summary:
+    report = Report.from_dict(record)
+    is_survey = all(result.name in MODES for result in report)
+    has_loss_change = any(result.measures.get("loss_change") is not None for result in report)
+
+    columns = ["Mode" if is_survey else "Batch", "Verdict", "Leak"]
+    notes = []
+    if has_loss_change:
+        columns.append("Loss change")
+        notes.append("Loss change: packed minus alone, in nats a token, for the example that moves most.")
+    columns.append("What the model gets")
+    if any(result.measures.get("gradient_share") for result in report):
+        notes.append("Leak: how much of the worst example's gradient lands on other examples.")
+    if is_survey:
+        notes += _survey_remarks(report)
+    notes += _shared_diagnosis_notes(report)
+    if is_survey:
+        notes += _native_kernel_notes(report)
+    notes += _planted_fact_notes(report)
+
+    rows = []
+    details = []
+    for result in report:
+        row = [result.name, result.verdict, _leak_size(result)]
+        if has_loss_change:
+            row.append(_loss_change(result))
+        inputs = MODES[result.name] if is_survey else ", ".join(result.measures.get("arguments", []))
+        row.append(result.measures.get("separation", inputs))
+        rows.append(row)
+        if result.status or not is_survey:
+            details.append((printable(result.name), lines(result, notes=not is_survey)))
+
+    model = report.environment.get("model")
+    summary = Summary(
+        title=f"Are packed examples kept apart on {model}?" if model else "Are packed examples kept apart?",
+        setting=setting_of(report.environment),
+        columns=columns,
+        rows=rows,
+        conclusion=_overall(report),
+        details=details,
+        notes=list(dict.fromkeys(notes)),
+        coverage=_coverage_rows(report),
+        calls=_call_rows(report),
+        modules={printable(result.name): modules_at_fault(result) for result in report},
+    )
+    if is_survey:
+        summary.finding = _count_of_modes(report)
+        _advise(summary, report)
+    return summary
+
+
+def has_images(result: Result) -> bool:
+    """Return whether the batch held an input beside the tokens, other than an encoder's source."""
+    return any(name != "input_ids" for name in result.measures.get("side_inputs", {}))
+
+
+def _leak_size(result: Result) -> str:
+    measures = result.measures
+    if result.verdict in ("isolated", "differs"):
+        return "none"
+    if result.verdict != "leaks":
+        return ""
+    if measures.get("gradient_share"):
+        return f"{share(measures['gradient_share'])} of gradient"
+    if "crosses-boundary" not in result.codes and "sees-future" not in result.codes:
+        return "in a weight's gradient" if "parameter-gradient-crosses" in result.codes else "in the loss"
+    if measures.get("swap_change"):
+        return f"{share(measures['swap_change'])} of output"
+    return "the future"
+
+
+def _loss_change(result: Result) -> str:
+    change = result.measures.get("loss_change")
+    if change is None:
+        return ""
+    return f"{change:+.3f}" if abs(change) >= 5e-4 else "0.000"
+
+
+def _survey_remarks(report: Report) -> list[str]:
+    """Return the remarks on the modes that pass, which get no details, and then those on how the survey was run."""
+    on_passing_modes = []
+    on_the_survey = []
+    for result in report:
+        for finding in result.findings:
+            if not result.status and finding.code != "same-computation":
+                on_passing_modes.append(finding.message)
+            if finding.code in _ABOUT_THE_SURVEY:
+                on_the_survey.append(finding.message)
+    return on_passing_modes + on_the_survey
+
+
+def _shared_diagnosis_notes(report: Report) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for result in report:
+        if "same_as" in result.measures:
+            groups.setdefault(result.measures["same_as"], []).append(result.name)
+    return [
+        f"Diagnosed once, since the model behaves alike under each: {', '.join([first, *others])}."
+        for first, others in groups.items()
+    ]
+
+
+def _native_kernel_notes(report: Report) -> list[str]:
+    """Return the longest such note, since a refusal names only the first package that is missing."""
+    notes = []
+    for result in report:
+        notes += [f"{finding.message} {finding.fix}" for finding in result.findings if finding.code == "native-kernel"]
+    return sorted(notes, key=len)[-1:]
+
+
+def _planted_fact_notes(report: Report) -> list[str]:
+    """Return a note on the planted fact: under `naive`, or else under the first mode that measured it."""
+    facts = {result.name: result.measures["planted_fact"] for result in report if "planted_fact" in result.measures}
+    if not facts:
+        return []
+    name = "naive" if "naive" in facts else next(iter(facts))
+    fact = facts[name]
+    return [
+        f'Planted fact: example 1 gives a password. In a later example, after EOS, "{fact["question"]}" is '
+        f'followed by "{fact["answer"]}" with probability {share(fact["packed"])} under {name}, '
+        f"and {share(fact['alone'])} alone."
+    ]
+
+
+def _call_rows(report: Report) -> list[list[str]]:
+    rows = []
+    for result in report:
+        calls = result.measures.get("calls", [])
+        if len(calls) > 1:
+            rows += [[result.name, call["name"], call["verdict"]] for call in calls]
+    return rows
+
+
+def _coverage_rows(report: Report) -> list[CoverageRow]:
+    """List each part of the step once, with the results that it holds for. A fault needs no such caveat."""
+    results = [result for result in report if result.verdict in ("isolated", "inconclusive")]
+    rows = []
+    for state, label in _COVERAGE_LABELS.items():
+        names_by_entry: dict[tuple[str, str], list[str]] = {}
+        for result in results:
+            for entry in result.measures.get("coverage", []):
+                if entry["state"] == state:
+                    names_by_entry.setdefault((entry["part"], entry["note"]), []).append(result.name)
+        for (part, note), names in names_by_entry.items():
+            if state == "stand-in":
+                note = f"Probed with {note}."
+            rows.append(CoverageRow(state, label, printable(part), printable(note), printable(", ".join(names))))
+    return rows
+
+
+def _count_of_modes(report: Report) -> str:
+    """Return a sentence such as "4 of 9 modes leak; 5 are isolated."."""
+    states = Counter("error" if result.verdict == "isolated" and result.status else result.verdict for result in report)
+    counts = []
+    for state, (singular, plural) in _STATE_PHRASES.items():
+        if states[state]:
+            counts.append((states[state], singular if states[state] == 1 else plural))
+    if not counts:
+        return ""
+    first_count, first_phrase = counts[0]
+    total = len(report.results)
+    if total == 1:
+        return f"The mode {report.results[0].name} {first_phrase}."
+    if first_count == total:
+        return f"Both modes {first_phrase}." if total == 2 else f"All {total} modes {first_phrase}."
+    clauses = [f"{first_count} of {total} modes {first_phrase}"]
+    clauses += [f"{count} {phrase}" for count, phrase in counts[1:]]
+    return "; ".join(clauses) + "."
+
+
+def _advise(summary: Summary, report: Report) -> None:
+    """Say which mode to use, and how."""
+    in_order = sorted(report, key=lambda result: list(MODES).index(result.name))
+    passing = [result for result in in_order if not result.status]
+    held_back = [result for result in in_order if "not-covered" in result.codes]
+    tried_fixes = {}
+    for result in in_order:
+        finding = cause(result)
+        if finding and finding.tried == "isolated":
+            tried_fixes[result.name] = finding.fix
+
+    if passing:
+        best = passing[0]
+        backend = best.measures.get("backend")
+        under = f', under attn_implementation="{backend}"' if backend else ""
+        advice = f"Use {best.name}: all examples in one row, with {MODES[best.name]}{under}."
+        summary.conclusion = f"{advice} {gaps(best)}".strip()
+        summary.how = printable(trainer_setting(best))
+        summary.code = collator_code(best, _dtype(report))
+    elif held_back:
+        first = held_back[0]
+        summary.conclusion = f"Nothing crosses under {first.name}, but --strict asks for more. {gaps(first)}"
+    elif tried_fixes:
+        mode = "position-ids" if "position-ids" in tried_fixes else next(iter(tried_fixes))
+        start = f"Start from {mode} ({MODES[mode]}), and make this change:"
+        summary.conclusion = f"No mode probed here is isolated. {start} {tried_fixes[mode]}"
+    else:
+        summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."
+    if any(map(has_images, report)) and any(result.status for result in report):
+        summary.conclusion += " That is for a row with images. If you train on text alone, run again with --text-only."
+
+
+def _dtype(report: Report) -> str:
+    """Return the model's dtype. It goes into code, so a record's own word is taken only if it is a known one."""
+    dtype = report.environment.get("dtype")
+    return dtype if dtype in ("bfloat16", "float16", "float64") else "float32"
+
+
+def _overall(report: Report) -> str:
+    """Give each result's state in one sentence, and then what those without a fault do not cover."""
+    states = "; ".join(f"{result.name}: {_state(result)}" for result in report)
+    left_out = []
+    for result in report:
+        if result.verdict not in ("leaks", "differs"):
+            left_out += result.not_covered
+    if not left_out:
+        return f"{states}."
+    return f"{states}. Not covered: {'; '.join(dict.fromkeys(left_out))}."
+
+
+def _state(result: Result) -> str:
+    errors = [finding.code for finding in result.findings if finding.severity == "error"]
+    if result.verdict == "isolated" and errors:
+        return f"isolated, but with {', '.join(errors)}"
+    if not result.status and is_weighted_otherwise(result):
+        return "isolated, but weighted otherwise than unpacked"
+    return verdict_words(result)
