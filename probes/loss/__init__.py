@@ -1,1 +1,1 @@
-"""The loss probe: what the real loss teaches each token, packed and unpacked."""
+"""The loss probe: the gradient that the real loss sends to each token, packed and unpacked. Start at probe.py."""

@@ -5,62 +5,81 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .fetching import as_index, fetched, products
-from .reading import TokenWeights, directions
-from .token_grads import Key, LossRun
+from ..layout.align import Alignment
+from .token_grads import ExampleKey, ForwardRecord, LossRun, TokenMasks, as_index, norms_and_dots, to_host
+from .token_weights import TokenWeights, cross_entropy_grads
 
 #: The figure holds whole examples, up to about this many tokens.
 _TOKENS = 256
 
 
-def picture(
-    packed: LossRun, other: LossRun | None, scale: float, marked: dict[Key, Tensor], temperature: float, *, quotes: bool
+def loss_figure_data(
+    packed: LossRun, unpacked: LossRun | None, scale: float, marked: TokenMasks, temperature: float, *, quote: bool
 ) -> dict[str, Any] | None:
-    """It starts just before the first example with a `marked` token. `scale` multiplies the unpacked weights."""
-    roles = [key.role for key in marked] or [
-        forward.role for forward in packed.forwards if forward.role in packed.roles_with_grad
-    ]
-    forwards = [forward for forward in packed.forwards if forward.role in roles[:1] and forward.sent is not None]
-    shown = [
-        (forward, key, each) for forward in forwards for key, each in zip(forward.keys, forward.placed, strict=True)
-    ]
-    first = max(next((place for place, (_, key, _) in enumerate(shown) if key in marked), 0) - 1, 0)
-    examples = list[dict[str, Any]]()
-    measured = list[list[Tensor]]()
-    lengths = 0
-    readable = True
-    for number, (forward, key, each) in enumerate(shown[first:], first + 1):
-        if lengths >= _TOKENS and len(examples) > 1:
+    """Return each token's weight, packed and unpacked, from just before the first example with a `marked` token.
+
+    `scale` multiplies the unpacked weights. Where the loss is not made of next-token log-probabilities, the norms of
+    the gradients are given instead.
+    """
+    examples = _examples_of_one_model(packed, marked)
+    first_marked = next((number for number, (_, key, _) in enumerate(examples) if key in marked), 0)
+    start = max(first_marked - 1, 0)
+    copies = packed.count_examples()
+
+    entries: list[dict[str, Any]] = []
+    on_device: dict[tuple[int, str], Tensor] = {}
+    token_count = 0
+    shows_weights = True
+    for number, (forward, key, alignment) in enumerate(examples[start:], start + 1):
+        if token_count >= _TOKENS and len(entries) > 1:
             break
-        assert forward.sent is not None
-        sent = [forward.sent.flatten(0, 1)[as_index(each.tokens)]]
-        along = None
-        if other is not None and key in other.grads:
-            copies = sum(key == seen for _, seen, _ in shown)
-            sent.append(other.grads[key].sent[each.span] * scale / copies)
-        if forward.hidden is not None and forward.call.causal is not False:
-            following = forward.ids.flatten().roll(-1)[each.tokens]
-            along = directions(
-                forward.call, forward.hidden.flatten(0, 1)[as_index(each.tokens)], following, temperature
-            )
-        measured.append([products(side, side if along is None else along) for side in sent])
-        readable &= along is not None
-        tokenizer = forward.call.tokenizer if quotes else None
-        examples.append(
-            {
-                "number": number,
-                "marked": marked[key][each.span].nonzero()[:, 0].tolist() if key in marked else [],
-                "tokens": None if tokenizer is None else [tokenizer.decode([i]) for i in key.example[each.span]],
-            }
-        )
-        lengths += len(each.tokens)
-    on_host = iter(fetched([side for sides in measured for side in sides]))
-    readings = [[TokenWeights.of(next(on_host)) for _ in sides] for sides in measured]
-    readable &= all(2 * ours.on_target.sum() >= ours.sizes.count_nonzero() for ours, *_ in readings)
-    for example, sides in zip(examples, readings, strict=True):
-        values = [_rounded(side.weights if readable else side.sizes) for side in sides]
-        example |= dict(zip(("packed", "unpacked"), values, strict=False))
-    return {"shows": "weight" if readable else "size", "of": len(shown), "examples": examples} if examples else None
+        assert forward.token_grad is not None
+        grads = {"packed": forward.token_grad.flatten(0, 1)[as_index(alignment.tokens)]}
+        if unpacked is not None and key in unpacked.grads:
+            grads["unpacked"] = unpacked.grads[key].grad[alignment.span] * scale / copies[key]
+        direction = _next_token_direction(forward, alignment, temperature)
+        shows_weights &= direction is not None
+        for side, grad in grads.items():
+            on_device[len(entries), side] = norms_and_dots(grad, grad if direction is None else direction)
+
+        entry: dict[str, Any] = {"number": number, "marked": [], "tokens": None}
+        if key in marked:
+            entry["marked"] = marked[key][alignment.span].nonzero()[:, 0].tolist()
+        if quote and forward.call.tokenizer is not None:
+            entry["tokens"] = [forward.call.tokenizer.decode([token]) for token in key.example[alignment.span]]
+        entries.append(entry)
+        token_count += len(alignment.tokens)
+    if not entries:
+        return None
+
+    on_host = to_host(list(on_device.values()))
+    readings = dict(zip(on_device, map(TokenWeights.from_norms_and_dots, on_host), strict=True))
+    shows_weights &= all(_is_mostly_on_target(readings[index, "packed"]) for index in range(len(entries)))
+    for (index, side), reading in readings.items():
+        entries[index][side] = _rounded(reading.weights if shows_weights else reading.grad_norms)
+    return {"shows": "weight" if shows_weights else "size", "of": len(examples), "examples": entries}
+
+
+def _examples_of_one_model(run: LossRun, marked: TokenMasks) -> list[tuple[ForwardRecord, ExampleKey, Alignment]]:
+    """Return the examples of the model with the first marked token, or else of the first that gets a gradient."""
+    roles = [key.role for key in marked]
+    roles += [forward.role for forward in run.forwards if forward.role in run.roles_with_grad]
+    if not roles:
+        return []
+    forwards = [forward for forward in run.forwards if forward.role == roles[0] and forward.token_grad is not None]
+    return [(forward, key, alignment) for forward in forwards for key, alignment in forward.examples]
+
+
+def _next_token_direction(forward: ForwardRecord, alignment: Alignment, temperature: float) -> Tensor | None:
+    if forward.hidden is None or forward.call.causal is False:
+        return None
+    hidden = forward.hidden.flatten(0, 1)[as_index(alignment.tokens)]
+    targets = forward.ids.flatten().roll(-1)[alignment.tokens]
+    return cross_entropy_grads(forward.call, hidden, targets, temperature)
+
+
+def _is_mostly_on_target(reading: TokenWeights) -> bool:
+    return bool(2 * reading.on_target.sum() >= reading.grad_norms.count_nonzero())
 
 
 def _rounded(values: Tensor) -> list[float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,15 +18,17 @@ from ..runtime.call import Call
 from ..runtime.runner import fresh
 
 BackwardFunction = Callable[[Tensor], None]
-#: Works out one batch's loss, passes it to `backward`, and returns it.
-Part = Callable[[BackwardFunction], Tensor]
-#: From the batches of one optimizer step to their parts.
-StepFunction = Callable[[list[Any]], list[Part]]
+#: Computes one batch's loss, passes it to the function that it is given, and returns it.
+BatchLoss = Callable[[BackwardFunction], Tensor]
+#: Takes the batches of one optimizer step, in whatever form the user's collator gives them.
+StepFunction = Callable[[list[Any]], list[BatchLoss]]
+#: The examples that must meet in a loss: each stands alone, or a chosen and a rejected one share a dataset row.
+LossGroup = Literal["example", "pair"]
 
 
 @dataclass(frozen=True)
 class ExpectedLossMask:
-    """The tokens of an example from which its source trains."""
+    """The tokens of an example that should get a gradient, according to the source data."""
 
     trained: Tensor
     #: What says so: the source's own labels, its split into prompt and answer, or only that it masks nothing.
@@ -34,6 +37,8 @@ class ExpectedLossMask:
 
 @dataclass(frozen=True, eq=False)
 class Objective:
+    """A loss, the batches of one step, and how to collate any of their examples anew."""
+
     #: The model calls that the loss made on the first batch. The trained one comes first.
     calls: list[Call]
     step: StepFunction
@@ -41,11 +46,13 @@ class Objective:
     #: For each batch, the least parts that can be collated by themselves: examples, or pairs of them.
     units: list[list[Any]]
     collate: Callable[[list[Any]], Any]
+    #: What each unit is, where the trainer declares that it is a whole group. None for a loss of the user's own.
+    group: LossGroup | None = None
     #: Whether `collate` takes its labels from the source, and not from the packed batch.
     from_source: bool = False
     #: The examples of the other batches.
     examples: list[Tokens] = field(default_factory=list)
-    wanted: Mapping[Tokens, ExpectedLossMask] = field(default_factory=dict)
+    expected_masks: Mapping[Tokens, ExpectedLossMask] = field(default_factory=dict)
     #: The same step as the library makes it, where a subclass packs inside the loss.
     stock: StepFunction | None = None
     #: What the loss divides the logits by.
@@ -54,37 +61,37 @@ class Objective:
     trains: bool = True
 
 
-def returned_loss(output: Any, batch: Batch) -> Tensor | None:
+def returned_loss(output: object, batch: Batch) -> Tensor | None:
+    """Return the loss in a model's output, if it holds one."""
     floats = {path: tensor for path, tensor in tensors_in(output).items() if tensor.is_floating_point()}
     path = loss_path({path: tensor.shape for path, tensor in floats.items()}, batch)
     return None if path is None else floats[path]
 
 
 def objective_of(call: Call) -> Objective:
-    """The loss that the model itself returns."""
+    """Return the objective for the loss that the model itself returns."""
 
-    def part(batch: Batch) -> Part:
-        def run(backward: BackwardFunction) -> Tensor:
-            loss = returned_loss(call.invoke(fresh(batch)), batch)
-            if loss is None:
-                raise CannotProbe("The model returned no loss.")
-            backward(loss)
-            return loss
+    def batch_loss(batch: Batch, backward: BackwardFunction) -> Tensor:
+        loss = returned_loss(call.invoke(fresh(batch)), batch)
+        if loss is None:
+            raise CannotProbe("The model returned no loss.")
+        backward(loss)
+        return loss
 
-        return run
+    def step(batches: list[Batch]) -> list[BatchLoss]:
+        return [partial(batch_loss, batch) for batch in batches]
 
-    def step(batches: list[Batch]) -> list[Part]:
-        return list(map(part, batches))
-
-    return Objective([call], step, [call.batch], [list(range(call.layout.count))], cut_from(call.batch, call))
+    examples = list(range(call.layout.count))
+    return Objective([call], step, [call.batch], [examples], slicing_collator(call.batch, call))
 
 
-def cut_from(batch: Batch, call: Call) -> Callable[[list[int]], Batch]:
-    """A collator that takes examples, by number, out of a batch that is laid out as the call's is."""
+def slicing_collator(batch: Batch, call: Call) -> Callable[[list[int]], Batch]:
+    """Return a collator that takes examples, by number, out of a batch that is laid out as the call's is."""
     layout = call.layout
 
     def collate(examples: list[int]) -> Batch:
-        if len(torch.unique(layout.last_tokens[examples] // layout.shape[1])) > 1:
+        rows = layout.last_tokens[examples] // layout.shape[1]
+        if len(torch.unique(rows)) > 1:
             raise CannotProbe("Examples of several rows cannot be packed again.")
         return repacked(batch, layout, examples)[0]
 

@@ -1,44 +1,40 @@
-"""What the loss probe has found."""
+"""What the loss probe has found, and the questions that the rest of the diagnosis asks of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..codes import finding
 from ..evidence import Evidence, numbered
 from ..measures import Coverage, Measures
-from ..results import Finding
+from ..results import Finding, Severity
 from ..runtime.call import Call
 from ..runtime.labels import end_tokens
-from .figure_data import picture
-from .token_grads import Key, LossRun
-from .unpacked import Reference, Unpacked
-
-REFERENCES = {
-    "padded": "in a padded batch",
-    "padded in parts": "in padded batches",
-    "stock": "under the library's own trainer",
-    "alone": "one at a time",
-}
+from .figure_data import loss_figure_data
+from .reference import LossReference, UnpackedRuns
+from .token_grads import ExampleKey, LossRun, TokenMasks, last_token_mask
 
 
 @dataclass
 class LossResult:
-    """What the probe has found so far, and what the rest of the diagnosis goes on from."""
+    """The findings on one loss, with the runs that they came from."""
 
     #: The step as it is. None if it could not be run.
     run: LossRun | None = None
-    unpacked: Unpacked | None = None
-    reference: Reference | None = None
+    #: None where the loss cannot be run again.
+    unpacked: UnpackedRuns | None = None
+    #: What the packed run was compared with, if anything.
+    reference: LossReference | None = None
     findings: list[Finding] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     measures: Measures = field(default_factory=Measures)
-    #: The tokens that the errors are about.
-    marked: dict[Key, Tensor] = field(default_factory=dict)
-    _told: dict[str, tuple[str, dict[Key, Tensor]]] = field(default_factory=dict)
+    #: The tokens that the findings are about.
+    marked: TokenMasks = field(default_factory=dict)
+    #: By code, the template of the finding's message, and its tokens so far.
+    _reported: dict[str, tuple[str, TokenMasks]] = field(default_factory=dict)
 
     @property
     def evidence(self) -> Evidence:
@@ -46,42 +42,70 @@ class LossResult:
 
     @property
     def codes(self) -> set[str]:
-        return {each.code for each in self.findings}
+        return {finding.code for finding in self.findings}
 
     @property
     def has_error(self) -> bool:
-        return any(each.severity == "error" for each in self.findings)
+        return any(finding.severity == "error" for finding in self.findings)
 
     @property
-    def shown(self) -> Reference | None:
+    def shown_reference(self) -> LossReference | None:
         """The unpacked side of the figure and of the gap."""
         if self.unpacked is None or self.reference is None:
             return None
-        return self.unpacked.to_show(self.reference, faulty=self.has_error)
+        if self.has_error and self.reference.run.is_packed:  # A pair by itself may have the fault too.
+            return self.unpacked.stock or self.reference
+        return self.reference
 
-    def report(self, code: str, tokens: dict[Key, Tensor], message: str, **more: Any) -> None:
-        """Add these tokens, less those already told of, to the finding with this code.
+    def report(
+        self, code: str, tokens: TokenMasks, template: str, *, fix: str | None = None, severity: Severity | None = None
+    ) -> None:
+        """Add these tokens, less those that already have a finding, to the one finding with this code.
 
-        `message` may use {examples} and {count}.
+        `template` may use {examples} and {count}. The first template, fix and severity given for a code stay.
         """
-        assert self.run is not None
-        new = {key: each & ~self.marked[key] if key in self.marked else each for key, each in tokens.items()}
-        new = {key: each for key, each in new.items() if each.any()}
-        if not new:
+        new_tokens = {}
+        for key, mask in tokens.items():
+            if key in self.marked:
+                mask = mask & ~self.marked[key]
+            if mask.any():
+                new_tokens[key] = mask
+        if not new_tokens:
             return
-        message, told = self._told.setdefault(code, (message, {}))
-        for marks in (told, self.marked):
-            marks |= {key: each | marks.get(key, False) for key, each in new.items()}
-        role = next(iter(told)).role
+        template, reported = self._reported.setdefault(code, (template, {}))
+        for key, mask in new_tokens.items():
+            reported[key] = mask | reported.get(key, False)
+            self.marked[key] = mask | self.marked.get(key, False)
+
+        message = self._fill_in(template, reported)
+        updated = [replace(earlier, message=message) for earlier in self.findings if earlier.code == code]
+        self.findings = [other for other in self.findings if other.code != code]
+        self.findings += updated or [finding(code, message, fix=fix, severity=severity)]
+
+    def _fill_in(self, template: str, tokens: TokenMasks) -> str:
+        """Return the message for these tokens, with the examples numbered as the first model among them sees them."""
+        assert self.run is not None
+        role = next(iter(tokens)).role
         forwards = [forward for forward in self.run.forwards if forward.role == role]
         order = [key for forward in forwards for key in forward.keys]
-        examples = [number for number, key in enumerate(order) if key in told]
-        message = message.format(examples=numbered(examples), count=sum(int(told[order[e]].sum()) for e in examples))
-        if not forwards[0].grad:
+        numbers = [number for number, key in enumerate(order) if key in tokens]
+        count = sum(int(tokens[order[number]].sum()) for number in numbers)
+        message = template.format(examples=numbered(numbers), count=count)
+        if not forwards[0].grad_enabled:
             message += " This is in what it takes from a call made without gradients."
-        earlier = [replace(each, message=message) for each in self.findings if each.code == code]
-        self.findings = [each for each in self.findings if each.code != code]
-        self.findings += earlier or [finding(code, message, **more)]
+        return message
+
+    def report_crossing(self, keys: Iterable[ExampleKey]) -> None:
+        """Report that these examples' last tokens are trained on the next example."""
+        message = "The loss trains the end of {examples} on the example that follows."
+        fix = "Leave out every target that lies in another example, in each head of the loss."
+        self.report("loss-crosses-boundary", {key: last_token_mask(key) for key in keys}, message, fix=fix)
+
+    def report_wrong_offsets(self, tokens: TokenMasks) -> None:
+        """Report that these tokens are summed with another example."""
+        message = "The loss sums at the wrong offsets: {count} token(s) of {examples} get another example's weight."
+        fix = "Split the sums where the shifted targets change example."
+        self.report("loss-wrong-offsets", tokens, message, fix=fix)
 
     def clears_head_of(self, call: Call) -> bool:
         """Return whether all that follows this model's last hidden state was shown to match unpacked training."""
@@ -97,7 +121,7 @@ class LossResult:
         forwards = [forward for forward in self.run.forwards if forward.call.model is call.model]
         if all(forward.hidden_grad is None for forward in forwards):
             return bool(call.batch.get("output_hidden_states"))
-        keys = [key for forward in forwards for row in forward.rows for key in row[:-1]]
+        keys = [key for forward in forwards for key in forward.keys_with_successor]
         return any(self.run.grads[key].trained.any() for key in keys if key in self.run.grads)
 
     def confirms(self, audited: Finding) -> bool:
@@ -106,7 +130,9 @@ class LossResult:
         if run is None:
             return True
         if audited.code == "labels-cross-boundary":
-            return "loss-crosses-boundary" in self.codes or _trains_a_last_token(run, self)
+            if "loss-crosses-boundary" in self.codes:
+                return True
+            return self.reference is None and _trains_a_last_token(run)
         if audited.code == "labels-on-padding":
             # A decoder's padding shows only in its labels, so labelled padding passes for part of the target.
             return _trains_towards_padding(run) or any(forward.call.has_source for forward in run.forwards)
@@ -115,23 +141,27 @@ class LossResult:
         return True
 
     def figure_data(self, *, quote_tokens: bool) -> dict[str, Any] | None:
+        """Return the record's data for the figure of each token's weight."""
         if self.run is None:
             return None
-        reference = self.shown
+        reference = self.shown_reference
+        unpacked_run = None
         scale = 1.0
-        if reference is not None and reference.kind in ("alone", "padded in parts") and reference.comparison.ratios:
-            scale = abs(median(reference.comparison.ratios.values()))
+        if reference is not None:
+            unpacked_run = reference.run
+            if reference.kind in ("alone", "padded in parts") and reference.comparison.ratios:
+                scale = abs(median(reference.comparison.ratios.values()))
         temperature = 1.0 if self.unpacked is None else self.unpacked.objective.temperature
-        found = picture(
-            self.run, None if reference is None else reference.run, scale, self.marked, temperature, quotes=quote_tokens
-        )
-        return found and found | {"unpacked": reference and REFERENCES[reference.kind]}
+        data = loss_figure_data(self.run, unpacked_run, scale, self.marked, temperature, quote=quote_tokens)
+        if data is not None:
+            data["unpacked"] = None if reference is None else reference.description
+        return data
 
 
-def _trains_a_last_token(run: LossRun, judged: LossResult) -> bool:
-    """Where there was no unpacked run to go by."""
-    lessons = [run.grads.get(key) for forward in run.forwards for row in forward.rows for key in row[:-1]]
-    return judged.reference is None and any(lesson.trained[-1] for lesson in lessons if lesson is not None)
+def _trains_a_last_token(run: LossRun) -> bool:
+    """Return whether the last token of an example that another follows gets a gradient."""
+    keys = [key for forward in run.forwards for key in forward.keys_with_successor]
+    return any(run.grads[key].trained[-1] for key in keys if key in run.grads)
 
 
 def _trains_towards_padding(run: LossRun) -> bool:
@@ -140,7 +170,8 @@ def _trains_towards_padding(run: LossRun) -> bool:
 
 def _trains_towards_eos(run: LossRun) -> bool:
     for forward in run.forwards:
-        eos = torch.isin(forward.ids.flatten(), torch.tensor(sorted(end_tokens(forward.call)), dtype=forward.ids.dtype))
-        if forward.hidden_grad is not None and (forward.trained & (eos & ~forward.padding).roll(-1)).any():
+        eos_ids = torch.tensor(sorted(end_tokens(forward.call)), dtype=forward.ids.dtype)
+        is_eos = torch.isin(forward.ids.flatten(), eos_ids) & ~forward.padding
+        if forward.hidden_grad is not None and (forward.trained & is_eos.roll(-1)).any():
             return True
     return False

@@ -1,51 +1,69 @@
-"""Each planted fault of a loss, and its clean twin, held against a brute force."""
+"""Each planted fault of a loss, and its clean twin, compared with a brute force."""
+
+from functools import cache
 
 import datasets
 import pytest
 import torch
 import transformers
+import trl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import probes
 from fixtures.builders.models import EOS, LENGTHS, Plain, batch_for, tiny
-from fixtures.builders.padding_free import first_gradient
+from fixtures.builders.padding_free import TRAINERS
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer
 from fixtures.faults import losses
-from fixtures.faults.losses import IGNORED, LOSSES, WEIGHTS, flatten
+from fixtures.faults.losses import LOSSES, WEIGHTS, flatten, run_model
 from fixtures.faults.planting import previous
+from fixtures.oracles.losses import IGNORED, first_gradient, second_head, token_losses
 from probes.measures import WEIGHT_GRADIENTS
 from probes.report.comparison import compare_records
 from probes.runtime import budget
 from probes.runtime.build_call import new_call
 from probes.runtime.lm_head import vocabulary_head
+from probes.training.hf.loss_groups import declared_group
 
 every_loss = pytest.mark.parametrize("case", LOSSES, ids=lambda case: case.name)
 BY_NAME = {case.name: case for case in LOSSES}
 
 
 def alarms(result):
-    return [each.code for each in result.findings if each.severity != "info" and each.code != "boundaries-trusted"]
+    codes = [finding.code for finding in result.findings if finding.severity != "info"]
+    return [code for code in codes if code != "boundaries-trusted"]
 
 
-def gap_to_truth(case, fault):
-    model = case.build(fault).model
-    case.truth(model, case.rows()).backward()
-    wanted = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-    return (first_gradient(case.build(fault)) - wanted).norm() / wanted.norm()
+@cache
+def oracle_gradient(name):
+    case = BY_NAME[name]
+    model = case.build(False).model
+    case.oracle(model, case.rows()).backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def gap_to_oracle(case, fault):
+    expected = oracle_gradient(case.name)
+    return (first_gradient(case.build(fault)) - expected).norm() / expected.norm()
+
+
+@cache
+def faulty_report(name):
+    """Return the report on this planted fault. Several tests read it, and none may change it."""
+    return probes.check_trainer(BY_NAME[name].build(True))
 
 
 @every_loss
 def test_planted_fault(case):
-    assert gap_to_truth(case, True) > 1e-2
-    result = probes.check_trainer(case.build(True))["train"]
+    assert gap_to_oracle(case, True) > 1e-2
+    result = faulty_report(case.name)["train"]
     assert case.code in alarms(result) and result.status == (case.code != WEIGHTS), result
     assert ": rounding." not in repr(result)
 
 
 @every_loss
 def test_clean_twin(case):
-    assert gap_to_truth(case, False) < 1e-5
+    assert gap_to_oracle(case, False) < 1e-5
     result = probes.check_trainer(case.build(False), strict=True)["train"]
     assert result.status == 0 and not alarms(result), result
     assert result.measures["gradient_gap"] < 8 * result.measures["gradient_floor"]
@@ -68,7 +86,8 @@ def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch
 def test_a_costly_call_with_a_fused_head(fault, monkeypatch):
     monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
     trainer = sft_trainer(packing=True)
-    model, fused = trainer.model, trainer.model.forward
+    model = trainer.model
+    fused = model.forward
     if fault == "below":
         model.model.norm.register_forward_hook(lambda module, args, hidden: hidden + previous(hidden))
 
@@ -85,10 +104,10 @@ def test_a_costly_call_with_a_fused_head(fault, monkeypatch):
 
 
 def test_a_warning_gives_the_ratios():
-    result = probes.check_trainer(BY_NAME["a mean for each row"].build(True))["train"]
+    result = faulty_report("a mean for each row")["train"]
     assert result.measures["loss_weight_ratios"] == pytest.approx([4 * n / 28 for n in (8, 5, 11, 4)], rel=1e-3)
     assert "one mean over the pack" in repr(result)
-    assert "4 times as much" in repr(probes.check_trainer(BY_NAME["divided by rows"].build(True)))
+    assert "4 times as much" in repr(faulty_report("divided by rows"))
 
 
 @pytest.mark.parametrize("fault", [False, True])
@@ -121,6 +140,27 @@ def test_packs_of_unequally_many_pairs(fault):
     assert max(ratios) / min(ratios) == pytest.approx(3 if fault else 1)
 
 
+@pytest.mark.parametrize("groups", [[[0, 1, 2], [3, 4, 5]], [[0, 3], [1, 4], [2, 5]]], ids=["neighbours", "halves"])
+def test_the_groups_of_an_own_loss_are_found(groups):
+    def loss(fault, model, batch):
+        parts = losses.by_example(token_losses(run_model(model, batch).logits, batch["labels"]), batch)
+        sums = torch.stack([part.sum() for part in parts])
+        by_group = sums.view(-1, 3) if len(groups[0]) == 3 else sums.view(2, -1).T
+        return -(-0.1 * by_group).log_softmax(1)[:, 0].mean()
+
+    case = losses.Loss("", "", loss, rows=lambda: losses.texts((7, 5, 6, 8, 9, 4)))
+    result = probes.check_trainer(case.build(False, per_device_train_batch_size=6), strict=True)["train"]
+    assert (result.status, alarms(result)) == (0, []), result
+    assert result.measures["gradient_gap"] < 8 * result.measures["gradient_floor"]
+
+
+def test_each_of_trls_trainers_declares_its_groups():
+    declared = {name: declared_group(object.__new__(subclass)) for name, (_, subclass, *_) in TRAINERS.items()}
+    assert declared == dict.fromkeys(TRAINERS, "example") | {"DPO": "pair", "Reward": "pair"}
+    namesake = type("DPOTrainer", (trl.SFTTrainer,), {"__module__": __name__})
+    assert declared_group(object.__new__(namesake)) is None
+
+
 @pytest.mark.parametrize("column", ["labels", "shifted labels", "weights"])
 @pytest.mark.parametrize("fault", [False, True])
 def test_a_column_that_drifted_before_the_trainer_saw_it(fault, column):
@@ -134,7 +174,7 @@ def test_a_column_that_drifted_before_the_trainer_saw_it(fault, column):
 
     def loss(_, model, batch):
         labels, weights = (batch[name].roll(int(column == "shifted labels"), 1) for name in ("labels", "weights"))
-        return (losses.losses(losses.scores(model, batch).logits, labels) * weights.roll(-1, 1)).sum()
+        return (token_losses(run_model(model, batch).logits, labels) * weights.roll(-1, 1)).sum()
 
     packed = [{name: value[0].tolist() for name, value in batch.items()}]
     case = losses.Loss("", "", loss, lambda _: transformers.default_data_collator, lambda: packed)
@@ -145,10 +185,10 @@ def test_a_column_that_drifted_before_the_trainer_saw_it(fault, column):
 @pytest.mark.parametrize("fault", [False, True])
 def test_a_head_on_detached_states(fault):
     def loss(fault, model, batch):
-        output = losses.scores(model, batch, output_hidden_states=True)
+        output = run_model(model, batch, output_hidden_states=True)
         far = batch["labels"] if fault else batch["labels"].masked_fill(batch["position_ids"] < 2, IGNORED)
-        second = losses.losses(losses.second_head(output.hidden_states[-1].detach(), model), far, 2)
-        return losses.losses(output.logits, batch["labels"]).sum() + second.sum()
+        second = token_losses(second_head(output.hidden_states[-1].detach(), model), far, 2)
+        return token_losses(output.logits, batch["labels"]).sum() + second.sum()
 
     result = probes.check_trainer(losses.Loss("", "", loss).build(fault))["train"]
     assert (result.status, losses.CROSSES in result.codes) == (fault, fault), result
@@ -156,9 +196,9 @@ def test_a_head_on_detached_states(fault):
 
 def test_two_terms_with_a_mean_each_are_no_error():
     def loss(fault, model, batch):
-        logits = losses.scores(model, batch).logits
+        logits = run_model(model, batch).logits
         last = torch.stack([part[-1] for part in losses.by_example(logits, batch)])
-        return losses.losses(logits, batch["labels"])[0].sum() / losses.count(batch) + last[:, 0].square().mean()
+        return token_losses(logits, batch["labels"])[0].sum() / losses.count_targets(batch) + last[:, 0].square().mean()
 
     assert probes.check_trainer(losses.Loss("", "", loss).build(False)).status == 0
 
@@ -166,7 +206,7 @@ def test_two_terms_with_a_mean_each_are_no_error():
 @pytest.mark.parametrize("by_rows", [False, True])
 def test_the_scale_of_a_loss_that_reads_one_row(by_rows):
     def loss(fault, model, batch):
-        total = losses.losses(losses.scores(model, batch).logits, batch["labels"])[0].sum()
+        total = token_losses(run_model(model, batch).logits, batch["labels"])[0].sum()
         return total / (len(batch["input_ids"]) if by_rows else 1)
 
     result = probes.check_trainer(losses.Loss("", "", loss).build(False))["train"]
@@ -182,7 +222,9 @@ def test_a_check_leaves_the_state_of_a_loss_as_it_was():
         return losses.from_ids(False, model, inputs)
 
     trainer = plain_trainer()
-    trainer.compute_loss, trainer.running, trainer.steps = compute_loss, Running(), iter(range(1, 99))
+    trainer.compute_loss = compute_loss
+    trainer.running = Running()
+    trainer.steps = iter(range(1, 99))
     assert probes.check_trainer(trainer).status == 0
     assert (trainer.running.mean, next(trainer.steps)) == (0, 1)
 
@@ -190,12 +232,12 @@ def test_a_check_leaves_the_state_of_a_loss_as_it_was():
 @pytest.mark.parametrize("fault", [False, True])
 def test_a_balance_loss_over_the_row(fault):
     def loss(fault, model, batch):
-        output = losses.scores(model, batch, output_router_logits=True)
+        output = run_model(model, batch, output_router_logits=True)
         chances = output.router_logits[-1].softmax(-1)
         rows = chances.unflatten(0, batch["input_ids"].shape)
         groups = rows if fault else losses.by_example(chances[None], batch)
         balance = sum(group.mean(0).square().sum() for group in groups)
-        return losses.losses(output.logits, batch["labels"]).sum() + balance
+        return token_losses(output.logits, batch["labels"]).sum() + balance
 
     model = tiny("mixtral", num_hidden_layers=2, num_local_experts=4, use_cache=False)
     result = probes.check_trainer(losses.Loss("", "", loss).build(fault, model))["train"]
@@ -249,7 +291,7 @@ def test_labels_come_from_the_source_where_the_packer_dropped_them(column, adds_
 
 @pytest.mark.parametrize("strategy, text", [("bfd", ""), ("bfd_split", "x" * 64)])
 def test_an_example_of_one_token_in_a_batch_of_two_rows(strategy, text):
-    data = datasets.Dataset.from_dict({"text": [each for sentence in sentences(12) for each in (sentence, text)]})
+    data = datasets.Dataset.from_dict({"text": [row for sentence in sentences(12) for row in (sentence, text)]})
     trainer = sft_trainer(data=data, packing=True, packing_strategy=strategy, max_length=64)
     result = probes.check_trainer(trainer, source=data)["train"]
     assert 1 in result.measures["lengths"][0] and result.status == 0 and "gradient_gap" in result.measures, result
@@ -284,7 +326,7 @@ class WideInside(torch.nn.Module):
         mask = attention_mask if attention_mask.ndim == 4 else torch.ones(hidden.shape[1:2] * 2).tril().bool()
         hidden = hidden + torch.nn.functional.scaled_dot_product_attention(*[hidden[:, None]] * 3, mask)[:, 0]
         logits = hidden @ self.words.weight.T if self.head is None else self.head(hidden)
-        return {"loss": losses.losses(logits, labels).sum(), "logits": logits, "values": self.value(hidden)}
+        return {"loss": token_losses(logits, labels).sum(), "logits": logits, "values": self.value(hidden)}
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -295,9 +337,9 @@ def test_a_layer_as_wide_as_the_vocabulary_is_not_the_head(tied, crossing):
     labels = ids.masked_fill((positions == 0) & (not crossing), IGNORED)
     batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     assert vocabulary_head(new_call(model, batch, LENGTHS)) is model.head
-    with probes.capture(model, LENGTHS, causal=True) as seen:
+    with probes.capture(model, LENGTHS, causal=True) as captured:
         model(**batch)["loss"].backward()
-    for result in (seen.result, probes.check(model, batch, LENGTHS, causal=True)):
+    for result in (captured.result, probes.check(model, batch, LENGTHS, causal=True)):
         assert (result.status, bool(alarms(result))) == (crossing, crossing), result
 
 
@@ -314,8 +356,8 @@ def test_gradients_under_a_very_high_floor_are_not_covered(gain, is_covered):
 
 def test_a_loss_that_picks_the_hardest_tokens_is_no_error():
     def loss(fault, model, batch):
-        each = losses.losses(losses.scores(model, batch).logits, batch["labels"])[0]
-        return each.topk(int(losses.count(batch)) // 2).values.mean()
+        per_token = token_losses(run_model(model, batch).logits, batch["labels"])[0]
+        return per_token.topk(int(losses.count_targets(batch)) // 2).values.mean()
 
     assert probes.check_trainer(losses.Loss("", "", loss).build(False)).status == 0
 
@@ -330,7 +372,7 @@ def test_a_collator_that_masks_at_random_is_no_false_alarm():
 
 def test_a_loss_that_cannot_be_probed_gives_no_verdict():
     def loss(fault, model, batch):
-        return losses.scores(model, batch).logits.detach().mean().requires_grad_()
+        return run_model(model, batch).logits.detach().mean().requires_grad_()
 
     result = probes.check_trainer(losses.Loss("", "", loss).build(False))["train"]
     assert (result.verdict, result.codes[0]) == ("inconclusive", "loss-not-probed")
@@ -343,7 +385,7 @@ class LossOnly(Plain):
 
     def forward(self, tokens, input_pos, mask, labels):
         labels = labels.masked_fill(input_pos == 0, IGNORED) if self.masks_itself else labels
-        return losses.losses(super().forward(tokens, input_pos, mask), labels).sum()
+        return token_losses(super().forward(tokens, input_pos, mask), labels).sum()
 
 
 @pytest.mark.parametrize("masks_itself", [False, True])
@@ -359,13 +401,14 @@ def test_a_model_that_returns_nothing_but_its_loss(masks_itself):
 def test_shifted_labels_in_a_check(last, verdict):
     batch = batch_for()
     batch["input_ids"][batch["position_ids"] == 0] = EOS  # As where one token opens and ends examples.
-    targets, ends = batch["input_ids"].roll(-1, 1), batch["position_ids"].roll(-1, 1) == 0
+    targets = batch["input_ids"].roll(-1, 1)
+    ends = batch["position_ids"].roll(-1, 1) == 0
     targets[0, -1] = IGNORED
     if last != "next":
         targets[ends] = IGNORED if last == "none" else EOS
 
     def forward(model, batch):
-        logits = losses.scores(model, batch).logits
+        logits = run_model(model, batch).logits
         return {"logits": logits, "loss": torch.nn.functional.cross_entropy(logits.mT, batch["targets"])}
 
     def with_positions(model, batch):
@@ -389,25 +432,27 @@ def test_any_one_label_across_a_boundary_is_found(lengths, data):
 
 @pytest.mark.parametrize("fault", [False, True])
 def test_capture_reads_the_loss_of_the_block(fault):
-    model, batch = tiny().train(), flatten(losses.texts())
-    with probes.capture(model, [9, 6, 12, 5]) as seen:
+    model = tiny().train()
+    batch = flatten(losses.texts())
+    with probes.capture(model, [9, 6, 12, 5]) as captured:
         losses.from_ids(fault, model, batch).backward()
-    assert (seen.result.status, losses.CROSSES in seen.result.codes) == (fault, fault)
-    assert seen.result.not_covered == ["the loss against unpacked"]
+    assert (captured.result.status, losses.CROSSES in captured.result.codes) == (fault, fault)
+    assert captured.result.not_covered == ["the loss against unpacked"]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("fault", [False, True])
 def test_capture_probes_the_loss_of_every_call(fault, compiled):
-    model, batch = tiny(use_cache=False).train(), flatten(losses.texts())
+    model = tiny(use_cache=False).train()
+    batch = flatten(losses.texts())
     second = batch | {"labels": batch["input_ids"]} if fault else batch
 
     def both():
         return model(**batch).loss + model(**second).loss
 
-    with probes.capture(model, [9, 6, 12, 5], strict=True) as seen:
+    with probes.capture(model, [9, 6, 12, 5], strict=True) as captured:
         (torch.compile(both, backend="eager") if compiled else both)().backward()
-    assert (seen.result.status, losses.CROSSES in seen.result.codes) == (fault, fault), seen.result
+    assert (captured.result.status, losses.CROSSES in captured.result.codes) == (fault, fault), captured.result
 
 
 @pytest.mark.parametrize("fault", [False, True])
@@ -423,7 +468,7 @@ def test_a_loss_after_the_logits_with_its_own_ignored_label(fault):
 
 
 def test_the_figure_and_the_page_give_each_weight(tmp_path):
-    report = probes.check_trainer(BY_NAME["targets taken from the ids"].build(True))
+    report = faulty_report("targets taken from the ids")
     first = report["train"].evidence["loss"]["examples"][0]
     assert first["packed"] == pytest.approx([1 / 31] * 9, rel=1e-3) and first["marked"] == [8]
     assert first["unpacked"][-1] == 0 and first["tokens"] is None
@@ -443,7 +488,7 @@ def test_the_guard_prints_its_warnings_and_logs_1_only_when_all_is_well(capsys):
 
 def test_compare_calls_mended_only_what_was_looked_for():
     case = BY_NAME["answers drift"]
-    old = probes.check_trainer(case.build(True)).to_dict()
+    old = faulty_report(case.name).to_dict()
     lines, status = compare_records(old, probes.check_trainer(case.build(False)).to_dict())
     assert status == 0 and f"MENDED  train: {case.code}" in lines
     lines, status = compare_records(old, probes.check_trainer(case.build(False), quick=True).to_dict())

@@ -8,7 +8,8 @@ import trl
 
 import probes
 from fixtures.builders.models import LENGTHS, batch_for, byte_tokenizer, tiny
-from fixtures.builders.padding_free import TRAINERS, build, first_gradient, reward_model, rows
+from fixtures.builders.padding_free import TRAINERS, build, reward_model, rows
+from fixtures.oracles.losses import first_gradient
 
 FAULTS = [(name, fault) for name, (*_, calls) in TRAINERS.items() for fault in (*calls, "loss")]
 FAULTS += [("DPO", "reference sums"), ("KTO", "reference sums")]

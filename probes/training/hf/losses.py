@@ -1,7 +1,7 @@
 """A Trainer's own loss, in a form that the loss probe can run on the examples unpacked."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from torch import Tensor
 from ...checks.options import Options
 from ...layout.align import Tokens
 from ...layout.pytrees import tensors_in
-from ...loss.objective import BackwardFunction, ExpectedLossMask, Objective, Part, cut_from
+from ...loss.objective import BackwardFunction, BatchLoss, ExpectedLossMask, Objective, StepFunction, slicing_collator
 from ...loss.probe import probe_loss
 from ...loss.result import LossResult
 from ...measures import stand_in
@@ -25,6 +25,7 @@ from ...runtime.state import random_state_kept
 from ..calls import PlacedCall
 from ..provenance.contents import Contents
 from ..provenance.pieces import RowPiece, features_of
+from .loss_groups import declared_group, trl_classes
 from .sampling import SampledBatch, copy_of
 from .steps import RecordedStep, batch_samples, copied, evaluate_on, loss_in, train_on
 from .trainer_state import tallies_kept
@@ -40,161 +41,191 @@ def judge_loss(
     *,
     training: bool,
 ) -> LossResult:
-    in_loss = [each for each in placed if each.recorded in step.in_loss or not contents.generated]
-    calls = [main, *(each.call for each in in_loss if each.call is not None and each.call is not main)]
+    """Run the loss probe on the trainer's own step. `main` is the call of the trained model."""
+    calls = [main]
+    for placed_call in placed:
+        is_in_loss = not contents.generated or placed_call.recorded in step.in_loss
+        if is_in_loss and placed_call.call is not None and placed_call.call is not main:
+            calls.append(placed_call.call)
     for objective in _objectives(trainer, step, calls, contents, training=training):
-        judged = probe_loss(objective, int(options.seed), quick=options.quick)
-        if options.quick or judged.reference is not None or (judged.run is not None and not judged.run.is_packed):
+        result = probe_loss(objective, int(options.seed), quick=options.quick)
+        is_unpacked = result.run is not None and not result.run.is_packed
+        if options.quick or is_unpacked or result.reference is not None:
             break
-    judged.findings = [_with_lost_columns(each, contents) for each in judged.findings]
-    if contents.generated and _with_advantages(step.inputs) is not step.inputs:
-        judged.coverage.append(stand_in("the advantages", "made-up advantages, since some of the real ones are 0"))
-    return judged
+    result.findings = [_with_lost_columns(finding, contents) for finding in result.findings]
+    if contents.generated and _has_zero_advantage(step.inputs):
+        result.coverage.append(stand_in("the advantages", "made-up advantages, since some of the real ones are 0"))
+    return result
 
 
-def _with_lost_columns(fault: Finding, contents: Contents) -> Finding:
+def _with_lost_columns(finding: Finding, contents: Contents) -> Finding:
     """Name the labels or masks that packing dropped, where other tokens are trained than the source trains."""
     lost = sorted({name for rows in contents.rows for row in rows for name in row.lost_columns})
-    if not lost or fault.code not in ("loss-trains-other-tokens", "loss-unlike-source"):
-        return fault
+    if not lost or finding.code not in ("loss-trains-other-tokens", "loss-unlike-source"):
+        return finding
     fix = f"The source has {' and '.join(lost)}, and the trainer's rows do not. Pack that along with input_ids."
-    return replace(fault, fix=fix)
-
-
-def _with_advantages(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An answer with no advantage has no weight, which would hide whatever the loss does with it."""
-    given = inputs.get("advantages")
-    if not isinstance(given, Tensor) or given.ndim != 1 or given.all():
-        return inputs
-    made_up = torch.linspace(1, 2, len(given)) * (-1) ** torch.arange(len(given))
-    return {**inputs, "advantages": made_up.to(given)}
+    return replace(finding, fix=fix)
 
 
 def _objectives(
     trainer: Any, step: RecordedStep, calls: list[Call], contents: Contents, *, training: bool
 ) -> Iterator[Objective]:
-    """The ways to take the step apart, the best first."""
-    whole = Objective(
+    """Yield the step taken apart by its rows of data; and then, if possible, by slicing its first batch."""
+    objective = Objective(
         calls,
-        partial(_real_parts, trainer, step, training),
-        [entry.inputs for entry in contents.window],
+        partial(_whole_steps, trainer, step, training),
+        [batch.inputs for batch in contents.window],
         units=[[]],
-        collate=partial(_collate, trainer, contents.window[0].collator),
+        collate=partial(_collate_pieces, trainer, contents.window[0].collator),
+        group=declared_group(trainer),
         examples=contents.examples,
-        wanted=_merged(contents.wanted),
-        temperature=float(getattr(trainer, "temperature", 1.0)) if contents.generated else 1.0,
+        expected_masks=_merge_masks(contents.wanted),
         trains=training,
     )
-    if contents.generated:  # Generating again would give other tokens, so start from what the loss was given.
-        rows, collate = _by_row(inputs := _with_advantages(step.inputs))
-        parts = partial(_loss_parts, trainer, step, training)
-        whole = replace(whole, step=parts, batches=[inputs], units=[rows], collate=collate, from_source=True)
-    elif all(_is_made_again(trainer, entry) for entry in contents.window):
+    if contents.generated:
+        objective = _from_generated_inputs(objective, trainer, step)
+    elif all(_collates_repeatably(trainer, batch) for batch in contents.window):
         units = [[(row, number) for row in rows for number in range(row.count)] for rows in contents.rows]
-        whole = replace(whole, units=units, from_source=all(row.from_source for rows in contents.rows for row in rows))
-    first = whole.batches[0]
-    ids = first.get("input_ids") if isinstance(first, Mapping) else None
-    as_called = isinstance(ids, Tensor) and torch.equal(ids.cpu(), calls[0].tokens.cpu())
-    if not as_called and (library := _library_class(trainer)):
-        whole = replace(whole, stock=partial(_as_library, trainer, library, whole.step))
-    if whole.units[0] or not as_called:
-        yield whole
-    if as_called:  # The collator draws at random, or cannot do with a part of a row.
-        numbers = list(range(calls[0].layout.count))
-        collate = cut_from(dict(first), calls[0])
-        yield replace(whole, batches=[first], units=[numbers], collate=collate, from_source=False)
+        from_source = all(row.from_source for rows in contents.rows for row in rows)
+        objective = replace(objective, units=units, from_source=from_source)
+
+    first_batch = objective.batches[0]
+    if not _reaches_model_unchanged(first_batch, calls[0]):
+        library_classes = trl_classes(trainer)
+        if library_classes and library_classes[0] is not type(trainer):
+            objective = replace(objective, stock=partial(_stock_steps, trainer, library_classes[0], objective.step))
+        yield objective
+        return
+    if objective.units[0]:
+        yield objective
+    # The collator draws at random, or cannot do with a part of a row. A slice is one example, and no declared group.
+    examples = list(range(calls[0].layout.count))
+    collate = slicing_collator(dict(first_batch), calls[0])
+    yield replace(objective, batches=[first_batch], units=[examples], collate=collate, group=None, from_source=False)
 
 
-def _merged(wanted: Iterable[tuple[Tokens, ExpectedLossMask | None]]) -> dict[Tokens, ExpectedLossMask]:
-    """An example that occurs twice is trained wherever either copy is."""
+def _reaches_model_unchanged(batch: object, call: Call) -> bool:
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    return isinstance(ids, Tensor) and torch.equal(ids.cpu(), call.tokens.cpu())
+
+
+def _merge_masks(masks: Iterable[tuple[Tokens, ExpectedLossMask | None]]) -> dict[Tokens, ExpectedLossMask]:
+    """Return one mask per example. One that occurs twice is trained wherever either copy is."""
     merged: dict[Tokens, ExpectedLossMask] = {}
-    for example, new in wanted:
-        if new is not None:
-            old = merged.get(example, new)
-            merged[example] = ExpectedLossMask(old.trained | new.trained, new.kind)
+    for example, mask in masks:
+        if mask is not None:
+            earlier = merged.get(example, mask)
+            merged[example] = ExpectedLossMask(earlier.trained | mask.trained, mask.kind)
     return merged
 
 
-def _real_parts(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[Part]:
-    batches = list(map(copied, batches))
-    claimed = None
+def _from_generated_inputs(objective: Objective, trainer: Any, step: RecordedStep) -> Objective:
+    """Start the objective from what `compute_loss` was given, since generating again would give other tokens."""
+    inputs = step.inputs
+    if _has_zero_advantage(inputs):
+        count = len(inputs["advantages"])
+        made_up = torch.linspace(1, 2, count) * (-1) ** torch.arange(count)
+        inputs = {**inputs, "advantages": made_up.to(inputs["advantages"])}
+    row_count = next(len(value) for value in inputs.values() if isinstance(value, Tensor) and value.ndim == 2)
+    return replace(
+        objective,
+        step=partial(_compute_loss_steps, trainer, step, objective.trains),
+        batches=[inputs],
+        units=[list(range(row_count))],
+        collate=partial(_select_rows, inputs, row_count),
+        from_source=True,
+        temperature=float(getattr(trainer, "temperature", 1.0)),
+    )
+
+
+def _has_zero_advantage(inputs: Mapping[str, Any]) -> bool:
+    """Return whether some answer has no weight, which would hide whatever the loss does with it."""
+    advantages = inputs.get("advantages")
+    return isinstance(advantages, Tensor) and advantages.ndim == 1 and not advantages.all()
+
+
+def _select_rows(inputs: Mapping[str, Any], row_count: int, rows: list[int]) -> dict[str, Any]:
+    """Return these rows of each tensor or list that has one entry per row, and the other inputs whole."""
+    selected = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, Tensor) and value.shape[:1] == (row_count,):
+            selected[name] = value[rows]
+        elif isinstance(value, list) and len(value) == row_count:
+            selected[name] = [value[row] for row in rows]
+    return selected
+
+
+def _whole_steps(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[BatchLoss]:
+    """Return `training_step` or `prediction_step` on each batch."""
+    batches = [copied(batch) for batch in batches]
+    num_items_in_batch = None
     if training:
         with tallies_kept(trainer):
-            batches, claimed = batch_samples(trainer, batches)
+            batches, num_items_in_batch = batch_samples(trainer, batches)
 
-    def run(batch: Any, backward: BackwardFunction) -> Tensor:
+    def batch_loss(batch: Any, backward: BackwardFunction) -> Tensor:
         with tallies_kept(trainer):
             if training:
-                return train_on(trainer, batch, claimed, len(batches), backward)
+                return train_on(trainer, batch, num_items_in_batch, len(batches), backward)
             return evaluate_on(trainer, step, batch, backward)
 
-    return [partial(run, batch) for batch in batches]
+    return [partial(batch_loss, batch) for batch in batches]
 
 
-def _loss_parts(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[Part]:
-    (args, kwargs) = step.others
+def _compute_loss_steps(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[BatchLoss]:
+    """Return `compute_loss` alone on each batch, with the other arguments that it had in the recorded step."""
+    args, kwargs = step.others
     model = introspect.unwrap(trainer.model)
 
-    def run(batch: Any, backward: BackwardFunction) -> Tensor:
+    def batch_loss(batch: Any, backward: BackwardFunction) -> Tensor:
         with tallies_kept(trainer), trainer.compute_loss_context_manager():
             trainer.current_gradient_accumulation_steps = trainer.args.gradient_accumulation_steps
             loss = loss_in(trainer.compute_loss(model.train(training), copied(batch), *args, **kwargs))
         backward(loss)
         return loss
 
-    return [partial(run, batch) for batch in batches]
+    return [partial(batch_loss, batch) for batch in batches]
 
 
-def _library_class(trainer: Any) -> type | None:
-    """The TRL trainer that this one is a subclass of."""
-    library = next((kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")), None)
-    return None if library is type(trainer) else library
+def _stock_steps(trainer: Any, library_class: type, step: StepFunction, batches: list[Any]) -> list[BatchLoss]:
+    """Return `step` on each batch, with none of the subclass's overrides."""
 
-
-def _as_library(trainer: Any, library: type, step: Callable[[list[Any]], list[Part]], batches: list[Any]) -> list[Part]:
     @contextmanager
     def without_overrides() -> Iterator[None]:
-        own = type(trainer)
+        subclass = type(trainer)
         try:
-            trainer.__class__ = library
+            trainer.__class__ = library_class
             yield
         finally:
-            trainer.__class__ = own
+            trainer.__class__ = subclass
+
+    def run_stock(batch_loss: BatchLoss, backward: BackwardFunction) -> Tensor:
+        with without_overrides():
+            return batch_loss(backward)
 
     with without_overrides():
-        return [without_overrides()(part) for part in step(batches)]
+        return [partial(run_stock, batch_loss) for batch_loss in step(batches)]
 
 
-def _by_row(inputs: Mapping[str, Any]) -> tuple[list[int], Callable[[list[int]], Any]]:
-    count = next(len(value) for value in inputs.values() if isinstance(value, Tensor) and value.ndim == 2)
-
-    def collate(rows: list[int]) -> dict[str, Any]:
-        def taken(value: Any) -> Any:
-            if isinstance(value, Tensor) and value.shape[:1] == (count,):
-                return value[rows]
-            return [value[row] for row in rows] if isinstance(value, list) and len(value) == count else value
-
-        return {name: taken(value) for name, value in inputs.items()}
-
-    return list(range(count)), collate
+def _collate_pieces(trainer: Any, collator: Any, pieces: list[RowPiece]) -> Any:
+    return _collate(trainer, collator, features_of(pieces))
 
 
-def _collate(trainer: Any, collator: Any, pieces: list[RowPiece]) -> Any:
-    return _collated(trainer, collator, features_of(pieces))
-
-
-def _collated(trainer: Any, collator: Any, features: list[Any], seed: int = 0) -> Any:
+def _collate(trainer: Any, collator: Any, features: list[Any], seed: int = 0) -> Any:
+    """Run a copy of the collator on a copy of the features, from a known random state."""
     with random_state_kept([], seed=seed):
-        return from_leader(copy_of(collator, trainer)(copy.deepcopy(features)), trainer.args.device)
+        batch = copy_of(collator, trainer)(copy.deepcopy(features))
+        return from_leader(batch, trainer.args.device)
 
 
-def _is_made_again(trainer: Any, entry: SampledBatch) -> bool:
-    """Whether collating these rows gives this batch, whatever the random state."""
-    wanted = tensors_in(entry.inputs)
+def _collates_repeatably(trainer: Any, batch: SampledBatch) -> bool:
+    """Return whether collating this batch's rows gives it again, whatever the random state."""
     try:
-        made = [tensors_in(_collated(trainer, entry.collator, entry.given, seed)) for seed in (0, 1)]
-    except Exception:
+        repeats = [tensors_in(_collate(trainer, batch.collator, batch.given, seed)) for seed in (0, 1)]
+    except Exception:  # The user's collator may raise anything.
         return False
-    return all(
-        path in again and torch.equal(again[path].cpu(), wanted[path].cpu()) for again in made for path in wanted
-    )
+    for path, tensor in tensors_in(batch.inputs).items():
+        for repeat in repeats:
+            if path not in repeat or not torch.equal(repeat[path].cpu(), tensor.cpu()):
+                return False
+    return True
