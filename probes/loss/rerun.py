@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from ..errors import out_of_memory
 from ..runtime.backward import Backward
-from ..runtime.distributed.lockstep import together
 from ..runtime.distributed.sharding import before_backward, whole
 from ..runtime.index_checks import checked_launches
 from ..runtime.kernels import is_compiled_kernel
 from ..runtime.param_grads import sampled_gradients
-from ..runtime.precision import HALF, float32_epsilon
+from ..runtime.precision import HALF
 from ..runtime.rng import BY_FEATURE, MIDDLE, DrawLevel, FrozenRNG
 from ..runtime.rounding import CLEAN, COARSEST, DIFFERENT
-from ..runtime.state import accelerators, preserved, random_state_kept, with_own_leaves
+from ..runtime.runner import coarsest_dtype, enter_pass, rounding_step
+from ..runtime.state import accelerators, with_own_leaves
 from .compare import GradComparison, compare
 from .objective import BatchLoss, Objective, StepFunction
 from .tap import ExampleLocator, LossTap, TapOptions
@@ -51,9 +51,9 @@ class LossRunner:
 
         dtypes = {p.dtype for p in self._models.parameters() if p.is_floating_point() and p.element_size() > 1}
         dtypes |= {call.state.autocast or torch.float32 for call in objective.calls}
-        self._dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        self._dtype = coarsest_dtype(dtypes)
         self._loss_scale = _FLOAT16_LOSS_SCALE if self._dtype == torch.float16 else 1.0
-        self._rounding_step = max(torch.finfo(self._dtype).eps, float32_epsilon(objective.calls[0].tokens.device))
+        self._rounding_step = rounding_step(self._dtype, objective.calls[0].tokens.device)
         vocabulary_size = getattr(objective.calls[0].embedding, "num_embeddings", 1)
         #: A head's gradient is a sum over the vocabulary, whose rounding depends on the shape of the batch and not on
         #: a perturbation. On SmolLM2, 12 tokens packed and padded differed by 5e-5, where perturbing moved 1e-6.
@@ -152,10 +152,7 @@ class LossRunner:
         # A perturbed run also draws afresh, so that noise which cannot be frozen counts as rounding.
         seed = self.seed + 1 if options.perturb_by else self.seed
         with ExitStack() as stack:
-            stack.enter_context(together("a run of the loss"))
-            stack.enter_context(preserved(self._models))
-            stack.enter_context(random_state_kept(accelerators(self._models), seed=seed))
-            stack.enter_context(torch.enable_grad())
+            enter_pass(stack, "a run of the loss", self._models, accelerators(self._models), seed=seed, grad=True)
             # A compiled kernel cannot run under a dispatch mode, and its own backward pass is part of what is judged.
             if not any(is_compiled_kernel(call.backend, call.tokens.device) for call in calls):
                 stack.enter_context(FrozenRNG(self._rng_level))

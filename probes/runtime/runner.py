@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, cast
@@ -79,7 +79,7 @@ class Runner:
     @property
     def dtype(self) -> torch.dtype:
         """The coarsest float type seen in the computation."""
-        return max(self.dtypes or {torch.float32}, key=lambda dtype: torch.finfo(dtype).eps)
+        return coarsest_dtype(self.dtypes)
 
     @property
     def half(self) -> bool:
@@ -103,7 +103,7 @@ class Runner:
     def epsilon(self, conditions: Conditions = AS_CALLED) -> float:
         if conditions.dtype:
             return torch.finfo(conditions.dtype).eps
-        return torch.finfo(self.dtype).eps if self.half else float32_epsilon(self.call.tokens.device)
+        return rounding_step(self.dtype, self.call.tokens.device)
 
     @contextmanager
     def holding(self, conditions: Conditions) -> Iterator[None]:
@@ -178,10 +178,8 @@ class Runner:
 
         self.passes["forward"] += 1
         with ExitStack() as stack:
-            stack.enter_context(together("a forward pass"))
-            stack.enter_context(preserved(call.model))
-            stack.enter_context(random_state_kept(call.devices, seed=self.seed + conditions.reseed))
-            stack.enter_context(torch.set_grad_enabled(graph or (call.model.training and call.state.grad)))
+            grad = graph or (call.model.training and call.state.grad)
+            enter_pass(stack, "a forward pass", call.model, call.devices, seed=self.seed + conditions.reseed, grad=grad)
             if any(parameter.is_meta for parameter in call.model.parameters()):
                 # The graph of an offloaded model keeps each weight that it used, and would gather them on the GPU.
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
@@ -281,6 +279,25 @@ class Runner:
             moved = relative_change(new.values[index], old.values[index], new.owned[index] & old.owned[index])
             largest = torch.maximum(largest, moved.flatten().roll(port.ahead).view_as(moved))
         return largest_on_any_rank(largest)
+
+
+def enter_pass(
+    stack: ExitStack, name: str, model: nn.Module, devices: list[torch.device], *, seed: int, grad: bool
+) -> None:
+    """Begin a pass on every rank together, from a known random state. Closing `stack` puts the model back."""
+    stack.enter_context(together(name))
+    stack.enter_context(preserved(model))
+    stack.enter_context(random_state_kept(devices, seed=seed))
+    stack.enter_context(torch.set_grad_enabled(grad))
+
+
+def coarsest_dtype(dtypes: Collection[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def rounding_step(dtype: torch.dtype, device: torch.device) -> float:
+    """Return the share by which a value rounds in this type. It is never finer than float32's, or TF32's if on."""
+    return torch.finfo(dtype).eps if dtype in HALF else float32_epsilon(device)
 
 
 def _cotangent(output: Tensor, seed: int, weights: Tensor) -> Tensor:

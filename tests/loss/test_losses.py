@@ -140,12 +140,12 @@ def test_packs_of_unequally_many_pairs(fault):
     assert max(ratios) / min(ratios) == pytest.approx(3 if fault else 1)
 
 
-@pytest.mark.parametrize("groups", [[[0, 1, 2], [3, 4, 5]], [[0, 3], [1, 4], [2, 5]]], ids=["neighbours", "halves"])
+@pytest.mark.parametrize("groups", ["three neighbours", "pairs from the halves"])
 def test_the_groups_of_an_own_loss_are_found(groups):
     def loss(fault, model, batch):
         parts = losses.by_example(token_losses(run_model(model, batch).logits, batch["labels"]), batch)
         sums = torch.stack([part.sum() for part in parts])
-        by_group = sums.view(-1, 3) if len(groups[0]) == 3 else sums.view(2, -1).T
+        by_group = sums.view(-1, 3) if groups == "three neighbours" else sums.view(2, -1).T
         return -(-0.1 * by_group).log_softmax(1)[:, 0].mean()
 
     case = losses.Loss("", "", loss, rows=lambda: losses.texts((7, 5, 6, 8, 9, 4)))
