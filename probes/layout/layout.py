@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Layout:
         if isinstance(lengths, Tensor | np.ndarray) and lengths.ndim == 2:
             layout = cls(_renumber(torch.as_tensor(lengths).cpu(), rows, columns))
         else:
-            layout = cls(_fill(_rows_of(lengths), rows, columns))
+            layout = cls(_owner_from_lengths(_rows_of(lengths), rows, columns))
         if not layout.count:
             raise InputError("lengths names no example: every token is padding.")
         within_limits(examples=layout.count)
@@ -54,7 +55,7 @@ class Layout:
 
     @classmethod
     def single(cls, length: int) -> "Layout":
-        """One example that fills one row."""
+        """Return the layout of one example that fills one row."""
         return cls(torch.zeros(1, length, dtype=torch.long))
 
     @property
@@ -100,20 +101,26 @@ class Layout:
     @cached_property
     def horizon(self) -> Tensor:
         """The last column that each token of a causal model may see: its own, or the last of its image."""
-        goes_on = (self.modality > 0) & (self.modality == self.modality.roll(-1, 1)) & ~self.starts.roll(-1, 1)
-        return self._columns.masked_fill(goes_on, self.shape[1]).flip(1).cummin(1).values.flip(1)
+        next_is_same_medium = (self.modality > 0) & (self.modality == self.modality.roll(-1, 1))
+        continues = next_is_same_medium & ~self.starts.roll(-1, 1)
+        ends = self._columns.masked_fill(continues, self.shape[1])
+        return ends.flip(1).cummin(1).values.flip(1)
 
     @property
     def row_lengths(self) -> list[list[int]]:
         return [[self.lengths[example] for example in self.examples_in_row(row)] for row in range(self.shape[0])]
 
     def of(self, examples: Iterable[int]) -> Tensor:
-        """True at the tokens of these examples."""
+        """Return [rows, tokens] Booleans that are True at the tokens of these examples."""
         return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
 
     def example_at(self, token: Tensor | int) -> int:
         """Return the example of one index into the flattened batch, or -1 for padding."""
         return int(self.owner.flatten()[token])
+
+    def example_numbers(self, tokens: Tensor) -> Tensor:
+        """Return `example_at` for each of these indices into the flattened batch."""
+        return self.owner.flatten()[tokens]
 
     def examples_at(self, tokens: Tensor) -> list[int]:
         """Return the examples that hold any of these [rows, tokens] Booleans, in order."""
@@ -123,21 +130,21 @@ class Layout:
         return self.owner[row][self.real[row]].unique().tolist()
 
     def per_token(self, values: Tensor) -> Tensor:
-        """Spread one value an example over its tokens. The values at padding mean nothing."""
+        """Spread one value per example over its tokens. The values at padding mean nothing."""
         return values[self.owner]
 
     def marked(self, tokens: Tensor | int) -> Tensor:
-        """True at these indices into the flattened batch."""
+        """Return [rows, tokens] Booleans that are True at these indices into the flattened batch."""
         marks = torch.zeros(self.shape, dtype=torch.bool)
         marks.view(-1)[tokens] = True
         return marks
 
     def place(self, token: int) -> list[int]:
-        """The [row, column] of an index into the flattened batch."""
+        """Return the [row, column] of an index into the flattened batch."""
         return list(divmod(token, self.shape[1]))
 
     def per_example(self, values: Tensor, reduce: str = "sum") -> Tensor:
-        """Reduce one value a token to one value an example."""
+        """Reduce one value per token to one value per example."""
         empty = values.new_zeros(self.count)
         return empty.scatter_reduce(0, self.owner[self.real], values[self.real], reduce, include_self=False)
 
@@ -197,37 +204,42 @@ class Layout:
         return mask
 
     def repacked(self, examples: Sequence[int]) -> "Layout":
-        """These examples, in this order, as one row."""
-        tokens = torch.cat([self.tokens[e] for e in examples])
-        sizes = torch.tensor([self.lengths[e] for e in examples])
-        moved = torch.full((self.size,), -1).index_copy(0, tokens, torch.arange(len(tokens)))
-        kept = {key: aux for key, aux in self.aux_inputs.items() if aux.form == "shared" or len(aux.entries(examples))}
-        return Layout(
-            torch.arange(len(examples)).repeat_interleave(sizes)[None],
-            {key: aux.repacked(examples, moved) for key, aux in kept.items()},
-            self.modality.flatten()[tokens][None],
-        )
+        """Return the layout of these examples, in this order, as one row."""
+        tokens = torch.cat([self.tokens[example] for example in examples])
+        lengths = torch.tensor([self.lengths[example] for example in examples])
+        owner = torch.arange(len(examples)).repeat_interleave(lengths)
+        new_index = torch.full((self.size,), -1).index_copy(0, tokens, torch.arange(len(tokens)))
+        aux_inputs = {}
+        for key, aux in self.aux_inputs.items():
+            if aux.form == "shared" or len(aux.entries(examples)):
+                aux_inputs[key] = aux.repacked(examples, new_index)
+        return Layout(owner[None], aux_inputs, self.modality.flatten()[tokens][None])
 
 
 def within_limits(*, tokens: int = 0, examples: int = 0) -> None:
+    """Raise `InputError` if a batch has too many tokens or examples."""
     if tokens > MAX_TOKENS:
         raise InputError(f"{tokens:,} tokens are past the limit of {MAX_TOKENS:,} a batch. Lower --length.")
     if examples > MAX_EXAMPLES:
         raise InputError(f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples.")
 
 
-def _rows_of(lengths: Any) -> list[list[int]]:
-    def plain(value: Any) -> Any:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+def _as_lists(value: object) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_as_lists(item) for item in value]
+    return value
 
-    rows = plain(lengths)
+
+def _rows_of(lengths: object) -> list[list[int]]:
+    """Return the example lengths of each row, after checking them."""
+    rows = _as_lists(lengths)
     if not isinstance(rows, list) or not rows:
         raise InputError(f"lengths must list each row's example lengths, like [[9, 6], [4]]; got {rows!r}.")
     if not all(isinstance(row, list) for row in rows):
         rows = [rows]
-    for length in (length for row in rows for length in row):
+    for length in chain.from_iterable(rows):
         if type(length) is not int or length < 1:
             raise InputError(
                 f"lengths holds {length!r}; each length must be a whole number of 1 or more. "
@@ -236,7 +248,7 @@ def _rows_of(lengths: Any) -> list[list[int]]:
     return rows
 
 
-def _fill(lengths: list[list[int]], rows: int, columns: int) -> Tensor:
+def _owner_from_lengths(lengths: list[list[int]], rows: int, columns: int) -> Tensor:
     if len(lengths) != rows:
         raise InputError(f"lengths describes {len(lengths)} row(s), but the batch has {rows}.")
     owner = torch.full((rows, columns), -1)
@@ -259,9 +271,8 @@ def _renumber(numbers: Tensor, rows: int, columns: int) -> Tensor:
         )
     if numbers.is_floating_point() or numbers.dtype == torch.bool or int(numbers.min()) < -1:
         raise InputError("A lengths tensor must hold whole example numbers, with -1 for padding.")
-    seen: dict[tuple[int, int], int] = {}
-    owner = [
-        [-1 if number < 0 else seen.setdefault((index, number), len(seen)) for number in row]
-        for index, row in enumerate(numbers.tolist())
-    ]
+    examples: dict[tuple[int, int], int] = {}
+    owner = []
+    for index, row in enumerate(numbers.tolist()):
+        owner.append([-1 if number < 0 else examples.setdefault((index, number), len(examples)) for number in row])
     return torch.tensor(owner)

@@ -40,7 +40,7 @@ def separation(
     causal: bool = True,
     two_way: bool = False,
 ) -> Batch:
-    """What `mode` gives the model besides `input_ids`. With `two_way`, a mask is open inside each image."""
+    """Return what `mode` gives the model besides `input_ids`. With `two_way`, a mask is open inside each image."""
     if mode not in MODES:
         raise InputError(f"Unknown mode {mode!r}. Choose from: {', '.join(MODES)}.")
     extras: Batch = {"use_cache": mode == "position-ids-cached"}
@@ -60,12 +60,12 @@ def separation(
 
 
 def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, query, key] Booleans as the 4D mask that transformers adds to its scores."""
+    """Turn [rows, query, key] Booleans into the 4D mask that transformers adds to its scores."""
     return torch.zeros(allowed.shape, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)[:, None]
 
 
 def positions(layout: Layout) -> Tensor:
-    """Positions that restart at each example, and at each stretch of padding."""
+    """Return positions that restart at each example, and at each stretch of padding."""
     columns = torch.arange(layout.shape[1]).expand(layout.shape)
     since_start = columns - (columns * layout.starts).cummax(1).values
     return torch.where(layout.real, layout.offset, since_start)
@@ -76,4 +76,10 @@ def _varlen(layout: Layout) -> Batch:
     offsets = torch.cat([starts.nonzero()[:, 0], torch.tensor([len(starts)])]).int()
     longest = int(offsets.diff().max())
     seq_idx = (starts.cumsum(0) - 1).view(layout.shape).int()
-    return dict(zip(VARLEN_KEYS, (offsets, offsets, longest, longest, seq_idx), strict=True))
+    return {
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "seq_idx": seq_idx,
+    }

@@ -1,4 +1,9 @@
-"""Which example owns each entry of a tensor. Nothing else in the package matches shapes with tokens."""
+"""Which example owns each entry of a tensor.
+
+Wherever a tensor's axes have to be worked out from its shape, a `Port` does it. Code that knows a tensor by its name,
+such as labels or a mask, only checks that it has the shape which that name implies. The entries of images, audio and an
+encoder's source are counted in `media/`.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,16 +60,19 @@ class Port:
         return self.unit == "token" and not (self.extra or self.shift or self.ahead)
 
     def sizes(self, layout: Layout) -> tuple[int, ...]:
-        """The sizes that `axes` have under this layout."""
+        """Return the sizes that `axes` have under this layout."""
         rows, width = layout.shape
         flat = len(self.axes) == 1
         if self.unit == "token":
             return (rows * (width + self.extra),) if flat else (rows, width + self.extra)
         if self.unit == "real token":
-            return (sum(max(length + self.extra, 0) for length in layout.lengths),)
+            return (sum(self._entries_per_example(layout)),)
         if self.unit == "example":
             return (layout.count,) if flat else (rows, max(layout.examples_by_row))
         return (rows,)
+
+    def _entries_per_example(self, layout: Layout) -> list[int]:
+        return [max(length + self.extra, 0) for length in layout.lengths]
 
     def fits(self, shape: Sequence[int], layout: Layout) -> bool:
         return max(self.axes) < len(shape) and tuple(shape[axis] for axis in self.axes) == self.sizes(layout)
@@ -73,42 +81,44 @@ class Port:
         return [size for axis, size in enumerate(shape) if axis not in self.axes]
 
     def width(self, shape: Sequence[int]) -> int:
-        """How many numbers one entry holds."""
+        """Return how many numbers one entry holds."""
         return prod(self.entry_shape(shape))
 
     def view(self, tensor: Tensor) -> Tensor:
-        """The same memory, with the axes that count entries first."""
+        """Return the same memory, with the axes that count entries first."""
         return tensor.movedim(self.axes, tuple(range(len(self.axes))))
 
     def tokens(self, layout: Layout) -> Tensor:
-        """For each entry of `view`, its token as an index into the flattened batch, or -1."""
+        """Return the token of each entry of `view`, as an index into the flattened batch, or -1."""
         rows, width = layout.shape
         if self.is_plain:
             index = torch.arange(rows * width)
         elif self.unit == "token":
             columns = torch.arange(width + self.extra) + self.shift
-            index = torch.where((columns >= 0) & (columns < width), columns + width * torch.arange(rows)[:, None], -1)
+            row_starts = width * torch.arange(rows)[:, None]
+            index = torch.where((columns >= 0) & (columns < width), columns + row_starts, -1)
         elif self.unit == "real token":
-            places = [torch.arange(max(length + self.extra, 0)) + self.shift for length in layout.lengths]
+            places = [torch.arange(count) + self.shift for count in self._entries_per_example(layout)]
             index = torch.cat([_at(tokens, place) for tokens, place in zip(layout.tokens, places, strict=True)])
         elif len(self.axes) == 1:
             index = layout.last_tokens
         else:
-            index = nn.utils.rnn.pad_sequence(list(layout.last_tokens.split(layout.examples_by_row)), True, -1)
+            by_row = list(layout.last_tokens.split(layout.examples_by_row))
+            index = nn.utils.rnn.pad_sequence(by_row, batch_first=True, padding_value=-1)
         if self.ahead:
             owner = layout.owner.flatten()
             index = torch.where(_at(owner, index + self.ahead) == owner[index], index, -1)
         return index.reshape(self.sizes(layout))
 
     def owned(self, layout: Layout) -> Tensor:
-        """[rows, tokens] Booleans: the tokens of examples at which an entry stands."""
+        """Mark the tokens of examples at which an entry stands, as [rows, tokens] Booleans."""
         if self.is_plain:
             return layout.real
         index = self.tokens(layout)
         return layout.marked(index[index >= 0]) & layout.real
 
     def lay_out(self, tensor: Tensor, layout: Layout) -> Tensor:
-        """The entries as [rows, tokens, width], with zeros where none stands."""
+        """Return the entries as [rows, tokens, width], with zeros where none stands."""
         count = prod(self.sizes(layout))
         if self.fits(tensor.shape, layout):
             entries = self.view(tensor).reshape(count, self.width(tensor.shape))
@@ -124,23 +134,29 @@ class Port:
 
 
 def _at(values: Tensor, places: Tensor) -> Tensor:
-    """`values[places]`, and -1 for a place outside them."""
+    """Return `values[places]`, and -1 for a place outside them."""
     inside = (places >= 0) & (places < len(values))
     return torch.where(inside, values[places.clamp(0, len(values) - 1)], -1)
 
 
 def readings(shape: Sequence[int], layout: Layout, *, path: str = "", extras: Iterable[int] = ()) -> Iterator[Port]:
-    """Every port that fits this shape, the most usual first. `extras` are the other row lengths to allow."""
+    """Yield every port that fits this shape, the most usual first. `extras` are the other row lengths to allow."""
     single: list[tuple[int, ...]] = [(axis,) for axis in range(len(shape))]
     pairs = list(permutations(range(len(shape)), 2))
     usual_first = sorted(pairs + single, key=lambda axes: (axes[0], -len(axes)))
-    ways: list[tuple[Unit, list[tuple[int, ...]], int]] = [("token", usual_first, 0), ("real token", single, 0)]
-    ways.append(("example", single + pairs[:1], 0))
+    candidates: list[tuple[Unit, list[tuple[int, ...]], int]] = [
+        ("token", usual_first, 0),
+        ("real token", single, 0),
+        ("example", single + pairs[:1], 0),
+    ]
     for extra in filter(None, extras):
-        ways += [("token", usual_first, extra), ("real token", single, extra)]
-    ways.append(("row", single[:1], 0))
-    ports = (Port(path, unit, axes, extra) for unit, choices, extra in ways for axes in choices)
-    return (port for port in ports if port.fits(shape, layout))
+        candidates += [("token", usual_first, extra), ("real token", single, extra)]
+    candidates.append(("row", single[:1], 0))
+    for unit, choices, extra in candidates:
+        for axes in choices:
+            port = Port(path, unit, axes, extra)
+            if port.fits(shape, layout):
+                yield port
 
 
 def is_square(shape: Sequence[int], layout: Layout) -> bool:
@@ -156,7 +172,7 @@ def is_evident(shape: Sequence[int], layout: Layout) -> bool:
 def output_port(
     path: str, shape: Sequence[int], layout: Layout, alone: tuple[Sequence[int], Layout] | None = None
 ) -> Port:
-    """How to read an output. `alone` is its shape, and the layout, when one example ran by itself.
+    """Return the port of an output. `alone` is its shape, and the layout, when one example ran by itself.
 
     One shape can mislead: a width may equal the row's length, and a classifier's [rows, classes] may equal
     [rows, tokens]. The axes that count entries are those that changed to match the second layout.
@@ -165,7 +181,9 @@ def output_port(
         alone = None
     if alone is None and len(shape) > 3 and is_square(shape, layout):
         return Port(path)
-    extras = [-1] if alone is None else [-1, *(size - layout.shape[1] for size in shape)]
+    extras = [-1]
+    if alone is not None:
+        extras += [size - layout.shape[1] for size in shape]
     for port in readings(shape, layout, path=path, extras=extras):
         if alone is not None and not (port.fits(*alone) and port.entry_shape(alone[0]) == port.entry_shape(shape)):
             continue
@@ -177,7 +195,7 @@ def output_port(
 
 
 def input_port(path: str, tensor: Tensor, layout: Layout) -> Port:
-    """How to read an argument. Inputs put rows first, and a float [tokens, width] may be a table to look up."""
+    """Return the port of an argument. Inputs put rows first, and a float [tokens, width] may be a table to look up."""
     if path in layout.aux_inputs:
         return Port(path)
     for port in readings(tensor.shape, layout, path=path, extras=[-1]):
@@ -188,14 +206,14 @@ def input_port(path: str, tensor: Tensor, layout: Layout) -> Port:
 
 
 def inner_port(shape: Sequence[int], layout: Layout) -> Port | None:
-    """How to read a tensor between two modules, if it has one entry a token."""
+    """Return the port of a tensor between two modules, if it has one entry per token."""
     if len(shape) < 2 or (len(shape) > 3 and is_square(shape, layout)):
         return None
     return next((port for port in readings(shape, layout) if port.by_token), None)
 
 
 def ids_port(ids: Tensor, tokens: Tensor, layout: Layout) -> Port | None:
-    """Where the batch's `tokens` are among the `ids` that reach an embedding: turned, flattened, or added to."""
+    """Find the batch's `tokens` among the `ids` that reach an embedding: transposed, flattened or extended."""
     tokens = tokens.to(ids).flatten()
     extra = max(ids.shape[-1:], default=0) - layout.shape[1]
     for port in readings(ids.shape, layout, extras=[max(extra, 0)]):
@@ -204,6 +222,7 @@ def ids_port(ids: Tensor, tokens: Tensor, layout: Layout) -> Port | None:
         for shift in dict.fromkeys((0, -port.extra)):
             shifted = dataclasses.replace(port, shift=shift)
             index = shifted.tokens(layout).flatten().to(ids.device)
-            if torch.equal(shifted.view(ids).flatten()[index >= 0], tokens[index[index >= 0]]):
+            has_token = index >= 0
+            if torch.equal(shifted.view(ids).flatten()[has_token], tokens[index[has_token]]):
                 return shifted
     return None

@@ -1,4 +1,4 @@
-"""Finding the tensors inside whatever a model takes or returns."""
+"""Finding and hashing the tensors inside whatever a model takes or returns."""
 
 import hashlib
 from collections import UserDict, deque
@@ -15,27 +15,31 @@ _NO_DATA = (str, int, float, type, nn.Module, FunctionType, MethodType, ModuleTy
 
 
 def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
-    """Every tensor and array in `value`, however it is nested, under paths such as `heads[0].logits`.
+    """Return every tensor and array in `value`, however it is nested, under paths such as `heads[0].logits`.
 
     pytree would stop at a dataclass or a plain object, which models return as readily as a dict.
     """
-    found: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in _leaves(value, path, ()):
-        while name in found:  # {"a.b": x, "a": {"b": y}}
+        while name in tensors:  # {"a.b": x, "a": {"b": y}}
             name += "'"
-        found[name] = tensor
-    return found
+        tensors[name] = tensor
+    return tensors
 
 
-def _leaves(value: Any, path: str, inside: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+def first_tensor_in(value: Any) -> Tensor | None:
+    return next(iter(tensors_in(value).values()), None)
+
+
+def _leaves(value: Any, path: str, ancestors: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, _dense(value)
     elif isinstance(value, np.ndarray):
         if value.dtype.kind in "fib":
             yield path, torch.from_numpy(value.copy())
-    elif id(value) not in inside and not isinstance(value, _NO_DATA) and not is_cache(value):
+    elif id(value) not in ancestors and not isinstance(value, _NO_DATA) and not is_cache(value):
         for name, item in _children(value).items():
-            yield from _leaves(item, f"{path}{name}".removeprefix("."), (*inside, id(value)))
+            yield from _leaves(item, f"{path}{name}".removeprefix("."), (*ancestors, id(value)))
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -60,17 +64,19 @@ def _children(value: Any) -> dict[str, Any]:
 
 
 def fingerprint(batch: Mapping[str, Any]) -> str:
+    """Return a hash of the batch's keys, shapes, dtypes and values."""
     leaves, structure = tree_flatten(dict(sorted(batch.items())))
     digest = hashlib.sha256(repr(structure).encode())
     for leaf in leaves:
         if isinstance(leaf, Tensor):
-            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            raw = leaf.detach().cpu().contiguous().flatten().view(torch.uint8)
+            digest.update(raw.numpy().data)
             leaf = (leaf.shape, leaf.dtype)
         digest.update(repr(leaf).encode())
     return digest.hexdigest()
 
 
-def is_cache(value: Any) -> bool:
+def is_cache(value: object) -> bool:
     """Whether it is one of transformers' caches for generation."""
     kind = type(value)
     named = kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")

@@ -34,6 +34,9 @@ Role = Literal[
     "aux",
 ]
 
+#: The roles of arguments that tell a model only that its batch is packed, and where.
+PACKING_ROLES = ("offsets", "longest", "lengths", "switch")
+
 _BY_NAME: dict[Role, str] = {
     "positions": r"(^|_)pos(ition)?s?(_ids?)?$",
     "offsets": r"cu_?seq",
@@ -45,13 +48,16 @@ _BY_NAME: dict[Role, str] = {
 
 
 def role(key: str, value: Any, layout: Layout) -> Role | None:
+    """Return what an argument is for, or None if neither its name nor its value says."""
     if value is None:
         return None
     if key in layout.aux_inputs:
         return "aux"
     named = named_role(key)
-    if named in (None, "positions") and (held := _boundaries_held(value, layout)):
-        return held
+    if named in (None, "positions"):
+        by_value = _boundary_role(value, layout)
+        if by_value:
+            return by_value
     if named:
         return named
     if value is True and re.search("pack|varlen|padding_free", key):
@@ -61,15 +67,17 @@ def role(key: str, value: Any, layout: Layout) -> Role | None:
     is_mask = bool(re.search("mask|bias", key))
     if tuple(value.shape) == layout.shape:
         return "padding-mask" if is_mask else None
-    return "square-mask" if is_square(value.shape, layout) and (is_mask or value.dtype == torch.bool) else None
+    if is_square(value.shape, layout) and (is_mask or value.dtype == torch.bool):
+        return "square-mask"
+    return None
 
 
 def named_role(key: str) -> Role | None:
     return next((name for name, pattern in _BY_NAME.items() if re.search(pattern, key)), None)
 
 
-def _boundaries_held(value: Any, layout: Layout) -> Role | None:
-    """The role of a list of whole numbers that is one of the usual ways to write this layout."""
+def _boundary_role(value: Any, layout: Layout) -> Role | None:
+    """Return the role of a list of whole numbers that is one of the usual ways to write this layout."""
     if isinstance(value, Tensor) and not value.is_floating_point() and value.numel() <= layout.count + 1:
         value = value.flatten().tolist()
     if not isinstance(value, list | tuple) or not all(type(number) is int for number in value):
@@ -77,17 +85,18 @@ def _boundaries_held(value: Any, layout: Layout) -> Role | None:
     if layout.count < 2 or max(layout.lengths) < 2:
         return None
     lasts = layout.last_tokens.tolist()
-    ways: dict[Role, list[int]] = {
+    encodings: dict[Role, list[int]] = {
         "offsets": [0, *accumulate(layout.lengths)],
         "lengths": layout.lengths,
-        "first-tokens": [int(tokens[0]) for tokens in layout.tokens],
+        "first-tokens": layout.first_tokens.tolist(),
         "last-tokens": lasts,
         "ends": [last + 1 for last in lasts],
     }
-    return next((name for name, numbers in ways.items() if numbers == list(value)), None)
+    return next((name for name, numbers in encodings.items() if numbers == list(value)), None)
 
 
 def with_role(batch: Batch, name: Role, layout: Layout) -> dict[str, Tensor]:
+    """Return the batch's tensors that have this role."""
     return {
         key: value for key, value in batch.items() if isinstance(value, Tensor) and role(key, value, layout) == name
     }
@@ -98,11 +107,15 @@ def holds_targets(key: str) -> bool:
 
 
 def loss_path(shapes: Mapping[str, Sequence[int]], batch: Batch) -> str | None:
-    """Which of a model's float outputs is its loss: by name, or by place as in (loss, logits) and (logits, loss)."""
+    """Return which float output is the model's loss: by name, or by place as in (loss, logits) or (logits, loss)."""
+    if "loss" in shapes:
+        return "loss"
     scalars = [path for path, shape in shapes.items() if not shape and re.fullmatch(r"(\[\d+\])?", path)]
-    if "loss" in shapes or scalars[:1] in ([""], ["[0]"]):
-        return "loss" if "loss" in shapes else scalars[0]
-    return scalars[0] if len(scalars) == 1 and any(map(holds_targets, batch)) else None
+    if scalars and scalars[0] in ("", "[0]"):
+        return scalars[0]
+    if len(scalars) == 1 and any(map(holds_targets, batch)):
+        return scalars[0]
+    return None
 
 
 def has_tokens(batch: Batch) -> bool:
@@ -119,11 +132,15 @@ def token_key(batch: Batch) -> str:
     others = [
         key for key, value in tensors.items() if value.ndim in (2, 3) and "mask" not in key and not named_role(key)
     ]
-    for key in named + sorted(others, key=lambda key: tensors[key].is_floating_point()):
-        if tensors[key].ndim != 2 + tensors[key].is_floating_point() or not tensors[key].numel():
-            raise InputError(
-                f"batch[{key!r}] has shape {list(tensors[key].shape)} and dtype {tensors[key].dtype}; "
-                "expected whole ids as [rows, tokens], or embeddings as [rows, tokens, width]."
-            )
-        return key
-    raise InputError(f"The batch has no tensor of tokens, such as input_ids. Its keys are {list(batch)}.")
+    candidates = named + sorted(others, key=lambda key: tensors[key].is_floating_point())
+    if not candidates:
+        raise InputError(f"The batch has no tensor of tokens, such as input_ids. Its keys are {list(batch)}.")
+    key = candidates[0]
+    tokens = tensors[key]
+    expected_axes = 3 if tokens.is_floating_point() else 2
+    if tokens.ndim != expected_axes or not tokens.numel():
+        raise InputError(
+            f"batch[{key!r}] has shape {list(tokens.shape)} and dtype {tokens.dtype}; "
+            "expected whole ids as [rows, tokens], or embeddings as [rows, tokens, width]."
+        )
+    return key

@@ -10,7 +10,7 @@ from torch import Tensor
 class SubBatch:
     #: The [rows, tokens] of the whole batch.
     whole: tuple[int, int]
-    #: For each of the piece's own [rows, tokens], an index into the flattened batch.
+    #: For each of the sub-batch's own [rows, tokens], an index into the flattened batch.
     tokens: Tensor
 
 

@@ -14,7 +14,7 @@ from .layout import Layout
 from .masks import SquareMask
 from .modes import Batch
 from .ports import input_port
-from .roles import role, token_key
+from .roles import PACKING_ROLES, role, token_key
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class PackingArguments:
 
 
 def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
+    """Sort out the arguments that are there only because the batch is packed."""
     marks = set()
     positions = set()
     masks = set()
@@ -40,7 +41,7 @@ def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
     for key, value in batch.items():
         kind = role(key, value, layout)
         numbers_examples = kind == "segments" and (key == "seq_idx" or _numbers_examples(value, layout))
-        if kind in ("offsets", "longest", "lengths", "switch") or numbers_examples or _bundles_offsets(value, layout):
+        if kind in PACKING_ROLES or numbers_examples or _bundles_offsets(value, layout):
             marks.add(key)
         elif kind == "positions":
             positions.add(key)
@@ -51,10 +52,11 @@ def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
             masks.add(key)
         elif kind is None and _is_undivided(key, value, layout):
             unknown.add(key)
-    return PackingArguments(*map(frozenset, (marks, positions, masks, unknown)))
+    return PackingArguments(frozenset(marks), frozenset(positions), frozenset(masks), frozenset(unknown))
 
 
 def _is_undivided(key: str, value: Any, layout: Layout) -> bool:
+    """Return whether the argument holds several whole numbers that cannot be shared out among the examples."""
     if isinstance(value, Tensor):
         return not value.is_floating_point() and value.numel() > 1 and not input_port(key, value, layout).has_owners
     return isinstance(value, list | tuple) and sum(type(leaf) is int for leaf in tree_leaves(value)) > 1
@@ -79,63 +81,78 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[str] = ()) -> Batch:
-    """The batch of one example by itself, given its `tokens` as indices into the flattened batch.
+    """Return the batch of one example by itself, given its `tokens` as indices into the flattened batch.
 
     The keys in `without` are left out. Other arguments that describe the boundaries are rebuilt.
     """
-    single = _arguments({key: value for key, value in batch.items() if key not in without}, layout, [tokens])
+    kept = {key: value for key, value in batch.items() if key not in without}
+    single = _arguments(kept, layout, [tokens])
     if not _runs_on(batch[token_key(batch)], layout):  # Positions that run on are plain to see under any name.
-        running = [key for key in single if key not in layout.aux_inputs and _runs_on(batch[key], layout)]
-        single |= {key: _ramp(batch[key], len(tokens)) for key in running}
+        for key in single:
+            if key not in layout.aux_inputs and _runs_on(batch[key], layout):
+                single[key] = _ramp(batch[key], len(tokens))
     return single
 
 
 def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Batch, Layout]:
-    """These examples of one row, in this order, marked in the way that the batch marks its own."""
+    """Pack these examples of one row, in this order, marked in the way that the batch marks its own."""
     parts = [layout.tokens[example] for example in examples]
     packed = alone(batch, layout, parts[0]) if len(parts) == 1 else _arguments(batch, layout, parts)
     return packed, layout.repacked(examples)
 
 
 def _arguments(batch: Batch, layout: Layout, parts: list[Tensor]) -> Batch:
-    """An input of which these examples own nothing is left out, as a processor leaves it out for plain text."""
+    """Return the batch of one row that holds `parts`, each the tokens of one example.
+
+    An input of which these examples own nothing is left out, as a processor leaves it out for plain text.
+    """
     examples = [layout.example_at(part[0]) for part in parts]
-    (rows, width) = layout.shape
+    rows, width = layout.shape
     tokens = torch.cat(parts)
-    taken = {}
     row = int(tokens[0]) // width
 
     def own_row(tensor: Tensor) -> Tensor:
         return tensor[row : row + 1] if tensor.shape[:1] == (rows,) else tensor
 
+    arguments = {}
     for key, value in batch.items():
         aux = None if value is None else layout.aux_inputs.get(key)
         if aux is None:
-            taken[key] = _argument(key, value, layout, parts)
+            arguments[key] = _argument(key, value, layout, parts)
         elif aux.form == "shared":
-            taken[key] = tree_map_only(Tensor, own_row, value)
-        elif len(entries := aux.entries(examples)):
-            taken[key] = aux.take(value, entries, row, tokens % width)
-    return taken
+            arguments[key] = tree_map_only(Tensor, own_row, value)
+        else:
+            entries = aux.entries(examples)
+            if len(entries):
+                arguments[key] = aux.take(value, entries, row, tokens % width)
+    return arguments
 
 
 def _runs_on(value: Any, layout: Layout) -> bool:
+    """Return whether it holds one whole number per token, each 1 more than the last along the whole row."""
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64) or layout.shape[1] < 3:
         return False
     return tuple(value.shape) == layout.shape and bool((value.diff() == 1).all())
 
 
 def _ramp(positions: Tensor, size: int) -> Tensor:
+    """Return `size` positions that count up from the lowest of `positions`, for one row."""
     ramp = torch.arange(size, device=positions.device, dtype=positions.dtype) + positions.min()
     return ramp.expand(*positions.shape[:-2], 1, -1) if positions.ndim > 1 else ramp
 
 
 def _argument(key: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
+    """Return one argument for the row that holds `parts`. A list of boundaries is written anew."""
     kind = role(key, value, layout)
     sizes = [len(part) for part in parts]
     ends = list(accumulate(sizes))
-    numbers = {"offsets": [0, *ends], "lengths": sizes, "ends": ends}
-    numbers |= {"first-tokens": [0, *ends[:-1]], "last-tokens": [end - 1 for end in ends]}
+    numbers = {
+        "offsets": [0, *ends],
+        "lengths": sizes,
+        "ends": ends,
+        "first-tokens": [0, *ends[:-1]],
+        "last-tokens": [end - 1 for end in ends],
+    }
     if kind == "longest":
         return max(sizes)
     if kind in numbers and isinstance(value, Tensor):
@@ -144,14 +161,16 @@ def _argument(key: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
         by_row = isinstance(value, list | tuple) and value and hasattr(value[0], "__len__")
         return [_argument(key, value[0], layout, parts)] if by_row else numbers[kind]
     if _bundles_offsets(value, layout):
-        single = copy(value)
-        _fields(single).update({name: _argument(name, item, layout, parts) for name, item in _fields(value).items()})
-        return single
+        bundle = copy(value)
+        for name, item in _fields(value).items():
+            _fields(bundle)[name] = _argument(name, item, layout, parts)
+        return bundle
     return tree_map_only(Tensor, lambda tensor: _tensor(key, tensor, layout, parts), value)
 
 
 def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Tensor:
-    (rows, width) = layout.shape
+    """Return one tensor of an argument for the row that holds `parts`."""
+    rows, width = layout.shape
     tokens = torch.cat(parts)
     kind = role(key, value, layout)
     row = int(tokens[0]) // width
@@ -178,7 +197,7 @@ def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Ten
         for number, part in enumerate(parts, first):  # They are numbered afresh.
             value.view(-1)[part] = number
     if port.unit == "example":
-        parts = [layout.last_tokens[layout.owner.flatten()[part[:1]]] for part in parts]
+        parts = [layout.last_tokens[layout.example_numbers(part[:1])] for part in parts]
     else:
         parts = [*parts[:-1], parts[-1][: len(parts[-1]) + port.extra]]
     entries = torch.cat([value[torch.isin(port.tokens(layout), part)] for part in parts])

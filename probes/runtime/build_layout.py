@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..layout.layout import Layout, Lengths
 from ..layout.media.aux_inputs import MEDIA
 from ..layout.media.encoder_source import has_decoder, source_shape
-from ..layout.media.owners import Stated, read_owners, with_aux_inputs
+from ..layout.media.owners import StatedOwners, read_owners, with_aux_inputs
 from ..layout.modes import Batch
 from ..layout.roles import IGNORED, token_key
 from . import introspect
@@ -113,7 +113,7 @@ def one_target_per_row(batch: Batch, otherwise: Tensor | None = None) -> Tensor:
 
 
 def build_layout(
-    batch: Batch, owner: Tensor, placeholders: Mapping[int, int], stated: Stated, source: Tensor | None = None
+    batch: Batch, owner: Tensor, placeholders: Mapping[int, int], stated: StatedOwners, source: Tensor | None = None
 ) -> Layout:
     """`owner` and `source` hold the example numbers of the tokens, and of an encoder's."""
     if source is None:

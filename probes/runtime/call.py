@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..layout.layout import Layout
 from ..layout.media.encoder_source import has_decoder
-from ..layout.media.owners import Stated
+from ..layout.media.owners import StatedOwners
 from ..layout.modes import Batch
 from ..layout.ports import Port, input_port
 from ..layout.pytrees import tensors_in
@@ -165,7 +165,11 @@ class Call:
         return replace(self, batch=batch, layout=layout or self.layout, replicas=1)
 
     def with_rebuilt_layout(
-        self, batch: Batch, owner: Tensor | None = None, source: Tensor | None = None, stated: Stated | None = None
+        self,
+        batch: Batch,
+        owner: Tensor | None = None,
+        source: Tensor | None = None,
+        stated: StatedOwners | None = None,
     ) -> "Call":
         """The call on a batch whose side inputs lie otherwise. With another `owner`, only "shared" stays stated."""
         aux_inputs = self.layout.aux_inputs

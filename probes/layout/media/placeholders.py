@@ -33,33 +33,41 @@ def medium_of(key: str) -> str | None:
 
 
 def is_content(key: str, value: Any) -> bool:
-    """Whether the model reads this, rather than learns from it how to read something else."""
+    """Return whether the argument holds values such as pixels, and does not describe them as a mask or a grid does."""
     if isinstance(value, list):
-        return bool(value) and all(is_content(key, each) for each in value)
+        return bool(value) and all(is_content(key, item) for item in value)
     holds_values = isinstance(value, Tensor) and (value.is_floating_point() or value.dtype == torch.uint8)
     return holds_values and value.ndim > 1 and value.numel() > 0 and not re.search(_DESCRIBES, key)
 
 
-def has_media(batch: Any) -> bool:
+def has_media(batch: object) -> bool:
     return isinstance(batch, Mapping) and any(medium_of(key) and is_content(key, batch[key]) for key in batch)
 
 
 def loose_inputs(batch: Mapping[str, Any], layout: Layout) -> list[str]:
-    """The arguments, under any name, that the model may read and that are not laid out as the tokens are."""
+    """Return the arguments, under any name, that the model may read and that are not laid out as the tokens are."""
 
-    def is_loose(key: str, value: Tensor) -> bool:
-        return is_content(key, value) and not input_port(key, value, layout).by_token
+    def is_loose(key: str, tensor: Tensor) -> bool:
+        return is_content(key, tensor) and not input_port(key, tensor, layout).by_token
 
-    others = [key for key in batch if not holds_targets(key) and role(key, batch[key], layout) in (None, "aux")]
-    return [key for key in others if any(is_loose(key, each) for each in tensors_in(batch[key]).values())]
+    keys = []
+    for key, value in batch.items():
+        if holds_targets(key) or role(key, value, layout) not in (None, "aux"):
+            continue
+        if any(is_loose(key, tensor) for tensor in tensors_in(value).values()):
+            keys.append(key)
+    return keys
 
 
 def groups_of(batch: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, dict[str, Any]]:
-    """By medium, the arguments that hold it or describe it. Those with one mark for each token are left out."""
+    """Return, by medium, the arguments that hold it or describe it. Those with one mark per token are left out."""
     groups: dict[str, dict[str, Any]] = {}
     for key, value in batch.items():
         has_entries = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
-        if has_entries and getattr(value, "shape", None) != shape and (medium := medium_of(key)):
+        if not has_entries or getattr(value, "shape", None) == shape:
+            continue
+        medium = medium_of(key)
+        if medium:
             groups.setdefault(medium, {})[key] = value
     return {medium: group for medium, group in groups.items() if has_media(group)}
 
@@ -77,40 +85,57 @@ class Items:
 
 
 def items_of(medium: str, group: Mapping[str, Any], shape: tuple[int, ...]) -> Items:
+    """Count the items in one medium's arguments, and say which item each of their entries belongs to."""
     content = next(value for key, value in group.items() if is_content(key, value))
-    whole = {k: v.cpu() for k, v in group.items() if isinstance(v, Tensor) and not is_content(k, v)}
-    grid = next((v for k, v in whole.items() if re.search("grid|sizes|shapes", k) and v.ndim == 2), None)
-    if grid is None and medium == "image" and getattr(content, "ndim", 0) > 4:
+    descriptions = {
+        key: value.cpu() for key, value in group.items() if isinstance(value, Tensor) and not is_content(key, value)
+    }
+    grids = [value for key, value in descriptions.items() if re.search("grid|sizes|shapes", key) and value.ndim == 2]
+    if not grids and medium == "image" and getattr(content, "ndim", 0) > 4:
         return _by_row(group, content, shape)
-    count = len(content) if grid is None else len(grid)
-    cells = None if grid is None else _cells(grid.long())
+    count = len(grids[0]) if grids else len(content)
+    cells = _cells(grids[0].long()) if grids else None
+
     # An item may have several entries: a patch for each cell of its grid, or as many crops as some argument says.
-    repeats = [torch.ones(count, dtype=torch.long), *([] if cells is None else [cells])]
-    repeats += [each for each in whole.values() if each.shape == (count,) and not each.is_floating_point()]
-    repeats += [torch.tensor(each) for each in group.values() if _lists_counts(each, count)]
+    repeats = [torch.ones(count, dtype=torch.long)]
+    if cells is not None:
+        repeats.append(cells)
+    repeats += [value for value in descriptions.values() if value.shape == (count,) and not value.is_floating_point()]
+    repeats += [torch.tensor(value) for value in group.values() if _lists_counts(value, count)]
+
     numbers = {}
     axes = {}
     for key, value in group.items():
         if cells is not None and _is_one_strip(key, value, cells):
             numbers[key] = torch.arange(count).repeat_interleave(cells * value.shape[2])
             axes[key] = 3
-        elif (times := next((each for each in repeats if int(each.sum()) == len(value)), None)) is not None:
-            numbers[key] = torch.arange(count).repeat_interleave(times)
-    masks = [each for key, each in whole.items() if "mask" in key and len(each) == count]
-    if cells is None and masks:
-        cells = (masks[0] != 0).reshape(count, -1).sum(1)
-    elif cells is None and isinstance(content, list):
-        cells = torch.tensor([sum(map(Tensor.numel, tensors_in(each).values())) for each in content])
-    return Items(count, numbers, axes, cells)
+            continue
+        fitting = next((times for times in repeats if int(times.sum()) == len(value)), None)
+        if fitting is not None:
+            numbers[key] = torch.arange(count).repeat_interleave(fitting)
+    sizes = _sizes_without_grid(content, descriptions, count) if cells is None else cells
+    return Items(count, numbers, axes, sizes)
+
+
+def _sizes_without_grid(content: Tensor | list[Any], descriptions: Mapping[str, Tensor], count: int) -> Tensor | None:
+    """Return each item's size, by its padding mask or by its own tensors. None where all are alike."""
+    masks = [value for key, value in descriptions.items() if "mask" in key and len(value) == count]
+    if masks:
+        return (masks[0] != 0).reshape(count, -1).sum(1)
+    if isinstance(content, list):
+        return torch.tensor([sum(map(Tensor.numel, tensors_in(item).values())) for item in content])
+    return None
 
 
 def _cells(grid: Tensor) -> Tensor:
-    """Four numbers are two grids: one of an overview, and one of its crops."""
-    return grid.unflatten(1, (2, 2)).prod(-1).sum(-1) if grid.shape[1] == 4 else grid.prod(-1)
+    """Return the number of cells in each item's grid."""
+    if grid.shape[1] == 4:  # Two grids: one of an overview, and one of its crops.
+        return grid.unflatten(1, (2, 2)).prod(-1).sum(-1)
+    return grid.prod(-1)
 
 
-def _lists_counts(value: Any, count: int) -> bool:
-    return isinstance(value, list) and len(value) == count and all(type(each) is int for each in value)
+def _lists_counts(value: object, count: int) -> bool:
+    return isinstance(value, list) and len(value) == count and all(type(item) is int for item in value)
 
 
 def _is_one_strip(key: str, value: Any, cells: Tensor) -> bool:
@@ -120,34 +145,44 @@ def _is_one_strip(key: str, value: Any, cells: Tensor) -> bool:
 
 
 def _by_row(group: Mapping[str, Any], content: Tensor, shape: tuple[int, ...]) -> Items:
-    """[rows, images, ...], in which images of zeros fill the shorter rows."""
-    kept = content.detach().flatten(2).any(-1).cpu()
-    number = (kept.flatten().cumsum(0) - 1).view_as(kept).masked_fill(~kept, -1)
-    shapes = {key: tuple(value.shape) for key, value in group.items() if isinstance(value, Tensor)}
-    fitting = [key for key, each in shapes.items() if each[:2] == kept.shape or each[:3] == (*shape, kept.shape[1])]
-    return Items(int(kept.sum()), dict.fromkeys(fitting, number), {}, None)
+    """Return the items of a [rows, images, ...] tensor, in which images of zeros pad the shorter rows."""
+    is_real = content.detach().flatten(2).any(-1).cpu()
+    running_count = is_real.flatten().cumsum(0).view_as(is_real)
+    item_numbers = (running_count - 1).masked_fill(~is_real, -1)
+    numbers = {}
+    for key, value in group.items():
+        if not isinstance(value, Tensor):
+            continue
+        if value.shape[:2] == is_real.shape or value.shape[:3] == (*shape, is_real.shape[1]):
+            numbers[key] = item_numbers
+    return Items(int(is_real.sum()), numbers, {}, None)
 
 
 def placeholders_of(medium: str, layout: Layout, present: list[str]) -> Tensor:
-    """[rows, tokens] Booleans. A video may take an image's placeholders, where the batch has no image."""
+    """Mark the placeholders of a medium, as [rows, tokens] Booleans.
+
+    One that has none takes those of the media that are not `present`, as a video may take an image's.
+    """
     own = layout.modality == MEDIA.index(medium) + 1
-    others = torch.tensor([MEDIA.index(each) + 1 for each in present])
-    return own if own.any() else (layout.modality > 0) & ~torch.isin(layout.modality, others)
+    if own.any():
+        return own
+    taken = torch.tensor([MEDIA.index(other) + 1 for other in present])
+    return (layout.modality > 0) & ~torch.isin(layout.modality, taken)
 
 
 def unfilled(batch: Mapping[str, Any], layout: Layout) -> Tensor:
-    """[rows, tokens] Booleans: the placeholders for which the batch holds nothing."""
+    """Mark the placeholders for which the batch holds nothing, as [rows, tokens] Booleans."""
     groups = groups_of(batch, layout.shape)
     empty = (layout.modality > 0) & layout.real
     if set(loose_inputs(batch, layout)) - {key for group in groups.values() for key in group}:
-        return torch.zeros_like(empty)  # It may be pictures under another name.
+        return torch.zeros_like(empty)  # It may be images under another name.
     for medium in groups:
         empty &= ~placeholders_of(medium, layout, list(groups))
     return empty
 
 
 def first_tokens(items: Items, filled: Tensor, layout: Layout, *, by_length: bool) -> Tensor | None:
-    """Each item's first placeholder, as an index into the flattened batch. None if nothing settles that.
+    """Return each item's first placeholder, as an index into the flattened batch. None if nothing settles that.
 
     `by_length` says that an item's tokens go by its size but for rounding, as a clip's do.
     """
@@ -156,40 +191,52 @@ def first_tokens(items: Items, filled: Tensor, layout: Layout, *, by_length: boo
         return None
     runs = _runs(filled, layout)
     if len(runs) == items.count:
-        return places[runs.cumsum(0) - runs]
+        return places[_starts(runs)]
     sizes = torch.ones(items.count, dtype=torch.long) if items.sizes is None else items.sizes.clamp(min=1)
-    if not (sizes * len(places) % sizes.sum()).any():
-        return places[(sizes.cumsum(0) - sizes) * len(places) // sizes.sum()]
-    held = layout.owner.flatten()[places].unique_consecutive(return_counts=True)[1]
-    if len(held) in (1, items.count):
-        return places[held.cumsum(0) - held].expand(items.count)
-    starts = _snapped(sizes * len(places) / sizes.sum(), held.cumsum(0) - held) if by_length else None
+    divide_evenly = not (sizes * len(places) % sizes.sum()).any()
+    if divide_evenly:
+        return places[_starts(sizes) * len(places) // sizes.sum()]
+    _, per_example = layout.example_numbers(places).unique_consecutive(return_counts=True)
+    if len(per_example) in (1, items.count):
+        return places[_starts(per_example)].expand(items.count)
+    if not by_length:
+        return None
+    starts = _snapped(sizes * len(places) / sizes.sum(), _starts(per_example))
     return None if starts is None else places[starts]
 
 
+def _starts(sizes: Tensor) -> Tensor:
+    """Return where each of these sizes begins, when they are laid end to end."""
+    return sizes.cumsum(0) - sizes
+
+
 def _runs(filled: Tensor, layout: Layout) -> Tensor:
-    """The length of each stretch of placeholders."""
+    """Return the length of each stretch of placeholders."""
     opens = filled & (layout.starts | ~filled.roll(1, 1))
     return torch.bincount(opens.flatten().cumsum(0)[filled.flatten()] - 1)
 
 
 def _snapped(sizes: Tensor, boundaries: Tensor) -> Tensor | None:
-    """Where items of about these sizes begin, if one begins near each of the boundaries."""
-    starts = sizes.cumsum(0) - sizes
+    """Return where items of about these sizes begin, if one begins near each of the boundaries."""
+    starts = _starts(sizes)
     nearest = (starts - boundaries[:, None]).abs().argmin(1)
     room = _NEAR * torch.minimum(sizes[nearest], sizes[nearest - 1]) + 1
-    if ((starts[nearest] - boundaries).abs() > room).any() or len(nearest.unique()) < len(nearest):
+    too_far = ((starts[nearest] - boundaries).abs() > room).any()
+    if too_far or len(nearest.unique()) < len(nearest):
         return None
     return torch.zeros(len(sizes), dtype=torch.long).index_copy(0, nearest, boundaries).cummax(0).values
 
 
 def order_by_size(items: Items, filled: Tensor, layout: Layout) -> Tensor | None:
-    """The order in which the items fit their placeholders, where a larger one has fewer than a smaller one."""
+    """Return the order in which the items fit their placeholders, if a larger one has fewer than a smaller one."""
     runs = _runs(filled, layout)
     sizes = items.sizes
     if len(runs) != items.count:  # Text parts the frames of one video, so only whole examples can be compared.
-        runs = layout.owner[filled].unique_consecutive(return_counts=True)[1]
-    if sizes is None or len(runs) != items.count or not ((sizes[:, None] > sizes) & (runs[:, None] < runs)).any():
+        _, runs = layout.owner[filled].unique_consecutive(return_counts=True)
+    if sizes is None or len(runs) != items.count:
+        return None
+    larger_with_fewer = (sizes[:, None] > sizes) & (runs[:, None] < runs)
+    if not larger_with_fewer.any():
         return None
     return torch.empty_like(runs).index_copy(0, runs.argsort(stable=True), sizes.argsort(stable=True))
 
@@ -204,12 +251,15 @@ def aux_inputs_of(
     order: Tensor | None = None,
     stated_against: Tensor | None = None,
 ) -> dict[str, AuxInput]:
-    """Each argument's side, given each item's token. `stated_against` is where the items land, if they were stated."""
+    """Return each argument's `AuxInput`, given each item's token.
+
+    `stated_against` is where the items land, if their owners were stated.
+    """
 
     def by_entry(values: Tensor, numbers: Tensor) -> Tensor:
         return torch.where(numbers >= 0, values[numbers], -1)
 
-    owner = torch.where(tokens >= 0, layout.owner.flatten()[tokens], -1)
+    owner = torch.where(tokens >= 0, layout.example_numbers(tokens), -1)
     aux_inputs = {}
     for key, numbers in items.numbers.items():
         aux_inputs[key] = AuxInput(
@@ -233,7 +283,8 @@ def _form(key: str, value: Any, numbers: Tensor, layout: Layout) -> AuxForm:
 
 
 def _entries_in(order: Tensor, numbers: Tensor) -> Tensor:
-    """The order of the entries, given that of the items. Those of no item stay where they are."""
+    """Return the order of the entries, given that of the items. Those of no item stay where they are."""
     entries = torch.arange(len(numbers))
     used = numbers >= 0
-    return entries.masked_scatter(used, entries[used][order.argsort()[numbers[used]].argsort(stable=True)])
+    item_ranks = order.argsort()[numbers[used]]
+    return entries.masked_scatter(used, entries[used][item_ranks.argsort(stable=True)])
