@@ -43,7 +43,10 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: str | None, config: Any, device: torch.device) -> torch.dtype:
-    """By default float32 on a CPU, where half precision is slow, and the checkpoint's own elsewhere."""
+    """Return the named dtype.
+
+    The default is float32 on a CPU, where half precision is slow, and the checkpoint's own elsewhere.
+    """
     if name:
         return getattr(torch, name)
     own = vars(config).get("dtype") or vars(config).get("torch_dtype")
@@ -66,9 +69,12 @@ def _is_hub_kernel(attn: str | None) -> bool:
 
 
 def check_backend(model: Any, attn: str | None) -> None:
-    flags = ["_supports_flex_attn"] if attn == "flex_attention" else []
+    """Raise `InputError` if the model declares no support for this backend."""
+    flags = []
     if is_flash(attn):
         flags = ["_supports_flash_attn", "_supports_flash_attn_2"]
+    elif attn == "flex_attention":
+        flags = ["_supports_flex_attn"]
     if flags and not any(getattr(model, flag, False) for flag in flags):
         raise InputError(f"{type(model).__name__} does not support {attn}. Choose another --attn.")
 
@@ -101,19 +107,23 @@ def is_image_text(config: Any) -> bool:
 
 
 def auto_class(config: Any, *, images: bool = False) -> Any:
-    """The head that the config declares: masked for an encoder, else causal. With `images`, one that takes them."""
-    import transformers
-    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, AutoModelForMaskedLM
+    """Return the class for the head that the config declares: masked for an encoder, else causal.
 
-    if is_image_text(config) and (images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    With `images`, it is one that takes them.
+    """
+    import transformers
+
+    is_causal_too = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_image_text(config) and (images or not is_causal_too):
         return transformers.AutoModelForImageTextToText
-    has_both = config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    is_seq2seq = config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     # BART and its kin are causal models too. Only a checkpoint's config says that the encoder is there.
-    if has_both and (config.architectures or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    if is_seq2seq and (config.architectures or not is_causal_too):
         return transformers.AutoModelForSeq2SeqLM
-    decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
-    masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decoder
-    return AutoModelForMaskedLM if masked else AutoModelForCausalLM
+    has_decoder = getattr(config, "is_decoder", False) or config.is_encoder_decoder
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_decoder:
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForCausalLM
 
 
 def load(
@@ -126,22 +136,24 @@ def load(
     images: bool = False,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """(model, tokenizer) from a Hub name or a folder, which may hold an adapter. `options` go to `from_pretrained`.
+    """Load (model, tokenizer) from a Hub name or a folder, which may hold an adapter.
+
+    `options` go to `from_pretrained`.
 
     With `images`, a model that can also be loaded for text alone gets its vision tower.
     """
     import transformers
 
-    place = choose_device(device)
+    target_device = choose_device(device)
     where = {key: options.pop(key) for key in WHERE if key in options}
     adapter = find_adapter(name, **where)
     config = load_config(name, trust_remote_code=trust_remote_code, allow_type=False, **where)
     tokenizer = load_tokenizer(name, trust_remote_code=trust_remote_code, **where)
-    kind = auto_class(config, images=images)
-    if config.is_encoder_decoder and kind is transformers.AutoModelForCausalLM:
+    model_class = auto_class(config, images=images)
+    if config.is_encoder_decoder and model_class is transformers.AutoModelForCausalLM:
         raise InputError(f"{name} is an encoder-decoder model that reads no text. Load it yourself, and use check.")
-    renamed = hasattr(transformers.PretrainedConfig(), "dtype")
-    options |= {"dtype" if renamed else "torch_dtype": choose_dtype(dtype, config, place)}
+    dtype_option = "dtype" if hasattr(transformers.PretrainedConfig(), "dtype") else "torch_dtype"
+    options[dtype_option] = choose_dtype(dtype, config, target_device)
     if device == "auto":
         scratch = tempfile.mkdtemp(prefix="probes-offload-")
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
@@ -150,19 +162,20 @@ def load(
     options |= {"trust_remote_code": trust_remote_code, **pinned(where_base(adapter, where), config._commit_hash)}
 
     def build(backend: str | None) -> Any:
-        return kind.from_pretrained(base, attn_implementation=backend, **options)
+        return model_class.from_pretrained(base, attn_implementation=backend, **options)
 
     with as_base_of(adapter), explained(base, "weights"):
-        model = with_backend(build, attn, place)
-        model = model if "device_map" in options else model.to(place)
+        model = with_backend(build, attn, target_device)
+        if "device_map" not in options:
+            model = model.to(target_device)
     model.config._commit_hash = config._commit_hash
     if adapter is not None:
-        _apply(adapter, model, len(tokenizer), where)
+        _load_adapter(adapter, model, len(tokenizer), where)
     return model.eval(), tokenizer
 
 
-def _apply(adapter: PeftAdapter, model: Any, vocabulary: int, where: dict[str, Any]) -> None:
-    """Leave the adapter active and trainable, as it is in training."""
+def _load_adapter(adapter: PeftAdapter, model: Any, vocabulary: int, where: dict[str, Any]) -> None:
+    """Load the adapter, and leave it active and trainable, as it is in training."""
     with explained(adapter.name, "adapter"):
         if adapter.base != adapter.name:  # transformers has already loaded one that lies beside its model.
             if vocabulary > model.get_input_embeddings().num_embeddings:
@@ -184,12 +197,12 @@ def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any)
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
-    found: dict[str, Any] = {"versions": versions}
+    record: dict[str, Any] = {"versions": versions}
     if model is not None:
         core = introspect.find_core(model)
         device = input_device(model)
         config = getattr(core, "config", None)
-        found |= {
+        record |= {
             "model": getattr(config, "_name_or_path", "") or type(core or model).__name__,
             "model_type": getattr(config, "model_type", None),
             "revision": _revision(config),
@@ -200,11 +213,11 @@ def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any)
         }
         adapter = getattr(core, "probes_adapter", None)
         if adapter is not None:
-            found |= {"base_model": adapter.base, "base_revision": found["revision"]}
-            found |= {"model": adapter.name, "revision": adapter.commit}
-    return found | more
+            record |= {"base_model": adapter.base, "base_revision": record["revision"]}
+            record |= {"model": adapter.name, "revision": adapter.commit}
+    return record | more
 
 
 def _revision(config: Any) -> str | None:
-    """The commit that a model was read from. What its name points to by now would be a guess."""
+    """Return the commit that a model was read from. What its name points to by now would be a guess."""
     return getattr(config, "_commit_hash", None) or commit_in(getattr(config, "_name_or_path", None))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ..errors import InputError, out_of_memory, quote
 
@@ -31,31 +31,34 @@ class PeftAdapter:
 
 @contextmanager
 def explained(name: str, what: str) -> Iterator[None]:
+    """Turn any failure to load `what` of the model `name` into an `InputError` that says what to do."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        text = ""
-        cause = cast(BaseException | None, error)
-        while cause is not None:
-            text += f" {type(cause).__name__} {cause}"
-            cause = cause.__cause__ or cause.__context__
-        if out_of_memory(error):
-            reason = "it does not fit in memory. Try --tiny, or --device auto."
-        elif "trust_remote_code" in text:
-            reason = "it ships its own code. If you trust that code, pass --trust-remote-code."
-        elif Path(name).exists():
-            reason = quote(error)
-        elif "GatedRepo" in text:
-            reason = "it is gated. Ask for access and run `hf auth login`, or pass its model type with --tiny."
-        elif any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
-            reason = "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
-        elif any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
-            reason = "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
-        else:
-            reason = quote(error)
-        raise InputError(f"Cannot load the {what} of {name}: {reason}") from error
+        raise InputError(f"Cannot load the {what} of {name}: {_reason(name, error)}") from error
+
+
+def _reason(name: str, error: Exception) -> str:
+    text = ""
+    cause: BaseException | None = error
+    while cause is not None:
+        text += f" {type(cause).__name__} {cause}"
+        cause = cause.__cause__ or cause.__context__
+    if out_of_memory(error):
+        return "it does not fit in memory. Try --tiny, or --device auto."
+    if "trust_remote_code" in text:
+        return "it ships its own code. If you trust that code, pass --trust-remote-code."
+    if Path(name).exists():
+        return quote(error)
+    if "GatedRepo" in text:
+        return "it is gated. Ask for access and run `hf auth login`, or pass its model type with --tiny."
+    if any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
+        return "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
+    if any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
+        return "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
+    return quote(error)
 
 
 def is_model_type(name: str) -> bool:
@@ -65,8 +68,9 @@ def is_model_type(name: str) -> bool:
 
 
 def commit_in(path: str | None) -> str | None:
-    found = _SNAPSHOT.search(Path(path or "").as_posix())
-    return found[1] if found else None
+    """Return the commit that a path in the Hub's cache belongs to."""
+    match = _SNAPSHOT.search(Path(path or "").as_posix())
+    return match[1] if match else None
 
 
 def find_adapter(name: str, **where: Any) -> PeftAdapter | None:
@@ -92,7 +96,10 @@ def find_adapter(name: str, **where: Any) -> PeftAdapter | None:
 
 
 def where_base(adapter: PeftAdapter | None, where: dict[str, Any]) -> dict[str, Any]:
-    """A revision and a subfolder that come with an adapter's name are the adapter's."""
+    """Return the options that find the base model.
+
+    A revision and a subfolder that come with an adapter's name are the adapter's.
+    """
     if adapter is None or adapter.base == adapter.name:
         return where
     return {**where, "revision": adapter.base_revision, "subfolder": ""}
@@ -100,6 +107,7 @@ def where_base(adapter: PeftAdapter | None, where: dict[str, Any]) -> dict[str, 
 
 @contextmanager
 def as_base_of(adapter: PeftAdapter | None) -> Iterator[None]:
+    """Add to an `InputError` that the model was wanted as the base of this adapter."""
     try:
         yield
     except InputError as error:
@@ -110,7 +118,7 @@ def as_base_of(adapter: PeftAdapter | None) -> Iterator[None]:
 
 
 def load_config(name: str, *, trust_remote_code: bool = False, allow_type: bool = True, **where: Any) -> Any:
-    """The config of a Hub name or a folder, or the default config of a model type. An adapter has its base's."""
+    """Load the config of a Hub name or a folder, or the default config of a model type. An adapter has its base's."""
     from transformers import AutoConfig
     from transformers.utils import cached_file
 
@@ -128,12 +136,12 @@ def load_config(name: str, *, trust_remote_code: bool = False, allow_type: bool 
 
 
 def pinned(where: dict[str, Any], commit: str | None) -> dict[str, Any]:
-    """So that the commit on record is the one that is read, even if its branch moves meanwhile."""
+    """Pin the options to a commit, so that the one on record is the one that is read even if its branch moves."""
     return {**where, "revision": commit} if commit else where
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False, **where: Any) -> Any:
-    """An adapter that was saved without a tokenizer has its base's."""
+    """Load a model's tokenizer. An adapter that was saved without one has its base's."""
     from transformers import AutoTokenizer
 
     adapter = find_adapter(name, **where)

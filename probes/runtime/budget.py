@@ -23,7 +23,9 @@ class Budget:
 
     @classmethod
     def of(cls, work: int, device: torch.device) -> "Budget":
-        return cls((_FREE_ON_A_CPU if device.type == "cpu" else _FREE_ON_AN_ACCELERATOR) / max(work, 1))
+        """Return the budget of a batch whose `work` is its tokens × the model's parameters."""
+        free_work = _FREE_ON_A_CPU if device.type == "cpu" else _FREE_ON_AN_ACCELERATOR
+        return cls(free_work / max(work, 1))
 
     @property
     def passes(self) -> int:

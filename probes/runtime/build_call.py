@@ -36,7 +36,39 @@ def new_call(
     decoder_lengths: Lengths | None = None,
     state: ModelState | None = None,
 ) -> Call:
-    """A call from the arguments of `probes.check`, which are checked here."""
+    """Check the arguments of `probes.check`, and return the call that they describe."""
+    _check_arguments(model, batch, causal, call, tokenizer)
+    names = {module: name for name, module in model.named_modules()}
+    inner = introspect.unwrap(model)
+    core = introspect.find_core(inner)
+    config = getattr(core, "config", None)
+    with torch.inference_mode(False):
+        batch = {key: tree_map_only(Tensor, usable, value) for key, value in batch.items()}
+        batch = with_decoder_inputs(core, batch)
+        placeholders = placeholder_ids(config)
+        layout = parse_layout(batch, lengths, placeholders, decoder_lengths=decoder_lengths, owners=owners)
+    special = introspect.token_ids(config) | placeholders.keys() | set(getattr(tokenizer, "all_special_ids", ()))
+    if causal is None:
+        causal = True if has_decoder(batch) else introspect.declared_causal(core)
+    own_embedding = introspect.find_decoder_embedding(inner) if has_decoder(batch) else introspect.find_embedding(inner)
+    return Call(
+        model=inner,
+        names=names,
+        forward=_checked_forward(call),
+        batch=batch,
+        layout=layout,
+        state=state or ModelState.of(model),
+        causal=None if causal is None else bool(causal),
+        embedding=own_embedding if embedding is None else _named_module(embedding, names),
+        trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
+        tokenizer=tokenizer,
+        special=frozenset(special | _checked_token_ids(keep_tokens)),
+        replicas=max(len(model.device_ids), 1) if isinstance(model, nn.DataParallel) else 1,
+        placeholders=placeholders,
+    )
+
+
+def _check_arguments(model: object, batch: object, causal: bool | None, call: object, tokenizer: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(batch, Mapping) or not all(isinstance(key, str) for key in batch):
@@ -51,38 +83,9 @@ def new_call(
         raise InputError(f"call must be a function of (model, batch), not {call!r}.")
     if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
         raise InputError(f"tokenizer must be a loaded tokenizer, not a {type(tokenizer).__name__}.")
-    names = {module: name for name, module in model.named_modules()}
-    inner = introspect.unwrap(model)
-    core = introspect.find_core(inner)
-    config = getattr(core, "config", None)
-    with torch.inference_mode(False):
-        batch = {key: tree_map_only(Tensor, usable, value) for key, value in batch.items()}
-        batch = with_decoder_inputs(core, batch)
-        placeholders = placeholder_ids(config)
-        layout = parse_layout(batch, lengths, placeholders, decoder_lengths=decoder_lengths, owners=owners)
-    special = introspect.token_ids(config) | placeholders.keys() | set(getattr(tokenizer, "all_special_ids", ()))
-    decodes = has_decoder(batch)
-    if causal is None:
-        causal = True if decodes else introspect.declared_causal(core)
-    own_embedding = introspect.find_decoder_embedding(inner) if decodes else introspect.find_embedding(inner)
-    return Call(
-        model=inner,
-        names=names,
-        forward=_checked(call),
-        batch=batch,
-        layout=layout,
-        state=state or ModelState.of(model),
-        causal=None if causal is None else bool(causal),
-        embedding=own_embedding if embedding is None else _named_module(embedding, names),
-        trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
-        tokenizer=tokenizer,
-        special=frozenset(special | _whole_numbers(keep_tokens)),
-        replicas=max(len(model.device_ids), 1) if isinstance(model, nn.DataParallel) else 1,
-        placeholders=placeholders,
-    )
 
 
-def _checked(forward: Forward | None) -> Forward | None:
+def _checked_forward(forward: Forward | None) -> Forward | None:
     if forward is not None:
         try:
             inspect.signature(forward).bind("model", "batch")
@@ -98,7 +101,7 @@ def _named_module(wanted: nn.Module | str, names: dict[nn.Module, str]) -> nn.Mo
     raise InputError(f"embedding={wanted!r} is not one of the model's named_modules().")
 
 
-def _whole_numbers(given: Any) -> set[int]:
+def _checked_token_ids(given: object) -> set[int]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     ids = list(ids) if isinstance(ids, Iterable) else None
     if ids is None or not all(isinstance(token, Integral) for token in ids):

@@ -43,11 +43,14 @@ Forward = Callable[[Any, Batch], Any]
 _ATTENTION_COST = 200
 #: Past this length the tensors of a few more passes are a burden, whatever the model.
 _LONG_ROW = 4096
+#: How many examples stand for a costly batch.
 FEW = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """The model, batch, layout and settings of one forward call."""
+
     #: The model under its data-parallel and compile wrappers.
     model: nn.Module
     #: The name of each module, as the user's own `named_modules()` gives it.
@@ -95,8 +98,10 @@ class Call:
     @cached_property
     def inputs(self) -> dict[str, list[Port]]:
         """For each argument, a port for every tensor in it."""
-        found = {key: tensors_in(value, key) for key, value in self.batch.items()}
-        return {key: [input_port(*entry, self.layout) for entry in each.items()] for key, each in found.items()}
+        ports = {}
+        for key, value in self.batch.items():
+            ports[key] = [input_port(path, tensor, self.layout) for path, tensor in tensors_in(value, key).items()]
+        return ports
 
     @property
     def has_source(self) -> bool:
@@ -115,22 +120,33 @@ class Call:
             return []
         encoder = introspect.part(self.core, "get_encoder")
         others = [table for table in introspect.token_tables(self.model).values() if table is not self.embedding]
-        is_shared = self.embedding in set(encoder.modules()) if encoder is not None else not others
-        return [self.embedding] if is_shared and self.embedding is not None else others
+        is_shared = not others if encoder is None else self.embedding in set(encoder.modules())
+        if is_shared and self.embedding is not None:
+            return [self.embedding]
+        return others
 
     @cached_property
     def aux_modules(self) -> set[nn.Module]:
-        """Those that attend to a side input. Their maps are not tokens by tokens, even where they have that shape."""
+        """The modules that attend to an auxiliary input.
+
+        Their maps are not tokens by tokens, even where they have that shape.
+        """
+        if not self.layout.aux_inputs:
+            return set()
         pattern = r"cross_?att|EncDec|encoder_attn|(^|\.)(visual|vision_\w+|audio_\w+)\."
-        pattern += r"|(^|\.)encoder\." if self.has_source else ""
-        return {module for module, name in self.names.items() if self.layout.aux_inputs and re.search(pattern, name)}
+        if self.has_source:
+            pattern += r"|(^|\.)encoder\."
+        return {module for module, name in self.names.items() if re.search(pattern, name)}
 
     @cached_property
     def pad_id(self) -> int:
         """The id to pad with. A pad token that was added without resizing the embedding is passed over."""
         declared = [getattr(self.tokenizer, "pad_token_id", None), *introspect.token_ids(self.config, "^pad_token_id$")]
         size = introspect.vocabulary_size(self.embedding, self.config)
-        return next((token for token in declared if token is not None and 0 <= token < (size or token + 1)), 0)
+        for token in declared:
+            if token is not None and token >= 0 and (not size or token < size):
+                return token
+        return 0
 
     @cached_property
     def devices(self) -> list[torch.device]:
@@ -162,6 +178,7 @@ class Call:
         return any(map(introspect.is_compiled, self.names))
 
     def with_batch(self, batch: Batch, layout: Layout | None = None) -> "Call":
+        """Return the same call on another batch, which has the same layout unless one is given."""
         return replace(self, batch=batch, layout=layout or self.layout, replicas=1)
 
     def with_rebuilt_layout(
@@ -171,25 +188,28 @@ class Call:
         source: Tensor | None = None,
         stated: StatedOwners | None = None,
     ) -> "Call":
-        """The call on a batch whose side inputs lie otherwise. With another `owner`, only "shared" stays stated."""
+        """Return the call on `batch`, with the owners of its auxiliary inputs worked out again.
+
+        Owners that were stated are kept, unless `stated` is given. With another `owner`, only "shared" stays stated.
+        """
         aux_inputs = self.layout.aux_inputs
         kept: dict[str, Any] = {key: "shared" for key, aux in aux_inputs.items() if aux.form == "shared"}
         if owner is None:
             owner = self.layout.owner
             source = self.source
-            numbered = {key: aux.owner for key, aux in aux_inputs.items() if aux.is_stated and aux.is_content}
-            kept |= numbered if stated is None else {}
+            if stated is None:
+                kept |= {key: aux.owner for key, aux in aux_inputs.items() if aux.is_stated and aux.is_content}
         layout = build_layout(batch, owner, self.placeholders, {**kept, **(stated or {})}, source)
         return replace(self, batch=batch, layout=layout)
 
     def on_few_examples(self, count: int = FEW) -> "Call":
-        """The first neighbours of the fullest row, packed by themselves. They stand for a costly batch."""
+        """Return the call on the first examples of the fullest row, packed alone. They stand for a costly batch."""
         row = self.layout.examples_by_row.index(max(self.layout.examples_by_row))
         examples = self.layout.examples_in_row(row)[:count]
         return self.with_batch(*repacked(self.batch, self.layout, examples))
 
     def invoke(self, batch: Batch) -> Any:
-        """The one place that calls the user's forward."""
+        """Run the model on a batch. This is the one place that calls the user's forward."""
         with whole_rows_only(), checked_launches():
             return self.forward(self.model, batch) if self.forward else self.model(**batch)
 

@@ -1,4 +1,7 @@
-"""A model that takes its batch as one dict, as those of sentence-transformers do: `model(features)`."""
+"""Reading the arguments of a forward call as one batch, also where the model takes them as one dict.
+
+sentence-transformers' models do that: `model(features)`.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -12,15 +15,19 @@ from .call import Forward
 
 
 def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    """The arguments of a call by name. Those that `*args` takes are numbered."""
+    """Return the arguments of a call by name. Those that `*args` takes are numbered."""
     parameters = inspect.signature(module.forward).parameters.values() if args else []
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [parameter.name for parameter in parameters if parameter.kind in positional]
     names += [f"args[{place}]" for place in range(len(names), len(args))]
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def is_forward_of_tokens(batch: Batch) -> bool:
-    """TRL also calls a model in order to run another function under its wrappers, and passes it the model."""
+    """Return whether this call runs the model on tokens.
+
+    TRL also calls a model in order to run another function under its wrappers, and passes it the model.
+    """
     return has_tokens(batch) and not any(isinstance(value, nn.Module) for value in batch.values())
 
 
@@ -53,6 +60,8 @@ def nesting_forward(module: nn.Module, arguments: Batch, places: int) -> Forward
     def forward(_: nn.Module, batch: Batch) -> Any:
         nested = container({name: value for name, value in batch.items() if name not in others})
         given = {name: batch.get(name) for name in others} | {key: nested}
-        return module(*(given[name] for name in names[:places]), **{name: given[name] for name in names[places:]})
+        args = [given[name] for name in names[:places]]
+        kwargs = {name: given[name] for name in names[places:]}
+        return module(*args, **kwargs)
 
     return forward

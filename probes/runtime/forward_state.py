@@ -41,12 +41,13 @@ class Attribute:
 
 
 def attributes_of(model: nn.Module) -> list[Attribute]:
-    found = []
+    """Record the attributes of the model's modules in which a forward pass may leave something."""
+    attributes = []
     for module in model.modules():
-        held = vars(module)
-        for name in held.keys() - _NOT_STATE - not_ours(held):
-            found.append(Attribute(module, name, held[name], _items(held[name])))
-    return found
+        live = vars(module)
+        for name in live.keys() - _NOT_STATE - not_ours(live):
+            attributes.append(Attribute(module, name, live[name], _items(live[name])))
+    return attributes
 
 
 def changed_since(before: list[Attribute], model: nn.Module) -> list[Attribute]:
@@ -56,6 +57,7 @@ def changed_since(before: list[Attribute], model: nn.Module) -> list[Attribute]:
 
 @contextmanager
 def as_after_forward(model: nn.Module, changed: list[Attribute]) -> Iterator[None]:
+    """Put what a forward pass left back into the model, for the block."""
     if not changed:
         yield
         return
@@ -65,7 +67,8 @@ def as_after_forward(model: nn.Module, changed: list[Attribute]) -> Iterator[Non
         yield
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[Any]:
+    """Return a container's items as one flat list, a dict's as key, value, key, value."""
     if isinstance(value, dict):
         return [part for entry in value.items() for part in entry]
     return list(value) if isinstance(value, list | deque) else []

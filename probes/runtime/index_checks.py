@@ -54,7 +54,10 @@ def unchecked() -> Iterator[None]:
 def _unpad_if_2d(
     unpad: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Every flash kernel of transformers gets its mask through here, and takes each nonzero entry for a token."""
+    """Refuse a mask of more than two axes, and unpad by any other.
+
+    Every flash kernel of transformers gets its mask through here, and takes each nonzero entry for a token.
+    """
     if isinstance(mask, Tensor) and mask.ndim > 2:
         raise ValueError(
             f"Flash attention takes only a 2D padding mask, and got a {mask.ndim}D attention_mask. On a GPU that kills "
@@ -64,7 +67,10 @@ def _unpad_if_2d(
 
 
 def _load_with_checked_varlen(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """transformers' flash kernels. Not every build is an operation of torch's, so the offsets are checked here too."""
+    """Load transformers' flash kernels, with a check of the offsets before the varlen one.
+
+    Not every build is an operation of torch's, which `_CheckBounds` would see.
+    """
     (dense, varlen, *others), *helpers = load(*args, **kwargs)
 
     def checked(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -161,7 +167,7 @@ def _check_assertion(operation: str, given: OperatorArguments) -> None:
 
 
 def _check_offsets(operation: str, given: OperatorArguments) -> None:
-    """The kernel reads as many tokens as the offsets say."""
+    """Raise if the offsets run past the tokens. The kernel reads as many as the offsets say."""
     tensors = [value for value in given.values() if isinstance(value, Tensor) and value.is_floating_point()]
     for name, place in _OFFSETS.items():
         offsets = given.get(name)

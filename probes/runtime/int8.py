@@ -10,13 +10,13 @@ from .state import replaced
 
 
 def int8_states(model: nn.Module) -> list[Any]:
-    """Each layer's settings and scales."""
+    """Return each int8 layer's settings and scales."""
     states = [vars(module).get("state") for module in model.modules()]
     return [state for state in states if hasattr(state, "SCB") and hasattr(state, "threshold")]
 
 
 def without_outliers(model: nn.Module) -> ExitStack:
-    """As `llm_int8_threshold=0`: no column is kept in 16 bits."""
+    """Run as with `llm_int8_threshold=0`, so that no column is kept in 16 bits."""
     with ExitStack() as stack:
         for state in int8_states(model):
             stack.enter_context(replaced(state, threshold=0.0))
@@ -29,4 +29,5 @@ def float_products(model: nn.Module) -> AbstractContextManager[Any]:
 
 
 def _product(inputs: Tensor, _: Tensor, *, state: Any, bias: Tensor | None = None) -> Tensor:
-    return nn.functional.linear(inputs, state.CB.to(inputs.dtype) * (state.SCB[:, None] / 127), bias)
+    row_scales = state.SCB[:, None] / 127
+    return nn.functional.linear(inputs, state.CB.to(inputs.dtype) * row_scales, bias)

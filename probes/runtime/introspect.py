@@ -10,6 +10,15 @@ from torch import nn
 from .distributed.sharding import compute_device
 
 SCAN_CHUNKS = ("chunk_size", "mamba_chunk_size")
+_WINDOWS = (
+    "sliding_window",
+    "attention_chunk_size",
+    "window_size",
+    "attention_window_size",
+    "index_topk",
+    "indexer_budget",
+    "keep_window_size",
+)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -69,7 +78,9 @@ def declared_causal(core: Any) -> bool | None:
         return bool(getattr(config, "is_decoder", False) or getattr(config, "causal", False))
     if config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or core.can_generate():
         return True
-    return True if type(core).__name__.endswith(("ForCausalLM", "LMHeadModel")) else None
+    if type(core).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        return True
+    return None
 
 
 def backend(core: Any) -> str | None:
@@ -82,26 +93,33 @@ def context_length(config: Any) -> int | None:
 
 
 def thresholds(config: Any) -> dict[str, int]:
-    """Lengths past which the model behaves differently: windows, chunks and rope switches."""
-    names = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size", "index_topk")
-    found = {name: setting(config, name) for name in (*names, "indexer_budget", "keep_window_size", *SCAN_CHUNKS)}
-    kinds = setting(config, "layer_types")
-    if setting(config, "use_sliding_window") is False or (kinds and set(kinds) == {"full_attention"}):
-        del found["sliding_window"]
-    rope = setting(config, "rope_parameters", "rope_scaling") or {}
-    ropes = [rope, *rope.values()] if isinstance(rope, dict) else []  # Each kind of layer may have its own.
-    for rope in [each for each in ropes if isinstance(each, dict)]:
+    """Return the lengths past which the model behaves differently: windows, chunks and rope switches."""
+    lengths = {name: setting(config, name) for name in (*_WINDOWS, *SCAN_CHUNKS)}
+    layer_types = setting(config, "layer_types")
+    if setting(config, "use_sliding_window") is False or (layer_types and set(layer_types) == {"full_attention"}):
+        del lengths["sliding_window"]
+    for rope in rope_entries(setting(config, "rope_parameters", "rope_scaling")):
         kind = rope.get("rope_type", rope.get("type"))
         if kind == "longrope":
             name = "original_max_position_embeddings"
-            found[name] = rope.get(name) or setting(config, name)
+            lengths[name] = rope.get(name) or setting(config, name)
         elif kind == "dynamic":
-            found["max_position_embeddings"] = context_length(config)
-    return {name: value for name, value in found.items() if type(value) is int and value > 0}
+            lengths["max_position_embeddings"] = context_length(config)
+    return {name: value for name, value in lengths.items() if type(value) is int and value > 0}
+
+
+def rope_entries(rope: object) -> list[dict[str, Any]]:
+    """Return a config's rope parameters, and those nested in them. Each kind of layer may have its own."""
+    if not isinstance(rope, dict):
+        return []
+    return [entry for entry in (rope, *rope.values()) if isinstance(entry, dict)]
 
 
 def position_after_pad(config: Any) -> int | None:
-    """Where a model may start to count, if it numbers positions from after its pad id. Such a pad id is small."""
+    """Return where a model may start to count, if it numbers positions from after its pad id.
+
+    Such a pad id is small.
+    """
     pad = setting(config, "pad_token_id")
     return pad + 1 if isinstance(pad, int) and 0 <= pad < 4 else None
 
@@ -110,12 +128,17 @@ def token_ids(config: Any, pattern: str = r"token_(id|index)$") -> set[int]:
     """The ids that the config names under settings matching `pattern`."""
     if config is None:
         return set()
-    values = [v for c in (config, text_config(config)) for k, v in vars(c).items() if re.search(pattern, k)]
-    return {i for value in values for i in (value if isinstance(value, list) else [value]) if type(i) is int}
+    ids: set[int] = set()
+    for holder in (config, text_config(config)):
+        for name, value in vars(holder).items():
+            if re.search(pattern, name):
+                values = value if isinstance(value, list) else [value]
+                ids.update(token for token in values if type(token) is int)
+    return ids
 
 
 def part(model: Any, getter: str) -> nn.Module | None:
-    """`model.get_input_embeddings()` and the like, or None where the model has no such part."""
+    """Return `model.get_input_embeddings()` or the like, or None where the model has no such part."""
     try:
         module = getattr(model, getter)()
     except (AttributeError, NotImplementedError):
@@ -124,17 +147,19 @@ def part(model: Any, getter: str) -> nn.Module | None:
 
 
 def find_embedding(model: nn.Module) -> nn.Module | None:
-    """The module that embeds the tokens: as declared, else the first table that is not named for positions."""
+    """Return the module that embeds the tokens: as declared, else the first table that is not named for positions."""
     for owner in (model, find_core(model)):
         declared = part(owner, "get_input_embeddings")
         if declared is not None:
             return declared
-    tables = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
-    return next((module for name, module in tables if "pos" not in name and "wpe" not in name), None)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and "pos" not in name and "wpe" not in name:
+            return module
+    return None
 
 
 def vocabulary_size(embedding: nn.Module | None, config: Any) -> int | None:
-    """How many ids can be embedded: the smaller of the table and of what the config says, if either is known."""
+    """Return how many ids can be embedded: the smaller of the table and of what the config says, if either is known."""
     sizes = (getattr(embedding, "num_embeddings", None), setting(config, "vocab_size"))
     return min(filter(None, sizes), default=None)
 
@@ -146,7 +171,7 @@ def token_tables(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def find_decoder_embedding(model: nn.Module) -> nn.Module | None:
-    """As declared, else the first table that is named for the decoder, else the last.
+    """Return the decoder's embedding: as declared, else the first table named for the decoder, else the last.
 
     What an image-text model declares as its decoder may be a whole encoder-decoder.
     """
@@ -165,12 +190,15 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_checkpointed(core: Any) -> bool:
-    """Later versions of transformers rename the property, and warn of the old name."""
+    """Return whether gradient checkpointing is on.
+
+    Later versions of transformers rename the property, and warn of the old name.
+    """
     renamed = hasattr(core, "is_activation_checkpointing")
     return bool(getattr(core, "is_activation_checkpointing" if renamed else "is_gradient_checkpointing", False))
 
 
-def input_device(model: Any) -> torch.device:
-    """Where a batch should go. An offloaded model's hooks move it on from the CPU."""
-    held = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
-    return compute_device(model) or next(held, torch.device("cpu"))
+def input_device(model: nn.Module) -> torch.device:
+    """Return where a batch should go. An offloaded model's hooks move it on from the CPU."""
+    devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    return compute_device(model) or next(devices, torch.device("cpu"))

@@ -19,7 +19,10 @@ from torch.nn import functional
 from .index_checks import unchecked
 from .state import entries_kept, replaced
 
+#: The fewest tokens that the varlen kernel takes at a time, where it may work in pieces.
 _PIECE = 1024
+#: Modules of transformers, each with the attributes to set on it.
+_Patches = list[tuple[Any, dict[str, Any]]]
 
 
 def is_flash(backend: str | None) -> bool:
@@ -43,7 +46,10 @@ def needs_reference(backend: str | None, device: torch.device) -> bool:
 
 
 def is_standing_in(backend: str | None, device: torch.device) -> bool:
-    """Ask inside `reference_kernels`, which also stands in for a Hub kernel that was never downloaded."""
+    """Return whether a reference kernel runs in place of `backend`.
+
+    Ask inside `reference_kernels`, which also stands in for a Hub kernel that was never downloaded.
+    """
     if is_flash(backend):
         loader = getattr(import_module("transformers.modeling_flash_attention_utils"), "_lazy_imports", None)
         if getattr(loader, "__module__", None) == __name__:
@@ -63,20 +69,25 @@ def reference_kernels(
     """Put reference kernels under `backend` if it needs them. `in_pieces` is faster, and shows no whole map."""
     with ExitStack() as stack:
         is_unknown = is_flash(backend) and stack.enter_context(_known_as_flash(str(backend)))
-        if is_unknown or needs_reference(backend, device) or (force and has_reference(backend)):
-            for module, names in (
-                _flash_names(partial(_varlen, _in_pieces=in_pieces)) if is_flash(backend) else _flex_names(_flex)
-            ):
-                stack.enter_context(replaced(module, **names))
+        needs_stand_in = is_unknown or needs_reference(backend, device) or (force and has_reference(backend))
+        patches: _Patches = []
+        if needs_stand_in and is_flash(backend):
+            patches = _flash_patches(partial(_varlen, _in_pieces=in_pieces))
+        elif needs_stand_in:
+            patches = _flex_patches(_flex)
         elif is_compiled_kernel(backend, device):
-            for module, names in _flex_names(_own_compiled_flex):
-                stack.enter_context(replaced(module, **names))
+            patches = _flex_patches(_own_compiled_flex)
+        for module, attributes in patches:
+            stack.enter_context(replaced(module, **attributes))
         yield
 
 
 @contextmanager
 def _known_as_flash(backend: str) -> Iterator[bool]:
-    """transformers learns the name of a kernel on the Hub only when it downloads it. Yields whether it had not."""
+    """Register `backend` as flash attention for the block, and yield whether it was unknown.
+
+    transformers learns the name of a kernel on the Hub only when it downloads it.
+    """
     import transformers
 
     tables = [getattr(transformers, name, None) for name in ("AttentionInterface", "AttentionMaskInterface")]
@@ -94,7 +105,7 @@ def set_backend(model: Any, backend: str) -> None:
             module.config._attn_implementation = backend
 
 
-def _flash_names(varlen: Callable[..., Tensor]) -> list[tuple[Any, dict[str, Any]]]:
+def _flash_patches(varlen: Callable[..., Tensor]) -> _Patches:
     flash = import_module("transformers.modeling_flash_attention_utils")
     names: dict[str, Any]
     if hasattr(flash, "_lazy_imports"):
@@ -113,7 +124,7 @@ def _flash_names(varlen: Callable[..., Tensor]) -> list[tuple[Any, dict[str, Any
     return [(flash, names)]
 
 
-def _flex_names(kernel: Callable[..., Any]) -> list[tuple[Any, dict[str, Any]]]:
+def _flex_patches(kernel: Callable[..., Any]) -> _Patches:
     from torch.nn.attention.flex_attention import create_block_mask
 
     def uncompiled(*args: Any, **kwargs: Any) -> Any:
@@ -131,7 +142,10 @@ def _plain_flex(*args: Any, **options: Any) -> Any:
 
 
 def _own_compiled_flex(q: Tensor, k: Tensor, v: Tensor, training: bool = False, **options: Any) -> Any:
-    """The real kernel. The compiler allows a function few shapes, so the probes must not use up transformers' own."""
+    """Run the real kernel, compiled apart from transformers' own.
+
+    The compiler allows a function few shapes, and the probes must not use up those of training.
+    """
     with unchecked():
         return torch.compile(_plain_flex)(q, k, v, **options)
 
@@ -145,12 +159,17 @@ def _attend(
     modify: Callable[[Tensor], Tensor] | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention over [rows, heads, tokens, width], and the log-sum-exp where scores are modified."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    """Attend over [rows, heads, tokens, width]. Also return the log-sum-exp, where scores are modified."""
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
     if modify is None and sinks is None:
         return functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale), None
-    scores = (q @ k.mT).float() * (q.shape[-1] ** -0.5 if scale is None else scale)
-    scores = (modify(scores) if modify else scores).masked_fill(~allowed, torch.finfo(torch.float32).min)
+    if scale is None:
+        scale = q.shape[-1] ** -0.5
+    scores = (q @ k.mT).float() * scale
+    if modify:
+        scores = modify(scores)
+    scores = scores.masked_fill(~allowed, torch.finfo(torch.float32).min)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
     weights = scores.softmax(-1)[..., : k.shape[2]] * allowed.any(-1, keepdim=True)
@@ -170,17 +189,21 @@ def _dense(
     allowed: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    """flash_attn_func, over [rows, tokens, heads, width]."""
+    """Compute what flash_attn_func does, over [rows, tokens, heads, width]."""
     band = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device) if allowed is None else allowed
     shift = k.shape[1] - q.shape[1]
-    (left, right) = window_size
+    left, right = window_size
     if causal or right >= 0:
         band = band.tril(shift + (0 if causal else right))
     if left >= 0:
         band = band.triu(shift - left)
-    cap = (lambda scores: softcap * torch.tanh(scores / softcap)) if softcap else None
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return _attend(q, k, v, band, softmax_scale, cap, s_aux)[0].transpose(1, 2).contiguous()
+
+    def capped(scores: Tensor) -> Tensor:
+        return softcap * torch.tanh(scores / softcap)
+
+    modify = capped if softcap else None
+    output, _lse = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), band, softmax_scale, modify, s_aux)
+    return output.transpose(1, 2).contiguous()
 
 
 def _varlen(
@@ -200,7 +223,10 @@ def _varlen(
     _in_pieces: bool = False,
     **_: Any,
 ) -> Tensor:
-    """flash_attn_varlen_func, over [tokens, heads, width]. Tokens that it would skip come out as zeros."""
+    """Compute what flash_attn_varlen_func does, over [tokens, heads, width].
+
+    Tokens that it would skip come out as zeros.
+    """
 
     def segments(offsets: Tensor, size: int, longest: int | None, outside: int) -> Tensor:
         tokens = torch.arange(size, device=q.device)
@@ -211,18 +237,21 @@ def _varlen(
             skipped |= tokens - offsets[segment - 1] >= longest
         return segment.masked_fill(skipped, outside)
 
-    queries, keys = segments(cu_seqlens_q, len(q), max_seqlen_q, -1), segments(cu_seqlens_k, len(k), None, -2)
+    query_segments = segments(cu_seqlens_q, len(q), max_seqlen_q, -1)
+    key_segments = segments(cu_seqlens_k, len(k), None, -2)
+    pieces = [slice(None)]
+    if _in_pieces and len(q) == len(k) > _PIECE and torch.equal(cu_seqlens_q, cu_seqlens_k):
+        pieces = [slice(start, end) for start, end in pairwise(_edges(cu_seqlens_q.tolist(), len(q)))]
     options = (0.0, softmax_scale, causal, window_size, softcap, s_aux)
-    found = []
-    in_pieces = _in_pieces and len(q) == len(k) > _PIECE and torch.equal(cu_seqlens_q, cu_seqlens_k)
-    for start, end in pairwise(_edges(cu_seqlens_q.tolist(), len(q))) if in_pieces else [(None, None)]:
-        same = queries[start:end, None] == keys[start:end]
-        found.append(_dense(q[None, start:end], k[None, start:end], v[None, start:end], *options, same)[0])
-    return torch.cat(found)
+    outputs = []
+    for piece in pieces:
+        same_segment = query_segments[piece, None] == key_segments[piece]
+        outputs.append(_dense(q[None, piece], k[None, piece], v[None, piece], *options, same_segment)[0])
+    return torch.cat(outputs)
 
 
 def _edges(offsets: list[int], size: int) -> list[int]:
-    """Boundaries at least `_PIECE` apart, so that the cost grows with the row and not with its square."""
+    """Return boundaries at least `_PIECE` apart, so that the cost grows with the row and not with its square."""
     edges = [0]
     for offset in offsets:
         if edges[-1] + _PIECE <= offset < size:
@@ -242,7 +271,7 @@ def _pad(states: Tensor, kept: Tensor, rows: int, width: int) -> Tensor:
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None, block_mask: Any = None, **options: Any) -> Any:
-    """flex_attention, with the real mask_mod and score_mod evaluated at every cell."""
+    """Compute what flex_attention does, with the real mask_mod and score_mod evaluated at every cell."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     indices = [torch.arange(size, device=q.device) for size in (*q.shape[:3], k.shape[2])]
@@ -257,9 +286,11 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None, block_mask: An
     allowed = torch.ones(1, dtype=torch.bool, device=q.device)
     if block_mask is not None:
         allowed = at_every_cell(block_mask.mask_mod)
-    output, lse = _attend(
-        q, k, v, allowed, options.get("scale"), lambda s: at_every_cell(score_mod, s) if score_mod else s
-    )
+
+    def modify(scores: Tensor) -> Tensor:
+        return at_every_cell(score_mod, scores) if score_mod else scores
+
+    output, lse = _attend(q, k, v, allowed, options.get("scale"), modify)
     if options.get("return_aux") is not None:
         return output, SimpleNamespace(lse=lse)
     return (output, lse) if options.get("return_lse") else output

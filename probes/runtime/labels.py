@@ -12,12 +12,17 @@ def targets(call: Call) -> Tensor | None:
     for key in ("shift_labels", "labels"):
         labels = call.batch.get(key)
         if call.causal and isinstance(labels, Tensor) and tuple(labels.shape) == call.layout.shape:
-            labels = labels.cpu().roll(int(key == "shift_labels"), 1)
+            shift = 1 if key == "shift_labels" else 0
+            labels = labels.cpu().roll(shift, 1)  # Always a copy.
             labels[:, 0] = IGNORED
             return labels
     return None
 
 
 def end_tokens(call: Call) -> set[int]:
-    own = getattr(call.tokenizer, "eos_token_id", None)
-    return introspect.token_ids(call.config, "^eos_token_id$") | ({own} if own is not None else set())
+    """Return the EOS ids of the config and of the tokenizer."""
+    ids = introspect.token_ids(call.config, "^eos_token_id$")
+    of_tokenizer = getattr(call.tokenizer, "eos_token_id", None)
+    if of_tokenizer is not None:
+        ids.add(of_tokenizer)
+    return ids

@@ -1,4 +1,4 @@
-"""The top of a model: the last hidden state, through which a loss reaches the layers below."""
+"""Reaching a model's last hidden state, through which a loss reaches the layers below."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..layout.modes import Batch
-from ..layout.pytrees import tensors_in
+from ..layout.pytrees import first_tensor_in
 from . import introspect
 from .call import Call
 from .lm_head import vocabulary_head
@@ -24,7 +24,7 @@ def hook_last_hidden_state(
     """
     done = False
 
-    def changed(hidden: Any) -> Tensor | None:
+    def changed(hidden: object) -> Tensor | None:
         nonlocal done
         if done or not isinstance(hidden, Tensor) or hidden.ndim != 3 or tuple(hidden.shape[:2]) != tuple(shape):
             return None
@@ -32,9 +32,9 @@ def hook_last_hidden_state(
         return change(hidden)
 
     def after_backbone(module: nn.Module, args: Any, output: Any) -> Any:
-        old = next(iter(tensors_in(output).values()), None)
+        old = first_tensor_in(output)
         new = changed(old)
-        return None if new is None else _with(output, old, new)
+        return None if new is None else _substituted(output, old, new)
 
     def before_head(module: nn.Module, args: Any) -> Any:
         new = changed(args[0]) if args else None
@@ -55,12 +55,11 @@ def backbone_of(model: nn.Module) -> nn.Module | None:
 
 
 class _Reached(BaseException):
-    """Not an Exception, so that no handler in the model swallows it."""
+    """Carries the last hidden state out. This is not an Exception, so that no handler in the model swallows it."""
 
 
 def up_to_last_hidden_state(call: Call) -> Call:
     """The same call, stopped at its last hidden state, which it then returns."""
-
     head = vocabulary_head(call)
 
     def stop(hidden: Tensor) -> Tensor:
@@ -76,13 +75,13 @@ def up_to_last_hidden_state(call: Call) -> Call:
     return replace(call, forward=forward)
 
 
-def _with(output: Any, old: Any, new: Tensor) -> Any:
+def _substituted(output: Any, old: Any, new: Tensor) -> Any:
     """The output with `new` wherever it held `old`, which is also the last of its `hidden_states`."""
     if output is old:
         return new
     if type(output) in (tuple, list):
-        return type(output)(_with(item, old, new) for item in output)
+        return type(output)(_substituted(item, old, new) for item in output)
     if isinstance(output, dict):
         for key in list(output):
-            output[key] = _with(output[key], old, new)
+            output[key] = _substituted(output[key], old, new)
     return output

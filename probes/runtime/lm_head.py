@@ -12,28 +12,28 @@ from .call import Call
 from .distributed.sharding import is_sharded
 from .runner import Runner
 
-_FOUND: "WeakKeyDictionary[Call, nn.Module | None]" = WeakKeyDictionary()
+_HEADS: "WeakKeyDictionary[Call, nn.Module | None]" = WeakKeyDictionary()
 
 
 def likely_head(model: nn.Module) -> nn.Module | None:
-    """Without running the model: its declared head, else its last linear layer that is as wide as the vocabulary."""
-    return _declared(model) or next(reversed(_as_wide_as_vocabulary(model)), None)
+    """Guess the head without running the model: as declared, else the last linear layer as wide as the vocabulary."""
+    return _declared_head(model) or next(reversed(_as_wide_as_vocabulary(model)), None)
 
 
 def vocabulary_head(call: Call) -> nn.Module | None:
     """The declared head, else a linear layer as wide as the vocabulary whose output no other layer reads."""
     model = call.model
-    if _declared(model) or not _as_wide_as_vocabulary(model) or is_sharded(model):
+    if _declared_head(model) or not _as_wide_as_vocabulary(model) or is_sharded(model):
         return likely_head(model)
-    if call not in _FOUND:
+    if call not in _HEADS:
         try:
-            _FOUND[call] = call.run_preserving_state(lambda: _by_running(call))
+            _HEADS[call] = call.run_preserving_state(lambda: _head_by_running(call))
         except Exception:  # The probes meet the same failure, and report it.
-            _FOUND[call] = None
-    return _FOUND[call]
+            _HEADS[call] = None
+    return _HEADS[call]
 
 
-def _declared(model: nn.Module) -> nn.Module | None:
+def _declared_head(model: nn.Module) -> nn.Module | None:
     return introspect.part(introspect.find_core(model), "get_output_embeddings")
 
 
@@ -42,8 +42,11 @@ def _as_wide_as_vocabulary(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == size]
 
 
-def _by_running(call: Call) -> nn.Module | None:
-    """A hidden layer may have that width by chance. Changing its output then changes what a later layer gets."""
+def _head_by_running(call: Call) -> nn.Module | None:
+    """Return the last layer to run that is as wide as the vocabulary, unless a later layer reads its output.
+
+    A hidden layer may have that width by chance. Changing its output then changes what a later layer gets.
+    """
     candidates = _as_wide_as_vocabulary(call.model)
     last: nn.Module | None = None
     later_inputs: list[Tensor] = []

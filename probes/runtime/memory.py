@@ -13,7 +13,7 @@ GIB = 2**30
 
 
 def available_bytes(device: torch.device) -> int:
-    """Free memory on a GPU; on a CPU, the least that the machine, the container and the ulimit allow."""
+    """Return a GPU's free memory; on a CPU, the least that the machine, the container and the ulimit allow."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -26,22 +26,24 @@ def available_bytes(device: torch.device) -> int:
             if limit != psutil.RLIM_INFINITY:
                 free.append(limit - taken)
     for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (cap := path.read_text().strip()).isdigit():
+        cap = path.read_text().strip() if path.exists() else ""
+        if cap.isdigit():
             free.append(int(cap) - used.rss)
     return max(min(free), 0)
 
 
 def activation_bytes(config: Any, tokens: int, backend: str | None, dtype: torch.dtype) -> int:
-    """An estimate of what one forward pass over a row keeps for the backward passes."""
+    """Estimate what one forward pass over a row keeps for the backward passes."""
     layers = setting(config, "num_hidden_layers") or 1
     hidden = setting(config, "hidden_size") or 1
     heads = setting(config, "num_attention_heads") or 1
     inner = setting(config, "intermediate_size")
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    squares = 2 * heads if backend in ("eager", "flex_attention") else 1
+    if not isinstance(inner, int):
+        inner = 4 * hidden
+    attention_maps = 2 * heads if backend in ("eager", "flex_attention") else 1
     if "flash" in (backend or "") and torch.cuda.is_available():
-        squares = 0
-    return layers * tokens * (10 * hidden + 3 * inner + squares * tokens) * dtype.itemsize
+        attention_maps = 0
+    return layers * tokens * (10 * hidden + 3 * inner + attention_maps * tokens) * dtype.itemsize
 
 
 def refuse_if_too_large(needed: int, device: torch.device, what: str, advice: str) -> None:

@@ -30,20 +30,35 @@ class ModelState:
 
     @classmethod
     def of(cls, model: nn.Module, *, grad: bool = True) -> "ModelState":
-        configs = {id(m.config): m.config for m in model.modules() if hasattr(getattr(m, "config", None), "__dict__")}
-        holders = [vars(item) for item in (*model.modules(), *configs.values())]
-        switches = [(live, {k: copy(v) for k, v in live.items() if _is_setting(v)}) for live in holders]
-        kind = input_device(model).type
-        return cls(switches, kind, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None, grad)
+        """Record the model's settings, and those of autocast, as they are now."""
+        configs = {}
+        for module in model.modules():
+            config = getattr(module, "config", None)
+            if hasattr(config, "__dict__"):
+                configs[id(config)] = config
+        switches = []
+        for holder in (*model.modules(), *configs.values()):
+            live = vars(holder)
+            settings = {name: copy(value) for name, value in live.items() if _is_setting(value)}
+            switches.append((live, settings))
+        device_type = input_device(model).type
+        autocast = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+        return cls(switches, device_type, autocast, grad)
 
     @cached_property
     def signature(self) -> int:
-        """Equal for two calls of one model under the same switches. Numbers are left out, since they may count."""
-        named = [(k, v) for _, values in self.switches for k, v in values.items() if type(v) not in (int, float)]
+        """A hash that is equal for two calls of one model under the same switches.
+
+        Numbers are left out, since they may be counters.
+        """
+        named = []
+        for _, settings in self.switches:
+            named += [(name, value) for name, value in settings.items() if type(value) not in (int, float)]
         return hash((self.grad, repr(named)))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Give the model these settings for the block."""
         autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
         with entries_kept(*(live for live, _ in self.switches)), autocast:
             for live, values in self.switches:
@@ -52,8 +67,8 @@ class ModelState:
             yield
 
 
-def _is_setting(value: Any) -> bool:
-    """A plain value, a list of names such as the active adapters, or a number for each such name."""
+def _is_setting(value: object) -> bool:
+    """Return whether it is a plain value, a list of names such as the active adapters, or a number for each name."""
     if type(value) is list:
         return bool(value) and all(type(item) is str for item in value)
     if type(value) is dict:
@@ -61,5 +76,5 @@ def _is_setting(value: Any) -> bool:
     return type(value) in (bool, str, int, float)
 
 
-def _holds(live: dict[str, Any], key: str, value: Any) -> bool:
+def _holds(live: dict[str, Any], key: str, value: object) -> bool:
     return _is_setting(live.get(key)) and live[key] == value

@@ -17,7 +17,7 @@ _SAMPLE = 1 << 16
 
 @contextmanager
 def sampled_gradients(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """A dict that fills as backward passes reach these parameters. Use it inside `with_own_leaves`."""
+    """Yield a dict that fills as backward passes reach these parameters. Use it inside `with_own_leaves`."""
     samples: dict[str, Tensor] = {}
 
     def take(name: str, parameter: Tensor) -> None:
@@ -39,7 +39,10 @@ def sampled_gradients(parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Te
 
 
 def distances(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[str, float]:
-    """How far each parameter's gradient moved. One that is next to nothing is all rounding, and counts as larger."""
+    """Return how far each parameter's gradient moved, relative to its size.
+
+    One that is next to nothing is all rounding, and counts as larger than it is.
+    """
     least = 1e-4 * whole_norm(first)
     sizes = _norms(first.values())
     apart = _norms(gradient - second.get(name, 0) for name, gradient in first.items())
@@ -51,6 +54,6 @@ def whole_norm(gradients: Mapping[str, Tensor]) -> float:
 
 
 def _norms(tensors: Iterable[Tensor]) -> list[float]:
-    """In one transfer from the device."""
+    """Return each tensor's norm, in one transfer from the device."""
     norms = [exact(tensor).norm() for tensor in tensors]
     return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []

@@ -30,7 +30,7 @@ class Conditions:
     reference: bool = False
     #: The classes of module whose own code refuses float64, and runs in float32 in a float64 pass.
     in_float32: frozenset[type] = frozenset()
-    #: Hold torch's random draws at this level of their range.
+    #: Freeze torch's random draws at this level of their range.
     rng_level: DrawLevel | None = None
     #: Added to the seed.
     reseed: int = 0
@@ -81,26 +81,31 @@ class Pass:
         return replace(self, graph=None)
 
     def at(self, tokens: Tensor) -> "Pass":
-        """These tokens, which index the flattened batch, as a row by themselves."""
-        values, owned = ([each.flatten(0, 1)[tokens][None] for each in aux] for aux in (self.values, self.owned))
+        """Return these tokens, which index the flattened batch, as a row by themselves."""
+        values = [value.flatten(0, 1)[tokens][None] for value in self.values]
+        owned = [mask.flatten(0, 1)[tokens][None] for mask in self.owned]
         return Pass(values, owned, self.conditions)
 
     def has_entries(self, layout: Layout) -> Tensor:
-        """For each example, whether any output is its own. One of a single token has no next token to score."""
+        """Return, for each example, whether any output is its own. One of a single token has no next token to score."""
         return layout.per_example(torch.stack(self.owned).any(0).long()) > 0
 
     def is_finite(self) -> bool:
-        ports = zip(self.values, self.owned, strict=True)
-        return not largest_on_any_rank(torch.stack([~v.isfinite().all(-1).cpu() & at for v, at in ports])).any()
+        non_finite = []
+        for value, owned in zip(self.values, self.owned, strict=True):
+            non_finite.append(~value.isfinite().all(-1).cpu() & owned)
+        return not largest_on_any_rank(torch.stack(non_finite)).any()
 
 
 def relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
+    """Return how far each token's entry moved, relative to its size, as [rows, tokens]."""
     norms = []
     for after, before in zip(new.detach().split(_CHUNK, 1), old.detach().split(_CHUNK, 1), strict=True):
         after = exact(after)
         before = exact(before)
         norms.append(torch.stack([part.norm(dim=-1) for part in (after - before, after, before)]))
-    moved, after, before = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
+    distance, new_size, old_size = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
     # An entry of one number can be near 0 by chance, so none counts as smaller than is typical.
-    typical = float(before[before > 0].median()) if (before > 0).any() else 1e-300
-    return moved / torch.maximum(after, before).clamp(min=typical)
+    nonzero = old_size[old_size > 0]
+    typical = float(nonzero.median()) if len(nonzero) else 1e-300
+    return distance / torch.maximum(new_size, old_size).clamp(min=typical)

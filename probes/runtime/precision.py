@@ -22,7 +22,7 @@ _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.floa
 
 
 def float32_epsilon(device: torch.device) -> float:
-    """One rounding step of a float32 matrix product, which a GPU may be told to compute in TF32."""
+    """Return one rounding step of a float32 matrix product, which a GPU may be told to compute in TF32."""
     if device.type != "cuda":
         return torch.finfo(torch.float32).eps
     matmul = torch.backends.cuda.matmul
@@ -52,19 +52,19 @@ def without_tf32() -> Iterator[None]:
 
 
 def _put_back(backend: Any, precision: str) -> None:
-    """A backend that took its precision from torch's general setting goes on following that."""
+    """Restore a backend's precision. One that took it from torch's general setting goes on following that."""
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision
 
 
 def exact(tensor: Tensor) -> Tensor:
-    """In float64, where squares of faint values do not round to 0. Apple's GPUs have none."""
+    """Convert to float64, where squares of small values do not round to 0. Apple's GPUs have none."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
 def is_packed_weight(parameter: Tensor) -> bool:
-    """Four-bit weights may be stored in a float type, whose values then mean nothing."""
+    """Return whether it holds four-bit weights. Those may be stored in a float type, whose values then mean nothing."""
     return hasattr(parameter, "quant_state")
 
 
@@ -79,7 +79,7 @@ class Widened(TorchFunctionMode):
         self.device_type = device.type
         self.dtype = dtype
         self.shown_as = shown_as
-        self._packed = {p.untyped_storage().data_ptr() for p in model.parameters() if is_packed_weight(p)}
+        self._packed = {weight.untyped_storage().data_ptr() for weight in filter(is_packed_weight, model.parameters())}
         #: The modules that hand tensors to code outside torch's operations, where nothing is widened.
         self.native: set[nn.Module] = set()
 
@@ -115,8 +115,12 @@ class Widened(TorchFunctionMode):
         def switch(dtype: torch.dtype, values: Any) -> Any:
             before = self.dtype
             self.dtype = dtype
+
+            def cast(tensor: Tensor) -> Tensor:
+                return tensor.to(dtype) if tensor.dtype == before else tensor
+
             with torch._C.DisableTorchFunction():
-                return tree_map_only(Tensor, lambda each: each.to(dtype) if each.dtype == before else each, values)
+                return tree_map_only(Tensor, cast, values)
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
             callers.append(self.dtype)
@@ -126,7 +130,8 @@ class Widened(TorchFunctionMode):
             return switch(callers.pop(), output)
 
         hooks = ExitStack()
-        for module in {part for each in model.modules() if type(each) in classes for part in each.modules()}:
+        refusing = [module for module in model.modules() if type(module) in classes]
+        for module in {part for parent in refusing for part in parent.modules()}:
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         return hooks
@@ -145,7 +150,8 @@ class Widened(TorchFunctionMode):
             return self.shown_as if self.shown_as and result is self.dtype else result
         if _CASTS.get(name) in self._coarser:
             return args[0].to(self.dtype)
-        kept = int(name in _WRITES or (name.endswith("_") and not name.endswith("__")))
+        writes_in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        kept = 1 if writes_in_place else 0  # A widened copy of the target would take the write in its place.
         if self.dtype == torch.float64 and name in ("_grouped_mm", "grouped_mm"):
             func = _grouped_product
         with torch.autocast(self.device_type, enabled=False):
@@ -162,6 +168,7 @@ class Widened(TorchFunctionMode):
         return bool(self._packed) and tensor.untyped_storage().data_ptr() in self._packed
 
     def _note_native(self, name: str) -> None:
+        """Record the module whose code is handing a tensor to a native kernel."""
         if self.shown_as and name == "data_ptr":
             raise TypeError("A native kernel would read this memory as another float type.")
         frame = inspect.currentframe()
@@ -178,7 +185,7 @@ def raising_module(error: BaseException) -> nn.Module | None:
 
 
 def _grouped_product(rows: Tensor, weights: Tensor, offs: Tensor, **unset: None) -> Tensor:
-    """Each expert's rows times its weight. torch's own kernel takes no float64."""
+    """Multiply each expert's rows by its weight. torch's own kernel takes no float64."""
     if any(value is not None for value in unset.values()):
         raise NotImplementedError(f"grouped_mm with {', '.join(unset)}")
     *groups, rest = rows.tensor_split(offs.tolist())

@@ -1,4 +1,4 @@
-"""Dropout and other random draws: noticing them, and holding them still without changing the model's settings.
+"""Dropout and other random draws: noticing them, and freezing them without changing the model's settings.
 
 A rate that is set to zero may select another kernel or skip a branch, and so hide the fault. Here the model
 runs the code that it trains with, and only the numbers that it draws are replaced.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-#: Where in its range a held draw falls. At MIDDLE, dropout keeps everything and added noise is 0. A choice such
+#: Where in its range a frozen draw falls. At MIDDLE, dropout keeps everything and added noise is 0. A choice such
 #: as `rand() < rate` goes one way at LOW and the other at HIGH, for any rate that is worth setting.
 LOW = 2.0**-12
 MIDDLE = 0.5
@@ -32,13 +32,14 @@ class Noise:
     """What a forward pass draws."""
 
     drawn: bool = False
-    #: Some draw has at most one number a token, so it can switch off a whole layer, row or token.
+    #: Some draw has at most one number per token, so it can switch off a whole layer, row or token.
     chooses: bool = False
-    #: It makes choices that cannot be held: from Python's or NumPy's generator, or a permutation or a category.
+    #: It makes choices that cannot be frozen: from Python's or NumPy's generator, or a permutation or a category.
     beyond_reach: bool = False
 
 
 def _arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return an operation's arguments by name, with their defaults."""
     schema = func._schema.arguments
     defaults = {argument.name: argument.default_value for argument in schema if argument.has_default_value()}
     return defaults | {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
@@ -77,7 +78,8 @@ class WatchRNG(TorchDispatchMode):
             self.noise.drawn = True
             if isinstance(result, Tensor) and result.numel() <= self.tokens:
                 self.noise.chooses = True
-                self.noise.beyond_reach |= _held_value(func, args, kwargs or {}, torch.tensor(LOW), result) is None
+                frozen = _frozen_value(func, args, kwargs or {}, torch.tensor(LOW), result)
+                self.noise.beyond_reach |= frozen is None
         return result
 
 
@@ -85,17 +87,22 @@ class WatchRNG(TorchDispatchMode):
 def watching_generators(noise: Noise, devices: list[torch.device]) -> Iterator[None]:
     """Fill in `noise` from how the block moves the global generators."""
 
-    def torch_states() -> list[bytes]:
-        states = [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in devices)]
-        return [state.numpy().tobytes() for state in states]
-
-    def other_states() -> tuple[Any, ...]:
-        return random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()  # type: ignore
-
-    inside, outside = torch_states(), other_states()
+    torch_before = _torch_rng_states(devices)
+    others_before = _python_and_numpy_rng_states()
     yield
-    noise.drawn |= inside != torch_states()
-    noise.beyond_reach |= outside != other_states()
+    noise.drawn |= torch_before != _torch_rng_states(devices)
+    noise.beyond_reach |= others_before != _python_and_numpy_rng_states()
+
+
+def _torch_rng_states(devices: list[torch.device]) -> list[bytes]:
+    states = [torch.get_rng_state()]
+    states += [torch.get_device_module(device).get_rng_state(device) for device in devices]
+    return [state.numpy().tobytes() for state in states]
+
+
+def _python_and_numpy_rng_states() -> tuple[object, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), repr(numpy_state[2:]), numpy_state[1].tobytes()
 
 
 class FrozenRNG(TorchDispatchMode):
@@ -123,7 +130,7 @@ class FrozenRNG(TorchDispatchMode):
             return func(*args, **{**kwargs, rate: 0.0})
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
-            value = _held_value(func, args, kwargs, self._levels(result), result)
+            value = _frozen_value(func, args, kwargs, self._levels(result), result)
             if value is not None:
                 result.copy_(value)
         return result
@@ -134,7 +141,7 @@ class FrozenRNG(TorchDispatchMode):
         return torch.tensor(self.level if result.numel() <= self.tokens else MIDDLE)
 
 
-def _held_value(
+def _frozen_value(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], level: Tensor, result: Tensor
 ) -> Tensor | None:
     """The value that this share of the operation's draws fall under, where it is known."""
@@ -155,5 +162,6 @@ def _held_value(
     if name in ("bernoulli", "bernoulli_"):
         return level <= given.get("p", given["self"])
     if name == "randint" and not at_middle and not level.ndim:
-        return given.get("low", 0) + (level * (given["high"] - given.get("low", 0))).long()
+        low = given.get("low", 0)
+        return low + (level * (given["high"] - low)).long()
     return None

@@ -18,7 +18,7 @@ _SCALES = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "div", "div_", "__t
 
 
 class LogitsNeeded(BaseException):
-    """Not an Exception, so that no handler in the model swallows it and carries on by another path."""
+    """The model uses its logits. This is not an Exception, so that no handler in the model swallows it."""
 
 
 class Unbuilt(Tensor):
@@ -28,11 +28,11 @@ class Unbuilt(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        alone = args and not any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
+        has_one_tensor = args and not any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
         with torch._C.DisableTorchFunctionSubclass():
             if name in _READS:
                 return func(*args, **kwargs)
-            if name in _CASTS | _SCALES and alone:
+            if name in _CASTS | _SCALES and has_one_tensor:
                 return args[0].clone().as_subclass(cls)
         raise LogitsNeeded
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..errors import out_of_memory
 from ..layout.layout import Layout
 from ..layout.modes import SEPARATION_KEYS, Batch
-from ..layout.roles import role
+from ..layout.roles import IGNORED, role
 from ..layout.unpack import alone, packing_arguments
 from .media.unpacked_inputs import restored
 from .passes import Conditions, Pass
@@ -17,12 +17,14 @@ from .runner import Runner
 from .state import preserved
 
 #: A change of less than this share of another, beside it, may be rounding.
-_SEEN = 0.02
+_NOTICEABLE = 0.02
 _STANDARD = (*SEPARATION_KEYS, "decoder_attention_mask", "decoder_position_ids")
 
 
 class SoloRuns:
-    """Packing arguments are left out, since even for one example they may select the path that is at fault.
+    """Builds and runs the batch of each example by itself.
+
+    Packing arguments are left out, since even for one example they may select the path that is at fault.
 
     Each that the model cannot do without is rebuilt instead. It may then inherit a fault of the pack.
     """
@@ -35,10 +37,10 @@ class SoloRuns:
         call = runner.call
         arguments = packing_arguments(call.batch, call.layout)
         # transformers builds these for itself, whatever they held.
-        standard = frozenset(_STANDARD if call.core is not None else ()) & call.batch.keys()
+        standard = frozenset(_STANDARD) & call.batch.keys() if call.core is not None else frozenset()
         #: What a packer lost, and the example would have by itself.
         self.restored = restored(call)
-        self._whole = call.batch | self.restored
+        self._packed_batch = call.batch | self.restored
         if "logits_to_keep" in arguments.unknown:  # Columns of the packed row.
             standard |= {"logits_to_keep"}
         self.left_out: frozenset[str] = frozenset()
@@ -57,7 +59,7 @@ class SoloRuns:
         return self._batch(example, self.left_out, self._as_none)
 
     def _batch(self, example: int, left_out: frozenset[str], as_none: frozenset[str]) -> Batch:
-        single = alone(self._whole, self.layout, self.layout.tokens[example], without=left_out)
+        single = alone(self._packed_batch, self.layout, self.layout.tokens[example], without=left_out)
         return single | dict.fromkeys(sorted(as_none))
 
     def layout_of(self, example: int) -> Layout:
@@ -75,7 +77,7 @@ class SoloRuns:
             return
         if len(group) > 1:
             for key in sorted(group):
-                keys = self.left_out & group | {key}
+                keys = (self.left_out & group) | {key}
                 if is_harmless(keys):
                     self._try_without(keys)
 
@@ -95,42 +97,47 @@ class SoloRuns:
         return True
 
     def _keeps_direction(self, keys: frozenset[str]) -> bool:
-        """A mask, or the marks that it is built from, may be all that makes a model causal or look both ways."""
+        """Return whether the model looks the same way without these arguments.
+
+        A mask, or the marks that it is built from, may be all that makes a model causal or look both ways.
+        """
         try:
             looks_ahead = self._looks_ahead(keys)
             as_declared = self.runner.call.causal is (not looks_ahead)
             return as_declared or looks_ahead == self._looks_ahead(frozenset())
-        except Exception:
+        except Exception:  # A model that needs them may raise anything.
             return False
 
     def _looks_ahead(self, without: frozenset[str]) -> bool:
+        """Return whether the first half of the longest example moves when its second half is swapped."""
         runner = self.runner
         middle = len(self._longest) // 2
         swapped = runner.swaps.batch(self.layout.marked(self._longest[middle:]))
-        before, after = (self._run_longest(self._longest_of(batch, without)) for batch in (runner.call.batch, swapped))
+        before = self._run_longest(self._longest_of(runner.call.batch, without))
+        after = self._run_longest(self._longest_of(swapped, without))
         moved = runner.output_diff(after, before)[0]
-        return bool(middle and moved[:middle].max() > _SEEN * moved.max())
+        return bool(middle and moved[:middle].max() > _NOTICEABLE * moved.max())
 
     def _counts_itself(self, keys: frozenset[str]) -> bool:
         """Whether, given no positions, the model makes its own. Some go without, skipping a table or a rotation."""
         given = self._longest_of(self.runner.call.batch)
         model = self.runner.call.model
-        used = list[nn.Module]()
-        unturned = given | {key: torch.zeros_like(given[key]) for key in keys if isinstance(given[key], Tensor)}
+        used: list[nn.Module] = []
+        zeroed = given | {key: torch.zeros_like(given[key]) for key in keys if isinstance(given[key], Tensor)}
         try:
             with preserved(model):
                 for module in model.modules():
                     if module._parameters:
                         module.register_forward_hook(lambda called, *_: used.append(called))
-                plain = self._run_longest({key: value for key, value in given.items() if key not in keys})
+                without_positions = self._run_longest({key: value for key, value in given.items() if key not in keys})
                 used_without = set(used)
-                counted = self._run_longest(given)
-            gaps = [
-                float(self.runner.output_diff(plain, other).max()) for other in (counted, self._run_longest(unturned))
-            ]
-        except Exception:
+                with_positions = self._run_longest(given)
+            with_zeros = self._run_longest(zeroed)
+            gap_to_positions = float(self.runner.output_diff(without_positions, with_positions).max())
+            gap_to_zeros = float(self.runner.output_diff(without_positions, with_zeros).max())
+        except Exception:  # A model that needs them may raise anything.
             return False
-        return used_without == set(used) and gaps[1] >= _SEEN * gaps[0]
+        return used_without == set(used) and gap_to_zeros >= _NOTICEABLE * gap_to_positions
 
     @property
     def _longest(self) -> Tensor:
@@ -150,11 +157,11 @@ class SoloRuns:
         others -= {call.key, *self.left_out}
         only_labels = all(role(key, call.batch[key], call.layout) == "labels" for key in others)
         by_token = all(port.by_token for port in self.runner.ports)
-        has_sides = bool(call.layout.aux_inputs or self.restored)
-        return call.core is not None and not self.rebuilt and not has_sides and only_labels and by_token
+        has_aux_inputs = bool(call.layout.aux_inputs or self.restored)
+        return call.core is not None and not self.rebuilt and not has_aux_inputs and only_labels and by_token
 
     def stacked(self) -> Iterator[tuple[int, Pass]]:
-        """Every example's outputs, from one pass for each half-octave of lengths."""
+        """Yield every example's outputs, from one pass for each half-octave of lengths."""
         call = self.runner.call
         lengths = self.layout.lengths
         order = sorted(range(len(lengths)), key=lengths.__getitem__)
@@ -162,18 +169,18 @@ class SoloRuns:
             examples = list(group)
             singles = [self.batch(example) for example in examples]
             width = lengths[examples[-1]]
-            layout = Layout.parse([[lengths[e]] for e in examples], (len(examples), width))
+            layout = Layout.parse([[lengths[example]] for example in examples], (len(examples), width))
             batch = dict(singles[0])
             for key in batch:
                 if isinstance(batch[key], Tensor) and call.inputs[key][0].is_plain:
-                    batch[key] = torch.cat([_widened(single[key], width) for single in singles])
+                    batch[key] = torch.cat([_padded_with_last(single[key], width) for single in singles])
                 if role(key, batch[key], layout) == "labels":
-                    batch[key] = batch[key].masked_fill(~layout.real.to(batch[key].device), -100)
+                    batch[key] = batch[key].masked_fill(~layout.real.to(batch[key].device), IGNORED)
             if not call.causal:
                 batch["attention_mask"] = layout.real.long().to(call.tokens.device)
             output = self.runner.forward(batch, layout, conditions=self.conditions)
             yield from zip(examples, map(output.at, layout.tokens), strict=True)
 
 
-def _widened(value: Tensor, width: int) -> Tensor:
+def _padded_with_last(value: Tensor, width: int) -> Tensor:
     return value[:, torch.arange(width).clamp(max=value.shape[1] - 1)]

@@ -23,40 +23,53 @@ def worthwhile(embeddings: Tensor) -> bool:
     return embeddings.device.type == "cpu" and embeddings.numel() * embeddings.shape[-1] >= _WORTHWHILE
 
 
-def _live(gradient: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _nonzero_along(gradient: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Return the indices along the one remaining axis at which anything over `axes` is not 0."""
     return ((gradient.amax(axes) != 0) | (gradient.amin(axes) != 0)).nonzero()[:, 0]
 
 
 class SkipZeros(TorchDispatchMode):
+    """Runs matrix products and masked attention only on the rows that have any gradient."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten.mm.default and args[0].numel() * args[1].shape[1] >= _WORTHWHILE:
             gradient, weight = args
-            live = _live(gradient, (1,))
+            live = _nonzero_along(gradient, (1,))
             if len(live) < 0.8 * len(gradient):
                 result = gradient.new_zeros(len(gradient), weight.shape[1])
                 return result.index_copy_(0, live, func(gradient.index_select(0, live), weight))
         elif func is _aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
             mask = kwargs.get("attn_mask")
-            (_, query, key, _, output, lse, _, causal) = args
+            _, query, key, _, output, lse, _, causal = args
             square = mask is not None and mask.shape[-2:] == (query.shape[2], key.shape[2])
             # 0 × NaN is NaN, and training would meet it, so a pass that holds any is run whole.
             if square and not causal and (output.sum() + lse.sum()).isfinite():
-                return _attention(func, args, kwargs)
+                return _attention_backward(func, args, kwargs)
         return func(*args, **kwargs)
 
 
-def _attention(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+def _attention_backward(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Run the kernel for a few queries at a time, over only the keys that their mask leaves open."""
     gradient, query, key, value, output, lse, *rest = args
     totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
-    live = _live(gradient, (0, 1, 3))
-    for queries in live.split(_QUERIES) if len(live) else ():
+    live = _nonzero_along(gradient, (0, 1, 3))
+    if not len(live):
+        return tuple(totals)
+    for queries in live.split(_QUERIES):
         mask = kwargs["attn_mask"].index_select(-2, queries)
-        above = (mask - mask.amax(-1, keepdim=True)).flatten(0, -2).amax(0)
-        keys = (~(above < -_BLOCKED)).nonzero()[:, 0]
-        few = [tensor.index_select(2, queries) for tensor in (gradient, query, output, lse)]
-        seen = [tensor.index_select(2, keys) for tensor in (key, value)]
-        parts = kernel(*few[:2], *seen, *few[2:], *rest, **{**kwargs, "attn_mask": mask.index_select(-1, keys)})
+        below_best = (mask - mask.amax(-1, keepdim=True)).flatten(0, -2).amax(0)
+        keys = (~(below_best < -_BLOCKED)).nonzero()[:, 0]  # NaN counts as open.
+        parts = kernel(
+            gradient.index_select(2, queries),
+            query.index_select(2, queries),
+            key.index_select(2, keys),
+            value.index_select(2, keys),
+            output.index_select(2, queries),
+            lse.index_select(2, queries),
+            *rest,
+            **{**kwargs, "attn_mask": mask.index_select(-1, keys)},
+        )
         for total, places, part in zip(totals, (queries, keys, keys), parts, strict=True):
             total.index_add_(2, places, part)
     return tuple(totals)

@@ -45,13 +45,14 @@ def entries_kept(*mappings: MutableMapping[Any, Any]) -> ExitStack:
     return stack
 
 
-def not_ours(attributes: Any) -> Set[str]:
+def not_ours(attributes: object) -> Set[str]:
     """The attributes of a sharded module that its library looks after."""
     step = current()
     return frozenset() if step is None else step.own_attributes.get(id(attributes), frozenset())
 
 
 def attributes_kept(*objects: Any) -> ExitStack:
+    """Undo every assignment to the attributes of these objects, from now until the block ends."""
     return entries_kept(*(item.__dict__ for item in objects))
 
 
@@ -74,15 +75,20 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 def preserved(model: nn.Module) -> ExitStack:
     """Undo changes to the modules' attributes, hooks and buffers, and to the containers and generators they hold."""
     modules = list(model.modules())
-    own = [(vars(module), not_ours(vars(module))) for module in modules]
-    held = [v for live, theirs in own for k, v in live.items() if isinstance(v, _CHANGEABLE) and k not in theirs]
-    lists = [(value, list(value)) for value in held if isinstance(value, list | deque)]
-    generators = [(value, value.get_state()) for value in held if isinstance(value, torch.Generator)]
-    tensors = [*model.buffers(), *(value for value in held if type(value) is Tensor)]
-    values = [(t, t.detach().clone()) for t in tensors if not t.is_meta and t.numel() <= LARGEST_COPIED]
-    stack = entries_kept(
-        *(module.__dict__ for module in modules), *(value for value in held if isinstance(value, dict))
-    )
+    mutable = []
+    for module in modules:
+        attributes = vars(module)
+        theirs = not_ours(attributes)
+        mutable += [
+            value for name, value in attributes.items() if isinstance(value, _CHANGEABLE) and name not in theirs
+        ]
+    dicts = [value for value in mutable if isinstance(value, dict)]
+    lists = [(value, list(value)) for value in mutable if isinstance(value, list | deque)]
+    generators = [(value, value.get_state()) for value in mutable if isinstance(value, torch.Generator)]
+    tensors = [*model.buffers(), *(value for value in mutable if type(value) is Tensor)]
+    small = [tensor for tensor in tensors if not tensor.is_meta and tensor.numel() <= LARGEST_COPIED]
+    copies = [(tensor, tensor.detach().clone()) for tensor in small]
+    stack = entries_kept(*(module.__dict__ for module in modules), *dicts)
 
     @stack.callback
     def put_back() -> None:
@@ -90,7 +96,7 @@ def preserved(model: nn.Module) -> ExitStack:
             refill(live, items)
         for generator, state in generators:
             generator.set_state(state)
-        for tensor, value in _changed(values):
+        for tensor, value in _changed(copies):
             tensor.data = tensor.data.copy_(value) if tensor.shape == value.shape else value
 
     return stack
@@ -104,13 +110,16 @@ def refill(live: list[Any] | deque[Any], items: list[Any]) -> None:
         live.extend(items)
 
 
-def _changed(values: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """The tensors that no longer equal their copies. Finding them waits for the device once, not once for each."""
-    dense = [(now, before) for now, before in values if now.layout == torch.strided]
+def _changed(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Return the tensors that no longer equal their copies. This waits for the device once, not once for each."""
+    dense = [(now, before) for now, before in copies if now.layout == torch.strided]
     resized = [(now, before) for now, before in dense if now.shape != before.shape or now.dtype != before.dtype]
     alike = [(now, before) for now, before in dense if now.shape == before.shape and now.dtype == before.dtype]
-    flags = [(now.detach() != before.to(now.device)).any().to(alike[0][0].device) for now, before in alike]
-    return resized + list(compress(alike, torch.stack(flags).tolist() if flags else ()))
+    if not alike:
+        return resized
+    device = alike[0][0].device
+    differs = [(now.detach() != before.to(now.device)).any().to(device) for now, before in alike]
+    return resized + list(compress(alike, torch.stack(differs).tolist()))
 
 
 def modes_kept() -> ExitStack:
@@ -150,8 +159,10 @@ def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Colle
     if sharding.is_sharded(model):
         with preserved(model), _frozen_in_place(model, trainable if gives_gradients() else ()):
             return work()
-    leaves: dict[str, Tensor] = {name: usable(b) for name, b in model.named_buffers() if b.is_inference()}
-    rescaled = {m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm}
+    leaves: dict[str, Tensor] = {
+        name: usable(buffer) for name, buffer in model.named_buffers() if buffer.is_inference()
+    }
+    rescaled = {module.weight for module in model.modules() if isinstance(module, nn.Embedding) and module.max_norm}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad or parameter.is_inference() or name in trainable or parameter in rescaled:
             values = parameter.detach().clone() if parameter in rescaled else usable(parameter)
@@ -159,8 +170,11 @@ def with_own_leaves(model: nn.Module, work: Callable[[], T], *, trainable: Colle
             vars(leaves[name]).update(vars(parameter))
     with preserved(model):
         for attributes in map(vars, model.modules()):
-            attributes |= {k: usable(v) for k, v in attributes.items() if isinstance(v, Tensor) and v.is_inference()}
-        return torch.func.functional_call(_Holder(model), {f"model.{k}": v for k, v in leaves.items()}, (work,))
+            for name, value in list(attributes.items()):
+                if isinstance(value, Tensor) and value.is_inference():
+                    attributes[name] = usable(value)
+        by_path = {f"model.{name}": leaf for name, leaf in leaves.items()}
+        return torch.func.functional_call(_Holder(model), by_path, (work,))
 
 
 @contextmanager
@@ -168,11 +182,14 @@ def _frozen_in_place(model: nn.Module, trainable: Collection[str]) -> Iterator[N
     sharding.rest(model)
     wanted = {id(parameter) for name, parameter in model.named_parameters() if name in trainable}
     saved = [(parameter, parameter.requires_grad, parameter.grad) for parameter in sharding.parameters_at_rest(model)]
-    hooks = [each for p, _, _ in saved for each in (p._backward_hooks, p._post_accumulate_grad_hooks) if each]
+    hooks: list[Any] = []
+    for parameter, _, _ in saved:
+        hooks += filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
     try:
         with entries_kept(*hooks):
-            for each in hooks if wanted else ():  # One may step an optimizer.
-                each.clear()
+            if wanted:  # A gradient hook may step an optimizer.
+                for registry in hooks:
+                    registry.clear()
             for parameter, _, _ in saved:
                 parameter.requires_grad_(id(parameter) in wanted)
                 if id(parameter) in wanted:

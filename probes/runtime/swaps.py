@@ -21,7 +21,9 @@ _VOCABULARY_START = 1024
 
 
 class Swaps:
-    """Special, padding and placeholder tokens stay. Other inputs with a vector for each token change at any token.
+    """Draws the replacements for one call, and builds batches that hold them.
+
+    Special, padding and placeholder tokens stay. Other inputs with a vector per token change at any token.
 
     An image, a clip or an encoder's source changes with the token at which it enters the row.
     """
@@ -36,26 +38,31 @@ class Swaps:
         if not tokens.is_floating_point():
             self.movable, self.others[call.key] = self._other_ids(tokens, call.layout, generator)
         for key, value in call.batch.items():
-            if self._is_vector_a_token(key):
+            if self._has_vector_per_token(key):
                 self.others[key] = other_values(value, generator)
-        self._sides = {key: aux for key, aux in call.layout.aux_inputs.items() if aux.is_content and key in call.batch}
-        self._other_sides = {key: self._other_side(call.batch[key], aux, generator) for key, aux in self._sides.items()}
+        self._aux_inputs = {
+            key: aux for key, aux in call.layout.aux_inputs.items() if aux.is_content and key in call.batch
+        }
+        self._other_aux_values = {
+            key: self._other_aux_value(call.batch[key], aux, generator) for key, aux in self._aux_inputs.items()
+        }
 
     @property
     def changeable(self) -> Tensor:
         """The tokens at which anything is swapped."""
-        entered = [aux.tokens[aux.tokens >= 0] for aux in self._sides.values()]
-        return self.movable | (
-            self.call.layout.marked(torch.cat(entered)) & self.call.layout.real if entered else False
-        )
+        if not self._aux_inputs:
+            return self.movable.clone()
+        layout = self.call.layout
+        entry_tokens = torch.cat([aux.tokens[aux.tokens >= 0] for aux in self._aux_inputs.values()])
+        return self.movable | (layout.marked(entry_tokens) & layout.real)
 
-    def _other_side(self, value: Any, aux: AuxInput, generator: torch.Generator) -> Any:
+    def _other_aux_value(self, value: Any, aux: AuxInput, generator: torch.Generator) -> Any:
         if aux.form == "values":
             return tree_map_only(Tensor, lambda own: with_numbers_kept(other_values(own, generator), own), value)
         movable, others = self._other_ids(value.cpu(), Layout(aux.owner), generator)
         return others.where(movable, value.cpu())
 
-    def _is_vector_a_token(self, key: str) -> bool:
+    def _has_vector_per_token(self, key: str) -> bool:
         value = self.call.batch[key]
         ports = self.call.inputs[key]
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.ndim < 3:
@@ -66,6 +73,8 @@ class Swaps:
         return ports[0].is_plain and not role(key, value, self.call.layout) and bool(value.frac().any())
 
     def _other_ids(self, tokens: Tensor, layout: Layout, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Return (the tokens that may be swapped, another id for each token)."""
+
         def all_but(ids: frozenset[int]) -> Tensor:
             return layout.real & ~torch.isin(tokens, torch.tensor(sorted(ids), dtype=tokens.dtype))
 
@@ -83,18 +92,19 @@ class Swaps:
         return movable, pool[(torch.searchsorted(pool, tokens.contiguous()) + step) % len(pool)]
 
     def _delimiters(self, tokens: Tensor, layout: Layout) -> set[int]:
-        """A token that opens or closes most examples is a delimiter, whether or not a config says so."""
-        found = set()
-        several = [indices for indices in layout.tokens if len(indices) > 1]
+        """Return the ids that open or close most examples. They are delimiters, whether or not a config says so."""
+        ids = tokens.flatten()
+        examples = [example for example, length in enumerate(layout.lengths) if length > 1]
         # The last example of a row may have been cut short of its delimiter.
-        closing = {total - 1 for total in accumulate(layout.examples_by_row)}
-        followed = [indices for e, indices in enumerate(layout.tokens) if len(indices) > 1 and e not in closing]
-        for examples, end in ((several, 0), (several, -1), (followed, -1)):
-            for token, times in Counter(int(tokens.flatten()[indices[end]]) for indices in examples).most_common(1):
-                mostly_there = (tokens[layout.real] == token).sum() <= 2 * layout.count
-                if times > max(1, len(examples) / 2) and mostly_there:
-                    found.add(token)
-        return found
+        last_of_row = {total - 1 for total in accumulate(layout.examples_by_row)}
+        followed = [example for example in examples if example not in last_of_row]
+        delimiters = set()
+        for places in (layout.first_tokens[examples], layout.last_tokens[examples], layout.last_tokens[followed]):
+            for token, times in Counter(ids[places].tolist()).most_common(1):
+                is_rare_elsewhere = (tokens[layout.real] == token).sum() <= 2 * layout.count
+                if times > max(1, len(places) / 2) and is_rare_elsewhere:
+                    delimiters.add(token)
+        return delimiters
 
     def batch(self, where: Tensor, *, aux_inputs: bool = True) -> Batch:
         """The call's batch, with the movable tokens among `where` swapped."""
@@ -107,20 +117,20 @@ class Swaps:
         return batch
 
     def aux_inputs(self, where: Tensor, keys: Collection[str] | None = None) -> Batch:
-        """The call's batch, with its tokens as they are and the side inputs that enter at `where` swapped."""
+        """The call's batch, with its tokens as they are and the auxiliary inputs that enter at `where` swapped."""
 
         def swapped(aux: AuxInput, value: Tensor, other: Tensor) -> Tensor:
             return torch.where(aux.at(where, value), other.to(value.device), value)
 
         batch = dict(self.call.batch)
-        for key, aux in self._sides.items():
+        for key, aux in self._aux_inputs.items():
             if keys is None or key in keys:
-                batch[key] = aux.mapped(swapped, batch[key], self._other_sides[key])
+                batch[key] = aux.mapped(swapped, batch[key], self._other_aux_values[key])
         return batch
 
 
 def other_values(value: Tensor, generator: torch.Generator) -> Tensor:
-    """Floats of about the same size. Those that are never negative stay so, since they may be probabilities."""
+    """Draw floats of about the same size. Those that are never negative stay so, since they may be probabilities."""
     if not value.is_floating_point():  # Pixels as bytes.
         return torch.randint(int(value.max()) + 1, value.shape, generator=generator).to(value)
     size = value.float().std().nan_to_num(1).clamp(min=1e-3)

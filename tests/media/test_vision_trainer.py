@@ -14,7 +14,7 @@ import probes
 from fixtures.builders.models import byte_tokenizer
 from fixtures.builders.multimodal import IMAGE, ONE_EACH, SQUARE_TOWER, TEXT, Pack
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer
-from probes.models.media.image_formats import drawing
+from probes.models.media.image_formats import draw_image
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 TEMPLATE = (
@@ -39,7 +39,7 @@ def vision_trainer():
     rows = [
         {
             "messages": [{"role": "user", "content": "What?"}, {"role": "assistant", "content": text[:12]}],
-            "images": [Image.fromarray((drawing(number, 8, 8) * 127 + 127).byte().permute(1, 2, 0).numpy())],
+            "images": [Image.fromarray((draw_image(number, 8, 8) * 127 + 127).byte().permute(1, 2, 0).numpy())],
         }
         for number, text in enumerate(sentences(6))
     ]

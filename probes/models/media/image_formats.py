@@ -1,4 +1,4 @@
-"""The forms in which image-text models take a picture. Which one a model wants is found by trying them."""
+"""The formats in which image-text models take an image. Which one a model wants is found by trying them."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...layout.modes import Batch
 
-_TOWERS = ("vision_config", "visual_config", "vq_config", "encoder")
+_TOWERS = ("vision_config", "visual_config", "vq_config", "encoder", "sam_config")
 
 
 @dataclass(frozen=True)
 class Canvas:
-    """What a config says of its pictures."""
+    """What a config says of its images."""
 
     config: Any
     #: In pixels.
@@ -28,46 +28,51 @@ class Canvas:
     def grid(self) -> int:
         return self.side // self.patch
 
-    def picture(self, number: int, side: int | None = None) -> Tensor:
+    def image(self, number: int, side: int | None = None) -> Tensor:
         channels = vision_setting(self.config, "num_channels", "in_channels") or 3
-        return drawing(number, side or self.side, side or self.side, channels)
+        return draw_image(number, side or self.side, side or self.side, channels)
 
     def patches(self, number: int) -> Tensor:
-        return patches(self.picture(number), self.patch)
+        return patches(self.image(number), self.patch)
 
-    def places(self) -> Tensor:
-        """[patches, 2]: the column and row of each."""
+    def patch_positions(self) -> Tensor:
+        """Return the column and row of each patch, as [patches, 2]."""
         return torch.cartesian_prod(torch.arange(self.grid), torch.arange(self.grid)).flip(1)
 
 
 def vision_setting(config: Any, *names: str) -> Any:
-    """The first of these in the config, or in those of its vision towers."""
+    """Return the first of these settings that the config, or one of its vision towers, has."""
     holders = [config]
-    for holder in holders:
-        inner = (getattr(holder, name, None) for name in (*_TOWERS, "sam_config"))
-        holders += [each for each in inner if hasattr(each, "to_dict")]
-    values = (getattr(holder, name, None) for name in names for holder in reversed(holders))
-    value = next((each for each in values if each), None)
-    return value[0] if isinstance(value, list | tuple) else value
+    for holder in holders:  # The list grows as towers are found.
+        towers = (getattr(holder, name, None) for name in _TOWERS)
+        holders += [tower for tower in towers if hasattr(tower, "to_dict")]
+    for name in names:
+        for holder in reversed(holders):
+            value = getattr(holder, name, None)
+            if value:
+                return value[0] if isinstance(value, list | tuple) else value
+    return None
 
 
 def sides_to_try(config: Any) -> list[int]:
-    """Small ones first, since a tower's cost grows fast."""
+    """Return the image sizes to try, in pixels. Small ones come first, since a tower's cost grows fast."""
     patch = Canvas(config, 0).patch
     own = vision_setting(config, "image_size", "img_size", "resolution")
-    sides = [patch * count for count in (4, 6, 8, 12)]
-    return sorted({*sides, *([own] if isinstance(own, int) else [])})
+    sides = {patch * count for count in (4, 6, 8, 12)}
+    if isinstance(own, int):
+        sides.add(own)
+    return sorted(sides)
 
 
 ImageFormat = Callable[[Canvas, int], Batch]
 
 
 def _whole(canvas: Canvas, number: int) -> Batch:
-    return {"pixel_values": canvas.picture(number)[None]}
+    return {"pixel_values": canvas.image(number)[None]}
 
 
 def _by_row(canvas: Canvas, number: int) -> Batch:
-    return {"pixel_values": canvas.picture(number)[None, None]}
+    return {"pixel_values": canvas.image(number)[None, None]}
 
 
 def _by_row_under_a_mask(canvas: Canvas, number: int) -> Batch:
@@ -79,7 +84,7 @@ def _with_sizes(canvas: Canvas, number: int) -> Batch:
 
 
 def _with_overview(canvas: Canvas, number: int) -> Batch:
-    return _with_sizes(canvas, number) | {"pixel_values": canvas.picture(number).repeat(1, 2, 1, 1, 1)}
+    return _with_sizes(canvas, number) | {"pixel_values": canvas.image(number).repeat(1, 2, 1, 1, 1)}
 
 
 def _grid(canvas: Canvas) -> Batch:
@@ -105,7 +110,7 @@ def _channels_last(canvas: Canvas, number: int) -> Batch:
     """Patches that are merged already, with a grid to match."""
     side = canvas.patch * (vision_setting(canvas.config, "spatial_merge_size") or 1)
     grid = torch.tensor([[1, canvas.side // side, canvas.side // side]])
-    return {"pixel_values": patches(canvas.picture(number), side).movedim(1, -1), "image_grid_thw": grid}
+    return {"pixel_values": patches(canvas.image(number), side).movedim(1, -1), "image_grid_thw": grid}
 
 
 def _pooled(canvas: Canvas, number: int) -> Batch:
@@ -117,7 +122,7 @@ def _pooled(canvas: Canvas, number: int) -> Batch:
         "image_token_pooling": patches(numbers, 2).flatten(1),
         "image_grids": torch.tensor([[half, half, 0, 0]]),
         "image_num_crops": torch.tensor([1]),
-        "image_position_ids": torch.nn.functional.pad(canvas.places(), (1, 0))[None],
+        "image_position_ids": torch.nn.functional.pad(canvas.patch_positions(), (1, 0))[None],
     }
 
 
@@ -126,7 +131,7 @@ def _patches_by_image(canvas: Canvas, number: int) -> Batch:
         "pixel_values": canvas.patches(number).flatten(1)[None],
         "spatial_shapes": torch.tensor([[canvas.grid] * 2]),
         "pixel_attention_mask": torch.ones(1, canvas.grid**2, dtype=torch.long),
-        "image_position_ids": canvas.places()[None],
+        "image_position_ids": canvas.patch_positions()[None],
     }
 
 
@@ -137,7 +142,7 @@ def _strip(canvas: Canvas, number: int) -> Batch:
 
 def _twice(canvas: Canvas, number: int) -> Batch:
     side = canvas.config.high_res_vision_config.image_size
-    return _whole(canvas, number) | {"high_res_pixel_values": canvas.picture(number, side)[None]}
+    return _whole(canvas, number) | {"high_res_pixel_values": canvas.image(number, side)[None]}
 
 
 def _with_no_crops(canvas: Canvas, number: int) -> Batch:
@@ -149,24 +154,24 @@ def _with_a_question(canvas: Canvas, number: int) -> Batch:
 
 
 def _frames_with_a_question(canvas: Canvas, number: int) -> Batch:
-    return _with_a_question(canvas, number) | {"pixel_values": canvas.picture(number).repeat(1, 4, 1, 1, 1)}
+    return _with_a_question(canvas, number) | {"pixel_values": canvas.image(number).repeat(1, 4, 1, 1, 1)}
 
 
 def _in_tiles(canvas: Canvas, number: int) -> Batch:
     tiles = canvas.config.vision_config.max_num_tiles
     return {
-        "pixel_values": canvas.picture(number).repeat(1, 1, tiles, 1, 1, 1),
+        "pixel_values": canvas.image(number).repeat(1, 1, tiles, 1, 1, 1),
         "aspect_ratio_ids": torch.ones(1, 1, dtype=torch.long),
         "aspect_ratio_mask": torch.ones(1, 1, tiles, dtype=torch.long),
     }
 
 
 def _numbered_patches(canvas: Canvas, number: int) -> Batch:
-    return {"flattened_patches": torch.cat([canvas.places() + 1, canvas.patches(number).flatten(1)], 1)[None]}
+    return {"flattened_patches": torch.cat([canvas.patch_positions() + 1, canvas.patches(number).flatten(1)], 1)[None]}
 
 
-#: Each form, under the argument by which a forward shows that it may want it. The more particular come first.
-_FORMS: list[tuple[str, ImageFormat]] = [
+#: Each format, under the argument by which a forward shows that it may want it. The more particular come first.
+_FORMATS: list[tuple[str, ImageFormat]] = [
     ("image_grid_thw", _flat_frames),
     ("image_grid_thw", _flat_patches),
     ("image_grid_thw", _square_patches),
@@ -191,17 +196,19 @@ _FORMS: list[tuple[str, ImageFormat]] = [
 ]
 
 
-def forms_for(takes: Collection[str]) -> Iterator[ImageFormat]:
-    """Those that fit a forward with these arguments, each cut down to them."""
+def formats_for(takes: Collection[str]) -> Iterator[ImageFormat]:
+    """Yield the formats that fit a forward with these arguments, each cut down to them."""
 
-    def within(form: ImageFormat) -> ImageFormat:
-        return lambda canvas, number: {key: value for key, value in form(canvas, number).items() if key in takes}
+    def within(image_format: ImageFormat) -> ImageFormat:
+        return lambda canvas, number: {
+            key: value for key, value in image_format(canvas, number).items() if key in takes
+        }
 
-    return (within(form) for argument, form in _FORMS if argument in takes)
+    return (within(image_format) for argument, image_format in _FORMATS if argument in takes)
 
 
-def drawing(number: int, height: int, width: int, channels: int = 3) -> Tensor:
-    """[channels, height, width] from -1 to 1: a disc, stripes, a chessboard or a ring, on a coloured slope."""
+def draw_image(number: int, height: int, width: int, channels: int = 3) -> Tensor:
+    """Draw a disc, stripes, a chessboard or a ring on a coloured slope, as [channels, height, width] from -1 to 1."""
     y, x = torch.meshgrid(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width), indexing="ij")
     distance = (x**2 + y**2).sqrt()
     shapes = [
@@ -215,6 +222,6 @@ def drawing(number: int, height: int, width: int, channels: int = 3) -> Tensor:
     return torch.where(shapes[number % len(shapes)], ink, 0.6 * paper + 0.2 * slope * x + 0.2 * y)
 
 
-def patches(picture: Tensor, size: int) -> Tensor:
-    """[patches, channels, size, size], row by row."""
-    return picture.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4).flatten(0, 1)
+def patches(image: Tensor, size: int) -> Tensor:
+    """Cut an image into [patches, channels, size, size], row by row."""
+    return image.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4).flatten(0, 1)

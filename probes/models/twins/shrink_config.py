@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from ...runtime.introspect import text_config
+from ...runtime.introspect import rope_entries, text_config
 
 #: Every window, chunk and top-k of a twin is this many tokens.
 WINDOW = 8
@@ -34,6 +34,12 @@ _SIZES = {
 _HEADS = r"(^|_)heads$|^n_head$|num_query_groups"
 HEAD_WIDTH = r"head_dim|head_size$|^(d_head|dim_head|d_kv|kv_channels|rotary_dim)$|_d_head$|headdim"
 _DEPTH = r"^(num_hidden_layers|n_layers?|num_layers|(num_)?(de|en)coder_layers|num_blocks|depth)$"
+#: Settings whose value is the number of a layer that differs from those before it.
+_FIRST_OF_A_KIND = r"first_k_dense|dense_layers$|layer_(offset|period|start_index|freq)|_interval$|_pattern$"
+#: A state-space layer's number of heads, and their width.
+_STATE_SPACE_HEADS = (("mamba_n_heads", "mamba_d_head"), ("num_heads", "head_dim"), ("n_mamba_heads", "mamba_headdim"))
+#: A pattern that matches no name.
+NOTHING = "$^"
 #: Values for settings that a default config leaves blank although the model cannot do without them.
 _BLANKS = {
     r"^(indexer_)?head_dim$": 16,
@@ -45,9 +51,14 @@ _BLANKS = {
 
 
 def shrunken(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterator[Callable[[], Any]]:
-    """Makers of small configs, boldest first. Some architectures tie their sizes in ways of their own."""
-    sources = [config] if config.is_encoder_decoder else {id(c): c for c in (text_config(config), config)}.values()
-    keeps = ("$^", HEAD_WIDTH, "index", _DEPTH, f"{HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
+    """Yield functions that each make a small config, boldest first.
+
+    Some architectures tie their sizes in ways of their own.
+    """
+    sources = [config]
+    if not config.is_encoder_decoder and text_config(config) is not config:
+        sources.insert(0, text_config(config))
+    keeps = (NOTHING, HEAD_WIDTH, "index", _DEPTH, f"{HEAD_WIDTH}|{_HEADS}|hidden_size|d_model")
     for source, keep, fill in product(sources, keeps, (False, True)):
         pattern = f"{keep}|vocab_size$|token_i" if keep_vocabulary else keep
         yield partial(_shrunk, source, pattern, fill=fill, is_default=is_default)
@@ -61,12 +72,20 @@ def _shrunk(config: Any, keep: str, *, fill: bool, is_default: bool) -> Any:
         if "is_decoder" in settings and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
             settings["is_decoder"] = True
     settings = shrink(settings, keep)
-    return rebuilt(config, settings | (filled_in(settings) if fill else {}))
+    if fill:
+        settings |= filled_in(settings)
+    return rebuilt(config, settings)
 
 
 def filled_in(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a value for each blank setting, which is None unless `_BLANKS` has one."""
     blank = [name for name, value in settings.items() if value is None and isinstance(name, str)]
-    return {name: next((size for each, size in _BLANKS.items() if re.search(each, name)), None) for name in blank}
+    return {name: size_by_name(_BLANKS, name) for name in blank}
+
+
+def size_by_name(sizes: dict[str, int], name: str) -> int | None:
+    """Return the size of the first pattern that matches the name."""
+    return next((size for pattern, size in sizes.items() if re.search(pattern, name)), None)
 
 
 def rebuilt(config: Any, settings: dict[str, Any]) -> Any:
@@ -76,14 +95,18 @@ def rebuilt(config: Any, settings: dict[str, Any]) -> Any:
 
 
 def modeling_source(config_class: type) -> str:
-    """The code of one of transformers' own models."""
+    """Return the code of one of transformers' own models, or "" for any other."""
     spec = find_spec(config_class.__module__.replace(".configuration_", ".modeling_"))
-    is_own = spec and spec.origin and "transformers" in spec.origin
-    return Path(spec.origin).read_text(encoding="utf-8") if spec and spec.origin and is_own else ""
+    if spec is None or not spec.origin or "transformers" not in spec.origin:
+        return ""
+    return Path(spec.origin).read_text(encoding="utf-8")
 
 
 def add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
-    """A hybrid's default config may list attention layers only, while every real one has the others too."""
+    """Give a hybrid the kinds of layer that its code has.
+
+    Its default config may list attention layers only, while every real one has the others too.
+    """
     kinds = settings.get("layer_types", [None]) or ["full_attention"] * settings.get("num_hidden_layers", 0)
     if set(kinds) == {"full_attention"}:
         code = modeling_source(config_class)
@@ -93,14 +116,16 @@ def add_unused_kinds(settings: dict[str, Any], config_class: type) -> None:
 
 
 def shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
+    """Return the settings at toy size, but for those whose names match the pattern `keep`."""
     small = dict(settings)
-    heads = next((settings[k] for k in ("num_attention_heads", "n_heads", "n_head") if type(settings.get(k)) is int), 0)
+    head_counts = [settings.get(name) for name in ("num_attention_heads", "n_heads", "n_head")]
+    heads = next((count for count in head_counts if type(count) is int), 0)
     for name, value in settings.items():
         if not isinstance(name, str) or re.search(keep, name):
             continue
         if isinstance(value, dict):
             small[name] = shrink(value, keep)
-        elif isinstance(value, list) and value and all(type(item) is int for item in value):
+        elif _lists_ints(value) and value:
             small[name] = [_resized(name, item, heads) for item in value]
         elif type(value) is int:
             small[name] = _resized(name, value, heads)
@@ -110,7 +135,12 @@ def shrink(settings: dict[str, Any], keep: str) -> dict[str, Any]:
     return small
 
 
+def _lists_ints(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
 def _resized(name: str, value: int, heads: int) -> int:
+    """Return the new value of one whole-number setting. `heads` is the real model's number of attention heads."""
     if value <= 0:
         return value
     if re.search(r"token_(id|index)s?$", name):
@@ -118,44 +148,58 @@ def _resized(name: str, value: int, heads: int) -> int:
     if name == "original_max_position_embeddings":
         return 2 * WINDOW
     if re.search(HEAD_WIDTH, name):
-        return 8 if "rope" in name or "nope" in name or name == "rotary_dim" else 16
+        is_part_of_a_head = "rope" in name or "nope" in name or name == "rotary_dim"
+        return 8 if is_part_of_a_head else 16
     if re.search(_HEADS, name):
-        return min(value, 2) if re.search("key_value|kv|query_groups", name) and value != heads else min(value, 4)
-    return next((min(value, size) for pattern, size in _SIZES.items() if re.search(pattern, name)), value)
+        is_grouped = re.search("key_value|kv|query_groups", name) and value != heads
+        return min(value, 2 if is_grouped else 4)
+    size = size_by_name(_SIZES, name)
+    return value if size is None else min(value, size)
 
 
 def _keep_each_kind_of_layer(settings: dict[str, Any]) -> None:
     """Keep the first layers, as far as it takes to meet every kind, and cut per-layer lists to match."""
-    for name in [name for name in settings if re.search(_DEPTH, str(name)) and type(settings[name]) is int]:
+    depth_names = [name for name in settings if re.search(_DEPTH, str(name)) and type(settings[name]) is int]
+    for name in depth_names:
         depth = settings[name]
-        lists = {k: v for k, v in settings.items() if isinstance(v, list) and len(v) == depth and depth > 2}
-        firsts = [v.index(item) for v in lists.values() if len(set(map(str, v))) <= 4 for item in v]
-        for key, value in settings.items():
-            if re.search(
-                "first_k_dense|dense_layers$|layer_(offset|period|start_index|freq)|_interval$|_pattern$", key
-            ):
-                firsts += [value] if type(value) is int else []
-            elif re.search("layer", key) and isinstance(value, list) and key not in lists:
-                firsts += [min(value)] if value and all(type(item) is int for item in value) else []
-        kept = min(depth, max([1, *(first for first in firsts if first < depth)]) + 1)
+        per_layer = {
+            key for key, value in settings.items() if isinstance(value, list) and len(value) == depth and depth > 2
+        }
+        firsts = [first for first in _first_layers_of_kinds(settings, per_layer) if first < depth]
+        kept = min(depth, max([1, *firsts]) + 1)
         shared = settings.get("num_kv_shared_layers")
         if shared:  # Layers that borrow keys and values come last, after one of each kind.
-            kept, settings["num_kv_shared_layers"] = min(depth, 2 * kept), min(kept, shared)
+            settings["num_kv_shared_layers"] = min(kept, shared)
+            kept = min(depth, 2 * kept)
         settings[name] = kept
         for key, value in settings.items():
-            if key in lists:
+            if key in per_layer:
                 settings[key] = value[:kept]
             elif key == "per_layer_config" and isinstance(value, dict):
                 settings[key] = {index: entry for index, entry in value.items() if int(index) < kept}
-            elif "layer" in key and isinstance(value, list) and all(type(item) is int for item in value):
+            elif "layer" in key and _lists_ints(value):
                 settings[key] = [item for item in value if item < kept]
+
+
+def _first_layers_of_kinds(settings: dict[str, Any], per_layer: set[str]) -> list[int]:
+    """Return the layers at which a new kind first appears. `per_layer` names the lists with an entry per layer."""
+    firsts = []
+    for key, value in settings.items():
+        lists_kinds = key in per_layer and len(set(map(str, value))) <= 4
+        if lists_kinds:
+            firsts += [value.index(kind) for kind in value]
+        if re.search(_FIRST_OF_A_KIND, key):
+            if type(value) is int:
+                firsts.append(value)
+        elif "layer" in key and key not in per_layer and _lists_ints(value) and value:
+            firsts.append(min(value))
+    return firsts
 
 
 def _reconcile(small: dict[str, Any], large: dict[str, Any]) -> None:
     """Restore relations between settings that held before shrinking."""
-    if small.get("qk_rope_head_dim") and small.get("head_dim"):
-        same = large["head_dim"] == large["qk_rope_head_dim"]
-        small["head_dim"] = small["qk_rope_head_dim"] if same else small["head_dim"]
+    if small.get("qk_rope_head_dim") and small.get("head_dim") and large["head_dim"] == large["qk_rope_head_dim"]:
+        small["head_dim"] = small["qk_rope_head_dim"]
     if large.get("attention_hidden_size") == 2 * (large.get("hidden_size") or -1):
         small["attention_hidden_size"] = 2 * small["hidden_size"]
         small["attention_head_dim"] = small["attention_hidden_size"] // small["num_attention_heads"]
@@ -165,24 +209,24 @@ def _reconcile(small: dict[str, Any], large: dict[str, Any]) -> None:
         for name in ("mamba_d_ssm", "d_inner"):
             if small.get(name):
                 small[name] = inner
-        for count, width in (
-            ("mamba_n_heads", "mamba_d_head"),
-            ("num_heads", "head_dim"),
-            ("n_mamba_heads", "mamba_headdim"),
-        ):
+        for count, width in _STATE_SPACE_HEADS:
             if small.get(count) and small.get(width):
                 small[width] = inner // small[count]
-    rope = small.get("rope_parameters") or small.get("rope_scaling")
-    for entry in [rope, *rope.values()] if isinstance(rope, dict) else []:
-        if not isinstance(entry, dict):
-            continue
-        width = small.get("head_dim") or small.get("hidden_size", 64) // small.get("num_attention_heads", 4)
-        pairs = int(width * entry.get("partial_rotary_factor", small.get("partial_rotary_factor") or 1)) // 2
-        for name in {"short_factor", "long_factor"} & set(entry):
-            entry[name] = entry[name][:: max(1, len(entry[name]) // pairs)][:pairs]
-        sections = entry.get("mrope_section")
-        if sections:
-            share = pairs // len(sections)
-            entry["mrope_section"] = [pairs - share * (len(sections) - 1), *[share] * (len(sections) - 1)]
-            if len(sections) == 3 and sections[0] == sections[1] != sections[2]:  # Height and width come first.
-                entry["mrope_section"].reverse()
+    for rope in rope_entries(small.get("rope_parameters") or small.get("rope_scaling")):
+        _fit_rope(rope, small)
+
+
+def _fit_rope(rope: dict[str, Any], small: dict[str, Any]) -> None:
+    """Cut the rope parameters that have an entry per pair of rotated features to the new head width."""
+    width = small.get("head_dim") or small.get("hidden_size", 64) // small.get("num_attention_heads", 4)
+    rotated_share = rope.get("partial_rotary_factor", small.get("partial_rotary_factor") or 1)
+    pairs = int(width * rotated_share) // 2
+    for name in {"short_factor", "long_factor"} & set(rope):
+        stride = max(1, len(rope[name]) // pairs)
+        rope[name] = rope[name][::stride][:pairs]
+    sections = rope.get("mrope_section")
+    if sections:
+        others = [pairs // len(sections)] * (len(sections) - 1)
+        rope["mrope_section"] = [pairs - sum(others), *others]
+        if len(sections) == 3 and sections[0] == sections[1] != sections[2]:  # Height and width come first.
+            rope["mrope_section"].reverse()

@@ -37,7 +37,7 @@ def tiny_twin(
     trust_remote_code: bool = False,
     images: bool = False,
 ) -> Any:
-    """A small random model with every kind of layer that `source` has.
+    """Build a small random model with every kind of layer that `source` has.
 
     `source` is a Hub name, a folder, a model type such as "qwen3_5_text", or a config. A rotary model has
     no table of positions, so its twin's context can be lengthened to `context`. The twin of an adapter is
@@ -48,16 +48,15 @@ def tiny_twin(
     config = load_config(source, trust_remote_code=trust_remote_code) if isinstance(source, str) else source
     adapter = find_adapter(source) if isinstance(source, str) and not is_default else None
     stand_ins = [f"a tiny random twin of {config.model_type}, not its real weights"]
-    own = context_length(config)
-    if context and own and context > own and setting(config, "rope_parameters", "rope_theta"):
+    own_context = context_length(config)
+    if context and own_context and context > own_context and setting(config, "rope_parameters", "rope_theta"):
         config = copy.deepcopy(config)
         text_config(config).max_position_embeddings = context
-        stand_ins.append(f"a context of {context:,} tokens, past the model's own {own:,}")
+        stand_ins.append(f"a context of {context:,} tokens, past the model's own {own_context:,}")
     failures = []
-    candidates = shrunken(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
     images = images and is_image_text(config)
-    if images:
-        candidates = shrunken_with_towers(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
+    make_candidates = shrunken_with_towers if images else shrunken
+    candidates = make_candidates(config, keep_vocabulary=keep_vocabulary, is_default=is_default)
     for candidate in candidates:
         try:
             with random_state_kept([], seed=seed):
@@ -73,10 +72,9 @@ def tiny_twin(
         except Exception as error:
             failures.append(quote(error, 200))
     else:
-        kind = NoTower if images else InputError
-        raise kind(
-            f"No tiny twin of {config.model_type} could be built{' with images' if images else ''}. {failures[0]}"
-        )
+        if images:
+            raise NoTower(f"No tiny twin of {config.model_type} could be built with images. {failures[0]}")
+        raise InputError(f"No tiny twin of {config.model_type} could be built. {failures[0]}")
     model.config._commit_hash = getattr(config, "_commit_hash", None)
     if adapter is not None:
         with random_state_kept([], seed=seed):
@@ -88,7 +86,7 @@ def tiny_twin(
 
 
 def twin_with_any_images(source: Any, **options: Any) -> Any:
-    """A twin with its vision tower; or, if that cannot be built, of the text side, which says why it has none."""
+    """Build a twin with its vision tower; or, if that fails, of the text side, which says why it has none."""
     try:
         return tiny_twin(source, images=True, **options)
     except NoTower as reason:
@@ -116,6 +114,8 @@ def _add_adapter(model: Any, adapter: PeftAdapter) -> None:
 
 
 def _build(config: Any, attn: str | None, trust_remote_code: bool, images: bool) -> Any:
+    """Build the model with random weights, after checking on the meta device that it is small."""
+
     def create() -> Any:
         backend = loadable_backend(attn, torch.device("cpu"))
         options = {"attn_implementation": backend, "trust_remote_code": trust_remote_code}
@@ -130,14 +130,19 @@ def _build(config: Any, attn: str | None, trust_remote_code: bool, images: bool)
     model = create()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            # A gate or kernel that starts at zero would shut a path that the trained model uses.
-            if not parameter.any() or not parameter.isfinite().all() or parameter.abs().max() > 1e4:
-                parameter.normal_(0, 0.1)
-            elif parameter.ndim > 1 and parameter.std() < 0.06 and "A_log" not in name:
-                parameter.normal_(0, min(0.1, parameter[0].numel() ** -0.5) if parameter.ndim == 2 else 0.1)
+            _redraw_if_degenerate(name, parameter)
         if hasattr(model, "set_default_language"):
             model.set_default_language(config.languages[0])
     return model
+
+
+def _redraw_if_degenerate(name: str, parameter: torch.Tensor) -> None:
+    """Draw a parameter again if it starts at or near zero, which would shut a path that the trained model uses."""
+    if not parameter.any() or not parameter.isfinite().all() or parameter.abs().max() > 1e4:
+        parameter.normal_(0, 0.1)
+    elif parameter.ndim > 1 and parameter.std() < 0.06 and "A_log" not in name:
+        std = min(0.1, parameter[0].numel() ** -0.5) if parameter.ndim == 2 else 0.1
+        parameter.normal_(0, std)
 
 
 def _placed(model: Any, dtype: torch.dtype, device: torch.device) -> Any:

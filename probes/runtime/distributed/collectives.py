@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,8 @@ _CALLERS = {
 
 
 class SplitRow(CannotProbe):
+    """The model shares out each row's tokens among the ranks."""
+
     def __init__(self, sign: str) -> None:
         super().__init__(
             f"Each rank holds only a part of the row ({sign}), as under context, sequence or expert parallelism. "
@@ -53,19 +55,19 @@ def by_itself() -> AbstractContextManager[Any]:
 
 
 def whole_rows_only() -> AbstractContextManager[Any]:
-    """The same for a forward pass. One that trades hidden states with other ranks raises `SplitRow`."""
+    """Do the same for a forward pass. One that trades hidden states with other ranks raises `SplitRow`."""
     return _answering(in_model=True) if has_ranks() else nullcontext()
 
 
 @contextmanager
 def _answering(*, in_model: bool) -> Iterator[None]:
-    with replaced(dist.ProcessGroup, **_methods_past_modes()), _Answered(in_model=in_model):
+    with replaced(dist.ProcessGroup, **_methods_past_modes()), _LocalCollectives(in_model=in_model):
         yield
 
 
 @cache
 def _methods_past_modes() -> dict[str, Callable[..., Any]]:
-    """Replacements for the methods whose callers, in older versions of torch, do not ask a function mode."""
+    """Return replacements for the methods whose callers, in older versions of torch, do not ask a function mode."""
     methods = {}
     for method, caller in _CALLERS.items():
         asks = "handle_torch_function" in inspect.unwrap(getattr(dist, caller)).__code__.co_names
@@ -75,7 +77,7 @@ def _methods_past_modes() -> dict[str, Callable[..., Any]]:
 
 
 def _asking_modes(method: Callable[..., Any], caller: str) -> Callable[..., Any]:
-    """The method, shown to this thread's function modes as a call of the function named `caller`."""
+    """Wrap the method, so that this thread's function modes see it as a call of the function named `caller`."""
 
     def ask(group: Any, *args: Any, **kwargs: Any) -> Any:
         def collective(*_: Any, **__: Any) -> Any:
@@ -92,12 +94,12 @@ def _asking_modes(method: Callable[..., Any], caller: str) -> Callable[..., Any]
     return ask
 
 
-class _Finished:
+class _FinishedWork:
     def wait(self, *_: Any) -> bool:
         return True
 
 
-class _Answered(TorchFunctionMode):
+class _LocalCollectives(TorchFunctionMode):
     """Answers each collective as if every rank held the same batch as this one. In lockstep they all do."""
 
     def __init__(self, *, in_model: bool) -> None:
@@ -117,28 +119,38 @@ class _Answered(TorchFunctionMode):
         if current() is not None:
             return func(*args, **kwargs)
         if module != dist.all_reduce.__module__:
-            return func(*args, **kwargs) if not self.in_model else _refuse(name)
-        if name == "all_reduce":
-            if kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM:
-                args[0].data.mul_(dist.get_world_size(kwargs.get("group")))
-        elif name == "all_gather":
-            for place in args[0]:
-                place.data.copy_(args[1].data)
-        elif name in ("all_gather_into_tensor", "all_gather_single"):
-            args[0].data.view(-1, args[1].numel()).copy_(args[1].data.reshape(1, -1))
-        elif name != "broadcast":
-            _refuse(name)
-        return _Finished() if kwargs.get("async_op") else None
+            if self.in_model:
+                _refuse(name)
+            return func(*args, **kwargs)
+        _answer(name, args, kwargs)
+        return _FinishedWork() if kwargs.get("async_op") else None
 
 
-def _refuse(name: str) -> None:
+def _answer(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Write a collective's result into its arguments, as if every rank had sent the same."""
+    if name == "all_reduce":
+        if kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM:
+            args[0].data.mul_(dist.get_world_size(kwargs.get("group")))
+    elif name == "all_gather":
+        for place in args[0]:
+            place.data.copy_(args[1].data)
+    elif name in ("all_gather_into_tensor", "all_gather_single"):
+        args[0].data.view(-1, args[1].numel()).copy_(args[1].data.reshape(1, -1))
+    elif name != "broadcast":
+        _refuse(name)
+
+
+def _refuse(name: str) -> NoReturn:
     raise CannotProbe(f"The step calls torch.distributed.{name}, which one rank cannot do alone.")
 
 
-def _is_part_of_a_row(args: Any) -> bool:
-    """In lockstep all ranks hold the same tokens. Parts of a row are then equal, and parts of a layer's width not."""
-    sent = [each for each in args if isinstance(each, Tensor) and each.is_floating_point() and each.ndim >= 3]
+def _is_part_of_a_row(args: tuple[Any, ...]) -> bool:
+    """Return whether the ranks gather parts of a row, and not parts of a layer's width.
+
+    In lockstep all ranks hold the same tokens. Parts of a row are then equal, and parts of a width are not.
+    """
+    sent = [value for value in args if isinstance(value, Tensor) and value.is_floating_point() and value.ndim >= 3]
     if not sent or current() is None:
         return bool(sent)
     sums = from_every_rank(float(sent[-1].detach().double().abs().sum()))
-    return len(set(sums)) == 1 < len(sums)
+    return len(sums) > 1 and len(set(sums)) == 1

@@ -24,10 +24,12 @@ _NOTHING = object()
 
 
 class _OutOfStep(BaseException):
-    """Not an Exception, so that no probe carries on after it."""
+    """The ranks have parted ways. This is not an Exception, so that no probe carries on after it."""
 
 
 class Lockstep(TorchDispatchMode):
+    """Makes the ranks meet before each collective."""
+
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
@@ -52,16 +54,18 @@ class Lockstep(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def meet(self, point: str, value: Any = _NOTHING, error: BaseException | None = None) -> list[Any]:
-        """Each rank's `value`, once all have come to the same point, all with an error or all without."""
-        if self._stopped is None:
-            alike = _are_alike(zlib.crc32(f"{point} {error is None}".encode()))
-            if alike and value is _NOTHING:
-                return []
-            found = _gathered((None if error is None else quote(error), value if alike else None))
-            if alike:
-                return [given for _, given in found]
-            failures = [f"Rank {rank} failed: {failed}" for rank, (failed, _) in enumerate(found) if failed]
-            self._stopped = failures[0] if failures else "The ranks did not make the same passes."
+        """Return each rank's `value`, once all have come to the same point, all with an error or all without."""
+        if self._stopped is not None:
+            raise _OutOfStep(self._stopped)
+        alike = _are_alike(zlib.crc32(f"{point} {error is None}".encode()))
+        if alike and value is _NOTHING:
+            return []
+        failure = None if error is None else quote(error)
+        reports = _gathered((failure, value if alike else None))
+        if alike:
+            return [sent for _, sent in reports]
+        failures = [f"Rank {rank} failed: {failed}" for rank, (failed, _) in enumerate(reports) if failed]
+        self._stopped = failures[0] if failures else "The ranks did not make the same passes."
         raise _OutOfStep(self._stopped)
 
 
@@ -74,9 +78,11 @@ def current() -> Lockstep | None:
 
 
 def _are_alike(number: int) -> bool:
+    """Return whether every rank passed the same number."""
     on_the_host = "gloo" in dist.get_backend() or "mpi" in dist.get_backend()
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        ends = torch.tensor([number, -number], device="cpu" if on_the_host else torch.accelerator.current_accelerator())
+        device = "cpu" if on_the_host else torch.accelerator.current_accelerator()
+        ends = torch.tensor([number, -number], device=device)
         dist.all_reduce(ends, dist.ReduceOp.MAX)
         return not ends.sum()
 
@@ -89,7 +95,7 @@ def _gathered(value: Any) -> list[Any]:
 
 
 def from_every_rank(value: Any) -> list[Any]:
-    """Each rank's `value`. Every rank must call this at the same point."""
+    """Return each rank's `value`. Every rank must call this at the same point."""
     step = current()
     if step:
         return step.meet("exchange", value)
@@ -98,7 +104,10 @@ def from_every_rank(value: Any) -> list[Any]:
 
 @contextmanager
 def in_step(model: nn.Module) -> Iterator[None]:
-    """Does nothing for a model that one rank can run. Raises `CannotProbe` on every rank if they part ways."""
+    """Keep the ranks of a sharded model in lockstep for the block.
+
+    Raises `CannotProbe` on every rank if they part ways. Does nothing for a model that one rank can run.
+    """
     if _active or not sharding.is_sharded(model):
         yield
         return
@@ -120,7 +129,7 @@ def in_step(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def together(point: str) -> Iterator[None]:
-    """A block that must end alike on every rank, with an error or without."""
+    """Require the block to end alike on every rank, with an error or without."""
     step = current()
     if step is None:
         yield
@@ -131,7 +140,7 @@ def together(point: str) -> Iterator[None]:
         raise
     except BaseException as error:
         step.meet(point, error=error)
-        with suppress(Exception):
+        with suppress(Exception):  # After a failed pass the library may raise anything, and would hide that error.
             sharding.rest(step.model)
         raise
     step.meet(point)
@@ -139,6 +148,7 @@ def together(point: str) -> Iterator[None]:
 
 @contextmanager
 def following(leader: int) -> Iterator[None]:
+    """Make every rank probe the batch of the rank `leader`, for the block."""
     step = current()
     assert step is not None
     try:
@@ -150,15 +160,17 @@ def following(leader: int) -> Iterator[None]:
 
 def gives_gradients() -> bool:
     """Whether parameter gradients can be taken, as things stood before the first pass."""
-    return (step := current()) is None or step.gives_gradients
+    step = current()
+    return step is None or step.gives_gradients
 
 
 def is_following() -> bool:
-    return (step := current()) is not None and step.leader is not None
+    step = current()
+    return step is not None and step.leader is not None
 
 
 def from_leader(value: T, device: torch.device) -> T:
-    """The leader's `value`, with what it had on its accelerator on `device`. One's own where none leads."""
+    """Return the leader's `value`, with what it had on its accelerator on `device`. One's own where none leads."""
     step = current()
     if step is None or step.leader is None:
         return value
@@ -174,19 +186,20 @@ def from_leader(value: T, device: torch.device) -> T:
 
 
 def require_alike(what: str, value: Any) -> None:
+    """Raise `CannotProbe` unless all ranks that follow a leader pass the same value."""
     if is_following() and len(set(from_every_rank(value))) > 1:
         raise CannotProbe(f"The ranks do not agree on {what}.")
 
 
 def largest_on_any_rank(values: Tensor) -> Tensor:
-    """So that all ranks branch on the same numbers. `values` are on the host."""
+    """Return the elementwise maximum over the ranks, so that all branch alike. `values` are on the host."""
     if not is_following():
         return values
-    return torch.stack([torch.from_numpy(each) for each in from_every_rank(values.numpy())]).amax(0)
+    return torch.stack([torch.from_numpy(array) for array in from_every_rank(values.numpy())]).amax(0)
 
 
 def callable_head(head: nn.Module) -> nn.Module:
-    """The head, in a form that runs outside the model's forward. A sharded one is gathered once."""
+    """Return the head in a form that runs outside the model's forward. A sharded one is gathered once."""
     step = current()
     if step is None:
         return head

@@ -17,42 +17,49 @@ T = TypeVar("T")
 
 
 def on_each_replica(call: Call, work: Callable[[Call], T]) -> list[T]:
-    """What `work` gives on this rank's batch, or on each replica's rows of it."""
+    """Return what `work` gives on this rank's batch, or on each replica's rows of it."""
     with in_step(call.model):
         if current() is not None and not is_following():
             return [_in_turns(call, work)]
-        return [work(share) for share in _shares(call)]
+        return [work(replica_call) for replica_call in _replica_calls(call)]
 
 
 def _in_turns(call: Call, work: Callable[[Call], T]) -> T:
-    """All ranks probe each rank's batch together, and equal batches once."""
-    batches = from_every_rank(fingerprint({**call.batch, " owner": call.layout.owner}))
-    done = {}
-    for name in dict.fromkeys(batches):
-        with following(batches.index(name)):
-            done[name] = work(call.with_batch(*from_leader((call.batch, call.layout), call.tokens.device)))
-    return done[batches[dist.get_rank()]]
+    """Probe each rank's batch on all ranks together, and return the result for this rank's.
+
+    Equal batches are probed once.
+    """
+    fingerprints = from_every_rank(fingerprint({**call.batch, " owner": call.layout.owner}))
+    results = {}
+    for digest in dict.fromkeys(fingerprints):
+        with following(fingerprints.index(digest)):
+            batch, layout = from_leader((call.batch, call.layout), call.tokens.device)
+            results[digest] = work(call.with_batch(batch, layout))
+    return results[fingerprints[dist.get_rank()]]
 
 
-def _shares(call: Call) -> list[Call]:
-    """As `nn.DataParallel` deals them. Flash attention reads positions only where it gets one row."""
+def _replica_calls(call: Call) -> list[Call]:
+    """Split the call by rows, as `nn.DataParallel` does. Flash attention reads positions only on one row."""
     owners = call.layout.owner.chunk(call.replicas)
     if len(owners) == 1:
         return [call]
-    batches = dealt(call.batch, call.replicas, len(owners))
+    batches = _scattered(call.batch, call.replicas, len(owners))
     sources = [None] * len(owners) if call.source is None else call.source.chunk(call.replicas)
 
-    def renumbered(owner: Tensor | None) -> Tensor | None:
-        return None if owner is None else Layout.parse(owner, owner.shape).owner
-
-    shares = [share for share in zip(batches, owners, sources, strict=True) if (share[1] >= 0).any()]
-    return [
-        call.with_batch(batch).with_rebuilt_layout(batch, renumbered(own), renumbered(read))
-        for batch, own, read in shares
-    ]
+    calls = []
+    for batch, real, owner, source in zip(batches, call.layout.real.chunk(call.replicas), owners, sources, strict=True):
+        if real.any():
+            calls.append(call.with_batch(batch).with_rebuilt_layout(batch, _renumbered(owner), _renumbered(source)))
+    return calls
 
 
-def dealt(values: Any, replicas: int, used: int) -> list[Any]:
+def _renumbered(owner: Tensor | None) -> Tensor | None:
+    return None if owner is None else Layout.parse(owner, owner.shape).owner
+
+
+def _scattered(values: Any, replicas: int, used: int) -> list[Any]:
+    """Split every tensor in `values` by rows among the replicas, and return the first `used` shares."""
+
     def part(number: int) -> Callable[[Tensor], Tensor]:
         return lambda tensor: tensor.chunk(replicas)[number] if tensor.ndim else tensor
 
@@ -69,12 +76,17 @@ class OneReplicaAtATime(nn.DataParallel):
         self.device_ids = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor) and each.ndim]
-        shares = dealt((args, kwargs), self.replicas, min(len(tensor.chunk(self.replicas)) for tensor in tensors))
-        flattened = [tree_flatten(self.module(*given, **named)) for given, named in shares]
-        joined = [_joined(parts) for parts in zip(*(leaves for leaves, _ in flattened), strict=True)]
-        return flattened[0][1].unflatten(joined)
+        leaves, _ = tree_flatten((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
+        used = min(len(tensor.chunk(self.replicas)) for tensor in tensors)
+        outputs = []
+        structures = []
+        for own_args, own_kwargs in _scattered((args, kwargs), self.replicas, used):
+            output, structure = tree_flatten(self.module(*own_args, **own_kwargs))
+            outputs.append(output)
+            structures.append(structure)
+        return structures[0].unflatten([_gathered(parts) for parts in zip(*outputs, strict=True)])
 
 
-def _joined(parts: tuple[Any, ...]) -> Any:
+def _gathered(parts: tuple[Any, ...]) -> Any:
     return torch.cat(torch.atleast_1d(list(parts))) if isinstance(parts[0], Tensor) else parts[0]

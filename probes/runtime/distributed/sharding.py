@@ -22,11 +22,11 @@ def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
+def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     return _is_a(value, "torch.distributed.tensor", "DTensor")
 
 
@@ -36,6 +36,10 @@ def _fsdp2(model: nn.Module) -> list[Any]:
 
 def _fsdp1(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")]
+
+
+def _flat_parameters(model: nn.Module) -> list[Any]:
+    return [module._handle.flat_param for module in _fsdp1(model) if module._handle is not None]
 
 
 def _is_zero3(model: nn.Module) -> bool:
@@ -50,33 +54,37 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def counts_its_passes(model: nn.Module) -> bool:
-    """These expect one backward pass for each forward pass, and keep gradients in buffers of their own."""
+    """Return whether the library expects one backward pass per forward pass, and keeps gradients in its own buffers."""
     return has_ranks() and (bool(_fsdp1(model)) or _is_zero3(model))
 
 
 def gives_gradients(model: nn.Module) -> bool:
-    """Whether parameter gradients can be taken without touching any that training is adding up."""
-    return not counts_its_passes(model) and not any(map(_is_adding_up, _groups(model)))
+    """Whether parameter gradients can be taken without touching any that training is accumulating."""
+    return not counts_its_passes(model) and not any(map(_is_accumulating, _fsdp2_groups(model)))
 
 
-def _is_adding_up(group: Any) -> bool:
-    held = [each.unsharded_accumulated_grad for each in group.fsdp_params]
-    held += [each._unsharded_param.grad for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
-    held.append(group._partial_reduce_output)
-    return not group.reduce_grads or not group.all_reduce_grads or any(each is not None for each in held)
+def _is_accumulating(group: Any) -> bool:
+    if not group.reduce_grads or not group.all_reduce_grads:
+        return True
+    gradients = [group._partial_reduce_output]
+    for parameter in group.fsdp_params:
+        gradients.append(parameter.unsharded_accumulated_grad)
+        if hasattr(parameter, "_unsharded_param"):
+            gradients.append(parameter._unsharded_param.grad)
+    return any(gradient is not None for gradient in gradients)
 
 
 def note_trainable(model: nn.Module) -> None:
-    """FSDP2 takes the dtypes of its gradients from the parameters that are trainable when it looks."""
-    for group in _groups(model):
+    """Have FSDP2 choose the dtypes of its gradients again. It takes them from the parameters that are trainable."""
+    for group in _fsdp2_groups(model):
         group._init_mp_dtypes()
 
 
 @contextmanager
 def gradients_kept(model: nn.Module) -> Iterator[None]:
-    """What FSDP has added up so far. Any backward pass would move it, also one that adds nothing."""
-    holders = [(group, "_partial_reduce_output") for group in _groups(model)]
-    for flat in [module._handle.flat_param for module in _fsdp1(model) if module._handle is not None]:
+    """Put back what FSDP has accumulated so far. Any backward pass would move it, also one that adds nothing."""
+    holders = [(group, "_partial_reduce_output") for group in _fsdp2_groups(model)]
+    for flat in _flat_parameters(model):
         holders += [(parameter, "grad") for parameter in (flat, *(flat._params or ()))]
         holders += [(flat, name) for name in ("_saved_grad_shard", "_cpu_grad")]
     saved = [(holder, name, getattr(holder, name, _ABSENT)) for holder, name in holders]
@@ -90,14 +98,14 @@ def gradients_kept(model: nn.Module) -> Iterator[None]:
                 setattr(holder, name, value)
 
 
-def _groups(model: nn.Module) -> Iterator[Any]:
+def _fsdp2_groups(model: nn.Module) -> Iterator[Any]:
     for module in _fsdp2(model):
         state = module._get_fsdp_state()
         yield from filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
 
 
 def compute_device(model: nn.Module) -> torch.device | None:
-    """Where a sharded model computes. Its weights may be offloaded to the host."""
+    """Return where a sharded model computes. Its weights may be offloaded to the host."""
     for module in _fsdp2(model):
         return module._get_fsdp_state()._device
     for module in _fsdp1(model):
@@ -121,14 +129,18 @@ def local(tensor: Any) -> Tensor:
 
 
 def own_attributes(model: nn.Module) -> dict[int, set[str]]:
-    """By the id of a module's `__dict__`, the entries that the library changes as it goes, and must find unchanged."""
-    found = {id(vars(module)): {"_parameters", *_ZERO_COUNTERS} for module in model.modules()}
+    """Return the attributes that the library changes as it goes, and must find unchanged.
+
+    They are keyed by the id of each module's `__dict__`.
+    """
+    attributes = {id(vars(module)): {"_parameters", *_ZERO_COUNTERS} for module in model.modules()}
     for module in _fsdp1(model):
-        found[id(vars(module))] |= vars(module).keys() - vars(nn.Module()).keys()
+        attributes[id(vars(module))] |= vars(module).keys() - vars(nn.Module()).keys()
         flat = getattr(module._handle, "flat_param", None)
-        for place in (*flat._param_infos, *flat._shared_param_infos) if flat is not None else ():
-            found[id(vars(place.module))].add(place.param_name)
-    return found
+        if flat is not None:
+            for info in (*flat._param_infos, *flat._shared_param_infos):
+                attributes[id(vars(info.module))].add(info.param_name)
+    return attributes
 
 
 def start(model: nn.Module) -> None:
@@ -140,12 +152,12 @@ def start(model: nn.Module) -> None:
 
 
 def parameters_at_rest(model: nn.Module) -> list[nn.Parameter]:
-    flat = [module._handle.flat_param for module in _fsdp1(model) if module._handle is not None]
-    return list({id(parameter): parameter for parameter in (*model.parameters(), *flat)}.values())
+    parameters = (*model.parameters(), *_flat_parameters(model))
+    return list({id(parameter): parameter for parameter in parameters}.values())
 
 
 def before_backward(model: nn.Module) -> None:
-    """A pull may start below the root's outputs, whose hook is what gathers the root's own weights."""
+    """Gather the root's own weights. A backward pass may start below its outputs, whose hook would do that."""
     for module in _fsdp2(model)[:1]:
         module.unshard()
 
@@ -175,12 +187,14 @@ def _rest_fsdp1(model: nn.Module) -> None:
         module._post_backward_callback_queued = False
         order = module._exec_order_data
         order.handles_post_forward_order.clear()
-        order._checking_order = False  # It would hold the first step of training to the order of our passes.
+        order._checking_order = False  # It would require our passes' order of the first training step.
         handle = module._handle
         if handle is not None:
             handle._training_state = type(handle._training_state).IDLE
             _reshard(module, handle, True)  # Also where a gather was broken off, and left its buffer behind.
-            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+            handle._ran_pre_backward_hook = False
+            handle._needs_pre_backward_unshard = False
+            handle._prefetched = False
             handle._post_forward_index = None
             hooked = vars(handle.flat_param).pop("_post_backward_hook_state", None)
             if hooked:
@@ -188,11 +202,16 @@ def _rest_fsdp1(model: nn.Module) -> None:
 
 
 def _zero3_owners(model: nn.Module) -> list[Any]:
-    """DeepSpeed's objects that gather the weights. A module knows them only through its hooks."""
-    hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
-    hooks = [inspect.unwrap(hook) for hook in hooks if "deepspeed" in (getattr(hook, "__module__", None) or "")]
-    held = [cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
-    return list({id(each): each for each in held if hasattr(each, "get_param_coordinator")}.values())
+    """Return DeepSpeed's objects that gather the weights. A module knows them only through its hooks."""
+    owners = {}
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if "deepspeed" not in (getattr(hook, "__module__", None) or ""):
+                continue
+            for cell in getattr(inspect.unwrap(hook), "__closure__", None) or ():
+                if hasattr(cell.cell_contents, "get_param_coordinator"):
+                    owners[id(cell.cell_contents)] = cell.cell_contents
+    return list(owners.values())
 
 
 def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
@@ -201,7 +220,8 @@ def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
         if _is_zero3(layer):
             stack.enter_context(sys.modules["deepspeed"].zero.GatheredParameters(list(layer.parameters())))
         holders = [module for module in _fsdp1(model) if layer in set(module.modules())]
-        for holder in holders[:1] + holders[1:][-1:]:  # A tied weight is the root's.
+        outermost_and_innermost = holders[:1] + holders[1:][-1:]  # A tied weight is the root's.
+        for holder in outermost_and_innermost:
             stack.enter_context(holder.summon_full_params(holder, recurse=False, writeback=False))
         device = compute_device(model) or layer.weight.device
         copy = nn.Linear(1, 1, bias=False, device="meta")
@@ -221,6 +241,7 @@ def is_moving_shards() -> bool:
     while frame is not None and frame.f_code.co_name != "_call_impl":
         name = frame.f_globals.get("__name__", "")
         if name.startswith(_LIBRARIES):
-            return "cast" not in frame.f_code.co_name.replace("broadcast", "") and not name.endswith(".linear")
+            is_cast = "cast" in frame.f_code.co_name.replace("broadcast", "")
+            return not is_cast and not name.endswith(".linear")
         frame = frame.f_back
     return False

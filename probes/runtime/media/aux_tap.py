@@ -1,4 +1,4 @@
-"""Reaching images, audio and an encoder's source during a pass: to collect their gradient, or nudge them."""
+"""Reaching images, audio and an encoder's source during a pass: to collect their gradient, or perturb them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,13 +13,13 @@ from ...layout.modes import Batch
 from ..embedding_tap import first_tensor, perturbed
 from ..precision import exact
 
-#: Zeros that were added to a side input, and collect its gradient.
+#: Zeros that were added to an auxiliary input, and collect its gradient.
 Leaves = list[tuple[AuxInput, Tensor]]
 
 
 @dataclass
 class AuxTap:
-    """What `EmbeddingTap` does for the tokens."""
+    """What one pass does at the auxiliary inputs, as `EmbeddingTap` does for the tokens."""
 
     aux_inputs: Mapping[str, AuxInput]
     differentiable: bool
@@ -29,19 +29,28 @@ class AuxTap:
     _embedded: bool = False
 
     def given(self, batch: Batch, embeddings: Iterable[nn.Module]) -> Batch:
-        """The batch to pass. `embeddings` may embed a source's ids. Call inside `preserved`, which unhooks them."""
+        """Return the batch to pass, and hook the `embeddings` that may embed a source's ids.
+
+        Call inside `preserved`, which unhooks them.
+        """
         if not self.differentiable and not self.perturbation:
             return batch
         batch = dict(batch)
         for key, aux in self.aux_inputs.items():
-            if key in batch and aux.form == "values":
+            if key not in batch:
+                continue
+            if aux.form == "values":
                 batch[key] = aux.mapped(self._changed, batch[key])
-            for embedding in embeddings if key in batch and aux.form == "ids" else ():
-                embedding.register_forward_hook(partial(self._after, aux, batch[key]), with_kwargs=True)
+            elif aux.form == "ids":
+                for embedding in embeddings:
+                    embedding.register_forward_hook(partial(self._after, aux, batch[key]), with_kwargs=True)
         return batch
 
     def _after(self, aux: AuxInput, source: Tensor, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        """The encoder goes first, and the decoder may share its table."""
+        """Change the first embedding of the source's shape.
+
+        The encoder goes first, and the decoder may share its table.
+        """
         ids = first_tensor(args, kwargs)
         if self._embedded or ids is None or ids.shape != source.shape or not isinstance(output, Tensor):
             return None
@@ -55,12 +64,13 @@ class AuxTap:
             values = with_numbers_kept(perturbed(values, self.perturbation, self.step), values)
         if not self.differentiable:
             return values
-        self.leaves.append((aux, torch.zeros_like(values).requires_grad_()))
-        return values + self.leaves[-1][1]
+        leaf = torch.zeros_like(values).requires_grad_()
+        self.leaves.append((aux, leaf))
+        return values + leaf
 
 
 def at_tokens(leaves: Leaves, shape: torch.Size) -> Tensor:
-    """[rows, tokens]: the size of each entry's gradient, at the token that it stands at."""
+    """Return the size of each entry's gradient, at the token that it stands at, as [rows, tokens]."""
     sizes = torch.zeros(shape.numel(), dtype=torch.double)
     for aux, leaf in leaves:
         if leaf.grad is not None:

@@ -1,6 +1,6 @@
 """Finding the placeholder tokens of a model that declares none.
 
-They are the ids whose embeddings it throws away; or, if it adds to those, the id at which a picture first tells.
+They are the ids whose embeddings it throws away; or, if it adds to those, the first id that an image affects.
 """
 
 from contextlib import suppress
@@ -20,30 +20,34 @@ from ..swaps import other_values
 
 
 def with_placeholders(call: Call) -> Call:
-    """The call, with those ids kept in place and its images given owners by them."""
+    """Return the call with those ids kept in place, and with its images given owners by them."""
     layout = call.layout
-    groups = groups_of(call.batch, call.layout.shape)
     if layout.modality.any() or call.has_source or call.tokens.is_floating_point() or is_sharded(call.model):
         return call
     loose = loose_inputs(call.batch, layout)
     if not loose:
         return call
-    with suppress(Exception):  # The probes meet the same failure, and report it.
-        unread, entry = call.run_preserving_state(lambda: _measure(call, loose))
-        if not groups and len(unread) > len(MEDIA):  # Nothing is named as a picture, and these are ordinary words.
+    groups = groups_of(call.batch, layout.shape)
+    with suppress(Exception):  # The model may raise anything. The probes meet the same failure, and report it.
+        unread, affected = call.run_preserving_state(lambda: _candidate_ids(call, loose))
+        if not groups and len(unread) > len(MEDIA):  # Nothing is named as an image, and these are ordinary words.
             return call
-        call = replace(call, special=call.special | unread | entry)
-        if (unread or entry) and len(groups) <= 1:
-            medium = MEDIA.index(next(iter(groups), MEDIA[0])) + 1
-            found = replace(call, placeholders=dict.fromkeys(unread or entry, medium)).with_rebuilt_layout(call.batch)
-            if len(loose) == 1 and loose[0] not in found.layout.aux_inputs:
-                found = _as_pictures(found, loose[0])
-            return found if unread or not call.layout.aux_inputs or found.layout.aux_inputs else call
+        ids = unread or affected
+        call = replace(call, special=call.special | ids)
+        if not ids or len(groups) > 1:
+            return call
+        medium = MEDIA.index(next(iter(groups), MEDIA[0])) + 1
+        with_ids = replace(call, placeholders=dict.fromkeys(ids, medium)).with_rebuilt_layout(call.batch)
+        if len(loose) == 1 and loose[0] not in with_ids.layout.aux_inputs:
+            with_ids = _as_images(with_ids, loose[0])
+        loses_owners = call.layout.aux_inputs and not with_ids.layout.aux_inputs
+        if unread or not loses_owners:
+            return with_ids
     return call
 
 
-def _as_pictures(call: Call, key: str) -> Call:
-    """Nothing else is there to fill the placeholders, so this does, whatever its name."""
+def _as_images(call: Call, key: str) -> Call:
+    """Take this argument for images, whatever its name, since nothing else is there to fill the placeholders."""
     layout = call.layout
     value = call.batch[key]
     if not is_content(key, value) or value[0].ndim < 2:  # Plain vectors may be a prompt that all examples share.
@@ -53,12 +57,14 @@ def _as_pictures(call: Call, key: str) -> Call:
     tokens = first_tokens(items, filled, layout, by_length=False)
     if tokens is None:
         return call
-    owner = layout.owner.flatten()[tokens]
-    serves_all = torch.equal(owner.unique(), layout.owner[filled].unique())
+    owner = layout.example_numbers(tokens)
+    with_placeholder = layout.example_numbers(filled.flatten().nonzero()[:, 0])
+    serves_all = torch.equal(owner.unique(), with_placeholder.unique())
     return call.with_rebuilt_layout(call.batch, stated={key: owner}) if serves_all else call
 
 
-def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
+def _candidate_ids(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
+    """Return (the ids whose embeddings get no gradient, the first id that `loose` affects). One is empty."""
     runner = Runner(call, 0)
     ids = call.tokens.cpu()
     real = call.layout.real
@@ -66,10 +72,12 @@ def _measure(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
     graph, _ = open_call(runner)
     read = ids[real & (runner.input_grad_norms(graph, real) != 0)]
     unread = set(ids[real & ~torch.isin(ids, read)].tolist()) if len(read) else set()
-    return unread, set() if unread else _entry_id(runner, loose)
+    if unread:
+        return unread, set()
+    return set(), _first_affected_id(runner, loose)
 
 
-def _entry_id(runner: Runner, loose: list[str]) -> set[int]:
+def _first_affected_id(runner: Runner, loose: list[str]) -> set[int]:
     """The id of the first token that moves with these inputs, if every stretch of that id is several tokens long."""
     call = runner.call
     generator = torch.Generator().manual_seed(0)

@@ -17,15 +17,15 @@ from .unpacked_inputs import restored
 _USUAL_ROWS = 3
 
 
-def _indexer(call: Call) -> Any:
-    return next((each.get_rope_index for each in call.model.modules() if hasattr(each, "get_rope_index")), None)
+def _get_rope_index(call: Call) -> Any:
+    return next((module.get_rope_index for module in call.model.modules() if hasattr(module, "get_rope_index")), None)
 
 
 def has_mrope(call: Call) -> bool:
-    return _indexer(call) is not None
+    return _get_rope_index(call) is not None
 
 
-def _singles(call: Call) -> dict[int, Batch]:
+def _examples_with_images(call: Call) -> dict[int, Batch]:
     """The examples that have an image, each by itself."""
     batch = call.batch | restored(call)
     layout = call.layout
@@ -34,38 +34,46 @@ def _singles(call: Call) -> dict[int, Batch]:
 
 
 def own_positions(call: Call) -> Tensor | None:
-    """[sections, rows, tokens]: what the model gives each example by itself. None if it has no M-RoPE, or fails."""
-    index = _indexer(call)
-    if index is None or call.tokens.is_floating_point():
+    """Return the [sections, rows, tokens] positions that the model gives each example by itself.
+
+    None if it has no M-RoPE, or fails.
+    """
+    get_rope_index = _get_rope_index(call)
+    if get_rope_index is None or call.tokens.is_floating_point():
         return None
-    takes = inspect.signature(index).parameters
+    parameters = inspect.signature(get_rope_index).parameters
     own = {}
     try:
-        for example, single in _singles(call).items():
+        for example, single in _examples_with_images(call).items():
             single["attention_mask"] = torch.ones_like(single[call.key])
+            arguments = {key: value for key, value in single.items() if key in parameters}
             with checked_launches():
-                own[example] = index(**{key: value for key, value in single.items() if key in takes})[0][:, 0].cpu()
-    except Exception:
+                own[example] = get_rope_index(**arguments)[0][:, 0].cpu()
+    except Exception:  # The model's own code may raise anything.
         return None
     like = next(iter(own.values()), torch.zeros(_USUAL_ROWS, 0, dtype=torch.long))
-    found = positions(call.layout).flatten().to(like).repeat(len(like), 1)
+    packed = positions(call.layout).flatten().to(like).repeat(len(like), 1)
     for example, values in own.items():
-        found[:, call.layout.tokens[example]] = values
-    return found.unflatten(1, call.layout.shape).to(call.tokens.device)
+        packed[:, call.layout.tokens[example]] = values
+    return packed.unflatten(1, call.layout.shape).to(call.tokens.device)
 
 
 def packed_positions(call: Call) -> Tensor | None:
-    """Those, behind a row of the text's positions if the model takes one. Call inside `call.run_preserving_state`."""
+    """Return `own_positions`, behind a row of the text's positions if the model takes one.
+
+    Call inside `call.run_preserving_state`.
+    """
     own = own_positions(call)
     if own is None:
         return None
-    both = torch.cat([positions(call.layout).to(own)[None], own])
-    example = min(_singles(call) or [0], key=call.layout.lengths.__getitem__)
+    with_text = torch.cat([positions(call.layout).to(own)[None], own])
+    example = min(_examples_with_images(call) or [0], key=call.layout.lengths.__getitem__)
     tokens = call.layout.tokens[example]
     batch = call.batch | restored(call)
     single = alone(batch, call.layout, tokens, without=SEPARATION_KEYS)
+    single["position_ids"] = with_text.flatten(1)[:, None, tokens]
     try:
-        Runner(call, 0).trace(single | {"position_ids": both.flatten(1)[:, None, tokens]}, Layout.single(len(tokens)))
-    except Exception:
+        Runner(call, 0).trace(single, Layout.single(len(tokens)))
+    except Exception:  # A model that takes no such row may raise anything.
         return own
-    return both
+    return with_text

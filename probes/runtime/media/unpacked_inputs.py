@@ -20,22 +20,23 @@ def restored(call: Call) -> Batch:
 
 
 def token_types(call: Call) -> Batch:
-    """Those that a processor would give, if the model takes them and the batch's leave a placeholder unmarked."""
-    filled = call.layout.modality * call.layout.real
-    if call.core is None or not filled.any() or not introspect.declared_causal(call.core):
+    """Return a processor's token types, if the model takes them and the batch's leave a placeholder unmarked."""
+    types = call.layout.modality * call.layout.real
+    if call.core is None or not types.any() or not introspect.declared_causal(call.core):
         return {}
-    takes = inspect.signature(call.core.forward).parameters
-    key = next((name for name in TOKEN_TYPES if name in takes), None)
+    parameters = inspect.signature(call.core.forward).parameters
+    key = next((name for name in TOKEN_TYPES if name in parameters), None)
     if key is None:
         return {}
-    filled = filled if key == "mm_token_type_ids" else (filled == 1).long()
+    if key != "mm_token_type_ids":  # The others mark images alone.
+        types = (types == 1).long()
     given = call.batch.get(key)
-    if isinstance(given, Tensor) and given.shape == filled.shape:
+    if isinstance(given, Tensor) and given.shape == types.shape:
         marked = given.cpu() != 0
-        mean_something_else = key == "token_type_ids" and marked.any() and not marked[filled > 0].any()
-        if marked[filled > 0].all() or mean_something_else:
+        mean_something_else = key == "token_type_ids" and marked.any() and not marked[types > 0].any()
+        if marked[types > 0].all() or mean_something_else:
             return {}
-    return {key: filled.to(call.tokens.device)} if filled.any() else {}
+    return {key: types.to(call.tokens.device)} if types.any() else {}
 
 
 def decoder_starts(call: Call) -> Batch:
@@ -48,8 +49,10 @@ def decoder_starts(call: Call) -> Batch:
     if isinstance(labels, Tensor) and labels.shape == ids.shape and _are_shifted_whole(call, labels):
         for tokens in layout.tokens:
             ids.view(-1)[tokens] = shifted_right(call.core, labels.flatten()[tokens][None])[0].to(ids)
-    elif (start := _start_that_only_rows_have(call)) is not None:
-        ids.view(-1)[layout.first_tokens] = start
+    else:
+        start = _start_that_only_rows_have(call)
+        if start is not None:
+            ids.view(-1)[layout.first_tokens] = start
     return {} if torch.equal(ids, call.tokens) else {call.key: ids}
 
 
@@ -63,6 +66,9 @@ def _start_that_only_rows_have(call: Call) -> int | None:
     firsts = call.layout.first_tokens
     ids = call.tokens.flatten().cpu()
     opens_row = firsts % call.layout.shape[1] == 0
-    starts, ends = (introspect.token_ids(call.config, f"^{name}_token_id$") for name in ("decoder_start", "eos"))
-    is_shifted = set(ids[firsts[opens_row]].tolist()) == starts and set(ids[firsts[~opens_row]].tolist()) <= ends
-    return min(starts) if starts and is_shifted else None
+    start_ids = introspect.token_ids(call.config, "^decoder_start_token_id$")
+    end_ids = introspect.token_ids(call.config, "^eos_token_id$")
+    opening_rows = set(ids[firsts[opens_row]].tolist())
+    opening_others = set(ids[firsts[~opens_row]].tolist())
+    is_shifted = opening_rows == start_ids and opening_others <= end_ids
+    return min(start_ids) if start_ids and is_shifted else None
