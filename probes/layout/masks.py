@@ -69,7 +69,7 @@ class SquareMask:
             yield queries, cells.any(1)
 
     def marks_only_boundaries(self) -> bool:
-        """Whether it leaves each example whole or causal, with no window, bias or pattern of its own."""
+        """Return whether it leaves each example whole or causal, with no window, bias or pattern of its own."""
         if self.kind == "additive":
             has_bias = any(((values != 0) & (values >= BLOCKED)).any() for _, values in self.slices())
             if has_bias:

@@ -160,12 +160,12 @@ def readings(shape: Sequence[int], layout: Layout, *, path: str = "", extras: It
 
 
 def is_square(shape: Sequence[int], layout: Layout) -> bool:
-    """Whether it ends in tokens by tokens, as masks and attention maps do."""
+    """Return whether it ends in tokens by tokens, as masks and attention maps do."""
     return tuple(shape[-2:]) == (layout.shape[1], layout.shape[1])
 
 
 def is_evident(shape: Sequence[int], layout: Layout) -> bool:
-    """Whether this can only be [rows, tokens, width]."""
+    """Return whether this can only be [rows, tokens, width]."""
     return len(shape) == 3 and tuple(shape[:2]) == layout.shape and layout.shape[1] not in (shape[0], shape[2])
 
 

@@ -77,7 +77,7 @@ def fingerprint(batch: Mapping[str, Any]) -> str:
 
 
 def is_cache(value: object) -> bool:
-    """Whether it is one of transformers' caches for generation."""
+    """Return whether it is one of transformers' caches for generation."""
     kind = type(value)
     named = kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers.")
     return named or hasattr(kind, "get_seq_length")

@@ -126,7 +126,7 @@ def has_tokens(batch: Batch) -> bool:
 
 
 def token_key(batch: Batch) -> str:
-    """The argument that carries the tokens, as ids or as embeddings."""
+    """Return the argument that carries the tokens, as ids or as embeddings."""
     tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
     named = [key for key in (*DECODER_KEYS, "input_ids", "tokens", "inputs_embeds") if key in tensors]
     others = [

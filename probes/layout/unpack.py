@@ -63,7 +63,7 @@ def _is_undivided(key: str, value: Any, layout: Layout) -> bool:
 
 
 def _numbers_examples(value: Any, layout: Layout) -> bool:
-    """Whether it changes at the boundaries and only there. BERT's segments change inside an example."""
+    """Return whether it changes at the boundaries and only there. BERT's segments change inside an example."""
     if not isinstance(value, Tensor) or value.numel() != layout.size:
         return False
     neighbours = layout.real[:, 1:] & layout.real[:, :-1]
@@ -72,7 +72,7 @@ def _numbers_examples(value: Any, layout: Layout) -> bool:
 
 
 def _bundles_offsets(value: Any, layout: Layout) -> bool:
-    """Whether it is an object or a dict that holds offsets, as Megatron passes them."""
+    """Return whether it is an object or a dict that holds offsets, as Megatron passes them."""
     return any(role(str(name), item, layout) == "offsets" for name, item in _fields(value).items())
 
 

@@ -31,7 +31,7 @@ from .model_files import (
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, if it exists. By default, a GPU where there is one."""
+    """Return the named device, if it exists. By default, a GPU where there is one."""
     if name in (None, "auto"):
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -54,7 +54,7 @@ def choose_dtype(name: str | None, config: Any, device: torch.device) -> torch.d
 
 
 def loadable_backend(attn: str | None, device: torch.device) -> str | None:
-    """The backend to load with. One that needs a reference kernel is switched to afterwards."""
+    """Return the backend to load with. One that needs a reference kernel is switched to afterwards."""
     if needs_reference(attn, device):
         return "eager"
     if _is_hub_kernel(attn) and device.type == "cpu":
@@ -80,7 +80,7 @@ def check_backend(model: Any, attn: str | None) -> None:
 
 
 def with_backend(build: Callable[[str | None], Any], attn: str | None, device: torch.device) -> Any:
-    """The model that `build(backend)` makes, under `attn`: with a real kernel where one can be had.
+    """Return the model that `build(backend)` makes, under `attn`: with a real kernel where one can be had.
 
     On CUDA without flash-attn, transformers fetches the Hub's flash kernel if it has the `kernels` package.
     """
@@ -189,7 +189,7 @@ def _load_adapter(adapter: PeftAdapter, model: Any, vocabulary: int, where: dict
 
 
 def environment(model: Any = None, *, packages: Sequence[str] = (), **more: Any) -> dict[str, Any]:
-    """The versions and settings that a verdict depends on."""
+    """Return the versions and settings that a verdict depends on."""
     versions = {"probes": __version__, "python": platform.python_version()}
     usual = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "captum", "flash-attn")
     for package in (*usual, *packages):

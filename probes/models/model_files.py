@@ -74,7 +74,7 @@ def commit_in(path: str | None) -> str | None:
 
 
 def find_adapter(name: str, **where: Any) -> PeftAdapter | None:
-    """The adapter that this folder or Hub name holds, if it holds one."""
+    """Return the adapter that this folder or Hub name holds, if it holds one."""
     from transformers.utils import find_adapter_config_file
 
     with explained(name, "config"):

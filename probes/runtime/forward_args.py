@@ -32,7 +32,7 @@ def is_forward_of_tokens(batch: Batch) -> bool:
 
 
 def nested_key(arguments: Batch) -> str | None:
-    """The argument that holds the batch, if the tokens are not an argument themselves."""
+    """Return the argument that holds the batch, if the tokens are not an argument themselves."""
     if has_tokens(arguments):
         return None
     dicts = {key: dict(value) for key, value in arguments.items() if isinstance(value, Mapping)}
@@ -42,7 +42,7 @@ def nested_key(arguments: Batch) -> str | None:
 
 
 def spread(arguments: Batch) -> Batch:
-    """The arguments of a call, with the entries of a nested batch in the place of that batch."""
+    """Return the arguments of a call, with the entries of a nested batch in the place of that batch."""
     key = nested_key(arguments)
     if key is None:
         return arguments

@@ -22,7 +22,10 @@ _WINDOWS = (
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model under data-parallel and torch.compile wrappers. DeepSpeed's would reduce on every backward pass."""
+    """Return the model under data-parallel and torch.compile wrappers.
+
+    DeepSpeed's would reduce on every backward pass.
+    """
     engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", nn.DataParallel)
     while True:
         if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel, engine)):
@@ -34,7 +37,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def find_core(model: nn.Module) -> Any:
-    """The outermost transformers model inside `model`, or None."""
+    """Return the outermost transformers model inside `model`, or None."""
     from transformers import PreTrainedModel
 
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
@@ -48,7 +51,7 @@ def text_config(config: Any) -> Any:
 
 
 def setting(config: Any, *names: str) -> Any:
-    """The first of these that the text config sets. Settings that vary by layer count as unset."""
+    """Return the first of these that the text config sets. Settings that vary by layer count as unset."""
     for name in names:
         try:
             value = getattr(text_config(config), name, None)
@@ -60,7 +63,7 @@ def setting(config: Any, *names: str) -> Any:
 
 
 def declared_causal(core: Any) -> bool | None:
-    """Whether the head and config declare a causal model; None if there is neither."""
+    """Return whether the head and config declare a causal model; None if there is neither."""
     from transformers.models.auto import modeling_auto as auto
 
     if core is None:
@@ -125,7 +128,7 @@ def position_after_pad(config: Any) -> int | None:
 
 
 def token_ids(config: Any, pattern: str = r"token_(id|index)$") -> set[int]:
-    """The ids that the config names under settings matching `pattern`."""
+    """Return the ids that the config names under settings matching `pattern`."""
     if config is None:
         return set()
     ids: set[int] = set()
@@ -165,7 +168,7 @@ def vocabulary_size(embedding: nn.Module | None, config: Any) -> int | None:
 
 
 def token_tables(model: nn.Module) -> dict[str, nn.Module]:
-    """The tables that may embed tokens."""
+    """Return the tables that may embed tokens."""
     tables = {name: module for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
     return {name: module for name, module in tables.items() if not re.search("pos|wpe|bias|type", name)}
 

@@ -34,7 +34,7 @@ def has_reference(backend: str | None) -> bool:
 
 
 def needs_reference(backend: str | None, device: torch.device) -> bool:
-    """Whether `backend` has no real kernel with a backward pass here."""
+    """Return whether `backend` has no real kernel with a backward pass here."""
     from transformers import utils
 
     if backend == "flex_attention":
@@ -58,7 +58,7 @@ def is_standing_in(backend: str | None, device: torch.device) -> bool:
 
 
 def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
-    """Whether attention is a compiled kernel here, which cannot run while operations are being watched."""
+    """Return whether attention is a compiled kernel here, which cannot run while operations are being watched."""
     return backend == "flex_attention" and not needs_reference(backend, device)
 
 

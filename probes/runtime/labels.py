@@ -8,7 +8,7 @@ from .call import Call
 
 
 def targets(call: Call) -> Tensor | None:
-    """The labels that count, each at the token it names. None if the batch has no next-token labels."""
+    """Return the labels that count, each at the token it names. None if the batch has no next-token labels."""
     for key in ("shift_labels", "labels"):
         labels = call.batch.get(key)
         if call.causal and isinstance(labels, Tensor) and tuple(labels.shape) == call.layout.shape:

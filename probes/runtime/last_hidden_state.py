@@ -47,7 +47,7 @@ def hook_last_hidden_state(
 
 
 def backbone_of(model: nn.Module) -> nn.Module | None:
-    """The transformers model whose output is the last hidden state."""
+    """Return the transformers model whose output is the last hidden state."""
     core = introspect.find_core(model)
     if core is None or (core.base_model is core and core.can_generate()):
         return None
@@ -59,7 +59,7 @@ class _Reached(BaseException):
 
 
 def up_to_last_hidden_state(call: Call) -> Call:
-    """The same call, stopped at its last hidden state, which it then returns."""
+    """Return the same call, stopped at its last hidden state, which it then returns."""
     head = vocabulary_head(call)
 
     def stop(hidden: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def up_to_last_hidden_state(call: Call) -> Call:
 
 
 def _substituted(output: Any, old: Any, new: Tensor) -> Any:
-    """The output with `new` wherever it held `old`, which is also the last of its `hidden_states`."""
+    """Return the output with `new` wherever it held `old`, which is also the last of its `hidden_states`."""
     if output is old:
         return new
     if type(output) in (tuple, list):

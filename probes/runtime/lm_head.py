@@ -21,7 +21,7 @@ def likely_head(model: nn.Module) -> nn.Module | None:
 
 
 def vocabulary_head(call: Call) -> nn.Module | None:
-    """The declared head, else a linear layer as wide as the vocabulary whose output no other layer reads."""
+    """Return the declared head, else a linear layer as wide as the vocabulary whose output no other layer reads."""
     model = call.model
     if _declared_head(model) or not _as_wide_as_vocabulary(model) or is_sharded(model):
         return likely_head(model)

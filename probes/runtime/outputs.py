@@ -120,7 +120,7 @@ def _describe(port: Port, tensor: Tensor, call: Call, of_aux_inputs: bool) -> Ou
 
 
 def _has_slots(runner: Runner, port: Port, first: RawPass) -> bool:
-    """Whether [rows, n] is room for each example's result, and not one result of the row that is n wide."""
+    """Return whether [rows, n] is room for each example's result, and not one result of the row that is n wide."""
     layout = runner.call.layout
     if port.unit != "row" or port.path not in first.returned or port.width(first.returned[port.path].shape) < 2:
         return False
@@ -208,7 +208,7 @@ def _ports(runner: Runner, tensors: dict[str, Tensor]) -> dict[str, Port]:
 
 
 def _shapes_alone(runner: Runner) -> dict[str, tuple[torch.Size, Layout]]:
-    """Each output's shape for one short example, in a row of another length than the batch's."""
+    """Return each output's shape for one short example, in a row of another length than the batch's."""
     call = runner.call
     layout = call.layout
     # The shortest of at least three tokens, or else the longest.

@@ -179,7 +179,7 @@ class Widened(TorchFunctionMode):
 
 
 def raising_module(error: BaseException) -> nn.Module | None:
-    """The innermost module that was running when the error was raised."""
+    """Return the innermost module that was running when the error was raised."""
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((owner for owner in reversed(owners) if isinstance(owner, nn.Module)), None)
 

@@ -144,7 +144,7 @@ class FrozenRNG(TorchDispatchMode):
 def _frozen_value(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], level: Tensor, result: Tensor
 ) -> Tensor | None:
-    """The value that this share of the operation's draws fall under, where it is known."""
+    """Return the value that this share of the operation's draws fall under, where it is known."""
     name = func._schema.name.removeprefix("aten::").removesuffix("_like")
     given = _arguments(func, args, kwargs)
     at_middle = not level.ndim and float(level) == MIDDLE

@@ -38,7 +38,10 @@ class Unbuilt(Tensor):
 
 
 def is_plain_linear(head: nn.Module | None) -> bool:
-    """Whether the head is a matrix product and nothing more. A weight of its own class may quantise its input."""
+    """Return whether the head is a matrix product and nothing more.
+
+    A weight of its own class may quantise its input.
+    """
     if head is None or type(head).forward is not nn.Linear.forward:
         return False
     # Accelerate's offloading wraps the forward, and keeps the one that it found.

@@ -66,7 +66,7 @@ class SoloRuns:
         return Layout.single(self.layout.lengths[example])
 
     def output(self, example: int) -> Pass:
-        """The example's outputs. Those of the shortest are kept from the trial of the arguments."""
+        """Return the example's outputs. Those of the shortest are kept from the trial of the arguments."""
         if example in self._outputs:
             return self._outputs[example]
         return self.runner.forward(self.batch(example), self.layout_of(example), conditions=self.conditions)
@@ -119,7 +119,10 @@ class SoloRuns:
         return bool(middle and moved[:middle].max() > _NOTICEABLE * moved.max())
 
     def _counts_itself(self, keys: frozenset[str]) -> bool:
-        """Whether, given no positions, the model makes its own. Some go without, skipping a table or a rotation."""
+        """Return whether, given no positions, the model makes its own.
+
+        Some go without, skipping a table or a rotation.
+        """
         given = self._longest_of(self.runner.call.batch)
         model = self.runner.call.model
         used: list[nn.Module] = []

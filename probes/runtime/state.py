@@ -46,7 +46,7 @@ def entries_kept(*mappings: MutableMapping[Any, Any]) -> ExitStack:
 
 
 def not_ours(attributes: object) -> Set[str]:
-    """The attributes of a sharded module that its library looks after."""
+    """Return the attributes of a sharded module that its library looks after."""
     step = current()
     return frozenset() if step is None else step.own_attributes.get(id(attributes), frozenset())
 
@@ -206,7 +206,7 @@ def _frozen_in_place(model: nn.Module, trainable: Collection[str]) -> Iterator[N
 
 
 def usable(tensor: Tensor) -> Tensor:
-    """The tensor, outside any graph, in a form that autograd accepts."""
+    """Return the tensor, outside any graph, in a form that autograd accepts."""
     return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
 
 

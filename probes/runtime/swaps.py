@@ -107,7 +107,7 @@ class Swaps:
         return delimiters
 
     def batch(self, where: Tensor, *, aux_inputs: bool = True) -> Batch:
-        """The call's batch, with the movable tokens among `where` swapped."""
+        """Return the call's batch, with the movable tokens among `where` swapped."""
         batch = self.aux_inputs(where) if aux_inputs else dict(self.call.batch)
         for key, others in self.others.items():
             value = batch[key]
@@ -117,7 +117,7 @@ class Swaps:
         return batch
 
     def aux_inputs(self, where: Tensor, keys: Collection[str] | None = None) -> Batch:
-        """The call's batch, with its tokens as they are and the auxiliary inputs that enter at `where` swapped."""
+        """Return the call's batch, with its tokens as they are and the auxiliary inputs that enter at `where` swapped."""
 
         def swapped(aux: AuxInput, value: Tensor, other: Tensor) -> Tensor:
             return torch.where(aux.at(where, value), other.to(value.device), value)

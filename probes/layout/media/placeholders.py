@@ -139,7 +139,7 @@ def _lists_counts(value: object, count: int) -> bool:
 
 
 def _is_one_strip(key: str, value: Any, cells: Tensor) -> bool:
-    """Whether all patches lie side by side, as [1, channels, patch, patches × patch]."""
+    """Return whether all patches lie side by side, as [1, channels, patch, patches × patch]."""
     is_flat = is_content(key, value) and getattr(value, "ndim", 0) == 4 and len(value) == 1
     return is_flat and value.shape[3] == value.shape[2] * int(cells.sum())
 

@@ -114,7 +114,7 @@ def _channels_last(canvas: Canvas, number: int) -> Batch:
 
 
 def _pooled(canvas: Canvas, number: int) -> Batch:
-    """One crop, with the patches that each token is pooled from."""
+    """Return one crop, with the patches that each token is pooled from."""
     half = canvas.grid // 2
     numbers = torch.arange(canvas.grid**2).view(1, canvas.grid, canvas.grid)
     return {

@@ -65,7 +65,7 @@ def shrunken(config: Any, *, keep_vocabulary: bool, is_default: bool) -> Iterato
 
 
 def _shrunk(config: Any, keep: str, *, fill: bool, is_default: bool) -> Any:
-    """A config of the same class, built again from its shrunken settings."""
+    """Return a config of the same class, built again from its shrunken settings."""
     settings = config.to_dict()
     if is_default:
         add_unused_kinds(settings, type(config))

@@ -159,7 +159,7 @@ def following(leader: int) -> Iterator[None]:
 
 
 def gives_gradients() -> bool:
-    """Whether parameter gradients can be taken, as things stood before the first pass."""
+    """Return whether parameter gradients can be taken, as things stood before the first pass."""
     step = current()
     return step is None or step.gives_gradients
 

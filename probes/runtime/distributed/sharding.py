@@ -47,7 +47,7 @@ def _is_zero3(model: nn.Module) -> bool:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward pass needs the other ranks."""
+    """Return whether a forward pass needs the other ranks."""
     if not has_ranks():
         return False
     return bool(_fsdp2(model) or _fsdp1(model)) or _is_zero3(model) or any(map(is_dtensor, model.parameters()))
@@ -59,7 +59,7 @@ def counts_its_passes(model: nn.Module) -> bool:
 
 
 def gives_gradients(model: nn.Module) -> bool:
-    """Whether parameter gradients can be taken without touching any that training is accumulating."""
+    """Return whether parameter gradients can be taken without touching any that training is accumulating."""
     return not counts_its_passes(model) and not any(map(_is_accumulating, _fsdp2_groups(model)))
 
 
@@ -114,7 +114,7 @@ def compute_device(model: nn.Module) -> torch.device | None:
 
 
 def whole_size(parameter: Any) -> int:
-    """The number of values on all ranks together."""
+    """Return the number of values on all ranks together."""
     if hasattr(parameter, "_is_flat_param") and hasattr(parameter, "_unpadded_unsharded_size"):
         return parameter._unpadded_unsharded_size.numel()
     return getattr(parameter, "ds_numel", parameter.numel())
@@ -215,7 +215,7 @@ def _zero3_owners(model: nn.Module) -> list[Any]:
 
 
 def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
-    """A plain copy of one sharded layer, which can be called outside the model's forward."""
+    """Return a plain copy of one sharded layer, which can be called outside the model's forward."""
     with ExitStack() as stack, torch.no_grad():
         if _is_zero3(layer):
             stack.enter_context(sys.modules["deepspeed"].zero.GatheredParameters(list(layer.parameters())))
@@ -233,7 +233,7 @@ def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
 
 
 def is_moving_shards() -> bool:
-    """Whether the calling code is a library's that gathers or frees weights, whose buffers must keep their dtype.
+    """Return whether the calling code is a library's that gathers or frees weights, whose buffers must keep their dtype.
 
     Its casts of a layer's inputs, and ZeRO-3's own linear function, belong to the computation.
     """

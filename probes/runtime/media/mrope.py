@@ -26,7 +26,7 @@ def has_mrope(call: Call) -> bool:
 
 
 def _examples_with_images(call: Call) -> dict[int, Batch]:
-    """The examples that have an image, each by itself."""
+    """Return the examples that have an image, each by itself."""
     batch = call.batch | restored(call)
     layout = call.layout
     examples = layout.examples_at(layout.modality > 0)

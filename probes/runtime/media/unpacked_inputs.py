@@ -15,7 +15,7 @@ from ..call import Call
 
 
 def restored(call: Call) -> Batch:
-    """The arguments that have to be put right, laid out as the pack is."""
+    """Return the arguments that have to be put right, laid out as the pack is."""
     return token_types(call) | decoder_starts(call)
 
 
@@ -40,7 +40,7 @@ def token_types(call: Call) -> Batch:
 
 
 def decoder_starts(call: Call) -> Batch:
-    """The decoder's tokens as each example's own labels give them, if they were shifted over the whole row."""
+    """Return the decoder's tokens as each example's own labels give them, if they were shifted over the whole row."""
     layout = call.layout
     labels = call.batch.get("labels")
     if call.key != "decoder_input_ids" or call.core is None or not layout.is_packed:
@@ -62,7 +62,7 @@ def _are_shifted_whole(call: Call, labels: Tensor) -> bool:
 
 
 def _start_that_only_rows_have(call: Call) -> int | None:
-    """The start token, where each row opens with it and every later example with the EOS of the one before."""
+    """Return the start token, where each row opens with it and every later example with the EOS of the one before."""
     firsts = call.layout.first_tokens
     ids = call.tokens.flatten().cpu()
     opens_row = firsts % call.layout.shape[1] == 0
