@@ -37,7 +37,9 @@ class SoloRuns:
         call = runner.call
         arguments = packing_arguments(call.batch, call.layout)
         # transformers builds these for itself, whatever they held.
-        standard = frozenset(_STANDARD) & call.batch.keys() if call.core is not None else frozenset()
+        standard: frozenset[str] = frozenset()
+        if call.core is not None:
+            standard = frozenset(call.batch.keys() & _STANDARD)
         #: What a packer lost, and the example would have by itself.
         self.restored = restored(call)
         self._packed_batch = call.batch | self.restored

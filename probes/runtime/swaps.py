@@ -117,7 +117,7 @@ class Swaps:
         return batch
 
     def aux_inputs(self, where: Tensor, keys: Collection[str] | None = None) -> Batch:
-        """Return the call's batch, with its tokens as they are and the auxiliary inputs that enter at `where` swapped."""
+        """Return the call's batch with the auxiliary inputs that enter at `where` swapped, and no token changed."""
 
         def swapped(aux: AuxInput, value: Tensor, other: Tensor) -> Tensor:
             return torch.where(aux.at(where, value), other.to(value.device), value)

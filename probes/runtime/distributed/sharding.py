@@ -233,7 +233,7 @@ def whole_linear(model: nn.Module, layer: Any) -> nn.Linear:
 
 
 def is_moving_shards() -> bool:
-    """Return whether the calling code is a library's that gathers or frees weights, whose buffers must keep their dtype.
+    """Return whether the caller is a library that gathers or frees weights, whose buffers must keep their dtype.
 
     Its casts of a layer's inputs, and ZeRO-3's own linear function, belong to the computation.
     """

@@ -78,7 +78,7 @@ def _candidate_ids(call: Call, loose: list[str]) -> tuple[set[int], set[int]]:
 
 
 def _first_affected_id(runner: Runner, loose: list[str]) -> set[int]:
-    """Return the id of the first token that moves with these inputs, if every stretch of that id is several tokens long."""
+    """Return the id of the first token that these inputs move, if every stretch of that id has several tokens."""
     call = runner.call
     generator = torch.Generator().manual_seed(0)
 
