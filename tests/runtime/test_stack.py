@@ -53,7 +53,7 @@ def flash_that_refuses_float32(monkeypatch):
 
         return run
 
-    ((module, names),) = kernels._flash_names(kernels._varlen)
+    ((module, names),) = kernels._flash_patches(kernels._varlen)
     leaves = [strictly(f) if f in (kernels._dense, kernels._varlen) else f for f in names["_lazy_imports"]()]
     for name, value in (names | {"_lazy_imports": lambda *_, **__: tuple(leaves)}).items():
         monkeypatch.setattr(module, name, value)
