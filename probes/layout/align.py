@@ -1,7 +1,9 @@
 """The aligner: finding known examples by their tokens, however they were joined, reordered, cut or padded.
 
-`ExampleIndex.match` alone compares tokens. `split_row` uses it on a row that a packer made of a whole dataset, and
-`Tracker` on a batch that a step made of a few examples.
+`ExampleIndex.match` alone compares tokens. It answers a question for each stage that data goes through:
+
+    source examples --packer--> dataset rows --collator--> batch --step--> model calls
+                   `split_row`               `find_rows`         `Tracker`
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -153,6 +155,29 @@ def split_row(
     if not ends:
         return None
     return RowSplit(np.diff([0, *ends[:-1], len(row)]).tolist(), added)
+
+
+def find_rows(rows: Sequence[Sequence[int]], ids: Tensor) -> list[slice] | None:
+    """Return where each dataset row lies in the flattened batch, or None if some row is not there in one piece.
+
+    A collator may reorder the rows, put any tokens around them, and cut one at the batch's last column.
+    """
+    if not rows or not all(rows):
+        return None
+    unclaimed = ExampleIndex(ids.cpu().numpy())
+    spans = {}
+    for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
+        places, sizes = unclaimed.match(np.array(rows[number]))
+        size = int(sizes.max(initial=0))
+        places = places[sizes == size]
+        if size < len(rows[number]):
+            places = places[unclaimed.room_at(places) == size]
+        if not len(places):
+            return None
+        start = int(places[0])
+        spans[number] = slice(start, start + size)
+        unclaimed.tokens[spans[number]] = -1
+    return [spans[number] for number in range(len(rows))]
 
 
 class _Piece(NamedTuple):

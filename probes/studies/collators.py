@@ -23,10 +23,10 @@ from ..runtime.build_call import new_call
 from ..runtime.introspect import input_device
 from ..runtime.media.find_placeholders import with_placeholders
 from ..runtime.state import replaced
-from ..training.hf.sampling import collated_alone
-from ..training.provenance.following import Known
-from ..training.provenance.media import with_true_owners
-from ..training.provenance.padding import listed
+from ..training.batches import collated_alone
+from ..training.media.true_owners import with_true_owners
+from ..training.provenance.columns import flat_list
+from ..training.provenance.provenance import Provenance
 
 CollatorInput = dict[str, Any]
 #: The ids of made-up examples start here, past the special tokens of most vocabularies' low end.
@@ -106,7 +106,7 @@ def _check_collator(
     collator: Any, model: nn.Module, examples: list[CollatorInput], forward: Mapping[str, Any], options: dict[str, Any]
 ) -> Result:
     __tracebackhide__ = True
-    rows = [listed(each["input_ids"]) for each in examples]
+    rows = [flat_list(each["input_ids"]) for each in examples]
     made = collator(copy.deepcopy(examples))
     if not isinstance(made, Mapping):
         raise InputError(f"The collator returned {type(made).__name__}, not the forward's keyword arguments.")
@@ -150,7 +150,7 @@ def _owner(batch: dict[str, Any], rows: list[list[int]]) -> Tensor:
     firsts = {int(row[kept][0]) for row, kept in zip(ids, unmasked(batch, ids), strict=True) if kept.any()}
     bos = added & firsts
     pad = (added | {row[-1] for row in rows}) & set(ids[:, -1].tolist())
-    owner = Known.of(map(tuple, rows), len(rows), added, pad, bos).follow(batch)
+    owner = Provenance(list(map(tuple, rows)), len(rows), added, pad, added | pad | bos).owner_in(batch)
     if owner is None:
         raise InputError("The batch is not made of the examples' tokens, so their boundaries cannot be found.")
     return owner

@@ -17,8 +17,8 @@ from ..runtime import introspect
 from ..runtime.call import Call
 from ..runtime.distributed.sharding import whole_size
 from ..runtime.lm_head import likely_head
-from .provenance.following import Known
-from .recording import MOST_ALIKE, Recorded, Recorder
+from .provenance.provenance import Provenance
+from .recording import MOST_ALIKE, RecordedCall, Recorder
 
 _TRUSTED = "Its tokens are not those of the known examples, so its own rows and positions were taken on trust."
 
@@ -27,30 +27,37 @@ _TRUSTED = "Its tokens are not those of the known examples, so its own rows and 
 class PlacedCall:
     """A recorded call, and the same with its examples found. `call` is None if they could not be."""
 
-    recorded: Recorded
+    recorded: RecordedCall
     call: Call | None
     on_trust: bool = False
 
 
-def place(recorder: Recorder, known: Known, tokenizer: Any, given: Mapping[Recorded, Call]) -> list[PlacedCall]:
-    """`given` holds the calls whose layout is known already."""
+def place(
+    recorder: Recorder, provenance: Provenance, tokenizer: Any, given: Mapping[RecordedCall, Call]
+) -> list[PlacedCall]:
+    """Find the examples in each recorded call. `given` holds the calls whose layout is known already."""
     placed = []
     for recorded in recorder.calls:
         if recorded in given:
             placed.append(PlacedCall(recorded, given[recorded]))
-        elif has_decoder(recorded.batch):  # Its targets alone do not say where its sources end.
-            placed.append(PlacedCall(recorded, None))
-        elif (owner := known.follow(recorded.batch)) is not None:
-            placed.append(PlacedCall(recorded, recorded.as_call(owner, tokenizer=tokenizer)))
         else:
-            rows = sum(len(each.tokens) for each in recorder.calls if each.model is recorded.model)
-            claimed = known.claimed(recorded.batch, rows)
-            placed.append(PlacedCall(recorded, None if claimed is None else recorded.as_call(claimed), on_trust=True))
+            placed.append(_place_call(recorded, recorder, provenance, tokenizer))
     return placed
 
 
+def _place_call(recorded: RecordedCall, recorder: Recorder, provenance: Provenance, tokenizer: Any) -> PlacedCall:
+    if has_decoder(recorded.batch):  # Its targets alone do not say where its sources end.
+        return PlacedCall(recorded, None)
+    owner = provenance.owner_in(recorded.batch)
+    if owner is not None:
+        return PlacedCall(recorded, recorded.as_call(owner, tokenizer=tokenizer))
+    rows_in_step = sum(len(other.tokens) for other in recorder.calls if other.model is recorded.model)
+    owner = provenance.claimed_owner(recorded.batch, rows_in_step)
+    return PlacedCall(recorded, None if owner is None else recorded.as_call(owner), on_trust=True)
+
+
 def with_direction(placed: PlacedCall, model: nn.Module, causal: bool | None) -> PlacedCall:
-    """What the caller says of the trained model's direction also holds for others that declare none."""
+    """Apply what the caller says of the trained model's direction, also to other models that declare none."""
     call = placed.call
     if call is None or causal is None or (placed.recorded.model is not model and call.causal is not None):
         return placed
@@ -96,7 +103,7 @@ def _controls(placed: PlacedCall, replay: bool) -> Iterator[Evidence]:
         yield check_replay(call, recorded.start, recorded.output)
 
 
-def _name(number: int, recorded: Recorded) -> str:
+def _name(number: int, recorded: RecordedCall) -> str:
     parts = [recorded.name]
     if any(values.get("_disable_adapters") for _, values in recorded.state.switches):
         parts.append("adapter off")
@@ -106,10 +113,11 @@ def _name(number: int, recorded: Recorded) -> str:
 
 
 def left_out(recorder: Recorder) -> Iterator[Evidence]:
+    """Yield what ran in the step and is in none of its recorded calls."""
     if recorder.generated:
         note = "It takes one prompt a row, and only what is done with its tokens is probed."
         yield Evidence.from_findings("step", coverage=[not_covered("generation", note)])
-    names = list(dict.fromkeys(name for each in recorder.calls for name in each.made_by))
+    names = list(dict.fromkeys(name for call in recorder.calls for name in call.made_by))
     if names:
         more = f" and {len(names) - 1} more" if names[1:] else ""
         note = f"{names[0]}{more} ran before the model's call. Use probes.check, with a call= that includes that."
@@ -122,25 +130,24 @@ def left_out(recorder: Recorder) -> Iterator[Evidence]:
 
 def _outside_the_calls(recorder: Recorder) -> Iterator[Evidence]:
     """Where only a part of a model was seen to be called, account for the weights that ran outside that part."""
-    for model in dict.fromkeys(each.model for each in recorder.calls):
-        parts = [each.module for each in recorder.calls if each.model is model]
+    for model in dict.fromkeys(call.model for call in recorder.calls):
+        parts = [call.module for call in recorder.calls if call.model is model]
         if any(part is introspect.unwrap(model) for part in parts):
             continue
         inside = {module for part in parts for module in part.modules()}
         head = likely_head(model)
-        covered = inside | set(() if head is None else head.modules())
+        covered = inside if head is None else inside | set(head.modules())
         outside = {module: name for name, module in model.named_modules() if module in recorder.ran_outside - covered}
         if not outside:
             continue
         first = next(iter(outside.values()))
-        seen = f"Only the model's {type(parts[0]).__name__} was seen to be called, and {first} ran outside it."
+        message = f"Only the model's {type(parts[0]).__name__} was seen to be called, and {first} ran outside it."
         fix = "Call model(...), not model.forward(...). Or use probes.check, with a call= that runs the whole model."
         if _weights_past_embeddings(outside) > _weights_past_embeddings(inside):
-            yield Evidence.from_findings("step", [finding("cannot-probe", seen, fix=fix)])
+            yield Evidence.from_findings("step", [finding("cannot-probe", message, fix=fix)])
         else:
-            yield Evidence.from_findings(
-                "step", coverage=[not_covered("the modules outside the model's call", f"{seen} {fix}")]
-            )
+            gap = not_covered("the modules outside the model's call", f"{message} {fix}")
+            yield Evidence.from_findings("step", coverage=[gap])
 
 
 def _weights_past_embeddings(modules: Iterable[nn.Module]) -> int:

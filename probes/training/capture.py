@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -26,8 +27,8 @@ from ..runtime.distributed.sharding import is_sharded
 from ..runtime.last_hidden_state import backbone_of
 from ..runtime.lm_head import likely_head, vocabulary_head
 from .calls import PlacedCall, left_out, place, step_calls
-from .provenance.following import Known
-from .recording import Recorded, Recorder
+from .provenance.provenance import Provenance
+from .recording import RecordedCall, Recorder
 
 
 class Capture:
@@ -41,9 +42,10 @@ class Capture:
         self._recorder = Recorder({"model": model}, reads_gradients=True)
 
     @property
-    def _main(self) -> Recorded | None:
-        own = [each for each in self._recorder.calls if each.model is self.model]
-        return next((each for each in own if each.state.grad), next(iter(own), None))
+    def _main(self) -> RecordedCall | None:
+        own = [call for call in self._recorder.calls if call.model is self.model]
+        trained = [call for call in own if call.state.grad]
+        return next(iter(trained or own), None)
 
     @property
     def batch(self) -> dict[str, Any]:
@@ -63,25 +65,29 @@ class Capture:
         **options: Any,
     ) -> Result:
         """Probe the captured calls. Takes the options of `probes.check`."""
-        asked = Options(quick=quick, strict=strict, diagnose=diagnose, explain=explain, seed=seed)
+        probe_options = Options(quick=quick, strict=strict, diagnose=diagnose, explain=explain, seed=seed)
         main = self._main
         if main is None:
             raise InputError("The model was not called. Call model(...), not model.forward(...), in the block.")
         call = main.as_call(lengths, **options)
-        self.result = all_ranks_together(self.model, name, lambda: self._probe(main, call, name, asked, options))
+        probe = partial(self._probe, main, call, name, probe_options, options)
+        self.result = all_ranks_together(self.model, name, probe)
         warn_of_gaps([self.result])
         return self.result
 
-    def _probe(self, main: Recorded, call: Call, name: str, asked: Options, options: dict[str, Any]) -> Result:
-        if is_sharded(self.model) and (head := likely_head(self.model)) is not None:
+    def _probe(
+        self, main: RecordedCall, call: Call, name: str, probe_options: Options, options: dict[str, Any]
+    ) -> Result:
+        head = likely_head(self.model) if is_sharded(self.model) else None
+        if head is not None:
             callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
-        placed = place(self._recorder, Known.from_call(call), call.tokenizer, {main: call})
+        placed = place(self._recorder, Provenance.of_call(call), call.tokenizer, {main: call})
         shared = {key: value for key, value in options.items() if key not in ("call", "owners", "decoder_lengths")}
-        placed = [each if each.recorded is main else self._with_options(each, shared) for each in placed]
-        read = _read(placed)
+        placed = [other if other.recorded is main else self._with_options(other, shared) for other in placed]
+        loss = _watched_loss(placed)
         replay = options.get("call") is None and not is_sharded(self.model)
         calls = [
-            replace(step_call, trains_returned_loss=read is None or placed_call.recorded.own_loss_is_trained)
+            replace(step_call, trains_returned_loss=loss is None or placed_call.recorded.own_loss_is_trained)
             for step_call, placed_call in zip(step_calls(placed, replay=replay), placed, strict=True)
         ]
         gaps = []
@@ -93,13 +99,13 @@ class Capture:
             name,
             calls,
             known=[token_count, *left_out(self._recorder)],
-            loss=read,
+            loss=loss,
             expects_loss=main.state.grad and _was_training(main),
         )
-        return judge_step(step, asked)
+        return judge_step(step, probe_options)
 
     def _with_options(self, placed: PlacedCall, options: dict[str, Any]) -> PlacedCall:
-        """What the caller says of the model holds for its other calls too. Of other models, only the direction."""
+        """Apply what the caller says of the model to its other calls. To other models, only the direction."""
         if placed.call is None:
             return placed
         if placed.recorded.model is not self.model:
@@ -108,27 +114,30 @@ class Capture:
         return PlacedCall(placed.recorded, call, placed.on_trust)
 
 
-def _was_training(recorded: Recorded) -> bool:
+def _was_training(recorded: RecordedCall) -> bool:
     with recorded.state.applied():
         return recorded.model.training
 
 
-def _was_read_at_the_top(call: Call) -> bool:
-    """The block ran before any pass could show which layer is the head."""
+def _was_head_guessed_right(call: Call) -> bool:
+    """Return whether the recorder hooked the true head. It had to guess, before any pass could show that."""
     return backbone_of(call.model) is not None or vocabulary_head(call) is likely_head(call.model)
 
 
-def _read(placed: list[PlacedCall]) -> LossResult | None:
-    """The loss that the block's own backward pass sent back, if there was one."""
-    visits = []
-    for each in placed:
-        call = each.call
-        if call is not None and each.recorded.top is not None and _was_read_at_the_top(call):
+def _watched_loss(placed: list[PlacedCall]) -> LossResult | None:
+    """Read the loss from the gradient that the block's own backward pass sent back, if there was one."""
+    forwards = []
+    for placed_call in placed:
+        call = placed_call.call
+        recorded = placed_call.recorded
+        if call is not None and recorded.top is not None and _was_head_guessed_right(call):
             ids = ids_of(call.batch)
             role = (id(call.model), call.state.signature)
             examples = examples_of(ids, call.layout)
-            visits.append(ForwardRecord(role, call, True, ids, examples, each.recorded.hidden, each.recorded.top))
-    return visits[0].call.run_preserving_state(lambda: read_loss(LossRun(forwards=visits))) if visits else None
+            forwards.append(ForwardRecord(role, call, True, ids, examples, recorded.hidden, recorded.top))
+    if not forwards:
+        return None
+    return forwards[0].call.run_preserving_state(lambda: read_loss(LossRun(forwards=forwards)))
 
 
 @contextmanager
@@ -141,8 +150,8 @@ def capture(model: nn.Module, lengths: Lengths | None = None, **options: Any) ->
 
     Without `lengths`, call `seen.check(lengths)` later.
     """
-    seen = Capture(model)
-    with seen._recorder.listening():
-        yield seen
+    captured = Capture(model)
+    with captured._recorder.listening():
+        yield captured
     if lengths is not None:
-        seen.check(lengths, **options)
+        captured.check(lengths, **options)

@@ -14,7 +14,7 @@ from ..report.quoting import without_text
 from ..report.text import gaps, printable, verdict_words
 from ..results import Report, Result
 from ..runtime.distributed.lockstep import from_every_rank
-from .adapters.answers import on_the_stack
+from .adapters.lookup import callers_variables
 from .hf.callbacks import model_setup, wait_for_the_others
 from .hf.repairing import check_and_repair
 from .hf.trainer_check import check_trainer
@@ -32,8 +32,8 @@ class PackingError(RuntimeError):
 
 
 def calling_trainer() -> Any:
-    """Callbacks are not handed their trainer, but it is on the call stack."""
-    for variables in on_the_stack():
+    """Return the Trainer that is calling back. Callbacks are not handed it, but it is on the call stack."""
+    for variables in callers_variables():
         if isinstance(variables.get("self"), Trainer):
             return variables["self"]
     raise InputError("PackingGuard works only as a callback of a transformers Trainer.")
@@ -99,7 +99,8 @@ class PackingGuard(TrainerCallback):
         self._log()
 
     def _guard(self, args: Any) -> None:
-        self.report = report = self._check()
+        report = self._check()
+        self.report = report
         self._checked_setup = model_setup(calling_trainer())
         folder = Path(args.output_dir, "probes")
         if args.process_index == 0:
@@ -108,10 +109,7 @@ class PackingGuard(TrainerCallback):
             except Exception as error:  # The verdict must reach every rank all the same.
                 warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
-        self._logs = {f"probes/{result.name}_isolated": float(not result.status) for result in report}
-        self._logs |= {
-            f"probes/{r.name}_{key}": r.measures[key] for r in report for key in _LOGGED if key in r.measures
-        }
+        self._logs = _logs_of(report)
         shown = repr(without_text(report))  # A tracker may upload what is printed.
         if self._stops(report):
             self._log()
@@ -120,10 +118,7 @@ class PackingGuard(TrainerCallback):
             warnings.warn(f"Packed examples are not shown to be isolated.\n\n{shown}", stacklevel=2)
         if args.process_index == 0:  # Training scripts often silence Python's warnings.
             for result in report:
-                lines = [f"{each.message} [{each.code}]" for each in result.findings if each.severity != "info"]
-                verdict = "error" if result.verdict == "isolated" and result.status else verdict_words(result)
-                for line in (f"{verdict}. {gaps(result)}".strip(), *lines):
-                    print(printable(f"probes, {result.name}: {line}"), file=sys.stderr)
+                _print_result(result)
 
     def _stops(self, report: Report) -> bool:
         if self.warn or not report.status:
@@ -131,6 +126,7 @@ class PackingGuard(TrainerCallback):
         return report.status == 1 or self.options["strict"] or any(map(has_doubt_about_data, report))
 
     def _check(self) -> Report:
+        """Check the calling trainer. A failure of the check itself gives `inconclusive`."""
         try:
             trainer = calling_trainer()
             return check_and_repair(trainer, self.options) if self.repair else check_trainer(trainer, **self.options)
@@ -146,3 +142,21 @@ class PackingGuard(TrainerCallback):
         if logs:
             with suppress(Exception):  # A framework's logger may expect a loss, or a step. The record has it all.
                 calling_trainer().log(logs)
+
+
+def _logs_of(report: Report) -> dict[str, Any]:
+    """Return the figures for the trainer's logs."""
+    logs: dict[str, Any] = {f"probes/{result.name}_isolated": float(not result.status) for result in report}
+    for result in report:
+        for key in _LOGGED:
+            if key in result.measures:
+                logs[f"probes/{result.name}_{key}"] = result.measures.get(key)
+    return logs
+
+
+def _print_result(result: Result) -> None:
+    verdict = "error" if result.verdict == "isolated" and result.status else verdict_words(result)
+    lines = [f"{verdict}. {gaps(result)}".strip()]
+    lines += [f"{item.message} [{item.code}]" for item in result.findings if item.severity != "info"]
+    for line in lines:
+        print(printable(f"probes, {result.name}: {line}"), file=sys.stderr)

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -37,7 +37,7 @@ MOST_ALIKE = 8
 
 
 @dataclass(eq=False)
-class Recorded:
+class RecordedCall:
     """One real call."""
 
     #: The whole model, and the module of it that was called: a loop with a fused loss may call the backbone alone.
@@ -65,6 +65,8 @@ class Recorded:
         return self.batch[token_key(self.batch)]
 
     def as_call(self, lengths: Lengths, **options: Any) -> Call:
+        """Return the call in the form that the probes take. `options` are those of `new_call`."""
+
         def forward(_: nn.Module, batch: Batch) -> Any:
             named = {name: value for name, value in batch.items() if name not in self.by_place}
             return self.module(*(batch[name] for name in self.by_place), **named)
@@ -77,12 +79,15 @@ class Recorded:
 
 
 class Recorder:
-    """`models` are those known by name. Any other is recognised when it is called, by its embedding."""
+    """Records the model calls that this thread makes while it is `listening`.
+
+    `models` are those known by name. Any other is recognised when it is called, by its embedding.
+    """
 
     def __init__(self, models: Mapping[str, nn.Module], *, reads_gradients: bool = False) -> None:
         self.models = dict(models)
         self.reads_gradients = reads_gradients
-        self.calls: list[Recorded] = []
+        self.calls: list[RecordedCall] = []
         #: Whether a model generated, and how many calls were past `MOST_ALIKE`.
         self.generated = False
         self.dropped = 0
@@ -90,7 +95,7 @@ class Recorder:
         self.ran_outside: set[nn.Module] = set()
         self._alike: Counter[Any] = Counter()
         self._running: nn.Module | None = None
-        self._earlier = UpstreamModules(self.models.values())
+        self._upstream = UpstreamModules(self.models.values())
         self._hooks = ExitStack()
         self._gradient_hooks = ExitStack()
 
@@ -113,10 +118,11 @@ class Recorder:
             yield
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
+        """Note a module that is about to run outside any model call, and record the call if it is a model's."""
         if isinstance(module, OneReplicaAtATime):
             return
         inner = introspect.unwrap(module)
-        self._earlier.note(inner, args, kwargs, self._hooks)
+        self._upstream.note(inner, args, kwargs, self._hooks)
         owner = self._owner(inner)
         arguments = {} if owner is None else named_arguments(inner, args, kwargs)
         if owner is None or not is_forward_of_tokens(spread(arguments)):
@@ -126,7 +132,7 @@ class Recorder:
         batch = spread(arguments)
         name, model = owner
         self._running = module
-        recorded = None if self._is_generating(caller) else self._keep(name, model, inner, batch, len(args))
+        recorded = None if self._is_generating(caller) else self._record(name, model, inner, batch, len(args))
         if recorded is not None and nested_key(arguments) is not None:
             recorded.forward = nesting_forward(inner, arguments, len(args))
 
@@ -135,20 +141,18 @@ class Recorder:
             self._hooks.close()
             if recorded is not None and output is not None:
                 recorded.output = sample(output)
-                if self.reads_gradients and (loss := returned_loss(output, batch)) is not None and loss.requires_grad:
-                    trained = loss.register_hook(lambda _: setattr(recorded, "own_loss_is_trained", True))
-                    self._gradient_hooks.enter_context(trained)
+                if self.reads_gradients:
+                    self._watch_returned_loss(recorded, returned_loss(output, batch))
 
         self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
 
     def _owner(self, module: nn.Module) -> tuple[str, nn.Module] | None:
-        """The model that this module is, or is the backbone of."""
-        holds_a_table = any(isinstance(each, nn.Embedding) and each is not module for each in module.modules())
-        if not holds_a_table and all(module is not introspect.unwrap(model) for model in self.models.values()):
-            return None
+        """Return the model that this module is, or is the backbone of, with its name."""
         for name, model in self.models.items():
             if module is introspect.unwrap(model):
                 return name, model
+        if not any(isinstance(part, nn.Embedding) and part is not module for part in module.modules()):
+            return None
         for name, model in self.models.items():
             if module in model.modules():
                 return (name, model) if introspect.find_embedding(model) in set(module.modules()) else None
@@ -162,37 +166,71 @@ class Recorder:
             frame = frame.f_back
         return False
 
-    def _keep(self, name: str, model: nn.Module, module: nn.Module, batch: Batch, places: int) -> Recorded | None:
+    def _record(self, name: str, model: nn.Module, module: nn.Module, batch: Batch, places: int) -> RecordedCall | None:
+        """Record a call whose first arguments, so many `places` of them, have no name. None past `MOST_ALIKE`."""
         state = ModelState.of(model, grad=torch.is_grad_enabled())
-        encoding, made_by = (None, []) if self._earlier.is_encoder(module) else self._earlier.handed_to(model, batch)
-        self._alike[kind := (module, state.signature, tuple(batch))] += 1
+        encoding = None
+        made_by: list[str] = []
+        if not self._upstream.is_encoder(module):
+            encoding, made_by = self._upstream.handed_to(model, batch)
+        kind = (module, state.signature, tuple(batch))
+        self._alike[kind] += 1
         if self._alike[kind] > MOST_ALIKE:
             self.dropped += 1
             return None
         by_place = list(batch)[:places] if any(key.startswith("args[") for key in batch) else []
         batch = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
-        recorded = Recorded(model, module, name, batch, by_place, state, Start.of(introspect.unwrap(model)))
+        recorded = RecordedCall(model, module, name, batch, by_place, state, Start.of(introspect.unwrap(model)))
         recorded.made_by = made_by
         if encoding is not None:
             recorded.batch, recorded.forward = encoding.joined(batch, module)
             recorded.start = encoding.start
-            self.calls[:] = [each for each in self.calls if each.module is not encoding.encoder]
+            self.calls[:] = [call for call in self.calls if call.module is not encoding.encoder]
         self.calls.append(recorded)
+        if self.reads_gradients:
+            self._watch_last_hidden_state(recorded)
+        return recorded
+
+    def _watch_last_hidden_state(self, recorded: RecordedCall) -> None:
+        def keep_gradient(gradient: Tensor) -> None:
+            recorded.top = gradient.detach().float().clone()
 
         def watch(hidden: Tensor) -> Tensor:
-            def keep(gradient: Tensor) -> None:
-                recorded.top = gradient.detach().float().clone()
-
             if hidden.requires_grad:
                 recorded.hidden = hidden.detach().clone()
-                self._gradient_hooks.enter_context(hidden.register_hook(keep))
+                self._gradient_hooks.enter_context(hidden.register_hook(keep_gradient))
             return hidden
 
-        if self.reads_gradients and (
-            handle := hook_last_hidden_state(model, likely_head(model), recorded.tokens.shape[:2], watch)
-        ):
+        handle = hook_last_hidden_state(recorded.model, likely_head(recorded.model), recorded.tokens.shape[:2], watch)
+        if handle:
             self._hooks.enter_context(handle)
-        return recorded
+
+    def _watch_returned_loss(self, recorded: RecordedCall, loss: Tensor | None) -> None:
+        def note_gradient(_: Tensor) -> None:
+            recorded.own_loss_is_trained = True
+
+        if loss is not None and loss.requires_grad:
+            self._gradient_hooks.enter_context(loss.register_hook(note_gradient))
+
+
+@dataclass
+class RecordedStep:
+    """One real step of a training loop, on its first batch."""
+
+    recorder: Recorder
+    #: Whether the step has a loss at all. An evaluation without labels has none.
+    has_loss: bool = False
+    #: The token count that the loop worked out for the whole update, if it has one.
+    num_items_in_batch: Tensor | int | None = None
+    #: What the loss function was given after the model: the inputs, and its other arguments.
+    inputs: Any = None
+    others: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    #: Whether an evaluation that never calls the loss function reports the same number.
+    reports_computed_loss: bool = False
+    #: The calls made by the loss function. Those before it may have been given a larger batch.
+    in_loss: list[RecordedCall] = field(default_factory=list)
+    #: The batches that were generated along with `inputs`, for later steps.
+    buffered: list[Any] = field(default_factory=list)
 
 
 @contextmanager
@@ -204,12 +242,15 @@ def running_here(models: list[nn.Module]) -> Iterator[None]:
             if core is not None:
                 stack.enter_context(reference_kernels(introspect.backend(core), input_device(model)))
         # Any function of the step may be compiled. Real flex attention is too, and needs to stay so.
-        keeps_kernel = any(
-            is_compiled_kernel(introspect.backend(introspect.find_core(m)), input_device(m)) for m in models[:1]
-        )
-        if not keeps_kernel or any(introspect.is_compiled(module) for model in models for module in model.modules()):
+        needs_compiler = bool(models) and _has_compiled_kernel(models[0])
+        is_compiled = any(introspect.is_compiled(module) for model in models for module in model.modules())
+        if is_compiled or not needs_compiler:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if any(introspect.is_compiled(module) for model in models for module in model.modules()):
+        if is_compiled:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*global hooks on modules")
         yield
+
+
+def _has_compiled_kernel(model: nn.Module) -> bool:
+    return is_compiled_kernel(introspect.backend(introspect.find_core(model)), input_device(model))

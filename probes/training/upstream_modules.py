@@ -30,11 +30,12 @@ class Encoding:
     states: Tensor | None = None
 
     def feeds(self, batch: Batch) -> bool:
+        """Return whether the batch holds this run's states."""
         given = next(iter(tensors_in(batch.get("encoder_outputs")).values()), None)
         return given is not None and given is self.states
 
     def joined(self, batch: Batch, module: nn.Module) -> tuple[Batch, Forward]:
-        """The two calls as one, in which the model's own `attention_mask` has the name of a cross mask."""
+        """Return the two calls as one, in which the model's own `attention_mask` has the name of a cross mask."""
         own = {CROSS_MASK if key == "attention_mask" else key: value for key, value in batch.items()}
         del own["encoder_outputs"]
         encoder = self.encoder
@@ -70,7 +71,7 @@ class UpstreamModules:
         return module in self._encoders
 
     def note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: ExitStack) -> None:
-        """A module is about to run outside any model call. Closing `hooks` takes off those that this adds."""
+        """Note a module that is about to run outside any model call. Closing `hooks` takes off those that this adds."""
         if module._parameters and not isinstance(module, nn.Embedding):
             self._ran[module] = None
         if module in self._tables:
@@ -79,7 +80,7 @@ class UpstreamModules:
             hooks.enter_context(self._watch(module, named_arguments(module, args, kwargs)))
 
     def _keep_embedded(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._embedded += [each.detach().clone() for each in tensors_in(output).values()]
+        self._embedded += [tensor.detach().clone() for tensor in tensors_in(output).values()]
 
     def _watch(self, encoder: nn.Module, arguments: Batch) -> AbstractContextManager[Any]:
         copied = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), arguments)
@@ -93,8 +94,8 @@ class UpstreamModules:
         return encoder.register_forward_hook(keep)
 
     def handed_to(self, model: nn.Module, batch: Batch) -> tuple[Encoding | None, list[str]]:
-        """The encoding that this call reads, and the names of whatever else may have made its inputs."""
-        encoding = next((each for each in self._encodings if each.feeds(batch)), None)
+        """Return the encoding that this call reads, and the names of whatever else may have made its inputs."""
+        encoding = next((earlier for earlier in self._encodings if earlier.feeds(batch)), None)
         ran = self._ran
         embedded = self._embedded
         self._ran = {}
@@ -109,7 +110,7 @@ class UpstreamModules:
         names = {module: name for name, module in model.named_modules()}
         others = [names.get(module) or type(module).__name__ for module in ran if module not in known]
         vectors = given.get("inputs_embeds")
-        if embedded and isinstance(vectors, Tensor) and not any(_is_cast_of(vectors, each) for each in embedded):
+        if embedded and isinstance(vectors, Tensor) and not any(_is_cast_of(vectors, output) for output in embedded):
             others.append("The code that makes inputs_embeds")
         return encoding, others
 
@@ -118,5 +119,6 @@ def _is_cast_of(vectors: Tensor, embedded: Tensor) -> bool:
     return vectors.shape == embedded.shape and bool((vectors == embedded.to(vectors)).all())
 
 
-def _is_computed(key: str, value: Any) -> bool:
-    return any(each.grad_fn is not None or re.search(_COMPUTED, key) for each in tensors_in(value).values())
+def _is_computed(key: str, value: object) -> bool:
+    """Return whether a module may have made this argument."""
+    return any(tensor.grad_fn is not None or re.search(_COMPUTED, key) for tensor in tensors_in(value).values())

@@ -19,7 +19,7 @@ from probes import InputError
 from probes.dataset.examples import MAX_TOKENS, Example
 from probes.dataset.render import tokenizing
 from probes.dataset.source import Source, examples_in
-from probes.training.provenance.preparing import prepare
+from probes.training.hf.trl_preparation import prepare
 
 #: Takes tools, tool calls, parts and an option, and marks the assistant's tokens.
 RICH = (

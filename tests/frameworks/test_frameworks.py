@@ -20,7 +20,7 @@ def run(folder, case, *argv, **variables):
     programs = ROOT / f".venv-{case.framework}/bin"
     assert programs.exists(), "Run scripts/frameworks first."
     variables |= {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "WANDB_MODE": "disabled", **QUIET}
-    variables["PYTHONPATH"] = str(ROOT / "fixtures/frameworks/site")
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT / "fixtures/frameworks/site"), str(ROOT)])
     return subprocess.run(argv, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=900)
 
 

@@ -1,9 +1,10 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fixtures.builders.models import LENGTHS, batch_for
-from probes.layout.align import Tracker
+from probes.layout.align import Tracker, find_rows
 from probes.layout.layout import Layout
 from probes.layout.unpack import repacked
 
@@ -26,6 +27,22 @@ def test_a_dead_end_is_backed_out_of():
     placed = Tracker([(5, 6, 7), (5, 6), (7, 8)]).find(ids, ids > 0)
     assert [each.example for each in placed] == [(5, 6), (7, 8)]
     assert Tracker([(5, 6, 7)]).find(ids, ids > 0) is None
+
+
+@pytest.mark.parametrize(
+    "batch, spans",
+    [
+        ([[5, 6, 7, 2, 5, 6]], [(4, 6), (0, 4)]),
+        ([[1, 1, 5, 6], [5, 6, 7, 2]], [(2, 4), (4, 8)]),
+        ([[5, 6, 7, 7, 5, 6, 7, 2, 7]], [(0, 2), (4, 8)]),
+        ([[5, 6, 5, 6, 7]], [(0, 2), (2, 5)]),
+        ([[5, 6, 7, 2]], None),
+        ([[5, 6, 5, 6, 9, 2]], None),
+    ],
+    ids=["reordered", "padded", "separated", "cut", "dropped", "changed"],
+)
+def test_a_datasets_rows_are_found_in_its_batch(batch, spans):
+    assert find_rows([[5, 6], [5, 6, 7, 2]], torch.tensor(batch)) == (spans and [slice(*span) for span in spans])
 
 
 @given(st.sampled_from(["position-ids", "varlen", "block-mask", "segment-mask"]), st.integers(2, 4))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..packing_setup import FoundSource, Setup
 from . import axolotl, llamafactory, swift, trl
-from .answers import Found, Setup
 
 
 class Adapter(Protocol):
@@ -17,25 +17,25 @@ class Adapter(Protocol):
     DISTRIBUTION: str
 
     def recognises(self, config: Mapping[str, Any]) -> bool:
-        """Whether this YAML file is the framework's."""
+        """Return whether this YAML file is the framework's."""
 
     def command(self, config: str) -> list[str]:
-        """How the framework is run on such a file."""
+        """Return the command that runs the framework on such a file."""
 
     def dry_run_hooks(self, output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
-        """Wrappers for its functions, by "module:name", that let it start here and write only to `output`."""
+        """Return wrappers for its functions, by "module:name", that let it start here and write only to `output`."""
 
     def setup(self, trainer: Any, *, training: bool) -> Setup:
-        """What the settings say of this phase."""
+        """Return what the settings say of this phase."""
 
-    def find_source(self, trainer: Any, dataset: Any, *, training: bool) -> Found | None:
-        """The true examples behind this phase's dataset."""
+    def find_source(self, trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:
+        """Return the examples that this phase's dataset was made of, if they can be had."""
 
 
 ADAPTERS: tuple[Adapter, ...] = (llamafactory, swift, axolotl, trl)
 
 
 def adapter_for(trainer: Any) -> Adapter:
-    """TRL's adapter also serves a plain Trainer."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
+    """Return the adapter of the trainer's framework. TRL's also serves a plain Trainer."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(trainer).__mro__}
     return next((adapter for adapter in ADAPTERS if adapter.PACKAGE in packages), trl)

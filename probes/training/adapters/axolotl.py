@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..launch.dry_run import LEFT_OUT, ON_A_GPU, WITHOUT_TINY, on_a_cpu
-from .answers import LARGEST_READ, STREAMED, DatasetKind, Found, SettingAdvice, Setup, lineage, named
+from ..packing_setup import LARGEST_READ, STREAMED, DatasetKind, FoundSource, SettingAdvice, Setup
+from .lookup import attributes_of, stream_steps
 
 NAME = "Axolotl"
 PACKAGE = "axolotl"
@@ -25,6 +26,7 @@ _SETTINGS = (
 )
 #: What `pretrain_multipack_attn` gives the model. The mask hides the positions from every backend but flash.
 _MULTIPACK = "position-ids-masked"
+_TEXT_TYPES = ("completion", "pretrain", "input_output")
 _TRACKERS = ("wandb", "mlflow", "comet", "trackio", "swanlab")
 
 
@@ -58,13 +60,13 @@ def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
 
 
 def _config(trainer: Any) -> Any:
-    """Its missing keys read as None."""
+    """Return Axolotl's config, in which a missing key reads as None."""
     cfg = getattr(trainer, "axolotl_cfg", None)
     if cfg:
         return cfg
     from axolotl.utils.dict import DictDefault
 
-    return DictDefault(named(trainer.args, *_SETTINGS))
+    return DictDefault(attributes_of(trainer.args, *_SETTINGS))
 
 
 def setup(trainer: Any, *, training: bool) -> Setup:
@@ -88,30 +90,33 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     return Setup(samples or joins, settings, backend=cfg.attn_implementation, remedies=remedies, stand_ins=stand_ins)
 
 
-def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
+def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:
     cfg = _config(trainer)
     if cfg.rl:
         return None
-    kind = _kind(cfg.test_datasets if not training and cfg.test_datasets else cfg.pretraining_dataset or cfg.datasets)
+    entries = cfg.pretraining_dataset or cfg.datasets
+    if not training and cfg.test_datasets:
+        entries = cfg.test_datasets
+    kind = _kind(entries)
     if hasattr(dataset, "__len__"):
-        return Found(kind, dataset if len(dataset) <= LARGEST_READ else None)
-    for step in lineage(dataset):
+        return FoundSource(kind, dataset if len(dataset) <= LARGEST_READ else None)
+    for step in stream_steps(dataset):
         encode = getattr(step, "function", None)
         if getattr(getattr(encode, "func", None), "__name__", "") in ("encode_packed_streaming", "encode_streaming"):
-            return Found("texts" if kind == "tokens" else kind, _before_packing(step, encode))
-    return Found(kind) if not setup(trainer, training=training).packs else None
+            return FoundSource("texts" if kind == "tokens" else kind, _before_packing(step, encode))
+    return None if setup(trainer, training=training).packs else FoundSource(kind)
 
 
 def _kind(entries: Any) -> DatasetKind:
-    """A dataset with no `type` was tokenized by the user."""
+    """Return what the config's datasets hold. One with no `type` was tokenized by the user."""
     types = [entry.get("type") if isinstance(entry, Mapping) else None for entry in entries or [None]]
     if not all(types):
         return "tokens"
-    return "texts" if any(each in ("completion", "pretrain", "input_output") for each in types) else "examples"
+    return "texts" if any(name in _TEXT_TYPES for name in types) else "examples"
 
 
 def _before_packing(step: Any, encode: Any) -> Any:
-    """A stream is packed a buffer at a time. This is its first buffer, tokenized as it is then."""
+    """Return a stream's first buffer, tokenized as it is before packing. A stream is packed a buffer at a time."""
     import datasets
 
     from ...dataset.load import no_progress_bars
@@ -121,5 +126,5 @@ def _before_packing(step: Any, encode: Any) -> Any:
         raw = datasets.Dataset.from_list(rows)
         if encode.func.__name__ == "encode_streaming":
             return datasets.Dataset.from_dict(encode(raw[:], concatenate=False))
-        _, tokenized = encode.args
-        return tokenized(dataset=raw)[0]
+        _, tokenize = encode.args
+        return tokenize(dataset=raw)[0]

@@ -10,13 +10,23 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..launch.dry_run import on_a_cpu, switch_if_it_runs
-from .answers import STREAMED, Found, SettingAdvice, Setup, named, on_the_stack
+from ..packing_setup import STREAMED, DatasetKind, FoundSource, SettingAdvice, Setup
+from .lookup import attributes_of, callers_variables
 
 NAME = "LLaMA-Factory"
 PACKAGE = "llamafactory"
 DISTRIBUTION = "llamafactory"
 _BACKENDS = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 _NEVER_CUT = 2**31 - 1
+#: The training arguments that its loader reads.
+_READ_BY_THE_LOADER = (
+    "seed",
+    "predict_with_generate",
+    "dataloader_num_workers",
+    "world_size",
+    "process_index",
+    "local_process_index",
+)
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
@@ -29,7 +39,8 @@ def command(config: str) -> list[str]:
 
 def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
     def parsed(original: Any, *args: Any, **kwargs: Any) -> Any:
-        model, data, _, finetuning, *_ = arguments = original(*args, **kwargs)
+        arguments = original(*args, **kwargs)
+        model, data, _, finetuning, *_ = arguments
         finetuning.use_swanlab = False
         model.offload_folder = str(output / "offload")
         if data.tokenized_path is not None and not Path(data.tokenized_path).exists():
@@ -51,8 +62,8 @@ def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
 
 
 def _arguments(trainer: Any) -> tuple[Any, Any] | None:
-    """(model_args, data_args). The trainer keeps neither, but one of its callbacks does, and so does its caller."""
-    for holder in chain(map(vars, trainer.callback_handler.callbacks), on_the_stack()):
+    """Return (model_args, data_args). The trainer keeps neither, but a callback does, and so does its caller."""
+    for holder in chain(map(vars, trainer.callback_handler.callbacks), callers_variables()):
         if hasattr(holder.get("model_args"), "flash_attn") and hasattr(holder.get("data_args"), "neat_packing"):
             return holder["model_args"], holder["data_args"]
     return None
@@ -68,47 +79,55 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     arguments = _arguments(trainer)
     if arguments is None:
         return Setup(packs=False)
-    (model, data) = arguments
+    model, data = arguments
     stage = trainer.finetuning_args.stage
     asked = getattr(model.flash_attn, "value", model.flash_attn)
-    settings = {"stage": stage, "flash_attn": asked} | named(data, "template", "packing", "neat_packing", "streaming")
-    remedies = [
-        SettingAdvice("Set neat_packing: false and packing: false" if data.neat_packing else "Set packing: false")
-    ]
-    if stage == "sft" and not data.neat_packing:
-        flash = trainer.model.config._attn_implementation == _BACKENDS["fa2"]
-        how = "Set neat_packing: true"
-        if flash and max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size) > 1:
-            how += ", and both per_device batch sizes to 1"
-        remedies.insert(0, SettingAdvice(how, "position-ids" if flash else "block-mask"))
+    settings = {"stage": stage, "flash_attn": asked}
+    settings |= attributes_of(data, "template", "packing", "neat_packing", "streaming")
     packs = _packs(trainer, data, training=training)
-    return Setup(packs, settings, backend=_BACKENDS.get(asked), fallback="sdpa", remedies=remedies if packs else [])
+    remedies = _remedies(trainer, data) if packs else []
+    return Setup(packs, settings, backend=_BACKENDS.get(asked), fallback="sdpa", remedies=remedies)
 
 
-def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
+def _remedies(trainer: Any, data: Any) -> list[SettingAdvice]:
+    if data.neat_packing:
+        return [SettingAdvice("Set neat_packing: false and packing: false")]
+    no_packing = SettingAdvice("Set packing: false")
+    if trainer.finetuning_args.stage != "sft":
+        return [no_packing]
+    is_flash = trainer.model.config._attn_implementation == _BACKENDS["fa2"]
+    how = "Set neat_packing: true"
+    if is_flash and max(trainer.args.per_device_train_batch_size, trainer.args.per_device_eval_batch_size) > 1:
+        how += ", and both per_device batch sizes to 1"
+    return [SettingAdvice(how, "position-ids" if is_flash else "block-mask"), no_packing]
+
+
+def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:
     arguments = _arguments(trainer)
     if arguments is None:
         return None
-    (model, data) = arguments
+    model, data = arguments
     stage = trainer.finetuning_args.stage
-    kind: Any = "texts" if stage == "pt" else "examples"
+    kind: DatasetKind = "texts" if stage == "pt" else "examples"
     if not _packs(trainer, data, training=training) and data.tokenized_path is None:
-        return Found(kind)
+        return FoundSource(kind)
     if not (data.dataset or data.eval_dataset):
         return None
     unpacked = _load_unpacked(trainer, model, data, stage).get("train_dataset" if training else "eval_dataset")
     if isinstance(unpacked, dict):
-        unpacked = unpacked[next(name for name, each in trainer.eval_dataset.items() if each is dataset)]
+        name = next(name for name, evaluated in trainer.eval_dataset.items() if evaluated is dataset)
+        unpacked = unpacked[name]
     if unpacked is None:
         return None
     rows = islice(unpacked, STREAMED) if data.streaming else unpacked
     if stage == "pt":  # Only an unpacked document is given a BOS.
         skipped = int(bool(getattr(trainer.processing_class, "add_bos_token", False)))
         rows = ({"input_ids": row["input_ids"][skipped:]} for row in rows)
-    return Found(kind, rows, whole=not data.streaming)
+    return FoundSource(kind, rows, whole=not data.streaming)
 
 
 def _load_unpacked(trainer: Any, model: Any, data: Any, stage: str) -> Any:
+    """Run LLaMA-Factory's own loader with packing off."""
     from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
 
     from ...dataset.load import no_progress_bars
@@ -122,10 +141,11 @@ def _load_unpacked(trainer: Any, model: Any, data: Any, stage: str) -> Any:
     data.tokenized_path = None
     if stage == "pt":
         data.cutoff_len = _NEVER_CUT
-    # These are all that the loader reads, so that it neither prints nor waits for other ranks.
-    quiet = SimpleNamespace(should_log=False, main_process_first=lambda **_: nullcontext())
-    vars(quiet).update(named(trainer.args, "seed", "local_process_index", "predict_with_generate", "world_size"))
-    vars(quiet).update(named(trainer.args, "dataloader_num_workers", "process_index"))
+    quiet = SimpleNamespace(  # The loader must neither print nor wait for other ranks.
+        should_log=False,
+        main_process_first=lambda **_: nullcontext(),
+        **attributes_of(trainer.args, *_READ_BY_THE_LOADER),
+    )
     tokenizer = copy.deepcopy(tokenizer)  # Tokenizing changes its truncation.
     template = getattr(collator, "template", None) or get_template_and_fix_tokenizer(tokenizer, data)
     with no_progress_bars(), replaced(logging.getLogger("llamafactory.data.loader"), disabled=True):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .answers import Found, SettingAdvice, Setup, named, on_the_stack
+from ..packing_setup import DatasetKind, FoundSource, SettingAdvice, Setup
+from .lookup import attributes_of, callers_variables
 
 NAME = "ms-swift"
 PACKAGE = "swift"
@@ -37,9 +38,9 @@ def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
 
 def setup(trainer: Any, *, training: bool) -> Setup:
     template = trainer.template
-    pipelines: Any = (getattr(each.get("self"), "args", None) for each in on_the_stack())
-    asked = next((args.attn_impl for args in pipelines if hasattr(args, "attn_impl")), None)
-    settings = named(template, "packing", "padding_free", "max_length", "truncation_strategy") | {"attn_impl": asked}
+    asked = _asked_backend()
+    settings = attributes_of(template, "packing", "padding_free", "max_length", "truncation_strategy")
+    settings["attn_impl"] = asked
     how = "Set packing: false and padding_free: false" if template.packing else "Set padding_free: false"
     return Setup(
         bool(template.packing),
@@ -49,20 +50,30 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     )
 
 
-def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
-    kind: Any = "examples" if trainer.template.use_chat_template else "texts"
+def _asked_backend() -> str | None:
+    """Return `attn_impl`. The trainer does not keep it, but the pipeline that called the trainer does."""
+    for variables in callers_variables():
+        args: Any = getattr(variables.get("self"), "args", None)
+        if hasattr(args, "attn_impl"):
+            return args.attn_impl
+    return None
+
+
+def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:
+    kind: DatasetKind = "examples" if trainer.template.use_chat_template else "texts"
     if hasattr(dataset, "packed_idx"):
         watched = copy.copy(dataset)
-        watched.dataset = noted = _Noted(dataset.dataset)
-        return Found(kind, noted.rows, watched=watched)
+        watched.dataset = _RecordingDataset(dataset.dataset)
+        return FoundSource(kind, watched.dataset.rows, watched=watched)
     if hasattr(dataset, "packing_interval"):
-        return Found(kind, watched=copy.copy(dataset))  # Its workers cannot be copied, and are idle between rounds.
+        # Its workers cannot be copied, and are idle between rounds.
+        return FoundSource(kind, watched=copy.copy(dataset))
     if hasattr(dataset, "encode_func"):
-        return Found(kind, watched=copy.copy(dataset))  # It counts the rows that it had to replace.
-    return None if hasattr(trainer, "generation_config") else Found(kind)
+        return FoundSource(kind, watched=copy.copy(dataset))  # It counts the rows that it had to replace.
+    return None if hasattr(trainer, "generation_config") else FoundSource(kind)
 
 
-class _Noted:
+class _RecordingDataset:
     """A dataset that keeps each example that is read from it."""
 
     def __init__(self, dataset: Any) -> None:

@@ -1,7 +1,11 @@
 """TRL, and the plain Trainer.
 
-TRL keeps only the packed dataset. The source is what the command saw it prepare, a stream's own lineage, or a
-dataset that is still in use, which counts only if preparing it gives the trainer's very rows.
+TRL keeps only the prepared dataset. Its source is the first of these that there is:
+
+1. What the trainer command saw it prepare.
+2. For a stream, the step before packing.
+3. A dataset that the program still holds (`scan_heap_for_source`).
+4. The prepared dataset's own text, which is left where it was not packed.
 """
 
 import inspect
@@ -10,13 +14,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .answers import LARGEST_READ, STREAMED, DatasetKind, Found, Setup, lineage
+from ..packing_setup import LARGEST_READ, STREAMED, DatasetKind, FoundSource, Setup
+from .lookup import stream_steps
 
 NAME = "TRL"
 PACKAGE = "trl"
 DISTRIBUTION = "trl"
 _STRUCTURED = {"messages", "conversations", "prompt"}
-_MADE = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}
+_TOKENIZED = {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"}
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
@@ -33,7 +38,7 @@ def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
 
 
 def remembered(prepare: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """SFTTrainer's `_prepare_dataset`, which now keeps what it was given."""
+    """Run SFTTrainer's `_prepare_dataset`, and keep what it was given on the trainer."""
     prepared = prepare(trainer, *args, **kwargs)
     given = inspect.signature(prepare).bind(trainer, *args, **kwargs).arguments
     vars(trainer).setdefault("_probes_sources", []).append((prepared, given["dataset"]))
@@ -47,32 +52,53 @@ def max_length(args: Any) -> int | None:
 
 def setup(trainer: Any, *, training: bool) -> Setup:
     args = trainer.args
-    own = None if training else getattr(args, "eval_packing", None)
-    packs = bool(getattr(args, "packing", False) if own is None else own)
-    packs &= not (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
+    packs = bool(getattr(args, "packing", False))
+    if not training and getattr(args, "eval_packing", None) is not None:
+        packs = bool(args.eval_packing)
+    dataset_options = getattr(args, "dataset_kwargs", None) or {}
+    if dataset_options.get("skip_prepare_dataset"):
+        packs = False
     hint = "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
     return Setup(packs, limit=max_length(args), hints={"no-boundaries": hint} if packs else {})
 
 
-def find_source(trainer: Any, dataset: Any, *, training: bool) -> Found | None:
+def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:
     import datasets
 
-    from ..provenance import preparing
-
-    raw = next((raw for made, raw in getattr(trainer, "_probes_sources", ()) if made is dataset), None)
-    if raw is None and hasattr(trainer, "generation_config"):
+    for prepared, raw in getattr(trainer, "_probes_sources", ()):
+        if prepared is dataset:
+            return _prepared_unpacked(trainer, raw)
+    if hasattr(trainer, "generation_config"):
         return None
-    for step in lineage(dataset) if raw is None else ():
+    for step in stream_steps(dataset):
         if "pack" in getattr(getattr(step, "function", None), "__name__", ""):
-            return Found("tokens", islice(datasets.IterableDataset(step.ex_iterable), STREAMED))
-    if raw is None and preparing.prepares_text(trainer) and isinstance(dataset, datasets.Dataset):
-        raw = preparing.still_in_use(trainer, dataset, setup(trainer, training=training).packs)
-        if raw is None and {"text", *_STRUCTURED} & set(dataset.column_names) and len(dataset) <= LARGEST_READ:
-            raw = dataset.remove_columns(sorted(_MADE & set(dataset.column_names)))
-    if raw is None:
+            return FoundSource("tokens", islice(datasets.IterableDataset(step.ex_iterable), STREAMED))
+
+    from ..hf.heap_scan import scan_heap_for_source
+    from ..hf.trl_preparation import prepares_text
+
+    if not prepares_text(trainer) or not isinstance(dataset, datasets.Dataset):
         return None
+    raw = scan_heap_for_source(trainer, dataset, packing=setup(trainer, training=training).packs)
+    if raw is not None:
+        return _prepared_unpacked(trainer, raw)
+    columns = set(dataset.column_names)
+    if columns & {"text", *_STRUCTURED} and len(dataset) <= LARGEST_READ:
+        return _prepared_unpacked(trainer, dataset.remove_columns(sorted(columns & _TOKENIZED)))
+    return None
+
+
+def _prepared_unpacked(trainer: Any, raw: Any) -> FoundSource:
+    """Tokenize the raw dataset as the trainer did, but neither packed nor cut."""
+    from ..hf.trl_preparation import prepare
+
     columns = set(next(iter(raw)))
-    kind: DatasetKind = "tokens" if "input_ids" in columns else "examples" if columns & _STRUCTURED else "texts"
-    rows = preparing.prepare(trainer, raw, packing=False, cut=False)
-    whole = hasattr(rows, "__len__")
-    return Found(kind, rows if whole else islice(rows, STREAMED), whole)
+    kind: DatasetKind = "texts"
+    if "input_ids" in columns:
+        kind = "tokens"
+    elif columns & _STRUCTURED:
+        kind = "examples"
+    rows = prepare(trainer, raw, packing=False, cut=False)
+    if hasattr(rows, "__len__"):
+        return FoundSource(kind, rows, whole=True)
+    return FoundSource(kind, islice(rows, STREAMED))

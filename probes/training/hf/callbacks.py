@@ -28,7 +28,7 @@ def wait_for_the_others(callback: TrainerCallback, handler: Any) -> bool:
 
 
 def model_setup(trainer: Any) -> list[Any]:
-    """A value that changes when a module, a hook, a forward or a switch of the trainer's models does."""
+    """Return a value that changes when a module, a hook, a forward or a switch of the trainer's models does."""
     setup: list[Any] = []
     for model in models_of(trainer).values():
         for module in model.modules():
@@ -39,19 +39,18 @@ def model_setup(trainer: Any) -> list[Any]:
     return setup
 
 
-def changes_still_to_come(trainer: Any) -> Iterator[Coverage]:
-    """What `train()` may yet do to the model, for a check that is made before it."""
+def callbacks_still_to_run(trainer: Any) -> Iterator[Coverage]:
+    """Name the callbacks that may yet change the model, for a check that is made before `train()`."""
     if trainer.is_in_train:
         return
-    advice = "Use probes.PackingGuard() or python -m probes.trainer, which check the model after that."
-    if getattr(trainer.args, "use_liger_kernel", False):
-        yield not_covered("Liger's kernels", f"train() puts them into the model. {advice}")
-    names = [type(each).__name__ for each in trainer.callback_handler.callbacks if _may_change_the_model(each)]
+    callbacks = filter(_may_change_the_model, trainer.callback_handler.callbacks)
+    names = ", ".join(type(callback).__name__ for callback in callbacks)
     if names:
-        yield not_covered("what callbacks do to the model", f"{', '.join(names)} will run in train(). {advice}")
+        advice = "Use probes.PackingGuard() or python -m probes.trainer, which check the model after that."
+        yield not_covered("what callbacks do to the model", f"{names} will run in train(). {advice}")
 
 
-def _may_change_the_model(callback: Any) -> bool:
+def _may_change_the_model(callback: TrainerCallback) -> bool:
     methods = [getattr(callback, event, None) for event in _BEFORE_THE_FIRST_STEP]
     packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods if method is not None}
     return not packages.issubset(_KNOWN_PACKAGES)

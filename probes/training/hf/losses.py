@@ -22,12 +22,14 @@ from ...runtime import introspect
 from ...runtime.call import Call
 from ...runtime.distributed.lockstep import from_leader
 from ...runtime.state import random_state_kept
+from ..batches import SampledBatch
 from ..calls import PlacedCall
-from ..provenance.contents import Contents
-from ..provenance.pieces import RowPiece, features_of
+from ..provenance.provenance import Provenance
+from ..provenance.repacking import RowPiece, features_of
+from ..recording import RecordedStep
 from .loss_groups import declared_group, trl_classes
-from .sampling import SampledBatch, copy_of
-from .steps import RecordedStep, batch_samples, copied, evaluate_on, loss_in, train_on
+from .sampling import copy_of
+from .steps import batch_samples, copied, evaluate_on, loss_in, train_on
 from .trainer_state import tallies_kept
 
 
@@ -36,7 +38,7 @@ def judge_loss(
     step: RecordedStep,
     placed: list[PlacedCall],
     main: Call,
-    contents: Contents,
+    provenance: Provenance,
     options: Options,
     *,
     training: bool,
@@ -44,23 +46,23 @@ def judge_loss(
     """Run the loss probe on the trainer's own step. `main` is the call of the trained model."""
     calls = [main]
     for placed_call in placed:
-        is_in_loss = not contents.generated or placed_call.recorded in step.in_loss
+        is_in_loss = not provenance.generated or placed_call.recorded in step.in_loss
         if is_in_loss and placed_call.call is not None and placed_call.call is not main:
             calls.append(placed_call.call)
-    for objective in _objectives(trainer, step, calls, contents, training=training):
+    for objective in _objectives(trainer, step, calls, provenance, training=training):
         result = probe_loss(objective, int(options.seed), quick=options.quick)
         is_unpacked = result.run is not None and not result.run.is_packed
         if options.quick or is_unpacked or result.reference is not None:
             break
-    result.findings = [_with_lost_columns(finding, contents) for finding in result.findings]
-    if contents.generated and _has_zero_advantage(step.inputs):
+    result.findings = [_with_lost_columns(finding, provenance) for finding in result.findings]
+    if provenance.generated and _has_zero_advantage(step.inputs):
         result.coverage.append(stand_in("the advantages", "made-up advantages, since some of the real ones are 0"))
     return result
 
 
-def _with_lost_columns(finding: Finding, contents: Contents) -> Finding:
+def _with_lost_columns(finding: Finding, provenance: Provenance) -> Finding:
     """Name the labels or masks that packing dropped, where other tokens are trained than the source trains."""
-    lost = sorted({name for rows in contents.rows for row in rows for name in row.lost_columns})
+    lost = sorted({name for rows in provenance.rows for row in rows for name in row.lost_columns})
     if not lost or finding.code not in ("loss-trains-other-tokens", "loss-unlike-source"):
         return finding
     fix = f"The source has {' and '.join(lost)}, and the trainer's rows do not. Pack that along with input_ids."
@@ -68,25 +70,25 @@ def _with_lost_columns(finding: Finding, contents: Contents) -> Finding:
 
 
 def _objectives(
-    trainer: Any, step: RecordedStep, calls: list[Call], contents: Contents, *, training: bool
+    trainer: Any, step: RecordedStep, calls: list[Call], provenance: Provenance, *, training: bool
 ) -> Iterator[Objective]:
     """Yield the step taken apart by its rows of data; and then, if possible, by slicing its first batch."""
     objective = Objective(
         calls,
         partial(_whole_steps, trainer, step, training),
-        [batch.inputs for batch in contents.window],
+        [batch.inputs for batch in provenance.window],
         units=[[]],
-        collate=partial(_collate_pieces, trainer, contents.window[0].collator),
+        collate=partial(_collate_pieces, trainer, provenance.window[0].collator),
         group=declared_group(trainer),
-        examples=contents.examples,
-        expected_masks=_merge_masks(contents.wanted),
+        examples=provenance.examples,
+        expected_masks=_merge_masks(provenance.wanted),
         trains=training,
     )
-    if contents.generated:
+    if provenance.generated:
         objective = _from_generated_inputs(objective, trainer, step)
-    elif all(_collates_repeatably(trainer, batch) for batch in contents.window):
-        units = [[(row, number) for row in rows for number in range(row.count)] for rows in contents.rows]
-        from_source = all(row.from_source for rows in contents.rows for row in rows)
+    elif all(_collates_repeatably(trainer, batch) for batch in provenance.window):
+        units = [[(row, number) for row in rows for number in range(row.count)] for rows in provenance.rows]
+        from_source = all(row.from_source for rows in provenance.rows for row in rows)
         objective = replace(objective, units=units, from_source=from_source)
 
     first_batch = objective.batches[0]

@@ -18,7 +18,10 @@ _MENDABLE = ("leaks", "differs", "unsupported")
 
 
 def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
-    """The report on the trainer as it is left. A repair stays only if it makes the faulty phases isolated."""
+    """Check the trainer, repair it if need be, and return the report on it as it is left.
+
+    A repair stays only if it makes the faulty phases isolated.
+    """
     before = check_trainer(trainer, **options)
     faulty = [result for result in before if result.verdict in _MENDABLE]
     if not faulty:
@@ -27,7 +30,8 @@ def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
     with ExitStack() as undo:
         for model in models_of(trainer).values():
             undo.enter_context(attributes_kept(*model.modules()))
-        failures = list(filter(None, from_every_rank(_repair_models(trainer, repairs))))
+        own_failure = _repair_models(trainer, repairs)
+        failures = [failure for failure in from_every_rank(own_failure) if failure]
         if not failures:
             after = check_trainer(trainer, **options)
             failures = [_why_not(result) for result in after if not _is_mended(result, before)]
@@ -39,7 +43,10 @@ def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
 
 
 def _repair_models(trainer: Any, repairs: dict[str, Repair]) -> str:
-    """A reference model or a teacher gets the packed batch too. Returns why the trained one cannot be repaired."""
+    """Repair repair model, and add it to `repairs`. Return why the trained one cannot be repaired, if it cannot.
+
+    A reference model or a teacher gets the packed batch too.
+    """
     if getattr(trainer.args, "n_gpu", 1) > 1:
         return "The Trainer uses nn.DataParallel, whose replicas cannot carry it. Launch with torchrun, or use one GPU."
     for name, model in models_of(trainer).items():
@@ -58,16 +65,16 @@ def _is_mended(result: Result, before: Report) -> bool:
 
 
 def _why_not(result: Result) -> str:
-    reason = next((each.message for each in result.findings if each.severity != "info"), "")
+    reason = next((item.message for item in result.findings if item.severity != "info"), "")
     return f"With it, {result.name} gives {result.verdict}. {reason}"
 
 
 def _with_changes(report: Report, faulty: list[Result], repairs: dict[str, Repair]) -> Report:
     was = ", ".join(f"{result.name} gave {result.verdict}" for result in faulty)
-    changes = " ".join(f"trainer.{name}: {' '.join(repr(each).splitlines())}" for name, each in repairs.items())
+    changes = " ".join(f"trainer.{name}: {' '.join(repr(repair).splitlines())}" for name, repair in repairs.items())
     message = f"probes.isolate was applied, since {was}. In {changes}"
     report.results[0].findings.append(finding("repaired", message))
     report.environment["repairs"] = {
-        name: {"remedy": each.remedy, "modules": each.modules} for name, each in repairs.items()
+        name: {"remedy": repair.remedy, "modules": repair.modules} for name, repair in repairs.items()
     }
     return report

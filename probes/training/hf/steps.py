@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,32 +18,12 @@ from ...runtime.distributed.replicas import OneReplicaAtATime
 from ...runtime.index_checks import checked_launches
 from ...runtime.runner import fresh
 from ...runtime.state import replaced
-from ..recording import Recorded, Recorder, running_here
+from ..recording import RecordedStep, Recorder, running_here
 from .trainer_state import models_of, tallies_kept
 
 
-@dataclass
-class RecordedStep:
-    """One real step of a trainer, on its first batch."""
-
-    recorder: Recorder
-    #: What `num_items_in_batch` was.
-    claimed: Any = None
-    #: Whether the step has a loss at all. An evaluation without labels has none.
-    has_loss: bool = False
-    #: What `compute_loss` was given after the model: the inputs, and its other arguments.
-    inputs: Any = None
-    others: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
-    #: Whether a `prediction_step` that never calls `compute_loss` gives the same number.
-    reports_computed_loss: bool = False
-    #: The calls made by `compute_loss`; and those before it, which may have been given a larger batch.
-    in_loss: list[Recorded] = field(default_factory=list)
-    #: The batches that were generated along with `inputs`, for later steps.
-    buffered: list[Any] = field(default_factory=list)
-
-
 def take_step(trainer: Any, batches: list[Any], *, training: bool) -> RecordedStep:
-    """Every rank must call this. `batches` are those of one optimizer step."""
+    """Run and record the step on the first of one update's batches. Every rank must call this."""
     if getattr(trainer, "use_vllm", False):
         raise CannotProbe("The step generates with vLLM, which cannot be put back as it was. Set use_vllm=False here.")
     step = RecordedStep(Recorder(models_of(trainer)))
@@ -64,10 +43,10 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> RecordedSt
             trainer.compute_loss = watched
             batches = list(map(copied, batches))
             if training:
-                batches, step.claimed = batch_samples(trainer, batches)
+                batches, step.num_items_in_batch = batch_samples(trainer, batches)
             with by_itself(), together("the step"), checked_launches():
                 if training:
-                    loss = train_on(trainer, batches[0], step.claimed, len(batches), lambda _: None)
+                    loss = train_on(trainer, batches[0], step.num_items_in_batch, len(batches), lambda _: None)
                 else:
                     loss = _predict(trainer, copied(batches[0]))
             step.has_loss = loss is not None
@@ -80,42 +59,48 @@ def take_step(trainer: Any, batches: list[Any], *, training: bool) -> RecordedSt
         if not calls:
             raise CannotProbe(f"The step failed before it called the model. {quote_without_data(error)}") from error
         step.has_loss = True  # The probes meet the same failure, in a call or in the loss, and report it.
-    if not any(each.model is trainer.model for each in calls):
+    if not any(call.model is trainer.model for call in calls):
         raise CannotProbe("The step never called the model.")
     return step
 
 
 def as_wrapped(trainer: Any) -> nn.Module:
-    """What the step calls. With several GPUs in one process, each replica gets its share of the rows."""
+    """Return the module that the step calls. With several GPUs in one process, each gets its share of the rows."""
     model = introspect.unwrap(trainer.model)
     is_quantised = getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False)
-    return OneReplicaAtATime(model, trainer.args.n_gpu) if trainer.args.n_gpu > 1 and not is_quantised else model
+    if trainer.args.n_gpu > 1 and not is_quantised:
+        return OneReplicaAtATime(model, trainer.args.n_gpu)
+    return model
 
 
 def copied(inputs: Any) -> Any:
-    """Inputs that a step may change."""
+    """Return a copy of the inputs, which a step may change."""
     if isinstance(inputs, Mapping) and not isinstance(inputs, dict):
         return type(inputs)(fresh(dict(inputs)))  # type: ignore[call-arg]
     return fresh(inputs)
 
 
 def batch_samples(trainer: Any, batches: list[Any]) -> tuple[list[Any], Any]:
+    """Return the batches as the trainer takes them for one update, and its `num_items_in_batch`."""
     # The device is an argument only in later versions. An override may forward *args, so ask the base class.
     device = [trainer.args.device] if "device" in inspect.signature(Trainer.get_batch_samples).parameters else []
     return trainer.get_batch_samples(iter(batches), len(batches), *device)
 
 
-def train_on(trainer: Any, batch: Any, claimed: Any, count: int, backward: BackwardFunction) -> Tensor:
-    """`training_step` on one of `count` batches. The real `backward` may scale the loss, or step the optimizer."""
+def train_on(trainer: Any, batch: Any, num_items_in_batch: Any, count: int, backward: BackwardFunction) -> Tensor:
+    """Run `training_step` on one of `count` batches, with `backward` in place of the accelerator's.
+
+    The accelerator's own may scale the loss, or step the optimizer.
+    """
     with ExitStack() as stack:
         stack.enter_context(replaced(trainer.accelerator, backward=lambda loss, **_: backward(loss)))
         stack.enter_context(replaced(trainer, current_gradient_accumulation_steps=count))
         stack.enter_context(replaced(trainer.args, gradient_accumulation_steps=count))
-        return trainer.training_step(as_wrapped(trainer), batch, claimed)
+        return trainer.training_step(as_wrapped(trainer), batch, num_items_in_batch)
 
 
 def evaluate_on(trainer: Any, step: RecordedStep, batch: Any, backward: BackwardFunction) -> Tensor:
-    """`prediction_step`, with gradients on while it works out the loss."""
+    """Run `prediction_step`, with gradients on while it works out the loss."""
     losses: list[Tensor] = []
     compute_loss: Callable[..., Any] = trainer.compute_loss
 
@@ -141,17 +126,22 @@ def evaluate_on(trainer: Any, step: RecordedStep, batch: Any, backward: Backward
 
 
 def _is_computed_loss(trainer: Any, batch: Any, reported: Tensor) -> bool:
-    with suppress(Exception), tallies_kept(trainer), running_here([trainer.model]), by_itself(), torch.no_grad():
-        with checked_launches():
-            loss = loss_in(trainer.compute_loss(introspect.unwrap(trainer.model), trainer._prepare_inputs(batch)))
-        return torch.allclose(loss.float(), reported.float(), rtol=1e-2)
-    return False
+    """Return whether `compute_loss` gives the number that `prediction_step` reported."""
+    try:
+        with tallies_kept(trainer), running_here([trainer.model]), by_itself(), torch.no_grad():
+            with checked_launches():
+                result = trainer.compute_loss(introspect.unwrap(trainer.model), trainer._prepare_inputs(batch))
+            return torch.allclose(loss_in(result).float(), reported.float(), rtol=1e-2)
+    except Exception:  # The user's `compute_loss` need not work in evaluation, which never calls it.
+        return False
 
 
 def loss_in(result: Any) -> Tensor:
+    """Return the loss in what `compute_loss` returned."""
     return result[0] if isinstance(result, tuple) else result
 
 
 def _predict(trainer: Any, batch: Any) -> Any:
     model = as_wrapped(trainer).eval()
-    return trainer.prediction_step(model, batch, trainer.compute_metrics is None)[0]
+    loss_only = trainer.compute_metrics is None
+    return trainer.prediction_step(model, batch, loss_only)[0]

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
-from typing import Any
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from ...checks.decide import worst_first
 from ...checks.options import Options
@@ -14,13 +12,14 @@ from ...errors import CannotProbe, InputError, quote_without_data
 from ...models.loading import environment
 from ...results import Report, Result, warn_of_gaps
 from ...runtime.distributed.collectives import SplitRow
-from ...runtime.distributed.lockstep import from_every_rank, in_step
+from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.distributed.sharding import is_sharded
 from ...runtime.introspect import input_device
 from ..adapters import adapter_for
+from ..adapters.lookup import attributes_of
+from ..audit import audit_phase
 from ..provenance.doubts import has_doubt_about_data
-from .phase import audit_phase
-from .trainer_state import models_of, undisturbed
+from .loop import TrainerLoop
 
 #: The only arguments that go into a record. Others may hold credentials.
 SETTINGS = (
@@ -43,6 +42,12 @@ SETTINGS = (
     "use_liger_kernel",
     "world_size",
 )
+
+
+class _RankResult(NamedTuple):
+    dataset: str
+    rank: int
+    result: Result
 
 
 def check_trainer(
@@ -71,50 +76,56 @@ def check_trainer(
         raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
     options = Options(quick=quick, strict=strict, explain=explain, causal=causal)
     sources = source if isinstance(source, Mapping) else {"train": source}
-    evaluated = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
-    phases = {"train": {"train": trainer.train_dataset}, "eval": evaluated}
+    eval_datasets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
     if trainer.train_dataset is None and trainer.eval_dataset is None:
         raise InputError("The trainer has no dataset to train or evaluate on.")
-    unknown = set(sources) - {"train", *evaluated}
-    if unknown:
-        raise InputError(f"source names {sorted(unknown)}, but the trainer's datasets are {['train', *evaluated]}.")
-    if any(isinstance(given, str | PathLike) for given in sources.values()):
-        raise InputError("source takes a dataset or a list of token lists, not a name or a path.")
+    _check_sources(sources, ["train", *eval_datasets])
+
     results = []
-    for phase, named in phases.items():
-        attempts = []
-        for name, dataset in named.items():
+    for training, datasets in ((True, {"train": trainer.train_dataset}), (False, eval_datasets)):
+        of_phase = []
+        for name, dataset in datasets.items():
             if dataset is not None:
-                mine = _attempt(trainer, name, dataset, sources.get(name), phase, options)
-                attempts += [
-                    (name, rank, result) for rank, result in enumerate(from_every_rank(mine)) if result is not None
-                ]
-        if attempts:
-            results.append(_worst_of(attempts))
+                loop = TrainerLoop(trainer, name, dataset, training=training)
+                of_phase += _audit_on_every_rank(loop, sources.get(name), options)
+        if of_phase:
+            results.append(_worst_of(of_phase))
     _compare_phases(results)
-    for name in sources.keys() - {"train"} if trainer.eval_dataset is None else ():
-        message = f"The source for {name} was not used, since the trainer has nothing to evaluate on."
-        results[0].findings.append(finding("source-unusable", message))
+    if trainer.eval_dataset is None:
+        for name in sources.keys() - {"train"}:
+            message = f"The source for {name} was not used, since the trainer has nothing to evaluate on."
+            results[0].findings.append(finding("source-unusable", message))
     warn_of_gaps(results)
-    packing = {name: getattr(trainer.args, name) for name in SETTINGS if hasattr(trainer.args, name)}
+    return Report(_environment(trainer), results, "trainer")
+
+
+def _check_sources(sources: Mapping[str, object], dataset_names: list[str]) -> None:
+    unknown = sorted(set(sources) - set(dataset_names))
+    if unknown:
+        raise InputError(f"source names {unknown}, but the trainer's datasets are {dataset_names}.")
+    if any(isinstance(source, str | PathLike) for source in sources.values()):
+        raise InputError("source takes a dataset or a list of token lists, not a name or a path.")
+
+
+def _environment(trainer: Any) -> dict[str, Any]:
+    packing = attributes_of(trainer.args, *SETTINGS)
     packing |= {"trainer": type(trainer).__name__, "collator": type(trainer.data_collator).__name__}
     adapter = adapter_for(trainer)
-    with suppress(Exception):  # A phase has met the same failure, and reports it.
+    with suppress(Exception):  # It reads the framework's objects. A phase has met the same failure, and reports it.
         packing |= adapter.setup(trainer, training=True).settings
-    found = environment(trainer.model, packages=[adapter.DISTRIBUTION], seed=trainer.args.seed, packing=packing)
-    return Report(found, results, "trainer")
+    return environment(trainer.model, packages=[adapter.DISTRIBUTION], seed=trainer.args.seed, packing=packing)
 
 
-def _attempt(trainer: Any, name: str, dataset: Any, source: Any, phase: str, options: Options) -> Result | None:
-    """Never raises, so that every rank arrives where the results are exchanged."""
+def _audit_on_every_rank(loop: TrainerLoop, source: object, options: Options) -> list[_RankResult]:
     try:
-        _require_whole_rows(trainer)
-        _require_placed(trainer)
-        with in_step(nn.ModuleList(models_of(trainer).values())), undisturbed(trainer):
-            return audit_phase(trainer, name, dataset, source, options, training=phase == "train")
-    except Exception as error:
+        _require_whole_rows(loop.trainer)
+        _require_placed(loop.trainer)
+        own = audit_phase(loop, source, options)
+    except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
         reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote_without_data(error)}"
-        return Result(phase, "inconclusive", [finding("cannot-probe", reason)])
+        own = Result("train" if loop.training else "eval", "inconclusive", [finding("cannot-probe", reason)])
+    by_rank = enumerate(from_every_rank(own))
+    return [_RankResult(loop.name, rank, result) for rank, result in by_rank if result is not None]
 
 
 def _require_whole_rows(trainer: Any) -> None:
@@ -124,31 +135,38 @@ def _require_whole_rows(trainer: Any) -> None:
 
 
 def _require_placed(trainer: Any) -> None:
-    """Under DeepSpeed and FSDP, only `train()` puts the model on its device."""
+    """Raise unless the model is on its device. Under DeepSpeed and FSDP, only `train()` puts it there."""
     model = trainer.model
-    wanted = trainer.args.device.type
+    device_type = trainer.args.device.type
     will_shard = getattr(trainer, "is_deepspeed_enabled", False) or getattr(trainer, "is_fsdp_enabled", False)
-    is_ready = input_device(model).type == wanted or is_sharded(model)
+    is_ready = input_device(model).type == device_type or is_sharded(model)
     if not all(from_every_rank(is_ready or not will_shard)):
         raise CannotProbe(
-            f"The model is not on its {wanted} device until train() shards it. Use probes.PackingGuard(), or put "
+            f"The model is not on its {device_type} device until train() shards it. Use probes.PackingGuard(), or put "
             "`python -m probes.trainer` before your command: both check it after that."
         )
 
 
-def _worst_of(found: list[tuple[str, int, Result]]) -> Result:
-    name, rank, result = min(found, key=lambda entry: (worst_first(entry[2]), not has_doubt_about_data(entry[2])))
-    if len(found) > 1:
-        every = [{"dataset": each, "rank": number, "verdict": other.verdict} for each, number, other in found]
-        result.measures.update({"dataset": name, "rank": rank, "probed": every})
-        message = f"This is the worst of {len(found)} batches: that of dataset {name!r} on rank {rank}."
-        result.findings.append(finding("worst-of-several", message))
-    return result
+def _worst_of(results: list[_RankResult]) -> Result:
+    """Return the worst result of a phase's datasets and ranks, which then lists them all."""
+    name, rank, worst = min(results, key=lambda item: (worst_first(item.result), not has_doubt_about_data(item.result)))
+    if len(results) > 1:
+        probed = [{"dataset": item.dataset, "rank": item.rank, "verdict": item.result.verdict} for item in results]
+        worst.measures.update({"dataset": name, "rank": rank, "probed": probed})
+        message = f"This is the worst of {len(results)} batches: that of dataset {name!r} on rank {rank}."
+        worst.findings.append(finding("worst-of-several", message))
+    return worst
 
 
 def _compare_phases(results: list[Result]) -> None:
-    ways = [result.measures.get("separation") for result in results]
-    if len(ways) == 2 and all(ways) and ways[0] != ways[1]:
-        message = f"Evaluation is packed differently from training. Training gets {ways[0]}; evaluation gets {ways[1]}."
-        harmless = results[0].verdict == results[1].verdict == "isolated"
-        results[1].findings.append(finding("eval-packed-differently", message, severity="info" if harmless else None))
+    """Add a finding to evaluation if its batches mark their boundaries otherwise than training's."""
+    if len(results) != 2:
+        return
+    training, evaluation = results
+    in_training = training.measures.get("separation")
+    in_evaluation = evaluation.measures.get("separation")
+    if in_training and in_evaluation and in_training != in_evaluation:
+        difference = f"Training gets {in_training}; evaluation gets {in_evaluation}."
+        message = f"Evaluation is packed differently from training. {difference}"
+        harmless = training.verdict == evaluation.verdict == "isolated"
+        evaluation.findings.append(finding("eval-packed-differently", message, severity="info" if harmless else None))

@@ -23,7 +23,7 @@ _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 
 
 def models_of(trainer: Any) -> dict[str, nn.Module]:
-    """Every module that the trainer holds, by the attribute that holds it. The trained one comes first."""
+    """Return every module that the trainer holds, by the attribute that holds it. The trained one comes first."""
     held: dict[str, Any] = {"model": trainer.model}
     for name, value in vars(trainer).items():
         if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
@@ -33,20 +33,21 @@ def models_of(trainer: Any) -> dict[str, nn.Module]:
             held[name] = value
     models: dict[str, nn.Module] = {}
     for name, value in sorted(held.items(), key=lambda entry: (entry[0] != "model", "[" in entry[0])):
-        if isinstance(value, nn.Module) and not any(
-            introspect.unwrap(value) in each.modules() for each in models.values()
-        ):
+        if not isinstance(value, nn.Module):
+            continue
+        is_part_of_another = any(introspect.unwrap(value) in model.modules() for model in models.values())
+        if not is_part_of_another:
             models[name] = value
     return models
 
 
 @contextmanager
 def undisturbed(trainer: Any) -> Iterator[None]:
-    model = trainer.model
+    """Set the trainer up as `train()` does, and afterwards put it and its models back as they were."""
     args = trainer.args
     accelerator = trainer.accelerator
     models = nn.ModuleList([trainer.model_wrapped, *models_of(trainer).values()])
-    configs = {id(m.config): m.config for m in models.modules() if hasattr(m, "config") and m.config is not None}
+    configs = {id(module.config): module.config for module in models.modules() if hasattr(module, "config")}
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(accelerators(models)))
         kept = [args, accelerator, accelerator.gradient_state, *configs.values()]
@@ -60,12 +61,10 @@ def undisturbed(trainer: Any) -> Iterator[None]:
         # The collator is watched in this process.
         args.dataloader_num_workers = 0
         args.dataloader_persistent_workers = False
-        args.dataloader_prefetch_factor = args.dataloader_multiprocessing_context = None
-        kind = "activation" if hasattr(args, "activation_checkpointing") else "gradient"
-        if getattr(args, f"{kind}_checkpointing") and not trainer.is_in_train:
-            options = dict(getattr(args, f"{kind}_checkpointing_kwargs") or {})
-            options = {key: value for key, value in options.items() if key not in ("every_n_layers", "offload")}
-            getattr(model, f"{kind}_checkpointing_enable")(options or None)
+        args.dataloader_prefetch_factor = None
+        args.dataloader_multiprocessing_context = None
+        if not trainer.is_in_train:
+            _enable_checkpointing(trainer)
         # TRL's activation offloading holds what a forward pass saved until a backward pass, which a probe may not make.
         for name, value in list(vars(trainer).items()):
             if isinstance(value, torch.autograd.graph.saved_tensors_hooks):
@@ -77,40 +76,54 @@ def undisturbed(trainer: Any) -> Iterator[None]:
         yield
 
 
+def _enable_checkpointing(trainer: Any) -> None:
+    """Switch checkpointing on if the arguments ask for it. Its name depends on the version of transformers."""
+    args = trainer.args
+    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    if not getattr(args, name):
+        return
+    given = getattr(args, f"{name}_kwargs") or {}
+    options = {key: value for key, value in given.items() if key not in ("every_n_layers", "offload")}
+    getattr(trainer.model, f"{name}_enable")(options or None)
+
+
 def tallies_kept(trainer: Any) -> ExitStack:
     """Undo what a step does to the trainer's metrics, counters, buffers and generators, and its reward functions'."""
     stack = ExitStack()
-    seen = set[int]()
+    visited: set[int] = set()
 
-    def keep(value: Any, depth: int) -> None:
-        if id(value) in seen or not depth:
+    def keep(value: object, depth: int) -> None:
+        if id(value) in visited or not depth:
             return
-        seen.add(id(value))
-        items = _saved(value, stack)
-        for item in items if len(items) <= _MOST_ITEMS else ():
-            keep(item, depth - 1)
+        visited.add(id(value))
+        items = _restore_on_exit(value, stack)
+        if len(items) <= _MOST_ITEMS:
+            for item in items:
+                keep(item, depth - 1)
 
-    rewards = [each for each in getattr(trainer, "reward_funcs", ()) if not isinstance(each, nn.Module)]
+    rewards = [reward for reward in getattr(trainer, "reward_funcs", ()) if not isinstance(reward, nn.Module)]
     for owner in (trainer, trainer.state, trainer.control, *rewards):
         attributes = getattr(owner, "__dict__", None)
-        if isinstance(attributes, dict):
-            stack.enter_context(entries_kept(attributes))
-            for name, value in attributes.items():
-                keep(value, 0 if "dataset" in name else _DEPTH)
-                if isinstance(value, Iterator):
-                    with suppress(Exception):  # A generator cannot be copied.
-                        attributes[name] = copy.deepcopy(value)
+        if not isinstance(attributes, dict):
+            continue
+        stack.enter_context(entries_kept(attributes))
+        for name, value in attributes.items():
+            if "dataset" not in name:
+                keep(value, _DEPTH)
+            if isinstance(value, Iterator):
+                with suppress(Exception):  # It may be the user's, and a generator cannot be copied.
+                    attributes[name] = copy.deepcopy(value)
     return stack
 
 
-def _is_users_own(value: Any) -> bool:
-    """A library's objects may be shared with threads of its own, so only the user's are looked into."""
+def _is_users_own(value: object) -> bool:
+    """Return whether the user's code defines this object's class. A library may share its objects with threads."""
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
     is_library = type(value).__module__.partition(".")[0] in sys.stdlib_module_names or file.startswith(_LIBRARIES)
     return hasattr(value, "__dict__") and not is_library and not isinstance(value, nn.Module | type)
 
 
-def _saved(value: Any, stack: ExitStack) -> list[Any]:
+def _restore_on_exit(value: Any, stack: ExitStack) -> list[Any]:
     """Have `stack` put the value back as it is now, and return what it holds."""
     if _is_users_own(value):
         value = vars(value)

@@ -1,64 +1,65 @@
 """Examples of special tokens alone, which a packer makes of empty text. Their tokens do not say whose they are."""
 
-from collections.abc import Mapping
-from itertools import accumulate, pairwise
-from typing import Any
+from collections.abc import Collection, Mapping
+from itertools import pairwise
 
 from torch import Tensor
 
-from .examples import Examples
-from .marks import BoundaryHints
-from .padding import listed, marked_span
+from .columns import Row, flat_list
+from .facts import DatasetFacts
+from .hints import BoundaryHints
+from .padding import marked_span
 
 
-def packer_edges(feature: Mapping[str, Any]) -> list[int]:
-    """Where the packer says that the row's examples start, and the row's end. Empty if it says nothing."""
-    size = len(listed(feature.get("input_ids")))
-    lengths = listed(feature.get("seq_lengths"))
-    positions = listed(feature.get("position_ids"))
-    if lengths and sum(lengths) == size:
-        return [0, *accumulate(lengths)]
-    if positions and len(positions) == size:
-        return [0, *(at for at in range(1, size) if positions[at] <= positions[at - 1]), size]
-    return []
-
-
-def may_mark_boundaries(batch: Any) -> bool:
+def may_mark_boundaries(batch: object) -> bool:
+    """Return whether the batch holds anything but ids, labels and a plain padding mask."""
     if not isinstance(batch, Mapping) or batch.keys() - {"input_ids", "labels", "attention_mask"}:
         return True
     mask = batch.get("attention_mask")
-    return mask is not None and (not isinstance(mask, Tensor) or mask.ndim > 2 or bool(mask.max() > 1))
+    if mask is None:
+        return False
+    return not isinstance(mask, Tensor) or mask.ndim > 2 or bool(mask.max() > 1)
 
 
-def is_blank_example(tokens: list[int], marks: BoundaryHints) -> bool:
-    return len(tokens) <= 2 and set(tokens) <= marks.bos | marks.ends
+def is_blank_example(ids: list[int], hints: BoundaryHints) -> bool:
+    return len(ids) <= 2 and set(ids) <= hints.bos | hints.ends
 
 
-def _leaves_neighbours_whole(row: list[int], start: int, end: int, marks: BoundaryHints) -> bool:
-    """Whether the example before keeps its EOS, and the one after its BOS. One token may serve as both."""
-    takes_eos = start > 0 and row[start] in marks.ends and row[start - 1] not in marks.ends
-    opens = row[end - 1] in marks.bos and (row[end - 1] not in marks.ends or row[0] in marks.bos)
-    takes_bos = opens and end < len(row) and row[end] not in marks.bos
-    return not takes_eos and not takes_bos
+def is_spare(ids: list[int], column: int, closers: Collection[int]) -> bool:
+    """Return whether a token that the packer added is one more than the examples around it need."""
+    neighbours = ids[max(column - 1, 0) : column] + ids[column + 1 : column + 2]
+    opens_nothing = column == len(ids) - 1 and ids[column] not in closers
+    return ids[column] in neighbours or opens_nothing
 
 
-def with_blank_examples(
-    numbers: Tensor, feature: Mapping[str, Any], marks: BoundaryHints, source: Examples | None
-) -> Tensor:
-    """Take the packer's word for these, unless the source has none or a neighbour would lose a token."""
-    row = listed(feature["input_ids"])
-    (first, last) = marked_span(feature, marks.pad)
-    blanks = [
-        (start, end)
-        for start, end in pairwise(packer_edges(feature))
-        if first <= start < end <= last
-        and is_blank_example(row[start:end], marks)
-        and _leaves_neighbours_whole(row, start, end, marks)
-        and (source is None or source.has_blanks or source.whole_rows(tuple(row[start:end])))
-    ]
+def with_blank_examples(owner: Tensor, row: Row, edges: list[int], facts: DatasetFacts) -> Tensor:
+    """Make an example of each span between the packer's `edges` that holds only BOS or EOS.
+
+    A span is left as it is if the source has no such example, or if a neighbour would lose its own BOS or EOS.
+    """
+    ids = flat_list(row["input_ids"])
+    marked = marked_span(row, facts.hints.pad)
+    source = facts.source
+    blanks = []
+    for start, end in pairwise(edges):
+        if not marked.start <= start < end <= marked.stop or not is_blank_example(ids[start:end], facts.hints):
+            continue
+        source_allows = source is None or source.has_blanks or source.rows_holding(tuple(ids[start:end]))
+        if source_allows and _leaves_neighbours_whole(ids, start, end, facts.hints):
+            blanks.append(slice(start, end))
     if not blanks:
-        return numbers
-    for count, (start, end) in enumerate(blanks, len(row)):
-        numbers[start:end] = count
-    numbers[numbers >= 0] = numbers[numbers >= 0].unique_consecutive(return_inverse=True)[1]
-    return numbers
+        return owner
+    for unused_number, blank in enumerate(blanks, len(ids)):
+        owner[blank] = unused_number
+    real = owner >= 0
+    owner[real] = owner[real].unique_consecutive(return_inverse=True)[1]
+    return owner
+
+
+def _leaves_neighbours_whole(ids: list[int], start: int, end: int, hints: BoundaryHints) -> bool:
+    """Return whether the example before keeps its EOS, and the one after its BOS. One token may serve as both."""
+    takes_eos = start > 0 and ids[start] in hints.ends and ids[start - 1] not in hints.ends
+    last = ids[end - 1]
+    ends_with_bos = last in hints.bos and (last not in hints.ends or ids[0] in hints.bos)
+    takes_bos = ends_with_bos and end < len(ids) and ids[end] not in hints.bos
+    return not takes_eos and not takes_bos

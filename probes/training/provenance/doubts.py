@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ...codes import finding
 from ...results import Finding, Result
-from .boundaries import ROWS, SOURCE, Boundaries
+from .basis import ROWS, SOURCE, Basis
+from .facts import DatasetFacts
 
 COMPLETE_THE_SOURCE = (
     "The source must hold every example that the trainer is given, one a row. Give them as input_ids if they were "
@@ -17,41 +18,42 @@ _AMBIGUOUS = (
 
 
 def has_doubt_about_data(result: Result) -> bool:
-    """Whether there is no answer for want of something in the user's data, and not because a probe failed."""
-    of_the_dataset = [each.code for each in result.findings if each.call is None]
+    """Return whether there is no answer for want of something in the user's data, and not because a probe failed."""
+    of_the_dataset = [item.code for item in result.findings if item.call is None]
     return "boundaries-unknown" in of_the_dataset or "placeholders-unfilled" in result.codes
 
 
-def boundary_findings(boundaries: Boundaries, *, packed: bool, known_unpacked: bool) -> Iterator[Finding]:
-    fix = _how_to_settle(boundaries)
+def boundary_findings(basis: Basis, facts: DatasetFacts, *, packed: bool, known_unpacked: bool) -> Iterator[Finding]:
+    """Yield what is in doubt about a step's boundaries, and what was trusted in place of a source."""
+    fix = _how_to_settle(facts)
     if known_unpacked:
         if fix is not None:
             fix = f"Examples that were joined before the trainer got them look like one. {fix}"
         yield finding("not-packed", "Each row is taken as one example.", fix=fix)
-    elif boundaries.ambiguous or (boundaries.source_failed and not packed):
-        message = _AMBIGUOUS if boundaries.ambiguous else "The source does not show that each row holds one example."
-        if not boundaries.source_given:
+    elif basis.is_ambiguous or (facts.source_failed and not packed):
+        message = _AMBIGUOUS if basis.is_ambiguous else "The source does not show that each row holds one example."
+        if not facts.source_given:
             fix = f"{fix} If each row of the dataset is one example, pass the dataset itself."
         yield finding("boundaries-unknown", message, fix=fix or COMPLETE_THE_SOURCE)
-    elif not packed and boundaries.examples is None:
+    elif not packed and facts.source is None:
         message = "The trainer packs, but nothing shows two examples in any row that was drawn."
         yield finding("boundaries-unknown", message, fix=fix)
     elif not packed:
         message = "The trainer packs, but each row that was drawn holds one example, so nothing could have crossed."
         yield finding("one-example", message, fix="Check the trainer on examples that are short enough to share a row.")
-    guessed = sorted(boundaries.trusted - {SOURCE})
-    if guessed:
-        message = f"The boundaries come from {' and '.join(guessed)}, not from separate source examples."
-        if guessed == [ROWS]:
-            yield finding("boundaries-trusted", message, severity="info")
-        else:
-            yield finding("boundaries-trusted", message, fix=_how_to_settle(boundaries))
+
+    fallbacks = sorted(basis.origins - {SOURCE})
+    message = f"The boundaries come from {' and '.join(fallbacks)}, not from separate source examples."
+    if fallbacks == [ROWS]:
+        yield finding("boundaries-trusted", message, severity="info")
+    elif fallbacks:
+        yield finding("boundaries-trusted", message, fix=_how_to_settle(facts))
 
 
-def _how_to_settle(boundaries: Boundaries) -> str | None:
-    name = boundaries.name
-    if boundaries.source_given:
-        return COMPLETE_THE_SOURCE if boundaries.source_failed else None
+def _how_to_settle(facts: DatasetFacts) -> str | None:
+    name = facts.phase.name
+    if facts.source_given:
+        return COMPLETE_THE_SOURCE if facts.source_failed else None
     if name == "train":
         return "Pass the examples before packing as source=, or on the command line as --source FILE."
     flag = ", or on the command line as --eval-source FILE" if name == "eval" else ""

@@ -1,8 +1,8 @@
-"""Drawing a phase's batches, together with the best account there is of their examples."""
+"""Drawing a phase's batches, together with the best source there is for their examples."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 from ...codes import finding
 from ...errors import quote_without_data
@@ -10,95 +10,98 @@ from ...layout.align import unmasked
 from ...layout.media.placeholders import has_media
 from ...results import Finding
 from ...runtime import introspect
-from ..adapters import adapter_for
-from ..adapters.answers import Setup
-from ..hf.sampling import SampledBatch, collated_columns, draw, each_alone
+from ..batches import SampledBatch, collated_alone
+from ..loop import TrainingLoop
 from .blanks import may_mark_boundaries
-from .boundaries import Boundaries
-from .chats import ChatShape
+from .columns import ids_in, is_tokenized
+from .dataset_rows import is_made_of_source, lengths_in_source
 from .doubts import COMPLETE_THE_SOURCE
-from .examples import Examples
-from .marks import marks_of
+from .facts import DatasetFacts
+from .hints import ChatShape, hints_of
 from .padding import padding_of
-from .rows import SUPERVISION, is_tokenized
-from .sources import found_examples, generates, given_examples
+from .source import SourceExamples, framework_examples, given_examples
 
-
-def tokenizer_of(trainer: Any) -> Any:
-    found = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-    return getattr(found, "tokenizer", found)
+T = TypeVar("T")
 
 
 def gather(
-    trainer: Any, dataset: Any, source: Any, setup: Setup, *, training: bool, causal: bool | None
-) -> tuple[list[SampledBatch], Boundaries, list[Finding]]:
-    """The caller's source stands if the rows are made of it, and otherwise the framework's own."""
-    adapter = adapter_for(trainer)
-    tokenizer = tokenizer_of(trainer)
-    notes = list[Finding]()
+    loop: TrainingLoop, given: object, *, causal: bool | None
+) -> tuple[list[SampledBatch], DatasetFacts, list[Finding]]:
+    """Draw the loop's batches, and choose their source. Also return why any source could not be used.
 
-    def attempt(work: Any, whose: str) -> Any:
-        try:
-            return work()
-        except Exception as error:
-            notes.append(finding("source-unusable", f"{whose} could not be used. {quote_without_data(error)}"))
-            return None
-
-    own = f"The examples that {adapter.NAME} packed"
-    found = attempt(lambda: adapter.find_source(trainer, dataset, training=training), own)
-    is_copy = found is not None and found.watched is not None
-    drawn = draw(trainer, found.watched if is_copy else dataset, training=training, is_copy=is_copy)
-    features = [feature for entry in drawn for feature in entry.features]
-    core = introspect.find_core(trainer.model)
-    marks = marks_of(tokenizer, getattr(core, "config", None), features)
+    The `given` source stands if the rows are made of it, and otherwise the framework's own.
+    """
+    phase = loop.describe()
+    notes: list[Finding] = []
+    own_name = f"The examples that {phase.framework} packed"
+    own = _attempt(loop.find_source, own_name, notes)
+    batches = loop.draw_batches(own)
+    features = [feature for batch in batches for feature in batch.features]
+    core = introspect.find_core(loop.models()["model"])
     if causal is None:
         causal = introspect.declared_causal(core) is not False
-    boundaries = Boundaries(None, setup.packs, setup.limit, marks, ChatShape(tokenizer), causal)
-    boundaries.source_given = source is not None
-    boundaries.supervision = collated_columns(trainer, SUPERVISION)
-    boundaries.batches_are_marked = any(may_mark_boundaries(entry.inputs) for entry in drawn)
-    examples = _made_by_the_collator(trainer, drawn)
-    if examples is not None:
-        return drawn, replace(boundaries, examples=examples), []
+    facts = DatasetFacts(
+        phase,
+        hints_of(phase.tokenizer, getattr(core, "config", None), features),
+        ChatShape(phase.tokenizer),
+        causal,
+        batches_are_marked=any(may_mark_boundaries(batch.inputs) for batch in batches),
+        source_given=given is not None,
+    )
+
+    source = _tokenized_by_the_collator(loop, batches)
     if source is not None:
-        given = replace(boundaries, examples=attempt(lambda: given_examples(trainer, source, tokenizer), "The source"))
-        matches = list(_matches(given, drawn)) if given.examples is not None else []
-        if any(matches) or (given.examples is not None and generates(trainer)):
+        return batches, replace(facts, source=source), []
+
+    if given is not None:
+        source = _attempt(lambda: given_examples(given, phase.tokenizer, loop.prepare_source), "The source", notes)
+    if source is not None:
+        with_given = replace(facts, source=source)
+        matches = list(_rows_made_of_source(batches, with_given))
+        if any(matches) or phase.generates:
             notes = [] if all(matches) else [_mismatch(matches, "Those rows were judged without it.")]
-            return drawn, replace(given, source_failed=not all(matches)), notes
-        if given.examples is not None:
-            notes.append(_mismatch(matches, "It was not used."))
-    examples = attempt(lambda: found_examples(found, features), own)
-    is_vouched_for = examples is not None and examples.kind != "tokens"
-    return drawn, replace(boundaries, examples=examples, source_failed=source is not None and not is_vouched_for), notes
+            return batches, replace(with_given, source_failed=not all(matches)), notes
+        notes.append(_mismatch(matches, "It was not used."))
+
+    source = _attempt(lambda: framework_examples(own, features), own_name, notes)
+    is_vouched_for = source is not None and source.kind != "tokens"
+    return batches, replace(facts, source=source, source_failed=given is not None and not is_vouched_for), notes
 
 
-def _made_by_the_collator(trainer: Any, drawn: list[SampledBatch]) -> Examples | None:
-    """A vision collator is handed raw rows, each one example or one pair, and tokenizes them itself."""
-    features = [feature for entry in drawn for feature in entry.features]
-    is_raw = all(isinstance(each, Mapping) and not is_tokenized(each) for each in features)
-    if not is_raw or not any(has_media(entry.inputs) for entry in drawn):
+def _attempt(read: Callable[[], T], name: str, notes: list[Finding]) -> T | None:
+    """Read a source. If that fails, add the reason to `notes`."""
+    try:
+        return read()
+    except Exception as error:  # It runs the user's data through the framework's code.
+        notes.append(finding("source-unusable", f"{name} could not be used. {quote_without_data(error)}"))
         return None
-    rows = [
-        {"input_ids": ids[real]}
-        for entry in drawn
-        for batch in next(each_alone(trainer, entry))
-        for ids, real in zip(batch["input_ids"].cpu(), unmasked(batch, batch["input_ids"]), strict=True)
-    ]
-    return Examples(rows, kind="examples", whole=False, labelled=False) if rows else None
 
 
-def _matches(boundaries: Boundaries, drawn: list[SampledBatch]) -> Iterator[bool]:
-    """For each row that was drawn, whether it is made of the source examples."""
-    for entry in drawn:
-        ids = entry.inputs.get("input_ids") if isinstance(entry.inputs, Mapping) else None
-        if entry.features and all(map(is_tokenized, entry.features)):
-            yield from map(boundaries.knows, entry.features)
-        elif ids is not None and getattr(ids, "ndim", 0) == 2:
-            real = ~padding_of(entry.inputs, ids.cpu(), boundaries.marks.pad)
-            yield from (
-                bool(boundaries.in_source(row[kept].tolist())) for row, kept in zip(ids.cpu(), real, strict=True)
-            )
+def _tokenized_by_the_collator(loop: TrainingLoop, batches: list[SampledBatch]) -> SourceExamples | None:
+    """Return what a vision collator makes of each row alone. It is handed raw rows, each one example or one pair."""
+    features = [feature for batch in batches for feature in batch.features]
+    are_raw = all(isinstance(feature, Mapping) and not is_tokenized(feature) for feature in features)
+    if not are_raw or not any(has_media(batch.inputs) for batch in batches):
+        return None
+    rows = []
+    for batch in batches:
+        for inputs in next(collated_alone(loop.repacker(batch), batch.separate_rows)):
+            ids = inputs["input_ids"].cpu()
+            rows += [{"input_ids": row[real]} for row, real in zip(ids, unmasked(inputs, ids), strict=True)]
+    return SourceExamples(rows, kind="examples", whole=False, labelled=False) if rows else None
+
+
+def _rows_made_of_source(batches: list[SampledBatch], facts: DatasetFacts) -> Iterator[bool]:
+    """Yield, for each row that was drawn, whether it is made of the source examples."""
+    for batch in batches:
+        ids = ids_in(batch.inputs)
+        if batch.features and all(map(is_tokenized, batch.features)):
+            for row in batch.features:
+                yield is_made_of_source(row, facts)
+        elif ids is not None:
+            real = ~padding_of(batch.inputs, ids, facts.hints.pad)
+            for row, kept in zip(ids, real, strict=True):
+                yield bool(lengths_in_source(row[kept].tolist(), facts))
 
 
 def _mismatch(matches: list[bool], consequence: str) -> Finding:

@@ -1,68 +1,75 @@
 """What became of the examples that did not fit in a row."""
 
-from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import datasets
 import numpy as np
 
 from ...codes import finding
-from ...results import Finding, Result
-from ..adapters.answers import STREAMED
-from .boundaries import Boundaries
-from .examples import Examples
+from ...evidence import Evidence
+from ...layout.align import ExampleIndex
+from ...measures import Measures
+from ...results import Finding
+from ..packing_setup import STREAMED
+from .facts import DatasetFacts
+from .source import index_of
 
 
-def count_overflow(boundaries: Boundaries, dataset: Any, result: Result) -> Iterator[Finding]:
-    """Counts over the whole dataset, which also go into the result's measures."""
-    examples = boundaries.examples
-    limit = boundaries.limit
+def count_overflow(facts: DatasetFacts, *, packed: bool) -> Evidence:
+    """Count the examples that are cut or split, over the whole dataset."""
+    limit = facts.phase.setup.limit
+    dataset = facts.phase.dataset
+    source = facts.source
     if not limit:
-        return
-    if examples is None:
-        yield from _without_source(boundaries, dataset, limit)
-        return
-    over = int((examples.lengths > limit).sum())
-    if not examples.whole or not isinstance(dataset, datasets.Dataset) or "input_ids" not in dataset.column_names:
-        if over:
-            message = f"{over} of the first {len(examples.lengths):,} examples are longer than {limit} tokens."
-            yield finding("examples-truncated", message + " They are cut or split.")
-        return
-    rows = Examples(dataset.select_columns("input_ids").with_format("numpy"))
+        return Evidence.from_findings("overflow")
+    if source is None:
+        return Evidence.from_findings("overflow", _rows_without_an_end(facts, limit))
+    if source.whole and isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
+        return _compare_with_source(source.index, dataset, limit, packed=packed)
+    too_long = int((source.index.lengths > limit).sum())
+    message = f"{too_long} of the first {len(source.index):,} examples are longer than {limit} tokens."
+    findings = [finding("examples-truncated", f"{message} They are cut or split.")] if too_long else []
+    return Evidence.from_findings("overflow", findings)
+
+
+def _compare_with_source(examples: ExampleIndex, dataset: datasets.Dataset, limit: int, *, packed: bool) -> Evidence:
+    rows = index_of(dataset)
     lost = int(examples.lengths.sum() - rows.lengths.sum())
-    cut = over if lost and lost >= (examples.lengths - limit).clip(0).sum() else 0
-    split = over - cut
-    if (
-        result.measures["packed"]
-        and not {"seq_lengths", "position_ids"} & set(dataset.column_names)
-        and len(rows.lengths) != len(examples.lengths)
-    ):
-        inside = rows.ends[~np.isin(rows.ends, examples.ends)]
-        cut = 0
-        split = len(np.unique(np.searchsorted(examples.ends, inside)))
-    result.measures.update({"truncated": cut, "split": split, "tokens_lost": lost})
-    total = f"of {len(examples.lengths):,} examples"
-    if lost > 0:
+    too_long = int((examples.lengths > limit).sum())
+    is_marked = bool({"seq_lengths", "position_ids"} & set(dataset.column_names))
+    cut = 0
+    split = 0
+    if packed and not is_marked and len(rows) != len(examples):  # One stream, cut into rows.
+        ends_inside_an_example = rows.ends[~np.isin(rows.ends, examples.ends)]
+        split = len(np.unique(np.searchsorted(examples.ends, ends_inside_an_example)))
+    elif lost and lost >= (examples.lengths - limit).clip(0).sum():
+        cut = too_long
+    else:
+        split = too_long
+
+    total = f"of {len(examples):,} examples"
+    findings = []
+    if lost > 0 and cut:
         message = f"{cut} {total} are cut at {limit} tokens, and {lost:,} tokens are never trained on."
-        message = message if cut else f"{lost:,} tokens of the source examples are in no row, and never trained on."
-        yield finding("examples-truncated", message, fix="Raise max_length." if cut else None)
+        findings.append(finding("examples-truncated", message, fix="Raise max_length."))
+    elif lost > 0:
+        message = f"{lost:,} tokens of the source examples are in no row, and never trained on."
+        findings.append(finding("examples-truncated", message))
     if split:
         message = f"{split} {total} are split across rows, so their later parts lose their beginning."
-        yield finding("examples-split", message, fix="Raise max_length, with packing_strategy='bfd'.")
+        findings.append(finding("examples-split", message, fix="Raise max_length, with packing_strategy='bfd'."))
+    return Evidence.from_findings("overflow", findings, measures=Measures(truncated=cut, split=split, tokens_lost=lost))
 
 
-def _without_source(boundaries: Boundaries, dataset: Any, limit: int) -> Iterator[Finding]:
-    """An example that fills a whole row and has no EOS near its end did not fit."""
-    if isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names:
-        rows = islice(dataset, STREAMED)
-        full = sum(
-            list(row["seq_lengths"]) == [limit] and not boundaries.marks.eos & set(row["input_ids"][-2:])
-            for row in rows
-        )
-        if full:
-            message = (
-                f"At least {full} example(s) fill a row of {limit} tokens without ending, so they were cut or split."
-            )
-            fix = None if boundaries.source_given else "Pass source= to count the tokens lost."
-            yield finding("examples-truncated", message, fix=fix)
+def _rows_without_an_end(facts: DatasetFacts, limit: int) -> list[Finding]:
+    """Report the examples that fill a whole row and have no EOS near their end. They did not fit."""
+    dataset = facts.phase.dataset
+    if not isinstance(dataset, datasets.Dataset) or "seq_lengths" not in dataset.column_names:
+        return []
+    full_rows = (row for row in islice(dataset, STREAMED) if list(row["seq_lengths"]) == [limit])
+    count = sum(not facts.hints.eos & set(row["input_ids"][-2:]) for row in full_rows)
+    if not count:
+        return []
+    message = f"At least {count} example(s) fill a row of {limit} tokens without ending, so they were cut or split."
+    fix = None if facts.source_given else "Pass source= to count the tokens lost."
+    return [finding("examples-truncated", message, fix=fix)]

@@ -1,6 +1,6 @@
 """A source whose rows were packed already. Taken as one example each, they would pass for unpacked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import datasets
@@ -9,26 +9,28 @@ import numpy as np
 from ...dataset.formats.columns import Fields
 from ...dataset.formats.tokens import BOUNDARY_COLUMNS, pieces_of, without_padding
 from ...layout.media.placeholders import medium_of
-from .rows import per_token
+from .columns import Row, per_token
 
 
 def unpacked(rows: Any, pad: int | None) -> Any:
-    """The same rows, unless lengths, offsets, positions or a numbered mask show several examples in one."""
-    whole = marked = rows
+    """Return the same rows, or their examples if lengths, offsets, positions or a numbered mask show several in one."""
+    all_columns = rows
+    marks_only = rows
     if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":  # A format may hide columns.
         names = [name for name in BOUNDARY_COLUMNS if name in rows.column_names]
         if not names or "input_ids" not in rows.column_names:
             return rows
-        whole = rows.with_format(None)
-        marked = rows.select_columns(["input_ids", *names]).with_format("numpy")
+        all_columns = rows.with_format(None)
+        marks_only = rows.select_columns(["input_ids", *names]).with_format("numpy")
     elif isinstance(rows, datasets.Dataset) and not rows[0].keys() & set(BOUNDARY_COLUMNS):
         return rows
-    if not any("input_ids" in row and len(_pieces(row, pad)) > 1 for row in marked):
+    if not any("input_ids" in row and len(_pieces(row, pad)) > 1 for row in marks_only):
         return rows
-    return [example for row in whole for example in _examples_in(row, pad)]
+    return [example for row in all_columns for example in _examples_in(row, pad)]
 
 
-def _pieces(row: Mapping[str, Any], pad: int | None) -> list[np.ndarray]:
+def _pieces(row: Row, pad: int | None) -> list[np.ndarray]:
+    """Return where each example's tokens are in the row."""
     ids = np.asarray(row["input_ids"]).flatten()
     marks = {name: np.asarray(row[name]) for name in BOUNDARY_COLUMNS if row.get(name) is not None}
     if marks.get("attention_mask", ids).size != ids.size:  # A square mask.
@@ -37,7 +39,8 @@ def _pieces(row: Mapping[str, Any], pad: int | None) -> list[np.ndarray]:
     return without_padding(pieces_of(len(ids), fields), ids, {pad})
 
 
-def _examples_in(row: Mapping[str, Any], pad: int | None) -> Iterator[dict[str, Any]]:
+def _examples_in(row: Row, pad: int | None) -> Iterator[Row]:
+    """Yield a row for each example, with its share of every per-token column."""
     if any(medium_of(name) and value is not None for name, value in row.items()):
         raise ValueError("its rows are packed already, and nothing says whose each picture or clip is")
     ids = np.asarray(row["input_ids"]).flatten().tolist()

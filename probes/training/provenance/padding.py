@@ -1,88 +1,101 @@
-"""Which tokens of a dataset's row, or of a batch, are padding."""
+"""Which tokens of a dataset's row, or of a batch, are padding, and whose the tokens are that a packer added."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...layout.modes import Batch
 from ...layout.roles import IGNORED
+from .columns import Row, flat_list
 
 
-def listed(values: Any) -> list[int]:
-    return [] if values is None else torch.as_tensor(values).flatten().tolist()
-
-
-def _column(feature: Mapping[str, Any], name: str, size: int) -> np.ndarray | None:
-    values = listed(feature.get(name))
+def _column(row: Row, name: str, size: int) -> np.ndarray | None:
+    values = flat_list(row.get(name))
     return np.array(values) if len(values) == size else None
 
 
-def marked_span(feature: Mapping[str, Any], pad: set[int]) -> tuple[int, int]:
-    """Where the real tokens lie, as far as the row itself says: by its mask, or by padding at position 0."""
-    row = np.array(listed(feature["input_ids"]))
-    mask, positions, labels = (
-        _column(feature, name, len(row)) for name in ("attention_mask", "position_ids", "labels")
-    )
-    real = np.ones(len(row), bool) if mask is None else mask != 0
+def _closing_run(flags: np.ndarray) -> np.ndarray:
+    """Keep only the run of True at the end."""
+    return np.logical_and.accumulate(flags[::-1])[::-1]
+
+
+def is_among(ids: Tensor, tokens: set[int]) -> Tensor:
+    return torch.isin(ids, torch.tensor(sorted(tokens), dtype=ids.dtype))
+
+
+def marked_span(row: Row, pad: set[int]) -> slice:
+    """Return where the real tokens lie, as far as the row itself says: by its mask, or by padding at position 0."""
+    ids = np.array(flat_list(row["input_ids"]))
+    mask = _column(row, "attention_mask", len(ids))
+    positions = _column(row, "position_ids", len(ids))
+    labels = _column(row, "labels", len(ids))
+    real = np.ones(len(ids), bool) if mask is None else mask != 0
     if positions is not None:
-        filler = np.isin(row, list(pad)) | (labels is not None and labels == IGNORED)
-        real &= ~np.logical_and.accumulate((~real | (filler & (positions == 0)))[::-1])[::-1]
+        is_pad = np.isin(ids, list(pad))
+        may_be_padding = is_pad if labels is None else is_pad | (labels == IGNORED)
+        real &= ~_closing_run(~real | (may_be_padding & (positions == 0)))
         # Or the padding counts its own positions from 0.
-        closing = np.logical_and.accumulate((np.isin(row, list(pad)) & (labels is None or labels == IGNORED))[::-1])
-        real &= ~np.logical_or.accumulate(closing[::-1] & (positions == 0))
-    places = np.flatnonzero(real)
-    return (int(places[0]), int(places[-1]) + 1) if len(places) else (0, len(row))
+        is_padding = is_pad if labels is None else is_pad & (labels == IGNORED)
+        real &= ~np.logical_or.accumulate(_closing_run(is_padding) & (positions == 0))
+    columns = np.flatnonzero(real)
+    if not len(columns):
+        return slice(0, len(ids))
+    return slice(int(columns[0]), int(columns[-1]) + 1)
 
 
-def unpadded_span(feature: Mapping[str, Any], pad: set[int], eos: set[int]) -> tuple[int, int]:
-    """Where the real tokens lie in a row that was padded before it reached the collator, marked or not."""
-    row = listed(feature["input_ids"])
-    (start, end) = marked_span(feature, pad)
-    labels = _column(feature, "labels", len(row))
-    untrained = np.zeros(len(row), bool) if labels is None else labels == IGNORED
-    if end - start < len(row):
-        return start, end
-    has_mask = _column(feature, "attention_mask", len(row)) is not None
-    while end > 1 and row[end - 1] in pad and (untrained[end - 1] or not has_mask):
-        # The first of the run may be the example's own last token.
-        if row[end - 2] not in pad and (row[end - 1] in eos or not untrained[end - 1]):
-            break
+def unpadded_span(row: Row, pad: set[int], eos: set[int]) -> slice:
+    """Return where the real tokens lie in a row that was padded before it reached the collator, marked or not."""
+    ids = flat_list(row["input_ids"])
+    marked = marked_span(row, pad)
+    if marked != slice(0, len(ids)):
+        return marked
+    labels = _column(row, "labels", len(ids))
+    untrained = np.zeros(len(ids), bool) if labels is None else labels == IGNORED
+    has_mask = _column(row, "attention_mask", len(ids)) is not None
+    end = len(ids)
+    while end > 1 and ids[end - 1] in pad and (untrained[end - 1] or not has_mask):
+        is_first_of_the_run = ids[end - 2] not in pad
+        if is_first_of_the_run and (ids[end - 1] in eos or not untrained[end - 1]):
+            break  # It may be the example's own last token.
         end -= 1
-    return start, end
+    return slice(0, end)
 
 
-def has_square_mask(batch: Mapping[str, Any], width: int) -> bool:
-    masks = batch.get("attention_mask")
-    masks = masks.values() if isinstance(masks, Mapping) else [masks]
+def has_square_mask(batch: Batch, width: int) -> bool:
+    given = batch.get("attention_mask")
+    masks = given.values() if isinstance(given, Mapping) else [given]
     return any(getattr(mask, "shape", ())[1:][-2:] == (width, width) for mask in masks)
 
 
-def padding_of(batch: Mapping[str, Any], ids: Tensor, pad: set[int]) -> Tensor:
+def padding_of(batch: Batch, ids: Tensor, pad: set[int]) -> Tensor:
+    """Return True at a batch's padding: what its mask hides, or else each row's closing run that is not trained."""
     mask = batch.get("attention_mask")
-    labels = batch.get("labels")
     if isinstance(mask, Tensor) and mask.shape == ids.shape and not mask.all():
         return mask.cpu() == 0
-    padding = torch.isin(ids, torch.tensor(sorted(pad), dtype=ids.dtype))
+    labels = batch.get("labels")
     if isinstance(labels, Tensor) and labels.shape == ids.shape:
-        padding = labels.cpu() == IGNORED
-    return padding.flip(1).cumprod(1).flip(1).bool()
+        may_be_padding = labels.cpu() == IGNORED
+    else:
+        may_be_padding = is_among(ids, pad)
+    return may_be_padding.flip(1).cumprod(1).flip(1).bool()
 
 
-def with_added_tokens(owner: Tensor, batch: Mapping[str, Any], ids: Tensor, eos: set[int], pad: set[int]) -> Tensor:
-    """A collator may add tokens: EOS goes with the example before, anything else with the one after."""
+def with_added_tokens(owner: Tensor, batch: Batch, ids: Tensor, eos: set[int], pad: set[int]) -> Tensor:
+    """Give an example to each token that a collator added: an EOS to the one before, any other to the one after."""
     mask = batch.get("attention_mask")
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
         owner[mask.cpu() == 0] = -1
-    for row, column in ((owner < 0) & ~padding_of(batch, ids, pad)).nonzero().tolist():
-        before = owner[row, :column]
-        after = owner[row, column:]
-        before = before[before >= 0]
-        after = after[after >= 0]
+    added = (owner < 0) & ~padding_of(batch, ids, pad)
+    for row, column in added.nonzero().tolist():
         token = int(ids[row, column])
         if token in pad and token not in eos:
             continue
+        before = owner[row, :column]
+        before = before[before >= 0]
+        after = owner[row, column:]
+        after = after[after >= 0]
         if len(before) and (token in eos or not len(after)):
             owner[row, column] = before[-1]
         elif len(after):
@@ -90,13 +103,14 @@ def with_added_tokens(owner: Tensor, batch: Mapping[str, Any], ids: Tensor, eos:
     return with_openers(owner, batch.get("position_ids"), ids, eos)
 
 
-def with_openers(owner: Tensor, positions: Any, ids: Tensor, eos: set[int]) -> Tensor:
-    """GPT-2's EOS is its BOS too. In a row that opens with one, each at position 0 opens the example that follows."""
+def with_openers(owner: Tensor, positions: object, ids: Tensor, eos: set[int]) -> Tensor:
+    """Give each EOS at position 0 to the example that follows, in rows that open so. GPT-2's EOS is its BOS too."""
     if not isinstance(positions, Tensor) or positions.shape != ids.shape or ids.shape[1] < 2:
         return owner
     positions = positions.cpu()
-    opens = torch.isin(ids[:, :-1], torch.tensor(sorted(eos), dtype=ids.dtype))
+    opens = is_among(ids[:, :-1], eos)
     opens &= (positions[:, :-1] == 0) & (positions[:, 1:] == 1) & (owner[:, 1:] >= 0)
     owner[:, :-1] = torch.where(opens & opens[:, :1], owner[:, 1:], owner[:, :-1])
-    first = int(owner[owner >= 0].min()) if (owner >= 0).any() else 0
-    return torch.where(owner >= 0, owner - first, owner)
+    real = owner >= 0
+    first = int(owner[real].min()) if real.any() else 0
+    return torch.where(real, owner - first, owner)

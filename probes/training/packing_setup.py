@@ -1,7 +1,6 @@
-"""What an adapter answers with, and the ways of looking that adapters share."""
+"""What a framework's settings say of its packing, and where it keeps its examples. It imports nothing heavy."""
 
-import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,7 +21,9 @@ class SettingAdvice:
 
 @dataclass(frozen=True)
 class Setup:
-    #: Whether the framework joins examples before the model sees them.
+    """What the settings say of one phase."""
+
+    #: Whether the framework joins examples before the collator sees them, or by its sampler.
     packs: bool
     #: The settings that go into the record. Others may hold credentials.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -35,13 +36,14 @@ class Setup:
     remedies: list[SettingAdvice] = field(default_factory=list)
     #: What was used in place of each part that a real run may have.
     stand_ins: dict[str, str] = field(default_factory=dict)
-    #: Sentences to add to a fix, by the finding's code.
+    #: Sentences to add to a fix, by the finding's code; and those to use instead for any model but the trained one.
     hints: dict[str, str] = field(default_factory=dict)
+    hints_for_other_models: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Found:
-    """Tokenized examples. With no `rows`, they are whatever the collator is given."""
+class FoundSource:
+    """The tokenized examples that a framework holds. With no `rows`, they are whatever the collator is given."""
 
     kind: DatasetKind
     rows: Iterable[Mapping[str, Any]] | None = None
@@ -49,23 +51,3 @@ class Found:
     whole: bool = False
     #: A dataset to draw from in place of the trainer's. `rows` may fill up as it is read.
     watched: Any = None
-
-
-def named(owner: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
-
-
-def on_the_stack() -> Iterator[Mapping[str, Any]]:
-    """The variables of each function that we were called through, the nearest first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame.f_locals
-        frame = frame.f_back
-
-
-def lineage(stream: Any) -> Iterator[Any]:
-    """A `datasets` stream is a chain of lazy steps. These are its steps, the last first."""
-    step = getattr(stream, "_ex_iterable", None)
-    while step is not None:
-        yield step
-        step = getattr(step, "ex_iterable", None)

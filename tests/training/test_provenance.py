@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import probes
 from fixtures.builders.models import EOS, byte_tokenizer, tiny
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
-from probes.training.provenance.examples import Examples
+from probes.layout.align import ExampleIndex, split_row
 
 flattening = transformers.DataCollatorWithFlattening()
 EXAMPLES = [{"input_ids": ids} for ids in token_data()["input_ids"]]
@@ -144,9 +144,9 @@ def test_a_dataset_that_is_merely_not_freed_yet_does_not_count():
 def test_a_row_is_split_whatever_marks_the_packer_adds(examples, opens):
     examples = [[30 + number, *ids] for number, ids in enumerate(examples)]
     marked = [[0] * opens + ids + [EOS] for ids in examples]
-    found = Examples([{"input_ids": ids} for ids in examples])
-    assert found.split(list(chain(*marked)), None, closers={EOS}, openers={0}) == list(map(len, marked))
-    assert found.split([*chain(*marked), 99], None, closers={EOS}, openers={0}) is None
+    index = ExampleIndex(examples)
+    assert split_row(index, list(chain(*marked)), closers={EOS}, openers={0}).lengths == list(map(len, marked))
+    assert split_row(index, [*chain(*marked), 99], closers={EOS}, openers={0}) is None
 
 
 def test_the_guard_does_not_log_before_the_other_callbacks_have_begun():

@@ -1,0 +1,1 @@
+"""Images, audio and encoder-decoders in a trainer's step."""

@@ -1,0 +1,33 @@
+"""`Phase`: training, or evaluation on one dataset."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .packing_setup import Setup
+from .provenance.columns import LOSS_COLUMNS
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What a training loop says of itself before any batch is drawn."""
+
+    setup: Setup
+    dataset: Any
+    tokenizer: Any = None
+    training: bool = True
+    #: The dataset's key in `source=`.
+    name: str = "train"
+    #: Who packs, as messages name it.
+    framework: str = "the loop"
+    #: Whether the step makes its own examples, from prompts.
+    generates: bool = False
+    #: How many batches one update accumulates, and whether their token count is summed over the ranks too.
+    batches_per_update: int = 1
+    counts_tokens_across_ranks: bool = False
+    #: The columns that say which tokens are trained, of those that the collator would be handed.
+    loss_columns: Sequence[str] = LOSS_COLUMNS
+    seed: int = 0
+    device: torch.device = torch.device("cpu")
