@@ -45,7 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    rate = (2e-4 if args.lora else 2e-5) if args.learning_rate is None else args.learning_rate
+    rate = args.learning_rate
+    if rate is None:
+        rate = 2e-4 if args.lora else 2e-5
     if not 0 < rate < 1:
         raise InputError(f"--learning-rate must be between 0 and 1, not {rate}.")
     if args.device == "auto":
@@ -57,12 +59,14 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
 
     source = cli.data_source(args)
     source.first_row()  # A missing file is refused before the weights are fetched.
-    loaded = load(
+    model, tokenizer = load(
         args.model, attn=args.attn, dtype=args.dtype, device=args.device, trust_remote_code=args.trust_remote_code
     )
     names = ("seeds", "config", "steps", "batch_size", "length", "example_length", "held_out", "lora", "repair")
     options = {name: getattr(args, name) for name in names}
-    return run_ab(*loaded, source, learning_rate=rate, folder=args.out / "arms", progress=cli.progress, **options), 0
+    folder = args.out / "arms"
+    record = run_ab(model, tokenizer, source, learning_rate=rate, folder=folder, progress=cli.progress, **options)
+    return record, 0
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
             close = difflib.get_close_matches(name.lower(), known)
             hint = f" Close: {', '.join(close)}." if close else ""
             raise InputError(f"transformers has no model type {name!r}.{hint}")
-    options = {"jobs": args.jobs, "timeout": args.timeout, "progress": cli.progress}
-    return take_census(args.types, args.mode or list(MODES), **options).to_dict(), 0
+    modes = args.mode or list(MODES)
+    report = take_census(args.types, modes, jobs=args.jobs, timeout=args.timeout, progress=cli.progress)
+    return report.to_dict(), 0
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from .results import Record
 if TYPE_CHECKING:
     from .dataset.source import Source
 
+#: For each flag `--NAME-column`, what that column holds.
 _COLUMNS = {
     "text": "text",
     "prompt": "prompt",
@@ -31,26 +32,30 @@ _COLUMNS = {
     "rejected": "other answer",
 }
 _STARTED = time.monotonic()
-
 _BACKENDS = ("sdpa", "eager", "flash_attention_2", "flex_attention")
 
 
 def _backend(name: str) -> str:
-    if name not in _BACKENDS and not re.fullmatch(r"[\w.-]+/[\w.@:-]+", name):
+    is_hub_kernel = re.fullmatch(r"[\w.-]+/[\w.@:-]+", name)
+    if name not in _BACKENDS and not is_hub_kernel:
         raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(_BACKENDS)})")
     return name
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers from `lowest` up."""
+
     def whole_number(text: str) -> int:
-        if not lowest <= int(text) < 2**31:
+        number = int(text)
+        if not lowest <= number < 2**31:
             raise argparse.ArgumentTypeError(f"must be from {lowest} to {2**31 - 1}, not {text}")
-        return int(text)
+        return number
 
     return whole_number
 
 
 def new_parser(command: str, description: str | None, *, writes: bool = True) -> argparse.ArgumentParser:
+    """Return a command's parser. One that `writes` a report gets --out and --json."""
     parser = argparse.ArgumentParser(
         prog=f"python -m probes.{command}",
         description=description,
@@ -68,8 +73,8 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     if weights:
-        about = f"{', '.join(_BACKENDS)}, or a kernel on the Hub (default: the model's own)"
-        parser.add_argument("--attn", type=_backend, help=about)
+        attn_help = f"{', '.join(_BACKENDS)}, or a kernel on the Hub (default: the model's own)"
+        parser.add_argument("--attn", type=_backend, help=attn_help)
         parser.add_argument(
             "--dtype",
             choices=["float32", "bfloat16", "float16", "float64"],
@@ -93,8 +98,8 @@ def add_data(parser: argparse.ArgumentParser, *, required: bool) -> None:
     )
     group.add_argument("--split", help="default: train")
     group.add_argument("--dataset-config", metavar="NAME", help="the config of a Hub dataset")
-    for name, held in _COLUMNS.items():
-        group.add_argument(f"--{name}-column", metavar="NAME", help=f"the column that holds the {held}")
+    for name, content in _COLUMNS.items():
+        group.add_argument(f"--{name}-column", metavar="NAME", help=f"the column that holds the {content}")
     group.add_argument("--skip-bad-rows", action="store_true", help="skip and count the rows that cannot be used")
 
 
@@ -125,13 +130,16 @@ def add_training_command(parser: argparse.ArgumentParser) -> None:
 
 
 def training_command(args: argparse.Namespace) -> list[str]:
+    """Return the words of the user's own command, which follow our flags."""
     if args.module is not None:
         return ["-m", *args.module, *args.script]
-    return args.script[1:] if args.script[:1] == ["--"] else args.script
+    if args.script[:1] == ["--"]:
+        return args.script[1:]
+    return args.script
 
 
 def source_files(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    """By phase, the arguments of its `Source`. Each is opened now, so that a wrong name does not cost a model."""
+    """Return the arguments of each phase's `Source`. Each is opened now, so that a wrong name costs no model."""
     from .dataset.source import Source
 
     if args.split and not args.source:
@@ -142,28 +150,33 @@ def source_files(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
         raise InputError("--dataset-config is the config of --source. Pass both, or neither.")
     sources = {}
     for phase, name, split in (("train", args.source, args.split), ("eval", args.eval_source, args.eval_split)):
-        if name:
-            options = {"split": split, "config": args.dataset_config, "evaluation": phase == "eval"}
-            Source(name, **options).first_row()
-            is_local = os.path.exists(name) or glob.glob(name, recursive=True)  # The script may change directory.
-            sources[phase] = {"name": os.path.abspath(name) if is_local else name, **options}
+        if not name:
+            continue
+        options = {"split": split, "config": args.dataset_config, "evaluation": phase == "eval"}
+        Source(name, **options).first_row()
+        if os.path.exists(name) or glob.glob(name, recursive=True):
+            name = os.path.abspath(name)  # The script may change directory.
+        sources[phase] = {"name": name, **options}
     return sources
 
 
 def data_source(args: argparse.Namespace) -> "Source":
+    """Return the `Source` that --data and its flags describe."""
     from .dataset.source import Source
 
-    names = [f"{name}_column" for name in _COLUMNS] + ["skip_bad_rows", "assistant_only_loss", "completion_only_loss"]
+    names = [f"{name}_column" for name in _COLUMNS]
+    names += ["skip_bad_rows", "assistant_only_loss", "completion_only_loss"]
     options = {name: getattr(args, name) for name in names if name in args}
     return Source(args.data, args.split, config=args.dataset_config, **options)
 
 
 def progress(message: str) -> None:
+    """Print a line on standard error, behind the seconds since the start."""
     print(f"[{time.monotonic() - _STARTED:4.0f} s] {printable(message)}", file=sys.stderr, flush=True)
 
 
 def quiet_libraries() -> None:
-    """Their warnings about packing mislead either way, and bury the answer."""
+    """Silence warnings and transformers' log. Those about packing mislead either way, and bury the answer."""
     import transformers
 
     warnings.simplefilter("ignore")
@@ -173,7 +186,10 @@ def quiet_libraries() -> None:
 
 
 def guarded(work: Callable[[], int]) -> int:
-    """Run a command. A crash must not exit with 1, which would read as a leak."""
+    """Run a command, and turn an exception into a message and a status.
+
+    A crash must not exit with 1, which would read as a leak.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -187,11 +203,12 @@ def guarded(work: Callable[[], int]) -> int:
     except Exception as error:
         if os.environ.get("PROBES_DEBUG"):
             raise
-        message = f"{quote(error)} (set PROBES_DEBUG=1 for a traceback)"
-        status = 3
         if out_of_memory(error):
             message = "out of memory. Lower --length or --examples, or use --tiny."
             status = 2
+        else:
+            message = f"{quote(error)} (set PROBES_DEBUG=1 for a traceback)"
+            status = 3
     print(f"error: {printable(message)}", file=sys.stderr)
     return status
 
@@ -205,7 +222,7 @@ def run(
     argv = sys.argv[1:] if argv is None else list(argv)
     args = parser.parse_args(argv)
 
-    def whole() -> int:
+    def work_and_report() -> int:
         from .report.files import check_writable, write_report
         from .report.terminal import show
 
@@ -213,7 +230,8 @@ def run(
         check_writable(args.out)
         with redirect_stdout(sys.stderr):
             record, status = work(args)
-            if int(os.environ.get("RANK", 0)):
+            is_first_rank = int(os.environ.get("RANK", 0)) == 0
+            if not is_first_rank:
                 return status
             record["environment"].setdefault("command", f"{parser.prog} {shlex.join(argv)}")
             write_report(record, args.out)
@@ -223,4 +241,4 @@ def run(
             show(record, args.out)
         return status
 
-    return guarded(whole)
+    return guarded(work_and_report)

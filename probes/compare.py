@@ -9,6 +9,8 @@ from .report.comparison import compare_records
 from .report.text import printable
 from .results import read_record
 
+_ENDINGS = {0: "Nothing got worse.", 1: "A result got worse.", 3: "A result no longer has an answer."}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.new_parser("compare", __doc__, writes=False)
@@ -23,8 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             lines, status = compare_records(old, new)
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{args.old} or {args.new} is damaged, and cannot be compared. {quote(error)}") from error
-        ending = {0: "Nothing got worse.", 1: "A result got worse.", 3: "A result no longer has an answer."}
-        print(*map(printable, lines), ending[status] if lines else "Nothing changed.", sep="\n")
+        for line in lines:
+            print(printable(line))
+        print(_ENDINGS[status] if lines else "Nothing changed.")
         return status
 
     return cli.guarded(work)

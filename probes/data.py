@@ -27,7 +27,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
 
     options = {"batch_size": args.batch_size, "trust_remote_code": args.trust_remote_code}
     record = audit_data(args.model, cli.data_source(args), args.length, progress=cli.progress, **options)
-    return record, int(any(finding["severity"] == "error" for finding in record["findings"]))
+    has_error = any(finding["severity"] == "error" for finding in record["findings"])
+    return record, 1 if has_error else 0
 
 
 if __name__ == "__main__":

@@ -20,15 +20,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_training_command(parser)
     args = parser.parse_args(argv)
 
-    def become_the_run() -> int:
+    def exec_training() -> int:
         words = cli.training_command(args)
         if not words:
             raise InputError("Pass the command that trains, such as: llamafactory-cli train sft.yaml")
         options = {"warn": args.warn, "quick": args.quick, "strict": args.strict, "repair": args.repair}
         line = command_line(words)
-        os.execvpe(line[0], line, environment_for(LaunchConfig(options=options, sources=cli.source_files(args))))
+        config = LaunchConfig(options=options, sources=cli.source_files(args))
+        os.execvpe(line[0], line, environment_for(config))
 
-    return cli.guarded(become_the_run)
+    return cli.guarded(exec_training)
 
 
 if __name__ == "__main__":

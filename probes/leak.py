@@ -3,13 +3,16 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import cli
 from .layout.mode_names import MODES
 from .results import Record, Report
 
 if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
     from .dataset.source import Source
 
 
@@ -57,7 +60,8 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     report.environment |= {"model": args.model, "data": args.data}
     if data is not None:
         report.environment["read"] = [data.account.record()]
-    return report.to_dict(), report.status if args.mode else _status_of_best_mode(report)
+    status = report.status if args.mode else _status_of_best_mode(report)
+    return report.to_dict(), status
 
 
 def _with_images(args: argparse.Namespace) -> bool:
@@ -65,14 +69,16 @@ def _with_images(args: argparse.Namespace) -> bool:
 
 
 def _status_of_best_mode(report: Report) -> int:
-    """A survey has modes that are bound to leak, so it asks only for one that does not."""
+    """Return 0 if any mode passes. A whole survey has modes that are bound to leak."""
     if any(report.results):
         return 0
-    return 3 if any("not-covered" in result.codes for result in report) else report.status
+    if any("not-covered" in result.codes for result in report):
+        return 3
+    return report.status
 
 
-def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any, list[list[int]]]:
-    """Whatever can be refused is refused before the weights are fetched."""
+def _prepare(args: argparse.Namespace, data: "Source | None") -> "tuple[nn.Module, Tokenizer | None, list[list[int]]]":
+    """Return the model, the tokenizer and the examples. Bad input is refused before the weights are fetched."""
     from .models import loading, model_files
     from .models.twins import tiny
     from .runtime import memory
@@ -84,7 +90,8 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any,
     dtype = loading.choose_dtype(args.dtype, config, device)
     model = None
     tokenizer = None
-    if not args.tiny or (args.data and not model_files.is_model_type(args.model)):
+    needs_tokenizer = not args.tiny or (args.data and not model_files.is_model_type(args.model))
+    if needs_tokenizer:
         tokenizer = model_files.load_tokenizer(args.model, **trust)
     if args.tiny:
         options = {"attn": args.attn, "dtype": dtype, "seed": args.seed, "keep_vocabulary": bool(args.data)}
@@ -96,14 +103,15 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> tuple[Any, Any,
     tokens = sum(map(len, examples))
     backend = model.config._attn_implementation if model else args.attn
     needed = memory.activation_bytes(config, tokens, backend, dtype)
-    advice = "Lower --length" + (", or use --attn sdpa, which needs far less." if backend == "eager" else ".")
+    is_eager = backend == "eager"
+    advice = "Lower --length, or use --attn sdpa, which needs far less." if is_eager else "Lower --length."
     memory.refuse_if_too_large(needed, device, f"Probing {tokens:,} tokens under {backend or 'sdpa'}", advice)
     if needed > 2 * memory.GIB:
-        extra = "; eager keeps every attention map, and sdpa needs far less" if backend == "eager" else ""
+        extra = "; eager keeps every attention map, and sdpa needs far less" if is_eager else ""
         cli.progress(f"{tokens:,} tokens will take about {needed / memory.GIB:.1f} GiB{extra}")
     if model is None:
-        chosen = {"attn": args.attn, "dtype": args.dtype, "device": args.device, "images": _with_images(args)}
-        model, tokenizer = loading.load(args.model, **chosen, **trust)
+        load_options = {"attn": args.attn, "dtype": args.dtype, "device": args.device, "images": _with_images(args)}
+        model, tokenizer = loading.load(args.model, **load_options, **trust)
     return model, tokenizer, examples
 
 

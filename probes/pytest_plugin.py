@@ -1,7 +1,7 @@
 """The `packing_probe` fixture. pytest loads this file in every run, so torch is imported only once it is used."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -12,13 +12,18 @@ if TYPE_CHECKING:
 
 class PackingProbe:
     def examples(self, lengths: Sequence[int] = (11, 3, 21, 6), seed: int = 0) -> list[dict[str, Any]]:
-        """Random examples, each with `input_ids`, `labels` and `attention_mask`."""
+        """Return random examples, each with `input_ids`, `labels` and `attention_mask`."""
         from .studies.collators import made_up_examples
 
         return made_up_examples(lengths, seed)
 
     def assert_isolated(
-        self, collator: Any, model: Any = "llama", *, accept: Iterable[str] = (), **options: Any
+        self,
+        collator: Callable[..., Mapping[str, Any]],
+        model: Any = "llama",
+        *,
+        accept: Iterable[str] = (),
+        **options: Any,
     ) -> "Result":
         """Fail unless the collator keeps examples apart. Takes the options of `probes.check_collator`.
 

@@ -20,12 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         from .report.files import write_report
         from .report.terminal import show
 
-        folder = args.out or (args.record if args.record.is_dir() else args.record.parent)
+        record_folder = args.record if args.record.is_dir() else args.record.parent
+        folder = args.out or record_folder
         try:
             write_report(record, folder, with_json=False)
         except InputError:
             raise
-        except Exception as error:
+        except Exception as error:  # A damaged record can fail anywhere in matplotlib or a template.
             raise InputError(f"{args.record} is damaged, and cannot be drawn. {quote(error)}") from error
         show(record, folder)
         return 0

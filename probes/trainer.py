@@ -37,19 +37,27 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
         raise InputError(reason)
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
     config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
-    program = words[: 2 if args.module else 1]
-    cli.progress(f"starting {args.config or program[-1]}")
-    report = dry_run(argv, args.config or program[-1], config)
-    for result in report if args.no_figures else ():
-        result.evidence.clear()
+    program = words[:2] if args.module else words[:1]
+    name = args.config or program[-1]
+    cli.progress(f"starting {name}")
+    report = dry_run(argv, name, config)
+    if args.no_figures:
+        for result in report:
+            result.evidence.clear()
     if not args.quote:
         report = without_text(report)
-    if words:  # A script's arguments may hold credentials, so the record leaves them out.
-        ours = [f"--{flag}" for flag in ("tiny", "quick", "strict") if getattr(args, flag)] + program
-        if words != program:
-            ours.append("ARGS...")
-        report.environment["command"] = f"python -m probes.trainer {shlex.join(ours)}"
+    if words:
+        report.environment["command"] = _command_for_record(args, program, has_arguments=words != program)
     return report.to_dict(), report.status
+
+
+def _command_for_record(args: argparse.Namespace, program: list[str], *, has_arguments: bool) -> str:
+    """Return the command without the script's arguments, which may hold credentials."""
+    words = [f"--{flag}" for flag in ("tiny", "quick", "strict") if getattr(args, flag)]
+    words += program
+    if has_arguments:
+        words.append("ARGS...")
+    return f"python -m probes.trainer {shlex.join(words)}"
 
 
 if __name__ == "__main__":

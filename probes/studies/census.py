@@ -5,11 +5,13 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
 import torch
+from torch import nn
 
 from ..codes import finding
 from ..errors import InputError, RepairError, quote
@@ -21,7 +23,8 @@ from ..repair.search import repair_model
 from ..results import Report, Result, Verdict
 from .survey import survey
 
-_KEPT = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins", "side_inputs")
+#: The measures that a census keeps of each result.
+_KEPT_MEASURES = ("modules", "backend", "lengths", "swap_change", "solo_ratio", "stand_ins", "side_inputs")
 
 
 def causal_model_types() -> list[str]:
@@ -41,18 +44,19 @@ def every_model_type() -> list[str]:
 
 
 def judge_type(model_type: str, modes: Sequence[str]) -> list[Result]:
+    """Survey a tiny twin of one model type, and try to repair it."""
     twin = twin_with_any_images(model_type)
     report = survey(twin, modes=modes, explain=False, try_fixes=False)
-    results = {
-        each.name: replace(each, name=f"{model_type}/{each.name}", measures=_brief(each.measures)) for each in report
-    }
+    results = {}
+    for result in report:
+        results[result.name] = replace(result, name=f"{model_type}/{result.name}", measures=_brief(result.measures))
     if "position-ids" in results and not twin.config.is_encoder_decoder:
-        results["position-ids"].measures["repaired"] = _repaired(twin, results["position-ids"].verdict)
+        results["position-ids"].measures["repaired"] = _try_repair(twin, results["position-ids"].verdict)
     return list(results.values())
 
 
-def _repaired(twin: Any, before: Verdict) -> dict[str, Any]:
-    """The verdict on the same batch, which is none of those by which the repair is chosen."""
+def _try_repair(twin: nn.Module, before: Verdict) -> dict[str, Any]:
+    """Repair the twin and judge the same batch again. It is none of those by which the repair is chosen."""
     try:
         repair = repair_model(twin)
     except RepairError as error:
@@ -62,26 +66,23 @@ def _repaired(twin: Any, before: Verdict) -> dict[str, Any]:
 
 
 def _brief(measures: Measures) -> Measures:
-    """A census holds nearly two thousand results, so each keeps only what is not the same for all."""
-    brief = cast(Measures, {key: value for key, value in measures.items() if key in _KEPT})
+    """Keep only the measures that are not the same for all. A census holds nearly two thousand results."""
+    brief = cast(Measures, {key: value for key, value in measures.items() if key in _KEPT_MEASURES})
     brief["coverage"] = [entry for entry in measures["coverage"] if entry["state"] != "probed"]
     return brief
 
 
-Judge = Callable[[str, Sequence[str]], list[Result]]
+TypeJudge = Callable[[str, Sequence[str]], list[Result]]
 
 
-def _child(judge: Judge, model_type: str, modes: Sequence[str], pipe: Connection) -> None:
-    import transformers
+@dataclass
+class _Worker:
+    """A process that judges one model type."""
 
-    sys.stdout = sys.stderr
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    torch.set_num_threads(1)
-    try:
-        pipe.send(judge(model_type, modes))
-    except Exception as error:
-        pipe.send(str(error) if isinstance(error, InputError) else quote(error))
+    model_type: str
+    process: BaseProcess
+    pipe: Connection
+    deadline: float
 
 
 def take_census(
@@ -90,46 +91,74 @@ def take_census(
     *,
     jobs: int = 2,
     timeout: float = 400,
-    judge: Judge = judge_type,
+    judge: TypeJudge = judge_type,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Report:
-    """One result for each type (by default, all) and mode. One that fails, crashes or hangs is `inconclusive`."""
+    """Return a result for each type (by default, all) and mode. One that fails, crashes or hangs is `inconclusive`."""
     model_types = list(dict.fromkeys(model_types or every_model_type()))
     modes = list(dict.fromkeys(modes))
-    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    if sys.platform != "win32":  # Import once, in the server, instead of once a type.
-        context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
     waiting = list(model_types)
-    done = {}
-    running: dict[Any, tuple[str, Any, float]] = {}
+    workers: list[_Worker] = []
+    results_by_type: dict[str, list[Result]] = {}
     try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(judge, waiting[0], modes, sender), daemon=True)
-                process.start()
-                sender.close()
-                running[receiver] = (waiting.pop(0), process, time.monotonic() + timeout)
-            ready = wait(list(running), timeout=0.5)
-            for pipe, (name, process, deadline) in list(running.items()):
-                if pipe not in ready and time.monotonic() < deadline:
+        while waiting or workers:
+            while waiting and len(workers) < jobs:
+                workers.append(_start_worker(judge, waiting.pop(0), modes, timeout))
+            ready = wait([worker.pipe for worker in workers], timeout=0.5)
+            for worker in list(workers):
+                if worker.pipe in ready:
+                    outcome = _receive(worker.pipe)
+                elif time.monotonic() >= worker.deadline:
+                    outcome = f"It took over {timeout:g} s. Raise --timeout."
+                else:
                     continue
-                try:
-                    outcome = pipe.recv() if pipe in ready else f"It took over {timeout:g} s. Raise --timeout."
-                except EOFError:
-                    outcome = "Its process crashed."
-                process.kill()
-                process.join()
-                del running[pipe]
+                worker.process.kill()
+                worker.process.join()
+                workers.remove(worker)
                 if isinstance(outcome, str):
                     failure = finding("not-judged", outcome)
-                    outcome = [Result(f"{name}/{mode}", "inconclusive", [failure]) for mode in modes]
-                done[name] = outcome
-                progress(f"{name} ({len(done)} of {len(model_types)})")
+                    outcome = [Result(f"{worker.model_type}/{mode}", "inconclusive", [failure]) for mode in modes]
+                results_by_type[worker.model_type] = outcome
+                progress(f"{worker.model_type} ({len(results_by_type)} of {len(model_types)})")
     finally:
-        for _, process, _ in running.values():
-            process.kill()
-    results = [result for name in model_types for result in done[name]]
-    with_towers = sorted(set(model_types) & set(image_text_types()))
-    found = environment(dtype="float32", device="cpu", seed=0, tiny=True, image_text_types=with_towers)
-    return Report(found, results, "census")
+        for worker in workers:
+            worker.process.kill()
+    results = [result for model_type in model_types for result in results_by_type[model_type]]
+    with_images = sorted(set(model_types) & set(image_text_types()))
+    settings = environment(dtype="float32", device="cpu", seed=0, tiny=True, image_text_types=with_images)
+    return Report(settings, results, "census")
+
+
+def _start_worker(judge: TypeJudge, model_type: str, modes: Sequence[str], timeout: float) -> _Worker:
+    if sys.platform == "win32":
+        context = multiprocessing.get_context("spawn")
+    else:
+        context = multiprocessing.get_context("forkserver")
+        # Import once, in the server, instead of once for each type.
+        context.set_forkserver_preload([__name__, "transformers.modeling_layers", "transformers.generation.utils"])
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_run_worker, args=(judge, model_type, modes, sender), daemon=True)
+    process.start()
+    sender.close()
+    return _Worker(model_type, process, receiver, deadline=time.monotonic() + timeout)
+
+
+def _run_worker(judge: TypeJudge, model_type: str, modes: Sequence[str], pipe: Connection) -> None:
+    """Judge one type, and send its results or the reason why there are none."""
+    import transformers
+
+    sys.stdout = sys.stderr
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    try:
+        pipe.send(judge(model_type, modes))
+    except Exception as error:  # A model's own code may raise anything.
+        pipe.send(str(error) if isinstance(error, InputError) else quote(error))
+
+
+def _receive(pipe: Connection) -> list[Result] | str:
+    try:
+        return pipe.recv()
+    except EOFError:
+        return "Its process crashed."

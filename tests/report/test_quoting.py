@@ -15,7 +15,7 @@ from probes.errors import quote_without_data
 SECRET = "QXZ"
 SCRIPT = f"""
 import datasets
-from fixtures.trainers import sft_trainer
+from fixtures.builders.trainers import sft_trainer
 data = datasets.Dataset.from_dict({{"text": [f"{SECRET} {{n}}" for n in range(20)]}})
 sft_trainer(data=data, packing=True, packing_strategy="wrapped", max_length=24).train()
 """

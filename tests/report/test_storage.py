@@ -43,7 +43,7 @@ def like_smollm2(attn="sdpa"):
 def large():
     model, results = like_smollm2(), []
     for names in ALIKE:
-        found = probes.check(model, batch_for(names[0], LENGTHS), LENGTHS, quick=True, diagnose=False, explain=True)
+        found = probes.check(model, batch_for(names[0], LENGTHS), LENGTHS, quick=True, explain=True)
         results += [
             probes.Result(name, found.verdict, found.findings, found.measures, found.evidence) for name in names
         ]

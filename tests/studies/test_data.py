@@ -225,7 +225,8 @@ def test_sizes_under_a_cap_on_memory(tmp_path, model_folder):
     assert done.returncode == 0 and json.loads(done.stdout)["tokens"] == 160_000_000, done.stderr
 
 
-def test_a_histogram(capsys, tmp_path, model_folder):
+def test_a_histogram(capsys, tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr("probes.studies.data_audit.SAMPLE", 2000)
     (tmp_path / "a.csv").write_text("Length;Count;Share\n8;3000000;75%\n;;\n24;1e+06;25%\n")
     _, record = audit(capsys, tmp_path, model_folder, tmp_path / "a.csv", 48)
     assert (record["examples"], record["speedup_limit"]) == (4_000_000, 4.0)

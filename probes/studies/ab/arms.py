@@ -4,14 +4,22 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 import torch
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from ...checks.label_audit import IGNORED
 from ...dataset.examples import Example
@@ -31,17 +39,28 @@ class Settings:
     lora: int = 0
 
 
+def count_tokens(examples: Iterable[Example]) -> int:
+    return sum(len(example.ids) for example in examples)
+
+
+def _first_fit(examples: Sequence[Example], length: int) -> list[list[Example]]:
+    """Put each example into the first row that has room for it."""
+    rows: list[list[Example]] = []
+    for example in examples:
+        for row in rows:
+            if count_tokens(row) + len(example.ids) <= length:
+                row.append(example)
+                break
+        else:
+            rows.append([example])
+    return rows
+
+
 def collate(
     examples: Sequence[Example], mode: str | None, length: int, dtype: torch.dtype
 ) -> tuple[Batch, list[list[int]]]:
-    """A step's batch and its lengths: packed under `mode` into rows of at most `length`, or padded if None."""
-    rows: list[list[Example]] = []
-    for example in examples:
-        room = (row for row in rows if mode and sum(len(e.ids) for e in row) + len(example.ids) <= length)
-        row = next(room, None)
-        if row is None:
-            rows.append(row := [])
-        row.append(example)
+    """Return a step's batch and its lengths: packed under `mode` into rows of at most `length`, or padded if None."""
+    rows = _first_fit(examples, length) if mode else [[example] for example in examples]
     lengths = [[len(example.ids) for example in row] for row in rows]
     layout = Layout.parse(lengths, (len(rows), max(map(sum, lengths))))
     ordered = [example for row in rows for example in row]
@@ -64,7 +83,7 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
 
 
 def shared_arguments(settings: Settings, seed: int, device: torch.device) -> dict[str, Any]:
-    """What every arm has in common, the one from the user's config too."""
+    """Return the training arguments that every arm has in common, the one from the user's config too."""
     return {
         "output_dir": tempfile.gettempdir(),  # Nothing is saved there.
         "max_steps": settings.steps,
@@ -80,8 +99,10 @@ def shared_arguments(settings: Settings, seed: int, device: torch.device) -> dic
     }
 
 
-def arm_trainer(model: Any, steps: list[list[Example]], mode: str | None, settings: Settings, seed: int) -> Any:
-    """A real Trainer whose dataset has one item a step, so that no arm can batch differently."""
+def arm_trainer(
+    model: PreTrainedModel, steps: list[list[Example]], mode: str | None, settings: Settings, seed: int
+) -> Trainer:
+    """Build a real Trainer whose dataset has one item a step, so that no arm can batch differently."""
     arguments = TrainingArguments(
         per_device_train_batch_size=1,
         learning_rate=settings.learning_rate,
@@ -91,11 +112,16 @@ def arm_trainer(model: Any, steps: list[list[Example]], mode: str | None, settin
         **shared_arguments(settings, seed, model.device),
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # DataParallel would deal a step's rows out to several GPUs.
+
+    def collate_step(items: list[dict[str, list[Example]]]) -> Batch:
+        batch, _ = collate(items[0]["examples"], mode, settings.length, model.dtype)
+        return batch
+
     return Trainer(
         model=model,
         args=arguments,
         train_dataset=[{"examples": step} for step in steps],
-        data_collator=lambda items: collate(items[0]["examples"], mode, settings.length, model.dtype)[0],
+        data_collator=collate_step,
     )
 
 
@@ -112,40 +138,44 @@ class TrainingCurve(TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._started = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if args.device.type == "cuda":
             torch.cuda.synchronize()
         self.seconds += time.perf_counter() - self._started
         self.after_step(state.global_step)
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        self.losses += [float(logs["loss"])] if "loss" in logs else []
+        if "loss" in logs:
+            self.losses.append(float(logs["loss"]))
 
 
-def train(trainer: Any, after_step: Callable[[int], None]) -> TrainingCurve:
-    trace = TrainingCurve(after_step)
+def train(trainer: Trainer, after_step: Callable[[int], None]) -> TrainingCurve:
+    """Train, and return the losses, the time and the peak memory."""
+    curve = TrainingCurve(after_step)
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(trace)
+    trainer.add_callback(curve)
     with peak_memory(trainer.args.device) as peak:
         trainer.train()
-    trace.peak_bytes = peak[0]
-    return trace
+    curve.peak_bytes = peak[0]
+    return curve
 
 
 @contextmanager
 def peak_memory(device: torch.device) -> Iterator[list[int]]:
-    """Yields a list whose one item ends as the peak: allocated on a GPU, resident on a CPU."""
+    """Yield a list whose one item ends as the peak in bytes: allocated on a GPU, resident on a CPU."""
     peak = [0]
-    done = threading.Event()
-    process = psutil.Process()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         yield peak
         peak[0] = torch.cuda.max_memory_allocated(device)
         return
 
+    done = threading.Event()
+    process = psutil.Process()
+
     def watch() -> None:
-        while not peak[0] or not done.wait(0.02):
+        peak[0] = process.memory_info().rss
+        while not done.wait(0.02):
             peak[0] = max(peak[0], process.memory_info().rss)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -158,10 +188,11 @@ def peak_memory(device: torch.device) -> Iterator[list[int]]:
 
 
 def switch_off_noise(model: torch.nn.Module) -> None:
-    """Zero the dropout rates of an arm's own copy of the model. Holding each draw instead would skew its speed."""
-    rate = re.compile(r"dropout|drop_?(prob|rate|path)|pdrop|layerdrop|jitter|neftune_noise_alpha")
+    """Zero the dropout rates of an arm's own copy of the model. Freezing the RNG instead would skew its speed."""
+    rate_name = re.compile(r"dropout|drop_?(prob|rate|path)|pdrop|layerdrop|jitter|neftune_noise_alpha")
     for module in model.modules():
         is_dropout = re.search("Drop(out|Path)", type(module).__name__)
         for name, value in list(vars(module).items()):
-            if type(value) in (float, int) and (rate.search(name) or (is_dropout and name == "p")):
+            is_rate = rate_name.search(name) or (is_dropout and name == "p")
+            if is_rate and type(value) in (float, int):
                 setattr(module, name, type(value)(0))
