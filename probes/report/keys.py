@@ -1,24 +1,24 @@
-"""The keys that a report goes by. Older records have only the phrase that stood in a key's place."""
+"""The keys that a report goes by. Where a record has none, the exact phrase that stands in its place gives it."""
 
 from typing import Any
 
 from ..measures import Coverage
 from ..results import Result
 
-#: Frozen, as those records spell them.
-_KEYS_OF_OLD_PARTS = {
+#: As saved records spell them, so never reword these.
+_KEYS_BY_PHRASE = {
     "the loss": "loss",
     "the loss against unpacked": "unpacked-loss",
     "the source's labels": "source-labels",
     "the weights' gradients against unpacked": "unpacked-gradients",
     "parameter gradients": "parameter-gradients",
 }
-_OLD_UNIT_OF_LOSS = "nats a token"
+_UNIT_OF_LOSS = "nats a token"
 
 
 def coverage_key(entry: Coverage) -> str | None:
     """Return the key of a coverage entry, or None for a part that no code asks about."""
-    return entry.get("key") or _KEYS_OF_OLD_PARTS.get(entry["part"])
+    return entry.get("key") or _KEYS_BY_PHRASE.get(entry["part"])
 
 
 def coverage_states(result: Result) -> dict[str | None, str]:
@@ -35,4 +35,4 @@ def influence_quantity(influence: dict[str, Any]) -> str:
     """Return what an influence matrix measures the change in: `loss` or `output`."""
     if "quantity" in influence:
         return influence["quantity"]
-    return "loss" if influence["unit"] == _OLD_UNIT_OF_LOSS else "output"
+    return "loss" if influence["unit"] == _UNIT_OF_LOSS else "output"

@@ -116,6 +116,44 @@ def test_lists_as_python_and_numpy_print_them(values, numbers):
 
 
 @pytest.mark.parametrize(
+    "text, value",
+    [
+        ("['a' 'b 1 2'\n 'np.int64(3)']", ["a", "b 1 2", "np.int64(3)"]),
+        ("[[   1 -100]\n [   3    4]]", [[1, -100], [3, 4]]),
+        ("[1. 2. nan]", [1, 2, None]),
+        ("[ True False]", [True, False]),
+        ("[np.True_, np.str_('a'), np.float32(0.5)]", [True, "a", 0.5]),
+        ("[array(['q', 'a'], dtype=object)\n list(['r', 'b'])]", [["q", "a"], ["r", "b"]]),
+        ("tensor([5, 6], device='cuda:0')", [5, 6]),
+        ("[('q', '...')]", [["q", "..."]]),
+    ],
+)
+def test_other_lists_in_a_cell(text, value):
+    assert parse_cell(text) == value
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[1, 2", "['a]", "[len('a')]", "[1 + 2]", "{[1]: 2}", "[" * 5000, "['a\0']"],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_a_cell_that_spells_no_list_is_refused(text):
+    with pytest.raises(InputError, match="no whole list"):
+        parse_cell(text)
+
+
+def test_the_values_of_a_json_table_are_not_converted(tmp_path):
+    columns = {"question": ["2020-01-01", "007"], "answer": [2**70, 1.5]}
+    by_index = {name: dict(zip(["9", "10"], values, strict=True)) for name, values in columns.items()}
+    split = {"columns": list(columns), "data": list(zip(*columns.values(), strict=True))}
+    records = [dict(zip(columns, row, strict=True)) | {"score": float("nan")} for row in split["data"]]
+    for content in (columns, by_index, split, records):
+        (tmp_path / "a.json").write_text(json.dumps(content))
+        rows = [(row["question"], row["answer"]) for _, row in Source(str(tmp_path / "a.json")).rows()]
+        assert rows == [("2020-01-01", 2**70), ("007", 1.5)]
+
+
+@pytest.mark.parametrize(
     "name, text, place",
     [
         ("a.jsonl", '{"text": "a"}\n{"text": " ", "id": 2}\n\n{}\nnull\n{"text": NaN}\n{"text": "b"}\n', "line 2"),
@@ -219,6 +257,8 @@ def test_the_configs_of_a_dataset_card(tmp_path):
     "files, message",
     [
         ({"a.json": FRAMES["strings"].to_json(orient="values")}, 'orient="records"'),
+        ({"a.json": '{"columns": ["text", "text"], "data": [["a", "b"]]}'}, "the same name"),
+        ({"a.csv": 'text\n"Hi" she said\n'}, "row 2: .*must be in quotes"),
         ({"a.json": '{"x": {"y": "a"}}'}, "cannot tell whether the columns are"),
         ({"a.json": '{"prompt": ["a", "b"], "completion": ["c"]}'}, "not equally long"),
         ({"a.json": '{"x": [{"text": "a"}], "y": [{"text": "b"}]}'}, "several lists. Pass --split"),

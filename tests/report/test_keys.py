@@ -3,8 +3,9 @@
 import pytest
 
 import probes
+from fixtures.builders.models import tiny
 from probes.report.comparison import compare_records
-from probes.report.keys import influence_quantity
+from probes.report.keys import coverage_states, influence_quantity
 from probes.report.text import headline, lines
 
 
@@ -46,7 +47,15 @@ def test_the_all_clear_claims_no_gradients_that_were_not_compared(keyed):
         assert ("is trained as it is alone" in headline(result)) == (not coverage)
 
 
-def test_what_influence_measures():
+def test_a_real_check_gives_the_keys_that_a_report_asks_for():
+    batch, lengths = probes.pack([[5, 6, 7], [8, 9, 10, 11]], "position-ids")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
+    states = coverage_states(probes.check(tiny(num_hidden_layers=1), batch, lengths))
+    assert (states["loss"], states["parameter-gradients"]) == ("probed", "probed")
+
+
+def test_what_influence_measures(report):
+    assert influence_quantity(report["naive"].evidence["influence"]) == "loss"
     assert influence_quantity({"quantity": "loss", "unit": "worded anew"}) == "loss"
     assert influence_quantity({"unit": "nats a token"}) == "loss"
     assert influence_quantity({"unit": "output units"}) == "output"
