@@ -152,6 +152,6 @@ def finding(
     fix: str | None = None,
     tried: Verdict | None = None,
 ) -> Finding:
-    """A finding of the table's severity, unless the case at hand is milder or graver."""
+    """Build a finding of the table's severity, unless the case at hand is milder or graver."""
     usual = CODES[code].severity
     return Finding(code, severity or usual, message, module, fix, tried)

@@ -24,7 +24,7 @@ def require_flags(**flags: object) -> None:
 
 
 def quote(error: BaseException, limit: int = 300) -> str:
-    """An exception as one line."""
+    """Write an exception as one line."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
@@ -38,7 +38,7 @@ def quote_without_data(error: BaseException) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. On a CPU, torch raises a plain RuntimeError for that."""
+    """Return whether an allocation failed. On a CPU, torch raises a plain RuntimeError for that."""
     text = str(error).lower()
     return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
 

@@ -55,7 +55,7 @@ class Evidence:
 
 
 def numbered(examples: Sequence[int]) -> str:
-    """[0, 1, 4] as "examples 1, 2 and 5"."""
+    """Write [0, 1, 4] as "examples 1, 2 and 5"."""
     names = [str(example + 1) for example in examples]
     if len(names) > 6:
         names = [*names[:5], f"{len(names) - 5} more"]

@@ -31,7 +31,7 @@ class Record(dict[str, Any]):
         return write_report(self, Path(folder))
 
     def figures(self) -> dict[str, Any]:
-        """The matplotlib figures, by name."""
+        """Return the matplotlib figures, by name."""
         from .report.figures import figures_for
 
         return figures_for(self)
@@ -128,10 +128,12 @@ class Report:
     @property
     def status(self) -> int:
         statuses = {result.status for result in self.results}
-        return 1 if 1 in statuses else 0 if statuses == {0} else 3
+        if 1 in statuses:
+            return 1
+        return 0 if statuses == {0} else 3
 
     def to_dict(self) -> Record:
-        """The record, as `read_record` gives it back from report.json."""
+        """Return the record, as `read_record` gives it back from report.json."""
         results = [
             {
                 "name": result.name,
@@ -198,7 +200,7 @@ def warn_of_gaps(results: Iterable[Result]) -> None:
 
 
 def _levels_to_caller() -> int:
-    """The `stacklevel` at which a warning from our caller points at the user's own line."""
+    """Return the `stacklevel` at which a warning from our caller points at the user's own line."""
     ours = (str(Path(__file__).parent), contextlib.__file__)
     files = [frame.filename for frame in reversed(traceback.extract_stack()[:-1])]
     return 1 + next((level for level, file in enumerate(files) if not file.startswith(ours)), 0)
@@ -209,7 +211,7 @@ def new_record(kind: str, environment: dict[str, Any], **body: Any) -> Record:
 
 
 def read_record(path: str | Path) -> Record:
-    """A saved report.json, given the file or its folder."""
+    """Read a saved report.json, given the file or its folder."""
     from .report.storage import restored
 
     path = Path(path) / "report.json" if Path(path).is_dir() else Path(path)

@@ -40,7 +40,7 @@ class AttentionCall:
         return bool((self.arguments or {}).get("is_causal"))
 
     def open_cells(self) -> Iterator[tuple[slice, Tensor]]:
-        """(queries, [rows, query, key] Booleans of what any head may see, on the device), a few queries at a time."""
+        """Yield a few queries at a time, with [rows, query, key] Booleans of what any head may see, on the device."""
         rows, size = self.tokens.shape
         values = self.output if self.arguments is None else self.mask
         values = torch.ones(1, dtype=torch.bool, device=self.output.device) if values is None else values
@@ -53,7 +53,7 @@ class AttentionCall:
             yield queries, cells.tril(queries.start) if self.is_causal else cells
 
     def weights(self) -> Iterator[tuple[int, slice, slice, Tensor]]:
-        """(row, queries, keys, [heads, query, key]) in slices, so that a whole layer is never held.
+        """Yield (row, queries, keys, [heads, query, key]) in slices, so that a whole layer is never held.
 
         Keys outside the slice are blocked outright, and have a weight of exactly 0.
         """
@@ -64,10 +64,10 @@ class AttentionCall:
                 queries = slice(start, min(start + step, size))
                 if self.arguments is None:
                     keys = slice(0, size)
-                    found = self.output[row, :, queries].float().nan_to_num(0)
+                    weights = self.output[row, :, queries].float().nan_to_num(0)
                 else:
-                    keys, found = self._softmax(self.arguments, row, queries)
-                yield row, queries, keys, found.cpu()
+                    keys, weights = self._softmax(self.arguments, row, queries)
+                yield row, queries, keys, weights.cpu()
 
     def _softmax(self, given: dict[str, Any], row: int, queries: slice) -> tuple[slice, Tensor]:
         size = self.output.shape[2]
@@ -95,12 +95,12 @@ class AttentionCall:
 
 
 class WatchAttention(TorchFunctionMode):
-    """Calls `seen` for each attention call of a forward pass, and changes none of them."""
+    """Calls `on_attention` for each attention call of a forward pass, and changes none of them."""
 
-    def __init__(self, call: Call, seen: Callable[[AttentionCall], None]) -> None:
+    def __init__(self, call: Call, on_attention: Callable[[AttentionCall], None]) -> None:
         super().__init__()
         self.call = call
-        self.seen = seen
+        self.on_attention = on_attention
         self.stack: list[nn.Module] = [call.model]
         #: Modules that made a softmax or an attention call which could not be matched with the tokens.
         self.unread: set[nn.Module] = set()
@@ -121,12 +121,12 @@ class WatchAttention(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if re.search("softmax|logsumexp|attention|attn", name) and self.stack[-1] not in self.call.aux_modules:
-            found = self._read(name, result, dict(zip(_SDPA, args, strict=False)) | (kwargs or {}))
-            if found is None:
+            attention = self._read(name, result, dict(zip(_SDPA, args, strict=False)) | (kwargs or {}))
+            if attention is None:
                 self.unread.add(self.stack[-1])
             else:
-                with torch.no_grad(), torch.autocast(found.output.device.type, enabled=False):
-                    self.seen(found)
+                with torch.no_grad(), torch.autocast(attention.output.device.type, enabled=False):
+                    self.on_attention(attention)
         return result
 
     def _read(self, name: str, result: Any, arguments: dict[str, Any]) -> AttentionCall | None:

@@ -35,7 +35,7 @@ def given_positions(call: Call) -> Tensor | None:
 
 
 def positions_restart(call: Call) -> bool:
-    """Whether every example counts up from the same number."""
+    """Return whether every example counts up from the same number."""
     positions = given_positions(call)
     layout = call.layout
     if positions is not None and _follow_images(call):
@@ -44,7 +44,7 @@ def positions_restart(call: Call) -> bool:
 
 
 def _follow_images(call: Call) -> bool:
-    """Whether the positions are M-RoPE's three rows alone, which stand still or jump at an image."""
+    """Return whether the positions are M-RoPE's three rows alone, which stand still or jump at an image."""
     given = call.batch.get("position_ids")
     return isinstance(given, Tensor) and given.ndim == 3 and len(given) == 3 and bool(call.layout.modality.any())
 

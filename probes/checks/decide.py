@@ -41,5 +41,5 @@ def apply_strict(result: Result) -> Result:
 
 
 def worst_first(result: Result) -> tuple[bool, int]:
-    """A sort key: results with an error, and then by verdict."""
+    """Return a sort key: results with an error come first, and then the graver verdicts."""
     return result.status != 1, VERDICTS.index(result.verdict)

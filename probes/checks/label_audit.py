@@ -14,7 +14,7 @@ from .media.decoder_labels import audit_targets
 
 
 def _own_targets(call: Call) -> Tensor | None:
-    """`targets`, if they are labels in transformers' sense: not shifted already, and naming the batch's own ids."""
+    """Return the labels, if they are such in transformers' sense: not yet shifted, and the batch's own ids."""
     labels = targets(call)
     if labels is None or call.tokens.is_floating_point():
         return None
@@ -59,7 +59,7 @@ def audit_labels(call: Call) -> Iterator[Finding]:
 
 
 def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
-    """Without `whole_step`, other batches may share `num_items_in_batch`, so a larger count is fine."""
+    """Check `num_items_in_batch`. Without `whole_step`, other batches may share it, so a larger count is fine."""
     labels = _own_targets(call)
     claimed = call.batch.get("num_items_in_batch")
     if labels is not None and claimed is not None:
@@ -73,7 +73,7 @@ def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
 
 
 def token_count(claimed: float, counted: float, unshifted: float, examples: int) -> Iterator[Finding]:
-    """A count of examples or of pairs is no miscount of tokens. The loss probe says what comes of it."""
+    """Compare `num_items_in_batch` with the labels. A count of examples or of pairs is left to the loss probe."""
     if claimed == counted or claimed <= examples:
         return
     message = f"num_items_in_batch is {claimed:g}, but {counted:g} labels count, so the loss is scaled wrongly."

@@ -16,7 +16,7 @@ NEAR = 4
 
 
 def separating_codes(examples: int) -> Tensor:
-    """[examples, passes] Booleans. For every i and j, some pass has i in it and j out of it.
+    """Return [examples, passes] Booleans in which, for every i and j, some pass has i in it and j out of it.
 
     Each example gets its own half-sized subset of the passes, and no such subset contains another.
     8 passes cover 70 examples, and 12 cover 924.
@@ -45,7 +45,7 @@ class Plan:
         self.sets = [layout.of(column.nonzero()[:, 0].tolist()) for column in self.codes.T]
 
     def pairs(self, blind: Sequence[int] = ()) -> int:
-        """The ordered pairs that the passes test, without those that start from a `blind` example."""
+        """Return the ordered pairs that the passes test, without those that start from a `blind` example."""
         partners = self.layout.count - torch.bincount(self.colours)[self.colours]
         return int(partners.sum() - partners[list(blind)].sum())
 
@@ -63,7 +63,7 @@ def neighbours(layout: Layout) -> Plan:
 
 
 def near_pairs(layout: Layout, seed: int) -> Plan:
-    """Four passes for every pair up to NEAR places apart, and most others.
+    """Plan four passes for every pair up to NEAR places apart, and most others.
 
     The colours follow no period, so that a leak over a fixed distance cannot fall only on the pairs left out.
     """

@@ -54,7 +54,7 @@ class Start:
 
 
 def _weights(model: nn.Module) -> list[Any]:
-    """Enough to tell that an optimizer has stepped. One that writes to `.data` leaves the version as it was."""
+    """Sample the weights, to tell whether an optimizer has stepped. A write to `.data` leaves the version alone."""
     if is_sharded(model):  # Its weights may have no memory just now.
         return [[]]
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not t.is_meta and not t.is_inference()]

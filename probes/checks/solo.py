@@ -226,7 +226,8 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
         worst = max(differences, key=differences.__getitem__)
         if worst in has_own_floor or differences[worst] <= _DOUBTFUL * floor:
             break
-        was_stacked, output = worst not in truly_alone, by_itself(worst)
+        was_stacked = worst not in truly_alone
+        output = by_itself(worst)
         if was_stacked:  # The stack, not the packed row, may be what differed.
             continue
         has_own_floor.add(worst)

@@ -21,13 +21,13 @@ def _nothing_leaks(state: ProbeState) -> bool:
 
 
 def _inputs_are_divided(state: ProbeState) -> bool:
-    """With an input that cannot be divided among the examples, no solo run is a fair one."""
+    """Return whether every input could be divided among the examples. Otherwise no solo run is a fair one."""
     evidence = state.last("inputs")
     return evidence is not None and evidence.outcome == "clean"
 
 
 def _swap_may_explain_solo(state: ProbeState) -> bool:
-    """A difference may be a leak between two examples that swap changed together."""
+    """Return whether solo's difference could be a leak between two examples that swap changed together."""
     evidence = state.last("solo")
     if evidence is None or evidence.outcome == "clean":
         return False

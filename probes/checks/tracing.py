@@ -61,11 +61,11 @@ class _Crossing:
         return self.frame.module, self.frame.number, self.is_output, self.index
 
     def entries(self, marks: Tensor) -> Tensor:
-        """Which entries stand at the tokens that the [rows, tokens] `marks` pick."""
+        """Return which entries stand at the tokens that the [rows, tokens] `marks` pick."""
         return marks.flatten()[self.tokens] & (self.tokens >= 0)
 
     def maker(self, *, backward: bool) -> nn.Module:
-        """The module whose own code made this tensor, or its gradient."""
+        """Return the module whose own code made this tensor, or its gradient."""
         by_caller = self.is_output == backward
         return (self.frame.outer if by_caller and self.frame.outer else self.frame).blame()
 
@@ -91,9 +91,12 @@ def _tracing(
         port = _port(tensor, layout, frame.module, is_output)
         if port:
             return _Crossing(frame, is_output, index, port, port.tokens(layout))
-        if not backward and tensor.shape[:1] == (1,) and (port := inner_port(tensor.shape, one_row)):
-            return _Crossing(frame, is_output, index, port, port.tokens(one_row) + row * layout.shape[1])
-        return None
+        if backward or tensor.shape[:1] != (1,):
+            return None
+        port = inner_port(tensor.shape, one_row)
+        if port is None:
+            return None
+        return _Crossing(frame, is_output, index, port, port.tokens(one_row) + row * layout.shape[1])
 
     def through(frame: _Frame, values: Any, is_output: bool) -> Any:
         leaves = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not isinstance(leaf, Unbuilt)]
@@ -200,7 +203,8 @@ def _by_comparison(
         return tensor
 
     def compare(crossing: _Crossing, tensor: Tensor) -> Tensor:
-        wanted, place = recorded.pop(crossing.key, None), crossing.entries(tokens)
+        wanted = recorded.pop(crossing.key, None)
+        place = crossing.entries(tokens)
         values = crossing.port.view(tensor.detach())[place]
         if wanted is None or wanted.shape != values.shape or torch.equal(wanted, values):
             return tensor

@@ -29,7 +29,7 @@ def _marks(call: Call, mode: str, *, two_way: bool = False) -> Batch:
 
 
 def _restarting(call: Call) -> Tensor:
-    """With images, restarting positions have M-RoPE's rows where the model does."""
+    """Return positions that restart at each example, with M-RoPE's rows if the model and the batch have images."""
     in_rows = packed_positions(call) if call.layout.modality.any() else None
     return positions(call.layout).to(call.tokens.device) if in_rows is None else in_rows
 
@@ -44,7 +44,8 @@ def without(call: Call, *keys: str) -> Call:
 
 def repacked(call: Call, mode: str, *, two_way: bool = False) -> Call:
     marks = _marks(call, mode, two_way=two_way)
-    marks |= {"position_ids": _restarting(call)} if "position_ids" in marks else {}
+    if "position_ids" in marks:
+        marks["position_ids"] = _restarting(call)
     return with_arguments(without(call, *SEPARATION_KEYS), **marks)
 
 
@@ -71,7 +72,8 @@ def with_mask_for_each_kind_of_layer(call: Call, *, two_way: bool = False) -> Ca
     # transformers counts the token itself in a causal window, and not in one that looks both ways.
     reach = window - 1 if call.causal else window
     near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach)
-    near = near if call.causal else near.tril_(reach)
+    if not call.causal:
+        near.tril_(reach)
     sliding = full.masked_fill(~near, torch.finfo(full.dtype).min)
     return with_arguments(call, attention_mask={"full_attention": full, "sliding_attention": sliding})
 
@@ -91,9 +93,8 @@ def with_closed_masks(call: Call) -> Call:
 def with_own_positions_restarted(call: Call) -> Call:
     given = with_role(call.batch, "positions", call.layout)
     restarting = positions(call.layout)
-    return with_arguments(
-        call, **{k: restarting.to(v) + v.min() for k, v in given.items() if v.shape == call.layout.shape}
-    )
+    by_token = {key: value for key, value in given.items() if value.shape == call.layout.shape}
+    return with_arguments(call, **{key: restarting.to(value) + value.min() for key, value in by_token.items()})
 
 
 def with_no_outliers(call: Call) -> Call:
@@ -105,7 +106,7 @@ def with_no_outliers(call: Call) -> Call:
 
 
 def one_example_a_row(call: Call, examples: int = 4) -> Call:
-    """The first few examples, unpacked and right-padded."""
+    """Return the first few examples, unpacked and right-padded."""
     if call.layout.aux_inputs:
         return _rows_with_aux_inputs(call, call.layout.tokens[:examples])
     layout = call.layout
@@ -127,6 +128,8 @@ def _rows_with_aux_inputs(call: Call, examples: list[Tensor]) -> Call:
     batch = stacked(singles, call.pad_id)
     layout = Layout.parse([[len(tokens)] for tokens in examples], batch[call.key].shape[:2])
     batch["decoder_attention_mask" if call.has_source else "attention_mask"] = layout.real.long().to(call.tokens.device)
-    encoded = None if call.source is None else batch["attention_mask"].cpu() != 0
-    source = None if encoded is None else torch.where(encoded, torch.arange(len(encoded))[:, None], -1)
+    source = None
+    if call.source is not None:
+        is_source = batch["attention_mask"].cpu() != 0
+        source = torch.where(is_source, torch.arange(len(is_source))[:, None], -1)
     return call.with_batch(batch).with_rebuilt_layout(batch, layout.owner, source)

@@ -61,7 +61,7 @@ def check(
     if not isinstance(name, str):
         raise InputError(f"name must be text, not {name!r}.")
     options = Options(quick=quick, strict=strict, diagnose=diagnose, explain=explain, seed=seed)
-    made = new_call(
+    model_call = new_call(
         model,
         batch,
         lengths,
@@ -73,7 +73,7 @@ def check(
         owners=owners,
         decoder_lengths=decoder_lengths,
     )
-    return check_call(model, with_placeholders(made), name, options)
+    return check_call(model, with_placeholders(model_call), name, options)
 
 
 def check_call(model: nn.Module, call: Call, name: str, options: Options, known: Sequence[Evidence] = ()) -> Result:

@@ -44,7 +44,7 @@ def cause_in_model(state: ProbeState, location: Location) -> Cause:
     if location.mixers:
         why = f"{_kinds(location.mixers)} mixes the {aux_input_names(state.layout)} of different examples."
         return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
-    if _only_put_in_side_inputs(state.call, modules):
+    if _only_join_tower_and_text(state.call, modules):
         inputs = aux_input_names(state.layout)
         why = f"{_kinds(modules)} hands an example what was made of another's {inputs}."
         return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
@@ -75,7 +75,7 @@ def cause_in_model(state: ProbeState, location: Location) -> Cause:
     return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
 
 
-def _only_put_in_side_inputs(call: Call, modules: list[nn.Module]) -> bool:
+def _only_join_tower_and_text(call: Call, modules: list[nn.Module]) -> bool:
     """Return whether each holds both a tower and the text model, and so does little but join the two."""
     inside = [set(module.modules()) for module in modules]
     return bool(inside) and all(call.embedding in parts and parts & call.aux_modules for parts in inside)

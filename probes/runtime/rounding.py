@@ -18,7 +18,7 @@ BLIND = 0.02
 #: this share pass for rounding covers nothing.
 COARSEST = 0.5
 #: Draws, and the rounding steps of each, with which `jump` looks for an edge.
-_JUMP_NUDGES = ((7, 8), (8, 32))
+_JUMP_PERTURBATIONS = ((7, 8), (8, 32))
 
 
 def rounding_floor(
@@ -31,37 +31,39 @@ def rounding_floor(
     reseed: bool = False,
     steps: float = 1.0,
 ) -> float:
-    """The largest change in any token's output when the embeddings move by one rounding step.
+    """Return the largest change in any token's output when the embeddings move by one rounding step.
 
     With `reseed`, each pass also draws afresh, so that noise which cannot be held counts towards the floor.
     """
     floor = 0.0
     for draw in draws:
         conditions = replace(reference.conditions, reseed=draw) if reseed else reference.conditions
-        nudged = runner.forward(batch, layout, conditions=conditions, perturbation=Perturbation(draw, steps))
-        floor = max(floor, float(runner.output_diff(nudged, reference).nan_to_num(0).max()))
+        perturbed = runner.forward(batch, layout, conditions=conditions, perturbation=Perturbation(draw, steps))
+        floor = max(floor, float(runner.output_diff(perturbed, reference).nan_to_num(0).max()))
     return floor
 
 
 def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: float) -> float:
-    """How far the outputs leap when a value at the edge of a quantiser's bin, or a router's choice, falls over it.
+    """Measure how far the outputs jump when a value crosses the edge of a quantiser's bin, or a router's choice.
 
-    Such a value is within a few rounding steps of its edge, so one of two opposite nudges takes it across. 0 if the
-    outputs only move in proportion.
+    Such a value is within a few rounding steps of its edge, so one of two opposite perturbations takes it across.
+    0 if the outputs only move in proportion.
     """
-    nudges = [Perturbation(draw, sign * steps) for draw, steps in _JUMP_NUDGES for sign in (1, -1)]
+    perturbations = [Perturbation(draw, sign * steps) for draw, steps in _JUMP_PERTURBATIONS for sign in (1, -1)]
     passes = (
         runner.forward(batch, layout, conditions=reference.conditions, perturbation=perturbation)
-        for perturbation in nudges
+        for perturbation in perturbations
     )
-    moved = [float(runner.output_diff(each, reference).nan_to_num(0).max()) for each in passes]
+    moved = [float(runner.output_diff(perturbed, reference).nan_to_num(0).max()) for perturbed in passes]
     leaps = [
-        size for size, perturbation in zip(moved, nudges, strict=True) if size > CLEAN * abs(perturbation.steps) * floor
+        size
+        for size, perturbation in zip(moved, perturbations, strict=True)
+        if size > CLEAN * abs(perturbation.steps) * floor
     ]
     return max(leaps, default=0.0)
 
 
 def too_coarse(part: str, resolution: float) -> Coverage:
-    """The coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
+    """Return the coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
     note = f"Rounding moves them so far that a change of {resolution:.0%} would pass. Check once in float32."
     return not_covered(part, note)

@@ -52,7 +52,7 @@ class Runner:
         self.watched: list[nn.Module] = []
         #: The ports at which the head's input stands in for logits.
         self.unbuilt: list[str] = []
-        #: Whether pulls, and the tracing of modules, also take in images and the like.
+        #: Whether backward passes, and the tracing of modules, also take in images and the like.
         self.follows_aux_inputs = True
         self.noise = Noise()
         self.dtypes: set[torch.dtype] = set()
@@ -65,7 +65,7 @@ class Runner:
         self.kept_baseline: Pass | None = None
 
     def on(self, call: Call) -> "Runner":
-        """A runner with the same ports, for another batch of the same model."""
+        """Return a runner with the same ports, for another batch of the same model."""
         other = copy.copy(self)
         other.call = call
         other.kept_baseline = None
@@ -91,7 +91,7 @@ class Runner:
         return Conditions(rng_level=MIDDLE) if self.noise.drawn else AS_CALLED
 
     def quietly(self, packed: Pass) -> Pass:
-        """The call's outputs under `quiet`, given those under any conditions."""
+        """Return the call's outputs under `quiet`, given those under any conditions."""
         return packed if packed.conditions == self.quiet else self.forward(conditions=self.quiet)
 
     def baseline(self, conditions: Conditions) -> Pass:
@@ -143,9 +143,9 @@ class Runner:
         graph: bool = False,
         perturbation: Perturbation | None = None,
     ) -> Pass:
-        """One pass, by default of the call's own batch.
+        """Make one pass, by default of the call's own batch.
 
-        With `graph` it can be pulled. `perturbation` moves the embeddings.
+        With `graph`, gradients can be taken from it. `perturbation` moves the embeddings.
         """
         trace = self.trace(batch, layout, conditions=conditions, graph=graph, perturbation=perturbation)
         again = partial(self.forward, batch, layout, conditions=conditions, graph=True, perturbation=perturbation)
@@ -162,7 +162,7 @@ class Runner:
         embeds: Tensor | None = None,
         watchers: Sequence[AbstractContextManager[Any]] = (),
     ) -> RawPass:
-        """`forward`, before its outputs are matched with examples. `embeds` goes to the embedding alone."""
+        """Make a pass, and leave its outputs unmatched with examples. `embeds` goes to the embedding alone."""
         call = self.call
         inner = dict[str, Tensor]()
         batch = fresh(call.batch if batch is None else batch)
@@ -204,7 +204,7 @@ class Runner:
     def laid_out(
         self, trace: RawPass, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None
     ) -> Pass:
-        """With `again`, which makes the trace anew, the pass keeps its graph."""
+        """Match a pass's outputs with tokens. With `again`, which makes the pass anew, it keeps its graph."""
         values = []
         for port in self.ports:
             value = port.lay_out(trace.tensors[port.path], layout)
@@ -219,27 +219,30 @@ class Runner:
         )
 
     def input_grad_norms(
-        self, made: Pass, tokens: Tensor, *, skip_zeros: bool = True, also: Sequence[Tensor] = ()
+        self, with_graph: Pass, tokens: Tensor, *, skip_zeros: bool = True, also: Sequence[Tensor] = ()
     ) -> Tensor:
-        """The size of the gradient at every token's embedding, when the outputs at `tokens` send a cotangent.
+        """Return the size of the gradient at every token's embedding, when the outputs at `tokens` send a cotangent.
 
         That of an image, or of an encoder's source, is added at the token where it enters the row.
         The leaves in `also` get their gradients too.
         """
-        assert made.graph is not None
-        scaled = torch.float16 in self.dtypes and not also and not made.conditions.dtype
+        assert with_graph.graph is not None
+        scaled = torch.float16 in self.dtypes and not also and not with_graph.conditions.dtype
         while True:
             scale = self._scale if scaled else 1.0
-            made.graph.renew()
+            with_graph.graph.renew()
             try:
-                size = self._backward_once(made.graph, made.conditions, tokens * scale, skip_zeros, also) / scale
+                size = (
+                    self._backward_once(with_graph.graph, with_graph.conditions, tokens * scale, skip_zeros, also)
+                    / scale
+                )
             except Exception as error:
-                made.graph.spend()
+                with_graph.graph.spend()
                 if self.backward.learns_from(error):
                     continue
                 raise
             if self.backward.reusable is False:
-                made.graph.spend()
+                with_graph.graph.spend()
             size = largest_on_any_rank(size)
             if not scaled or size.isfinite().all() or scale < _LOWEST_SCALE:
                 return size
@@ -254,9 +257,9 @@ class Runner:
             return torch.zeros(weights.shape, dtype=torch.double)
         sent = [_cotangent(output, self.seed + index, weights) for index, output in enumerate(outputs)]
         self.passes["backward"] += 1
-        leaves = [leaf, *(each for _, each in graph.aux_inputs)]
-        for each in leaves:
-            each.grad = None
+        leaves = [leaf, *(aux_leaf for _, aux_leaf in graph.aux_inputs)]
+        for tensor in leaves:
+            tensor.grad = None
         with ExitStack() as stack:
             stack.enter_context(together("a backward pass"))
             stack.enter_context(as_after_forward(self.call.model, graph.left_in_model))
@@ -270,7 +273,7 @@ class Runner:
         return exact(gradient).abs().sum(-1).cpu().double() + at_tokens(graph.aux_inputs, weights.shape)
 
     def output_diff(self, new: Pass, old: Pass) -> Tensor:
-        """How far each token's outputs moved, relative to their size. Exactly 0 where they are bit-identical.
+        """Return how far each token's outputs moved, relative to their size. Exactly 0 where they are bit-identical.
 
         An entry that scores a later token counts at that token, since it is meant to move with it.
         """
@@ -301,20 +304,21 @@ def rounding_step(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def _cotangent(output: Tensor, seed: int, weights: Tensor) -> Tensor:
-    """The same draw for every pull, made on the output's device."""
+    """Draw the cotangent, the same for every backward pass, on the output's device."""
     generator = torch.Generator(output.device).manual_seed(seed)
     drawn = torch.randn(output.shape, generator=generator, device=output.device).clamp_(-4, 4)
     return drawn.mul_(weights.to(drawn)[..., None]).to(output.dtype)
 
 
-def _as_tensors(found: dict[str, Tensor]) -> dict[str, Tensor]:
+def _as_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
-        path: each.as_subclass(Tensor) if isinstance(each, Unbuilt) else whole(each) for path, each in found.items()
+        path: tensor.as_subclass(Tensor) if isinstance(tensor, Unbuilt) else whole(tensor)
+        for path, tensor in tensors.items()
     }
 
 
 def fresh(batch: Batch) -> Batch:
-    """A copy that the forward may change."""
+    """Return a copy that the forward may change."""
 
     def copied(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -37,7 +37,7 @@ def choose_examples(
     length: int | None = None,
     seed: int = 0,
 ) -> list[list[int]]:
-    """The first examples of `data`, else the crafted ones, else random ids. It needs no weights."""
+    """Return the first examples of `data`, else the crafted ones, else random ids. It needs no weights."""
     within_limits(tokens=length or 0, examples=examples or 0)
     context = introspect.context_length(config)
     vocabulary = introspect.setting(config, "vocab_size")
@@ -108,10 +108,9 @@ def survey(
         progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
         call = row.call(mode)
         # The report shows token attributions for the first mode that has a leak.
-        has_some = any(
-            "attributions" in results[each].evidence for each in modes[: modes.index(mode)] if each in results
-        )
-        asked = replace(options, attributes=not has_some)
+        earlier = [results[name] for name in modes[: modes.index(mode)] if name in results]
+        has_attributions = any("attributions" in result.evidence for result in earlier)
+        asked = replace(options, attributes=not has_attributions)
         step = Step(mode, [StepCall(call, known=list(row.remarks(call)), trains_returned_loss=False)])
         results[mode] = judge_step(step, asked, cache)
         if fact:
@@ -122,7 +121,7 @@ def survey(
 
 
 def _add_planted_fact(result: Result, fact: crafted.PlantedFact, later: int) -> None:
-    """Pictures have put the answer `later` by so many tokens."""
+    """Measure how likely the planted fact's answer is, packed and alone. Images have put it `later` tokens on."""
     answer = slice(fact.start + later - 1, fact.end + later - 1)
     losses = result.evidence.get("losses", {}).get(str(fact.example + 1))
     if losses:

@@ -1,6 +1,6 @@
 """Finding where the images, clips or sources of two examples meet, in tensors whose layout is unknown.
 
-The side inputs are split in two, and each half is swapped in turn. While they are kept apart, no number moves both
+These inputs are split in two, and each half is swapped in turn. While they are kept apart, no number moves both
 times. The first that does shows the module.
 """
 
@@ -27,7 +27,7 @@ _STEPS = (4, 0)
 
 
 @dataclass(frozen=True)
-class _Made:
+class _Sample:
     """A sample of a tensor that a module's own code made."""
 
     maker: nn.Module
@@ -35,20 +35,22 @@ class _Made:
     is_by_token: bool
 
 
-def by_mixing(runner: Runner, seen: Violation, in_the_text_too: bool) -> set[nn.Module]:
-    """The first such module. With `in_the_text_too` it may be one that tokens pass through, as in cross-attention."""
-    blamed = _first_to_mix(runner, seen, in_the_text_too, None)
+def by_mixing(runner: Runner, violation: Violation, in_the_text_too: bool) -> set[nn.Module]:
+    """Return the first such module. With `in_the_text_too`, tokens may pass through it, as in cross-attention."""
+    blamed = _first_to_mix(runner, violation, in_the_text_too, None)
     encoder = introspect.part(runner.call.core, "get_encoder") if runner.call.source is not None else None
     if encoder is not None and blamed & set(encoder.modules()):
-        blamed |= _first_to_mix(runner, seen, in_the_text_too, encoder)
+        blamed |= _first_to_mix(runner, violation, in_the_text_too, encoder)
     return blamed
 
 
-def _first_to_mix(runner: Runner, seen: Violation, in_the_text_too: bool, mended: nn.Module | None) -> set[nn.Module]:
-    """The output of `mended` is put right, so that a fault behind it shows as well."""
+def _first_to_mix(
+    runner: Runner, violation: Violation, in_the_text_too: bool, mended: nn.Module | None
+) -> set[nn.Module]:
+    """Return the first module that mixes. The output of `mended` is put right, so that a fault behind it shows."""
     layout = runner.call.layout
     states = list[Tensor]()
-    halves = (layout.real & seen.tokens, layout.real & ~seen.tokens)
+    halves = (layout.real & violation.tokens, layout.real & ~violation.tokens)
 
     def put_right(swapped: Tensor) -> Callable[..., None]:
         def hook(module: nn.Module, args: Any, output: Any) -> None:
@@ -65,21 +67,21 @@ def _first_to_mix(runner: Runner, seen: Violation, in_the_text_too: bool, mended
             if mended is not None:
                 mended.register_forward_hook(put_right(swapped))
             passes.append(
-                _samples(runner, runner.swaps.aux_inputs(swapped), seen, set(mended.modules() if mended else ()))
+                _samples(runner, runner.swaps.aux_inputs(swapped), violation, set(mended.modules() if mended else ()))
             )
     for steps in _STEPS:
-        blamed = _first_moved_twice(passes, steps * runner.epsilon(seen.conditions), in_the_text_too)
+        blamed = _first_moved_twice(passes, steps * runner.epsilon(violation.conditions), in_the_text_too)
         if blamed:
             return blamed
     return set()
 
 
-def _first_moved_twice(passes: list[dict[Any, _Made]], step: float, in_the_text_too: bool) -> set[nn.Module]:
+def _first_moved_twice(passes: list[dict[Any, _Sample]], step: float, in_the_text_too: bool) -> set[nn.Module]:
     for key, before in passes[0].items():
-        others = [each[key].values for each in passes[1:] if key in each]
-        if [each.shape for each in others] != [before.values.shape] * 2:
+        others = [samples[key].values for samples in passes[1:] if key in samples]
+        if [after.shape for after in others] != [before.values.shape] * 2:
             continue
-        first, second = ((each - before.values).abs() > step * before.values.abs().max() for each in others)
+        first, second = ((after - before.values).abs() > step * before.values.abs().max() for after in others)
         if before.is_by_token and not in_the_text_too and (first | second).any():
             break
         if (first & second).any():
@@ -87,20 +89,24 @@ def _first_moved_twice(passes: list[dict[Any, _Made]], step: float, in_the_text_
     return set()
 
 
-def _samples(runner: Runner, batch: Batch, seen: Violation, skipped: set[nn.Module]) -> dict[Any, _Made]:
-    """Of every tensor into and out of every module, in the order in which they are made."""
+def _samples(runner: Runner, batch: Batch, violation: Violation, skipped: set[nn.Module]) -> dict[Any, _Sample]:
+    """Sample every tensor into and out of every module, in the order in which they are made."""
     call = runner.call
-    found = dict[Any, _Made]()
+    samples = dict[Any, _Sample]()
     stack = [call.model]
     visits = Counter[nn.Module]()
 
     def keep(values: Any) -> None:
         maker = stack[-1]
         visits[maker] += 1
-        for path, tensor in tensors_in(values).items() if maker not in skipped else ():
+        if maker in skipped:
+            return
+        for path, tensor in tensors_in(values).items():
             if not isinstance(tensor, Unbuilt) and tensor.is_floating_point() and tensor.numel():
                 sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].nan_to_num(0, 0, 0)
-                found[maker, visits[maker], path] = _Made(maker, sample.cpu(), tensor.shape[:2] == call.layout.shape)
+                samples[maker, visits[maker], path] = _Sample(
+                    maker, sample.cpu(), tensor.shape[:2] == call.layout.shape
+                )
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
         keep((args, kwargs))
@@ -113,5 +119,5 @@ def _samples(runner: Runner, batch: Batch, seen: Violation, skipped: set[nn.Modu
     for module in list(call.model.modules())[1:]:
         module.register_forward_pre_hook(enter, with_kwargs=True)
         module.register_forward_hook(leave, always_call=True)
-    runner.trace(batch, conditions=seen.conditions)
-    return found
+    runner.trace(batch, conditions=violation.conditions)
+    return samples

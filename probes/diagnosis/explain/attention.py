@@ -26,7 +26,7 @@ HEAD_CELLS = 1 << 20
 
 
 def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """[query, key] Booleans: in another example, and in the query's own future."""
+    """Return [query, key] Booleans: in another example, and in the query's own future."""
     layout = call.layout
     own = layout.may_read(queries, keys, causal=False)
     allowed = layout.may_read(queries, keys, causal=bool(call.causal))
@@ -35,7 +35,7 @@ def forbidden_cells(call: Call, queries: Tensor, keys: Tensor) -> tuple[Tensor, 
 
 
 def _reads_images_both_ways(runner: Runner) -> bool:
-    """Whether an example with an image, by itself, gets a mask that is open to any later token."""
+    """Return whether an example with an image, by itself, gets a mask that is open to any later token."""
     call = runner.call
     layout = runner.call.layout
     ahead = list[bool]()
@@ -133,24 +133,24 @@ class _Summary:
 
 
 def _if_uniform(call: Call) -> Tensor:
-    """For each token, the share of the tokens open to it, with no boundaries, that belong to other examples."""
+    """Return, for each token, the share of the tokens open to it with no boundaries that are of other examples."""
     layout = call.layout
     if call.causal:
-        seen = layout.real.cumsum(1)
+        visible = layout.real.cumsum(1)
         own = layout.offset + 1
     else:
-        seen = layout.real.sum(1, keepdim=True)
+        visible = layout.real.sum(1, keepdim=True)
         own = layout.per_token(torch.tensor(layout.lengths))
-    return (1 - own / seen.clamp(min=1)) * layout.real
+    return (1 - own / visible.clamp(min=1)) * layout.real
 
 
 def rounded(values: Tensor) -> list[float]:
-    """Three digits are enough for a figure, and an exact 0 stays one."""
+    """Round to three digits, which are enough for a figure. An exact 0 stays one."""
     return [float(f"{value:.3g}") for value in values.nan_to_num(0, 0, 0).tolist()]
 
 
 def attention_summary(runner: Runner) -> dict[str, Any] | None:
-    """None if the model makes no attention call that can be matched with the tokens."""
+    """Summarise each layer's attention. None if no attention call can be matched with the tokens."""
     call = runner.call
     summary = _Summary(runner.call)
     # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.

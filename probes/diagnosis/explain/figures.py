@@ -25,7 +25,7 @@ class Figures:
 
 
 def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, *, is_apart: bool) -> Figures:
-    """`worst` is the (reader, source) that leaks most, and `is_apart` whether swap moved no other example."""
+    """Gather the figures' data. `worst` is the (reader, source) that leaks most; `is_apart`, that swap moved none."""
     call = runner.call
     layout = runner.call.layout
     figures = Figures()
@@ -46,7 +46,7 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
     if layout.modality.any():
         evidence["filled"] = layout.modality.flatten().tolist()
     with torch.no_grad():
-        evidence |= _side_reach(runner, shown)
+        evidence |= _aux_input_reach(runner, shown)
         matrix = influence.influence_matrix(runner, shown, by_loss=has_loss, is_apart=is_apart)
         evidence["influence"] = {
             "examples": [example + 1 for example in shown],
@@ -61,14 +61,14 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
         for example, losses in zip(shown, compared, strict=True)
     }
     measures["loss_change"] = max(
-        (float((each.packed - each.alone).mean().nan_to_num(0)) for each in compared), key=abs
+        (float((losses.packed - losses.alone).mean().nan_to_num(0)) for losses in compared), key=abs
     )
-    measures["kl_divergence"] = max(each.divergence for each in compared)
+    measures["kl_divergence"] = max(losses.divergence for losses in compared)
     return figures
 
 
 def attributions(runner: Runner, packed: Pass, reader: int, source: int) -> dict[str, Any]:
-    """The evidence on which tokens of `source` matter to `reader`, for a leak that has a gradient."""
+    """Return the evidence on which tokens of `source` matter to `reader`, for a leak that has a gradient."""
     call = runner.call
     plain_backward_only = runner.backward.reentrant or runner.backward.is_sharded
     if call.embedding is None or call.is_large or plain_backward_only or not influence.has_loss(runner, packed):
@@ -79,18 +79,18 @@ def attributions(runner: Runner, packed: Pass, reader: int, source: int) -> dict
     return {"attributions": {"reader": reader + 1, "source": source + 1, "values": values}}
 
 
-def _side_reach(runner: Runner, shown: list[int]) -> dict[str, Any]:
+def _aux_input_reach(runner: Runner, shown: list[int]) -> dict[str, Any]:
     read = [aux for aux in runner.call.layout.aux_inputs.values() if aux.is_content]
     owners = [example for example in shown if any(len(aux.entries([example])) for aux in read)]
     if not owners:
         return {}
     kinds = dict.fromkeys("picture" if aux.medium == "image" else aux.medium for aux in read)
-    moved = [rounded(row) for row in influence.side_reach(runner, owners)]
-    return {"side_reach": {"what": " or ".join(kinds), "owners": [each + 1 for each in owners], "moved": moved}}
+    moved = [rounded(row) for row in influence.aux_input_reach(runner, owners)]
+    return {"side_reach": {"what": " or ".join(kinds), "owners": [owner + 1 for owner in owners], "moved": moved}}
 
 
 def _shown(call: Call, worst: tuple[int, int] | None) -> list[int]:
-    """The worst pair, and the examples nearest to its reader."""
+    """Return the worst pair, and the examples nearest to its reader."""
     centre = worst[0] if worst else 0
     nearest = sorted(range(call.layout.count), key=lambda e: (e not in (worst or ()), abs(e - centre)))
     return sorted(nearest[: SHOWN // 2 if call.is_large else SHOWN])
@@ -101,5 +101,5 @@ def _token_texts(call: Call) -> list[str]:
         return ["·"] * call.layout.size
     ids = call.tokens.flatten().tolist()
     texts = {i: call.tokenizer.decode([i]) if call.tokenizer else f"{i} " for i in set(ids)}
-    filled = call.layout.modality.flatten().tolist()
-    return [f"[{MEDIA[medium - 1]}]" if medium else texts[i] for i, medium in zip(ids, filled, strict=True)]
+    modality = call.layout.modality.flatten().tolist()
+    return [f"[{MEDIA[medium - 1]}]" if medium else texts[i] for i, medium in zip(ids, modality, strict=True)]

@@ -19,7 +19,7 @@ STEPS = 6
 
 
 def has_loss(runner: Runner, packed: Pass) -> bool:
-    """Whether the first output is logits, or what the head makes them from, so that an example has a loss."""
+    """Return whether the first output is logits, or what the head makes them from, so that an example has a loss."""
     call = runner.call
     if not call.causal or call.head is None or call.tokens.is_floating_point() or not runner.ports[0].by_token:
         return False
@@ -52,19 +52,19 @@ def _token_losses(runner: Runner, states: Tensor, targets: Tensor) -> Tensor:
 
 
 def _example_losses(runner: Runner, states: Tensor, examples: list[int]) -> Tensor:
-    """Each example's mean loss on its own true text."""
+    """Return each example's mean loss on its own true text."""
     states = states.flatten(0, 1)
     ids = runner.call.tokens.flatten()
-    spans = [runner.call.layout.tokens[each] for each in examples]
+    spans = [runner.call.layout.tokens[example] for example in examples]
     is_text = runner.call.layout.modality.flatten() == 0
-    asking = [s[:-1][is_text[s[1:]]] for s in spans]
-    asked = [s[1:][is_text[s[1:]]] for s in spans]
+    asking = [span[:-1][is_text[span[1:]]] for span in spans]
+    asked = [span[1:][is_text[span[1:]]] for span in spans]
     losses = _token_losses(runner, states[torch.cat(asking)], ids[torch.cat(asked)])
     return torch.stack([part.sum() / max(len(part), 1) for part in losses.split(list(map(len, asked)))])
 
 
 def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_apart: bool) -> Tensor:
-    """[reader, source]: the change in the reader's loss, in nats a token, when the source is swapped.
+    """Return, as [reader, source], the change in the reader's loss per token when the source is swapped.
 
     Without `by_loss`, the change is in a fixed random projection of the outputs. With `is_apart`, the swap probe has
     measured every other cell as exactly 0, so one pass gives the whole diagonal.
@@ -93,16 +93,18 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_a
     return -effect.reshape(len(examples), len(examples)).cpu() + 0.0
 
 
-def side_reach(runner: Runner, examples: list[int]) -> Tensor:
-    """[owner, tokens]: how far each token's outputs move when an example's images, clips or source are swapped."""
+def aux_input_reach(runner: Runner, examples: list[int]) -> Tensor:
+    """Return, as [owner, tokens], how far the outputs move when an example's images, clips or source are swapped."""
     before = runner.baseline(runner.quiet)
     layout = runner.call.layout
-    passes = (runner.forward(runner.swaps.aux_inputs(layout.of([each])), conditions=runner.quiet) for each in examples)
+    passes = (
+        runner.forward(runner.swaps.aux_inputs(layout.of([example])), conditions=runner.quiet) for example in examples
+    )
     return torch.stack([runner.output_diff(after, before).flatten() for after in passes])
 
 
 def token_attributions(runner: Runner, reader: int, source: int) -> Tensor:
-    """What each token of the source adds to the reader's loss, against another token in its place."""
+    """Return what each token of the source adds to the reader's loss, against another token in its place."""
     call = runner.call
 
     def loss(tokens: Tensor) -> Tensor:
@@ -130,7 +132,7 @@ class Losses:
 def against_solo(runner: Runner, packed: Pass, examples: list[int]) -> Iterator[Losses]:
     ids = runner.call.tokens.flatten().cpu()
     solo = SoloRuns(runner, packed.conditions)
-    filled = runner.call.layout.modality.flatten()
+    modality = runner.call.layout.modality.flatten()
     for example in examples:
         span = runner.call.layout.tokens[example]
         here = packed.at(span[:-1]).values[0][0]
@@ -140,7 +142,7 @@ def against_solo(runner: Runner, packed: Pass, examples: list[int]) -> Iterator[
         for part in torch.arange(len(here)).split(CHUNK):
             both = _log_probs(runner, torch.stack([here[part], there[part]])).cpu()
             divergence += float((both[1].exp() * (both[1] - both[0])).nan_to_num(0).sum())
-            is_text = filled[span[1:][part]] == 0  # A placeholder is no target, and may lie past the vocabulary.
+            is_text = modality[span[1:][part]] == 0  # A placeholder is no target, and may lie past the vocabulary.
             losses.append(-both[:, torch.arange(len(part)), ids[span[1:][part]] * is_text] * is_text)
         together, apart = torch.cat(losses, 1)
         yield Losses(together, apart, max(divergence, 0.0) / max(len(here), 1))

@@ -33,13 +33,13 @@ class Strongest:
         self._by_head = [None] * heads
 
     def add(self, forbidden: Tensor, queries: Tensor, keys: Tensor) -> None:
-        """`forbidden` is [head, query, key], and 0 wherever attention is allowed."""
+        """Note the strongest of `forbidden`, which is [head, query, key], and 0 wherever attention is allowed."""
         weights, rows = forbidden.amax(2).max(1)
         if not weights.any():
             return
         columns = forbidden[torch.arange(len(rows)), rows].argmax(1)
-        found = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), strict=True)
-        for head, (query, key, weight) in enumerate(found):
+        strongest = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), strict=True)
+        for head, (query, key, weight) in enumerate(strongest):
             known = self._by_head[head]
             if weight > (known.weight if known else 0):
                 self._by_head[head] = _Cell(query, key, weight, self._layer, head)
@@ -50,21 +50,22 @@ class Strongest:
     def _add_overall(self, forbidden: Tensor, queries: Tensor, keys: Tensor, least: float) -> None:
         largest = forbidden.amax(0).flatten()
         weights, places = largest.topk(min(KEPT, len(largest)))
-        weights, places = weights[weights > least], places[weights > least]
+        places = places[weights > least]
+        weights = weights[weights > least]
         rows = places // len(keys)
         columns = places % len(keys)
         heads = forbidden[:, rows, columns].argmax(0)
-        found = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), heads.tolist(), strict=True)
-        cells = [_Cell(query, key, weight, self._layer, head) for query, key, weight, head in found]
+        strongest = zip(queries[rows].tolist(), keys[columns].tolist(), weights.tolist(), heads.tolist(), strict=True)
+        cells = [_Cell(query, key, weight, self._layer, head) for query, key, weight, head in strongest]
         by_tokens: dict[tuple[int, int], _Cell] = {}
         for cell in sorted(self._overall + cells, key=lambda cell: -cell.weight):
             by_tokens.setdefault((cell.query, cell.key), cell)
         self._overall = list(by_tokens.values())[:KEPT]
 
     def of_each_head(self) -> list[list[Any] | None]:
-        """[query, key, weight] for each head of the present layer; None for one that keeps to its example."""
+        """Return [query, key, weight] for each head of the present layer; None for one that keeps to its example."""
         return [cell.to_json()[:3] if cell else None for cell in self._by_head]
 
     def overall(self) -> list[list[Any]]:
-        """[query, key, weight, layer, head], strongest first. A pair of tokens is listed once, at its strongest."""
+        """List [query, key, weight, layer, head], strongest first. A pair of tokens stands once, at its strongest."""
         return [cell.to_json() for cell in self._overall]

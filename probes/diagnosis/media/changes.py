@@ -19,7 +19,7 @@ from ..changes import float_type, with_arguments
 
 
 def in_their_places(call: Call) -> Call:
-    """Each example gets what its source has, or else its entries are put in the order of the placeholders."""
+    """Give each example what its source has, or else put its entries in the order of the placeholders."""
     batch = dict(call.batch)
     stated = {}
     for key, aux in call.layout.aux_inputs.items():
@@ -30,8 +30,8 @@ def in_their_places(call: Call) -> Call:
 
 
 def with_mrope(call: Call) -> Call:
-    found = packed_positions(call)
-    return call if found is None else with_arguments(call, position_ids=found)
+    positions = packed_positions(call)
+    return call if positions is None else with_arguments(call, position_ids=positions)
 
 
 def with_images_open(call: Call) -> Call:
@@ -55,12 +55,12 @@ def with_decoder_masked(call: Call) -> Call:
 
 
 def shares_one_mask(call: Call) -> bool:
-    """Whether the mask of the encoder also fits cross-attention, to which transformers hands it."""
+    """Return whether the mask of the encoder also fits cross-attention, to which transformers hands it."""
     return call.source is not None and torch.equal(call.source, call.layout.owner)
 
 
 def with_source_masked(call: Call) -> Call:
-    """Masks for the encoder and for cross-attention: those that the batch has, or else new ones."""
+    """Add masks for the encoder and for cross-attention: those that the batch has, or else new ones."""
     assert call.source is not None
     source = call.source
     aux_inputs = call.layout.aux_inputs
@@ -81,21 +81,21 @@ def with_source_masked(call: Call) -> Call:
 
 
 def with_cross_masks(call: Call) -> Call:
-    """The batch's masks over inputs with stated owners, each open to just its own example's entries."""
+    """Close the batch's masks over inputs with stated owners to all but each example's own entries."""
     masks = {key: aux for key, aux in call.layout.aux_inputs.items() if aux.form == "cross"}
-    made = {key: _mask_like(call, key, _across(call.layout, aux.owner)) for key, aux in masks.items()}
-    return call.with_batch(call.batch | made)
+    closed = {key: _mask_like(call, key, _across(call.layout, aux.owner)) for key, aux in masks.items()}
+    return call.with_batch(call.batch | closed)
 
 
 def _across(layout: Layout, owner: Tensor) -> Tensor:
-    """[rows, tokens, entries]. Padding is open to the first entry, so that no softmax is empty."""
+    """Return [rows, tokens, entries] Booleans. Padding is open to the first entry, so that no softmax is empty."""
     allowed = (layout.owner[:, :, None] == owner[:, None]) & layout.real[:, :, None]
     allowed[:, :, 0] |= ~layout.real
     return allowed
 
 
 def _mask_like(call: Call, key: str, allowed: Tensor) -> Tensor:
-    """Additive for transformers; for a model of one's own, as the mask that it had."""
+    """Build a mask: additive for transformers, and for a model of one's own in the form that it had."""
     given = call.batch.get(key)
     if call.core is None and isinstance(given, Tensor) and given.numel() == allowed.numel():
         is_additive = given.is_floating_point() and float(given.max()) <= 0

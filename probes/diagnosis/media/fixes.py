@@ -14,7 +14,7 @@ from . import changes
 
 
 def _mrope_rows(symptoms: Symptoms) -> int | None:
-    """How many rows of positions a model with M-RoPE is given. None for any other model, or with no positions."""
+    """Count the rows of positions that a model with M-RoPE is given. None for other models, or with no positions."""
     given = symptoms.call.batch.get("position_ids")
     if not isinstance(given, Tensor) or not has_mrope(symptoms.call):
         return None
@@ -22,7 +22,7 @@ def _mrope_rows(symptoms: Symptoms) -> int | None:
 
 
 def _are_flat(symptoms: Symptoms) -> bool:
-    """One row, or copies of one. They are right for plain text, but may still hide the boundaries."""
+    """Return whether the positions are one row, or copies of one. That suits text, but may hide the boundaries."""
     rows = _mrope_rows(symptoms)
     has_images = bool(symptoms.call.layout.modality.any())
     if rows is None or rows == 1:
@@ -32,10 +32,13 @@ def _are_flat(symptoms: Symptoms) -> bool:
 
 
 def _are_wrong(symptoms: Symptoms) -> bool:
-    """Rotary positions may start anywhere, so only the steps inside an example count."""
+    """Return whether M-RoPE's rows differ from each example's own. They may start anywhere, so only steps count."""
     call = symptoms.call
     layout = symptoms.call.layout
-    if (_mrope_rows(symptoms) or 1) == 1 or (own := own_positions(call)) is None:
+    if _mrope_rows(symptoms) in (None, 0, 1):
+        return False
+    own = own_positions(call)
+    if own is None:
         return False
     given = call.batch["position_ids"][-len(own) :]
     if len(given) != len(own):
@@ -67,7 +70,7 @@ def _closes_images(symptoms: Symptoms) -> bool:
 
 
 def _misplaces_blocks(symptoms: Symptoms) -> bool:
-    """Only the token types make a model look both ways, so they must be there and right."""
+    """Return whether the blocks of images may be misplaced, although the token types are there and right."""
     call = symptoms.call
     has_types = any("token_type_ids" in key and value is not None for key, value in call.batch.items())
     is_suspect = has_types and not token_types(call) and not has_mrope(call)
