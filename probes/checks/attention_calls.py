@@ -106,7 +106,7 @@ class WatchAttention(TorchFunctionMode):
         self.unread: set[nn.Module] = set()
 
     def __enter__(self) -> "WatchAttention":
-        """Enter it through `Runner.trace`, which takes the hooks off."""
+        """Enter it through `Runner.raw_pass`, which takes the hooks off."""
 
         def leave(*_: Any) -> None:
             self.stack.pop()

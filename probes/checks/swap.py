@@ -253,8 +253,8 @@ def _noise(runner: Runner, baseline: Pass, tokens: Tensor) -> str | None:
     before = _MatrixShapes()
     after = _MatrixShapes()
     with runner.watchable():  # Only the shapes are read.
-        runner.trace(conditions=conditions, watchers=[before])
-        runner.trace(runner.swaps.batch(tokens), conditions=conditions, watchers=[after])
+        runner.raw_pass(conditions=conditions, watchers=[before])
+        runner.raw_pass(runner.swaps.batch(tokens), conditions=conditions, watchers=[after])
     return "routing changes the shapes of matrix products" if before.shapes != after.shapes else None
 
 

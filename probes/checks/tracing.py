@@ -179,7 +179,7 @@ def makers_of_nan(runner: Runner, conditions: Conditions) -> set[nn.Module]:
         return tensor.nan_to_num(0, 0, 0)
 
     with _tracing(runner.call.model, runner.call.layout, visit, backward=False):
-        runner.trace(conditions=conditions)
+        runner.raw_pass(conditions=conditions)
     return blamed
 
 
@@ -215,9 +215,9 @@ def _by_comparison(
         return tensor
 
     with _tracing(runner.call.model, reference[1], record, backward=False, row=row if reference[1] is layout else 0):
-        runner.trace(*reference, conditions=conditions)
+        runner.raw_pass(*reference, conditions=conditions)
     with _tracing(runner.call.model, layout, compare, backward=False, row=row):
-        runner.trace(trial, conditions=conditions)
+        runner.raw_pass(trial, conditions=conditions)
     return blamed
 
 

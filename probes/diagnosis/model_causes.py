@@ -131,7 +131,7 @@ class _Attention:
         self._watcher = WatchAttention(call, self._note)
         # Fused kernels never show their mask, so the reference kernel takes their arguments.
         with reference_kernels(call.backend, call.tokens.device, force=True):
-            runner.trace(conditions=conditions, graph=True, watchers=[self._watcher])
+            runner.raw_pass(conditions=conditions, graph=True, watchers=[self._watcher])
 
     def _note(self, attention: AttentionCall) -> None:
         self.attending.add(attention.module)

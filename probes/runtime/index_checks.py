@@ -5,7 +5,7 @@ try batches that a model may not take, and have to survive those.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -33,8 +33,16 @@ def checked_launches() -> Iterator[None]:
     wrapped = {"_upad_input": partial(_unpad_if_2d, flash._upad_input)}
     if hasattr(flash, "lazy_import_flash_attention"):
         wrapped["lazy_import_flash_attention"] = partial(_load_with_checked_varlen, flash.lazy_import_flash_attention)
-    with replaced(flash, **wrapped), _CheckBounds():
+    with replaced(flash, **wrapped), _CheckBounds() if _may_reach_a_device() else nullcontext():
         yield
+
+
+def _may_reach_a_device() -> bool:
+    """Return whether an operation could run elsewhere than on the CPU, whose kernels raise by themselves.
+
+    A dispatch mode may send it anywhere. Checking costs a small model a fifth of its forward pass.
+    """
+    return torch.accelerator.is_available() or _get_current_dispatch_mode() is not None
 
 
 @contextmanager

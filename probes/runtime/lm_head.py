@@ -63,12 +63,12 @@ def _head_by_running(call: Call) -> nn.Module | None:
         if module._parameters and not module._modules:
             module.register_forward_hook(note)
     runner = Runner(call, 0)
-    runner.trace()
+    runner.raw_pass()
     if last is None:  # A fused loss takes the head's weight, and never calls it.
         return candidates[-1]
     before = list(later_inputs)
     if before:
         last.register_forward_hook(lambda module, args, output: 2 * output + 1)
-        runner.trace()
+        runner.raw_pass()
     is_unread = len(before) == len(later_inputs) and all(map(torch.equal, before, later_inputs))
     return last if is_unread else None

@@ -101,8 +101,8 @@ def _of_aux_inputs(runner: Runner, floats: dict[str, Tensor]) -> set[str]:
     if not doubtful or not any(aux.is_content for aux in layout.aux_inputs.values()):
         return set()
     swapped = runner.swaps.batch(layout.real, aux_inputs=False)
-    before = runner.trace(call.batch, conditions=runner.quiet).tensors
-    after = runner.trace(swapped, conditions=runner.quiet).tensors
+    before = runner.raw_pass(call.batch, conditions=runner.quiet).tensors
+    after = runner.raw_pass(swapped, conditions=runner.quiet).tensors
     unmoved = {path for path in doubtful & before.keys() & after.keys() if torch.equal(before[path], after[path])}
     return unmoved if len(unmoved) < len(floats) else set()
 
@@ -130,7 +130,7 @@ def _has_slots(runner: Runner, port: Port, first: RawPass) -> bool:
     last_swapped = runner.swaps.batch(layout.of([in_row[-1]]))
 
     def result(batch: Batch) -> Tensor:
-        return runner.trace(batch, conditions=runner.quiet).returned[port.path]
+        return runner.raw_pass(batch, conditions=runner.quiet).returned[port.path]
 
     before = result(runner.call.batch)
     moves_with_first = result(first_swapped) != before
@@ -159,7 +159,7 @@ def _last_to_see_each_token(runner: Runner) -> list[nn.Module]:
     with preserved(call.model):
         for module in call.model.modules():
             module.register_forward_hook(note)
-        runner.trace(graph=True)
+        runner.raw_pass(graph=True)
     return [module for module in per_token[-1:] if module is not call.embedding]
 
 
@@ -179,7 +179,7 @@ def _first_pass(runner: Runner, watchers: Sequence[AbstractContextManager[Any]],
             for module in call.model.modules():
                 if module._parameters:
                     module.register_forward_hook(note_dtype)
-            return runner.trace(graph=graph, watchers=all_watchers)
+            return runner.raw_pass(graph=graph, watchers=all_watchers)
     except Exception as error:
         if not out_of_memory(error) and not isinstance(error, CannotProbe):
             _raise_if_refused(call)
@@ -216,7 +216,7 @@ def _shapes_alone(runner: Runner) -> dict[str, tuple[torch.Size, Layout]]:
     tokens = tokens[: max(layout.shape[1] - 1, 1)]
     single = Layout.single(len(tokens))
     try:
-        raw = runner.trace(alone(call.batch, layout, tokens), single)
+        raw = runner.raw_pass(alone(call.batch, layout, tokens), single)
     except Exception:
         return {}  # The solo probe meets the same failure, and reports it.
     return {path: (tensor.shape, single) for path, tensor in raw.tensors.items()}

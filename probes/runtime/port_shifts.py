@@ -49,7 +49,7 @@ class _Sensitivity:
 
     @cached_property
     def before(self) -> RawPass:
-        return self.runner.trace(conditions=self.runner.quiet)
+        return self.runner.raw_pass(conditions=self.runner.quiet)
 
     def entries(self, port: Port, raw: RawPass) -> Tensor:
         """Return the port's tensor as [entries, width]."""
@@ -71,7 +71,7 @@ class _Sensitivity:
             for key, labels in with_role(call.batch, "labels", self.layout).items():
                 if labels.shape == ids.shape:
                     batch[key] = torch.where(labels == call.tokens, ids, labels)
-            self._passes["id", token] = self.runner.trace(batch, embeds=call.tokens, conditions=self.runner.quiet)
+            self._passes["id", token] = self.runner.raw_pass(batch, embeds=call.tokens, conditions=self.runner.quiet)
         return self._moved(port, self._passes["id", token])
 
     def by_embedding(self, port: Port, token: int) -> Tensor:
@@ -80,10 +80,10 @@ class _Sensitivity:
         call = self.runner.call
         if ("embedding", token) not in self._passes:
             if call.tokens.is_floating_point() or call.embedding is None:
-                raw = runner.trace(runner.swaps.batch(self.layout.marked(token)), conditions=runner.quiet)
+                raw = runner.raw_pass(runner.swaps.batch(self.layout.marked(token)), conditions=runner.quiet)
             else:
                 others = runner.swaps.others[call.key].where(self.layout.marked(token), call.tokens.cpu())
-                raw = runner.trace(embeds=others, conditions=runner.quiet)
+                raw = runner.raw_pass(embeds=others, conditions=runner.quiet)
             self._passes["embedding", token] = raw
         return self._moved(port, self._passes["embedding", token])
 

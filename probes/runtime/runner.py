@@ -147,11 +147,11 @@ class Runner:
 
         With `graph`, gradients can be taken from it. `perturbation` moves the embeddings.
         """
-        trace = self.trace(batch, layout, conditions=conditions, graph=graph, perturbation=perturbation)
+        raw = self.raw_pass(batch, layout, conditions=conditions, graph=graph, perturbation=perturbation)
         again = partial(self.forward, batch, layout, conditions=conditions, graph=True, perturbation=perturbation)
-        return self.laid_out(trace, layout or self.call.layout, conditions, again if graph else None)
+        return self.laid_out(raw, layout or self.call.layout, conditions, again if graph else None)
 
-    def trace(
+    def raw_pass(
         self,
         batch: Batch | None = None,
         layout: Layout | None = None,
@@ -201,19 +201,17 @@ class Runner:
         unbuilt = [path for path, tensor in (returned | inner).items() if isinstance(tensor, Unbuilt)]
         return RawPass(_as_tensors(returned), _as_tensors(inner), unbuilt, tap.leaf, aux_tap.leaves, left_in_model)
 
-    def laid_out(
-        self, trace: RawPass, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None
-    ) -> Pass:
+    def laid_out(self, raw: RawPass, layout: Layout, conditions: Conditions, again: Callable[[], Pass] | None) -> Pass:
         """Match a pass's outputs with tokens. With `again`, which makes the pass anew, it keeps its graph."""
         values = []
         for port in self.ports:
-            value = port.lay_out(trace.tensors[port.path], layout)
+            value = port.lay_out(raw.tensors[port.path], layout)
             if value.numel() and value.detach().amin() < _FORBIDDEN:
                 value = value.masked_fill(value < _FORBIDDEN, 0)
             values.append(value)
         graph = None
         if again is not None:
-            graph = Graph(values, trace.leaf, lambda: cast(Graph, again().graph), trace.aux_inputs, trace.left_in_model)
+            graph = Graph(values, raw.leaf, lambda: cast(Graph, again().graph), raw.aux_inputs, raw.left_in_model)
         return Pass(
             [value.detach() for value in values], [port.owned(layout) for port in self.ports], conditions, graph
         )

@@ -146,7 +146,7 @@ def test_offsets_past_the_tokens_of_any_varlen_operation():
         return q + k
 
     tokens = torch.ones(5, 2, 4)
-    with checked_launches():
+    with surviving(), checked_launches():
         assert varlen(tokens, tokens, torch.tensor([0, 2, 5])).shape == tokens.shape
         with pytest.raises(IndexError, match="runs to 6"):
             varlen(tokens, tokens, torch.tensor([0, 2, 6]))

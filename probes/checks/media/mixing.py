@@ -119,5 +119,5 @@ def _samples(runner: Runner, batch: Batch, violation: Violation, skipped: set[nn
     for module in list(call.model.modules())[1:]:
         module.register_forward_pre_hook(enter, with_kwargs=True)
         module.register_forward_hook(leave, always_call=True)
-    runner.trace(batch, conditions=violation.conditions)
+    runner.raw_pass(batch, conditions=violation.conditions)
     return samples

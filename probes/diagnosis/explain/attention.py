@@ -50,7 +50,7 @@ def _reads_images_both_ways(runner: Runner) -> bool:
         solo = SoloRuns(runner, runner.quiet)
         example = with_blocks[0]
         single = call.with_batch(solo.batch(example), layout.repacked([example]))
-        runner.on(single).trace(conditions=runner.quiet, watchers=[WatchAttention(single, note)])
+        runner.on(single).raw_pass(conditions=runner.quiet, watchers=[WatchAttention(single, note)])
     return any(ahead)
 
 
@@ -155,7 +155,7 @@ def attention_summary(runner: Runner) -> dict[str, Any] | None:
     summary = _Summary(runner.call)
     # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
     with reference_kernels(call.backend, call.tokens.device, force=True):
-        runner.trace(conditions=runner.quiet, watchers=[WatchAttention(call, summary)])
+        runner.raw_pass(conditions=runner.quiet, watchers=[WatchAttention(call, summary)])
     if not summary.layers:
         return None
     return {

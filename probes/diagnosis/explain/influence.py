@@ -108,8 +108,8 @@ def token_attributions(runner: Runner, reader: int, source: int) -> Tensor:
     call = runner.call
 
     def loss(tokens: Tensor) -> Tensor:
-        trace = runner.trace({**call.batch, call.key: tokens.view_as(call.tokens)}, graph=True)
-        states = runner.ports[0].lay_out(trace.tensors[runner.ports[0].path], call.layout)
+        raw = runner.raw_pass({**call.batch, call.key: tokens.view_as(call.tokens)}, graph=True)
+        states = runner.ports[0].lay_out(raw.tensors[runner.ports[0].path], call.layout)
         return _example_losses(runner, states, [reader]).sum().expand(len(tokens)) / len(tokens)
 
     swapped = runner.swaps.batch(call.layout.of([source]))[call.key]

@@ -73,7 +73,7 @@ def packed_positions(call: Call) -> Tensor | None:
     single = alone(batch, call.layout, tokens, without=SEPARATION_KEYS)
     single["position_ids"] = with_text.flatten(1)[:, None, tokens]
     try:
-        Runner(call, 0).trace(single, Layout.single(len(tokens)))
+        Runner(call, 0).raw_pass(single, Layout.single(len(tokens)))
     except Exception:  # A model that takes no such row may raise anything.
         return own
     return with_text
