@@ -33,7 +33,14 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
     told = [line.split()[-2:] for line in err.splitlines() if line.endswith(("leaks", "isolated"))]
     assert sorted(told) == sorted([result["name"], result["verdict"]] for result in record["results"])
     written = {path.name for path in (tmp_path / "out").iterdir()}
-    assert written == {"report.json", "report.html", "summary.md", "leak.png", "attention.png", "tokens.png"}
+    assert written - {".gitignore"} == {
+        "report.json",
+        "report.html",
+        "summary.md",
+        "leak.png",
+        "attention.png",
+        "tokens.png",
+    }
     assert "python -m probes.leak" in (tmp_path / "out/summary.md").read_text()
 
 
