@@ -23,7 +23,7 @@ from ..runtime.build_call import new_call
 from ..runtime.introspect import input_device
 from ..runtime.media.find_placeholders import with_placeholders
 from ..runtime.state import replaced
-from ..training.batches import collated_alone
+from ..training.batches import Collator, collated_alone
 from ..training.media.true_owners import with_true_owners
 from ..training.provenance.columns import flat_list
 from ..training.provenance.provenance import Provenance
@@ -44,14 +44,16 @@ _SYMPTOMS = {
     "gradients-differ",
     "parameter-gradient-crosses",
 }
+#: The options of `check` that say how to probe. The others say how to call the model.
 _HOW_TO_PROBE = ("quick", "strict", "diagnose", "explain", "seed")
+#: What wrong labels show as, in the loss.
 _SHOWN_BY = {"labels-cross-boundary": "loss-crosses-boundary", "labels-on-padding": "loss-on-padding"}
 
 
 def made_up_examples(lengths: Sequence[int] = LENGTHS, seed: int = 0) -> list[CollatorInput]:
-    """Random tokens, each example with `input_ids`, `labels` and `attention_mask`."""
-    draw = random.Random(seed)
-    rows = [draw.choices(range(_FIRST_ID, _LAST_ID), k=length) for length in lengths]
+    """Return examples of random tokens, each with `input_ids`, `labels` and `attention_mask`."""
+    rng = random.Random(seed)
+    rows = [rng.choices(range(_FIRST_ID, _LAST_ID), k=length) for length in lengths]
     return [{"input_ids": ids, "labels": list(ids), "attention_mask": [1] * len(ids)} for ids in rows]
 
 
@@ -64,7 +66,7 @@ def check_collator(
     forward: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Result:
-    """`check` on what the collator makes of the examples. Their boundaries are found by their tokens.
+    """Run `check` on what the collator makes of the examples. Their boundaries are found by their tokens.
 
     Raises `IsolationError` if the test could not have failed: if the collator packs nothing, or if a
     boundary that nothing marks does not leak on this model.
@@ -83,19 +85,23 @@ def check_collator(
     if isinstance(model, nn.Module) and attn is not None:
         raise InputError("attn is for a twin. A model of your own keeps its backend.")
     examples = made_up_examples() if examples is None else list(examples)
-    if len(examples) < 2 or not all(isinstance(each, Mapping) and "input_ids" in each for each in examples):
+    all_have_ids = all(isinstance(example, Mapping) and "input_ids" in example for example in examples)
+    if len(examples) < 2 or not all_have_ids:
         raise InputError("examples must be two or more dicts, each with input_ids.")
-    model = model if isinstance(model, nn.Module) else _twin(model, attn, images=_has_pictures(examples))
-    with _as_under_the_trainer(model) if forward is None else nullcontext():
+    if not isinstance(model, nn.Module):
+        # The twin keeps its whole vocabulary, since a collator may add the model's own special tokens.
+        model = tiny_twin(model, attn=attn, keep_vocabulary=True, images=_has_media_inputs(examples)).train()
+    cache_setting = _trainer_cache_setting(model) if forward is None else nullcontext()
+    with cache_setting:
         return _check_collator(collator, model, examples, forward or {}, options)
 
 
-def _has_pictures(examples: list[CollatorInput]) -> bool:
+def _has_media_inputs(examples: list[CollatorInput]) -> bool:
     return any(medium_of(key) for example in examples for key in example)
 
 
-def _as_under_the_trainer(model: nn.Module) -> AbstractContextManager[None]:
-    """Later Trainers write their own `use_cache` into the model's config. Earlier ones leave the cache on."""
+def _trainer_cache_setting(model: nn.Module) -> AbstractContextManager[None]:
+    """Set `use_cache` in the model's config as the installed Trainer does. Earlier ones leave the cache on."""
     config = getattr(model, "config", None)
     if not hasattr(config, "__dict__") or not hasattr(TrainingArguments, "use_cache"):
         return nullcontext()
@@ -103,65 +109,77 @@ def _as_under_the_trainer(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _check_collator(
-    collator: Any, model: nn.Module, examples: list[CollatorInput], forward: Mapping[str, Any], options: dict[str, Any]
+    collator: Collator,
+    model: nn.Module,
+    examples: list[CollatorInput],
+    forward: Mapping[str, Any],
+    options: dict[str, Any],
 ) -> Result:
     __tracebackhide__ = True
-    rows = [flat_list(each["input_ids"]) for each in examples]
-    made = collator(copy.deepcopy(examples))
-    if not isinstance(made, Mapping):
-        raise InputError(f"The collator returned {type(made).__name__}, not the forward's keyword arguments.")
+    example_ids = [flat_list(example["input_ids"]) for example in examples]
+    collated = collator(copy.deepcopy(examples))
+    if not isinstance(collated, Mapping):
+        raise InputError(f"The collator returned {type(collated).__name__}, not the forward's keyword arguments.")
     device = input_device(model)
-    batch = {
-        key: value.to(device) if isinstance(value, Tensor) else value for key, value in {**forward, **made}.items()
-    }
-    owner = _owner(batch, rows)
-    if has_media(batch) or _has_pictures(examples):
-        result = _check_with_pictures(model, batch, owner, examples, collator, dict(options))
+    batch = {**forward, **collated}
+    batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    owner = _find_owner(batch, example_ids)
+    if has_media(batch) or _has_media_inputs(examples):
+        result = _check_with_media(model, batch, owner, examples, collator, options)
     else:
         result = check(model, batch, owner, **options)
     if max(map(len, result.measures["lengths"])) < 2:
         raise IsolationError("The collator put one example in each row, so this test cannot fail.", result)
     if not result.status:
-        result.measures["control"] = _control(model, batch, owner.clone(), result, options)
+        result.measures["control"] = _run_control(model, batch, owner, result, options)
     return result
 
 
-def _check_with_pictures(
-    model: nn.Module, batch: dict[str, Any], owner: Tensor, examples: list[CollatorInput], collator: Any, options: Any
+def _check_with_media(
+    model: nn.Module,
+    batch: dict[str, Any],
+    owner: Tensor,
+    examples: list[CollatorInput],
+    collator: Collator,
+    options: dict[str, Any],
 ) -> Result:
-    """`check`, with each image and clip owned by the example that it came from."""
-    asked = Options(**{key: options.pop(key) for key in _HOW_TO_PROBE if key in options})
-    name = options.pop("name", "batch")
-    call = with_placeholders(new_call(model, batch, owner, **options))
-    call, held = with_true_owners(call, examples, collated_alone(collator, examples))
-    return check_call(model, call, name, asked, [held])
+    """Run `check`, with each image and clip owned by the example that it came from."""
+    probe_options = Options(**{key: value for key, value in options.items() if key in _HOW_TO_PROBE})
+    call_options = {key: value for key, value in options.items() if key not in _HOW_TO_PROBE}
+    name = call_options.pop("name", "batch")
+    call = with_placeholders(new_call(model, batch, owner, **call_options))
+    call, media_evidence = with_true_owners(call, examples, collated_alone(collator, examples))
+    return check_call(model, call, name, probe_options, [media_evidence])
 
 
-def _twin(source: Any, attn: str | None, *, images: bool) -> nn.Module:
-    """It keeps its whole vocabulary, since a collator may add the model's own special tokens."""
-    twin: nn.Module = tiny_twin(source, attn=attn, keep_vocabulary=True, images=images)
-    return twin.train()
+def _find_owner(batch: dict[str, Any], example_ids: list[list[int]]) -> Tensor:
+    """Return each token's example.
 
-
-def _owner(batch: dict[str, Any], rows: list[list[int]]) -> Tensor:
-    """Any token that no example holds was added by the collator: to open an example, close one, or pad."""
+    Any token that no example holds was added by the collator: to open an example, to close one, or to pad.
+    """
     ids = ids_of(batch)
-    added = set(ids.flatten().tolist()) - {token for row in rows for token in row}
-    firsts = {int(row[kept][0]) for row, kept in zip(ids, unmasked(batch, ids), strict=True) if kept.any()}
-    bos = added & firsts
-    pad = (added | {row[-1] for row in rows}) & set(ids[:, -1].tolist())
-    owner = Provenance(list(map(tuple, rows)), len(rows), added, pad, added | pad | bos).owner_in(batch)
+    added = set(ids.flatten().tolist()) - {token for example in example_ids for token in example}
+    row_starts = {int(row[kept][0]) for row, kept in zip(ids, unmasked(batch, ids), strict=True) if kept.any()}
+    row_ends = set(ids[:, -1].tolist())
+    example_ends = {example[-1] for example in example_ids}
+    bos = added & row_starts
+    pad = (added | example_ends) & row_ends
+    provenance = Provenance(list(map(tuple, example_ids)), len(example_ids), added, pad, added | pad | bos)
+    owner = provenance.owner_in(batch)
     if owner is None:
         raise InputError("The batch is not made of the examples' tokens, so their boundaries cannot be found.")
     return owner
 
 
-def _control(model: nn.Module, batch: dict[str, Any], owner: Tensor, real: Result, options: Any) -> str:
-    """The same batch is judged with its longest example cut in two. Nothing marks that boundary, so it must leak."""
+def _run_control(model: nn.Module, batch: dict[str, Any], owner: Tensor, real: Result, options: dict[str, Any]) -> str:
+    """Judge the same batch with its longest example cut in two. Nothing marks that boundary, so it must leak."""
     longest = torch.bincount(owner[owner >= 0]).argmax()
     places = (owner.flatten() == longest).nonzero()[:, 0]
-    owner.view(-1)[places[len(places) // 2 :]] = owner.max() + 1
-    control = check(model, batch, owner, **options | {"diagnose": False})
+    second_half = places[len(places) // 2 :]
+    cut_owner = owner.clone()
+    cut_owner.view(-1)[second_half] = owner.max() + 1
+    control_options: dict[str, Any] = {**options, "diagnose": False}
+    control = check(model, batch, cut_owner, **control_options)
     if "crosses-boundary" not in control.codes:
         message = (
             f"The control gave {control.verdict}: a boundary that nothing marks must leak, or this test cannot fail."
@@ -171,17 +189,21 @@ def _control(model: nn.Module, batch: dict[str, Any], owner: Tensor, real: Resul
 
 
 def not_accepted(result: Result, accept: Iterable[str]) -> list[str]:
-    """The codes that keep this result from passing."""
+    """Return the codes that keep this result from passing."""
     accepted = set(accept)
     unknown = sorted(accepted - CODES.keys())
     if unknown:
         raise InputError(f"There is no finding {unknown[0]!r}. docs/findings.md lists the codes.")
-    for each in result.findings:
-        if each.code in accepted and each.tried == "isolated":
+    if not result.status:
+        return []
+    failing = []
+    for finding in result.findings:
+        if finding.code in accepted and finding.tried == "isolated":
             accepted |= _SYMPTOMS
-        if each.code in accepted and each.code in _SHOWN_BY:
-            accepted.add(_SHOWN_BY[each.code])
-    against = [f.code for f in result.findings if f.severity == "error" or CODES[f.code].shows != "clean"]
-    if result.status and not against:
+        if finding.code in accepted and finding.code in _SHOWN_BY:
+            accepted.add(_SHOWN_BY[finding.code])
+        if finding.severity == "error" or CODES[finding.code].shows != "clean":
+            failing.append(finding.code)
+    if not failing:
         return [result.verdict]
-    return [code for code in dict.fromkeys(against) if code not in accepted] if result.status else []
+    return [code for code in dict.fromkeys(failing) if code not in accepted]
