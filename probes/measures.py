@@ -1,18 +1,31 @@
 """The keys of `Result.measures`. docs/reports.md explains each; a key is absent where it was not measured."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
-THE_LOSS = "the loss"
-WEIGHT_GRADIENTS = "the weights' gradients against unpacked"
+CoverageKey = Literal[
+    "loss", "unpacked-loss", "source-labels", "unpacked-gradients", "parameter-gradients", "end-of-forward", "output"
+]
 
 
-#: The parts whose gap another probe can close.
-CoverageKey = Literal["loss", "end-of-forward", "output"]
+class KeyedPart(NamedTuple):
+    """A part of the step that some code asks about. Code goes by the key, and the reader gets the phrase."""
+
+    key: CoverageKey
+    phrase: str
+
+
+THE_LOSS = KeyedPart("loss", "the loss")
+UNPACKED_LOSS = KeyedPart("unpacked-loss", "the loss against unpacked")
+SOURCE_LABELS = KeyedPart("source-labels", "the source's labels")
+WEIGHT_GRADIENTS = KeyedPart("unpacked-gradients", "the weights' gradients against unpacked")
+PARAMETER_GRADIENTS = KeyedPart("parameter-gradients", "parameter gradients")
+END_OF_FORWARD = KeyedPart("end-of-forward", "the end of the model's forward")
+
+CoverageState = Literal["probed", "stand-in", "not-covered"]
 
 
 class _Keyed(TypedDict, total=False):
-    #: What code goes by. `part` is a phrase for the reader.
     key: CoverageKey
 
 
@@ -20,24 +33,27 @@ class Coverage(_Keyed):
     """One part of the training step, and how far the verdict speaks for it."""
 
     part: str
-    state: Literal["probed", "stand-in", "not-covered"]
+    state: CoverageState
     note: str
 
 
-def probed(part: str, note: str) -> Coverage:
-    return Coverage(part=part, state="probed", note=note)
+def probed(part: str | KeyedPart, note: str) -> Coverage:
+    return _entry(part, "probed", note)
 
 
-def stand_in(part: str, used: str) -> Coverage:
-    """`used` completes "Probed with ..."."""
-    return Coverage(part=part, state="stand-in", note=used)
+def stand_in(part: str | KeyedPart, used: str) -> Coverage:
+    """Name what stood in for this part, in words that complete "Probed with ..."."""
+    return _entry(part, "stand-in", used)
 
 
-def not_covered(part: str, note: str, *, key: CoverageKey | None = None) -> Coverage:
-    entry = Coverage(part=part, state="not-covered", note=note)
-    if key is not None:
-        entry["key"] = key
-    return entry
+def not_covered(part: str | KeyedPart, note: str) -> Coverage:
+    return _entry(part, "not-covered", note)
+
+
+def _entry(part: str | KeyedPart, state: CoverageState, note: str) -> Coverage:
+    if isinstance(part, KeyedPart):
+        return Coverage(part=part.phrase, state=state, note=note, key=part.key)
+    return Coverage(part=part, state=state, note=note)
 
 
 def distinct(coverage: Iterable[Coverage]) -> list[Coverage]:

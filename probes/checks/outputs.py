@@ -10,7 +10,7 @@ from ..codes import finding
 from ..evidence import Evidence, Violation
 from ..layout.ports import Port
 from ..layout.roles import loss_path
-from ..measures import THE_LOSS, Coverage, Measures, not_covered, probed, stand_in
+from ..measures import END_OF_FORWARD, THE_LOSS, Coverage, KeyedPart, Measures, not_covered, probed, stand_in
 from ..runtime.kernels import is_compiled_kernel
 from ..runtime.outputs import Output, open_call
 from ..runtime.runner import Runner
@@ -19,7 +19,7 @@ from .cuts import cuts_for
 from .probe import ProbeState
 from .tracing import makers_of_nan
 
-LOSS_NOT_COVERED = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.", key="loss")
+LOSS_NOT_COVERED = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.")
 _RETURN_TOKENS = "Give probes.check a call= that returns one vector a token."
 
 
@@ -73,7 +73,7 @@ def _account_for(runner: Runner, outputs: list[Output], *, pooled_elsewhere: boo
         if has_own_code and not any(output.port.has_owners for output in outputs):
             message = "The model returns nothing for each token, so what its own forward does last was not probed."
             findings.append(finding("head-not-probed", message, fix=_RETURN_TOKENS))
-            coverage.append(not_covered("the end of the model's forward", message, key="end-of-forward"))
+            coverage.append(not_covered(END_OF_FORWARD, message))
     if runner.unbuilt:
         used = "its input in place of the logits, as it is linear and nothing mixes them"
         coverage.append(stand_in("the head", used))
@@ -113,7 +113,7 @@ def _coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
         yield probed(name, "Each entry scores a later token, whose id it may read.")
         if output.scores_across:
             note = "It scores a token of the next example, so the loss must leave it out."
-            yield not_covered(f"the entry of {name} at each boundary", note, key="output")
+            yield not_covered(KeyedPart("output", f"the entry of {name} at each boundary"), note)
     elif port.has_owners:
         yield probed(name, f"One entry for each {port.unit}.")
         if output.may_see_ahead:
@@ -122,7 +122,7 @@ def _coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     elif port.path == loss:
         yield LOSS_NOT_COVERED
     else:
-        yield not_covered(name, _why_it_has_no_owner(output), key="output")
+        yield not_covered(KeyedPart("output", name), _why_it_has_no_owner(output))
 
 
 def _why_it_has_no_owner(output: Output) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..codes import finding
 from ..evidence import Evidence
 from ..layout.modes import Batch
-from ..measures import Measures, not_covered, probed
+from ..measures import PARAMETER_GRADIENTS, Measures, not_covered, probed
 from ..runtime.call import FEW
 from ..runtime.distributed.lockstep import gives_gradients
 from ..runtime.param_grads import distances, sampled_gradients, whole_norm
@@ -23,8 +23,6 @@ from ..runtime.rounding import CLEAN, COARSEST, DIFFERENT, too_coarse
 from ..runtime.runner import Runner
 from ..runtime.state import with_own_leaves
 from .probe import ProbeState
-
-_PART = "parameter gradients"
 
 
 def run(state: ProbeState) -> Iterator[Evidence]:
@@ -37,11 +35,13 @@ def probe_parameters(runner: Runner) -> Evidence:
         return Evidence("parameters", "skipped")
     if not gives_gradients():
         note = "The library that shards the model keeps them in buffers that training uses."
-        return Evidence.from_findings("parameters", coverage=[not_covered(_PART, note)])
+        return Evidence.from_findings("parameters", coverage=[not_covered(PARAMETER_GRADIENTS, note)])
     if not call.trainable:
         return Evidence("parameters", "skipped")
     if any(parameter.is_meta for parameter in call.model.parameters()):
-        return Evidence.from_findings("parameters", coverage=[not_covered(_PART, "Offloaded weights get no gradient.")])
+        return Evidence.from_findings(
+            "parameters", coverage=[not_covered(PARAMETER_GRADIENTS, "Offloaded weights get no gradient.")]
+        )
     if call.is_large:
         with suppress(Exception):  # The model may refuse a batch that it did not collate.
             return _probe(runner.on(call.on_few_examples()), f"for {FEW} neighbours packed by themselves")
@@ -57,7 +57,7 @@ def _probe(runner: Runner, scope: str) -> Evidence:
     moved = distances(before, _gradients(runner, runner.swaps.batch(others), senders))
     if not math.isfinite(whole_norm(before)):
         return Evidence.from_findings(
-            "parameters", coverage=[not_covered(_PART, "They hold NaN or infinity with the noise held.")]
+            "parameters", coverage=[not_covered(PARAMETER_GRADIENTS, "They hold NaN or infinity with the noise held.")]
         )
     crossed: list[str] = []
     resolution = 0.0
@@ -69,10 +69,12 @@ def _probe(runner: Runner, scope: str) -> Evidence:
         resolution = allowed * least
     measures = Measures(parameter_change=max(moved.values(), default=0.0))
     if not crossed and resolution > COARSEST:
-        return Evidence.from_findings("parameters", measures=measures, coverage=[too_coarse(_PART, resolution)])
+        return Evidence.from_findings(
+            "parameters", measures=measures, coverage=[too_coarse(PARAMETER_GRADIENTS, resolution)]
+        )
     if not crossed:
         note = f"They do not move, {scope}, when the others' tokens are swapped."
-        return Evidence.from_findings("parameters", measures=measures, coverage=[probed(_PART, note)])
+        return Evidence.from_findings("parameters", measures=measures, coverage=[probed(PARAMETER_GRADIENTS, note)])
     owners = [call.model.get_submodule(name.rpartition(".")[0]) for name in crossed]
     measures["modules"] = list(dict.fromkeys(call.names[owner] for owner in owners))
     message = (

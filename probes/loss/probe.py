@@ -2,7 +2,7 @@
 
 from ..codes import finding
 from ..errors import CannotProbe, quote
-from ..measures import THE_LOSS, Coverage, not_covered, probed, stand_in
+from ..measures import SOURCE_LABELS, THE_LOSS, UNPACKED_LOSS, Coverage, not_covered, probed, stand_in
 from ..runtime.rounding import COARSEST, too_coarse
 from .against_unpacked import check_against_unpacked
 from .example_weights import is_a_plain_sum
@@ -50,7 +50,7 @@ def read_loss(run: LossRun) -> LossResult:
     _check_targets(result, run, temperature=1.0)
     _check_offsets(result, run, temperature=1.0)
     note = "Its gradient was read as it ran. It cannot be run again on the examples unpacked."
-    result.coverage += [probed("the loss at the boundaries", note), not_covered("the loss against unpacked", note)]
+    result.coverage += [probed("the loss at the boundaries", note), not_covered(UNPACKED_LOSS, note)]
     return result
 
 
@@ -113,7 +113,7 @@ def _coverage_by_reference(result: LossResult, unpacked: UnpackedRuns, reference
             note = "It teaches these examples otherwise than the library's own trainer does, packed or not."
             coverage.append(not_covered("whether the loss is meant to differ from the stock trainer's", note))
     if not unpacked.objective.from_source:
-        coverage.append(stand_in("the source's labels", "the batch's own labels for each example alone"))
+        coverage.append(stand_in(SOURCE_LABELS, "the batch's own labels for each example alone"))
     return coverage
 
 
@@ -125,5 +125,5 @@ def _coverage_by_reordering(unpacked: UnpackedRuns) -> list[Coverage]:
         raise CannotProbe(f"It has to be run on the examples unpacked. {why}.")
     return [
         probed(THE_LOSS, "Each token's gradient is the same with the examples in reverse order."),
-        not_covered("the loss against unpacked", f"{why}."),
+        not_covered(UNPACKED_LOSS, f"{why}."),
     ]

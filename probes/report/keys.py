@@ -5,7 +5,7 @@ from typing import Any
 from ..measures import Coverage
 from ..results import Result
 
-#: As saved records spell them, so never reword these.
+#: As records without keys spell them.
 _KEYS_BY_PHRASE = {
     "the loss": "loss",
     "the loss against unpacked": "unpacked-loss",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..layout.layout import Layout
 from ..layout.modes import Batch
-from ..measures import Coverage, not_covered
+from ..measures import Coverage, KeyedPart, not_covered
 from .passes import Pass, Perturbation
 from .runner import Runner
 
@@ -63,7 +63,7 @@ def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: f
     return max(leaps, default=0.0)
 
 
-def too_coarse(part: str, resolution: float) -> Coverage:
+def too_coarse(part: str | KeyedPart, resolution: float) -> Coverage:
     """Return the coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
     note = f"Rounding moves them so far that a change of {resolution:.0%} would pass. Check once in float32."
     return not_covered(part, note)

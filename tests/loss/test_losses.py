@@ -350,7 +350,7 @@ def test_gradients_under_a_very_high_floor_are_not_covered(gain, is_covered):
         layer.self_attn.q_proj.weight.data *= gain
     result = probes.check(model, flatten(losses.texts()) | {"use_cache": False}, [9, 6, 12, 5])
     assert result.verdict == "isolated" and (result.measures["gradient_floor"] < 0.06) == is_covered, result
-    assert (WEIGHT_GRADIENTS not in result.not_covered) == is_covered
+    assert (WEIGHT_GRADIENTS.phrase not in result.not_covered) == is_covered
     assert ("is trained as it is alone" in repr(result)) == (": rounding." in repr(result)) == is_covered
 
 

@@ -51,6 +51,7 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
         evidence["influence"] = {
             "examples": [example + 1 for example in shown],
             "matrix": [rounded(row) for row in matrix],
+            "quantity": "loss" if has_loss else "output",
             "unit": "nats a token" if has_loss else "output units",
         }
         if not has_loss:
