@@ -43,7 +43,7 @@ def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
 
 
 def _repair_models(trainer: Any, repairs: dict[str, Repair]) -> str:
-    """Repair repair model, and add it to `repairs`. Return why the trained one cannot be repaired, if it cannot.
+    """Repair each model, and add it to `repairs`. Return why the trained one cannot be repaired, if it cannot.
 
     A reference model or a teacher gets the packed batch too.
     """
