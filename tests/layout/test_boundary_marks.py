@@ -1,4 +1,4 @@
-"""The repair, the data formats and the trainer check read a packer's marks alike."""
+"""One reading of a packer's marks, for the repair and the data formats alike."""
 
 import numpy as np
 import pytest

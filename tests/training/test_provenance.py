@@ -224,3 +224,27 @@ def test_padding_that_counts_its_own_positions():
     trainer = plain_trainer(data=list(map(row, THREES)), collator=transformers.default_data_collator, **AS_GIVEN)
     result = train_result(trainer, source=DOCUMENTS)
     assert (result.status, result.measures["examples"]) == (0, 6), result
+
+
+@pytest.mark.parametrize("positions, lengths", [([0, 1, 2, 2, 2, 3, 4], [7]), ([0, 1, 2, 0, 0, 1, 2], [3, 1, 3])])
+def test_a_position_that_only_repeats_starts_no_example(positions, lengths):
+    ids = list(range(30, 37))
+    labels = [token if position else -100 for token, position in zip(ids, positions, strict=True)]
+    rows = [{"input_ids": ids, "position_ids": positions, "labels": labels}]
+    result = train_result(plain_trainer(data=rows, collator=transformers.default_data_collator), quick=True)
+    assert result.measures["lengths"] == [lengths], result
+
+
+def test_a_row_padded_on_the_left_with_positions_is_one_example():
+    def row(ids):
+        padding = [1] * (40 - len(ids))
+        return {
+            "input_ids": padding + ids,
+            "attention_mask": [0] * len(padding) + [1] * len(ids),
+            "position_ids": padding + list(range(len(ids))),
+            "labels": [-100] * (len(padding) + 1) + ids[1:],
+        }
+
+    rows = [row(ids) for ids in DOCUMENTS if len(ids) < 40]
+    result = train_result(plain_trainer(data=rows, collator=transformers.default_data_collator), quick=True)
+    assert result.status == 0 and "not-packed" in result.codes, result

@@ -87,6 +87,7 @@ def test_the_reference_is_replayed_with_the_cache_that_it_had():
     result = probes.check_trainer(trainer)["train"]
     assert [call["verdict"] for call in result.measures["calls"]] == ["leaks", "isolated"]
     assert "cache-hides-positions" in result.codes
+    assert "set use_cache in its config" in {item.code: item.fix for item in result.findings}["cache-hides-positions"]
     trainer.ref_model.config.use_cache = False
     assert probes.check_trainer(trainer).status == 0
 
