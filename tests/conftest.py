@@ -1,8 +1,11 @@
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import settings
+
+from probes import RepairError
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
@@ -15,6 +18,23 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Hide what earlier modules left from the garbage collector, which would walk all of torch again and again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def no_repair_search(monkeypatch):
+    """Have a diagnosis find no repair at once. The search is most of its time, and comes after the verdict."""
+
+    def lightest(search):
+        raise RepairError("This test seeks no repair.")
+
+    monkeypatch.setattr("probes.repair.search.Search.lightest", lightest)
 
 
 @pytest.fixture(scope="session")

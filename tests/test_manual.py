@@ -53,7 +53,8 @@ def test_links_lead_somewhere_and_code_is_python(page):
 
 @pytest.mark.parametrize("name", probes.__all__)
 def test_the_reference_has_each_name_with_its_arguments(name):
-    text, thing = (ROOT / "docs/api.md").read_text(), getattr(probes, name)
+    text = (ROOT / "docs/api.md").read_text()
+    thing = getattr(probes, name)
     assert re.search(rf"^(###|\|) `{name}\b", text, re.M)
     if inspect.isfunction(thing) or name == "PackingGuard":
         listed = re.findall(r"\w+", re.search(rf"^### `{name}\((.*)\)`", text, re.M)[1])

@@ -1,7 +1,7 @@
 import pytest
 
 import probes
-from fixtures.faults.table import CLEAN, FAULTS
+from fixtures.faults.table import CLEAN, FAULTS, stock_identity
 from probes.runtime import sparse_backward
 
 
@@ -10,8 +10,8 @@ def run(case, fault, **options):
     return probes.check(setup.model, setup.batch, setup.lengths, **setup.options, **options)
 
 
-#: Seeking a repair for these takes long. The tests below hold their verdicts in every run.
-LONG_DIAGNOSIS = {
+#: Seeking a repair for these takes long.
+LONG_SEARCH = {
     "5% off under a kernel that refuses float32",
     "5% off under fp8",
     "5% off on a path for bfloat16 alone",
@@ -20,13 +20,27 @@ LONG_DIAGNOSIS = {
 }
 
 
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+def test_planted_fault(case, request):
+    if not case.tried:
+        request.getfixturevalue("no_repair_search")
+    assert_diagnosed(case, run(case, True))
+
+
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.long] if case.name in LONG_DIAGNOSIS else []) for case in FAULTS],
+    [
+        pytest.param(case, marks=pytest.mark.long if case.name in LONG_SEARCH else pytest.mark.slow)
+        for case in FAULTS
+        if not case.tried
+    ],
     ids=lambda case: case.name,
 )
-def test_planted_fault(case):
-    result = run(case, True)
+def test_the_search_for_a_repair_spoils_no_diagnosis(case):
+    assert_diagnosed(case, run(case, True))
+
+
+def assert_diagnosed(case, result):
     assert result.verdict == case.verdict, result
     assert case.code in result.codes, result
     assert result.status != 0
@@ -44,9 +58,19 @@ def test_no_fault_is_lost_by_skipping_zeros(case, monkeypatch):
     assert run(case, True, diagnose=False).verdict == case.verdict
 
 
+@pytest.fixture(scope="module")
+def clean_results():
+    """Many faults have the same clean twin, which is checked once."""
+    return {}
+
+
 @pytest.mark.parametrize("case", FAULTS + CLEAN, ids=lambda case: case.name)
-def test_clean_case_raises_no_alarm(case):
-    result = run(case, False)
+def test_clean_case_raises_no_alarm(case, clean_results):
+    setup = case.build(False)
+    key = stock_identity(setup) or case.name
+    if key not in clean_results:
+        clean_results[key] = probes.check(setup.model, setup.batch, setup.lengths, **setup.options)
+    result = clean_results[key]
     assert (result.verdict, result.status) == ("isolated", 0), result
 
 

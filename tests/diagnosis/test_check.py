@@ -8,22 +8,11 @@ import probes
 from fixtures.builders.models import LENGTHS, Plain, batch_for, tiny
 from fixtures.faults import planting
 from fixtures.faults.cases import MANY, half
+from fixtures.oracles.pairs import leaking_pairs
 from probes.layout.layout import Layout
 
 MODEL = tiny(num_hidden_layers=2)
 layouts = st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=4), min_size=1, max_size=3)
-
-
-def one_backward_pass_each(model, batch, layout):
-    """The plain way: every (reader, source) with a gradient between them, numbered from 1."""
-    embeddings = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
-    logits = model(inputs_embeds=embeddings, **{k: v for k, v in batch.items() if k != "input_ids"}).logits
-    pairs = []
-    for reader in range(layout.count):
-        (gradient,) = torch.autograd.grad(logits[layout.of([reader])].square().sum(), embeddings, retain_graph=True)
-        sources = layout.owner[gradient.abs().sum(-1) > 0].unique().tolist()
-        pairs += [[reader + 1, source + 1] for source in sources if source not in (reader, -1)]
-    return pairs
 
 
 @given(layouts.filter(lambda rows: sum(map(len, rows)) > 1 and max(map(max, rows)) > 1), st.data())
@@ -33,14 +22,15 @@ def test_all_pairs_probe_agrees_with_one_backward_pass_each(lengths, data):
     cells = (layout.real[:, :, None] & layout.real[:, None] & ~layout.allowed(causal=False)).nonzero().tolist()
     for row, query, key in data.draw(st.lists(st.sampled_from(cells), max_size=3)) if cells else ():
         batch["attention_mask"][row, 0, query, key] = 0
-    expected = one_backward_pass_each(MODEL, batch, layout)
+    expected = leaking_pairs(MODEL, batch, layout.owner)
     result = probes.check(MODEL, batch, lengths)
     assert result.verdict == ("leaks" if expected else "isolated")
     assert result.measures.get("leaking_pairs", []) == expected
 
 
 def test_one_pair_among_640_examples_is_found_in_few_backward_passes():
-    model, backward = tiny(num_hidden_layers=2), []
+    model = tiny(num_hidden_layers=2)
+    backward = []
     planting.after_mlp(model, planting.copy_token(3 * 17, 3 * 601, detach=False))
 
     def counted(module, args, output):
@@ -70,6 +60,7 @@ def test_a_wide_leak_says_its_pairs_are_partial():
     assert measures["leaking_pairs"] == [[reader, source] for reader in sorted(readers) for source in range(1, reader)]
 
 
+@pytest.mark.usefixtures("no_repair_search")
 def test_a_detached_leak_is_traced_to_its_tokens():
     model = planting.after_mlp(tiny(), planting.copy_token(4, 17), layer=2)
     measures = probes.check(model, batch_for(), LENGTHS).measures
@@ -106,7 +97,8 @@ class TestAnyBatchAsItStands:
 
     @pytest.mark.parametrize("how", ["wrapper", "in place", "forward"])
     def test_compiled(self, mode, verdict, how):
-        model, batch = tiny(num_hidden_layers=1), batch_for(mode)
+        model = tiny(num_hidden_layers=1)
+        batch = batch_for(mode)
         if how == "wrapper":
             model = torch.compile(model, backend="aot_eager")
         elif how == "in place":
@@ -165,8 +157,10 @@ def test_plain_module_with_its_embedding_and_call_named():
     assert probes.check(Plain(), running_on, LENGTHS, **options).measures["modules"] == ["positions"]
 
 
+@pytest.mark.usefixtures("no_repair_search")
 def test_causal_overrides_what_the_model_declares():
-    model, batch = tiny("bert"), batch_for("block-mask", causal=False)
+    model = tiny("bert")
+    batch = batch_for("block-mask", causal=False)
     assert "sees-future" in probes.check(model, batch, LENGTHS, causal=True).codes
     assert probes.check(model, batch, LENGTHS).measures["causal"] is False
 
@@ -180,7 +174,8 @@ def test_a_check_that_could_not_have_failed_is_inconclusive():
 
 
 def test_a_delimiter_that_no_config_names_stays_although_rows_end_without_it():
-    model, lengths = planting.BoundariesFromEos(tiny(eos_token_id=3)), [[9, 17], [14, 12]]
+    model = planting.BoundariesFromEos(tiny(eos_token_id=3))
+    lengths = [[9, 17], [14, 12]]
     ids = batch_for(lengths=lengths)["input_ids"]
     ids[:, -1] = torch.tensor([77, 78])
     assert probes.check(model, {"input_ids": ids}, lengths)
@@ -247,7 +242,8 @@ class WithHead(torch.nn.Module):
 
     def __init__(self, recurrent, returns):
         super().__init__()
-        self.backbone, self.returns = tiny(num_hidden_layers=1).model, returns
+        self.backbone = tiny(num_hidden_layers=1).model
+        self.returns = returns
         self.head = torch.nn.GRU(48, 1, batch_first=True) if recurrent else torch.nn.Linear(48, 1)
 
     def forward(self, **batch):
@@ -267,6 +263,7 @@ class WithHead(torch.nn.Module):
     ],
     ids=["one wide", "no width", "second", "named", "loss only"],
 )
+@pytest.mark.usefixtures("no_repair_search")
 def test_a_leak_in_a_head_above_the_backbone(returns):
     assert probes.check(WithHead(False, returns), batch_for(), LENGTHS).verdict == "isolated"
     result = probes.check(WithHead(True, returns), batch_for(), LENGTHS)
@@ -287,10 +284,8 @@ def test_torchs_own_encoder_gets_its_mask_mended():
     class Encoder(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.words, self.layer = (
-                torch.nn.Embedding(260, 16),
-                torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
-            )
+            self.words = torch.nn.Embedding(260, 16)
+            self.layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
 
         def forward(self, ids, mask):
             return self.layer(self.words(ids), mask)

@@ -130,7 +130,8 @@ def costly(monkeypatch):
 
 def test_a_partial_swap_says_so_and_strict_completes_it(costly):
     setup = Setup(tiny(), batch_for(lengths=[7] * 40), [7] * 40)
-    partial, whole = check(setup), check(setup, strict=True)
+    partial = check(setup)
+    whole = check(setup, strict=True)
     assert partial.status == whole.status == 0
     assert partial.measures["swap_pairs"] < whole.measures["swap_pairs"] == 1560
     assert (len(partial.not_covered), whole.not_covered) == (1, [])
@@ -145,6 +146,7 @@ def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
 
 
 @pytest.mark.parametrize("source", range(8))
+@pytest.mark.usefixtures("no_repair_search")
 def test_a_strong_leak_in_a_pair_that_swap_left_out_is_still_a_leak(source, costly):
     model = planting.after_mlp(tiny(), planting.copy_token(7 * source + 4, 7 * 20 + 1))
     result = probes.check(model, batch_for(lengths=[7] * 40), [7] * 40)

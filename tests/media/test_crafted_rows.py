@@ -9,6 +9,7 @@ import transformers
 import probes
 from fixtures.builders.models import byte_tokenizer
 from fixtures.builders.multimodal import Pack, tiny_t5
+from fixtures.oracles.multimodal import logit_gap
 from probes import leak
 from probes.report.summary import summarize
 from probes.studies.census import image_text_types, judge_type, take_census
@@ -75,7 +76,7 @@ def test_a_repair_says_that_it_saw_no_images():
     pack = Pack.of("llava")
     repair = probes.isolate(pack.model)
     assert repair.not_tried == ("images or audio",) and "Not tried on images" in repr(repair)
-    assert pack.gap(pack.batch(attention_mask=torch.ones_like(pack.flat))) < 1e-4
+    assert logit_gap(pack, pack.batch(attention_mask=torch.ones_like(pack.flat))) < 1e-4
 
 
 @pytest.mark.slow
@@ -84,9 +85,9 @@ def test_a_repair_refuses_flat_positions_for_images_under_mrope():
     probes.isolate(pack.model)
     with_image = next(single for single in pack.singles if "pixel_values" in single)
     for each in (pack, Pack(pack.model, [with_image])):
-        assert each.gap(each.batch()) < 1e-4
+        assert logit_gap(each, each.batch()) < 1e-4
         with pytest.raises(probes.RepairError, match="four sections"):
-            each.gap(each.batch(position_ids=each.flat))
+            logit_gap(each, each.batch(position_ids=each.flat))
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Packed sources and targets. Each verdict is held against a brute force."""
+"""Packed sources and targets. Each verdict is compared with a brute force."""
 
 import datasets
 import pytest
@@ -8,16 +8,18 @@ import transformers
 import probes
 from fixtures.builders.multimodal import Translations, additive, encoder_first, same_example
 from fixtures.builders.trainers import plain_trainer
+from fixtures.oracles.multimodal import decoder_logit_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 UNEVEN = [(7, 4, 9), (3, 8, 5)]
-ENCODER, DECODER = "encoder.block.0.layer.0.SelfAttention", "decoder.block.0.layer.0.SelfAttention"
+ENCODER = "encoder.block.0.layer.0.SelfAttention"
+DECODER = "decoder.block.0.layer.0.SelfAttention"
 CROSS = "decoder.block.0.layer.1.EncDecAttention"
 
 
 def judged(pack, batch, call=None, **options):
     result = probes.check(pack.model, batch, pack.lengths, call=call, **options)
-    assert (pack.gap(batch, call) < 1e-3) == (result.verdict == "isolated"), result
+    assert (decoder_logit_gap(pack, batch, call) < 1e-3) == (result.verdict == "isolated"), result
     return result
 
 
@@ -164,7 +166,8 @@ def test_a_trainer_that_pads(fault, smoothing):
         def column(key, fill):
             return torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, fill)
 
-        ids, labels = column("input_ids", 0), column("labels", 0 if fault == "labels-on-padding" else -100)
+        ids = column("input_ids", 0)
+        labels = column("labels", 0 if fault == "labels-on-padding" else -100)
         labels = labels.roll(int(fault == "crosses-boundary"), 0)
         shifted = pack.model.prepare_decoder_input_ids_from_labels(labels)
         return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels, "decoder_input_ids": shifted}

@@ -1,4 +1,4 @@
-"""Images and audio in a pack. Each verdict is held against a brute force."""
+"""Images and audio in a pack. Each verdict is compared with a brute force."""
 
 import pytest
 import torch
@@ -18,15 +18,17 @@ from fixtures.builders.multimodal import (
     mix_in_tower,
     same_example,
 )
+from fixtures.oracles.multimodal import logit_gap
 from probes.diagnosis.explain import maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
-ROUNDING, PLAIN = 1e-4, 1e-2
+ROUNDING = 1e-4
+PLAIN = 1e-2
 QWEN = ["qwen2.5-vl", "qwen3-vl"]
 
 
 def clean(pack, batch, **options):
-    assert pack.gap(batch) < ROUNDING
+    assert logit_gap(pack, batch) < ROUNDING
     result = probes.check(pack.model, batch, pack.lengths, **options)
     assert (result.verdict, result.status) == ("isolated", 0), result
     assert not {each.code for each in result.findings if each.severity == "warning"} - {"under-threshold"}, result
@@ -35,7 +37,7 @@ def clean(pack, batch, **options):
 
 
 def mended(pack, batch, verdict, code, **options):
-    assert pack.gap(batch) > PLAIN
+    assert logit_gap(pack, batch) > PLAIN
     result = probes.check(pack.model, batch, pack.lengths, **options)
     assert result.verdict == verdict and result.measures["modules"], result
     assert {each.code: each.tried for each in result.findings}.get(code) == "isolated", result
@@ -72,7 +74,7 @@ def test_items_of_unlike_size_in_the_wrong_order_need_no_owners(family):
 def test_a_tower_that_attends_across_images(family):
     pack = Pack.of(family, ONE_EACH)
     name = mix_in_tower(pack.model)
-    assert pack.gap(pack.batch()) > ROUNDING
+    assert logit_gap(pack, pack.batch()) > ROUNDING
     result = probes.check(pack.model, pack.batch(), pack.lengths)
     assert (result.verdict, result.measures["modules"]) == ("leaks", [name]), result
     assert result.findings[1].code == "side-inputs-mixed"
@@ -80,7 +82,8 @@ def test_a_tower_that_attends_across_images(family):
 
 def test_a_frozen_tower_that_mixes_without_a_gradient():
     pack = Pack.of("llava", ONE_EACH)
-    name, tower = mix_in_tower(pack.model), pack.model.model.vision_tower
+    name = mix_in_tower(pack.model)
+    tower = pack.model.model.vision_tower
     tower.forward = torch.no_grad()(tower.forward)
     result = probes.check(pack.model, pack.batch(), pack.lengths)
     assert (result.verdict, result.measures["modules"]) == ("leaks", [name]), result
@@ -89,7 +92,8 @@ def test_a_frozen_tower_that_mixes_without_a_gradient():
 @pytest.mark.parametrize("family", QWEN)
 def test_mrope_positions(family):
     pack = Pack.of(family)
-    mask, grid = pack.mask(two_way=False), pack.grid_positions
+    mask = pack.mask(two_way=False)
+    grid = pack.grid_positions
     mended(pack, pack.batch(position_ids=pack.flat, attention_mask=mask), "differs", "mrope-positions-flat")
     mended(pack, pack.batch(position_ids=grid), "leaks", "mrope-text-row-missing")
     first_only = grid.masked_fill(torch.arange(grid.shape[-1]) >= pack.lengths[0], 1)
@@ -122,20 +126,22 @@ def test_text_sees_the_future_in_gemma_behind_an_example_that_opens_with_an_imag
 def test_a_causal_model_whose_mask_opens_its_images_differs():
     pack = Pack.of("llava")
     batch = pack.batch(attention_mask=pack.mask(two_way=True))
-    assert pack.gap(batch) > PLAIN
+    assert logit_gap(pack, batch) > PLAIN
     assert probes.check(pack.model, batch, pack.lengths, diagnose=False).verdict == "differs"
 
 
 def test_text_that_sees_the_image_behind_it():
     pack = Pack.of("llava", ONE_EACH)
-    allowed, filled = same_example(pack.lengths, pack.lengths), pack.batch()["input_ids"][0] == IMAGE
+    allowed = same_example(pack.lengths, pack.lengths)
+    filled = pack.batch()["input_ids"][0] == IMAGE
     batch = pack.batch(attention_mask=additive(allowed.tril() | (allowed & filled)))
     assert "sees-future" in probes.check(pack.model, batch, pack.lengths, diagnose=False).codes
 
 
 def test_videos_beside_images():
     pack = Pack.of("qwen2.5-vl", [[0], [1], [0]])
-    index, video = pack.model.model.get_rope_index, pack.singles[1]
+    index = pack.model.model.get_rope_index
+    video = pack.singles[1]
     batch = pack.batch(**pack.media_in([0, 2]))
     video |= {"pixel_values_videos": video.pop("pixel_values"), "video_grid_thw": video.pop("image_grid_thw")}
     video["input_ids"][video["input_ids"] == IMAGE] = VIDEO
@@ -187,7 +193,8 @@ def test_a_projector_that_reverses_the_pictures():
 
 
 def test_a_prompt_that_is_read_both_ways_is_no_alarm():
-    pack, text = Pack.of("llava", ONE_EACH), TEXT | {"model_type": "gemma"}
+    pack = Pack.of("llava", ONE_EACH)
+    text = TEXT | {"model_type": "gemma"}
     sizes = {"projection_dim": 32, "hidden_size": 32, "vocab_size": 96, "image_token_index": IMAGE}
     config = transformers.PaliGemmaConfig(text_config=text, vision_config=dict(SQUARE_TOWER), **sizes)
     pack.model = transformers.PaliGemmaForConditionalGeneration(config).eval()
@@ -195,7 +202,7 @@ def test_a_prompt_that_is_read_both_ways_is_no_alarm():
         single["token_type_ids"] = (torch.arange(length) >= length - 4).long()[None]
     batch = pack.batch(attention_mask=None, position_ids=pack.flat + 1)
     batch["labels"] = batch["input_ids"].masked_fill(batch["token_type_ids"] == 0, -100)
-    assert pack.gap(batch) < 1e-4
+    assert logit_gap(pack, batch) < 1e-4
     result = probes.check(pack.model, batch, pack.lengths)
     assert result and not result.not_covered, result
 

@@ -14,7 +14,8 @@ from probes.layout.unpack import repacked
 from probes.runtime.build_layout import build_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
-LENGTHS, STATES = [9, 6, 20, 5], [3, 1, 2, 5]
+LENGTHS = [9, 6, 20, 5]
+STATES = [3, 1, 2, 5]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -79,11 +80,14 @@ class Own(nn.Module):
         super().__init__()
         self.adds = adds
         torch.manual_seed(0)
-        self.words, self.eye, self.out = nn.Embedding(40, 8), nn.Linear(12, 16), nn.Linear(8, 40)
+        self.words = nn.Embedding(40, 8)
+        self.eye = nn.Linear(12, 16)
+        self.out = nn.Linear(8, 40)
         self.norm = nn.BatchNorm1d(16, track_running_stats=False) if mixes else nn.LayerNorm(16)
 
     def forward(self, input_ids, mask, **pictures):
-        hidden, filled = self.words(input_ids), (input_ids == 9)[..., None]
+        hidden = self.words(input_ids)
+        filled = (input_ids == 9)[..., None]
         for pixels in pictures.values():
             features = self.norm(self.eye(torch.stack(list(pixels)).flatten(1)))
             hidden = hidden.masked_scatter(filled, features) + self.adds * filled * hidden
@@ -113,7 +117,8 @@ def test_the_placeholders_of_a_model_of_ones_own_are_measured(key, form, adds):
 @pytest.mark.parametrize("shape", [(2, 8), (1, 2, 8)])
 def test_a_prompt_that_fills_every_examples_placeholders_has_no_owner(shape):
     def prompted(model, batch):
-        ids, filled = batch["input_ids"], (batch["input_ids"] == 9)[..., None]
+        ids = batch["input_ids"]
+        filled = (batch["input_ids"] == 9)[..., None]
         hidden = model.words(ids).masked_scatter(filled, batch["prompt"].view(2, 8).repeat(3, 1))
         return nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, batch.get("mask"))
 

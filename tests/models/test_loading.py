@@ -22,7 +22,8 @@ from probes.models.loading import environment
 from probes.runtime import kernels
 from probes.runtime.state import attributes_kept, entries_kept
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 HUB_FLASH = "kernels-community/flash-attn2"
 IDS = torch.arange(20, 40)[None]
 
@@ -118,7 +119,8 @@ def test_an_adapter_with_too_few_weights_is_refused(model_folder, tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["--tiny"]])
 def test_the_command_takes_an_adapter(cache, tmp_path, flags):
-    folder, out = tmp_path / "adapter", tmp_path / "out"
+    folder = tmp_path / "adapter"
+    out = tmp_path / "out"
     save_adapter("org/model", folder)
     options = ["--mode", "position-ids", "--quick", "--no-figures", "--device", "cpu", "--out", str(out)]
     assert leak.main([str(folder), *options, *flags]) == 0

@@ -28,7 +28,8 @@ def test_the_lightest_remedy(name):
 
 def test_a_module_that_refuses_offsets_is_the_only_one_changed():
     """Flash attention needs offsets, and the linear attention beside it raises on them."""
-    plain, repaired = twin("qwen3_5_text"), twin("qwen3_5_text", attn="flash_attention_2")
+    plain = twin("qwen3_5_text")
+    repaired = twin("qwen3_5_text", attn="flash_attention_2")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*runs unpacked")
         repair = probes.isolate(repaired)
@@ -40,7 +41,7 @@ def test_a_module_that_refuses_offsets_is_the_only_one_changed():
 
 def test_isolate_warns_when_the_whole_model_runs_unpacked():
     with pytest.warns(UserWarning, match="runs unpacked, so most of packing's speed is lost"):
-        probes.isolate(tiny("bloom", attn="eager"))
+        probes.isolate(tiny("bloom", attn="eager", num_hidden_layers=1))
 
 
 @pytest.mark.slow
@@ -52,7 +53,7 @@ def test_the_fix_and_the_guard_say_when_the_whole_model_runs_unpacked(capsys):
 
 
 def test_only_the_guilty_module_is_changed():
-    model = planting.after_mlp(tiny(), lambda hidden: hidden + planting.previous(hidden.detach()))
+    model = planting.after_mlp(tiny(num_hidden_layers=2), lambda hidden: hidden + planting.previous(hidden.detach()))
     assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]
 
 
@@ -65,7 +66,7 @@ def test_only_the_guilty_module_is_changed():
     ids=["by the row's length", "by the number of rows"],
 )
 def test_a_module_that_padding_or_company_changes_gets_a_call_for_each_example(change):
-    plain = planting.after_mlp(tiny(), change)
+    plain = planting.after_mlp(tiny(num_hidden_layers=2), change)
     repaired = copy.deepcopy(plain)
     assert probes.isolate(repaired).remedy == "modules"
     assert max(gaps(plain, repaired, batch_for(lengths=[7, 7, 8, 30]), [7, 7, 8, 30])) < 2e-5
@@ -81,7 +82,7 @@ def test_a_leak_behind_a_weight_of_zero_is_mended(frozen):
         def forward(self, hidden):
             return hidden + self.gate * planting.previous(hidden)
 
-    model = planting.after_mlp(tiny(), Gated()).requires_grad_(not frozen)
+    model = planting.after_mlp(tiny(num_hidden_layers=2), Gated()).requires_grad_(not frozen)
     assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]
     model.model.layers[1].mlp.change.gate.data.fill_(1)
     assert probes.check(model, batch_for(), LENGTHS).verdict == "isolated"
@@ -91,7 +92,8 @@ def test_a_leak_behind_a_weight_of_zero_is_mended(frozen):
 def test_a_switch_that_only_long_examples_reach_is_found_on_a_twin():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     plain = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=600, max_position_embeddings=2400)
-    repaired, batch = copy.deepcopy(plain), batch_for(lengths=[610, 12])
+    repaired = copy.deepcopy(plain)
+    batch = batch_for(lengths=[610, 12])
     assert gaps(plain, repaired, batch, [610, 12])[0] > 1e-2
     assert list(probes.isolate(repaired).modules) == ["model.rotary_emb"]
     assert max(gaps(plain, repaired, batch, [610, 12])) < 2e-5
@@ -154,7 +156,8 @@ def falcon_with_alibi():
     ids=["a window", "a long window", "a special token", "a late column"],
 )
 def test_faults_that_a_short_batch_of_ordinary_tokens_would_hide(build, lengths):
-    plain, batch = build(), batch_for(lengths=lengths)
+    plain = build()
+    batch = batch_for(lengths=lengths)
     repaired = copy.deepcopy(plain)
     probes.isolate(repaired)
     assert max(gaps(plain, repaired, batch, lengths)) < 1e-4
@@ -162,10 +165,13 @@ def test_faults_that_a_short_batch_of_ordinary_tokens_would_hide(build, lengths)
 
 @pytest.mark.parametrize("kind", ["mean", "sum", "vector", "stored"])
 def test_a_modules_own_total_is_that_of_the_examples_alone(kind):
-    plain, lengths = WithTotals(kind), [80, 3, 9, 50, 60]
-    repaired, batch = copy.deepcopy(plain), batch_for(lengths=lengths)
+    plain = WithTotals(kind)
+    lengths = [80, 3, 9, 50, 60]
+    repaired = copy.deepcopy(plain)
+    batch = batch_for(lengths=lengths)
     probes.isolate(repaired, causal=True)
-    found, examples = repaired(**batch)["total"], batch["input_ids"].split(lengths, 1)
+    found = repaired(**batch)["total"]
+    examples = batch["input_ids"].split(lengths, 1)
     wanted = sum(plain(ids)["total"] * (1 if kind == "sum" else ids.numel() / sum(lengths)) for ids in examples)
     assert gap(found, wanted) < 2e-5 and gap(gradients(repaired, found), gradients(plain, wanted)) < 2e-5
 
@@ -173,8 +179,10 @@ def test_a_modules_own_total_is_that_of_the_examples_alone(kind):
 @pytest.mark.long
 @pytest.mark.parametrize("model_type", ["doge", "glm_moe_dsa", "qwen4_exp"])
 def test_ties_in_a_top_k_are_broken_as_they_are_alone(model_type):
-    plain, lengths = twin(model_type), [50, 31, 44, 38]
-    repaired, batch = copy.deepcopy(plain), batch_for(lengths=lengths)
+    plain = twin(model_type)
+    lengths = [50, 31, 44, 38]
+    repaired = copy.deepcopy(plain)
+    batch = batch_for(lengths=lengths)
     probes.isolate(repaired)
     assert max(gaps(plain, repaired, batch | {"input_ids": batch["input_ids"] % 9 + 20}, lengths)) < 2e-5
 
@@ -184,7 +192,8 @@ def test_a_module_that_picks_tokens_is_never_padded():
         hidden.topk(1, dim=1)
         return hidden + planting.previous(hidden)
 
-    model, shapes = planting.after_mlp(tiny(), change), []
+    model = planting.after_mlp(tiny(num_hidden_layers=2), change)
+    shapes = []
     probes.isolate(model)
     model.model.layers[1].mlp.inner.register_forward_hook(lambda _, args, output: shapes.append(output.shape[:2]))
     model(**batch_for())
@@ -192,7 +201,8 @@ def test_a_module_that_picks_tokens_is_never_padded():
 
 
 def test_a_model_of_ones_own():
-    plain, batch = Recurrent(), batch_for()
+    plain = Recurrent()
+    batch = batch_for()
     repaired = copy.deepcopy(plain)
     assert list(probes.isolate(repaired, causal=True).modules) == ["gru"]
     wanted = torch.cat([plain(ids) for ids in batch["input_ids"].split(LENGTHS, 1)], 1)
@@ -200,7 +210,7 @@ def test_a_model_of_ones_own():
 
 
 def test_where_nothing_is_confirmed_the_model_is_as_it_was():
-    model = planting.after_mlp(tiny(), lambda hidden: hidden + planting.following(hidden))
+    model = planting.after_mlp(tiny(num_hidden_layers=2), lambda hidden: hidden + planting.following(hidden))
     before = [dict(vars(module)) for module in model.modules()]
     with pytest.raises(probes.RepairError, match="backbone gives leaks.*later tokens"):
         probes.isolate(model)
@@ -245,7 +255,7 @@ def test_the_offer_names_the_mask_that_its_trial_dropped():
 
 
 def test_it_is_not_offered_where_a_batch_helps_or_it_does_not():
-    future = planting.after_mlp(tiny(), lambda hidden: hidden + planting.following(hidden))
+    future = planting.after_mlp(tiny(num_hidden_layers=2), lambda hidden: hidden + planting.following(hidden))
     for model, batch in ((tiny(), batch_for("naive")), (future, batch_for()), (tiny(), batch_for() | {"labels": 3})):
         result = probes.check(model, batch, LENGTHS)
         assert result.status and "probes.isolate" not in repr(result)

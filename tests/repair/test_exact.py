@@ -158,7 +158,8 @@ def test_embeddings_in_place_of_ids():
 
 
 def test_flash_attention_is_given_offsets_for_several_rows():
-    plain, repaired = hybrid(), hybrid(attn="flash_attention_2")
+    plain = hybrid()
+    repaired = hybrid(attn="flash_attention_2")
     probes.isolate(repaired)
     assert probes.check(repaired, batch_for(lengths=ROWS), ROWS).verdict == "isolated"
     with reference_kernels("flash_attention_2", torch.device("cpu")):
@@ -211,7 +212,9 @@ def test_a_model_of_ones_own_under_a_checkpoint():
             mixed = checkpoint(lambda hidden: self.gru(hidden)[0], self.words(tokens), use_reentrant=False)
             return SimpleNamespace(logits=self.out(mixed))
 
-    plain, repaired, batch = Checkpointing(), Checkpointing(), batch_for()
+    plain = Checkpointing()
+    repaired = Checkpointing()
+    batch = batch_for()
     probes.isolate(repaired, causal=True)
     found = repaired(batch["input_ids"], position_ids=batch["position_ids"]).logits.square().sum()
     wanted = sum(plain(ids).logits.square().sum() for ids in batch["input_ids"].split(LENGTHS, 1))
@@ -286,11 +289,13 @@ def test_router_losses_and_other_outputs_are_those_of_a_padded_batch(name, way):
     batch = marked(layout.owner, way)
     asked = {"output_router_logits": True, "output_hidden_states": True, "output_attentions": True}
     ids = torch.nn.utils.rnn.pad_sequence([batch["input_ids"].flatten()[each] for each in layout.tokens], True)
-    found, wanted = repaired(**batch, **asked), plain(ids, attention_mask=(ids > 0).long(), use_cache=False, **asked)
+    found = repaired(**batch, **asked)
+    wanted = plain(ids, attention_mask=(ids > 0).long(), use_cache=False, **asked)
     torch.testing.assert_close(found.aux_loss, wanted.aux_loss)
     for key in ("router_logits", "hidden_states"):
         for ours, theirs in zip(found[key], wanted[key], strict=True):
-            ours, theirs = ours.reshape(70, -1)[layout.real.flatten()], theirs.reshape(ids.numel(), -1)
+            ours = ours.reshape(70, -1)[layout.real.flatten()]
+            theirs = theirs.reshape(ids.numel(), -1)
             assert gap(ours, theirs[ids.flatten() > 0]) < ROUNDING
     assert len(found.attentions) == len(wanted.attentions)
     for ours, theirs in zip(found.attentions, wanted.attentions, strict=True):
@@ -300,7 +305,8 @@ def test_router_losses_and_other_outputs_are_those_of_a_padded_batch(name, way):
 
 def test_a_long_scan_runs_in_short_chunks_and_keeps_its_setting():
     plain = tiny("mamba2", attn="eager", num_hidden_layers=1, num_heads=4, head_dim=24, n_groups=1, state_size=8)
-    repaired, seen = copy.deepcopy(plain), []
+    repaired = copy.deepcopy(plain)
+    seen = []
     probes.isolate(repaired)
     mixer = repaired.backbone.layers[0].mixer
     mixer.in_proj.register_forward_hook(lambda *_: seen.append(mixer.chunk_size))

@@ -11,7 +11,7 @@ import transformers
 from accelerate.utils import extract_model_from_parallel
 
 import probes
-from fixtures.builders.models import LENGTHS, batch_for
+from fixtures.builders.models import LENGTHS, batch_for, tiny
 from fixtures.builders.repairs import hybrid, pair
 from fixtures.oracles.repair import gaps
 from probes.layout.pytrees import is_cache
@@ -76,8 +76,10 @@ def test_weights_checkpoints_and_the_signature(tmp_path):
 
 
 def test_finding_a_repair_and_removing_it_leave_nothing():
-    model, state = hybrid(attention_dropout=0.1), torch.get_rng_state()
-    before, logits = attributes(model), model(**batch_for()).logits
+    model = hybrid(attention_dropout=0.1)
+    state = torch.get_rng_state()
+    before = attributes(model)
+    logits = model(**batch_for()).logits
     probes.isolate(model)
     repair = probes.isolate(model)
     assert list(repair.modules) == ["model.layers.0.conv", "model.layers.2.conv"]
@@ -101,7 +103,8 @@ def test_a_copy_is_repaired_and_uses_its_own_weights():
 
 
 def wrapped_as_accelerate_does(model):
-    inner, model._original_forward = model.forward.__func__, model.forward
+    inner = model.forward.__func__
+    model._original_forward = model.forward
 
     def forward(self, *args, **kwargs):
         return inner(self, *args, **kwargs)
@@ -112,7 +115,7 @@ def wrapped_as_accelerate_does(model):
 
 @pytest.mark.parametrize("steps", ["repair wrap", "wrap repair", "repair wrap repair"])
 def test_another_librarys_wrapper(steps):
-    plain, _ = pair("bloom")
+    plain = tiny("bloom", attn="eager", num_hidden_layers=1)
     model = copy.deepcopy(plain)
     for step in steps.split():
         if step == "repair":

@@ -10,7 +10,9 @@ from fixtures.faults import planting
 from probes.diagnosis.explain import maps
 from probes.runtime.kernels import reference_kernels
 
-FLASH, FLEX, TWO_ROWS = "flash_attention_2", "flex_attention", [[9, 6], [4, 11]]
+FLASH = "flash_attention_2"
+FLEX = "flex_attention"
+TWO_ROWS = [[9, 6], [4, 11]]
 BACKENDS = ["sdpa", "eager", FLASH, FLEX]
 
 
@@ -66,7 +68,8 @@ def test_attention_shares_match_the_models_own_maps(backend):
     batch = batch_for("naive")
     weights = torch.cat(tiny(attn="eager")(**batch, output_attentions=True).attentions).detach()
     owner = torch.arange(4).repeat_interleave(torch.tensor(LENGTHS))
-    other, sinks = owner[:, None] != owner, (batch["input_ids"][0] == 2) | (batch_for()["position_ids"][0] == 0)
+    other = owner[:, None] != owner
+    sinks = (batch["input_ids"][0] == 2) | (batch_for()["position_ids"][0] == 0)
     result = probes.check(tiny(attn=backend), batch, LENGTHS, explain=True)
     attention = result.evidence["attention"]
     for key, cells in (("crossing", other), ("sinks", other & sinks)):
@@ -79,6 +82,7 @@ def test_attention_shares_match_the_models_own_maps(backend):
     assert json.loads(json.dumps(result.evidence)) == result.evidence
 
 
+@pytest.mark.usefixtures("no_repair_search")
 def test_one_leaking_cell_survives_shrinking():
     lengths = [500, 400, 300]
     model = planting.edit_attention(tiny(), planting.open_cell(1000, 17))
@@ -90,7 +94,8 @@ def test_one_leaking_cell_survives_shrinking():
 
 
 def test_losses_and_influence_match_the_plain_computation():
-    model, batch = tiny(), batch_for("naive")
+    model = tiny()
+    batch = batch_for("naive")
     result = probes.check(model, batch, LENGTHS, explain=True)
     ids = batch["input_ids"]
     packed = model(**batch).logits[0, 9:14].log_softmax(-1)

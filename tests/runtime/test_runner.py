@@ -52,7 +52,8 @@ def test_the_head_runs_unless_nothing_above_it_could_tell(above, skipped):
 
 
 def test_held_draws_make_training_compute_what_evaluation_does():
-    model, batch = tiny("gpt2", attn_pdrop=0.7), batch_for()
+    model = tiny("gpt2", attn_pdrop=0.7)
+    batch = batch_for()
     with FrozenRNG():
         held = model.train()(**batch).logits
     torch.testing.assert_close(held, model.eval()(**batch).logits)

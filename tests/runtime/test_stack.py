@@ -32,7 +32,8 @@ def on_long(model, **options):
 
 @pytest.mark.stack
 def test_the_real_libraries():
-    argv, env = [sys.executable, "-m", "fixtures.workers.real_kernels"], os.environ | stack_environment()
+    argv = [sys.executable, "-m", "fixtures.workers.real_kernels"]
+    env = os.environ | stack_environment()
     done = subprocess.run(argv, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     seen = json.loads(done.stdout.splitlines()[-1])
@@ -169,7 +170,9 @@ def test_no_draw_of_clean_fp8_differs(data):
 
 def test_a_value_on_the_edge_of_a_bin_is_no_difference():
     """The pack is one rounding step from the solo run, and a quantiser's edge lies between the two."""
-    model, batch, seen = tiny(), batch_for(), []
+    model = tiny()
+    batch = batch_for()
+    seen = []
     handle = model.model.layers[1].mlp.register_forward_hook(lambda *given: seen.append(given[2][0, 20, 0].item()))
     model(**batch), handle.remove()
 
@@ -346,7 +349,9 @@ def test_a_trainer_is_judged_on_what_each_replica_gets(replicas, verdict):
     data = token_data().map(lambda row: {"input_ids": row["input_ids"][:7] + [2]})
     model = tiny(attn="flash_attention_2")
     trainer = plain_trainer(model, data, two_rows, per_device_train_batch_size=4 // replicas)
-    trainer.eval_dataset, trainer.args._n_gpu, trainer._train_batch_size = None, replicas, 4
+    trainer.eval_dataset = None
+    trainer.args._n_gpu = replicas
+    trainer._train_batch_size = 4
     result = probes.check_trainer(trainer)["train"]
     assert (result.verdict, result.status) == (verdict, int(verdict == "leaks")), result
 
@@ -408,6 +413,7 @@ def short_of_memory(model, tokens, *, only_graphs):
     "tokens, only_graphs, clean, leaking",
     [(20, True, "isolated", "leaks"), (20, False, "inconclusive", "leaks"), (4, False, "inconclusive", "inconclusive")],
 )
+@pytest.mark.usefixtures("no_repair_search")
 def test_running_out_of_memory(tokens, only_graphs, clean, leaking):
     model = short_of_memory(tiny(), tokens, only_graphs=only_graphs)
     result = probes.check(model, batch_for(), LENGTHS)

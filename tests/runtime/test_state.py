@@ -54,9 +54,11 @@ BUILDS = [
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_everything_is_left_as_found(build):
-    model, batch = build(), batch_for("position-ids-masked")
+    model = build()
+    batch = batch_for("position-ids-masked")
     model(**batch).logits.sum().backward()
-    before, ids = snapshot(model), batch["input_ids"].clone()
+    before = snapshot(model)
+    ids = batch["input_ids"].clone()
     result = probes.check(model, batch, LENGTHS, explain=True)
     assert result.verdict == "leaks" and "explanation-failed" not in result.codes
     assert_as_before(model, before)
@@ -65,8 +67,10 @@ def test_everything_is_left_as_found(build):
 
 @pytest.mark.slow
 def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
-    model, batch = tiny(num_hidden_layers=1, attention_dropout=0.1).train(), batch_for("naive", [3, 4])
-    batch["labels"], package = batch["input_ids"], str(Path(probes.__file__).parent)
+    model = tiny(num_hidden_layers=1, attention_dropout=0.1).train()
+    batch = batch_for("naive", [3, 4])
+    batch["labels"] = batch["input_ids"]
+    package = str(Path(probes.__file__).parent)
 
     def check_until(last):
         """Ctrl-C lands when our code reaches its `last` line. Gives how many lines were reached."""
@@ -88,7 +92,8 @@ def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
             sys.settrace(None)
         return lines
 
-    total, before = check_until(None), snapshot(model)
+    total = check_until(None)
+    before = snapshot(model)
     for last in random.Random(0).sample(range(total), 60):
         assert check_until(last) == last
         gc.collect(1)
@@ -96,7 +101,9 @@ def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
 
 
 def test_another_thread_is_not_disturbed():
-    model, batch, seen = tiny(attention_dropout=0.1).train(), batch_for(), []
+    model = tiny(attention_dropout=0.1).train()
+    batch = batch_for()
+    seen = []
 
     def elsewhere():
         loss = functional.cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
@@ -115,7 +122,8 @@ def test_another_thread_is_not_disturbed():
 @pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
 def test_a_model_built_under_inference_mode(mode, verdict):
     with torch.inference_mode():
-        model, batch = tiny(), batch_for(mode)
+        model = tiny()
+        batch = batch_for(mode)
     before = snapshot(model)
     assert probes.check(model, batch, LENGTHS).verdict == verdict
     assert_as_before(model, before)
@@ -125,7 +133,10 @@ def test_what_a_module_keeps_for_itself_is_put_back():
     class Remembering(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.losses, self.cache, self.count, self.generator = [], {}, torch.zeros(()), torch.Generator()
+            self.losses = []
+            self.cache = {}
+            self.count = torch.zeros(())
+            self.generator = torch.Generator()
 
         def forward(self, hidden):
             self.losses.append(hidden.mean())
@@ -135,7 +146,8 @@ def test_what_a_module_keeps_for_itself_is_put_back():
 
     model = planting.after_mlp(tiny(), kept := Remembering())
     model.model.embed_tokens.max_norm = 0.1
-    before, state = snapshot(model), kept.generator.get_state()
+    before = snapshot(model)
+    state = kept.generator.get_state()
     assert probes.check(model, batch_for(), LENGTHS)
     assert_as_before(model, before)
     assert (kept.losses, kept.cache, kept.count) == ([], {}, 0) and torch.equal(kept.generator.get_state(), state)

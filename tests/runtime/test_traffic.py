@@ -45,14 +45,16 @@ def loss_probe(model, batch, lengths):
 @cache
 def traffic_of(work, lengths=tuple(LENGTHS), buffers=0, plant=None, **sizes):
     """The traffic of `work` on a clean batch with labels, and its bytes for each token and pass."""
-    model, passes = tiny(**sizes), []
+    model = tiny(**sizes)
+    passes = []
     for number in range(buffers):
         model.register_buffer(f"unused_{number}", torch.zeros(3))
     model.model.embed_tokens.register_forward_hook(lambda *_: passes.append(1))
     if plant:
         model.model.norm.register_forward_hook(plant)
     with far_device():
-        model, batch = model.to(FAR), on_device(labelled(lengths=list(lengths)), FAR)
+        model = model.to(FAR)
+        batch = on_device(labelled(lengths=list(lengths)), FAR)
     with far_device() as traffic:
         work(model, batch, list(lengths))
     assert not traffic.refused
@@ -65,7 +67,8 @@ each_work = pytest.mark.parametrize("work", [loss_probe, whole_check])
 @each_work
 @pytest.mark.parametrize("larger", [{"hidden_size": 384}, {"vocab_size": 4160}], ids=["width", "vocabulary"])
 def test_bytes_do_not_grow_with_the_model(work, larger):
-    (small, _), (large, each) = traffic_of(work), traffic_of(work, **larger)
+    (small, _) = traffic_of(work)
+    (large, each) = traffic_of(work, **larger)
     grown = (large.bytes_at - small.bytes_at).most_common(3)
     assert large.to_host <= SLACK * small.to_host and large.to_device <= SLACK * small.to_device, grown
     assert each < BYTES_A_TOKEN, large.bytes_at.most_common(3)
@@ -73,7 +76,8 @@ def test_bytes_do_not_grow_with_the_model(work, larger):
 
 @pytest.mark.parametrize("larger", [{"num_hidden_layers": 12}, {"buffers": 30}], ids=["layers", "buffers"])
 def test_syncs_do_not_grow_with_the_model(larger):
-    (small, _), (large, _) = traffic_of(whole_check), traffic_of(whole_check, **larger)
+    (small, _) = traffic_of(whole_check)
+    (large, _) = traffic_of(whole_check, **larger)
     assert large.syncs <= SLACK * small.syncs, (large.syncs_at - small.syncs_at).most_common(3)
 
 
@@ -133,7 +137,8 @@ def test_the_device_refuses_what_cuda_does(use):
 
 def test_the_backward_pass_is_on_the_device_too():
     with far_device() as traffic:
-        leaf, seen = torch.ones(6, device=FAR, requires_grad=True), []
+        leaf = torch.ones(6, device=FAR, requires_grad=True)
+        seen = []
         middle = checkpoint(lambda x: (x + torch.ones(6, device=x.device)).sin(), leaf, use_reentrant=False)
         middle.register_hook(lambda gradient: seen.append(gradient.cpu()))
         middle.exp().sum().backward()
@@ -183,7 +188,8 @@ def test_a_trainers_check_finds_the_same_on_the_device(build):
 
 @pytest.mark.parametrize("name", ["lfm2", "mpt", "openai-gpt", "bloom"])
 def test_a_repaired_model_keeps_its_tensors_on_the_device(name):
-    rows, model = [[9, 1, 20], [6, 5]], pair(name)[1]
+    rows = [[9, 1, 20], [6, 5]]
+    model = pair(name)[1]
     wanted = model(**batch_for(lengths=rows)).logits[0]
     with far_device() as traffic:
         model = model.to(FAR)

@@ -49,7 +49,7 @@ def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
 
 @pytest.mark.slow
 def test_failures_do_not_stop_the_rest():
-    from fixtures.faults.planting import unruly_judge
+    from fixtures.workers.census import unruly_judge
 
     results = take_census(["crash", "hang", "raise", "fine"], ["naive"], jobs=4, timeout=25, judge=unruly_judge)
     assert [result.verdict for result in results] == ["inconclusive"] * 3 + ["leaks"]
