@@ -71,6 +71,24 @@ def _refusers(call: Call, site: Site) -> list[nn.Module]:
     return []
 
 
+def _modules_at_fault(call: Call, state: ProbeState) -> list[nn.Module]:
+    if any(evidence.violations for evidence in state.evidence):
+        # The model may raise anything under the hooks that trace it, and a heavier remedy needs to know no module.
+        with suppress(Exception, LogitsNeeded):
+            return locate(state).modules
+    named = state.measures.get("modules", [])  # The parameter probe names its own.
+    return [module for module, name in call.names.items() if name in named]
+
+
+def _first_fault(state: ProbeState) -> str:
+    """Return the message of the first finding that shows a fault, or an empty string."""
+    for evidence in state.evidence:
+        for finding in evidence.findings:
+            if CODES[finding.code].shows != "clean":
+                return finding.message
+    return ""
+
+
 class RemedyTrials:
     """Tries remedies on the model of `call`, in its state. Its batch is not used."""
 
@@ -101,10 +119,10 @@ class RemedyTrials:
         if remedy.pads and any(map(self.site.minds_padding, remedy.per_example)):
             return TrialResult("differs", "Padding would change what a module computes.")
         for call, run in self._trials(remedy):
-            outcome = self._probed(call, run, remedy, locating)
-            if outcome.verdict != "isolated":
+            result = self._probed(call, run, remedy, locating)
+            if result.verdict != "isolated":
                 break
-        return outcome
+        return result
 
     def is_right_untouched(self, style: BatchStyle, remedy: Remedy) -> bool:
         """Return whether rows of one example in this style need no repair. `remedy` must still trust every style."""
@@ -131,20 +149,21 @@ class RemedyTrials:
             yield replace(call.with_batch(*long_row(call.model)), state=evaluating), run_solo_alone
 
     def _probed(self, call: Call, run: Callable[[Call], ProbeState], remedy: Remedy, locating: bool) -> TrialResult:
+        """Apply `remedy`, probe `call` with `run`, and take the remedy off again."""
         site = self.site
 
         def work() -> TrialResult:
             site.apply(remedy)
-            found = run(call)
-            named = found.measures.get("modules", [])  # The parameter probe names its own.
-            modules = [module for module, name in call.names.items() if name in named]
-            if locating and any(each.violations for each in found.evidence):
-                with suppress(Exception, LogitsNeeded):  # A heavier remedy needs to know no module.
-                    modules = locate(found).modules
-            faults = [new for each in found.evidence for new in each.findings if CODES[new.code].shows != "clean"]
-            verdict = (verdict_shown(found.evidence) or "isolated") if run is run_solo_alone else decide(found.evidence)
-            if locating and verdict == "unsupported":
-                modules = _refusers(call, site)
-            return TrialResult(verdict, faults[0].message if faults else "", modules if locating else [])
+            state = run(call)
+            if run is run_solo_alone:
+                verdict = verdict_shown(state.evidence) or "isolated"
+            else:
+                verdict = decide(state.evidence)
+            reason = _first_fault(state)
+            if not locating:
+                return TrialResult(verdict, reason)
+            if verdict == "unsupported":
+                return TrialResult(verdict, reason, _refusers(call, site))
+            return TrialResult(verdict, reason, _modules_at_fault(call, state))
 
         return call.run_preserving_state(work)

@@ -54,7 +54,7 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
         ("gpt2 --mode block-mask-only", 1),
         ("bloom --mode block-mask", 3),
         ("bloom --mode block-mask --mode naive", 1),
-        ("mamba", 1),
+        pytest.param("mamba", 1, marks=pytest.mark.slow),
         ("llama --attn flash_attention_2 --mode position-ids-cached --dtype bfloat16", 0),
         ("llama --mode position-ids --length 3000 --examples 40 --quick", 0),
     ],
@@ -159,7 +159,11 @@ def hub():
 
 @pytest.mark.parametrize(
     "name, offline, message",
-    [("a/gated", "0", "gated"), ("a/unknown", "0", "no such"), ("a/b", "1", "cannot be reached")],
+    [
+        ("a/gated", "0", "gated"),
+        pytest.param("a/unknown", "0", "no such", marks=pytest.mark.slow),
+        pytest.param("a/b", "1", "cannot be reached", marks=pytest.mark.slow),
+    ],
 )
 def test_models_that_cannot_be_fetched(hub, tmp_path, name, offline, message):
     env = os.environ | {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "NO_PROXY": "*"}
@@ -168,6 +172,7 @@ def test_models_that_cannot_be_fetched(hub, tmp_path, name, offline, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="uses Linux's cap on CPU memory")
 def test_a_row_past_the_memory_at_hand_is_refused(tmp_path):
     import resource

@@ -15,10 +15,10 @@ def run(capsys, *argv):
 @pytest.mark.parametrize(
     "ours, theirs, status",
     [
-        ([], [], 0),
+        pytest.param([], [], 0, marks=pytest.mark.slow),
         (["--tiny"], ["--strategy", "wrapped"], 1),
         ([], ["--attn", "flash_attention_2"], 0),
-        (["--tiny"], ["--attn", "flash_attention_2"], 0),
+        pytest.param(["--tiny"], ["--attn", "flash_attention_2"], 0, marks=pytest.mark.slow),
     ],
 )
 def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, status):

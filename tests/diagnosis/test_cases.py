@@ -10,32 +10,48 @@ def run(case, fault, **options):
     return probes.check(setup.model, setup.batch, setup.lengths, **setup.options, **options)
 
 
-#: Seeking a repair for these takes long.
-LONG_SEARCH = {
-    "5% off under a kernel that refuses float32",
-    "5% off under fp8",
-    "5% off on a path for bfloat16 alone",
-    "a detached mix of 1e-4 beside a native scan",
-    "a detached mix of 1e-6 beside experts",
+#: The markers of faults whose diagnosis takes seconds. The sweeps below assert their verdicts in every run.
+COSTLY = {
+    "recurrence (Qwen3.5)": pytest.mark.slow,
+    "detached look ahead": pytest.mark.slow,
+    "detached, between far examples": pytest.mark.slow,
+    "detached, six examples back": pytest.mark.slow,
+    "detached, in bfloat16": pytest.mark.slow,
+    "detached, beside bfloat16 experts": pytest.mark.slow,
+    "a detached mix of 1e-5": pytest.mark.slow,
+    "a detached mix of 1e-6": pytest.mark.slow,
+    "a detached mix of 1e-6 beside a scan": pytest.mark.slow,
+    "a faint mix in float32 alone": pytest.mark.slow,
+    "a mix at one step in fifty": pytest.mark.slow,
+    "only without autograd": pytest.mark.slow,
+    "neighbour's length, among many": pytest.mark.slow,
+    "targets rolled in each half": pytest.mark.slow,
+    "noise sized by the row, beside experts": pytest.mark.slow,
+    "future at the row's 64th tokens": pytest.mark.slow,
+    "a scan that does not reset, in bfloat16": pytest.mark.slow,
+    "a scan beside experts": pytest.mark.slow,
+    "a scan beside fp8": pytest.mark.slow,
+    "5% off under a kernel that refuses float32": pytest.mark.long,
+    "5% off under fp8": pytest.mark.long,
+    "5% off on a path for bfloat16 alone": pytest.mark.long,
+    "a detached mix of 1e-4 beside a native scan": pytest.mark.long,
+    "a detached mix of 1e-6 beside experts": pytest.mark.long,
 }
+#: These assert no fix, so the default run seeks no repair for them, and the slow run does.
+WITHOUT_A_FIX = [case for case in FAULTS if not case.tried and case.name not in COSTLY]
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=COSTLY.get(case.name, ())) for case in FAULTS], ids=lambda case: case.name
+)
 def test_planted_fault(case, request):
-    if not case.tried:
+    if case in WITHOUT_A_FIX:
         request.getfixturevalue("no_repair_search")
     assert_diagnosed(case, run(case, True))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, marks=pytest.mark.long if case.name in LONG_SEARCH else pytest.mark.slow)
-        for case in FAULTS
-        if not case.tried
-    ],
-    ids=lambda case: case.name,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", WITHOUT_A_FIX, ids=lambda case: case.name)
 def test_the_search_for_a_repair_spoils_no_diagnosis(case):
     assert_diagnosed(case, run(case, True))
 
@@ -82,6 +98,7 @@ def test_quick_misses_only_what_the_docs_say(case):
 
 
 @pytest.mark.parametrize("name", ["convolution (LFM2)", "recurrence (Qwen3.5)"])
+@pytest.mark.usefixtures("no_repair_search")
 def test_hybrids_are_blamed_outside_attention(name):
     result = run(next(case for case in FAULTS if case.name == name), True, explain=True)
     assert result.measures["modules"]

@@ -24,7 +24,6 @@ from probes.diagnosis.explain import maps
 pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 ROUNDING = 1e-4
 PLAIN = 1e-2
-QWEN = ["qwen2.5-vl", "qwen3-vl"]
 
 
 def clean(pack, batch, **options):
@@ -89,7 +88,7 @@ def test_a_frozen_tower_that_mixes_without_a_gradient():
     assert (result.verdict, result.measures["modules"]) == ("leaks", [name]), result
 
 
-@pytest.mark.parametrize("family", QWEN)
+@pytest.mark.parametrize("family", ["qwen2.5-vl", pytest.param("qwen3-vl", marks=pytest.mark.slow)])
 def test_mrope_positions(family):
     pack = Pack.of(family)
     mask = pack.mask(two_way=False)
@@ -108,6 +107,7 @@ def test_token_types_that_only_the_positions_need_may_be_dropped():
     mended(pack, pack.batch(mm_token_type_ids=None, position_ids=flat), "differs", "mrope-positions-flat")
 
 
+@pytest.mark.slow
 def test_gemmas_two_way_image_block():
     pack = Pack.of("gemma3")
     mended(pack, pack.batch(attention_mask=pack.mask(two_way=False)), "differs", "mask-erases-image-block")

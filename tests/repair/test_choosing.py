@@ -26,6 +26,7 @@ def test_the_lightest_remedy(name):
     assert all(why in repr(repair) for why in repair.modules.values())
 
 
+@pytest.mark.slow
 def test_a_module_that_refuses_offsets_is_the_only_one_changed():
     """Flash attention needs offsets, and the linear attention beside it raises on them."""
     plain = twin("qwen3_5_text")
@@ -285,6 +286,7 @@ def test_the_guard_repairs_an_sft_trainer_whose_batch_is_refused(settings, capsy
     assert report.environment["repairs"]["model"]["remedy"] == "modules"
 
 
+@pytest.mark.slow
 def test_a_repaired_run_trains_as_an_unpacked_one():
     from transformers import DataCollatorForSeq2Seq
 

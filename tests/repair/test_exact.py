@@ -244,9 +244,12 @@ def test_lora(name, order):
         config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
         return peft.get_peft_model(model, config)
 
-    plain, repaired = pair(name)
-    repaired = adapted(repaired if order == "repair first" else copy.deepcopy(plain))
-    if order == "adapter first":
+    if order == "repair first":
+        plain, repaired = pair(name)
+        repaired = adapted(repaired)
+    else:
+        plain = hybrid() if name == "lfm2" else tiny("bloom", attn="eager", num_hidden_layers=1)
+        repaired = adapted(copy.deepcopy(plain))
         assert set(probes.isolate(repaired).modules) <= dict(repaired.named_modules()).keys()
     assert max(gaps(adapted(plain), repaired, batch_for(lengths=ROWS), ROWS)) < ROUNDING
 

@@ -82,7 +82,7 @@ def test_attention_shares_match_the_models_own_maps(backend):
     assert json.loads(json.dumps(result.evidence)) == result.evidence
 
 
-@pytest.mark.usefixtures("no_repair_search")
+@pytest.mark.slow
 def test_one_leaking_cell_survives_shrinking():
     lengths = [500, 400, 300]
     model = planting.edit_attention(tiny(), planting.open_cell(1000, 17))

@@ -93,6 +93,7 @@ def test_the_leak_command(backend, monkeypatch, capsys, tmp_path):
     assert "inconclusive" not in verdicts.values()
 
 
+@pytest.mark.slow
 @each_backend
 def test_the_guard(backend):
     with surviving():
@@ -115,6 +116,7 @@ def test_a_users_4d_mask_under_any_flash_kernel(backend):
     assert result.verdict == "unsupported" and "only a 2D padding mask" in result.findings[0].message
 
 
+@pytest.mark.slow
 def test_a_trainers_own_4d_mask_under_flash():
     def block_masked(features):
         batch, _ = probes.pack([feature["input_ids"] for feature in features], "block-mask")

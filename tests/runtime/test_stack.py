@@ -89,7 +89,7 @@ def test_a_floor_that_would_hide_a_fault_never_gives_isolated(fault):
     assert on_long(off_when_packed(model) if fault else model).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("model", [tiny, half()], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("model", [tiny, pytest.param(half(), marks=pytest.mark.slow)], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("native", [False, True])
 def test_a_scans_rounding_is_cleared_beside_a_kernel_that_refuses_float64(model, native):
     result = on_long(refusing_float64(scanning(model, native=native))(), diagnose=False)
@@ -277,6 +277,7 @@ def test_flex_attention_is_compiled_apart_from_transformers_own(mode, verdict, c
     assert set(compiled_flex) == {kernels._plain_flex}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [False, True])
 def test_compiled_flex_attention_beside_dropout(fault, compiled_flex):
     model = tiny(attn="flex_attention")
@@ -289,6 +290,7 @@ def test_compiled_flex_attention_beside_dropout(fault, compiled_flex):
     assert any("reference kernel" in note for note in result.measures["stand_ins"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [False, True])
 def test_compiled_flex_attention_beside_experts(fault, compiled_flex):
     model = moe(attn="flex_attention")
@@ -330,6 +332,7 @@ def test_a_check_leaves_nothing_in_an_activation_offloader():
     assert held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy, verdict", [("bfd", "isolated"), ("wrapped", "leaks")])
 def test_trls_selective_checkpointing(strategy, verdict):
     settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"selective": True}}

@@ -154,10 +154,10 @@ def with_lora():
     "build, mode",
     [
         (tiny, "naive"),
-        (tiny, "block-mask"),
+        pytest.param(tiny, "block-mask", marks=pytest.mark.slow),
         (half(attn="flash_attention_2"), "varlen"),
         (lambda: tiny(attention_dropout=0.1).train(), "position-ids"),
-        (with_lora, "position-ids"),
+        pytest.param(with_lora, "position-ids", marks=pytest.mark.slow),
     ],
     ids=["leaking", "block mask", "flash in bfloat16", "dropout", "LoRA"],
 )
@@ -173,7 +173,11 @@ def test_a_check_finds_the_same_on_the_device(build, mode):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: sft_trainer(packing=True), dpo_trainer, lambda: LOSSES[0].build(True)],
+    [
+        lambda: sft_trainer(packing=True),
+        pytest.param(dpo_trainer, marks=pytest.mark.slow),
+        lambda: LOSSES[0].build(True),
+    ],
     ids=["SFT", "DPO", "a faulty loss"],
 )
 def test_a_trainers_check_finds_the_same_on_the_device(build):
