@@ -80,6 +80,12 @@ def _modules_at_fault(call: Call, state: ProbeState) -> list[nn.Module]:
     return [module for module, name in call.names.items() if name in named]
 
 
+def _verdict(state: ProbeState, *, solo_only: bool) -> Verdict:
+    if solo_only:  # `decide` would miss the other probes.
+        return verdict_shown(state.evidence) or "isolated"
+    return decide(state.evidence)
+
+
 def _first_fault(state: ProbeState) -> str:
     """Return the message of the first finding that shows a fault, or an empty string."""
     for evidence in state.evidence:
@@ -155,10 +161,7 @@ class RemedyTrials:
         def work() -> TrialResult:
             site.apply(remedy)
             state = run(call)
-            if run is run_solo_alone:
-                verdict = verdict_shown(state.evidence) or "isolated"
-            else:
-                verdict = decide(state.evidence)
+            verdict = _verdict(state, solo_only=run is run_solo_alone)
             reason = _first_fault(state)
             if not locating:
                 return TrialResult(verdict, reason)
