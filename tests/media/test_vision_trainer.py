@@ -16,7 +16,7 @@ from fixtures.builders.multimodal import IMAGE, ONE_EACH, SQUARE_TOWER, TEXT, Pa
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer
 from probes.models.media.image_formats import draw_image
 
-pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::probes.CoverageWarning"), pytest.mark.usefixtures("no_repair_search")]
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}{% endfor %}"

@@ -9,6 +9,7 @@ import probes
 from fixtures.builders.models import Plain, byte_tokenizer, tiny
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
 
+pytestmark = pytest.mark.usefixtures("no_repair_search")
 NOT_PACKED = "not packed, as far as can be told"
 
 

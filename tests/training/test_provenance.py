@@ -15,6 +15,7 @@ from fixtures.builders.models import EOS, byte_tokenizer, tiny
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
 from probes.layout.align import ExampleIndex, split_row
 
+pytestmark = pytest.mark.usefixtures("no_repair_search")
 flattening = transformers.DataCollatorWithFlattening()
 EXAMPLES = [{"input_ids": ids} for ids in token_data()["input_ids"]]
 THREES = [EXAMPLES[start : start + 3] for start in range(0, 24, 3)]

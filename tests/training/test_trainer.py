@@ -13,6 +13,7 @@ from fixtures.builders.models import EOS, byte_tokenizer, tiny
 from fixtures.builders.trainers import chat_data, plain_trainer, sentences, sft_trainer, text_data, token_data
 from fixtures.faults import trainer_table
 
+pytestmark = pytest.mark.usefixtures("no_repair_search")
 WRAPPED = {"packing": True, "packing_strategy": "wrapped"}
 VERSIONS = (trl.__version__, transformers.__version__)
 

@@ -11,6 +11,7 @@ from fixtures.builders.models import LENGTHS, batch_for, byte_tokenizer, tiny
 from fixtures.builders.padding_free import TRAINERS, build, reward_model, rows
 from fixtures.oracles.losses import first_gradient
 
+pytestmark = pytest.mark.usefixtures("no_repair_search")
 FAULTS = [(name, fault) for name, (*_, calls) in TRAINERS.items() for fault in (*calls, "loss")]
 FAULTS += [("DPO", "reference sums"), ("KTO", "reference sums")]
 with_and_without_lora = pytest.mark.parametrize("lora", [False, True])
