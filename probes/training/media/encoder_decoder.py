@@ -20,7 +20,7 @@ from ...runtime.call import Call
 from ..batches import SampledBatch
 from ..provenance.basis import Basis
 from ..provenance.batch_examples import batch_owner
-from ..provenance.columns import Row, flat_list
+from ..provenance.columns import DatasetRow, flat_list
 from ..provenance.facts import DatasetFacts
 from ..recording import RecordedCall
 from .matching import SAME, distance
@@ -82,7 +82,7 @@ def rest_of_step(call: Call, recorded: RecordedCall, batch: SampledBatch, other_
     return [_check_pairing(call, labels, rows), Evidence.from_findings("step", findings, coverage=gaps)]
 
 
-def _check_pairing(call: Call, labels: Tensor | None, rows: list[Row]) -> Evidence:
+def _check_pairing(call: Call, labels: Tensor | None, rows: list[DatasetRow]) -> Evidence:
     """Check that each target has the source that it has in the dataset. Equal rows may stand for each other.
 
     The probes take a row's n-th target to go with its n-th source.
@@ -107,7 +107,7 @@ def _check_pairing(call: Call, labels: Tensor | None, rows: list[Row]) -> Eviden
     return Evidence.from_findings("step", coverage=[coverage])
 
 
-def _rows_with_source(rows: list[Row], call: Call, example: int) -> set[int]:
+def _rows_with_source(rows: list[DatasetRow], call: Call, example: int) -> set[int]:
     ids = call.batch.get("input_ids")
     if call.source is not None and isinstance(ids, Tensor):
         tokens = ids.cpu()[call.source == example].tolist()
@@ -117,13 +117,13 @@ def _rows_with_source(rows: list[Row], call: Call, example: int) -> set[int]:
         if aux.form == "values" and aux.owner.ndim == 1:
             given[key] = call.batch[key][aux.owner == example]
 
-    def holds(row: Row, key: str) -> bool:
+    def holds(row: DatasetRow, key: str) -> bool:
         return row.get(key) is not None and distance(given[key], torch.as_tensor(row[key])[None]) <= SAME
 
     return {number for number, row in enumerate(rows) if given and all(holds(row, key) for key in given)}
 
 
-def _rows_with_target(rows: list[Row], call: Call, labels: Tensor | None, example: int) -> set[int]:
+def _rows_with_target(rows: list[DatasetRow], call: Call, labels: Tensor | None, example: int) -> set[int]:
     if not isinstance(labels, Tensor) or labels.shape != call.layout.shape:
         return set()
     target = _trained_tokens(labels.cpu()[call.layout.of([example])])

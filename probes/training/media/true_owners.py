@@ -18,7 +18,7 @@ from ...runtime.call import Call
 from ..batches import SampledBatch, collated_alone
 from ..calls import PlacedCall
 from ..loop import TrainingLoop
-from ..provenance.columns import Row
+from ..provenance.columns import DatasetRow
 from ..provenance.source import SourceExamples
 from .matching import (
     SAME,
@@ -56,7 +56,7 @@ def _has_media_to_compare(call: Call) -> bool:
     return (has_media(call.batch) or bool(call.layout.modality.any())) and not call.tokens.is_floating_point()
 
 
-def _source_rows(call: Call, source: SourceExamples | None) -> list[Row]:
+def _source_rows(call: Call, source: SourceExamples | None) -> list[DatasetRow]:
     if source is None:
         return []
     alignments = examples_of(call.tokens, call.layout)

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from .columns import Row, flat_list
+from .columns import DatasetRow, flat_list
 from .facts import DatasetFacts
 from .hints import BoundaryHints
 from .padding import marked_span
@@ -32,7 +32,7 @@ def is_spare(ids: list[int], column: int, closers: Collection[int]) -> bool:
     return ids[column] in neighbours or opens_nothing
 
 
-def with_blank_examples(owner: Tensor, row: Row, edges: list[int], facts: DatasetFacts) -> Tensor:
+def with_blank_examples(owner: Tensor, row: DatasetRow, edges: list[int], facts: DatasetFacts) -> Tensor:
     """Make an example of each span between the packer's `edges` that holds only BOS or EOS.
 
     A span is left as it is if the source has no such example, or if a neighbour would lose its own BOS or EOS.

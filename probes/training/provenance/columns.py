@@ -13,7 +13,7 @@ from ...layout.align import Tokens
 from ...layout.roles import IGNORED
 from ...loss.objective import ExpectedLossMask
 
-Row = Mapping[str, Any]
+DatasetRow = Mapping[str, Any]
 #: An example, and which of its tokens the source trains, if that is known.
 LabelledExample = tuple[Tokens, ExpectedLossMask | None]
 
@@ -35,7 +35,7 @@ def like(old: object, new: Tensor) -> Any:
     return new.numpy() if isinstance(old, np.ndarray) else new.tolist()
 
 
-def tokens_in(row: Row, column: str) -> Tokens | None:
+def tokens_in(row: DatasetRow, column: str) -> Tokens | None:
     """Return a column if it is a list of token ids."""
     values = _as_list(row.get(column))
     if values is None or (values and not isinstance(values[0], Integral)):
@@ -110,7 +110,7 @@ def ids_in(batch: object) -> Tensor | None:
     return ids.cpu() if isinstance(ids, Tensor) and ids.ndim == 2 else None
 
 
-def unpadded_rows(batch: object) -> Iterator[Row]:
+def unpadded_rows(batch: object) -> Iterator[DatasetRow]:
     """Yield the rows of a padded batch, each tensor of tokens cut to what its own mask keeps."""
     if not isinstance(batch, Mapping):
         return

@@ -12,13 +12,13 @@ from ...layout.boundary_marks import example_starts
 from ...layout.roles import IGNORED
 from .basis import EOS, PACKER, ROWS, SOURCE, TURNS, Basis
 from .blanks import is_blank_example, is_spare, with_blank_examples
-from .columns import Row, answers_in, flat_list
+from .columns import DatasetRow, answers_in, flat_list
 from .facts import DatasetFacts
 from .hints import BoundaryHints
 from .padding import unpadded_span, with_openers
 
 
-def row_owner(row: Row, facts: DatasetFacts) -> tuple[Tensor, Basis]:
+def row_owner(row: DatasetRow, facts: DatasetFacts) -> tuple[Tensor, Basis]:
     """Return the example number of each of the row's tokens, with -1 for padding."""
     hints = facts.hints
     ids = flat_list(row["input_ids"])
@@ -35,7 +35,7 @@ def owner_from_lengths(lengths: list[int]) -> Tensor:
     return torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
 
 
-def example_lengths(row: Row, span: slice, facts: DatasetFacts) -> tuple[list[int], Basis]:
+def example_lengths(row: DatasetRow, span: slice, facts: DatasetFacts) -> tuple[list[int], Basis]:
     """Return the lengths of the examples in the row's unpadded `span`, from the first of these that can tell.
 
     1. The source.
@@ -123,7 +123,7 @@ def has_untrained_turns(ids: list[int], labels: list[int], hints: BoundaryHints)
     return not trained[0].any() and bool(trained[-1].any())
 
 
-def _packer_edges(row: Row) -> list[int]:
+def _packer_edges(row: DatasetRow) -> list[int]:
     """Return where the packer says that the row's examples start, and the row's end. Empty if it says nothing."""
     size = len(flat_list(row["input_ids"]))
     lengths = flat_list(row.get("seq_lengths"))
@@ -134,7 +134,7 @@ def _packer_edges(row: Row) -> list[int]:
     return []
 
 
-def _lengths_by_positions(row: Row, span: slice) -> list[int]:
+def _lengths_by_positions(row: DatasetRow, span: slice) -> list[int]:
     """Return the lengths that the row's `position_ids` give the examples in `span`. Without any, it is one example."""
     size = span.stop - span.start
     if not flat_list(row.get("position_ids")):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...layout.roles import IGNORED
 from ...runtime import introspect
-from .columns import Row, flat_list
+from .columns import DatasetRow, flat_list
 from .padding import unpadded_span
 
 #: How vocabularies spell the end of a document. It need not be the EOS, which is often the end of a turn.
@@ -84,7 +84,7 @@ def _special_ids(kind: str, tokenizer: Any, config: Any) -> set[int]:
     return introspect.token_ids(config, f"^{kind}_token_id$") if token is None else {token}
 
 
-def _with_ids(feature: Any) -> Row | None:
+def _with_ids(feature: Any) -> DatasetRow | None:
     """Return the row as a mapping with `input_ids`, also where its tokens are bare, or its only column."""
     if hasattr(feature, "keys"):
         if "input_ids" in feature:
@@ -97,7 +97,7 @@ def _with_ids(feature: Any) -> Row | None:
     return {"input_ids": values} if is_tokens else None
 
 
-def _has_own_labels(row: Row) -> bool:
+def _has_own_labels(row: DatasetRow) -> bool:
     """Return whether the row opens with a prompt that is not trained, or is labelled as a whole."""
     labels = flat_list(row.get("labels", row.get("label")))
     return bool(labels) and (len(labels) != len(row["input_ids"]) or labels[:2] == [IGNORED] * 2)

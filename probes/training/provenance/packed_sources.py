@@ -9,7 +9,7 @@ import numpy as np
 from ...dataset.formats.columns import Fields
 from ...dataset.formats.tokens import BOUNDARY_COLUMNS, pieces_of, without_padding
 from ...layout.media.placeholders import medium_of
-from .columns import Row, per_token
+from .columns import DatasetRow, per_token
 
 
 def unpacked(rows: Any, pad: int | None) -> Any:
@@ -29,7 +29,7 @@ def unpacked(rows: Any, pad: int | None) -> Any:
     return [example for row in all_columns for example in _examples_in(row, pad)]
 
 
-def _pieces(row: Row, pad: int | None) -> list[np.ndarray]:
+def _pieces(row: DatasetRow, pad: int | None) -> list[np.ndarray]:
     """Return where each example's tokens are in the row."""
     ids = np.asarray(row["input_ids"]).flatten()
     marks = {name: np.asarray(row[name]) for name in BOUNDARY_COLUMNS if row.get(name) is not None}
@@ -39,7 +39,7 @@ def _pieces(row: Row, pad: int | None) -> list[np.ndarray]:
     return without_padding(pieces_of(len(ids), fields), ids, {pad})
 
 
-def _examples_in(row: Row, pad: int | None) -> Iterator[Row]:
+def _examples_in(row: DatasetRow, pad: int | None) -> Iterator[DatasetRow]:
     """Yield a row for each example, with its share of every per-token column."""
     if any(medium_of(name) and value is not None for name, value in row.items()):
         raise ValueError("its rows are packed already, and nothing says whose each picture or clip is")

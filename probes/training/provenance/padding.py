@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...layout.modes import Batch
 from ...layout.roles import IGNORED
-from .columns import Row, flat_list
+from .columns import DatasetRow, flat_list
 
 
-def _column(row: Row, name: str, size: int) -> np.ndarray | None:
+def _column(row: DatasetRow, name: str, size: int) -> np.ndarray | None:
     values = flat_list(row.get(name))
     return np.array(values) if len(values) == size else None
 
@@ -25,7 +25,7 @@ def is_among(ids: Tensor, tokens: set[int]) -> Tensor:
     return torch.isin(ids, torch.tensor(sorted(tokens), dtype=ids.dtype))
 
 
-def marked_span(row: Row, pad: set[int]) -> slice:
+def marked_span(row: DatasetRow, pad: set[int]) -> slice:
     """Return where the real tokens lie, as far as the row itself says: by its mask, or by padding at position 0."""
     ids = np.array(flat_list(row["input_ids"]))
     mask = _column(row, "attention_mask", len(ids))
@@ -45,7 +45,7 @@ def marked_span(row: Row, pad: set[int]) -> slice:
     return slice(int(columns[0]), int(columns[-1]) + 1)
 
 
-def unpadded_span(row: Row, pad: set[int], eos: set[int]) -> slice:
+def unpadded_span(row: DatasetRow, pad: set[int], eos: set[int]) -> slice:
     """Return where the real tokens lie in a row that was padded before it reached the collator, marked or not."""
     ids = flat_list(row["input_ids"])
     marked = marked_span(row, pad)

@@ -10,7 +10,7 @@ import numpy as np
 from ...dataset.source import Source, examples_in
 from ...layout.align import ExampleIndex, Tokens
 from ..packing_setup import STREAMED, DatasetKind, FoundSource
-from .columns import Row, answers_in, is_tokenized, per_token
+from .columns import DatasetRow, answers_in, is_tokenized, per_token
 from .packed_sources import unpacked
 
 #: Equal examples may have unequal labels. This many are looked at.
@@ -70,7 +70,7 @@ class SourceExamples:
                 columns[name] = values[start : start + size]
         return columns
 
-    def rows_holding(self, example: Tokens) -> list[Row]:
+    def rows_holding(self, example: Tokens) -> list[DatasetRow]:
         """Return the source's rows that hold just these tokens."""
         places = self.index.places_of(example, whole=True)[:_MOST_PLACES]
         return [self._rows[self._row_numbers[number]] for number in self.index.example_at(places).tolist()]
@@ -108,19 +108,19 @@ def given_examples(given: Any, tokenizer: Any, prepare: Callable[[Any], Any]) ->
     return SourceExamples(given, kind="examples", whole=whole, labelled=labelled, has_blanks=has_blanks)
 
 
-def _as_row(example: object) -> Row:
+def _as_row(example: object) -> DatasetRow:
     if isinstance(example, Mapping):
         return dict(example)
     return {"text": example} if isinstance(example, str) else {"input_ids": example}
 
 
-def _white_space_examples(rows: Iterable[Row], tokenizer: Any) -> list[Row]:
+def _white_space_examples(rows: Iterable[DatasetRow], tokenizer: Any) -> list[DatasetRow]:
     """Tokenize the texts that are white space alone. Our readers skip them, and a trainer may have kept them."""
     texts = {row["text"] for row in rows if isinstance(row.get("text"), str) and row["text"].isspace()}
     return [{"input_ids": tokenizer(text, add_special_tokens=False)["input_ids"]} for text in sorted(texts)]
 
 
-def _tokenized(rows: Iterable[dict[str, Any]], reading: Source, tokenizer: Any) -> Iterator[Row]:
+def _tokenized(rows: Iterable[dict[str, Any]], reading: Source, tokenizer: Any) -> Iterator[DatasetRow]:
     """Tokenize the rows, without the special tokens at either end, which a packer may or may not have added."""
     named_rows = ((f"source, row {number}", row) for number, row in enumerate(rows, 1))
     for example in examples_in(named_rows, reading, tokenizer):

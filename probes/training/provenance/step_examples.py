@@ -11,7 +11,7 @@ from ..batches import SampledBatch
 from ..recording import RecordedStep
 from .basis import ROWS, SOURCE, Basis
 from .batch_examples import batch_owner
-from .columns import LabelledExample, Row, answers_in, expected_loss_mask, ids_in, tokens_in, unpadded_rows
+from .columns import DatasetRow, LabelledExample, answers_in, expected_loss_mask, ids_in, tokens_in, unpadded_rows
 from .dataset_rows import lengths_in_source
 from .facts import DatasetFacts
 from .provenance import Provenance
@@ -78,7 +78,7 @@ def _of_tokens(inputs: Batch, batch: SampledBatch, facts: DatasetFacts) -> Prove
     return replace(_without_examples(facts), examples=examples, count=len(examples), ids=ids, owner=owner, basis=basis)
 
 
-def _of_padded_rows(rows: Sequence[Row], facts: DatasetFacts) -> Provenance:
+def _of_padded_rows(rows: Sequence[DatasetRow], facts: DatasetFacts) -> Provenance:
     """Return the provenance of preference or generated rows, which the step itself joins into model inputs."""
     limit = facts.phase.setup.limit
     labelled: list[LabelledExample] = []
@@ -96,7 +96,7 @@ def _of_padded_rows(rows: Sequence[Row], facts: DatasetFacts) -> Provenance:
     return replace(_without_examples(facts), examples=examples, count=len(rows), basis=basis, wanted=labelled)
 
 
-def _examples_in(rows: Iterable[Row]) -> list[LabelledExample]:
+def _examples_in(rows: Iterable[DatasetRow]) -> list[LabelledExample]:
     examples = []
     for row in rows:
         answers = answers_in(row)
