@@ -121,3 +121,18 @@ def test_liger_that_train_has_yet_to_apply_is_not_covered(asked):
     trainer.args.use_liger_kernel = asked
     result = probes.check_trainer(trainer, quick=True)["train"]
     assert ("Liger's kernels" in result.not_covered) == asked
+
+
+def test_a_trainer_that_can_edit_its_columns_only_once():
+    """As Axolotl's does for pretraining, and has done by the time that the guard runs."""
+
+    class WithoutMask(transformers.Trainer):
+        def _set_signature_columns_if_needed(self):
+            super()._set_signature_columns_if_needed()
+            columns = set(self._signature_columns)
+            columns.remove("attention_mask")
+            self._signature_columns = list(columns)
+
+    trainer = plain_trainer(kind=WithoutMask)
+    trainer.get_train_dataloader()
+    assert probes.check_trainer(trainer, quick=True).status == 0

@@ -1,10 +1,11 @@
 """Drawing batches from a Trainer's own dataloader, with the dataset rows that each was made from."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import datasets
 import torch
@@ -16,6 +17,7 @@ from ...runtime.state import attributes_kept
 from ..batches import Collator, SampledBatch
 from .trainer_state import models_of
 
+T = TypeVar("T")
 #: How many batches are searched for one that has several examples in a row.
 LOOK_AHEAD = 64
 #: The same for batches with images or audio, which are slow to make and large to keep.
@@ -46,7 +48,8 @@ def _draw_on_this_rank(trainer: Any, dataset: Any, *, training: bool) -> list[Sa
     with attributes_kept(trainer), ExitStack() as stack:
         trainer.data_collator = _watched(trainer.data_collator, trainer, collated)
         trainer.train_dataset = dataset
-        loader = _dataloader(trainer, training=training)
+        build = trainer.get_train_dataloader if training else partial(trainer.get_eval_dataloader, dataset)
+        loader = _with_signature_columns(trainer, build)
         # It may have another collator, such as one for evaluation.
         inner = getattr(loader, "base_dataloader", loader)
         if isinstance(inner, torch.utils.data.DataLoader):
@@ -74,19 +77,17 @@ def collated_columns(trainer: Any, names: Sequence[str]) -> list[str]:
         return list(names)
     with attributes_kept(trainer):
         trainer._signature_columns = copy.copy(trainer._signature_columns)
-        trainer._set_signature_columns_if_needed()
+        _with_signature_columns(trainer, trainer._set_signature_columns_if_needed)
         return [name for name in names if name in trainer._signature_columns]
 
 
-def _dataloader(trainer: Any, *, training: bool) -> Any:
-    def build() -> Any:
-        return trainer.get_train_dataloader() if training else trainer.get_eval_dataloader(trainer.train_dataset)
-
+def _with_signature_columns(trainer: Any, work: Callable[[], T]) -> T:
+    """Run `work`, which has the trainer list the model's columns. One that edits the list may be able to only once."""
     try:
-        return build()
-    except KeyError:  # A trainer that edits its list of the model's columns may be able to do that only once.
+        return work()
+    except KeyError:
         trainer._signature_columns = None
-        return build()
+        return work()
 
 
 def copy_of(collator: Collator, trainer: Any) -> Collator:
