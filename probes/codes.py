@@ -138,6 +138,10 @@ CODES = {
     "examples-truncated": WARNING,
     "examples-split": WARNING,
     "examples-untrained": WARNING,
+    "examples-lost": ERROR,
+    "examples-repeated": ERROR,
+    "packs-little": WARNING,
+    "which-batch": INFO,
     "worst-of-several": INFO,
     "sampled": INFO,
 }

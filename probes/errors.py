@@ -17,6 +17,13 @@ class CoverageWarning(UserWarning):
     """A verdict of `isolated` does not speak for some part of the training step."""
 
 
+def require_share(name: str, value: object) -> float:
+    """Return a number from 0 to 1, or raise `InputError`."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise InputError(f"{name} must be a share from 0 to 1, such as 0.02 for 2%, not {value!r}.")
+    return float(value)
+
+
 def require_flags(**flags: object) -> None:
     for name, value in flags.items():
         if getattr(value, "ndim", 0) or value not in (None, True, False):

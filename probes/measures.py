@@ -129,6 +129,11 @@ class Measures(TypedDict, total=False):
     truncated: int
     split: int
     tokens_lost: int
+    lost: int
+    repeated: int
+    examples_per_row: float
+    batches: dict[str, int | None]
+    watched: dict[str, Any]
     dataset: str
     rank: int
     probed: list[dict[str, Any]]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from ..evidence import Evidence
 from ..measures import Measures
@@ -14,6 +15,8 @@ from .oom_fallback import is_oom, on_fewer_examples, with_fewer_noted
 from .options import Options, effort_for
 from .probe import Probe, ProbeState, failure
 from .table import PROBES
+
+T = TypeVar("T")
 
 
 def run_probes(call: Call, options: Options, *, stop_early: bool = False) -> ProbeState:
@@ -44,7 +47,17 @@ def run_solo_alone(call: Call) -> ProbeState:
     return _skipping_logits_if_possible(call, 0, compare)
 
 
-def _skipping_logits_if_possible(call: Call, seed: int, work: Callable[[Runner], ProbeState]) -> ProbeState:
+def differs_from_solo(call: Call) -> bool:
+    """Return whether some example may compute otherwise than alone. This is the cheapest look, and no verdict."""
+
+    def compare(runner: Runner) -> bool:
+        packed, _ = open_call(runner, graph=False)
+        return not packed.is_finite() or solo.exceeds_rounding(runner, packed.detached())
+
+    return call.run_preserving_state(lambda: _skipping_logits_if_possible(call, 0, compare))
+
+
+def _skipping_logits_if_possible(call: Call, seed: int, work: Callable[[Runner], T]) -> T:
     try:
         return work(Runner(call, seed, skips_head=is_plain_linear(call.head)))
     except LogitsNeeded:

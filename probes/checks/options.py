@@ -34,6 +34,8 @@ class Options:
     known_unpacked: bool = False
     #: Set where the step takes each example's result from the hidden states, and ignores one given for the row.
     pooled_elsewhere: bool = False
+    #: The model's thresholds that need not be passed here, since no batch of the run does, or another is probed.
+    settled_thresholds: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         flags = ("quick", "strict", "diagnose", "try_fixes", "explain", "causal")

@@ -118,7 +118,7 @@ def limits(state: ProbeState) -> Iterator[Evidence]:
         yield Evidence.from_findings("limits", coverage=[_future(call, measures.get("future_cuts", []))])
     longest = max(call.layout.lengths)
     for setting, size in introspect.thresholds(call.config).items():
-        if longest <= size:
+        if longest <= size and setting not in state.options.settled_thresholds:
             message = f"The longest example has {longest} tokens, so nothing past {setting}={size} was probed."
             gap = not_covered(f"examples longer than {setting}", message)
             yield Evidence.from_findings("limits", [finding("under-threshold", message)], coverage=[gap])

@@ -120,6 +120,11 @@ def compare_with_solo(runner: Runner, packed: Pass) -> Evidence:
     return Evidence.from_findings("solo", findings, measures=measures, coverage=coverage, violations=violations)
 
 
+def exceeds_rounding(runner: Runner, packed: Pass) -> bool:
+    """Return whether some example differs from its solo run by more than rounding, in the model's own float type."""
+    return _compare_without_noise(runner, packed).ratio > CLEAN
+
+
 def _stand_ins(runner: Runner, solo: SoloRuns) -> Iterator[Coverage]:
     if runner.noise.drawn:
         yield stand_in("random draws in solo", "fixed values in their place, since unequal shapes draw unequally")

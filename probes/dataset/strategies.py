@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..codes import finding
 from ..errors import InputError, require
+from ..results import Finding
 from .load import no_progress_bars
 
 #: The names that TRL's strategies have had. Those that the installed version refuses are left out.
 _CANDIDATES = ("bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped")
 #: TRL packs 1,000 examples at a time, so packing a multiple of that at once changes nothing.
-_BATCH = 1000
+MAP_BATCH = 1000
 #: The most that is packed at once, unless one batch is larger. An example's number must fit in 16 bits.
 _MOST_EXAMPLES = 10_000
 _MOST_TOKENS = 20_000_000
@@ -22,6 +24,8 @@ _MOST_TOKENS = 20_000_000
 _BYTES_PER_TOKEN = 10
 #: The rows of each strategy that the figure shows.
 _SAMPLE_ROWS = 24
+#: With fewer examples in a row than this, on average, packing does next to nothing.
+_FEW_IN_A_ROW = 1.1
 
 
 @dataclass
@@ -31,6 +35,11 @@ class PackingOutcome:
     tokens: int = 0
     truncated: int = 0
     split: int = 0
+    #: Examples of which no token was kept, and those of which some came twice.
+    lost: int = 0
+    repeated: int = 0
+    #: The runs of one example's tokens in a row.
+    pieces: int = 0
     #: Examples left with no token to train on.
     untrained: int = 0
     #: For some rows, each piece as [its length, whether its example was cut or split].
@@ -39,13 +48,24 @@ class PackingOutcome:
     def count(self, lengths: np.ndarray, prompts: np.ndarray, kept: np.ndarray) -> None:
         """Add examples of these lengths and prompt lengths, of which so many tokens were kept."""
         self.tokens += int(kept.sum())
-        self.truncated += int((kept < lengths).sum())
-        self.untrained += int((kept <= np.maximum(prompts, 1)).sum())
+        is_lost = (kept == 0) & (lengths > 0)
+        self.lost += int(is_lost.sum())
+        self.repeated += int((kept > lengths).sum())
+        self.truncated += int(((kept < lengths) & ~is_lost).sum())
+        self.untrained += int(((kept <= np.maximum(prompts, 1)) & ~is_lost).sum())
+
+
+def packs_little(examples_per_row: float, opening: str) -> list[Finding]:
+    """Return a warning if the rows hold hardly more than one example each. `opening` begins its sentence."""
+    if examples_per_row >= _FEW_IN_A_ROW:
+        return []
+    message = f"{opening} a row holds {examples_per_row:.2f} examples on average, so packing gains little or nothing."
+    return [finding("packs-little", message, fix="Raise max_length, or switch packing off.")]
 
 
 def padded(lengths: np.ndarray, prompts: np.ndarray, limit: int) -> PackingOutcome:
     """Count what one example in each row comes to."""
-    outcome = PackingOutcome("padding", rows=len(lengths))
+    outcome = PackingOutcome("padding", rows=len(lengths), pieces=len(lengths))
     outcome.count(lengths, prompts, np.minimum(lengths, limit))
     for length in lengths[:_SAMPLE_ROWS].tolist():
         piece = [min(length, limit), int(length > limit)]
@@ -86,8 +106,8 @@ def _chunks(lengths: np.ndarray) -> Iterator[slice]:
     """Yield the runs of TRL's batches that are packed at once."""
     start = 0
     tokens = 0
-    for batch_start in range(0, len(lengths), _BATCH):
-        batch_tokens = int(lengths[batch_start : batch_start + _BATCH].sum(dtype=np.int64))
+    for batch_start in range(0, len(lengths), MAP_BATCH):
+        batch_tokens = int(lengths[batch_start : batch_start + MAP_BATCH].sum(dtype=np.int64))
         is_full = batch_start - start >= _MOST_EXAMPLES or tokens + batch_tokens > _MOST_TOKENS
         if batch_start > start and is_full:
             yield slice(start, batch_start)
@@ -115,6 +135,7 @@ def packed(lengths: np.ndarray, prompts: np.ndarray, limit: int, strategy: str) 
         piece_lengths = np.diff(piece_edges)
         kept = np.bincount(piece_examples, weights=piece_lengths, minlength=len(chunk_lengths))
         outcome.rows += len(row_offsets) - 1
+        outcome.pieces += len(piece_examples)
         outcome.split += int((np.bincount(piece_examples) > 1).sum())
         outcome.count(chunk_lengths, prompts[chunk], kept)
         if chunk.start == 0:

@@ -65,6 +65,20 @@ def merge_results(
     return Result(name, verdict, findings, measures, figure_data)
 
 
+def with_evidence(result: Result, evidence: Sequence[Evidence]) -> Result:
+    """Return the result with what is known beyond its step, such as of the run's other batches."""
+    verdict = min(result.verdict, verdict_shown(evidence) or "isolated", key=VERDICTS.index)
+    findings = list(dict.fromkeys([*result.findings, *(finding for item in evidence for finding in item.findings)]))
+    findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
+    measures = result.measures.copy()
+    for item in evidence:
+        measures.update(item.measures)
+    coverage = distinct([*measures.get("coverage", []), *(entry for item in evidence for entry in item.coverage)])
+    measures["coverage"] = coverage
+    measures["stand_ins"] = stand_in_notes(coverage)
+    return Result(result.name, verdict, findings, measures, result.evidence)
+
+
 def _described(call: CallResult) -> dict[str, Any]:
     """Return this call's entry in `measures["calls"]`."""
     entry = {"name": call.name, "verdict": call.result.verdict, "trained": call.trained}

@@ -1,6 +1,6 @@
 """The aligner: finding known examples by their tokens, however they were joined, reordered, cut or padded.
 
-`ExampleIndex.match` alone compares tokens. It answers a question for each stage that data goes through:
+It answers a question for each stage that data goes through:
 
     source examples --packer--> dataset rows --collator--> batch --step--> model calls
                    `split_row`               `find_rows`         `Tracker`
@@ -8,6 +8,8 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from torch import Tensor
 from .layout import Layout
 from .media.encoder_source import has_decoder
 from .modes import Batch
+from .token_search import WIDTH, Anchors, Prefixes, as_key, tokens_of
 
 Tokens = tuple[int, ...]
 #: About how many tokens are compared at once.
@@ -66,12 +69,52 @@ class ExampleIndex:
     def __init__(self, examples: Iterable[Sequence[int] | np.ndarray]) -> None:
         arrays = [np.asarray(example, dtype=np.int32) for example in examples]
         self.lengths = np.array([len(array) for array in arrays], dtype=np.int64)
-        self.ends = self.lengths.cumsum()
-        self.starts = self.ends - self.lengths
         self.tokens = np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
+        self._pieces: dict[int | None, tuple[Prefixes, dict[bytes, int]]] = {}
+
+    @classmethod
+    def of_flat(cls, tokens: np.ndarray, lengths: np.ndarray) -> "ExampleIndex":
+        """Return the index of examples that lie end to end already."""
+        index = cls([])
+        index.tokens = tokens.astype(np.int32, copy=False)
+        index.lengths = lengths[lengths > 0].astype(np.int64)
+        return index
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        return self.lengths.cumsum()
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return self.ends - self.lengths
+
+    @cached_property
+    def copies(self) -> dict[bytes, list[int]]:
+        """For each distinct example, by its key, the places at which it begins."""
+        copies: dict[bytes, list[int]] = {}
+        for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True):
+            copies.setdefault(self.tokens[start:end].tobytes(), []).append(start)
+        return copies
+
+    @cached_property
+    def anchors(self) -> Anchors:
+        return Anchors(self.tokens, self.ends)
+
+    def pieces(self, limit: int | None) -> tuple[Prefixes, dict[bytes, int]]:
+        """Return the keys of the examples and of their chunks of `limit` tokens; and the place of each chunk."""
+        if limit not in self._pieces:
+            chunks = dict(self._chunks(limit)) if limit else {}
+            self._pieces[limit] = (Prefixes([*self.copies, *chunks]), chunks)
+        return self._pieces[limit]
+
+    def _chunks(self, limit: int) -> Iterator[tuple[bytes, int]]:
+        is_long = self.lengths > limit
+        for start, end in zip(self.starts[is_long].tolist(), self.ends[is_long].tolist(), strict=True):
+            for place in range(start, end, limit):
+                yield self.tokens[place : min(place + limit, end)].tobytes(), place
 
     def example_at(self, places: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.ends, places, side="right")
@@ -104,8 +147,9 @@ class ExampleIndex:
 
     def places_of(self, piece: Tokens, *, whole: bool) -> np.ndarray:
         """Return the places that hold all these tokens: as a whole example, or else anywhere inside one."""
-        candidates = self.starts[self.lengths == len(piece)] if whole else None
-        places, sizes = self.match(np.array(piece), candidates)
+        if whole:
+            return np.array(self.copies.get(as_key(piece), ()), dtype=np.int64)
+        places, sizes = self.match(np.array(piece))
         return places[sizes == len(piece)]
 
 
@@ -132,17 +176,35 @@ def split_row(
     """
     if not len(row) or not len(index):
         return None
-    tokens = np.array(row)
-    cuts = range(0, int(index.lengths.max()), limit) if limit else [0]
-    starts = np.concatenate([index.starts[index.lengths > cut] + cut for cut in cuts])
-    ends: list[int] = []
-    added = []
-    column = 0
-    while column < len(row):
-        places, sizes = index.match(tokens[column:], starts if ends else None)
+    key = as_key(row)
+    prefixes, _ = index.pieces(limit)
+    split = _split_after(0, row, key, prefixes, closers, openers)
+    if split is not None and split.added[:1] != [0]:
+        return split
+    tokens = tokens_of(key)
+    for column in range(len(row)):
+        places, sizes = index.match(tokens[column:], index.anchors.candidates(tokens[column:]))
         fits = (sizes == index.room_at(places)) | (column + sizes == len(row))
         if fits.any():
-            column += int(sizes[fits].max())
+            return _split_after(column + int(sizes[fits].max()), row, key, prefixes, closers, openers) or split
+        if split is not None or row[column] not in openers:
+            break
+    return split
+
+
+def _split_after(
+    column: int, row: Sequence[int], key: bytes, prefixes: Prefixes, closers: Collection[int], openers: Collection[int]
+) -> RowSplit | None:
+    """Split the row from `column` on, taking the longest piece each time. What comes before is one piece."""
+    ends = [column] if column else []
+    added = []
+    while column < len(row):
+        start = column * WIDTH
+        rest = key[start : start + prefixes.longest + WIDTH]
+        may_run_to_the_end = len(rest) <= prefixes.longest
+        piece = rest if may_run_to_the_end and prefixes.continuing(rest) else next(prefixes.opening(rest), None)
+        if piece:
+            column += len(piece) // WIDTH
             ends.append(column)
             continue
         follows_an_example = column == (ends[-1] if ends else 0)
@@ -154,7 +216,8 @@ def split_row(
         column += 1
     if not ends:
         return None
-    return RowSplit(np.diff([0, *ends[:-1], len(row)]).tolist(), added)
+    edges = [0, *ends[:-1], len(row)]
+    return RowSplit([end - start for start, end in pairwise(edges)], added)
 
 
 def find_rows(rows: Sequence[Sequence[int]], ids: Tensor) -> list[slice] | None:
@@ -164,20 +227,32 @@ def find_rows(rows: Sequence[Sequence[int]], ids: Tensor) -> list[slice] | None:
     """
     if not rows or not all(rows):
         return None
-    unclaimed = ExampleIndex(ids.cpu().numpy())
+    width = ids.shape[1]
+    unclaimed = bytearray(as_key(ids.numpy(force=True)))
     spans = {}
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
-        places, sizes = unclaimed.match(np.array(rows[number]))
-        size = int(sizes.max(initial=0))
-        places = places[sizes == size]
-        if size < len(rows[number]):
-            places = places[unclaimed.room_at(places) == size]
-        if not len(places):
+        span = _find_row(as_key(rows[number]), unclaimed, width)
+        if span is None:
             return None
-        start = int(places[0])
-        spans[number] = slice(start, start + size)
-        unclaimed.tokens[spans[number]] = -1
+        spans[number] = span
+        unclaimed[span.start * WIDTH : span.stop * WIDTH] = b"\xff" * ((span.stop - span.start) * WIDTH)
     return [spans[number] for number in range(len(rows))]
+
+
+def _find_row(row: bytes, batch: bytearray, width: int) -> slice | None:
+    """Return the first place in a batch that holds the whole row, or else the most of it before a last column."""
+    size = len(row) // WIDTH
+    found = batch.find(row)
+    while found >= 0:
+        start, stray_bytes = divmod(found, WIDTH)
+        if not stray_bytes and start % width + size <= width:
+            return slice(start, start + size)
+        found = batch.find(row, found + 1)
+    index = ExampleIndex(tokens_of(bytes(batch)).reshape(-1, width))
+    places, sizes = index.match(tokens_of(row))
+    size = int(sizes.max(initial=0))
+    places = places[(sizes == size) & (index.room_at(places) == size)]
+    return slice(int(places[0]), int(places[0]) + size) if len(places) else None
 
 
 class _Piece(NamedTuple):

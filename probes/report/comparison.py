@@ -12,6 +12,7 @@ from .text import headline
 _OTHER_LOSS_CODES = ("eos-labels-lost", "token-count", "gradients-differ")
 #: The measures whose change is listed.
 _WATCHED = ("separation", "arguments", "truncated", "split", "tokens_lost")
+_WATCHED_IF_IN_BOTH = ("lost", "repeated", "examples_per_row")
 
 
 def compare_records(old: Record, new: Record) -> tuple[list[str], int]:
@@ -58,14 +59,24 @@ def _compare_results(old: Result, new: Result) -> tuple[list[str], int]:
     lines += [f"ERROR   {new.name}: {new_errors[code].message} [{code}]" for code in added]
     lines += [f"MENDED  {new.name}: {code}" for code in mended]
     lines += [f"UNKNOWN {new.name}: {code} is gone, but the new check did not look for it" for code in unknown]
-    old_measures = {key: old.measures.get(key) for key in _WATCHED}
-    new_measures = {key: new.measures.get(key) for key in _WATCHED}
+    watched = [*_WATCHED, *(key for key in _WATCHED_IF_IN_BOTH if key in old.measures and key in new.measures)]
+    old_measures = {key: old.measures.get(key) for key in watched}
+    new_measures = {key: new.measures.get(key) for key in watched}
     lines += _differences(f"{new.name}.", old_measures, new_measures)
 
+    if _packs_less(old, new):
+        before, after = (result.measures.get("examples_per_row", 1) for result in (old, new))
+        lines.append(f"WORSE   {new.name}: a row holds {after:g} examples, and held {before:g} [packs-little]")
+        return lines, 1
     flipped = old.verdict != new.verdict and new.verdict != "isolated"
     if (added or flipped) and new.status:
         return lines, new.status
     return lines, 3 if unknown else 0
+
+
+def _packs_less(old: Result, new: Result) -> bool:
+    """Return whether packing is on in both, and has stopped doing its job."""
+    return "examples_per_row" in old.measures and "packs-little" in set(new.codes) - set(old.codes)
 
 
 def _errors_by_code(result: Result) -> dict[str, Finding]:
@@ -76,6 +87,9 @@ def _was_looked_for(error: Finding, old: Result, new: Result) -> bool:
     """Return whether the new check ran the probe that would have shown this error again."""
     if error.code.startswith(("loss-", "labels-")) or error.code in _OTHER_LOSS_CODES:
         return _loss_was_checked(error.code, new)
+    if error.code in ("examples-lost", "examples-repeated"):
+        needs_source = "tokens_lost" in old.measures
+        return ("tokens_lost" if needs_source else "lost") in new.measures
     if error.code == "parameter-gradient-crosses":
         return coverage_states(new).get("parameter-gradients") == "probed"
     if new.measures.get("skipped") and not old.measures.get("skipped"):

@@ -10,6 +10,7 @@ from .loss_figure import loss_figure, result_with_loss
 from .reach_figure import reach_figure
 from .study_figures import census_figure, lengths_figure, losses_figure, rows_figure
 from .style import styled
+from .watch_figure import watch_figure, watched_result
 
 
 def figures_for(record: Record) -> dict[str, Figure]:
@@ -34,6 +35,9 @@ def figures_for(record: Record) -> dict[str, Figure]:
     loss_result = result_with_loss(report)
     if loss_result is not None:
         figures["loss"] = loss_figure(loss_result)
+    watched = watched_result(report)
+    if watched is not None:
+        figures["watch"] = watch_figure(watched)
     return figures
 
 

@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..results import Record
 
 #: Every figure that a report may hold. One left from an earlier report would contradict the new one.
-FIGURES = ("leak", "attention", "tokens", "reach", "loss", "census", "lengths", "rows", "losses")
+FIGURES = ("leak", "attention", "tokens", "reach", "loss", "census", "lengths", "rows", "losses", "watch")
 _FILES = ("report.json", "report.html", "summary.md", *(f"{name}.png" for name in FIGURES))
 #: A record of up to this many bytes is written as it is. A larger one has its evidence stored compactly.
 PLAIN_UP_TO = 500_000
@@ -56,28 +56,36 @@ def _ignore_in_git(folder: Path) -> None:
 def write_report(record: Record, folder: Path, *, with_json: bool = True) -> list[Path]:
     """Write the figures, the page, the summary and the record, and return their paths."""
     files = _build_files(record, with_json=with_json)
+    replaces_a_report = with_json and (folder / "report.json").exists()
+    stale = [f"{name}.png" for name in FIGURES if replaces_a_report and f"{name}.png" not in files]
+    return _put(files, folder, stale)
+
+
+def update_report(record: Record, folder: Path) -> list[Path]:
+    """Write only the summary and the record, which takes no drawing."""
+    return _put(_build_files(record, with_json=True, with_page=False), folder, [])
+
+
+def _put(files: dict[str, bytes], folder: Path, stale: list[str]) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in files:
             if (folder / name).is_dir():
                 raise InputError(f"Cannot write {folder / name}: it is a folder. Pass another --out.")
         _ignore_in_git(folder)
-        replaces_a_report = with_json and (folder / "report.json").exists()
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
             for name, content in files.items():
                 Path(staging, name).write_bytes(content)
             for name in files:
                 Path(staging, name).replace(folder / name)
-        if replaces_a_report:
-            for name in FIGURES:
-                if f"{name}.png" not in files:
-                    (folder / f"{name}.png").unlink(missing_ok=True)
+        for name in stale:
+            (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(folder, error) from error
     return [folder / name for name in files]
 
 
-def _build_files(record: Record, *, with_json: bool) -> dict[str, bytes]:
+def _build_files(record: Record, *, with_json: bool, with_page: bool = True) -> dict[str, bytes]:
     """Return each file's content by its name. All are drawn from the record as JSON gives it back."""
     from .figures import figures_for, png
     from .markdown import markdown
@@ -86,9 +94,10 @@ def _build_files(record: Record, *, with_json: bool) -> dict[str, bytes]:
 
     text = to_json(restored(record))
     record = Record(json.loads(text))
-    images = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
-    files = dict(images)
-    files["report.html"] = page(record, images).encode()
+    files = {}
+    if with_page:
+        images = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
+        files = images | {"report.html": page(record, images).encode()}
     files["summary.md"] = markdown(record).encode()
     if with_json:
         if len(text) > PLAIN_UP_TO:

@@ -96,9 +96,11 @@ def page(record: Record, images: dict[str, bytes]) -> str:
     """Return report.html. `images` are the figures as PNG, which stand in where there are no interactive views."""
     explorer = _explorer(record)
     still_images = {name: image for name, image in images.items() if name != "loss.png"}
+    if explorer:
+        still_images = {name: image for name, image in images.items() if name == "watch.png"}
     return _TEMPLATES.get_template("page.html").render(
         summary=summarize(record),
-        images={} if explorer else still_images,
+        images=still_images,
         loss=_loss_section(record, images),
         samples=record.get("samples"),
         explorer=explorer,

@@ -78,7 +78,32 @@ def all_clear(result: Result) -> str:
         sentence = f"{apart}, and each computes and is trained as it is alone."
     else:
         sentence = f"{apart}, and each computes as it does alone."
-    return f"{sentence} {gaps(result)}".strip()
+    return " ".join(filter(None, [sentence, reach_sentence(result), gaps(result)]))
+
+
+def reach(result: Result) -> str:
+    """Say how many of a trainer's batches the verdict rests on, as in "all 500 batches audited, 4 probed"."""
+    batches = result.measures.get("batches")
+    if not batches:
+        return ""
+    audited = batches["audited"]
+    total = batches["total"]
+    if total is None:
+        extent = f"{audited:,} {'batch' if audited == 1 else 'batches'} of the stream"
+    elif audited != total:
+        extent = f"{audited:,} of {total:,} batches"
+    else:
+        extent = "the 1 batch" if total == 1 else f"all {total:,} batches"
+    phrase = f"{extent} audited, {batches['probed']:,} probed"
+    watched = result.measures.get("watched", {})
+    if watched.get("steps"):
+        phrase += f"; {watched['steps']:,} step(s) watched, with {watched['spot_checks']:,} spot check(s)"
+    return phrase
+
+
+def reach_sentence(result: Result) -> str:
+    phrase = reach(result)
+    return f"This run: {phrase}." if phrase else ""
 
 
 def gaps(result: Result) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from ..layout.mode_names import MODES
 from ..results import Record, Report, Result
 from .recipes import collator_code, trainer_setting
-from .text import cause, gaps, is_weighted_otherwise, lines, modules_at_fault, printable, verdict_words
+from .text import cause, gaps, is_weighted_otherwise, lines, modules_at_fault, printable, reach, verdict_words
 from .wording import CoverageRow, Summary, setting_of, share
 
 #: What is said of one mode, and of several, in the order in which it is said.
@@ -233,7 +233,7 @@ def _dtype(report: Report) -> str:
 
 def _overall(report: Report) -> str:
     """Give each result's state in one sentence, and then what those without a fault do not cover."""
-    states = "; ".join(f"{result.name}: {_state(result)}" for result in report)
+    states = "; ".join(f"{result.name}: {_state(result)}{_reach_note(result)}" for result in report)
     left_out = []
     for result in report:
         if result.verdict not in ("leaks", "differs"):
@@ -241,6 +241,11 @@ def _overall(report: Report) -> str:
     if not left_out:
         return f"{states}."
     return f"{states}. Not covered: {'; '.join(dict.fromkeys(left_out))}."
+
+
+def _reach_note(result: Result) -> str:
+    phrase = reach(result)
+    return f" ({phrase})" if phrase and result.verdict == "isolated" else ""
 
 
 def _state(result: Result) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from math import ceil, log2
 from typing import TYPE_CHECKING, Any
@@ -117,6 +117,8 @@ def _audit_lengths(
     entries = [_strategy_entry(outcome, padding, lengths, limit, dynamic_efficiency) for outcome in outcomes]
     never_trained = int((lengths.sizes <= np.maximum(lengths.prompts, 1)).sum())
     findings = _findings(entries[1], limit, context, lengths.scale, round(never_trained * lengths.scale))
+    findings = [*_lost_or_repeated(entries[1:], examples), *findings]
+    findings += strategies.packs_little(entries[1]["examples_per_row"], f"Under {entries[1]['name']},")
     return {
         "examples": examples,
         "tokens": int(lengths.values @ lengths.counts),
@@ -125,7 +127,7 @@ def _audit_lengths(
         "speedup_limit": examples * limit / kept_tokens,
         "dynamic_padding": {"batch_size": batch_size, "efficiency": dynamic_efficiency},
         "strategies": entries,
-        "recommended": _recommend(lengths, context, batch_size, [outcome.name for outcome in packings]),
+        "recommended": _recommend(lengths, context, batch_size, _sound_names(packings)),
         "findings": [asdict(entry) for entry in findings],
         "evidence": {
             "histogram": _binned(lengths),
@@ -160,12 +162,20 @@ def _strategy_entry(
         "rows": round(outcome.rows * lengths.scale),
         "truncated": round(outcome.truncated * lengths.scale),
         "split": round(outcome.split * lengths.scale),
+        "lost": round(outcome.lost * lengths.scale),
+        "repeated": round(outcome.repeated * lengths.scale),
+        "examples_per_row": round(outcome.pieces / outcome.rows, 2),
         "untrained": round(outcome.untrained * lengths.scale),
         "tokens_lost": round(tokens_lost * lengths.scale),
         "efficiency": efficiency,
         "speedup": efficiency * padding.rows * limit / padding.tokens,
         "speedup_over_dynamic": 1.0 if outcome is padding else efficiency / dynamic_efficiency,
     }
+
+
+def _sound_names(packings: list[strategies.PackingOutcome]) -> list[str]:
+    """Return the strategies that keep the boundaries and lose or repeat nothing, the default first."""
+    return [packed.name for packed in packings if packed.name != "wrapped" and not packed.lost and not packed.repeated]
 
 
 def _binned(lengths: DatasetLengths) -> dict[str, list[int]]:
@@ -197,7 +207,10 @@ def _recommend(lengths: DatasetLengths, context: int | None, batch_size: int, na
     if 1 / dynamic_efficiency < WORTHWHILE:
         strategy = "padding"
         why = f"batches padded to their longest example are {dynamic_efficiency:.0%} full already"
-    elif lost_share > 0.01 and len(names) > 2:
+    elif not names:
+        strategy = "padding"
+        why = "this version of TRL loses or repeats examples when it packs"
+    elif lost_share > 0.01 and len(names) > 1:
         strategy = names[1]
         why = f"cutting would lose {lost_share:.0%} of the tokens, and splitting keeps them"
     else:
@@ -220,6 +233,16 @@ def _findings(default: dict[str, Any], limit: int, context: int | None, scale: f
         message = f"Rows and counts are scaled up from a proportional sample of {SAMPLE:,}. The limit is exact."
         findings.append(finding("sampled", message))
     return findings
+
+
+def _lost_or_repeated(entries: list[dict[str, Any]], examples: int) -> Iterator[Finding]:
+    """Yield an error for each strategy under which the installed TRL loses or repeats examples."""
+    fix = "That is a fault of this version of TRL. Use another strategy or another version."
+    for entry in entries:
+        for key, fate in (("lost", "are in no row"), ("repeated", "come more than once")):
+            if entry[key]:
+                message = f"Under {entry['name']}, {entry[key]:,} of {examples:,} examples {fate}."
+                yield finding(f"examples-{key}", message, fix=fix)
 
 
 def _advice_on_untrained(untrained: int, never: int) -> str:

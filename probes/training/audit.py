@@ -1,248 +1,222 @@
-"""The audit of one phase of a training loop, on one rank."""
+"""The check of one phase of a training loop, on one rank: audit an epoch, and probe each kind of batch in it."""
 
-from collections.abc import Iterator, Mapping, Sized
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from operator import or_
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..checks.batch_audit import positions_restart
+from ..checks.decide import apply_strict, worst_first
 from ..checks.options import Options
-from ..checks.replay import check_replay
 from ..codes import finding
-from ..diagnosis.step import Step, StepCall, judge_step
-from ..errors import CannotProbe
+from ..diagnosis.merge import with_evidence
+from ..errors import CannotProbe, quote_without_data
 from ..evidence import Evidence
-from ..layout.roles import with_role
-from ..measures import not_covered, stand_in
-from ..results import Finding, Result
-from ..runtime import introspect
-from ..runtime.call import Call
-from ..runtime.distributed.collectives import by_itself
-from ..runtime.distributed.lockstep import current, following, in_step
-from ..runtime.state import accelerators, random_state_kept, with_own_leaves
-from .advice import backend_findings, with_advice
-from .batches import SampledBatch
-from .calls import PlacedCall, left_out, place, step_calls, with_direction
-from .label_counts import LabelCounts, audit_step_labels, count_labels
+from ..measures import Measures
+from ..results import Result
+from ..runtime.distributed.lockstep import from_every_rank, in_step
+from .epoch.counting import count_examples_of
+from .epoch.kinds import Probed, Trait, past
+from .epoch.reach import reach_of, which_batch
+from .epoch.reading import Reading
+from .epoch.sweep import SECONDS, Sweep, Totals
 from .loop import TrainingLoop
-from .media.encoder_decoder import encoder_decoder_call, has_source_and_target, rest_of_step
-from .media.true_owners import with_source_media
 from .provenance.basis import Basis
-from .provenance.batch_examples import batch_layout, count_examples
-from .provenance.doubts import boundary_findings
 from .provenance.facts import DatasetFacts
 from .provenance.gathering import gather
-from .provenance.overflow import count_overflow
-from .provenance.step_examples import step_provenance
-from .rank_turns import leaders, leaders_batches
-from .recording import RecordedCall, RecordedStep, running_here
+from .window import Window
 
-#: The loss is probed on up to this many of the batches that an optimizer step accumulates.
-_MOST_BATCHES = 4
+#: After the first batch, at most this many are probed in one go.
+_MOST_PROBES = 12
+#: Where no batch can be audited whole, counting the examples in the dataset may take this many times as long.
+_COUNTING_TIME = 3
 
 
-def audit_phase(loop: TrainingLoop, source: object, options: Options) -> Result | None:
-    """Judge one real step of the loop. `source` is the caller's examples before packing, or None.
+class PhaseAudit:
+    """Judges a phase. After `run`, it can probe later batches. Every rank must make the same calls.
 
-    Every rank must call this. It returns None where the model is sharded, and this rank's batches got no turn.
+    Args:
+        source: the caller's examples before packing, or None.
+        audit_all: read every batch of an epoch, however long that takes.
+        is_watched: whether a guard will audit each batch before it is trained on.
     """
-    with in_step(nn.ModuleList(loop.models().values())), loop.preserved():
-        batches, facts, notes = gather(loop, source, causal=options.causal)
-        window, basis = _choose_window(batches, facts)
-        audit = _WindowAudit(loop, window, facts, basis, notes, options)
-        return audit.run() if current() is None else _run_in_turns(audit)
+
+    def __init__(
+        self, loop: TrainingLoop, source: object, options: Options, *, audit_all: bool = False, is_watched: bool = False
+    ) -> None:
+        self.loop = loop
+        self.options = options
+        self._source = source
+        self._audit_all = audit_all
+        self._is_watched = is_watched
+        self.probed = Probed()
+        #: How many batches have been probed, on all ranks together.
+        self.probes = 0
+        #: What the probes of later batches left out or warned of, though they passed.
+        self._remarks: list[Evidence] = []
+        self.facts: DatasetFacts
+        #: The batches of the update that was probed first.
+        self.window: list[Reading]
+
+    @contextmanager
+    def set_up(self) -> Iterator[None]:
+        """Have the loop ready to be probed for the block, and leave it as it was."""
+        with in_step(nn.ModuleList(self.loop.models().values())), self.loop.preserved():
+            yield
+
+    def run(self) -> Result | None:
+        """Return the verdict. It is None where the model is sharded, and this rank's batches got no turn."""
+        with self.set_up():
+            with gather(self.loop, self._source, causal=self.options.causal) as (epoch, self.facts, notes):
+                is_exhaustive = self._audit_all or (self.options.strict and not self._is_watched)
+                seconds = None if is_exhaustive and (epoch.total or epoch.trained or self._audit_all) else SECONDS
+                sweep = Sweep(self.facts)
+                sweep.read(epoch, seconds)
+            totals = Totals.of_all(from_every_rank(sweep.totals))
+            result = self._probe_kinds(sweep, totals)
+            data = count_examples_of(sweep, totals, self.facts, seconds and seconds * _COUNTING_TIME)
+        if result is None:
+            return None
+        is_packed = result.measures["packed"]
+        reach = reach_of(totals, self.probed, self.probes, self.facts, packed=is_packed, is_watched=self._is_watched)
+        separation = finding("separation", f"The model gets {result.measures['separation']}.")
+        result = with_evidence(
+            result, [*self._remarks, data, reach, Evidence.from_findings("source", [*notes, separation])]
+        )
+        return apply_strict(result) if self.options.strict else result
+
+    def _probe_kinds(self, sweep: Sweep, totals: Totals) -> Result | None:
+        """Probe the most telling update in full, and then a batch for each trait that it lacks."""
+        phrases = {trait.phrase for trait in totals.traits}
+        is_known = totals.is_whole_run and totals.audited == totals.drawn
+        settled = [name for name in self.facts.thresholds if is_known or past(name) in phrases]
+        self.options = replace(self.options, settled_thresholds=frozenset(settled))
+        self.probed = Probed(frozenset(_usual_doubts(totals.traits)))
+        self.window = _first_window(sweep, self.facts.phase.batches_per_update)
+        basis = reduce(or_, from_every_rank(sweep.basis))
+
+        first = self._probe(self.window, self.options, basis=basis)
+        self.probed.usual |= {trait for trait in self.probed.counts if trait not in totals.traits}
+        statuses = _statuses(first)
+        if 1 in statuses:
+            return None if first is None else _placed(first, self.window[0], totals)
+        candidates = [reading for reading in sweep.kept if reading is not self.window[0]]
+        failure = self.probe_new_traits(candidates, only_doubts=3 in statuses)
+        if failure is None or (first is not None and worst_first(first) <= worst_first(failure[0])):
+            return first
+        result = _placed(*failure, totals)
+        if first is not None:
+            result.findings += [item for item in first.findings if item.code == "boundaries-trusted"]
+            result.measures.update(Measures(boundaries=first.measures["boundaries"]))
+        return result
+
+    def probe_new_traits(
+        self, readings: Sequence[Reading], *, only_doubts: bool = False, in_full: bool = False
+    ) -> tuple[Result, Reading] | None:
+        """Probe as few of these batches as show all their traits that are new. Call inside `set_up`.
+
+        Return this rank's worst result that is no pass, with its batch. A batch that raises no doubt gets the quick
+        check, unless `in_full` asks more of the first.
+        """
+        waiting = list(readings)
+        failures = []
+        for _ in range(_MOST_PROBES):
+            reading = max(waiting, key=lambda reading: _urgency(self.probed.lacks(reading.traits)), default=None)
+            doubts, traits = _urgency([] if reading is None else self.probed.lacks(reading.traits))
+            urgencies = from_every_rank((doubts, 0 if only_doubts else traits))
+            if max(urgencies) == (0, 0):
+                break
+            if reading is not None:
+                waiting.remove(reading)
+            reading = reading or self.window[0]
+            leader = urgencies.index(max(urgencies))
+            result = self.probe_batch(reading, leader, in_full=in_full or max(urgencies)[0] > 0)
+            in_full = False
+            if result is not None and result.status:
+                failures.append((result, reading))
+            if 1 in _statuses(result):
+                break
+        return min(failures, key=lambda failure: worst_first(failure[0]), default=None)
+
+    def probe_batch(self, reading: Reading, leader: int, *, in_full: bool) -> Result | None:
+        """Probe one batch a rank, or the `leader`'s where the model is sharded. Call inside `set_up`."""
+        is_quick = self.options.quick or not (in_full or self.options.strict)
+        result = self._probe([reading], replace(self.options, quick=is_quick, diagnose=False, explain=False), leader)
+        if _statuses(result) != {0}:
+            result = self._window([reading], self.options).judge(leader)
+        elif result is not None and not is_quick:
+            warnings = [item for item in result.findings if item.severity == "warning"]
+            gaps = [entry for entry in result.measures["coverage"] if entry["state"] == "not-covered"]
+            self._remarks.append(Evidence("later batch", "clean", warnings, coverage=gaps))
+        return result
+
+    def differs_from_solo(self, reading: Reading, leader: int) -> bool:
+        """Return whether some example of the batch may compute otherwise than alone. Call inside `set_up`."""
+        return any(from_every_rank(self._window([reading], self.options).differs_from_solo(leader)))
+
+    def _window(self, readings: list[Reading], options: Options, basis: Basis | None = None) -> Window:
+        return Window(self.loop, [reading.batch for reading in readings], self.facts, basis, options)
+
+    def _probe(
+        self, readings: list[Reading], options: Options, leader: int | None = None, basis: Basis | None = None
+    ) -> Result | None:
+        """Probe the first of these batches, and note its traits on every rank."""
+        window = self._window(readings, options, basis)
+        result = window.judge(leader)
+        own = None if result is None else readings[0].traits | window.call_traits
+        for traits in from_every_rank(own):
+            if traits is not None:
+                self.probed.counts.update(traits)
+                self.probes += 1
+        return result
 
 
-def _choose_window(batches: list[SampledBatch], facts: DatasetFacts) -> tuple[list[SampledBatch], Basis]:
-    """Return the batches of one update, starting at one that is packed, and the basis of all that were looked at."""
-    order = sorted(range(len(batches)), key=lambda index: not _masks_padding(batches[index]))
-    first = order[0]
-    basis = Basis()
-    for index in order:
-        layout, batch_basis = batch_layout(batches[index], facts)
-        if not facts.phase.generates:  # Its batches hold only prompts.
-            basis |= batch_basis
-        if layout is not None and layout.is_packed:
-            first = index
-            break
-    rotated = batches[first:] + batches[:first]
-    return rotated[: facts.phase.batches_per_update], basis
+def failed_audit(name: str, error: Exception) -> Result:
+    """Return the result of a phase whose check raised."""
+    reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote_without_data(error)}"
+    return Result(name, "inconclusive", [finding("cannot-probe", reason)])
 
 
-def _masks_padding(batch: SampledBatch) -> bool:
+def _statuses(result: Result | None) -> set[int]:
+    """Return the statuses of all ranks' results."""
+    return set(from_every_rank(0 if result is None else result.status))
+
+
+def _urgency(lacking: list[Trait]) -> tuple[int, int]:
+    return sum(trait.is_doubt for trait in lacking), len(lacking)
+
+
+def _usual_doubts(counts: Counter[Trait]) -> Iterator[Trait]:
+    """Yield the doubts that every batch with the same arguments raises."""
+    for trait, count in counts.items():
+        if trait.is_doubt and count >= counts[Trait.of_form(trait.form)]:
+            yield trait
+
+
+def _first_window(sweep: Sweep, size: int) -> list[Reading]:
+    """Return the batches of one update. The first is packed if any is, and shows as many traits as it can."""
+
+    def merit(reading: Reading) -> tuple[bool, bool, bool, int]:
+        kinds = sum(not trait.is_doubt for trait in reading.traits)
+        return bool(reading.traits), reading.is_packed, _masks_padding(reading.batch.inputs), kinds
+
+    best = max(sweep.first, key=merit)
+    if not best.is_packed:
+        best = max([best, *(reading for reading in sweep.kept if reading.is_packed)], key=merit)
+    place = sweep.first.index(best) if best in sweep.first else 0
+    others = [reading for reading in sweep.first[place:] + sweep.first[:place] if reading is not best]
+    return [best, *others[: size - 1]]
+
+
+def _masks_padding(inputs: object) -> bool:
     """Return whether a 2D mask hides a token. That is the harder test: flash attention then ignores the positions."""
-    mask = batch.inputs.get("attention_mask") if isinstance(batch.inputs, Mapping) else None
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
     return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
 
 
-@dataclass(frozen=True)
-class _WindowAudit:
-    """The audit of the batches of one update. The step runs on the first."""
-
-    loop: TrainingLoop
-    window: list[SampledBatch]
-    facts: DatasetFacts
-    #: What the boundaries rest on, in the batches that were looked at to choose these.
-    basis: Basis
-    notes: list[Finding]
-    options: Options
-
-    def run(self) -> Result:
-        counts = count_labels(self.window, self.facts)
-        models = nn.ModuleList(self.loop.models().values())
-
-        def record_and_judge() -> Result:
-            step = self.loop.run_step([batch.inputs for batch in self.window])
-            with by_itself(), running_here(list(models)):
-                main = _main_call(step, models[0])
-                if has_source_and_target(main):
-                    return self._judge_encoder_decoder(step, main)
-                return self._judge(step, main, counts)
-
-        trainable = {name for name, parameter in models.named_parameters() if parameter.requires_grad}
-        result = with_own_leaves(models, record_and_judge, trainable=trainable)
-        overflow = count_overflow(self.facts, packed=result.measures["packed"])
-        result.measures.update(overflow.measures)
-        result.findings += [*overflow.findings, *self.notes]
-        result.findings.append(finding("separation", f"The model gets {result.measures['separation']}."))
-        return result
-
-    def _judge(self, step: RecordedStep, main: RecordedCall, counts: LabelCounts) -> Result:
-        phase = self.facts.phase
-        model = self.loop.models()["model"]
-        provenance = step_provenance(step, self._batches_for_the_loss(), main.batch, self.facts)
-        placed = place(step.recorder, provenance, phase.tokenizer, {})
-        placed = [with_direction(placed_call, model, self.options.causal) for placed_call in placed]
-        of_media: list[Evidence] = []
-        if not provenance.generated:
-            placed, of_media = with_source_media(placed, self.window[0], self.loop, self.facts.source)
-        call = placed[step.recorder.calls.index(main)].call
-        if call is None:
-            raise CannotProbe("The model is not given the dataset's tokens. Use probes.capture, and pass the lengths.")
-
-        basis = self.basis | provenance.basis
-        packed = any(other.call is not None and other.call.layout.is_packed for other in placed)
-        may_pack = packed or (self.facts.packs and not _has_a_row_per_example(self.facts))
-        options, of_boundaries = self._weigh_boundaries(basis, packed=packed, may_pack=may_pack)
-        loss = self.loop.judge_loss(step, placed, call, provenance, options) if step.has_loss else None
-        known = [
-            of_boundaries,
-            Evidence.from_findings("labels", audit_step_labels(step, call, self.window[0], counts)),
-            self.loop.gaps(),
-            *of_media,
-            *left_out(step.recorder),
-            *_accumulated(len(self.window), 1 if provenance.generated else len(provenance.window)),
-            *_before_the_loss(step, placed, generated=provenance.generated),
-        ]
-        calls = step_calls(placed)
-        result = judge_step(Step(self._name, calls, known, loss=loss, loss_was_rerun=True), options)
-
-        with call.state.applied():
-            separation = _separation(call)
-        result.measures.update({"packed": packed, "separation": separation, "boundaries": sorted(basis.origins)})
-        recorded = zip(calls, step.recorder.calls, strict=True)
-        of_other_models = {named.name for named, other in recorded if named.name and other.model is not model}
-        result.findings = with_advice(result.findings, call, of_other_models, phase.setup, options)
-        result.findings += backend_findings(call, phase.setup)
-        return result
-
-    def _judge_encoder_decoder(self, step: RecordedStep, main: RecordedCall) -> Result:
-        call, basis = encoder_decoder_call(main, self.window[0], self.facts)
-        basis |= self.basis
-        packed = call.layout.is_packed
-        options, of_boundaries = self._weigh_boundaries(basis, packed=packed, may_pack=packed or self.facts.packs)
-        replay = [] if main.output is None else [check_replay(call, main.start, main.output)]
-        known = [
-            of_boundaries,
-            *rest_of_step(call, main, self.window[0], len(step.recorder.calls) - 1),
-            *left_out(step.recorder),
-            self.loop.gaps(),
-        ]
-        result = judge_step(Step(self._name, [StepCall(call, name="call 1 (model)", known=replay)], known), options)
-        result.measures.update({"packed": packed, "separation": _separation(call), "boundaries": sorted(basis.origins)})
-        return result
-
-    @property
-    def _name(self) -> str:
-        return "train" if self.facts.phase.training else "eval"
-
-    def _weigh_boundaries(self, basis: Basis, *, packed: bool, may_pack: bool) -> tuple[Options, Evidence]:
-        """Decide whether the phase is known to be unpacked. Return the options that say so, and the doubts."""
-        known_unpacked = not (may_pack or basis.is_ambiguous or self.facts.source_failed)
-        findings = boundary_findings(basis, self.facts, packed=packed, known_unpacked=known_unpacked)
-        return replace(self.options, known_unpacked=known_unpacked), Evidence.from_findings("boundaries", findings)
-
-    def _batches_for_the_loss(self) -> list[SampledBatch]:
-        """Return the first batch, and those whose number of examples is furthest from its own."""
-        first, *others = self.window
-        if not others:
-            return [first]
-        counts = {batch: count_examples(batch, batch_layout(batch, self.facts)[0]) for batch in self.window}
-        others.sort(key=lambda batch: -abs(counts[batch] - counts[first]))
-        return [first, *others[: _MOST_BATCHES - 1]]
-
-
-def _run_in_turns(audit: _WindowAudit) -> Result | None:
-    """Audit each leading rank's batches with all ranks together, and return this rank's result."""
-    phase = audit.facts.phase
-    devices = accelerators(audit.loop.models()["model"])
-    ranks = leaders(audit.window)
-    own = None
-    for leader in ranks:
-        with following(leader), random_state_kept(devices, seed=phase.seed):
-            window, facts, basis = leaders_batches(audit.window, audit.facts, audit.basis)
-            result = replace(audit, window=window, facts=facts, basis=basis).run()
-        if leader == dist.get_rank():
-            own = result
-    if own is not None and len(ranks) < dist.get_world_size():
-        used = f"the batches of {len(ranks)} of {dist.get_world_size()} ranks, one at least of each form"
-        own.measures["coverage"].append(stand_in("the other ranks' batches", used))
-        own.measures["stand_ins"].append(used)
-    return own
-
-
-def _main_call(step: RecordedStep, model: nn.Module) -> RecordedCall:
-    """Return the call that the step trains: the trained model's first in the loss, with gradients on if any has."""
-    calls = step.recorder.calls
-    candidates = [call for call in step.in_loss or calls if call.model is model] or calls
-    return next((call for call in candidates if call.state.grad), candidates[0])
-
-
-def _has_a_row_per_example(facts: DatasetFacts) -> bool:
-    """Return whether the dataset has as many rows as the whole source has examples, so that none were joined."""
-    dataset = facts.phase.dataset
-    rows = len(dataset) if isinstance(dataset, Sized) else 0
-    return facts.source is not None and facts.source.whole and len(facts.source.index) <= rows
-
-
-def _accumulated(batches: int, in_loss: int) -> Iterator[Evidence]:
-    if batches > 1:
-        used = f"one of the {batches} batches of an update for the model calls, and {in_loss} for the loss"
-        yield Evidence.from_findings("step", coverage=[stand_in("the accumulated batches", used)])
-
-
-def _before_the_loss(step: RecordedStep, placed: list[PlacedCall], *, generated: bool) -> Iterator[Evidence]:
-    """Name the gap that packed calls leave where they score generated tokens before the loss."""
-    earlier = [other.call for other in placed if other.recorded not in step.in_loss and other.call is not None]
-    if generated and any(call.layout.is_packed for call in earlier):
-        note = "Those calls are probed. The code that hands their results to the loss runs only once."
-        gap = not_covered("how packed rewards and reference scores are unpacked", note)
-        yield Evidence.from_findings("step", coverage=[gap])
-
-
-def _separation(call: Call) -> str:
-    """Say in plain words how this batch tells the model of its boundaries."""
-    if not call.layout.is_packed:
-        return "one example a row"
-    marks = {
-        "positions that restart at each example": positions_restart(call),
-        "offsets for varlen kernels": with_role(call.batch, "offsets", call.layout),
-        "a 4D mask": with_role(call.batch, "square-mask", call.layout),
-    }
-    parts = [" and ".join(name for name, present in marks.items() if present) or "no mark of the boundaries"]
-    if with_role(call.batch, "padding-mask", call.layout):
-        parts.append("a 2D mask")
-    checkpointed = call.model.training and introspect.is_checkpointed(call.core)
-    parts.append("cache on" if call.asks_for_cache and not checkpointed else "cache off")
-    return ", ".join(parts)
+def _placed(result: Result, reading: Reading, totals: Totals) -> Result:
+    """Say which batch a result is of, and how many others are like it."""
+    return with_evidence(result, [Evidence.from_findings("batches", which_batch(reading, totals))])

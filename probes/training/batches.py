@@ -1,12 +1,12 @@
 """A batch from a training loop's dataloader, with the dataset rows that it was made from."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from ..layout.modes import Batch
 from ..runtime.state import random_state_kept
@@ -22,20 +22,22 @@ class SampledBatch:
     inputs: Any
     given: list[Any] = field(default_factory=list)
     collator: Any = None
+    #: Its place in the epoch, from 0, if that is known.
+    number: int | None = None
 
     @cached_property
     def _is_grouped(self) -> bool:
         """Whether the collator got lists of rows, and not rows."""
         return all(isinstance(group, list | tuple) and group and hasattr(group[0], "keys") for group in self.given)
 
-    @property
+    @cached_property
     def grouped(self) -> list[tuple[Any, int | None]]:
         """Each of the dataset's rows, and which list it came in, if any."""
         if self._is_grouped:
             return [(feature, number) for number, group in enumerate(self.given) for feature in group]
         return [(feature, None) for feature in self.given]
 
-    @property
+    @cached_property
     def features(self) -> list[Any]:
         """The dataset's rows."""
         return [feature for feature, _ in self.grouped]
@@ -48,6 +50,30 @@ class SampledBatch:
     def column(self, name: str) -> list[list[int]]:
         """Return each row's tokens in this column. They are empty where the row has none."""
         return [flat_list(row.get(name)) if isinstance(row, Mapping) else [] for row in self.features]
+
+
+class Skipper(Protocol):
+    """Leaves out the batches whose number `wants` refuses, without making them."""
+
+    wants: Callable[[int], bool]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over a training loop's batches, on one rank."""
+
+    #: The first batches, which have been drawn, and the others.
+    first: list[SampledBatch]
+    rest: Iterable[SampledBatch] = ()
+    #: How many there are. None for a stream.
+    total: int | None = None
+    #: How many the run trains on, if its steps are limited.
+    trained: int | None = None
+    skipper: Skipper | None = None
+    #: Whether one rank draws for all, so that all must stop together.
+    is_shared: bool = False
+    drops_last: bool = False
+    draws_with_replacement: bool = False
 
 
 def collated_alone(collator: Collator, rows: Sequence[Any]) -> Iterator[list[Batch]]:

@@ -1,26 +1,30 @@
-"""A Trainer callback that checks the packing before the first update."""
+"""A Trainer callback that checks the packing before the first update, and watches every step after it."""
 
-import sys
+import time
 import warnings
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..codes import finding
-from ..errors import InputError, quote_without_data, require_flags
+from ..checks.decide import worst_first
+from ..checks.options import Options
+from ..errors import InputError, require_flags, require_share
 from ..report.quoting import without_text
-from ..report.text import gaps, printable, verdict_words
 from ..results import Report, Result
 from ..runtime.distributed.lockstep import from_every_rank
 from .adapters.lookup import callers_variables
-from .hf.callbacks import model_setup, wait_for_the_others
+from .audit import PhaseAudit, failed_audit
+from .guard_record import GuardRecord, logs_of, print_result
+from .hf.callbacks import wait_for_the_others
 from .hf.repairing import check_and_repair
-from .hf.trainer_check import check_trainer
+from .hf.run_taps import RunTaps
+from .hf.trainer_check import TrainerCheck
+from .hf.trainer_state import models_of
 from .provenance.doubts import has_doubt_about_data
-
-_LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
+from .watch.model_changes import ModelChanges
+from .watch.watch import Watch
 
 
 class PackingError(RuntimeError):
@@ -42,8 +46,9 @@ def calling_trainer() -> Any:
 class PackingGuard(TrainerCallback):
     """Stops the run on a leak, a difference or another error, and where the data leaves the answer in doubt.
 
-    Where a probe failed, it warns. It prints every warning among the findings, such as a loss that weights examples
-    otherwise than unpacked. It runs after the trainer's other callbacks, wherever it is listed.
+    It makes the check of `check_trainer` before the first update. Then it audits each step's batches, and probes again
+    when they, the model's arguments or the model itself are not as they were probed. It raises `PackingError` before
+    the update of the step in which it finds a fault. Where a probe failed, it warns.
 
     The record goes to OUTPUT_DIR/probes, and the headline figures to the trainer's logs. That folder may be pushed
     to the Hub, so the record there never quotes the examples.
@@ -51,9 +56,11 @@ class PackingGuard(TrainerCallback):
     Args:
         warn: warn instead of stopping.
         strict: also stop when a probe failed, or when any part of the step is not covered.
-        repair: where the step leaks, differs or is refused, call `probes.isolate` on the trainer's models and check
-            again. If that mends it, say what was changed and train on. If not, take the repair off.
-        options: those of `check_trainer`: `source`, `quick`, `explain` and `causal`.
+        repair: where the first step leaks, differs or is refused, call `probes.isolate` on the trainer's models and
+            check again. If that mends it, say what was changed and train on. If not, take the repair off.
+        budget: the share of the run's time for spot checks, which compare each example of a batch with itself alone.
+            With 0 there are none. A change or a doubt is probed whatever the budget.
+        options: those of `check_trainer`: `source`, `quick`, `explain`, `causal` and `audit_all`.
     """
 
     def __init__(
@@ -66,16 +73,34 @@ class PackingGuard(TrainerCallback):
         explain: bool = False,
         repair: bool = False,
         causal: bool | None = None,
+        budget: float = 0.02,
+        audit_all: bool = False,
     ) -> None:
-        require_flags(warn=warn, quick=quick, strict=strict, explain=explain, repair=repair, causal=causal)
+        require_flags(warn=warn, repair=repair, audit_all=audit_all)
+        self.options = Options(quick=quick, strict=strict, explain=explain, causal=causal)
+        self.source = source
         self.repair = repair
         self.warn = warn
-        self.options = {"source": source, "quick": quick, "strict": strict, "explain": explain, "causal": causal}
-        self.report: Report | None = None
+        self.budget = require_share("budget", budget)
+        self.audit_all = audit_all
+        #: The report before the run, with any worse result that came later.
+        self._latest: Report | None = None
+        self._audits: list[PhaseAudit] = []
         self._logs: dict[str, Any] = {}
-        self._is_before_first_step = False
-        #: How the models stood when they were checked.
-        self._checked_setup: list[Any] | None = None
+        self._watch: Watch | None = None
+        self._taps: RunTaps | None = None
+        self._record: GuardRecord | None = None
+        #: Until the first step begins, how the models stood when they were checked.
+        self._checked: tuple[ModelChanges, object] | None = None
+        self._batch_number = 0
+
+    @property
+    def report(self) -> Report | None:
+        """The verdict so far, with all that has been watched. None before `train()`."""
+        if self._watch is None or self._latest is None:
+            return self._latest
+        results = [self._watch.described(result) if result.name == "train" else result for result in self._latest]
+        return replace(self._latest, results=results)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:
@@ -85,56 +110,129 @@ class PackingGuard(TrainerCallback):
                 raise
             warnings.warn(f"The packing was not checked. {error}", stacklevel=2)
             return
-        self._is_before_first_step = True
-        self._checked_setup = None
+        self._take_taps_off()
+        self._watch = None
+        self._checked = None
         if not wait_for_the_others(self, trainer.callback_handler):
-            self._guard(args)
+            self._record = GuardRecord(args)
+            self._check_before_the_run(trainer, args)
+            self._taps = RunTaps(trainer)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Check again if a callback has changed the model since, as one may when the epoch or the step begins."""
-        if self._is_before_first_step:
-            self._is_before_first_step = False
-            if any(from_every_rank(model_setup(calling_trainer()) != self._checked_setup)):
-                self._guard(args)
-        self._log()
-
-    def _guard(self, args: Any) -> None:
-        report = self._check()
-        self.report = report
-        self._checked_setup = model_setup(calling_trainer())
-        folder = Path(args.output_dir, "probes")
-        if args.process_index == 0:
-            try:
-                without_text(report).save(folder)
-            except Exception as error:  # The verdict must reach every rank all the same.
-                warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
-        from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
-        self._logs = _logs_of(report)
-        shown = repr(without_text(report))  # A tracker may upload what is printed.
-        if self._stops(report):
+        taps = self._taps
+        if taps is None:
+            return
+        taps.stop_listening()
+        with taps.paused():
+            if self._checked is not None:
+                self._begin_watch(args, state.global_step + 1)
             self._log()
-            raise PackingError(f"Stopped before the first update. The record is in {folder}.\n\n{shown}", report)
-        if report.status:
+            watch = self._watch
+            if watch is None:
+                return
+            self._act_on(watch.before_step(state.global_step + 1, taps.take_batches()), args, state)
+        self._batch_number = 0
+        taps.listen(lambda arguments: watch.note_call(arguments, self._batch_number))
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._batch_number += 1
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._taps is not None and self._watch is not None:
+            self._taps.stop_listening()
+            with self._taps.paused():
+                self._act_on(self._watch.before_update(), args, state)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._record is not None and self._record.is_stale:
+            self._keep_record_current()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._keep_record_current()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._take_taps_off()
+        self._keep_record_current(whole=True)
+
+    def _check_before_the_run(self, trainer: Any, args: Any) -> None:
+        """Check the trainer. A failure of the check itself gives `inconclusive`."""
+        try:
+            check = TrainerCheck(trainer, self.source, self.options, audit_all=self.audit_all, is_watched=True)
+            report = check_and_repair(check) if self.repair else check.run()
+            self._audits = check.audits
+        except Exception as error:
+            if isinstance(error, InputError) and not self.warn:
+                raise
+            report = Report({}, [failed_audit("train", error)], "trainer")
+            self._audits = []
+        self._latest = report
+        changes = ModelChanges(models_of(trainer))
+        self._checked = (changes, changes.setup())
+        self._announce(report, args, "Stopped before the first update.")
+
+    def _begin_watch(self, args: Any, step: int) -> None:
+        """Check again if a callback has changed the model, as one may when the epoch or the step begins. Then watch."""
+        assert self._checked is not None
+        changes, setup = self._checked
+        if any(from_every_rank(changes.setup() != setup)):
+            self._check_before_the_run(calling_trainer(), args)
+        self._checked = None
+        training = [audit for audit in self._audits if audit.facts.phase.training]
+        if not training or self._latest is None:
+            return
+        evaluations = [audit for audit in self._audits if not audit.facts.phase.training]
+        self._watch = Watch(training[0], evaluations, self.budget, step, self._latest["train"])
+
+    def _act_on(self, results: list[Result], args: Any, state: Any) -> None:
+        """Take in the results of a later probe that are no pass. One that is no worse than what is known is dropped."""
+        if not results or self._latest is None:
+            return
+        news = {result.name: result for result in results if self._is_news(result, self._latest)}
+        if news:
+            self._latest = replace(self._latest, results=[news.get(result.name, result) for result in self._latest])
+            ending = f"Stopped before the update of step {state.global_step + 1:,}."
+            self._announce(replace(self._latest, results=list(news.values())), args, ending)
+
+    def _is_news(self, result: Result, known: Report) -> bool:
+        earlier = known[result.name]
+        is_new_doubt = has_doubt_about_data(result) and earlier.status != 1 and not has_doubt_about_data(earlier)
+        return is_new_doubt or worst_first(result) < worst_first(earlier)
+
+    def _announce(self, news: Report, args: Any, ending: str) -> None:
+        """Write the record, and then stop the run, warn, or say what was found."""
+        report = self.report
+        assert report is not None and self._record is not None
+        self._record.write(report, whole=True)
+        from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
+        self._logs = logs_of(report)
+        shown = repr(without_text(news))  # A tracker may upload what is printed.
+        if self._stops(news):
+            self._take_taps_off()
+            self._log()
+            raise PackingError(f"{ending} The record is in {self._record.folder}.\n\n{shown}", report)
+        if news.status:
             warnings.warn(f"Packed examples are not shown to be isolated.\n\n{shown}", stacklevel=2)
         if args.process_index == 0:  # Training scripts often silence Python's warnings.
-            for result in report:
-                _print_result(result)
+            for result in news:
+                print_result(result)
 
     def _stops(self, report: Report) -> bool:
         if self.warn or not report.status:
             return False
-        return report.status == 1 or self.options["strict"] or any(map(has_doubt_about_data, report))
+        return report.status == 1 or self.options.strict or any(map(has_doubt_about_data, report))
 
-    def _check(self) -> Report:
-        """Check the calling trainer. A failure of the check itself gives `inconclusive`."""
-        try:
-            trainer = calling_trainer()
-            return check_and_repair(trainer, self.options) if self.repair else check_trainer(trainer, **self.options)
-        except Exception as error:
-            if isinstance(error, InputError) and not self.warn:
-                raise
-            failed = finding("cannot-probe", f"The audit failed. {quote_without_data(error)}")
-            return Report({}, [Result("train", "inconclusive", [failed])], "trainer")
+    def _keep_record_current(self, *, whole: bool = False) -> None:
+        if self._watch is not None and self._record is not None:
+            start = time.perf_counter()
+            report = self.report
+            assert report is not None
+            self._record.write(report, whole=whole)
+            self._watch.charge(time.perf_counter() - start)
+
+    def _take_taps_off(self) -> None:
+        if self._taps is not None:
+            self._taps.close()
+        self._taps = None
 
     def _log(self) -> None:
         logs = self._logs
@@ -142,21 +240,3 @@ class PackingGuard(TrainerCallback):
         if logs:
             with suppress(Exception):  # A framework's logger may expect a loss, or a step. The record has it all.
                 calling_trainer().log(logs)
-
-
-def _logs_of(report: Report) -> dict[str, Any]:
-    """Return the figures for the trainer's logs."""
-    logs: dict[str, Any] = {f"probes/{result.name}_isolated": float(not result.status) for result in report}
-    for result in report:
-        for key in _LOGGED:
-            if key in result.measures:
-                logs[f"probes/{result.name}_{key}"] = result.measures.get(key)
-    return logs
-
-
-def _print_result(result: Result) -> None:
-    verdict = "error" if result.verdict == "isolated" and result.status else verdict_words(result)
-    lines = [f"{verdict}. {gaps(result)}".strip()]
-    lines += [f"{item.message} [{item.code}]" for item in result.findings if item.severity != "info"]
-    for line in lines:
-        print(printable(f"probes, {result.name}: {line}"), file=sys.stderr)

@@ -10,7 +10,7 @@ from ..checks.options import Options
 from ..evidence import Evidence
 from ..loss.result import LossResult
 from ..runtime.call import Call
-from .batches import Collator, SampledBatch
+from .batches import Collator, Epoch, SampledBatch
 from .calls import PlacedCall
 from .packing_setup import FoundSource
 from .phase import Phase
@@ -19,7 +19,7 @@ from .recording import RecordedStep
 
 
 class TrainingLoop(Protocol):
-    """One phase of a trainer, as `audit_phase` sees it. Every rank calls these in the same order.
+    """One phase of a trainer, as `PhaseAudit` sees it. Every rank calls these in the same order.
 
     All but `models` are called inside `preserved`. A subclass inherits the methods that have a default.
     """
@@ -41,8 +41,8 @@ class TrainingLoop(Protocol):
         """Return the rows of the caller's `source=` as the loop would tokenize them. None leaves that to us."""
         return None
 
-    def draw_batches(self, source: FoundSource | None) -> list[SampledBatch]:
-        """Return the first batches, without using any up. `source` is what `find_source` returned."""
+    def open_epoch(self, source: FoundSource | None) -> AbstractContextManager[Epoch]:
+        """Give the batches of an epoch for the block, without using any up. `source` is from `find_source`."""
 
     def repacker(self, batch: SampledBatch) -> Collator:
         """Return a collator that packs any rows as this batch's were, and whose use leaves no trace in the loop."""

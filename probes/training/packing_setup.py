@@ -29,6 +29,8 @@ class Setup:
     settings: dict[str, Any] = field(default_factory=dict)
     #: The length at which examples are cut or split after they are tokenized.
     limit: int | None = None
+    #: The share of an epoch's batches that its sampler leaves out by design.
+    unsampled_share: float = 0.0
     #: The backend that was asked for, and what the framework takes if that is not installed.
     backend: str | None = None
     fallback: str | None = None

@@ -29,5 +29,9 @@ class Phase:
     counts_tokens_across_ranks: bool = False
     #: The columns that say which tokens are trained, of those that the collator would be handed.
     loss_columns: Sequence[str] = LOSS_COLUMNS
+    #: How many neighbouring ranks get the same batch, as under tensor parallelism.
+    ranks_per_batch: int = 1
+    #: The datasets of the loop's other phases.
+    other_datasets: Sequence[Any] = ()
     seed: int = 0
     device: torch.device = torch.device("cpu")

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..runtime.distributed.lockstep import from_every_rank, from_leader
 from .batches import SampledBatch
-from .provenance.basis import Basis
 from .provenance.facts import DatasetFacts
 
 
@@ -35,9 +34,7 @@ def _form(inputs: object) -> Hashable:
     return tuple(form)
 
 
-def leaders_batches(
-    window: list[SampledBatch], facts: DatasetFacts, basis: Basis
-) -> tuple[list[SampledBatch], DatasetFacts, Basis]:
+def leaders_batches(window: list[SampledBatch], facts: DatasetFacts) -> tuple[list[SampledBatch], DatasetFacts]:
     """Return the leader's batches, and what it knows of their examples. Each rank keeps its own collator."""
     device = facts.phase.device
     sent = from_leader([(batch.inputs, batch.given, batch.collator is not None) for batch in window], device)
@@ -48,5 +45,5 @@ def leaders_batches(
     checksum = None if source is None else (len(source.index.tokens), int(source.index.tokens.sum()))
     if len(set(from_every_rank(checksum))) > 1:  # A source may be large, so it is sent only if the ranks' differ.
         source = from_leader(source, device)
-    hints, source_failed, basis = from_leader((facts.hints, facts.source_failed, basis), device)
-    return batches, replace(facts, source=source, hints=hints, source_failed=source_failed), basis
+    hints, source_failed = from_leader((facts.hints, facts.source_failed), device)
+    return batches, replace(facts, source=source, hints=hints, source_failed=source_failed)

@@ -1,6 +1,7 @@
 """A training loop with no Trainer, audited through `TrainingLoop`."""
 
 import ast
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from probes.checks.options import Options
 from probes.loss.objective import Objective
 from probes.loss.probe import probe_loss
 from probes.runtime.state import preserved
-from probes.training.audit import audit_phase
-from probes.training.batches import SampledBatch
+from probes.training.audit import PhaseAudit
+from probes.training.batches import Epoch, SampledBatch
 from probes.training.loop import TrainingLoop
 from probes.training.packing_setup import FoundSource, Setup
 from probes.training.phase import Phase
@@ -59,8 +60,9 @@ class SmallLoop(TrainingLoop):
     def find_source(self):
         return FoundSource("examples", ROWS, whole=True)
 
-    def draw_batches(self, source):
-        return [SampledBatch(self.collate(rows), rows, self.collate) for rows in (ROWS[:3], ROWS[3:])]
+    def open_epoch(self, source):
+        batches = [SampledBatch(self.collate(rows), rows, self.collate) for rows in (ROWS[:3], ROWS[3:])]
+        return nullcontext(Epoch(batches, total=2))
 
     def run_step(self, batches):
         recorder = Recorder(self.models())
@@ -82,7 +84,7 @@ class SmallLoop(TrainingLoop):
 
 def test_a_sound_loop_is_isolated_and_left_as_it_was():
     loop = SmallLoop()
-    result = audit_phase(loop, None, Options(strict=True))
+    result = PhaseAudit(loop, None, Options(strict=True)).run()
     assert (result.verdict, result.status, result.not_covered) == ("isolated", 0, []), result
     assert result.measures["lengths"] == [[len(row["input_ids"]) for row in ROWS[:3]]]
     assert result.measures["boundaries"] == ["the source examples"]
@@ -93,13 +95,17 @@ def test_a_sound_loop_is_isolated_and_left_as_it_was():
     "fault, code", [("positions run on", "crosses-boundary"), ("labels are ignored", "loss-crosses-boundary")]
 )
 def test_a_planted_fault_is_found(fault, code):
-    result = audit_phase(SmallLoop(fault), None, Options(diagnose=False))
+    result = PhaseAudit(SmallLoop(fault), None, Options(diagnose=False)).run()
     assert result.verdict == "leaks" and code in result.codes, result
 
 
 def test_the_audit_imports_nothing_that_knows_trainer():
     training = Path(probes.__file__).parent / "training"
-    files = [*training.glob("*.py"), *training.glob("provenance/*.py"), *training.glob("media/*.py")]
+    files = [
+        *training.glob("*.py"),
+    ]
+    for folder in ("provenance", "media", "epoch", "watch"):
+        files += training.glob(f"{folder}/*.py")
     for file in set(files) - {training / "guard.py"}:
         modules = [node.module for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
         assert not {module.split(".")[0] for module in modules if module} & {"hf", "adapters", "transformers"}, file

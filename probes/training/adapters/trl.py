@@ -72,7 +72,7 @@ def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | 
         return None
     for step in stream_steps(dataset):
         if "pack" in getattr(getattr(step, "function", None), "__name__", ""):
-            return FoundSource("tokens", islice(datasets.IterableDataset(step.ex_iterable), STREAMED))
+            return _start_of("tokens", datasets.IterableDataset(step.ex_iterable))
 
     from ..hf.heap_scan import scan_heap_for_source
     from ..hf.trl_preparation import prepares_text
@@ -101,4 +101,9 @@ def _prepared_unpacked(trainer: Any, raw: Any) -> FoundSource:
     rows = prepare(trainer, raw, packing=False, cut=False)
     if hasattr(rows, "__len__"):
         return FoundSource(kind, rows, whole=True)
-    return FoundSource(kind, islice(rows, STREAMED))
+    return _start_of(kind, rows)
+
+
+def _start_of(kind: DatasetKind, stream: Any) -> FoundSource:
+    rows = list(islice(stream, STREAMED))
+    return FoundSource(kind, rows, whole=len(rows) < STREAMED)

@@ -6,8 +6,6 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ...measures import Coverage, not_covered
-from ...runtime.model_state import ModelState
-from .trainer_state import models_of
 
 _BEFORE_THE_FIRST_STEP = ("on_train_begin", "on_epoch_begin", "on_step_begin")
 #: The callbacks of these packages log, evaluate, save or check.
@@ -25,18 +23,6 @@ def wait_for_the_others(callback: TrainerCallback, handler: Any) -> bool:
     handler.callbacks = [other for other in running if other is not callback] + [callback]
     running.append(callback)  # The handler is still going through this list.
     return True
-
-
-def model_setup(trainer: Any) -> list[Any]:
-    """Return a value that changes when a module, a hook, a forward or a switch of the trainer's models does."""
-    setup: list[Any] = []
-    for model in models_of(trainer).values():
-        for module in model.modules():
-            forward = vars(module).get("forward", type(module).forward)
-            setup.append((id(module), id(forward), list(module._forward_pre_hooks), list(module._forward_hooks)))
-        for _, switches in ModelState.of(model).switches:
-            setup.append({name: value for name, value in switches.items() if name != "training"})
-    return setup
 
 
 def callbacks_still_to_run(trainer: Any) -> Iterator[Coverage]:

@@ -14,7 +14,7 @@ from ...loss.result import LossResult
 from ...measures import not_covered, stand_in
 from ...runtime.call import Call
 from ..adapters import adapter_for, trl
-from ..batches import Collator, SampledBatch
+from ..batches import Collator, Epoch, SampledBatch
 from ..calls import PlacedCall
 from ..launch.dry_run import LEFT_OUT
 from ..loop import TrainingLoop
@@ -25,7 +25,7 @@ from ..provenance.provenance import Provenance
 from ..recording import RecordedStep
 from .callbacks import callbacks_still_to_run
 from .losses import judge_loss
-from .sampling import collated_columns, copy_of, draw
+from .sampling import collated_columns, copy_of, open_epoch
 from .steps import take_step
 from .trainer_state import models_of, undisturbed
 from .trl_preparation import prepare_source
@@ -57,6 +57,8 @@ class TrainerLoop(TrainingLoop):
         args = trainer.args
         setup = self.adapter.setup(trainer, training=self.training)
         processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        evaluated = trainer.eval_dataset
+        datasets = [trainer.train_dataset, *(evaluated.values() if isinstance(evaluated, dict) else [evaluated])]
         return Phase(
             replace(setup, hints=_CACHE_HINT | setup.hints, hints_for_other_models=_CACHE_HINT_FOR_OTHER_MODELS),
             self.dataset,
@@ -68,6 +70,8 @@ class TrainerLoop(TrainingLoop):
             batches_per_update=args.gradient_accumulation_steps if self.training else 1,
             counts_tokens_across_ranks=args.average_tokens_across_devices,
             loss_columns=collated_columns(trainer, LOSS_COLUMNS),
+            ranks_per_batch=trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1,
+            other_datasets=[dataset for dataset in datasets if dataset is not self.dataset],
             seed=args.seed,
             device=args.device,
         )
@@ -78,10 +82,10 @@ class TrainerLoop(TrainingLoop):
     def prepare_source(self, rows: Any) -> Any:
         return prepare_source(self.trainer, rows) if self.adapter is trl else None
 
-    def draw_batches(self, source: FoundSource | None) -> list[SampledBatch]:
+    def open_epoch(self, source: FoundSource | None) -> AbstractContextManager[Epoch]:
         if source is not None and source.watched is not None:
-            return draw(self.trainer, source.watched, training=self.training, is_copy=True)
-        return draw(self.trainer, self.dataset, training=self.training)
+            return open_epoch(self.trainer, source.watched, training=self.training, is_copy=True)
+        return open_epoch(self.trainer, self.dataset, training=self.training)
 
     def repacker(self, batch: SampledBatch) -> Collator:
         return copy_of(batch.collator, self.trainer)

@@ -11,18 +11,19 @@ from ...results import Report, Result
 from ...runtime import introspect
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.state import attributes_kept
-from .trainer_check import check_trainer
+from .trainer_check import TrainerCheck
 from .trainer_state import models_of
 
 _MENDABLE = ("leaks", "differs", "unsupported")
 
 
-def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
+def check_and_repair(check: TrainerCheck) -> Report:
     """Check the trainer, repair it if need be, and return the report on it as it is left.
 
     A repair stays only if it makes the faulty phases isolated.
     """
-    before = check_trainer(trainer, **options)
+    trainer = check.trainer
+    before = check.run()
     faulty = [result for result in before if result.verdict in _MENDABLE]
     if not faulty:
         return before
@@ -33,7 +34,7 @@ def check_and_repair(trainer: Any, options: dict[str, Any]) -> Report:
         own_failure = _repair_models(trainer, repairs)
         failures = [failure for failure in from_every_rank(own_failure) if failure]
         if not failures:
-            after = check_trainer(trainer, **options)
+            after = check.run()
             failures = [_why_not(result) for result in after if not _is_mended(result, before)]
         if not failures:
             undo.pop_all()

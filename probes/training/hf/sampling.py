@@ -1,71 +1,136 @@
 """Drawing batches from a Trainer's own dataloader, with the dataset rows that each was made from."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
 import datasets
 import torch
+from transformers.trainer_utils import has_length
 
 from ...errors import CannotProbe, quote_without_data
 from ...layout.media.placeholders import has_media
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.state import attributes_kept
-from ..batches import Collator, SampledBatch
+from ..batches import Collator, Epoch, SampledBatch
+from .collator_tap import Inbox
 from .trainer_state import models_of
 
 T = TypeVar("T")
-#: How many batches are searched for one that has several examples in a row.
+#: How many batches are drawn at first, to choose the source by and to find one that is packed.
 LOOK_AHEAD = 64
 #: The same for batches with images or audio, which are slow to make and large to keep.
 _LOOK_AHEAD_WITH_MEDIA = 4
 
 
-def draw(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -> list[SampledBatch]:
-    """Return the first batches of the trainer's own dataloader. Every rank must call this.
+@contextmanager
+def open_epoch(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -> Iterator[Epoch]:
+    """Give an epoch of the trainer's own dataloader, for the block. Every rank must call this.
 
     With `is_copy`, reading `dataset` takes nothing from the real run.
     """
-    batches = []
-    try:
-        batches = _draw_on_this_rank(trainer, dataset if is_copy else _unspent(dataset), training=training)
-        problem = None if batches else "The dataloader gives no batch."
-    except CannotProbe as error:
-        problem = str(error)
-    except Exception as error:  # It is the user's code, and the other ranks must hear of it.
-        problem = f"The dataloader failed. {quote_without_data(error)}"
-    problems = list(filter(None, from_every_rank(problem)))
-    if problems:
-        raise CannotProbe(problems[0])
-    return batches
+    with ExitStack() as stack:
+        try:
+            epoch = _open_on_this_rank(trainer, dataset if is_copy else _unspent(dataset), stack, training=training)
+            problem = None if epoch.first else "The dataloader gives no batch."
+        except CannotProbe as error:
+            problem = str(error)
+        except Exception as error:  # It is the user's code, and the other ranks must hear of it.
+            problem = f"The dataloader failed. {quote_without_data(error)}"
+        problems = list(filter(None, from_every_rank(problem)))
+        if problems:
+            raise CannotProbe(problems[0])
+        yield epoch
 
 
-def _draw_on_this_rank(trainer: Any, dataset: Any, *, training: bool) -> list[SampledBatch]:
-    collated: list[SampledBatch] = []
-    with attributes_kept(trainer), ExitStack() as stack:
-        trainer.data_collator = _watched(trainer.data_collator, trainer, collated)
+def _open_on_this_rank(trainer: Any, dataset: Any, stack: ExitStack, *, training: bool) -> Epoch:
+    args = trainer.args
+    inbox = Inbox(size=LOOK_AHEAD)
+    with attributes_kept(trainer):
+        trainer.data_collator = inbox.tap(trainer.data_collator, runs=copy_of(trainer.data_collator, trainer))
         trainer.train_dataset = dataset
         build = trainer.get_train_dataloader if training else partial(trainer.get_eval_dataloader, dataset)
         loader = _with_signature_columns(trainer, build)
-        # It may have another collator, such as one for evaluation.
-        inner = getattr(loader, "base_dataloader", loader)
-        if isinstance(inner, torch.utils.data.DataLoader):
-            stack.enter_context(attributes_kept(inner))
-            inner.collate_fn = _watched(inner.collate_fn, trainer, collated)
-            inner.num_workers = 0
-        batches = _first_batches(loader, trainer.args.gradient_accumulation_steps)
-    return [_with_rows(inputs, collated, index) for index, inputs in enumerate(batches)]
+    total = len(loader) if has_length(loader) else None
+    is_shared = type(loader).__name__ == "DataLoaderDispatcher" and args.world_size > 1
+    inner = inner_loader(loader)
+    samplers = list(_samplers(inner))
+    skipper = None
+    if inner is not None:  # It may have another collator, such as one for evaluation.
+        stack.enter_context(attributes_kept(inner))
+        inner.collate_fn = inbox.tap(inner.collate_fn, runs=copy_of(inner.collate_fn, trainer))
+        inner.num_workers = 0
+        is_indexed = not isinstance(inner.dataset, torch.utils.data.IterableDataset)
+        if is_indexed and inner.batch_sampler is not None and total is not None and not is_shared:
+            skipper = _SkippingSampler(inner.batch_sampler)
+            vars(inner)["batch_sampler"] = skipper  # A dataloader refuses a plain assignment.
+    batches = _numbered(loader, inbox, skipper, total)
+    return Epoch(
+        _first_batches(batches, args.gradient_accumulation_steps),
+        batches,
+        total,
+        trained=args.max_steps * args.gradient_accumulation_steps if training and args.max_steps > 0 else None,
+        skipper=skipper,
+        is_shared=is_shared,
+        drops_last=any(getattr(sampler, "drop_last", False) for sampler in samplers) or args.dataloader_drop_last,
+        draws_with_replacement=any(getattr(sampler, "replacement", False) for sampler in samplers),
+    )
 
 
-def _first_batches(loader: Iterable[Any], least: int) -> list[Any]:
+def inner_loader(loader: Any) -> Any:
+    """Return torch's own dataloader, which Accelerate's wraps. None if it is of another kind."""
+    inner = getattr(loader, "base_dataloader", loader)
+    return inner if isinstance(inner, torch.utils.data.DataLoader) else None
+
+
+def _samplers(holder: Any, depth: int = 4) -> Iterator[Any]:
+    """Yield the holder, its samplers, and theirs."""
+    if holder is not None and depth:
+        yield holder
+        for name in ("batch_sampler", "sampler"):
+            yield from _samplers(getattr(holder, name, None), depth - 1)
+
+
+class _SkippingSampler:
+    """A batch sampler that leaves out the batches that are not wanted, and notes the numbers of the others."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.wants: Callable[[int], bool] = lambda number: True
+        self.numbers: deque[int] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, indices in enumerate(self._sampler):
+            if self.wants(number):
+                self.numbers.append(number)
+                yield indices
+
+
+def _numbered(loader: Any, inbox: Inbox, skipper: _SkippingSampler | None, total: int | None) -> Iterator[SampledBatch]:
+    """Yield each batch with its rows and its number. A trainer takes no more of them than `len` promised."""
+    for count, inputs in enumerate(loader):
+        number = skipper.numbers.popleft() if skipper is not None and skipper.numbers else count
+        if total is not None and number >= total:
+            return
+        yield inbox.claim(inputs, number)
+
+
+def _first_batches(epoch: Iterator[SampledBatch], least: int) -> list[SampledBatch]:
     batches = []
     with_media = 0
-    for batch in islice(loader, max(LOOK_AHEAD, least)):
+    for batch in islice(epoch, max(LOOK_AHEAD, least)):
         batches.append(batch)
-        with_media += has_media(batch)
+        with_media += has_media(batch.inputs)
         if with_media >= _LOOK_AHEAD_WITH_MEDIA and len(batches) >= least:
             break
     return batches
@@ -105,21 +170,6 @@ def copy_of(collator: Collator, trainer: Any) -> Collator:
         return collator
 
 
-def _watched(collator: Collator, trainer: Any, collated: list[SampledBatch]) -> Collator:
-    """Return a copy of the collator that adds its calls to `collated`. Of nested calls, the inner one is kept."""
-    collate = copy_of(collator, trainer)
-
-    def watched(features: Any) -> Any:
-        given = copy.deepcopy(features)
-        earlier = len(collated)
-        inputs = collate(features)
-        if len(collated) == earlier:
-            collated.append(SampledBatch(inputs, given if isinstance(given, list) else [], collator))
-        return inputs
-
-    return watched
-
-
 def _unspent(dataset: Any) -> Any:
     """Return the dataset, or a copy of a stream, which can be read without using up the one that training will read."""
     if isinstance(dataset, datasets.IterableDataset):
@@ -130,17 +180,3 @@ def _unspent(dataset: Any) -> Any:
         return copy.deepcopy(dataset)
     except Exception as error:
         raise CannotProbe("The dataset is a stream that cannot be copied. Use probes.capture on a step.") from error
-
-
-def _with_rows(inputs: Any, collated: list[SampledBatch], index: int) -> SampledBatch:
-    """Return the batch with the rows that it was made of, if the collator's call of the same index made it.
-
-    Under `dispatch_batches` one process collates for all, and the calls do not line up with the batches.
-    """
-    if index >= len(collated):
-        return SampledBatch(inputs)
-    origin = collated[index]
-    has_ids = "input_ids" in inputs and "input_ids" in origin.inputs
-    if has_ids and not torch.equal(inputs["input_ids"].cpu(), origin.inputs["input_ids"].cpu()):
-        return SampledBatch(inputs)
-    return SampledBatch(inputs, origin.given, origin.collator)

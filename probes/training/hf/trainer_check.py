@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...checks.decide import worst_first
 from ...checks.options import Options
 from ...codes import finding
-from ...errors import CannotProbe, InputError, quote_without_data
+from ...errors import CannotProbe, InputError, require_flags
 from ...models.loading import environment
 from ...results import Report, Result, warn_of_gaps
 from ...runtime.distributed.collectives import SplitRow
@@ -17,7 +17,7 @@ from ...runtime.distributed.sharding import is_sharded
 from ...runtime.introspect import input_device
 from ..adapters import adapter_for
 from ..adapters.lookup import attributes_of
-from ..audit import audit_phase
+from ..audit import PhaseAudit, failed_audit
 from ..provenance.doubts import has_doubt_about_data
 from .loop import TrainerLoop
 
@@ -58,8 +58,9 @@ def check_trainer(
     strict: bool = False,
     explain: bool = False,
     causal: bool | None = None,
+    audit_all: bool = False,
 ) -> Report:
-    """Probe every model call, and the loss, of a real training step and a real evaluation step.
+    """Audit an epoch of training and of evaluation, and probe the real step on each kind of batch in them.
 
     Training afterwards runs as it would have. With several processes, every rank must call this, and each
     gets the worst rank's results.
@@ -68,35 +69,72 @@ def check_trainer(
         source: the examples before packing, where the trainer no longer has them: a dataset (preference
             data too), a list of token lists or of texts, or {"train": ..., "eval": ...}.
         quick: test neighbours only, and do not run the loss on the examples unpacked.
-        strict: give `inconclusive` if any part of the step is not covered.
+        strict: audit every batch, and give `inconclusive` if any part of the run is not covered.
         explain: also gather attention maps and influence. The report then quotes the examples.
         causal: whether later tokens must stay unseen. By default, what the model's head and config declare.
+        audit_all: audit every batch of an epoch. By default a large one is sampled.
     """
-    if not hasattr(trainer, "training_step") or not hasattr(trainer, "accelerator"):
-        raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
+    require_flags(audit_all=audit_all)
     options = Options(quick=quick, strict=strict, explain=explain, causal=causal)
-    sources = source if isinstance(source, Mapping) else {"train": source}
-    eval_datasets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"eval": trainer.eval_dataset}
-    if trainer.train_dataset is None and trainer.eval_dataset is None:
-        raise InputError("The trainer has no dataset to train or evaluate on.")
-    _check_sources(sources, ["train", *eval_datasets])
+    return TrainerCheck(trainer, source, options, audit_all=audit_all).run()
 
-    results = []
-    for training, datasets in ((True, {"train": trainer.train_dataset}), (False, eval_datasets)):
-        of_phase = []
-        for name, dataset in datasets.items():
-            if dataset is not None:
-                loop = TrainerLoop(trainer, name, dataset, training=training)
-                of_phase += _audit_on_every_rank(loop, sources.get(name), options)
-        if of_phase:
-            results.append(_worst_of(of_phase))
-    _compare_phases(results)
-    if trainer.eval_dataset is None:
-        for name in sources.keys() - {"train"}:
-            message = f"The source for {name} was not used, since the trainer has nothing to evaluate on."
-            results[0].findings.append(finding("source-unusable", message))
-    warn_of_gaps(results)
-    return Report(_environment(trainer), results, "trainer")
+
+class TrainerCheck:
+    """The check of all of a trainer's phases. With `is_watched`, a guard goes on to audit each training batch."""
+
+    def __init__(
+        self, trainer: Any, source: Any, options: Options, *, audit_all: bool = False, is_watched: bool = False
+    ) -> None:
+        if not hasattr(trainer, "training_step") or not hasattr(trainer, "accelerator"):
+            raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
+        if trainer.train_dataset is None and trainer.eval_dataset is None:
+            raise InputError("The trainer has no dataset to train or evaluate on.")
+        self.trainer = trainer
+        self._sources = source if isinstance(source, Mapping) else {"train": source}
+        self._options = options
+        self._audit_all = audit_all
+        self._is_watched = is_watched
+        evaluated = trainer.eval_dataset
+        self._eval_datasets = evaluated if isinstance(evaluated, dict) else {"eval": evaluated}
+        _check_sources(self._sources, ["train", *self._eval_datasets])
+        #: The audits of the last run that came to an end on every rank.
+        self.audits: list[PhaseAudit] = []
+
+    def run(self) -> Report:
+        trainer = self.trainer
+        self.audits = []
+        results = []
+        for training, datasets in ((True, {"train": trainer.train_dataset}), (False, self._eval_datasets)):
+            of_phase = []
+            for name, dataset in datasets.items():
+                if dataset is not None:
+                    of_phase += self._audit_on_every_rank(TrainerLoop(trainer, name, dataset, training=training))
+            if of_phase:
+                results.append(_worst_of(of_phase))
+        _compare_phases(results)
+        if trainer.eval_dataset is None:
+            for name in self._sources.keys() - {"train"}:
+                message = f"The source for {name} was not used, since the trainer has nothing to evaluate on."
+                results[0].findings.append(finding("source-unusable", message))
+        warn_of_gaps(results)
+        return Report(_environment(trainer), results, "trainer")
+
+    def _audit_on_every_rank(self, loop: TrainerLoop) -> list[_RankResult]:
+        is_watched = self._is_watched and loop.training
+        source = self._sources.get(loop.name)
+        audit = PhaseAudit(loop, source, self._options, audit_all=self._audit_all, is_watched=is_watched)
+        has_failed = False
+        try:
+            _require_whole_rows(loop.trainer)
+            _require_placed(loop.trainer)
+            own = audit.run()
+        except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
+            own = failed_audit("train" if loop.training else "eval", error)
+            has_failed = True
+        by_rank = from_every_rank((own, has_failed))
+        if not any(failed for _, failed in by_rank):
+            self.audits.append(audit)
+        return [_RankResult(loop.name, rank, result) for rank, (result, _) in enumerate(by_rank) if result is not None]
 
 
 def _check_sources(sources: Mapping[str, object], dataset_names: list[str]) -> None:
@@ -114,18 +152,6 @@ def _environment(trainer: Any) -> dict[str, Any]:
     with suppress(Exception):  # It reads the framework's objects. A phase has met the same failure, and reports it.
         packing |= adapter.setup(trainer, training=True).settings
     return environment(trainer.model, packages=[adapter.DISTRIBUTION], seed=trainer.args.seed, packing=packing)
-
-
-def _audit_on_every_rank(loop: TrainerLoop, source: object, options: Options) -> list[_RankResult]:
-    try:
-        _require_whole_rows(loop.trainer)
-        _require_placed(loop.trainer)
-        own = audit_phase(loop, source, options)
-    except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
-        reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote_without_data(error)}"
-        own = Result("train" if loop.training else "eval", "inconclusive", [finding("cannot-probe", reason)])
-    by_rank = enumerate(from_every_rank(own))
-    return [_RankResult(loop.name, rank, result) for rank, result in by_rank if result is not None]
 
 
 def _require_whole_rows(trainer: Any) -> None:
@@ -155,7 +181,17 @@ def _worst_of(results: list[_RankResult]) -> Result:
         worst.measures.update({"dataset": name, "rank": rank, "probed": probed})
         message = f"This is the worst of {len(results)} batches: that of dataset {name!r} on rank {rank}."
         worst.findings.append(finding("worst-of-several", message))
+        by_dataset = {
+            item.dataset: item.result.measures["batches"] for item in results if "batches" in item.result.measures
+        }
+        if len(by_dataset) > 1:
+            counts = list(by_dataset.values())
+            worst.measures["batches"] = {key: _sum([count[key] for count in counts]) for key in counts[0]}
     return worst
+
+
+def _sum(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _compare_phases(results: list[Result]) -> None:

@@ -20,7 +20,7 @@ class LaunchConfig:
     scratch: str | None = None
     tiny: bool = False
     #: The options of `check_trainer`, or of the guard.
-    options: dict[str, bool] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
     #: By phase, the arguments of the `Source` that holds its examples.
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
 

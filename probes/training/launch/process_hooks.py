@@ -105,11 +105,12 @@ def _check_first_step(
     """Check the trainer that is about to begin, and end the run with the answer."""
     import transformers
 
+    from ...checks.options import Options
     from ...report.files import to_json
     from ...runtime.distributed.lockstep import from_every_rank
     from ..guard import PackingGuard, calling_trainer
     from ..hf.repairing import check_and_repair
-    from ..hf.trainer_check import check_trainer
+    from ..hf.trainer_check import TrainerCheck
 
     guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
     unwanted = (PackingGuard, transformers.ProgressCallback)
@@ -122,16 +123,16 @@ def _check_first_step(
     transformers.logging.set_verbosity_error()
     try:
         rows, accounts = _sources(config)
-        guard_options = guards[0].options if guards else {}
-        options: dict[str, Any] = {"source": rows or guard_options.get("source"), "causal": guard_options.get("causal")}
-        options |= config.options
+        source = rows or (guards[0].source if guards else None)
+        flags: dict[str, Any] = dict(config.options)
+        audit_all = flags.pop("audit_all", False)
+        options = Options(causal=guards[0].options.causal if guards else None, **flags)
         trainer = calling_trainer()
         dry_run.note_unsharded(trainer)
         dry_run.note_old_data(files.changed_unseen())
-        if any(guard.repair for guard in guards):  # The real run would train the repaired model.
-            report = check_and_repair(trainer, options)
-        else:
-            report = check_trainer(trainer, **options)
+        check = TrainerCheck(trainer, source, options, audit_all=audit_all)
+        repairs = any(guard.repair for guard in guards)  # The real run would then train the repaired model.
+        report = check_and_repair(check) if repairs else check.run()
         if accounts:
             report.environment["read"] = accounts
         from_every_rank(None)  # The first answer ends every rank.

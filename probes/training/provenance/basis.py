@@ -1,6 +1,7 @@
 """How the boundaries of some examples are known."""
 
 from dataclasses import dataclass
+from functools import cache
 
 # Where boundaries may come from, the surest first. Records hold these very words.
 SOURCE = "the source examples"
@@ -20,6 +21,7 @@ class Basis:
     is_ambiguous: bool = False
 
     @classmethod
+    @cache
     def of(cls, *origins: str, is_ambiguous: bool = False) -> "Basis":
         return cls(frozenset(origins), is_ambiguous)
 

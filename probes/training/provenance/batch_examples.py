@@ -1,5 +1,9 @@
 """The examples in a collated batch: those of its dataset rows, or else what the batch itself shows."""
 
+from functools import reduce
+from operator import or_
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,19 +59,21 @@ def _by_dataset_rows(
     inputs: Batch, ids: Tensor, batch: SampledBatch, spans: list[slice], facts: DatasetFacts
 ) -> tuple[Tensor, Basis]:
     hints = facts.hints
-    owner = torch.full((ids.numel(),), -1)
-    basis = Basis()
+    owner = np.full(ids.numel(), -1)
+    bases = set()
     count = 0
+    is_square = has_square_mask(inputs, ids.shape[1])
     for row, span in zip(batch.features, spans, strict=True):
         numbers, row_basis = row_owner(row, facts)
-        if not has_square_mask(inputs, ids.shape[1]):
+        if numbers[-1] < 0 and not is_square:
             # Padding that nothing marks is read and trained as it is unpacked, so it goes with the example before it.
             marked = marked_span(row, hints.pad)
-            numbers[marked] = numbers[marked].cummax(0).values
-        owner[span] = torch.where(numbers < 0, -1, numbers + count)[: span.stop - span.start]
+            numbers[marked] = np.maximum.accumulate(numbers[marked])
+        owner[span] = np.where(numbers < 0, -1, numbers + count)[: span.stop - span.start]
         count += int(numbers.max()) + 1
-        basis |= row_basis
-    return with_added_tokens(owner.view(ids.shape), inputs, ids, hints.eos, hints.pad), basis
+        bases.add(row_basis)
+    basis = reduce(or_, bases)
+    return with_added_tokens(torch.from_numpy(owner).view(ids.shape), inputs, ids, hints.eos, hints.pad), basis
 
 
 def _by_source(inputs: Batch, ids: Tensor, real: Tensor, facts: DatasetFacts) -> tuple[Tensor, Basis]:
@@ -77,7 +83,7 @@ def _by_source(inputs: Batch, ids: Tensor, real: Tensor, facts: DatasetFacts) ->
     for number, kept in enumerate(real):
         tokens = ids[number, kept]
         lengths, row_basis = example_lengths({"input_ids": tokens}, slice(0, len(tokens)), facts)
-        owner[number, kept] = owner_from_lengths(lengths)
+        owner[number, kept] = torch.from_numpy(owner_from_lengths(lengths))
         basis |= row_basis
     return with_openers(owner, inputs.get("position_ids"), ids, facts.hints.eos), basis
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 
+import numpy as np
 from torch import Tensor
 
 from .columns import DatasetRow, flat_list
@@ -32,16 +33,19 @@ def is_spare(ids: list[int], column: int, closers: Collection[int]) -> bool:
     return ids[column] in neighbours or opens_nothing
 
 
-def with_blank_examples(owner: Tensor, row: DatasetRow, edges: list[int], facts: DatasetFacts) -> Tensor:
+def with_blank_examples(owner: np.ndarray, row: DatasetRow, edges: list[int], facts: DatasetFacts) -> np.ndarray:
     """Make an example of each span between the packer's `edges` that holds only BOS or EOS.
 
     A span is left as it is if the source has no such example, or if a neighbour would lose its own BOS or EOS.
     """
+    short_spans = [(start, end) for start, end in pairwise(edges) if end - start <= 2]
+    if not short_spans:
+        return owner
     ids = flat_list(row["input_ids"])
     marked = marked_span(row, facts.hints.pad)
     source = facts.source
     blanks = []
-    for start, end in pairwise(edges):
+    for start, end in short_spans:
         if not marked.start <= start < end <= marked.stop or not is_blank_example(ids[start:end], facts.hints):
             continue
         source_allows = source is None or source.has_blanks or source.rows_holding(tuple(ids[start:end]))
@@ -52,7 +56,7 @@ def with_blank_examples(owner: Tensor, row: DatasetRow, edges: list[int], facts:
     for unused_number, blank in enumerate(blanks, len(ids)):
         owner[blank] = unused_number
     real = owner >= 0
-    owner[real] = owner[real].unique_consecutive(return_inverse=True)[1]
+    owner[real] = (np.diff(owner[real], prepend=-1) != 0).cumsum() - 1
     return owner
 
 

@@ -24,7 +24,11 @@ _ANSWER = re.compile(r"(input_ids_)?(KL_)?(chosen|rejected|completion|response)(
 
 
 def flat_list(values: object) -> list[int]:
-    """Return a list, array or tensor of numbers as one flat list. None gives an empty one."""
+    """Return a list, array or tensor of numbers as one flat list, which may be `values`. None gives an empty one."""
+    if type(values) is list and (not values or type(values[0]) is int):
+        return values
+    if isinstance(values, np.ndarray):
+        return values.ravel().tolist()
     return [] if values is None else torch.as_tensor(values).flatten().tolist()
 
 
@@ -62,10 +66,13 @@ def answers_in(row: object) -> list[LabelledExample]:
     """
     if not isinstance(row, Mapping):
         return []
+    names = [name for name in row if _ANSWER.fullmatch(name)]
+    if not names:
+        return []
     prompts = (tokens_in(row, name) for name in _PROMPTS)
     prompt = next((tokens for tokens in prompts if tokens is not None), None)
     examples: list[LabelledExample] = []
-    for name in filter(_ANSWER.fullmatch, row):
+    for name in names:
         answer = tokens_in(row, name)
         if answer is None or not (answer or prompt):
             continue

@@ -1,11 +1,10 @@
 """The examples in one row of the dataset: from the source, or else from a short list of fallbacks."""
 
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...layout.align import split_row
 from ...layout.boundary_marks import example_starts
@@ -18,21 +17,22 @@ from .hints import BoundaryHints
 from .padding import unpadded_span, with_openers
 
 
-def row_owner(row: DatasetRow, facts: DatasetFacts) -> tuple[Tensor, Basis]:
+def row_owner(row: DatasetRow, facts: DatasetFacts) -> tuple[np.ndarray, Basis]:
     """Return the example number of each of the row's tokens, with -1 for padding."""
     hints = facts.hints
     ids = flat_list(row["input_ids"])
     span = unpadded_span(row, hints.pad, hints.eos)
     lengths, basis = example_lengths(row, span, facts)
-    owner = torch.full((len(ids),), -1)
-    owner[span] = owner_from_lengths(lengths)[: len(ids[span])]
-    positions = torch.tensor([flat_list(row.get("position_ids"))])
-    owner = with_openers(owner[None], positions, torch.tensor([ids]), hints.eos)[0]
+    owner = np.full(len(ids), -1)
+    owner[span] = owner_from_lengths(lengths)[: span.stop - span.start]
+    if ids[0] in hints.eos:
+        positions = torch.tensor([flat_list(row.get("position_ids"))])
+        owner = with_openers(torch.from_numpy(owner)[None], positions, torch.tensor([ids]), hints.eos)[0].numpy()
     return with_blank_examples(owner, row, _packer_edges(row), facts), basis
 
 
-def owner_from_lengths(lengths: list[int]) -> Tensor:
-    return torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+def owner_from_lengths(lengths: list[int]) -> np.ndarray:
+    return np.arange(len(lengths)).repeat(lengths)
 
 
 def example_lengths(row: DatasetRow, span: slice, facts: DatasetFacts) -> tuple[list[int], Basis]:
@@ -46,9 +46,9 @@ def example_lengths(row: DatasetRow, span: slice, facts: DatasetFacts) -> tuple[
     ids = flat_list(row["input_ids"])[span]
     in_source = lengths_in_source(ids, facts, is_marked=bool(_packer_edges(row)))
     kind = facts.source.kind if in_source and facts.source is not None else "tokens"
-    by_positions = _lengths_by_positions(row, span)
     if in_source and kind == "examples":
         return in_source, Basis.of(SOURCE)
+    by_positions = _lengths_by_positions(row, span)
     if in_source:
         origin = SOURCE
         lengths = in_source
@@ -66,7 +66,8 @@ def example_lengths(row: DatasetRow, span: slice, facts: DatasetFacts) -> tuple[
 
     # What came as one example may have been joined from several before the trainer saw it.
     hints = facts.hints
-    pieces = [piece.tolist() for piece in np.split(ids, np.cumsum(lengths)[:-1])]
+    edges = [0, *accumulate(lengths[:-1]), len(ids)]
+    pieces = [ids[start:end] for start, end in pairwise(edges)]
     suspects = [piece for piece in pieces if len(hints.cut(piece)) > 1]
     looks_joined = not all(map(facts.chats.is_one_chat, suspects))
     is_chunk = hints.chunked and not facts.packs and len(pieces) == 1
@@ -125,6 +126,8 @@ def has_untrained_turns(ids: list[int], labels: list[int], hints: BoundaryHints)
 
 def _packer_edges(row: DatasetRow) -> list[int]:
     """Return where the packer says that the row's examples start, and the row's end. Empty if it says nothing."""
+    if "seq_lengths" not in row and "position_ids" not in row:
+        return []
     size = len(flat_list(row["input_ids"]))
     lengths = flat_list(row.get("seq_lengths"))
     if lengths and sum(lengths) == size:
@@ -139,7 +142,7 @@ def _lengths_by_positions(row: DatasetRow, span: slice) -> list[int]:
     size = span.stop - span.start
     if not flat_list(row.get("position_ids")):
         return [size]
-    positions = torch.as_tensor(row["position_ids"]).numpy(force=True)
+    positions = np.asarray(row["position_ids"])
     axes = positions.reshape(-1, 1, positions.shape[-1])[..., span]
     starts = example_starts(np.ones(axes.shape[1:], dtype=bool), positions=[axes])
     return np.diff([0, *np.flatnonzero(starts)[1:], size]).tolist()

@@ -1,8 +1,9 @@
 """Drawing a phase's batches, together with the best source there is for their examples."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...codes import finding
 from ...errors import quote_without_data
@@ -10,8 +11,10 @@ from ...layout.align import unmasked
 from ...layout.media.placeholders import has_media
 from ...results import Finding
 from ...runtime import introspect
-from ..batches import SampledBatch, collated_alone
+from ..batches import Epoch, SampledBatch, collated_alone
 from ..loop import TrainingLoop
+from ..packing_setup import FoundSource
+from ..phase import Phase
 from .blanks import may_mark_boundaries
 from .columns import ids_in, is_tokenized
 from .dataset_rows import is_made_of_source, lengths_in_source
@@ -24,18 +27,34 @@ from .source import SourceExamples, framework_examples, given_examples
 T = TypeVar("T")
 
 
+@contextmanager
 def gather(
     loop: TrainingLoop, given: object, *, causal: bool | None
-) -> tuple[list[SampledBatch], DatasetFacts, list[Finding]]:
-    """Draw the loop's batches, and choose their source. Also return why any source could not be used.
+) -> Iterator[tuple[Epoch, DatasetFacts, list[Finding]]]:
+    """Open an epoch of the loop for the block, and choose its source. Also give why any source could not be used.
 
-    The `given` source stands if the rows are made of it, and otherwise the framework's own.
+    The `given` source stands if the first rows are made of it, and otherwise the framework's own.
     """
     phase = loop.describe()
     notes: list[Finding] = []
-    own_name = f"The examples that {phase.framework} packed"
-    own = _attempt(loop.find_source, own_name, notes)
-    batches = loop.draw_batches(own)
+    own = _attempt(loop.find_source, _own_name(phase), notes)
+    with loop.open_epoch(own) as epoch:
+        yield epoch, *_choose_source(loop, phase, epoch.first, own, given, causal, notes)
+
+
+def _own_name(phase: Phase) -> str:
+    return f"The examples that {phase.framework} packed"
+
+
+def _choose_source(
+    loop: TrainingLoop,
+    phase: Phase,
+    batches: list[SampledBatch],
+    own: FoundSource | None,
+    given: object,
+    causal: bool | None,
+    notes: list[Finding],
+) -> tuple[DatasetFacts, list[Finding]]:
     features = [feature for batch in batches for feature in batch.features]
     core = introspect.find_core(loop.models()["model"])
     if causal is None:
@@ -47,11 +66,12 @@ def gather(
         causal,
         batches_are_marked=any(may_mark_boundaries(batch.inputs) for batch in batches),
         source_given=given is not None,
+        thresholds=_thresholds(getattr(core, "config", None)),
     )
 
     source = _tokenized_by_the_collator(loop, batches)
     if source is not None:
-        return batches, replace(facts, source=source), []
+        return replace(facts, source=source), []
 
     if given is not None:
         source = _attempt(lambda: given_examples(given, phase.tokenizer, loop.prepare_source), "The source", notes)
@@ -60,12 +80,17 @@ def gather(
         matches = list(_rows_made_of_source(batches, with_given))
         if any(matches) or phase.generates:
             notes = [] if all(matches) else [_mismatch(matches, "Those rows were judged without it.")]
-            return batches, replace(with_given, source_failed=not all(matches)), notes
+            return replace(with_given, source_failed=not all(matches), unused_source=own), notes
         notes.append(_mismatch(matches, "It was not used."))
 
-    source = _attempt(lambda: framework_examples(own, features), own_name, notes)
+    source = _attempt(lambda: framework_examples(own, features), _own_name(phase), notes)
     is_vouched_for = source is not None and source.kind != "tokens"
-    return batches, replace(facts, source=source, source_failed=given is not None and not is_vouched_for), notes
+    return replace(facts, source=source, source_failed=given is not None and not is_vouched_for), notes
+
+
+def _thresholds(config: Any) -> dict[str, int]:
+    context = introspect.context_length(config)
+    return introspect.thresholds(config) | ({"the model's context": context} if context else {})
 
 
 def _attempt(read: Callable[[], T], name: str, notes: list[Finding]) -> T | None:

@@ -33,6 +33,8 @@ class BoundaryHints:
 
     def cut(self, ids: list[int]) -> list[int]:
         """Return the lengths of the stretches between special tokens: after an end, or before a BOS."""
+        if self.ends.isdisjoint(ids[1:-2]) and self.bos.isdisjoint(ids[2:-1]):
+            return [len(ids)]
         fillers = self.ends | self.pad
         first = next((index for index, token in enumerate(ids) if token not in self.pad), 0)
         starts = set()

@@ -1,16 +1,19 @@
 """The source of a phase: its examples before packing, as the caller gave them or the framework holds them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow.compute
 
 from ...dataset.source import Source, examples_in
 from ...layout.align import ExampleIndex, Tokens
+from ...layout.roles import IGNORED
 from ..packing_setup import STREAMED, DatasetKind, FoundSource
-from .columns import DatasetRow, answers_in, is_tokenized, per_token
+from .columns import LOSS_COLUMNS, DatasetRow, answers_in, flat_list, is_tokenized, per_token
 from .packed_sources import unpacked
 
 #: Equal examples may have unequal labels. This many are looked at.
@@ -39,7 +42,26 @@ class SourceExamples:
         self._rows = rows if hasattr(rows, "__getitem__") else list(rows)
         #: For each example, the row that holds it.
         self._row_numbers: list[int] = []
-        self.index = ExampleIndex(self._read_examples())
+        if is_table(rows):
+            tokens, lengths = _flat_column(rows, "input_ids")
+            self._row_numbers = np.flatnonzero(lengths).tolist()
+            self.has_blanks |= not lengths.all()
+            self.index = ExampleIndex.of_flat(tokens, lengths)
+        else:
+            self.index = ExampleIndex(self._read_examples())
+
+    @cached_property
+    def trained(self) -> np.ndarray | None:
+        """For each token of the index, whether the source trains it. None if it has no labels and no loss mask."""
+        masks = []
+        names = [name for name in LOSS_COLUMNS if self.labelled and len(self.index) and name in self._rows[0]]
+        for name in names:
+            values, lengths = _flat_column(self._rows, name)
+            if np.array_equal(lengths[lengths > 0], self.index.lengths):
+                masks.append(values != (IGNORED if name == "labels" else 0))
+                if name == "labels":  # The masks went into them.
+                    break
+        return np.logical_and.reduce(masks) if masks else None
 
     def _read_examples(self) -> Iterator[Sequence[int]]:
         for number, row in enumerate(self._rows):
@@ -70,16 +92,37 @@ class SourceExamples:
                 columns[name] = values[start : start + size]
         return columns
 
+    def row_at(self, place: int) -> int:
+        """Return the number of the row that holds this place of the index."""
+        return self._row_numbers[int(self.index.example_at(np.array(place)))]
+
     def rows_holding(self, example: Tokens) -> list[DatasetRow]:
         """Return the source's rows that hold just these tokens."""
         places = self.index.places_of(example, whole=True)[:_MOST_PLACES]
         return [self._rows[self._row_numbers[number]] for number in self.index.example_at(places).tolist()]
 
 
-def index_of(dataset: datasets.Dataset) -> ExampleIndex:
+def is_table(rows: object) -> bool:
+    """Return whether the rows are tokenized, and can be read from Arrow a column at a time."""
+    if not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
+        return False
+    feature = rows.features.get("input_ids")
+    return isinstance(getattr(feature, "feature", None), datasets.Value)
+
+
+def _flat_column(rows: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the entries of a column end to end, and how many each row has."""
+    if is_table(rows) and isinstance(getattr(rows.features.get(name), "feature", None), datasets.Value):
+        column = rows.select_columns(name).with_format("arrow")[:][name]
+        lengths = pyarrow.compute.list_value_length(column).fill_null(0)
+        return pyarrow.compute.list_flatten(column).to_numpy(), lengths.to_numpy()
+    lists = [flat_list(row.get(name)) for row in rows]
+    return np.fromiter(chain.from_iterable(lists), np.int32), np.array([len(values) for values in lists])
+
+
+def index_of(dataset: Any) -> ExampleIndex:
     """Return the tokens of a tokenized dataset's rows."""
-    rows = dataset.select_columns("input_ids").with_format("numpy")
-    return ExampleIndex(row["input_ids"] for row in rows if len(row["input_ids"]))
+    return ExampleIndex.of_flat(*_flat_column(dataset, "input_ids"))
 
 
 def given_examples(given: Any, tokenizer: Any, prepare: Callable[[Any], Any]) -> SourceExamples:
@@ -91,6 +134,7 @@ def given_examples(given: Any, tokenizer: Any, prepare: Callable[[Any], Any]) ->
     has_blanks = False
     if not isinstance(given, datasets.Dataset):
         rows = [_as_row(example) for example in islice(given, None if whole else STREAMED)]
+        whole |= len(rows) < STREAMED
         given = [row for row in rows if row]
         has_blanks = len(given) < len(rows)
     if not len(given):

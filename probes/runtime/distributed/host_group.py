@@ -1,0 +1,40 @@
+"""Agreeing on a number across the ranks at every step, without waiting for an accelerator."""
+
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import sharding
+
+
+class HostGroup:
+    """All ranks, connected through their hosts. Every rank must make one at the same point."""
+
+    def __init__(self) -> None:
+        self.size = dist.get_world_size() if sharding.has_ranks() else 1
+        self._group = _gloo_group(dist.group.WORLD) if self.size > 1 else None
+
+    def largest(self, number: int) -> tuple[int, int]:
+        """Return the largest number that any rank passed, and the last rank that passed it."""
+        if self.size == 1:
+            return number, 0
+        device = "cpu" if self._group is not None else torch.accelerator.current_accelerator()
+        packed = torch.tensor([number * self.size + dist.get_rank()], device=device)
+        dist.all_reduce(packed, dist.ReduceOp.MAX, self._group)
+        return divmod(int(packed), self.size)
+
+
+@cache
+def _gloo_group(world: Any) -> Any:
+    """Return a group of all ranks that takes tensors on the host. None where torch cannot make one."""
+    if "gloo" in dist.get_backend() or "mpi" in dist.get_backend():
+        return world
+    group = None
+    with suppress(RuntimeError):
+        group = dist.new_group(backend="gloo")
+    have_one = [None] * dist.get_world_size()
+    dist.all_gather_object(have_one, group is not None)
+    return group if all(have_one) else None

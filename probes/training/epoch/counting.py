@@ -1,0 +1,121 @@
+"""Choosing what the examples are counted in, and against: an epoch's batches or the dataset's rows, and the source."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...evidence import Evidence
+from ...measures import not_covered, probed
+from ...runtime.distributed.lockstep import from_every_rank
+from ..provenance.dataset_rows import row_owner
+from ..provenance.facts import DatasetFacts
+from ..provenance.source import SourceExamples, framework_examples, is_table
+from .accounting import Account
+from .ledger import Ledger, fates_of, without_added_tokens
+from .overflow import overflow_findings
+from .spans import Spans
+from .sweep import Sweep, Totals
+
+_PART = "whether each example is trained once"
+_ROW_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths")
+
+
+def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds: float | None) -> Evidence:
+    """Account for the source examples. `totals` are those of all ranks, and every rank must call this."""
+    has_source = facts.source is not None and facts.source.whole
+    dataset = facts.phase.dataset
+    in_batches = totals.is_whole_epoch and totals.can_count
+    source = None
+    if has_source:
+        source = _packers_input(facts)
+    elif in_batches and _is_in_memory(dataset):
+        source = SourceExamples(dataset, labelled=False)
+
+    ledger = None
+    if in_batches:
+        ledger = _ledger_of_all_ranks(sweep.pieces, source, facts)
+    is_of_rows = ledger is None and has_source and _is_in_memory(dataset) and totals.can_count
+    if is_of_rows and source is not None:
+        pieces = _pieces_in_time(dataset, facts, seconds)
+        if pieces is None:
+            gap = not_covered(_PART, "Counting them took too long. Pass audit_all=True, or --audit-all.")
+            return Evidence.from_findings("data", overflow_findings(facts), coverage=[gap])
+        ledger = Ledger.of(pieces, source.index, facts.hints)
+    if ledger is None or source is None:
+        return Evidence.from_findings("data", overflow_findings(facts))
+
+    fates = fates_of(ledger, source.index, facts.hints)
+    account = Account(fates, source, facts, totals, of_rows=not has_source, in_batches=not is_of_rows)
+    findings = list(account.findings(lambda: _held_out(facts)))
+    if not has_source:
+        findings += overflow_findings(facts)
+        note = "The dataset's rows were counted. To count the examples before packing, pass source=."
+    else:
+        note = f"Every source example was sought in the {'rows of the dataset' if is_of_rows else 'batches'}."
+    return Evidence.from_findings("data", findings, measures=account.measures(), coverage=[probed(_PART, note)])
+
+
+def _is_in_memory(dataset: object) -> bool:
+    """Return whether it is tokenized, and gives the same rows each time that it is read."""
+    if type(dataset) in (list, tuple):
+        return all(isinstance(row, Mapping) and "input_ids" in row for row in dataset)  # type: ignore[attr-defined]
+    return is_table(dataset)
+
+
+def _packers_input(facts: DatasetFacts) -> SourceExamples | None:
+    """Return the source; or the part of it that the framework was given, where it has kept that."""
+    source = facts.source
+    if source is None or facts.unused_source is None or not facts.unused_source.whole:
+        return source
+    own = framework_examples(facts.unused_source, [])
+    if own is None:
+        return source
+    copies = source.index.copies
+    for example in own.index.copies:
+        if not any(key in copies for _, key in without_added_tokens(example, facts.hints)):
+            return source
+    return own
+
+
+def _ledger_of_all_ranks(pieces: Counter[bytes], source: SourceExamples | None, facts: DatasetFacts) -> Ledger | None:
+    """Add up the ranks' ledgers. None where they do not have one source, as when each has its own part of the data."""
+    checksum = None if source is None else (len(source.index), int(source.index.tokens.sum()))
+    if len(set(from_every_rank(checksum))) > 1 or source is None:
+        return None
+    first, *others = from_every_rank(Ledger.of(pieces, source.index, facts.hints))[:: facts.phase.ranks_per_batch]
+    for other in others:
+        first.merge(other)
+    return first
+
+
+def _pieces_in_time(dataset: Any, facts: DatasetFacts, seconds: float | None) -> Counter[bytes] | None:
+    start = time.perf_counter()
+    pieces: Counter[bytes] = Counter()
+    for piece in _pieces_of(dataset, facts):
+        pieces[piece] += 1
+        if seconds is not None and time.perf_counter() - start > seconds:
+            return None
+    return pieces
+
+
+def _pieces_of(dataset: Any, facts: DatasetFacts) -> Iterator[bytes]:
+    if is_table(dataset):
+        dataset = dataset.select_columns([name for name in _ROW_COLUMNS if name in dataset.column_names])
+        dataset = dataset.with_format("numpy")
+    for row in dataset:
+        ids = np.asarray(row["input_ids"]).reshape(1, -1)
+        if ids.size:
+            owner, _ = row_owner(row, facts)
+            yield from Spans.of(ids, owner).pieces
+
+
+def _held_out(facts: DatasetFacts) -> set[bytes]:
+    """Return the examples of the loop's other datasets. One source may have been divided among them."""
+    examples: set[bytes] = set()
+    for dataset in filter(_is_in_memory, facts.phase.other_datasets):
+        for piece in _pieces_of(dataset, facts):
+            examples.update(key for _, key in without_added_tokens(piece, facts.hints))
+    return examples

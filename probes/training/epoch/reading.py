@@ -1,0 +1,105 @@
+"""What the audit makes of one batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...layout.roles import IGNORED
+from ..batches import SampledBatch
+from ..provenance.basis import SOURCE, Basis
+from ..provenance.batch_examples import batch_owner
+from ..provenance.columns import answers_in, ids_in
+from ..provenance.facts import DatasetFacts
+from .kinds import Trait, end_phrases, form_of, shape_phrases
+from .labels import label_doubts, source_doubts, targets_in
+from .marks import mark_doubts, marks_in
+from .spans import Spans
+
+#: The trait of a packed batch in which the audit finds nothing to compare with the true boundaries.
+UNMARKED = "no mark of its boundaries that the audit can read"
+_UNLIKE_SOURCE = "tokens that are not the source's"
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """A batch, its examples and its traits. `spans` is None where it holds no `input_ids` that can be read."""
+
+    batch: SampledBatch
+    traits: frozenset[Trait]
+    spans: Spans | None = None
+    basis: Basis = Basis()
+    #: Whether its rows hold prompts and answers, of which it is made anew.
+    is_of_answers: bool = False
+
+    @property
+    def is_packed(self) -> bool:
+        return self.spans is not None and self.spans.is_packed
+
+
+def read_batch(batch: SampledBatch, facts: DatasetFacts) -> Reading:
+    """Find a batch's examples, and compare its marks and labels with them."""
+    try:
+        return _read(batch, facts)
+    except Exception:  # A batch may hold anything under a familiar name. It is then counted as not audited.
+        return _unread(batch)
+
+
+def _unread(batch: SampledBatch) -> Reading:
+    return Reading(batch, frozenset([Trait.of_form(form_of(batch.inputs))]))
+
+
+def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
+    inputs = batch.inputs
+    ids = ids_in(inputs)
+    if ids is None or facts.phase.generates:
+        return _unread(batch)
+    owner, basis = batch_owner(inputs, batch, facts)
+    spans = Spans.of(ids.numpy(), owner.numpy())
+    is_of_answers = any(answers_in(row) and "input_ids" not in row for row in batch.features[:1])
+    if is_of_answers:
+        basis = Basis()
+    doubts = []
+    source = facts.source
+    if source is not None and source.whole and basis.origins - {SOURCE}:
+        doubts.append(_UNLIKE_SOURCE)
+    targets = targets_in(inputs, spans) if facts.causal else None
+    if targets is not None:
+        trained = targets != IGNORED
+        doubts += source_doubts(trained, spans, batch, facts)
+        if not doubts and not (trained & spans.inside).any():  # It has no loss, and so no gradient to probe.
+            return Reading(batch, frozenset(), spans, basis)
+    form = form_of(inputs)
+    marks = list(marks_in(inputs, spans))
+    doubts += _doubts(marks, targets, spans, facts)
+    phrases = list(shape_phrases(spans, facts.thresholds))
+    if spans.is_packed and not marks:
+        phrases += [UNMARKED, *end_phrases(spans, facts.hints.ends)]
+    traits = {Trait.of_form(form)}
+    traits.update(Trait(phrase, (form, spans.is_packed)) for phrase in phrases)
+    traits.update(Trait(doubt, form, is_doubt=True) for doubt in doubts)
+    return Reading(batch, frozenset(traits), spans, basis, is_of_answers)
+
+
+def call_traits(arguments: Mapping[str, Any], spans: Spans | None, facts: DatasetFacts) -> frozenset[Trait]:
+    """Return the traits of a model call. Without `spans`, only the form of its arguments is looked at."""
+    form = ("call", form_of(arguments))
+    doubts: list[str] = []
+    if spans is not None:
+        targets = targets_in(arguments, spans) if facts.causal else None
+        with suppress(Exception):  # A call may hold anything under a familiar name.
+            doubts += _doubts(list(marks_in(arguments, spans)), targets, spans, facts)
+    return frozenset([Trait.of_form(form), *(Trait(doubt, form, is_doubt=True) for doubt in doubts)])
+
+
+def _doubts(
+    marks: list[tuple[str, Any]], targets: np.ndarray | None, spans: Spans, facts: DatasetFacts
+) -> Iterator[str]:
+    """Yield the doubts that need no source."""
+    yield from mark_doubts(marks, spans, causal=facts.causal)
+    if targets is not None:
+        yield from label_doubts(targets, spans)
+    if spans.has_repeats(spans.owner.ravel()):
+        yield "a mask that hides tokens inside an example"

@@ -1,0 +1,71 @@
+"""Where the examples lie in a batch, in NumPy. This runs on every batch, so it builds no `Layout`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...layout.token_search import WIDTH, as_key
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """The runs of tokens that belong to one example. Places index the flattened batch."""
+
+    #: [rows, tokens] ids, and their example numbers with -1 for padding.
+    ids: np.ndarray
+    owner: np.ndarray
+    starts: list[int]
+    ends: list[int]
+    #: One entry for each place: whether it is an example's, and how far into its run it lies.
+    real: np.ndarray
+    offset: np.ndarray
+
+    @classmethod
+    def of(cls, ids: np.ndarray, owner: np.ndarray) -> "Spans":
+        flat = owner.ravel()
+        is_edge = np.ones(len(flat) + 1, dtype=bool)
+        is_edge[1:-1] = flat[1:] != flat[:-1]
+        is_edge[:: ids.shape[1]] = True
+        edges = is_edge.nonzero()[0]
+        firsts = edges[:-1]
+        offset = np.arange(len(flat)) - firsts.repeat(edges[1:] - firsts)
+        real = flat >= 0
+        is_example = real[firsts]
+        return cls(ids, owner, firsts[is_example].tolist(), edges[1:][is_example].tolist(), real, offset)
+
+    @property
+    def width(self) -> int:
+        return self.ids.shape[1]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [end - start for start, end in zip(self.starts, self.ends, strict=True)]
+
+    @cached_property
+    def examples_by_row(self) -> list[int]:
+        counts = [0] * len(self.ids)
+        width = self.width
+        for start in self.starts:
+            counts[start // width] += 1
+        return counts
+
+    @property
+    def is_packed(self) -> bool:
+        return max(self.examples_by_row) > 1
+
+    @cached_property
+    def inside(self) -> np.ndarray:
+        """True at each token of an example but its first."""
+        return self.real & (self.offset > 0)
+
+    def has_repeats(self, numbers: np.ndarray) -> bool:
+        """Return whether two runs in one row begin with the same one of these numbers, which has one for each place."""
+        rows = [start // self.width for start in self.starts]
+        return len(set(zip(rows, numbers[self.starts].tolist(), strict=True))) < len(rows)
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """Each run's tokens, as a key."""
+        key = as_key(self.ids)
+        return [key[start * WIDTH : end * WIDTH] for start, end in zip(self.starts, self.ends, strict=True)]

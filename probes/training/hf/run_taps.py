@@ -1,0 +1,126 @@
+"""Seeing a running Trainer's real batches and model calls, without changing them or waiting for the device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ...runtime import introspect
+from ...runtime.forward_args import is_forward_of_tokens, named_arguments, spread
+from ...runtime.state import replaced
+from ..batches import SampledBatch
+from .collator_tap import Inbox
+from .sampling import inner_loader
+
+#: The batches that a dataloader may hold beyond an update's and its workers'.
+_SPARE = 8
+
+
+class RunTaps:
+    """Taps on a trainer that has built its dataloader and is about to train. `close` takes them off."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._stack = ExitStack()
+        self._hook = ExitStack()
+        self._fetched: list[Any] = []
+        self._twins = _HostTwins()
+        self._is_paused = False
+        loader = inner_loader(trainer.callback_handler.train_dataloader)
+        ahead = 0 if loader is None else loader.num_workers * ((loader.prefetch_factor or 0) + 1)
+        self._inbox = Inbox(size=trainer.args.gradient_accumulation_steps + ahead + _SPARE)
+        if loader is not None:
+            self._stack.enter_context(replaced(loader, collate_fn=self._inbox.tap(loader.collate_fn)))
+        self._stack.enter_context(replaced(trainer, get_batch_samples=self._noting(trainer.get_batch_samples)))
+        self._stack.callback(self._hook.close)
+        model = trainer.model_wrapped
+        is_compiled = any(map(introspect.is_compiled, model.modules()))
+        #: Whether the model's calls can be seen. A hook would make a compiled model compile again, and run in replicas.
+        self.sees_calls = not is_compiled and trainer.args.n_gpu <= 1
+
+    def _noting(self, get_batch_samples: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            if self._is_paused:
+                return get_batch_samples(*args, **kwargs)
+            self._twins = _HostTwins()
+            with nullcontext() if self._trainer.args.device == torch.device("cpu") else self._twins:
+                samples = get_batch_samples(*args, **kwargs)
+            self._fetched = list(samples[0])
+            return samples
+
+        return noted
+
+    def take_batches(self) -> list[tuple[Any, SampledBatch]]:
+        """Return the batches of the update that is about to begin, each with its twin on the host."""
+        batches = [(inputs, self._inbox.claim(self._twins.of(inputs))) for inputs in self._fetched]
+        self._fetched = []
+        self._twins = _HostTwins()
+        return batches
+
+    def listen(self, on_call: Callable[[Mapping[str, Any]], None]) -> None:
+        """Have `on_call` get the arguments of each call of the trained model, until `stop_listening`."""
+
+        def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            arguments = spread(named_arguments(module, args, kwargs))
+            if torch.is_grad_enabled() and is_forward_of_tokens(arguments):
+                on_call(arguments)
+
+        self._hook.close()
+        if self.sees_calls:
+            model = introspect.unwrap(self._trainer.model)
+            self._hook.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+
+    def stop_listening(self) -> None:
+        self._hook.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let our own probes run the trainer's step unseen, for the block."""
+        with replaced(self, _is_paused=True):
+            yield
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+class _HostTwins(TorchFunctionMode):
+    """Remembers the host tensor that each device tensor was copied from, also through slices."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name not in ("to", "__getitem__", "contiguous") or not isinstance(result, Tensor) or result is args[0]:
+            return result
+        twin = args[0] if args[0].is_cpu else self._twin(args[0])
+        if twin is None or result.is_cpu:
+            return result
+        if name != "__getitem__":
+            self._twins[id(result)] = (result, twin.to(result.dtype))
+        elif isinstance(args[1], slice):
+            self._twins[id(result)] = (result, twin[args[1]])
+        return result
+
+    def _twin(self, tensor: Tensor) -> Tensor | None:
+        return self._twins.get(id(tensor), (None, None))[1]
+
+    def of(self, inputs: Any) -> Any:
+        """Return the batch on the host. A tensor that has no twin there, as when another rank sent it, is copied."""
+
+        def on_host(tensor: Tensor) -> Tensor:
+            twin = self._twin(tensor)
+            return tensor.cpu() if twin is None else twin
+
+        if not isinstance(inputs, Mapping):
+            return inputs
+        twins = {}
+        for name, value in inputs.items():
+            twins[name] = on_host(value) if isinstance(value, Tensor) else tree_map_only(Tensor, on_host, value)
+        return twins if isinstance(inputs, dict) else type(inputs)(twins)  # type: ignore[call-arg]

@@ -1,0 +1,1 @@
+"""Watching a run after its first check. Start at `watch.py`."""

@@ -1,0 +1,54 @@
+"""What the guard saw and did at each step, in a size that does not grow with the run."""
+
+from typing import Any, Literal
+
+#: The most points of the curve, and the most events that are kept of each kind.
+_MOST_POINTS = 512
+_MOST_EVENTS = 256
+EventKind = Literal["check", "spot check", "probe", "doubt"]
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.batches = 0
+        self.audited = 0
+        #: Each point stands for `stride` steps: [its first step, its steps, their examples, their audited batches].
+        self._points: list[list[int]] = []
+        self._stride = 1
+        self._events: dict[EventKind, list[dict[str, Any]]] = {}
+
+    def add_step(self, step: int, batches: int, audited: int, examples: int) -> None:
+        self.steps += 1
+        self.batches += batches
+        self.audited += audited
+        if not self._points or self._points[-1][1] >= self._stride:
+            if len(self._points) == _MOST_POINTS:
+                self._halve()
+            self._points.append([step, 0, 0, 0])
+        point = self._points[-1]
+        point[1] += 1
+        point[2] += examples
+        point[3] += audited
+
+    def _halve(self) -> None:
+        pairs = zip(self._points[::2], self._points[1::2], strict=True)
+        self._points = [
+            [first[0], *(a + b for a, b in zip(first[1:], second[1:], strict=True))] for first, second in pairs
+        ]
+        self._stride *= 2
+
+    def add_event(self, step: int, kind: EventKind, verdict: str, reason: str = "") -> None:
+        events = self._events.setdefault(kind, [])
+        if len(events) == _MOST_EVENTS:
+            events[:] = [event for number, event in enumerate(events) if number % 2 or event["verdict"] != "isolated"]
+            del events[_MOST_EVENTS // 2 + 1 :]
+        events.append({"step": step, "kind": kind, "verdict": verdict, "reason": reason})
+
+    def figure_data(self) -> dict[str, Any]:
+        events = sorted(
+            (event for events in self._events.values() for event in events), key=lambda event: event["step"]
+        )
+        columns = ("step", "steps", "examples", "audited")
+        curve = {name: [point[number] for point in self._points] for number, name in enumerate(columns)}
+        return {**curve, "events": events}
