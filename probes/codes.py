@@ -140,6 +140,7 @@ CODES = {
     "examples-untrained": WARNING,
     "examples-lost": ERROR,
     "examples-repeated": ERROR,
+    "not-counted": INFO,
     "packs-little": WARNING,
     "which-batch": INFO,
     "worst-of-several": INFO,

@@ -177,6 +177,8 @@ def split_row(
     if not len(row) or not len(index):
         return None
     key = as_key(row)
+    if key in index.copies:
+        return RowSplit([len(row)], [])
     prefixes, _ = index.pieces(limit)
     split = _split_after(0, row, key, prefixes, closers, openers)
     if split is not None and split.added[:1] != [0]:
@@ -228,7 +230,7 @@ def find_rows(rows: Sequence[Sequence[int]], ids: Tensor) -> list[slice] | None:
     if not rows or not all(rows):
         return None
     width = ids.shape[1]
-    unclaimed = bytearray(as_key(ids.numpy(force=True)))
+    unclaimed = bytearray(as_key(ids.cpu().numpy()))
     spans = {}
     for number in sorted(range(len(rows)), key=lambda number: -len(rows[number])):
         span = _find_row(as_key(rows[number]), unclaimed, width)

@@ -1,6 +1,6 @@
 """Looking tokens up among many examples, in a time that hardly grows with their number."""
 
-from array import array
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,7 +17,7 @@ def as_key(tokens: Sequence[int] | np.ndarray) -> bytes:
     """Return the tokens as bytes, which hash, sort and compare quickly."""
     if isinstance(tokens, np.ndarray):
         return tokens.astype(np.int32, copy=False).tobytes()
-    return array("i", tokens).tobytes()
+    return struct.pack(f"{len(tokens)}i", *tokens)
 
 
 def tokens_of(key: bytes) -> np.ndarray:

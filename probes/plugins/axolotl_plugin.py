@@ -13,6 +13,7 @@ class PackingGuardArguments(BaseModel):
     packing_guard_quick: bool = False
     packing_guard_strict: bool = False
     packing_guard_repair: bool = False
+    packing_guard_budget: float | None = None
 
 
 class PackingGuardPlugin(BasePlugin):
@@ -20,5 +21,9 @@ class PackingGuardPlugin(BasePlugin):
         return f"{__name__}.{PackingGuardArguments.__name__}"
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[PackingGuard]:
-        options = {name: bool(cfg.get(f"packing_guard_{name}")) for name in ("warn", "quick", "strict", "repair")}
+        options: dict[str, Any] = {
+            name: bool(cfg.get(f"packing_guard_{name}")) for name in ("warn", "quick", "strict", "repair")
+        }
+        if cfg.get("packing_guard_budget") is not None:
+            options["budget"] = cfg["packing_guard_budget"]
         return [PackingGuard(**options)]

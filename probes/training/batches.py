@@ -8,9 +8,10 @@ from functools import cached_property
 from itertools import count
 from typing import Any, Protocol
 
+from ..layout.align import find_rows
 from ..layout.modes import Batch
 from ..runtime.state import random_state_kept
-from .provenance.columns import flat_list
+from .provenance.columns import flat_list, ids_in
 
 Collator = Callable[[list[Any]], Any]
 
@@ -46,6 +47,16 @@ class SampledBatch:
     def separate_rows(self) -> list[Any]:
         """The dataset's rows, each in the form of one item that the collator takes."""
         return [[feature] for feature in self.features] if self._is_grouped else self.features
+
+    @cached_property
+    def row_tokens(self) -> list[list[int]]:
+        return self.column("input_ids")
+
+    @cached_property
+    def row_spans(self) -> list[slice] | None:
+        """Where each of the dataset's rows lies in the flattened batch. None if some row is not there in one piece."""
+        ids = ids_in(self.inputs)
+        return None if ids is None else find_rows(self.row_tokens, ids)
 
     def column(self, name: str) -> list[list[int]]:
         """Return each row's tokens in this column. They are empty where the row has none."""

@@ -26,6 +26,8 @@ _SETTINGS = (
 )
 #: What `pretrain_multipack_attn` gives the model. The mask hides the positions from every backend but flash.
 _MULTIPACK = "position-ids-masked"
+#: Its sampler gives as many batches as the shortest of four trial packings had, and so may leave out a few.
+_UNSAMPLED = 0.01
 _TEXT_TYPES = ("completion", "pretrain", "input_output")
 _TRACKERS = ("wandb", "mlflow", "comet", "trackio", "swanlab")
 
@@ -87,7 +89,14 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     settings = {key: cfg[key] for key in _SETTINGS if cfg.get(key) is not None}
     plain_lora = bool(cfg.adapter) and all(cfg[kernel] is False for kernel in _LORA_KERNELS)
     stand_ins = {"Axolotl's LoRA kernels": "PEFT's own LoRA layers"} if plain_lora else {}
-    return Setup(samples or joins, settings, backend=cfg.attn_implementation, remedies=remedies, stand_ins=stand_ins)
+    return Setup(
+        samples or joins,
+        settings,
+        unsampled_share=_UNSAMPLED if samples else 0.0,
+        backend=cfg.attn_implementation,
+        remedies=remedies,
+        stand_ins=stand_ins,
+    )
 
 
 def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:

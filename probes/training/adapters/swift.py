@@ -11,6 +11,7 @@ from .lookup import attributes_of, callers_variables
 NAME = "ms-swift"
 PACKAGE = "swift"
 DISTRIBUTION = "ms-swift"
+_MOST_RECORDED = 20_000
 
 
 def recognises(config: Mapping[str, Any]) -> bool:
@@ -74,7 +75,7 @@ def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | 
 
 
 class _RecordingDataset:
-    """A dataset that keeps each example that is read from it."""
+    """A dataset that keeps the first examples that are read from it."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = copy.copy(dataset)
@@ -85,6 +86,6 @@ class _RecordingDataset:
 
     def __getitem__(self, index: Any) -> Any:
         row = self.dataset[index]
-        if isinstance(row, Mapping):
+        if isinstance(row, Mapping) and len(self.rows) < _MOST_RECORDED:
             self.rows.append(copy.deepcopy(row))
         return row

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ...codes import finding
 from ...evidence import Evidence
 from ...measures import not_covered, probed
+from ...results import Finding
 from ...runtime.distributed.lockstep import from_every_rank
 from ..provenance.dataset_rows import row_owner
 from ..provenance.facts import DatasetFacts
@@ -45,7 +47,7 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
             return Evidence.from_findings("data", overflow_findings(facts), coverage=[gap])
         ledger = Ledger.of(pieces, source.index, facts.hints)
     if ledger is None or source is None:
-        return Evidence.from_findings("data", overflow_findings(facts))
+        return Evidence.from_findings("data", [*overflow_findings(facts), *_not_counted(totals, facts)])
 
     fates = fates_of(ledger, source.index, facts.hints)
     account = Account(fates, source, facts, totals, of_rows=not has_source, in_batches=not is_of_rows)
@@ -56,6 +58,12 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
     else:
         note = f"Every source example was sought in the {'rows of the dataset' if is_of_rows else 'batches'}."
     return Evidence.from_findings("data", findings, measures=account.measures(), coverage=[probed(_PART, note)])
+
+
+def _not_counted(totals: Totals, facts: DatasetFacts) -> Iterator[Finding]:
+    if facts.packs or totals.examples > totals.rows:
+        message = "Lost or repeated examples were not counted. That needs a whole epoch, and all the source examples."
+        yield finding("not-counted", message, fix=None if facts.source_given else "Pass source=, or --source FILE.")
 
 
 def _is_in_memory(dataset: object) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...layout.align import find_rows
 from ...layout.roles import IGNORED
 from ...layout.token_search import WIDTH
 from ..batches import SampledBatch
@@ -25,7 +24,7 @@ def targets_in(inputs: Mapping[str, Any], spans: Spans) -> np.ndarray | None:
     given = inputs.get(name)
     if not isinstance(given, Tensor) or given.shape != spans.ids.shape or given.is_floating_point():
         return None
-    labels = given.numpy(force=True)
+    labels = given.cpu().numpy()
     in_place = labels == spans.ids
     if name == "labels" and (in_place | (labels == IGNORED)).all():
         return labels.ravel()
@@ -53,7 +52,7 @@ def source_doubts(trained: np.ndarray, spans: Spans, batch: SampledBatch, facts:
     if source is not None and source.trained is not None:
         wanted = _wanted_by_source(trained, spans, facts)
     else:
-        wanted = _wanted_by_rows(trained, spans, batch)
+        wanted = _wanted_by_rows(trained, batch)
     differs = (trained != wanted) & spans.inside
     if not differs.any():
         return
@@ -85,17 +84,18 @@ def _wanted_by_source(trained: np.ndarray, spans: Spans, facts: DatasetFacts) ->
     return wanted
 
 
-def _wanted_by_rows(trained: np.ndarray, spans: Spans, batch: SampledBatch) -> np.ndarray:
+def _wanted_by_rows(trained: np.ndarray, batch: SampledBatch) -> np.ndarray:
     """Return the tokens that the dataset's rows train. A row that has no labels or loss mask trains all."""
     wanted = trained.copy()
-    row_spans = find_rows(batch.column("input_ids"), batch.inputs["input_ids"]) or []
-    for row, span in zip(batch.features, row_spans, strict=False):
+    if batch.row_spans is None:
+        return wanted
+    name = next((name for name in LOSS_COLUMNS if batch.features[0].get(name) is not None), None)
+    for row, span in zip(batch.features, batch.row_spans, strict=True):
         size = span.stop - span.start
-        name = next((name for name in LOSS_COLUMNS if row.get(name) is not None), None)
         if name is None:
             wanted[span] = True
             continue
-        values = flat_list(row[name])
+        values = flat_list(row.get(name))
         if len(values) >= size:
             wanted[span] = np.fromiter(values, np.int64, size) != (IGNORED if name == "labels" else 0)
     return wanted

@@ -30,15 +30,15 @@ def marks_in(inputs: Mapping[str, Any], spans: Spans) -> Iterator[tuple[str, Any
         if role == "longest" and (type(value) is int or shape in ((), (1,))):
             yield role, int(value)
         elif role in ("offsets", "lengths") and (shape is not None or _is_list_of_numbers(value)):
-            yield role, value if shape is None else value.numpy(force=True).ravel().tolist()
+            yield role, value if shape is None else value.cpu().numpy().ravel().tolist()
         elif shape is None:
             continue
         elif role == "positions" and shape[-2:] in ((width,), (1, width), spans.ids.shape):
             yield role, value
         elif role == "segments" and shape == spans.ids.shape:
-            yield role, value.numpy(force=True)
+            yield role, value.cpu().numpy()
         elif name == "attention_mask" and shape == spans.ids.shape and not value.is_floating_point():
-            numbers = value.numpy(force=True)
+            numbers = value.cpu().numpy()
             if numbers.max() > 1:
                 yield "segments", numbers
         elif "mask" in name and shape[-2:] == (width, width) and shape != spans.ids.shape:
@@ -67,7 +67,7 @@ def mark_doubts(marks: list[tuple[str, Any]], spans: Spans, *, causal: bool) -> 
 
 
 def _positions(given: Tensor, spans: Spans) -> Iterator[str]:
-    positions = (given.float() if given.is_floating_point() else given).numpy(force=True)
+    positions = (given.float() if given.is_floating_point() else given).cpu().numpy()
     positions = positions[(0,) * (positions.ndim - 2)]
     first_positions = (positions - spans.offset.reshape(spans.ids.shape)).ravel()
     of_examples = first_positions[spans.starts]

@@ -142,7 +142,7 @@ class Sweep:
 
     def _count(self, reading: Reading, spans: Spans) -> None:
         totals = self.totals
-        rows = [row for row in reading.batch.column("input_ids") if row]
+        rows = [row for row in reading.batch.row_tokens if row]
         totals.audited += 1
         totals.examples += len(spans.starts)
         totals.rows += len(reading.batch.given) or len(spans.ids)

@@ -59,7 +59,7 @@ def _key(batch: Any) -> bytes:
         return b""
     for value in (batch.get("input_ids"), *batch.values()):
         if isinstance(value, Tensor) and not value.is_floating_point():
-            return value.numpy(force=True).tobytes()
+            return value.cpu().numpy().tobytes()
     return b""
 
 

@@ -28,7 +28,7 @@ def batch_owner(inputs: Batch, batch: SampledBatch, facts: DatasetFacts) -> tupl
     if not isinstance(inputs.get("input_ids"), Tensor):
         raise CannotProbe("The model is not given input_ids. Use probes.capture, and pass the lengths.")
     ids = inputs["input_ids"].cpu()
-    spans = find_rows(batch.column("input_ids"), ids)
+    spans = batch.row_spans if inputs is batch.inputs else find_rows(batch.row_tokens, ids)
     if spans is not None:
         return _by_dataset_rows(inputs, ids, batch, spans, facts)
     real = ~padding_of(inputs, ids, facts.hints.pad)
@@ -61,16 +61,14 @@ def _by_dataset_rows(
     hints = facts.hints
     owner = np.full(ids.numel(), -1)
     bases = set()
-    count = 0
     is_square = has_square_mask(inputs, ids.shape[1])
     for row, span in zip(batch.features, spans, strict=True):
-        numbers, row_basis = row_owner(row, facts)
+        numbers, row_basis = row_owner(row, facts, first=span.start)  # No two rows then share a number.
         if numbers[-1] < 0 and not is_square:
             # Padding that nothing marks is read and trained as it is unpacked, so it goes with the example before it.
             marked = marked_span(row, hints.pad)
             numbers[marked] = np.maximum.accumulate(numbers[marked])
-        owner[span] = np.where(numbers < 0, -1, numbers + count)[: span.stop - span.start]
-        count += int(numbers.max()) + 1
+        owner[span] = numbers[: span.stop - span.start]
         bases.add(row_basis)
     basis = reduce(or_, bases)
     return with_added_tokens(torch.from_numpy(owner).view(ids.shape), inputs, ids, hints.eos, hints.pad), basis

@@ -53,10 +53,11 @@ def with_blank_examples(owner: np.ndarray, row: DatasetRow, edges: list[int], fa
             blanks.append(slice(start, end))
     if not blanks:
         return owner
-    for unused_number, blank in enumerate(blanks, len(ids)):
+    first = owner[owner >= 0].min()
+    for unused_number, blank in enumerate(blanks, owner.max() + 1):
         owner[blank] = unused_number
     real = owner >= 0
-    owner[real] = (np.diff(owner[real], prepend=-1) != 0).cumsum() - 1
+    owner[real] = (np.diff(owner[real], prepend=-1) != 0).cumsum() - 1 + first
     return owner
 
 

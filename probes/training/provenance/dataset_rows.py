@@ -17,14 +17,17 @@ from .hints import BoundaryHints
 from .padding import unpadded_span, with_openers
 
 
-def row_owner(row: DatasetRow, facts: DatasetFacts) -> tuple[np.ndarray, Basis]:
-    """Return the example number of each of the row's tokens, with -1 for padding."""
+def row_owner(row: DatasetRow, facts: DatasetFacts, first: int = 0) -> tuple[np.ndarray, Basis]:
+    """Return the example number of each of the row's tokens, counted from `first`, with -1 for padding."""
     hints = facts.hints
     ids = flat_list(row["input_ids"])
     span = unpadded_span(row, hints.pad, hints.eos)
     lengths, basis = example_lengths(row, span, facts)
-    owner = np.full(len(ids), -1)
-    owner[span] = owner_from_lengths(lengths)[: span.stop - span.start]
+    owner = np.arange(first, first + len(lengths)).repeat(lengths)
+    if not len(owner) == len(ids) == span.stop - span.start:
+        unpadded = owner[: span.stop - span.start]
+        owner = np.full(len(ids), -1)
+        owner[span] = unpadded
     if ids[0] in hints.eos:
         positions = torch.tensor([flat_list(row.get("position_ids"))])
         owner = with_openers(torch.from_numpy(owner)[None], positions, torch.tensor([ids]), hints.eos)[0].numpy()

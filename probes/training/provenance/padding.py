@@ -128,6 +128,4 @@ def with_openers(owner: Tensor, positions: object, ids: Tensor, eos: set[int]) -
     opens = is_among(ids[:, :-1], eos)
     opens &= (positions[:, :-1] == 0) & (positions[:, 1:] == 1) & (owner[:, 1:] >= 0)
     owner[:, :-1] = torch.where(opens & opens[:, :1], owner[:, 1:], owner[:, :-1])
-    real = owner >= 0
-    first = int(owner[real].min()) if real.any() else 0
-    return torch.where(real, owner - first, owner)
+    return owner

@@ -71,7 +71,7 @@ def packed_row(feature: object, group: int | None, facts: DatasetFacts) -> Packe
     if not ids:
         return PackedRow(feature, group=group)
     owner, basis = row_owner(feature, facts)
-    layout = Layout(torch.from_numpy(owner)[None])
+    layout = Layout.parse(owner[None], (1, len(owner)))
     examples = [_find_in_source(ids, span, facts) for span in _example_spans(layout)]
     row = dict(feature)
 

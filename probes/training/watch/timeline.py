@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-#: The most points of the curve, and the most events that are kept of each kind.
+#: The most points of the curve, and about the most events that are kept.
 _MOST_POINTS = 512
 _MOST_EVENTS = 256
 EventKind = Literal["check", "spot check", "probe", "doubt"]
@@ -16,7 +16,7 @@ class Timeline:
         #: Each point stands for `stride` steps: [its first step, its steps, their examples, their audited batches].
         self._points: list[list[int]] = []
         self._stride = 1
-        self._events: dict[EventKind, list[dict[str, Any]]] = {}
+        self._events: list[dict[str, Any]] = []
 
     def add_step(self, step: int, batches: int, audited: int, examples: int) -> None:
         self.steps += 1
@@ -39,16 +39,16 @@ class Timeline:
         self._stride *= 2
 
     def add_event(self, step: int, kind: EventKind, verdict: str, reason: str = "") -> None:
-        events = self._events.setdefault(kind, [])
-        if len(events) == _MOST_EVENTS:
-            events[:] = [event for number, event in enumerate(events) if number % 2 or event["verdict"] != "isolated"]
-            del events[_MOST_EVENTS // 2 + 1 :]
-        events.append({"step": step, "kind": kind, "verdict": verdict, "reason": reason})
+        self._events.append({"step": step, "kind": kind, "verdict": verdict, "reason": reason})
+        if len(self._events) > _MOST_EVENTS:  # Keep one of those that would be drawn in one place.
+            span = step - self._events[0]["step"] + 1
+            by_place: dict[tuple[int, str, str], dict[str, Any]] = {}
+            for event in self._events:
+                place = event["step"] * (_MOST_EVENTS // 4) // span
+                by_place.setdefault((place, event["kind"], event["verdict"]), event)
+            self._events = list(by_place.values())
 
     def figure_data(self) -> dict[str, Any]:
-        events = sorted(
-            (event for events in self._events.values() for event in events), key=lambda event: event["step"]
-        )
         columns = ("step", "steps", "examples", "audited")
         curve = {name: [point[number] for point in self._points] for number, name in enumerate(columns)}
-        return {**curve, "events": events}
+        return {**curve, "events": list(self._events)}
