@@ -232,20 +232,17 @@ def _dtype(report: Report) -> str:
 
 
 def _overall(report: Report) -> str:
-    """Give each result's state in one sentence, and then what those without a fault do not cover."""
-    states = "; ".join(f"{result.name}: {_state(result)}{_reach_note(result)}" for result in report)
+    """Give each result's state in one sentence, then how far they reach, and what those without a fault do not cover."""
+    states = "; ".join(f"{result.name}: {_state(result)}" for result in report)
     left_out = []
     for result in report:
         if result.verdict not in ("leaks", "differs"):
             left_out += result.not_covered
-    if not left_out:
-        return f"{states}."
-    return f"{states}. Not covered: {'; '.join(dict.fromkeys(left_out))}."
-
-
-def _reach_note(result: Result) -> str:
-    phrase = reach(result)
-    return f" ({phrase})" if phrase and result.verdict == "isolated" else ""
+    sentences = [f"{states}."]
+    sentences += [f"In {result.name}, {reach(result)}." for result in report if reach(result)]
+    if left_out:
+        sentences.append(f"Not covered: {'; '.join(dict.fromkeys(left_out))}.")
+    return " ".join(sentences)
 
 
 def _state(result: Result) -> str:

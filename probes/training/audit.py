@@ -80,8 +80,7 @@ class PhaseAudit:
             data = count_examples_of(sweep, totals, self.facts, seconds and seconds * _COUNTING_TIME)
         if result is None:
             return None
-        is_packed = result.measures["packed"]
-        reach = reach_of(totals, self.probed, self.probes, self.facts, packed=is_packed, is_watched=self._is_watched)
+        reach = reach_of(result, totals, self.probed, self.probes, self.facts, self._is_watched)
         separation = finding("separation", f"The model gets {result.measures['separation']}.")
         result = with_evidence(
             result, [*self._remarks, data, reach, Evidence.from_findings("source", [*notes, separation])]

@@ -27,7 +27,7 @@ from .batches import SampledBatch
 from .calls import PlacedCall, left_out, place, step_calls, with_direction
 from .epoch.kinds import Trait
 from .epoch.reading import call_traits
-from .epoch.spans import Spans
+from .epoch.spans import ExampleSpans
 from .label_counts import LabelCounts, audit_step_labels, count_labels
 from .loop import TrainingLoop
 from .media.encoder_decoder import encoder_decoder_call, has_source_and_target, rest_of_step
@@ -129,7 +129,7 @@ class Window:
             if recorded.module is not introspect.unwrap(model):
                 continue
             call = placed_call.call
-            spans = None if call is None or ids is None else Spans.of(ids.numpy(), call.layout.owner.numpy())
+            spans = None if call is None or ids is None else ExampleSpans.of(ids.numpy(), call.layout.owner.numpy())
             self.call_traits.update(call_traits(recorded.batch, spans, self.facts))
 
     def _judge(self, step: RecordedStep, main: RecordedCall, counts: LabelCounts) -> Result:

@@ -228,7 +228,7 @@ class Counting:
     def __call__(self, features):
         self.calls += 1
         random.shuffle(features)
-        return transformers.DataCollatorWithFlattening()(features[: 2 + self.calls % 2])
+        return transformers.DataCollatorWithFlattening()(features[:: 1 if self.calls % 2 else -1])
 
 
 def lora():

@@ -26,7 +26,7 @@ def _tokens(examples: list[bytes]) -> int:
 
 
 @dataclass(frozen=True)
-class Account:
+class DataAccount:
     fates: Fates
     source: SourceExamples
     facts: DatasetFacts

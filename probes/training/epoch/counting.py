@@ -15,10 +15,10 @@ from ...runtime.distributed.lockstep import from_every_rank
 from ..provenance.dataset_rows import row_owner
 from ..provenance.facts import DatasetFacts
 from ..provenance.source import SourceExamples, framework_examples, is_table
-from .accounting import Account
+from .accounting import DataAccount
 from .ledger import Ledger, fates_of, without_added_tokens
 from .overflow import overflow_findings
-from .spans import Spans
+from .spans import ExampleSpans
 from .sweep import Sweep, Totals
 
 _PART = "whether each example is trained once"
@@ -50,7 +50,7 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
         return Evidence.from_findings("data", [*overflow_findings(facts), *_not_counted(totals, facts)])
 
     fates = fates_of(ledger, source.index, facts.hints)
-    account = Account(fates, source, facts, totals, of_rows=not has_source, in_batches=not is_of_rows)
+    account = DataAccount(fates, source, facts, totals, of_rows=not has_source, in_batches=not is_of_rows)
     findings = list(account.findings(lambda: _held_out(facts)))
     if not has_source:
         findings += overflow_findings(facts)
@@ -117,7 +117,7 @@ def _pieces_of(dataset: Any, facts: DatasetFacts) -> Iterator[bytes]:
         ids = np.asarray(row["input_ids"]).reshape(1, -1)
         if ids.size:
             owner, _ = row_owner(row, facts)
-            yield from Spans.of(ids, owner).pieces
+            yield from ExampleSpans.of(ids, owner).pieces
 
 
 def _held_out(facts: DatasetFacts) -> set[bytes]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .spans import Spans
+from .spans import ExampleSpans
 
 #: A doubt that only some batches raise is probed in this many, before it counts as harmless.
 PROBES_OF_A_DOUBT = 3
@@ -45,7 +45,7 @@ def past(setting: str) -> str:
     return f"an example longer than {setting}"
 
 
-def shape_phrases(spans: Spans, thresholds: Mapping[str, int]) -> Iterator[str]:
+def shape_phrases(spans: ExampleSpans, thresholds: Mapping[str, int]) -> Iterator[str]:
     """Yield how the examples lie in the batch. `thresholds` are the lengths past which the model behaves otherwise."""
     rows = "several rows" if len(spans.ids) > 1 else "one row"
     if sum(spans.lengths) == spans.ids.size:
@@ -59,6 +59,8 @@ def shape_phrases(spans: Spans, thresholds: Mapping[str, int]) -> Iterator[str]:
             yield "padding before an example"
     if spans.is_packed and 1 in spans.examples_by_row:
         yield "a row of one example"
+    if 1 in spans.lengths:
+        yield "an example of one token"
     longest = max(spans.lengths)
     for setting, size in thresholds.items():
         if longest > size:
@@ -67,7 +69,7 @@ def shape_phrases(spans: Spans, thresholds: Mapping[str, int]) -> Iterator[str]:
             yield f"a row longer than {setting}"
 
 
-def end_phrases(spans: Spans, ends: set[int]) -> Iterator[str]:
+def end_phrases(spans: ExampleSpans, ends: set[int]) -> Iterator[str]:
     """Yield where the EOS tokens are not at the boundaries. That matters where nothing else marks those."""
     ids = spans.ids.ravel()
     closes = [token in ends for token in ids[[end - 1 for end in spans.ends]].tolist()]

@@ -12,13 +12,13 @@ from ..batches import SampledBatch
 from ..provenance.columns import LOSS_COLUMNS, flat_list
 from ..provenance.facts import DatasetFacts
 from .ledger import without_added_tokens
-from .spans import Spans
+from .spans import ExampleSpans
 
 #: Equal examples may have unequal labels. This many are looked at.
 _MOST_COPIES = 1000
 
 
-def targets_in(inputs: Mapping[str, Any], spans: Spans) -> np.ndarray | None:
+def targets_in(inputs: Mapping[str, Any], spans: ExampleSpans) -> np.ndarray | None:
     """Return the flattened labels, each at the token that it names. None if there is not one for each token."""
     name = "shift_labels" if "shift_labels" in inputs else "labels"
     given = inputs.get(name)
@@ -34,7 +34,7 @@ def targets_in(inputs: Mapping[str, Any], spans: Spans) -> np.ndarray | None:
     return (shifted if are_shifted else labels).ravel()
 
 
-def label_doubts(targets: np.ndarray, spans: Spans) -> Iterator[str]:
+def label_doubts(targets: np.ndarray, spans: ExampleSpans) -> Iterator[str]:
     """Yield what is wrong with the labels in themselves, in words that complete "The batch has ..."."""
     trained = targets != IGNORED
     if (trained & (targets != spans.ids.ravel())).any():
@@ -46,7 +46,7 @@ def label_doubts(targets: np.ndarray, spans: Spans) -> Iterator[str]:
         yield "labels on padding"
 
 
-def source_doubts(trained: np.ndarray, spans: Spans, batch: SampledBatch, facts: DatasetFacts) -> Iterator[str]:
+def source_doubts(trained: np.ndarray, spans: ExampleSpans, batch: SampledBatch, facts: DatasetFacts) -> Iterator[str]:
     """Yield how the `trained` tokens differ from those of the source, or else of the dataset's rows."""
     source = facts.source
     if source is not None and source.trained is not None:
@@ -62,7 +62,7 @@ def source_doubts(trained: np.ndarray, spans: Spans, batch: SampledBatch, facts:
         yield "no labels on tokens that the source trains"
 
 
-def _wanted_by_source(trained: np.ndarray, spans: Spans, facts: DatasetFacts) -> np.ndarray:
+def _wanted_by_source(trained: np.ndarray, spans: ExampleSpans, facts: DatasetFacts) -> np.ndarray:
     source = facts.source
     assert source is not None and source.trained is not None
     copies = source.index.copies

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ...layout.masks import BLOCKED
 from ...layout.roles import named_role
-from .spans import Spans
+from .spans import ExampleSpans
 
 #: A mask is read about this many cells at a time.
 _CELLS = 1 << 22
 _role_of = cache(named_role)
 
 
-def marks_in(inputs: Mapping[str, Any], spans: Spans) -> Iterator[tuple[str, Any]]:
+def marks_in(inputs: Mapping[str, Any], spans: ExampleSpans) -> Iterator[tuple[str, Any]]:
     """Yield the role and the value of each argument that says where the examples are, in a form that is known."""
     width = spans.width
     for name, value in inputs.items():
@@ -49,7 +49,7 @@ def _is_list_of_numbers(value: object) -> bool:
     return isinstance(value, list | tuple) and all(type(item) is int for item in value)
 
 
-def mark_doubts(marks: list[tuple[str, Any]], spans: Spans, *, causal: bool) -> Iterator[str]:
+def mark_doubts(marks: list[tuple[str, Any]], spans: ExampleSpans, *, causal: bool) -> Iterator[str]:
     """Yield how the marks disagree with the true examples, in words that complete "The batch has ..."."""
     for role, value in marks:
         if role == "positions":
@@ -66,7 +66,7 @@ def mark_doubts(marks: list[tuple[str, Any]], spans: Spans, *, causal: bool) -> 
             yield from _square_mask(value, spans, causal=causal)
 
 
-def _positions(given: Tensor, spans: Spans) -> Iterator[str]:
+def _positions(given: Tensor, spans: ExampleSpans) -> Iterator[str]:
     positions = (given.float() if given.is_floating_point() else given).cpu().numpy()
     positions = positions[(0,) * (positions.ndim - 2)]
     first_positions = (positions - spans.offset.reshape(spans.ids.shape)).ravel()
@@ -81,7 +81,7 @@ def _positions(given: Tensor, spans: Spans) -> Iterator[str]:
         yield "positions that jump or restart inside an example"
 
 
-def _offsets(offsets: list[int], spans: Spans) -> Iterator[str]:
+def _offsets(offsets: list[int], spans: ExampleSpans) -> Iterator[str]:
     given = set(offsets)
     if given == {0, *accumulate(spans.lengths)}:  # They leave the padding out.
         return
@@ -92,7 +92,7 @@ def _offsets(offsets: list[int], spans: Spans) -> Iterator[str]:
         yield "offsets inside an example"
 
 
-def _segments(numbers: np.ndarray, spans: Spans) -> Iterator[str]:
+def _segments(numbers: np.ndarray, spans: ExampleSpans) -> Iterator[str]:
     changes = numbers[1:] != numbers[:-1]
     if changes[spans.inside[1:]].any():
         yield "example numbers that change inside an example"
@@ -100,7 +100,7 @@ def _segments(numbers: np.ndarray, spans: Spans) -> Iterator[str]:
         yield "one example number for several examples"
 
 
-def _square_mask(mask: Tensor, spans: Spans, *, causal: bool) -> set[str]:
+def _square_mask(mask: Tensor, spans: ExampleSpans, *, causal: bool) -> set[str]:
     rows, width = spans.ids.shape
     has_rows = mask.ndim > 2 and len(mask) % rows == 0
     mask = mask.detach().cpu().reshape(rows if has_rows else 1, -1, width, width)

@@ -6,7 +6,7 @@ from ...codes import finding
 from ...dataset.strategies import packs_little
 from ...evidence import Evidence
 from ...measures import Coverage, Measures, not_covered, probed
-from ...results import Finding
+from ...results import Finding, Result
 from ..provenance.facts import DatasetFacts
 from .kinds import Probed, Trait
 from .reading import UNMARKED, Reading
@@ -16,7 +16,7 @@ _UNAUDITED = "the batches that were not audited"
 
 
 def reach_of(
-    totals: Totals, seen: Probed, probes: int, facts: DatasetFacts, *, packed: bool, is_watched: bool
+    result: Result, totals: Totals, seen: Probed, probes: int, facts: DatasetFacts, is_watched: bool
 ) -> Evidence:
     """Return the counts of the batches, and the gaps. `probes` batches were probed, and showed the traits `seen`."""
     measures = Measures(batches={"audited": totals.audited, "probed": probes, "total": totals.total})
@@ -25,8 +25,8 @@ def reach_of(
         measures["examples_per_row"] = round(totals.examples / totals.rows, 2)
         findings += packs_little(totals.examples / totals.rows, "Packing is on, but")
     coverage: list[Coverage] = []
-    if not totals.is_whole_run or totals.drawn > probes:
-        coverage += _gaps(totals, facts, packed=packed, is_watched=is_watched)
+    if result.status != 1 and (not totals.is_whole_run or totals.drawn > probes):
+        coverage += _gaps(totals, facts, packed=result.measures["packed"], is_watched=is_watched)
         coverage += _of_traits(totals, seen)
     return Evidence.from_findings("batches", findings, measures=measures, coverage=coverage)
 

@@ -16,7 +16,7 @@ from ..provenance.facts import DatasetFacts
 from .kinds import Trait, end_phrases, form_of, shape_phrases
 from .labels import label_doubts, source_doubts, targets_in
 from .marks import mark_doubts, marks_in
-from .spans import Spans
+from .spans import ExampleSpans
 
 #: The trait of a packed batch in which the audit finds nothing to compare with the true boundaries.
 UNMARKED = "no mark of its boundaries that the audit can read"
@@ -29,7 +29,7 @@ class Reading:
 
     batch: SampledBatch
     traits: frozenset[Trait]
-    spans: Spans | None = None
+    spans: ExampleSpans | None = None
     basis: Basis = Basis()
     #: Whether its rows hold prompts and answers, of which it is made anew.
     is_of_answers: bool = False
@@ -57,7 +57,7 @@ def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
     if ids is None or facts.phase.generates:
         return _unread(batch)
     owner, basis = batch_owner(inputs, batch, facts)
-    spans = Spans.of(ids.numpy(), owner.numpy())
+    spans = ExampleSpans.of(ids.numpy(), owner.numpy())
     is_of_answers = any(answers_in(row) and "input_ids" not in row for row in batch.features[:1])
     if is_of_answers:
         basis = Basis()
@@ -83,7 +83,7 @@ def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
     return Reading(batch, frozenset(traits), spans, basis, is_of_answers)
 
 
-def call_traits(arguments: Mapping[str, Any], spans: Spans | None, facts: DatasetFacts) -> frozenset[Trait]:
+def call_traits(arguments: Mapping[str, Any], spans: ExampleSpans | None, facts: DatasetFacts) -> frozenset[Trait]:
     """Return the traits of a model call. Without `spans`, only the form of its arguments is looked at."""
     form = ("call", form_of(arguments))
     doubts: list[str] = []
@@ -95,7 +95,7 @@ def call_traits(arguments: Mapping[str, Any], spans: Spans | None, facts: Datase
 
 
 def _doubts(
-    marks: list[tuple[str, Any]], targets: np.ndarray | None, spans: Spans, facts: DatasetFacts
+    marks: list[tuple[str, Any]], targets: np.ndarray | None, spans: ExampleSpans, facts: DatasetFacts
 ) -> Iterator[str]:
     """Yield the doubts that need no source."""
     yield from mark_doubts(marks, spans, causal=facts.causal)

@@ -9,7 +9,7 @@ from ...layout.token_search import WIDTH, as_key
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
+class ExampleSpans:
     """The runs of tokens that belong to one example. Places index the flattened batch."""
 
     #: [rows, tokens] ids, and their example numbers with -1 for padding.
@@ -22,7 +22,7 @@ class Spans:
     offset: np.ndarray
 
     @classmethod
-    def of(cls, ids: np.ndarray, owner: np.ndarray) -> "Spans":
+    def of(cls, ids: np.ndarray, owner: np.ndarray) -> "ExampleSpans":
         flat = owner.ravel()
         is_edge = np.ones(len(flat) + 1, dtype=bool)
         is_edge[1:-1] = flat[1:] != flat[:-1]

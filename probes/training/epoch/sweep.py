@@ -14,7 +14,7 @@ from ..provenance.basis import CLAIMS, Basis
 from ..provenance.facts import DatasetFacts
 from .kinds import PROBES_OF_A_DOUBT, Trait
 from .reading import Reading, read_batch
-from .spans import Spans
+from .spans import ExampleSpans
 
 #: The seconds that the audit of one phase may take, unless all is asked for.
 SECONDS = 10.0
@@ -140,7 +140,7 @@ class Sweep:
             self._count(reading, reading.spans)
         return reading
 
-    def _count(self, reading: Reading, spans: Spans) -> None:
+    def _count(self, reading: Reading, spans: ExampleSpans) -> None:
         totals = self.totals
         rows = [row for row in reading.batch.row_tokens if row]
         totals.audited += 1

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...layout.token_search import tokens_of
 from ..epoch.kinds import Trait
 from ..epoch.reading import Reading, call_traits
-from ..epoch.spans import Spans
+from ..epoch.spans import ExampleSpans
 from ..provenance.columns import ids_in
 from ..provenance.facts import DatasetFacts
 from ..provenance.provenance import Provenance
@@ -67,7 +67,7 @@ class LiveCall:
         return {**self.arguments, **{name: twins[name] for name in self._held}, **self._copies}
 
     @cached_property
-    def spans(self) -> Spans | None:
+    def spans(self) -> ExampleSpans | None:
         """Where the batch's examples are in this call. None if its tokens are not theirs."""
         own = self._batch.reading.spans
         if own is None or "input_ids" in self._held:
@@ -88,7 +88,7 @@ class LiveCall:
             torch.from_numpy(own.owner),
         )
         owner = provenance.owner_in(self._on_host)
-        return None if owner is None else Spans.of(ids.numpy(), owner.numpy())
+        return None if owner is None else ExampleSpans.of(ids.numpy(), owner.numpy())
 
     @cached_property
     def traits(self) -> frozenset[Trait]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from ..epoch.spans import Spans
+from ..epoch.spans import ExampleSpans
 
 #: Before any was timed, a spot check is taken to cost this many batches of training.
 _FIRST_GUESS = 3
@@ -24,7 +24,7 @@ class SpotChecks:
         self._cost: float | None = None
         self._shapes: set[Hashable] = set()
 
-    def is_due(self, spans: Spans | None, elapsed: float, batches: int) -> bool:
+    def is_due(self, spans: ExampleSpans | None, elapsed: float, batches: int) -> bool:
         """Return whether to check this batch, `elapsed` seconds and so many batches into the run."""
         if not self.budget or batches < 2:
             return False
@@ -35,13 +35,13 @@ class SpotChecks:
             return False
         return credit >= 2 * cost or not self._shapes.issuperset(_shapes_of(spans))
 
-    def note(self, spans: Spans | None, seconds: float) -> None:
+    def note(self, spans: ExampleSpans | None, seconds: float) -> None:
         self.count += 1
         self._cost = seconds
         self._shapes.update(_shapes_of(spans))
 
 
-def _shapes_of(spans: Spans | None) -> list[Hashable]:
+def _shapes_of(spans: ExampleSpans | None) -> list[Hashable]:
     """Return what a kernel may choose its path by: the size of each number, and whether it fills whole blocks."""
     if spans is None:
         return []
