@@ -232,7 +232,7 @@ def _dtype(report: Report) -> str:
 
 
 def _overall(report: Report) -> str:
-    """Give each result's state in one sentence, then how far they reach, and what those without a fault do not cover."""
+    """Give each result's state, how far it reaches, and what those without a fault do not cover."""
     states = "; ".join(f"{result.name}: {_state(result)}" for result in report)
     left_out = []
     for result in report:

@@ -39,7 +39,7 @@ def audit(tmp_path, case, *words, more=None, **variables):
     return report
 
 
-def train(folder, case, *, guard, warn=False, **variables):
+def train(folder, case, *, guard, warn=False, steps=2, **variables):
     """A real run, with the guard in the framework's own form."""
     folder.mkdir(exist_ok=True)
     argv, more = [*COMMANDS[case.framework], "config.yaml"], {}
@@ -50,7 +50,7 @@ def train(folder, case, *, guard, warn=False, **variables):
         more = {"external_plugins": path, "callbacks": "packing_guard_warn" if warn else "packing_guard"}
     if guard and case.framework == "axolotl":
         more = {"plugins": ["probes.plugins.axolotl_plugin.PackingGuardPlugin"], "packing_guard_warn": warn}
-    write_project(folder, case, **more)
+    write_project(folder, case, **more, max_steps=steps)
     done = run(folder, case, *argv, CPU_FLASH="1", **variables)
     weights = sorted((folder / "run").rglob("model.safetensors"))
     return done, weights[-1].read_bytes() if weights else None
@@ -84,6 +84,9 @@ def test_the_guard(tmp_path, name):
     report = probes.Report.from_dict(probes.read_record(tmp_path / "run/probes"))
     assert_as_in_the_table(report, CASES[name])
     assert (done.returncode == 0, weights is not None) == (not report.status,) * 2, done.stderr[-3000:]
+    if not report.status:
+        watched = report["train"].measures["watched"]
+        assert watched["steps"] == 2 <= watched["batches"] and not report["train"].not_covered, report
     assert ("backend-fallback" in report["train"].codes) == (name == "llamafactory-fallback")
 
 
@@ -91,6 +94,14 @@ def test_the_guard(tmp_path, name):
 def test_a_planted_fault(tmp_path, name):
     report = audit(tmp_path, CASES[name], PLANT=name)
     assert [(each.verdict, each.measures["examples"] > 1) for each in report] == [("leaks", True)] * 2, report
+
+
+@pytest.mark.parametrize("name", ["llamafactory-neat", "swift-padding-free", "axolotl-packing"])
+def test_the_guard_stops_a_fault_that_sets_in_later(tmp_path, name):
+    done, weights = train(tmp_path, CASES[name], guard=True, steps=12, PLANT_LATE=name)
+    assert "Stopped before the update of step" in done.stderr + done.stdout, done.stderr[-3000:]
+    result = probes.Report.from_dict(probes.read_record(tmp_path / "run/probes"))["train"]
+    assert (result.verdict, weights) == ("leaks", None) and result.measures["watched"]["steps"] > 1
 
 
 @pytest.mark.parametrize("name", ["llamafactory-neat", "swift-packing", "axolotl-packing"])

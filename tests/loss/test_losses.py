@@ -294,7 +294,7 @@ def test_an_example_of_one_token_in_a_batch_of_two_rows(strategy, text):
     data = datasets.Dataset.from_dict({"text": [row for sentence in sentences(12) for row in (sentence, text)]})
     trainer = sft_trainer(data=data, packing=True, packing_strategy=strategy, max_length=64)
     result = probes.check_trainer(trainer, source=data)["train"]
-    assert 1 in result.measures["lengths"][0] and result.status == 0 and "gradient_gap" in result.measures, result
+    assert 1 in sum(result.measures["lengths"], []) and result.status == 0 and "gradient_gap" in result.measures, result
 
 
 @pytest.mark.parametrize("crossing", [False, True])

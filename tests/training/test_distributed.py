@@ -39,6 +39,10 @@ def test_two_ranks(launcher, tmp_path):
             assert "weights" in seen[kind]["plain"]
             assert seen[kind]["plain"] == seen[kind]["checked"] == seen[kind]["guarded"]
             assert seen[kind]["leak"] == {"stopped": 0, "rank": 1}
+            assert seen[kind]["late batch"]["stopped"] == seen[kind]["late cache"]["stopped"] == 2
+            assert seen[kind]["watched"]["steps"] == 4 and seen[kind]["watched"]["spot_checks"] >= 2
+            batches, lost = seen[kind]["counts"]
+            assert batches["audited"] == batches["total"] and lost == 0
             assert len(list((tmp_path / kind).rglob("report.json"))) == 1
 
 
