@@ -140,6 +140,15 @@ CODES = {
     "examples-untrained": WARNING,
     "worst-of-several": INFO,
     "sampled": INFO,
+    # A finished run.
+    "other-versions": NO_ANSWER,
+    "versions-unknown": NO_ANSWER,
+    "backend-unknown": NO_ANSWER,
+    "run-not-recorded": NO_ANSWER,
+    "several-runs": NO_ANSWER,
+    "guard-did-not-pass": NO_ANSWER,
+    "guard-passed": INFO,
+    "symptoms": INFO,
 }
 
 

@@ -132,3 +132,6 @@ class Measures(TypedDict, total=False):
     dataset: str
     rank: int
     probed: list[dict[str, Any]]
+    # A finished run.
+    backends: dict[str, str]
+    symptoms: dict[str, Any]

@@ -1,17 +1,29 @@
-"""Audit a real trainer: run a config, a script or a framework's command to its first step, probe it, and stop."""
+"""Audit a real trainer: run a config, a script or a framework's command to its first step, probe it, and stop.
+
+Or give the OUTPUT_DIR of a finished run, to check the settings that it saved.
+"""
 
 import argparse
+import os
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from . import cli
 from .errors import InputError
 from .report.quoting import without_text
-from .results import Record
-from .training.launch.commands import command_line, config_command
+from .results import Record, Report
+from .training.finished.folder import ARGUMENTS, read_run
+from .training.finished.trainer_kind import FLATTENING
+from .training.finished.versions import VERSION
+from .training.launch.commands import command_line, config_command, search_path
 from .training.launch.config import LaunchConfig
 from .training.launch.programs import refusal
+
+_OF_A_FINISHED_RUN = ("base_model", "attn", "collator", "ran_with", "trust_remote_code")
+_PINNED = ("trl", "transformers", "peft", "torch")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,41 +31,130 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--config", metavar="YAML", help="a config for TRL, LLaMA-Factory, ms-swift or Axolotl")
     parser.add_argument("--tiny", action="store_true", help="put a small random twin in place of the model")
     cli.add_effort(parser)
+    parser.add_argument("--audit-all", action="store_true", help="audit every batch of an epoch, however long it takes")
     parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
     parser.add_argument("--quote", action="store_true", help="show the examples' text in the figures and the record")
     cli.add_training_command(parser)
-    return cli.run(parser, _work, argv)
+    group = parser.add_argument_group("for a finished run, whose OUTPUT_DIR is given in place of COMMAND")
+    group.add_argument("--base-model", metavar="MODEL", help="the model that it started from, to compare symptoms with")
+    group.add_argument("--attn", type=cli._backend, help="its attention backend (default: probe the usual ones)")
+    group.add_argument("--collator", choices=[FLATTENING], help="the collator that its script passed")
+    group.add_argument(
+        "--ran-with",
+        type=_pin,
+        action="append",
+        metavar="NAME==VERSION",
+        help="a version that the folder does not record; may be repeated",
+    )
+    group.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    return cli.run(parser, _work, _flags_first(parser, sys.argv[1:] if argv is None else list(argv)))
+
+
+def _pin(text: str) -> tuple[str, str]:
+    package, _, version = text.partition("==")
+    if package.lower() not in _PINNED or not VERSION.fullmatch(version):
+        raise argparse.ArgumentTypeError(f"give one of {', '.join(_PINNED)} and its version, as in trl==0.24.0")
+    return package.lower(), version
+
+
+def _is_finished_run(words: Sequence[str]) -> bool:
+    """Return whether the command names a run's folder. A checkout named `swift` does not hide that program."""
+    if not words:
+        return False
+    path = Path(words[0])
+    if os.path.isdir(path):
+        return len(words) == 1 or not shutil.which(words[0], path=search_path())
+    return path.name == ARGUMENTS and os.path.isfile(path)
+
+
+def _flags_first(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
+    """Move the flags that follow a run's folder before it. After a script, they would be the script's."""
+    words = parser.parse_args(argv).script
+    if not _is_finished_run(words):
+        return argv
+    folder, *flags = words
+    argv = [*argv[: -len(words)], *flags, folder]
+    if parser.parse_args(argv).script != [folder]:
+        parser.error(f"{folder} is taken as a finished run, so only flags may follow it")
+    return argv
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    from .training.launch.launcher import dry_run
-
     words = cli.training_command(args)
     if bool(args.config) == bool(words):
-        raise InputError("Pass either --config sft.yaml, or a training script or command with its arguments.")
-    argv = config_command(args.config) if args.config else command_line(words)
-    reason = refusal(argv)
-    if reason:
-        raise InputError(reason)
+        raise InputError(
+            "Pass either --config sft.yaml, or a training script or command with its arguments, or a run's output_dir."
+        )
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
-    config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
-    program = words[:2] if args.module else words[:1]
-    name = args.config or program[-1]
-    cli.progress(f"starting {name}")
-    report = dry_run(argv, name, config)
+    if args.audit_all:
+        options["audit_all"] = True
+    if _is_finished_run(words):
+        report = _check_finished_run(args, Path(words[0]), options)
+    else:
+        report = _check_command(args, words, options)
     if args.no_figures:
         for result in report:
             result.evidence.clear()
     if not args.quote:
         report = without_text(report)
+    return report.to_dict(), report.status
+
+
+def _check_command(args: argparse.Namespace, words: list[str], options: dict[str, bool]) -> Report:
+    from .training.launch.launcher import dry_run
+
+    argv = config_command(args.config) if args.config else command_line(words)
+    for name in _OF_A_FINISHED_RUN:
+        if getattr(args, name):
+            raise InputError(f"--{name.replace('_', '-')} is for a finished run's folder. A command sets that itself.")
+    reason = refusal(argv)
+    if reason:
+        raise InputError(reason)
+    config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
+    program = words[:2] if args.module else words[:1]
+    name = args.config or program[-1]
+    cli.progress(f"starting {name}")
+    report = dry_run(argv, name, config)
     if words:
         report.environment["command"] = _command_for_record(args, program, has_arguments=words != program)
-    return report.to_dict(), report.status
+    return report
+
+
+def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str, bool]) -> Report:
+    run = read_run(path)
+    if args.out.resolve().is_relative_to(run.root.resolve()):
+        raise InputError(f"The report would be written into {run.root}, which is left as it is. Pass another --out.")
+    cli.progress(f"read the {run.arguments.name} of {run.saved}")
+    cli.quiet_libraries()
+    from .dataset.source import Source
+    from .dataset.trainer_rows import trainer_rows
+    from .models.model_files import load_config
+    from .studies.run_symptoms import add_symptoms
+    from .training.finished.check import check_run
+    from .training.finished.rebuild import RunFacts
+
+    if args.base_model:  # A wrong name is refused before the work.
+        load_config(args.base_model, trust_remote_code=args.trust_remote_code, allow_type=False)
+    sources = {phase: Source(**arguments) for phase, arguments in cli.source_files(args).items()}
+    facts = RunFacts(
+        sources={phase: trainer_rows(source) for phase, source in sources.items()},
+        versions=dict(args.ran_with or []),
+        attn=args.attn,
+        collator=args.collator,
+        base_model=args.base_model,
+        trust_remote_code=args.trust_remote_code,
+    )
+    report = check_run(run, facts, options, cli.progress)
+    if sources:
+        report.environment["read"] = [source.account.record() | {"phase": phase} for phase, source in sources.items()]
+    if args.base_model:
+        add_symptoms(report["train"], run, facts, cli.progress)
+    return report
 
 
 def _command_for_record(args: argparse.Namespace, program: list[str], *, has_arguments: bool) -> str:
     """Return the command without the script's arguments, which may hold credentials."""
-    words = [f"--{flag}" for flag in ("tiny", "quick", "strict") if getattr(args, flag)]
+    words = [f"--{flag.replace('_', '-')}" for flag in ("tiny", "quick", "strict", "audit_all") if getattr(args, flag)]
     words += program
     if has_arguments:
         words.append("ARGS...")

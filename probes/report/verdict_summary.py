@@ -71,6 +71,10 @@ def verdict_summary(record: Record) -> Summary:
     if is_survey:
         summary.finding = _count_of_modes(report)
         _advise(summary, report)
+    for finding in report.results[0].findings:
+        if finding.code in ("other-versions", "versions-unknown"):  # The last lines must not read as the run's verdict.
+            summary.conclusion += f" {finding.message}"
+            summary.how = f"{summary.how}\n{printable(finding.fix)}".strip()
     return summary
 
 
