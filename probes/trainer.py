@@ -122,8 +122,9 @@ def _check_command(args: argparse.Namespace, words: list[str], options: dict[str
 
 def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str, bool]) -> Report:
     run = read_run(path)
-    if args.out.resolve().is_relative_to(run.root.resolve()):
-        raise InputError(f"The report would be written into {run.root}, which is left as it is. Pass another --out.")
+    folder = path if path.is_dir() else path.parent
+    if args.out.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"The report would be written into {folder}, which is left as it is. Pass another --out.")
     cli.progress(f"read the {run.arguments.name} of {run.saved}")
     cli.quiet_libraries()
     from .dataset.source import Source

@@ -18,7 +18,7 @@ from .folder import ARGUMENTS, FinishedRun
 from .rebuild import Rebuild, RunFacts
 from .settings import loading_options, settings_doubts
 from .trainer_kind import CHECK_THE_SCRIPT, obstacles, recorded, trainer_kind
-from .versions import run_versions, version_doubts
+from .versions import run_versions, version_doubts, version_stand_ins
 
 #: Where the backend is not recorded, each of these that the model supports is probed.
 _USUAL_BACKENDS = ("sdpa", "flash_attention_2", "eager")
@@ -35,29 +35,22 @@ def check_run(
     facts = replace(facts, collator=facts.collator or recorded(run, "collator"))
     kind = trainer_kind(run)
     versions = run_versions(run, facts.versions)
-    needed = ["transformers"]
-    if kind != "Trainer":
-        needed.insert(0, "trl")
-    if run.adapter:
-        needed.append("peft")
-    of_versions = list(version_doubts(versions, needed))
-    findings = [*obstacles(run, facts.collator)]
+    of_versions = list(version_doubts(versions, _deciding_packages(run)))
+    findings = list(obstacles(run, facts.collator))
     coverage: list[Coverage] = []
-    report = Report(environment(model=None), [Result("train", "inconclusive")], "trainer")
+    report = Report(environment(), [Result("train", "inconclusive")], "trainer")
 
     if kind is not None and not findings:
         try:
             rebuild = Rebuild(run, kind, facts)
             report = _check_backends(rebuild, options, progress)
             findings += settings_doubts(run, kind, same_versions=not of_versions)
-            coverage = [*rebuild.coverage, _THE_SCRIPT]
+            coverage = [*rebuild.coverage, *version_stand_ins(versions), _THE_SCRIPT]
         except (CannotProbe, InputError) as error:
             # Other versions may be why the files or the settings are refused, so that is no bad input.
             if not any(doubt.code == "other-versions" for doubt in of_versions):
                 raise InputError(str(error)) from error
             of_versions.append(finding("cannot-probe", str(error)))
-    if coverage and "torch" not in versions:
-        coverage.append(stand_in("the version of torch", "the installed torch, since the folder names no version"))
 
     findings += [*of_versions, *_folder_findings(run)]
     known = Evidence.from_findings("folder", findings, coverage=distinct(coverage))
@@ -66,6 +59,12 @@ def check_run(
         results = list(map(apply_strict, results))
     about = {"arguments": run.arguments.name, "packing": run.packing(), "versions": versions}
     return Report(report.environment | {"model": str(run.saved), "run": about}, results, "trainer")
+
+
+def _deciding_packages(run: FinishedRun) -> list[str]:
+    """Return the packages whose versions must be known for a pass."""
+    packages = ["transformers"] if trainer_kind(run) == "Trainer" else ["trl", "transformers"]
+    return [*packages, "peft"] if run.adapter else packages
 
 
 def _check_backends(rebuild: Rebuild, options: Mapping[str, bool], progress: Callable[[str], None]) -> Report:

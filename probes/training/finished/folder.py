@@ -53,14 +53,14 @@ def read_run(path: Path) -> FinishedRun:
     saved = next(filter(_has_config, saves), saves[0])
     root = folder.resolve().parent if _CHECKPOINT.fullmatch(folder.resolve().name) else folder
     arguments = read_arguments(saved / ARGUMENTS)
-    cards = [card for card in (saved / "README.md", root / "README.md") if card.is_file()]
+    readmes = [_read_text(file) for file in (saved / "README.md", root / "README.md") if file.is_file()]
     return FinishedRun(
         root=root,
         saved=saved,
         arguments=arguments,
         config=_read_json(saved / "config.json"),
         adapter=_read_json(saved / "adapter_config.json"),
-        cards="\n".join(map(_read_text, cards)),
+        cards="\n".join(text for text in readmes if "Framework versions" in text),
         guard=_guard_record(root, arguments),
         unlike=[other.name for other in saves if not _packs_alike(other, arguments)],
     )

@@ -97,9 +97,10 @@ class Rebuild:
         except InputError:
             raise
         except Exception as error:  # The libraries raise what they like at settings and rows that they refuse.
-            data = " and the rows of --source" if self.facts.sources else ""
-            reason = quote_without_data(error)
-            raise CannotProbe(f"The installed {self.kind} refuses the saved settings{data}. {reason}") from error
+            message = f"The installed {self.kind} cannot be built with the saved settings: {quote_without_data(error)}."
+            if self.facts.sources:
+                message += " The source must have the columns that the trainer got, after any formatting function."
+            raise CannotProbe(message) from error
 
     def source(self, trainer: Any) -> Mapping[str, Any]:
         """Return the `source=` of this trainer's check. A plain Trainer's datasets are still unpacked."""
@@ -183,8 +184,9 @@ class Rebuild:
 
     def _twin(self, attn: str) -> Any:
         trust = self.facts.trust_remote_code
-        options = {"dtype": self.dtype, "device": self.device, "keep_vocabulary": True, "trust_remote_code": trust}
-        twin = tiny_twin(self.config, attn=attn, **options)
+        twin = tiny_twin(
+            self.config, attn=attn, dtype=self.dtype, device=self.device, keep_vocabulary=True, trust_remote_code=trust
+        )
         if len(self.tokenizer) > twin.get_input_embeddings().num_embeddings:
             twin.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
         twin.config._name_or_path = str(self.run.saved)

@@ -25,6 +25,7 @@ class SavedArguments:
 class Inert:
     """Stands for any class or function that a pickle names. Calling it only keeps the arguments."""
 
+    #: The module and the name that it stands for.
     origin = ("", "")
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -64,7 +65,8 @@ def read_arguments(path: Path) -> SavedArguments:
         raise InputError(f"Cannot read {path}: it is damaged, or torch.save did not write it.") from error
     if not isinstance(values, dict) or "per_device_train_batch_size" not in values:
         raise InputError(f"{path} does not hold a trainer's arguments. Nothing in it was run.")
-    return SavedArguments(*saved.origin, values)
+    module, name = saved.origin
+    return SavedArguments(module, name, values)
 
 
 def _pickle_in(path: Path) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 
 from ...codes import finding
+from ...measures import Coverage, stand_in
 from ...results import Finding
 from .folder import FinishedRun
 
@@ -58,6 +59,15 @@ def version_doubts(versions: Mapping[str, list[str]], needed: list[str]) -> Iter
         flags = " ".join(f"--ran-with {name}=={installed(name) or 'VERSION'}" for name in unknown)
         fix = f"If the run used what is installed, pass {flags}. If not, pass its version that way."
         yield finding("versions-unknown", message, fix=fix)
+
+
+def version_stand_ins(versions: Mapping[str, list[str]]) -> Iterator[Coverage]:
+    """Name the versions that take no pass away, and are not known to be the run's."""
+    if "torch" not in versions:
+        yield stand_in("the version of torch", "the installed torch, since the folder names no version")
+    for name in _COMPANIONS:
+        if name in versions and versions[name] != [installed(name)]:
+            yield stand_in(f"the version of {name}", f"{name} {installed(name)}, not the run's {versions[name][0]}")
 
 
 def _how_to_install(versions: Mapping[str, list[str]], needed: list[str]) -> str:
