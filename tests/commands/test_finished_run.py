@@ -105,16 +105,22 @@ def text_file(tmp_path):
     return path
 
 
-def test_a_sound_run_passes_under_each_backend_and_is_left_alone(check, sound, tmp_path):
+def test_a_sound_run_passes_and_is_left_alone(check, sound, tmp_path):
     before = snapshot(sound)
-    report = check(sound)
+    report = check(sound, *SDPA)
     (result,) = report
     assert report.status == 0 and result.measures["packed"]
-    assert result.measures["backends"] == dict.fromkeys(["sdpa", "flash_attention_2", "eager"], "isolated")
     assert any("made-up examples" in note for note in result.measures["stand_ins"])
     assert any("script's own code" in part for part in result.not_covered)
     assert snapshot(sound) == before
     assert not any(TOKEN.encode() in file.read_bytes() for file in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.slow
+def test_each_usual_backend_is_probed_where_none_is_recorded(check, sound):
+    result = check(sound)["train"]
+    assert result.status == 0
+    assert result.measures["backends"] == dict.fromkeys(["sdpa", "flash_attention_2", "eager"], "isolated")
 
 
 def test_a_wrapped_run_leaks_on_its_source(check, wrapped, tmp_path):
@@ -141,6 +147,7 @@ def test_a_fault_under_other_versions_says_whose_it_is(command, copy):
     assert re.search(r"train: leaks\. The run used transformers 4\.49\.0.* holds for the installed versions", out)
 
 
+@pytest.mark.slow
 def test_a_version_that_is_written_nowhere_must_be_given(check, copy):
     (copy / "README.md").unlink()
     assert "versions-unknown" in check(copy, *SDPA, "--quick")["train"].codes
