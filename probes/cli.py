@@ -35,7 +35,7 @@ _STARTED = time.monotonic()
 _BACKENDS = ("sdpa", "eager", "flash_attention_2", "flex_attention")
 
 
-def _backend(name: str) -> str:
+def backend_name(name: str) -> str:
     is_hub_kernel = re.fullmatch(r"[\w.-]+/[\w.@:-]+", name)
     if name not in _BACKENDS and not is_hub_kernel:
         raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(_BACKENDS)})")
@@ -74,7 +74,7 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     if weights:
         attn_help = f"{', '.join(_BACKENDS)}, or a kernel on the Hub (default: the model's own)"
-        parser.add_argument("--attn", type=_backend, help=attn_help)
+        parser.add_argument("--attn", type=backend_name, help=attn_help)
         parser.add_argument(
             "--dtype",
             choices=["float32", "bfloat16", "float16", "float64"],

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cli.add_training_command(parser)
     group = parser.add_argument_group("for a finished run, whose OUTPUT_DIR is given in place of COMMAND")
     group.add_argument("--base-model", metavar="MODEL", help="the model that it started from, to compare symptoms with")
-    group.add_argument("--attn", type=cli._backend, help="its attention backend (default: probe the usual ones)")
+    group.add_argument("--attn", type=cli.backend_name, help="its attention backend (default: probe the usual ones)")
     group.add_argument("--collator", choices=[FLATTENING], help="the collator that its script passed")
     group.add_argument(
         "--ran-with",

@@ -1,12 +1,15 @@
 """A sharded trainer's ranks probe one rank's batches at a time, together."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ..runtime.distributed.lockstep import from_every_rank, from_leader
+from ..runtime.state import entries_kept
 from .batches import SampledBatch
 from .provenance.facts import DatasetFacts
 
@@ -47,3 +50,15 @@ def leaders_batches(window: list[SampledBatch], facts: DatasetFacts) -> tuple[li
         source = from_leader(source, device)
     hints, source_failed = from_leader((facts.hints, facts.source_failed), device)
     return batches, replace(facts, source=source, hints=hints, source_failed=source_failed)
+
+
+@contextmanager
+def leaders_settings(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Give the model's configs the leader's switches for the block. A callback may have set them on one rank only."""
+    configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
+    holders = [vars(config) for config in configs.values() if hasattr(config, "__dict__")]
+    own = [{name: value for name, value in holder.items() if type(value) in (bool, str)} for holder in holders]
+    with entries_kept(*holders):
+        for holder, switches in zip(holders, from_leader(own, device), strict=True):
+            holder.update(switches)
+        yield

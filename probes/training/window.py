@@ -38,7 +38,7 @@ from .provenance.columns import ids_in
 from .provenance.doubts import boundary_findings
 from .provenance.facts import DatasetFacts
 from .provenance.step_examples import step_provenance
-from .rank_turns import leaders, leaders_batches
+from .rank_turns import leaders, leaders_batches, leaders_settings
 from .recording import RecordedCall, RecordedStep, running_here
 
 T = TypeVar("T")
@@ -79,12 +79,14 @@ class Window:
 
     def _in_turns(self, work: Callable[["Window"], T], ranks: list[int]) -> T | None:
         """Do the work on each of these ranks' batches with all ranks together. Return this rank's, if it had a turn."""
-        devices = accelerators(self.loop.models()["model"])
+        model = self.loop.models()["model"]
+        devices = accelerators(model)
         own = None
         for leader in ranks:
             with following(leader), random_state_kept(devices, seed=self.facts.phase.seed):
                 batches, facts = leaders_batches(self.batches, self.facts)
-                outcome = work(replace(self, batches=batches, facts=facts))
+                with leaders_settings(model, facts.phase.device):
+                    outcome = work(replace(self, batches=batches, facts=facts))
             if leader == dist.get_rank():
                 own = outcome
         return own

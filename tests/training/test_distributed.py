@@ -30,22 +30,35 @@ def on_two_ranks(module, folder, *words, launcher="torchrun", variables=None):
 
 
 @pytest.mark.parametrize(
-    "launcher", [pytest.param("torchrun", marks=pytest.mark.slow), pytest.param("accelerate", marks=pytest.mark.long)]
+    "launcher, kind",
+    [
+        pytest.param("torchrun", "ddp", marks=pytest.mark.slow),
+        pytest.param("torchrun", "fsdp", marks=pytest.mark.long),
+        pytest.param("accelerate", "ddp", marks=pytest.mark.long),
+        pytest.param("accelerate", "fsdp", marks=pytest.mark.long),
+    ],
 )
-def test_two_ranks(launcher, tmp_path):
-    for seen in on_two_ranks("fixtures.workers.ranks", tmp_path, launcher=launcher):
-        for kind in ("ddp", "fsdp"):
-            assert seen[kind]["verdicts"] == ["isolated"] * 4
-            assert "weights" in seen[kind]["plain"]
-            assert seen[kind]["plain"] == seen[kind]["checked"] == seen[kind]["guarded"]
-            assert seen[kind]["leak"] == {"stopped": 0, "rank": 1}
-            assert seen[kind]["late batch"]["stopped"] == seen[kind]["late cache"]["stopped"] == 2
-            assert seen[kind]["watched"]["steps"] == 4 and seen[kind]["watched"]["spot_checks"] >= 2
-            batches, lost = seen[kind]["counts"]
-            assert batches["audited"] == batches["total"] and lost == 0
-            assert len(list((tmp_path / kind).rglob("report.json"))) == 1
+def test_two_ranks(launcher, kind, tmp_path):
+    for seen in on_two_ranks("fixtures.workers.ranks", tmp_path, "before", kind, launcher=launcher):
+        assert seen["verdicts"] == ["isolated"] * 4
+        assert "weights" in seen["plain"]
+        assert seen["plain"] == seen["checked"] == seen["guarded"]
+        assert seen["leak"] == {"stopped": 0, "rank": 1}
+        batches, lost = seen["counts"]
+        assert batches["audited"] == batches["total"] and lost == 0
+        assert len(list((tmp_path / "run").rglob("report.json"))) == 1
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_two_ranks_probe_and_stop_together_during_the_run(kind, tmp_path):
+    for seen in on_two_ranks("fixtures.workers.ranks", tmp_path, "during", kind):
+        assert "weights" in seen["plain"] and seen["plain"] == seen["guarded"]
+        assert seen["watched"]["steps"] == 3 and seen["watched"]["spot_checks"] >= 2
+        assert seen["stopped"] == [2, 2]
+
+
+@pytest.mark.slow
 def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
     for seen in on_two_ranks("fixtures.workers.sharded", tmp_path, "split"):
         assert [(each["verdict"], "part of the row" in each["text"]) for each in seen["split"]] == [

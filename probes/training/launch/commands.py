@@ -49,7 +49,7 @@ def command_line(words: Sequence[str]) -> list[str]:
     program = shutil.which(first, path=search_path())
     if program:
         return [program, *rest]
-    raise InputError(f"There is no script {first}, and no program of that name.")
+    raise InputError(f"There is no script or folder {first}, and no program of that name.")
 
 
 def config_command(path: str) -> list[str]:

@@ -94,7 +94,7 @@ class Watch:
         if need == _Need.NO_BOUNDARIES:
             return self._timed(lambda: [self._no_boundaries()])
         if need == _Need.NEW_SETUP:
-            return self._timed(lambda: self._probe_new_setup(readings))
+            return self._timed(lambda: self._probe_new_setup(readings, leader))
         if need == _Need.NEW_TRAITS:
             return self._timed(lambda: self._probe_new_traits(readings))
         if need == _Need.SPOT_CHECK:
@@ -184,7 +184,7 @@ class Watch:
         findings = boundary_findings(Basis(is_ambiguous=True), self._audit.facts, packed=True, known_unpacked=False)
         return self._noted("probe", "rows may hold several examples", Result("train", "inconclusive", list(findings)))
 
-    def _probe_new_setup(self, readings: list[Reading]) -> list[Result | None]:
+    def _probe_new_setup(self, readings: list[Reading], leader: int) -> list[Result | None]:
         """Probe training and evaluation afresh, unless the models have stood so before."""
         audit = self._audit
         self._setup = self._changes.setup()
@@ -193,17 +193,17 @@ class Watch:
         self._probed_by_setup[self._setup] = audit.probed
         if not is_new:
             return self._probe_new_traits(readings)
-        reason = next(filter(None, from_every_rank(self._changes.last_change)), "the model changed")
+        reason = from_every_rank(self._changes.last_change)[leader]
         # The first window is packed, which this step's batches need not be.
-        results = [self._probe_in_full(phase) for phase in (audit, *self._evaluations)]
+        results = [self._probe_in_full(phase, leader) for phase in (audit, *self._evaluations)]
         results = [self._noted("probe", reason, result) for result in results]
         if any(from_every_rank(results[0] is not None and results[0].status == 1)):
             return results
         return [*results, *self._probe_new_traits(readings)]
 
-    def _probe_in_full(self, phase: PhaseAudit) -> Result | None:
+    def _probe_in_full(self, phase: PhaseAudit, leader: int) -> Result | None:
         with phase.set_up():
-            return phase.probe_batch(phase.window[0], 0, in_full=True)
+            return phase.probe_batch(phase.window[0], leader, in_full=True)
 
     def _probe_new_traits(self, readings: list[Reading]) -> list[Result | None]:
         audit = self._audit
