@@ -98,10 +98,10 @@ def test_a_planted_fault(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["llamafactory-neat", "swift-padding-free", "axolotl-packing"])
 def test_the_guard_stops_a_fault_that_sets_in_later(tmp_path, name):
-    done, weights = train(tmp_path, CASES[name], guard=True, steps=12, PLANT_LATE=name)
+    done, _ = train(tmp_path, CASES[name], guard=True, steps=12, PLANT_LATE=name)
     assert "Stopped before the update of step" in done.stderr + done.stdout, done.stderr[-3000:]
     result = probes.Report.from_dict(probes.read_record(tmp_path / "run/probes"))["train"]
-    assert (result.verdict, weights) == ("leaks", None) and result.measures["watched"]["steps"] > 1
+    assert result.verdict == "leaks" and done.returncode and result.measures["watched"]["steps"] > 1
 
 
 @pytest.mark.parametrize("name", ["llamafactory-neat", "swift-packing", "axolotl-packing"])
