@@ -21,8 +21,8 @@ from probes.training.epoch.counting import count_examples_of
 from probes.training.epoch.sweep import Sweep
 from probes.training.hf import collator_tap
 from probes.training.hf.loop import TrainerLoop
+from probes.training.hf.run_taps import RunTaps
 from probes.training.provenance.gathering import gather
-from probes.training.watch.watch import Watch
 
 SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "logging_strategy": "no"}
 
@@ -107,9 +107,9 @@ class Stopwatch:
         self.seconds = 0.0
         self.start = None
         self._depth = 0
-        events = ["on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_step_end", "on_save", "on_train_end"]
+        events = ["on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_save", "on_train_end"]
         self.targets = [(guard, event) for event in events]
-        self.targets += [(Watch, "note_call"), (collator_tap, "_snapshot"), (collator_tap.Inbox, "deliver")]
+        self.targets += [(RunTaps, "_note_call"), (collator_tap, "_snapshot"), (collator_tap.Inbox, "deliver")]
         self.originals = [getattr(owner, name) for owner, name in self.targets]
         for (owner, name), original in zip(self.targets, self.originals, strict=True):
             setattr(owner, name, self._timed(original, name))

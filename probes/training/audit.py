@@ -15,7 +15,6 @@ from ..codes import finding
 from ..diagnosis.merge import with_evidence
 from ..errors import CannotProbe, quote_without_data
 from ..evidence import Evidence
-from ..measures import Measures
 from ..results import Result
 from ..runtime.distributed.lockstep import from_every_rank, in_step
 from .epoch.counting import count_examples_of
@@ -58,8 +57,8 @@ class PhaseAudit:
         #: What the probes of later batches left out or warned of, though they passed.
         self._remarks: list[Evidence] = []
         self.facts: DatasetFacts
-        #: The batches of the update that was probed first.
-        self.window: list[Reading]
+        #: The batch that was probed first. It is packed, if any is.
+        self.first: Reading
 
     @contextmanager
     def set_up(self) -> Iterator[None]:
@@ -78,8 +77,8 @@ class PhaseAudit:
             totals = Totals.of_all(from_every_rank(sweep.totals))
             result = self._probe_kinds(sweep, totals)
             data = count_examples_of(sweep, totals, self.facts, seconds and seconds * _COUNTING_TIME)
-        if result is None:
-            return None
+        if result is None or "separation" not in result.measures:  # The step could not be run.
+            return result
         reach = reach_of(result, totals, self.probed, self.probes, self.facts, self._is_watched)
         separation = finding("separation", f"The model gets {result.measures['separation']}.")
         result = with_evidence(
@@ -94,22 +93,23 @@ class PhaseAudit:
         settled = [name for name in self.facts.thresholds if is_known or past(name) in phrases]
         self.options = replace(self.options, settled_thresholds=frozenset(settled))
         self.probed = Probed(frozenset(_usual_doubts(totals.traits)))
-        self.window = _first_window(sweep, self.facts.phase.batches_per_update)
+        window = _first_window(sweep, self.facts.phase.batches_per_update)
+        self.first = window[0]
         basis = reduce(or_, from_every_rank(sweep.basis))
 
-        first = self._probe(self.window, self.options, basis=basis)
+        first = self._probe(window, self.options, basis=basis)
         self.probed.usual |= {trait for trait in self.probed.counts if trait not in totals.traits}
         statuses = _statuses(first)
         if 1 in statuses:
-            return None if first is None else _placed(first, self.window[0], totals)
-        candidates = [reading for reading in sweep.kept if reading is not self.window[0]]
+            return None if first is None else _placed(first, self.first, totals)
+        candidates = [reading for reading in sweep.kept if reading is not self.first]
         failure = self.probe_new_traits(candidates, only_doubts=3 in statuses)
         if failure is None or (first is not None and worst_first(first) <= worst_first(failure[0])):
             return first
         result = _placed(*failure, totals)
         if first is not None:
             result.findings += [item for item in first.findings if item.code == "boundaries-trusted"]
-            result.measures.update(Measures(boundaries=first.measures["boundaries"]))
+            result.measures["boundaries"] = first.measures.get("boundaries", [])
         return result
 
     def probe_new_traits(
@@ -130,7 +130,7 @@ class PhaseAudit:
                 break
             if reading is not None:
                 waiting.remove(reading)
-            reading = reading or self.window[0]
+            reading = reading or self.first
             leader = urgencies.index(max(urgencies))
             result = self.probe_batch(reading, leader, in_full=in_full or max(urgencies)[0] > 0)
             in_full = False
@@ -145,7 +145,7 @@ class PhaseAudit:
         is_quick = self.options.quick or not (in_full or self.options.strict)
         result = self._probe([reading], replace(self.options, quick=is_quick, diagnose=False, explain=False), leader)
         if _statuses(result) != {0}:
-            result = self._window([reading], self.options).judge(leader)
+            result = _judged(self._window([reading], self.options), leader)
         elif result is not None and not is_quick:
             warnings = [item for item in result.findings if item.severity == "warning"]
             gaps = [entry for entry in result.measures["coverage"] if entry["state"] == "not-covered"]
@@ -154,7 +154,11 @@ class PhaseAudit:
 
     def differs_from_solo(self, reading: Reading, leader: int) -> bool:
         """Return whether some example of the batch may compute otherwise than alone. Call inside `set_up`."""
-        return any(from_every_rank(self._window([reading], self.options).differs_from_solo(leader)))
+        try:
+            differs = self._window([reading], self.options).differs_from_solo(leader)
+        except Exception:  # The full check meets the same failure, and reports it.
+            differs = True
+        return any(from_every_rank(differs))
 
     def _window(self, readings: list[Reading], options: Options, basis: Basis | None = None) -> Window:
         return Window(self.loop, [reading.batch for reading in readings], self.facts, basis, options)
@@ -164,7 +168,7 @@ class PhaseAudit:
     ) -> Result | None:
         """Probe the first of these batches, and note its traits on every rank."""
         window = self._window(readings, options, basis)
-        result = window.judge(leader)
+        result = _judged(window, leader)
         own = None if result is None else readings[0].traits | window.call_traits
         for traits in from_every_rank(own):
             if traits is not None:
@@ -177,6 +181,13 @@ def failed_audit(name: str, error: Exception) -> Result:
     """Return the result of a phase whose check raised."""
     reason = str(error) if isinstance(error, CannotProbe) else f"The audit failed. {quote_without_data(error)}"
     return Result(name, "inconclusive", [finding("cannot-probe", reason)])
+
+
+def _judged(window: Window, leader: int | None) -> Result | None:
+    try:
+        return window.judge(leader)
+    except Exception as error:  # Whatever the user's step raises on one rank, all must go on together.
+        return failed_audit(window.name, error)
 
 
 def _statuses(result: Result | None) -> set[int]:

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -92,7 +93,6 @@ class PackingGuard(TrainerCallback):
         self._record: GuardRecord | None = None
         #: Until the first step begins, how the models stood when they were checked.
         self._checked: tuple[ModelChanges, object] | None = None
-        self._batch_number = 0
 
     @property
     def report(self) -> Report | None:
@@ -116,30 +116,21 @@ class PackingGuard(TrainerCallback):
         if not wait_for_the_others(self, trainer.callback_handler):
             self._record = GuardRecord(args)
             self._check_before_the_run(trainer, args)
-            self._taps = RunTaps(trainer)
+            self._taps = RunTaps(trainer, self._note_call)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         taps = self._taps
         if taps is None:
             return
-        taps.stop_listening()
         with taps.paused():
             if self._checked is not None:
                 self._begin_watch(args, state.global_step + 1)
             self._log()
-            watch = self._watch
-            if watch is None:
-                return
-            self._act_on(watch.before_step(state.global_step + 1, taps.take_batches()), args, state)
-        self._batch_number = 0
-        taps.listen(lambda arguments: watch.note_call(arguments, self._batch_number))
-
-    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._batch_number += 1
+            if self._watch is not None:
+                self._act_on(self._watch.before_step(state.global_step + 1, taps.take_batches()), args, state)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._taps is not None and self._watch is not None:
-            self._taps.stop_listening()
             with self._taps.paused():
                 self._act_on(self._watch.before_update(), args, state)
 
@@ -182,6 +173,10 @@ class PackingGuard(TrainerCallback):
             return
         evaluations = [audit for audit in self._audits if not audit.facts.phase.training]
         self._watch = Watch(training[0], evaluations, self.budget, step, self._latest["train"])
+
+    def _note_call(self, arguments: Mapping[str, Any], batch_number: int) -> None:
+        if self._watch is not None:
+            self._watch.note_call(arguments, batch_number)
 
     def _act_on(self, results: list[Result], args: Any, state: Any) -> None:
         """Take in the results of a later probe that are no pass. One that is no worse than what is known is dropped."""

@@ -163,7 +163,7 @@ class Window:
             *_before_the_loss(step, placed, generated=provenance.generated),
         ]
         calls = step_calls(placed)
-        result = judge_step(Step(self._name, calls, known, loss=loss, loss_was_rerun=True), options)
+        result = judge_step(Step(self.name, calls, known, loss=loss, loss_was_rerun=True), options)
 
         with call.state.applied():
             separation = _separation(call)
@@ -187,12 +187,12 @@ class Window:
             *left_out(step.recorder),
             self.loop.gaps(),
         ]
-        result = judge_step(Step(self._name, [StepCall(call, name="call 1 (model)", known=replay)], known), options)
+        result = judge_step(Step(self.name, [StepCall(call, name="call 1 (model)", known=replay)], known), options)
         result.measures.update({"packed": packed, "separation": _separation(call), "boundaries": sorted(basis.origins)})
         return result
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return "train" if self.facts.phase.training else "eval"
 
     def _weigh_boundaries(self, basis: Basis, *, packed: bool, may_pack: bool) -> tuple[Options, Evidence]:

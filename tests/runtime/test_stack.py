@@ -126,7 +126,7 @@ def only_in_four_bytes(change):
         (in_a_later_module, mix(1e-9), "leaks"),
         (in_a_later_module, mix(1e-5, detach=True), "leaks"),
         (in_a_later_module, only_in_four_bytes(mix(1e-2, detach=True)), "leaks"),
-        (in_a_later_module, only_in_four_bytes(mix(1e-4, detach=True)), "differs"),
+        (in_a_later_module, only_in_four_bytes(mix(3e-4, detach=True)), "differs"),
         (in_the_refusing_module, mix(1e-2, detach=True), "leaks"),
         (in_the_refusing_module, mix(1e-9), "inconclusive"),
         (in_the_refusing_module, mix(1e-6, detach=True), "inconclusive"),
@@ -134,6 +134,12 @@ def only_in_four_bytes(change):
 )
 def test_no_faint_leak_passes_beside_a_kernel_that_refuses_float64(plant, change, verdict):
     assert on_long(plant(change), diagnose=False).verdict == verdict
+
+
+def test_a_leak_at_the_edge_of_proof_is_no_pass():
+    """It is about 32 rounding floors, and on which side of that depends on the processor."""
+    result = on_long(in_a_later_module(only_in_four_bytes(mix(1e-4, detach=True))), diagnose=False)
+    assert result.verdict in ("differs", "inconclusive")
 
 
 @pytest.mark.parametrize("resets, verdict", [(True, "inconclusive"), (False, "leaks")])

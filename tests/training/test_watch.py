@@ -6,9 +6,10 @@ import random
 import pytest
 import torch
 import transformers
+from accelerate import PartialState
 
 import probes
-from fixtures.builders.far_device import far_device, trainers_on_far_device
+from fixtures.builders.far_device import FAR, far_device, trainers_on_far_device
 from fixtures.builders.models import EOS, tiny
 from fixtures.builders.trainers import plain_trainer
 from fixtures.faults.epochs import FAULTS, Collator, examples, own_trainer, packed_rows
@@ -143,6 +144,32 @@ def test_a_step_that_spoils_its_own_arguments(change):
     assert stopped(trainer).report["train"].verdict == "leaks" and trainer.state.global_step == 3
 
 
+def test_a_step_that_changes_the_model_makes_no_update():
+    class Sampling(transformers.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            if self.state.global_step == 2:
+                cache_on(model)
+            return super().compute_loss(model, *args, **kwargs)
+
+    trainer = flattening_trainer(kind=Sampling)
+    guarded(trainer, budget=0)
+    assert stopped(trainer).report["train"].verdict == "leaks" and trainer.state.global_step == 2
+
+
+def test_a_step_that_fails_leaves_no_hook_on_the_model():
+    class Interrupted(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            if self.state.global_step:
+                raise KeyboardInterrupt
+            return super().compute_loss(*args, **kwargs)
+
+    trainer = flattening_trainer(kind=Interrupted)
+    guarded(trainer, budget=0, quick=True)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert not trainer.model._forward_pre_hooks
+
+
 def wrong_for_one_width(model, width):
     def kernel(module, args, hidden):
         return hidden + hidden.roll(1, 1) if hidden.shape[1] == width else hidden
@@ -252,7 +279,7 @@ def test_one_stray_eos_does_not_end_a_run_but_joined_rows_do(joined_steps, stops
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_the_watch_adds_no_device_sync_to_a_step(streamed):
+def test_the_watch_adds_no_device_sync_to_a_step(streamed, monkeypatch):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(DATA)
@@ -262,6 +289,7 @@ def test_the_watch_adds_no_device_sync_to_a_step(streamed):
         with far_device() as traffic, trainers_on_far_device():
             collator = transformers.DataCollatorWithFlattening()
             trainer = own_trainer(Stream() if streamed else DATA, collator, per_device_train_batch_size=4, max_steps=5)
+            monkeypatch.setitem(PartialState._shared_state, "device", FAR)  # A stream's batches are sent there.
             counts = []
             counter = type("Counts", (transformers.TrainerCallback,), {})()
             counter.on_step_end = lambda *_, **__: counts.append(traffic.syncs)  # noqa: B023

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,38 +22,57 @@ _SPARE = 8
 
 
 class RunTaps:
-    """Taps on a trainer that has built its dataloader and is about to train. `close` takes them off."""
+    """Taps on a trainer that has built its dataloader and is about to train. `close` takes them off.
 
-    def __init__(self, trainer: Any) -> None:
+    `on_call` gets the arguments of each call that trains the model, and the number of the batch in its update.
+    """
+
+    def __init__(self, trainer: Any, on_call: Callable[[Mapping[str, Any], int], None]) -> None:
         self._trainer = trainer
-        self._stack = ExitStack()
-        self._hook = ExitStack()
+        self._on_call = on_call
         self._fetched: list[Any] = []
         self._twins = _HostTwins()
-        self._is_paused = False
+        self._batch_number = 0
+        # A hook would make a compiled model compile again, and DataParallel's replicas would each run it.
+        is_compiled = any(map(introspect.is_compiled, trainer.model_wrapped.modules()))
+        self._sees_calls = not is_compiled and trainer.args.n_gpu <= 1
         loader = inner_loader(trainer.callback_handler.train_dataloader)
         ahead = 0 if loader is None else loader.num_workers * ((loader.prefetch_factor or 0) + 1)
         self._inbox = Inbox(size=trainer.args.gradient_accumulation_steps + ahead + _SPARE)
+        self._on_loader = ExitStack()
         if loader is not None:
-            self._stack.enter_context(replaced(loader, collate_fn=self._inbox.tap(loader.collate_fn)))
-        self._stack.enter_context(replaced(trainer, get_batch_samples=self._noting(trainer.get_batch_samples)))
-        self._stack.callback(self._hook.close)
-        model = trainer.model_wrapped
-        is_compiled = any(map(introspect.is_compiled, model.modules()))
-        #: Whether the model's calls can be seen. A hook would make a compiled model compile again, and run in replicas.
-        self.sees_calls = not is_compiled and trainer.args.n_gpu <= 1
+            self._on_loader.enter_context(replaced(loader, collate_fn=self._inbox.tap(loader.collate_fn)))
+        self._on_trainer = ExitStack()
+        self._is_closed = False
+        self._tap_trainer()
 
-    def _noting(self, get_batch_samples: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            if self._is_paused:
-                return get_batch_samples(*args, **kwargs)
-            self._twins = _HostTwins()
-            with nullcontext() if self._trainer.args.device == torch.device("cpu") else self._twins:
-                samples = get_batch_samples(*args, **kwargs)
-            self._fetched = list(samples[0])
-            return samples
+    def _tap_trainer(self) -> None:
+        trainer = self._trainer
+        methods: dict[str, Any] = {"get_batch_samples": partial(self._fetch, trainer.get_batch_samples)}
+        if self._sees_calls:
+            methods["training_step"] = partial(self._train, trainer.training_step)
+        self._on_trainer.enter_context(replaced(trainer, **methods))
 
-        return noted
+    def _fetch(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._twins = _HostTwins()
+        with nullcontext() if self._trainer.args.device == torch.device("cpu") else self._twins:
+            samples = get_batch_samples(*args, **kwargs)
+        self._fetched = list(samples[0])
+        self._batch_number = 0
+        return samples
+
+    def _train(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        model = introspect.unwrap(self._trainer.model)
+        with model.register_forward_pre_hook(self._note_call, with_kwargs=True, prepend=True):
+            loss = training_step(*args, **kwargs)
+        self._batch_number += 1
+        return loss
+
+    def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            arguments = spread(named_arguments(module, args, kwargs))
+            if is_forward_of_tokens(arguments):
+                self._on_call(arguments, self._batch_number)
 
     def take_batches(self) -> list[tuple[Any, SampledBatch]]:
         """Return the batches of the update that is about to begin, each with its twin on the host."""
@@ -61,30 +81,20 @@ class RunTaps:
         self._twins = _HostTwins()
         return batches
 
-    def listen(self, on_call: Callable[[Mapping[str, Any]], None]) -> None:
-        """Have `on_call` get the arguments of each call of the trained model, until `stop_listening`."""
-
-        def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            arguments = spread(named_arguments(module, args, kwargs))
-            if torch.is_grad_enabled() and is_forward_of_tokens(arguments):
-                on_call(arguments)
-
-        self._hook.close()
-        if self.sees_calls:
-            model = introspect.unwrap(self._trainer.model)
-            self._hook.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
-
-    def stop_listening(self) -> None:
-        self._hook.close()
-
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Let our own probes run the trainer's step unseen, for the block."""
-        with replaced(self, _is_paused=True):
+        """Give the trainer its own methods back for the block, so that our probes can run them."""
+        self._on_trainer.close()
+        try:
             yield
+        finally:
+            if not self._is_closed:
+                self._tap_trainer()
 
     def close(self) -> None:
-        self._stack.close()
+        self._is_closed = True
+        self._on_trainer.close()
+        self._on_loader.close()
 
 
 class _HostTwins(TorchFunctionMode):

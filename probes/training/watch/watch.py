@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from ...checks.decide import worst_first
@@ -68,11 +69,12 @@ class Watch:
         self._step = step
         self._batches: list[StepBatch] = []
         self._calls: list[LiveCall] = []
+        self._steps_checked = 0
         self._steps_in_doubt = 0
         #: What could not be watched, by part.
         self._gaps: dict[str, str] = {}
-        #: After a fault that the run was allowed to go on from, nothing more is probed.
-        self._has_fault = first.status == 1
+        #: After a fault that the run was allowed to go on from, or where no step can be run, nothing more is probed.
+        self._has_fault = first.status == 1 or "batches" not in first.measures
         self._start = time.perf_counter()
 
     def before_step(self, step: int, batches: Sequence[tuple[Any, SampledBatch]]) -> list[Result]:
@@ -88,6 +90,7 @@ class Watch:
             self._gaps["the batches of some steps"] = "The trainer did not fetch them through get_batch_samples."
         if self._has_fault:
             return []
+        self._steps_checked += 1
         own_need, chosen = self._need(readings)
         need, leader = self._ranks.largest(own_need)
         self.charge(time.perf_counter() - start)
@@ -111,10 +114,8 @@ class Watch:
             self._gaps["some rows with an EOS inside"] = "Each was taken as one example. To be sure, pass source=."
             if self._steps_in_doubt == (1 if audit.options.strict else _STEPS_IN_DOUBT):
                 return _Need.NO_BOUNDARIES, None
-        setup = self._changes.setup()
-        if setup is not self._setup and setup != self._setup:
+        if self._has_changed():
             return _Need.NEW_SETUP, None
-        self._setup = setup
         if any(audit.probed.lacks(reading.traits) for reading in readings):
             return _Need.NEW_TRAITS, None
         elapsed = time.perf_counter() - self._start
@@ -122,6 +123,13 @@ class Watch:
             if reading.traits and self._spot_checks.is_due(reading.spans, elapsed, self.timeline.batches):
                 return _Need.SPOT_CHECK, reading
         return _Need.NOTHING, None
+
+    def _has_changed(self) -> bool:
+        setup = self._changes.setup()
+        if setup is not self._setup and setup != self._setup:
+            return True
+        self._setup = setup
+        return False
 
     def note_call(self, arguments: Mapping[str, Any], batch_number: int) -> None:
         """Note a call of the trained model, made for this one of the step's batches."""
@@ -131,23 +139,26 @@ class Watch:
             self.charge(time.perf_counter() - start)
 
     def before_update(self) -> list[Result]:
-        """Audit what the step gave the model, and probe a call that is unlike all that were."""
-        start = time.perf_counter()
+        """Probe again if the step changed the model, or gave it a call that is unlike all that were probed."""
         calls = self._calls
+        readings = [batch.reading for batch in self._batches]
         self._calls = []
         self._batches = []
-        if self._has_fault:
-            return []
         results: list[Result] = []
-        while True:
-            new = [call for call in calls if self._lacks(call)]
-            is_needed, _ = self._ranks.largest(int(bool(new)))
-            self.charge(time.perf_counter() - start)
-            if not is_needed or results:
-                return results
-            results = self._timed(lambda: self._probe_call(next(iter(new), None), calls))  # noqa: B023
-            calls = [call for call in calls if call not in new[:1]]
+        while not results and not self._has_fault:
             start = time.perf_counter()
+            new = next((call for call in calls if self._lacks(call)), None)
+            own_need = _Need.NOTHING if new is None else _Need.NEW_TRAITS
+            need, leader = self._ranks.largest(_Need.NEW_SETUP if self._has_changed() else own_need)
+            self.charge(time.perf_counter() - start)
+            if need == _Need.NOTHING:
+                break
+            if need == _Need.NEW_SETUP:
+                results = self._timed(partial(self._probe_new_setup, readings, leader))
+            else:
+                results = self._timed(partial(self._probe_call, new, calls))
+                calls = [call for call in calls if call is not new]
+        return results
 
     def _lacks(self, call: LiveCall) -> list[Trait]:
         try:
@@ -163,10 +174,11 @@ class Watch:
             own = [result for result in probe() if result is not None and result.status]
         except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
             own = [failed_audit("train", error)]
+            self._has_fault = True
         worst: dict[str, Result] = {}
         for result in sorted((result for of_rank in from_every_rank(own) for result in of_rank), key=worst_first):
             worst.setdefault(result.name, result)
-        self._has_fault = any(result.status == 1 or "cannot-probe" in result.codes for result in worst.values())
+        self._has_fault = any(from_every_rank(self._has_fault)) or any(result.status == 1 for result in worst.values())
         self._spot_checks.probing += time.perf_counter() - start
         return list(worst.values())
 
@@ -203,7 +215,7 @@ class Watch:
 
     def _probe_in_full(self, phase: PhaseAudit, leader: int) -> Result | None:
         with phase.set_up():
-            return phase.probe_batch(phase.window[0], leader, in_full=True)
+            return phase.probe_batch(phase.first, leader, in_full=True)
 
     def _probe_new_traits(self, readings: list[Reading]) -> list[Result | None]:
         audit = self._audit
@@ -282,13 +294,13 @@ class Watch:
         gaps = dict(self._gaps)
         if self._changes.restless:
             gaps["settings that change all the time"] = f"{', '.join(sorted(self._changes.restless)[:3])}."
-        if self._has_fault and self.timeline.steps:
-            gaps["the steps after the first finding"] = "If the run went on, they were counted, and not checked."
+        if self._has_fault and self.timeline.steps > self._steps_checked:
+            gaps["the steps after the first finding"] = "They were counted, and not checked."
         return [not_covered(part, note) for part, note in gaps.items()]
 
 
 def _first_with_a_loss(readings: list[Reading], audit: PhaseAudit) -> Reading:
-    return next((reading for reading in readings if reading.traits), audit.window[0])
+    return next((reading for reading in readings if reading.traits), audit.first)
 
 
 def _verdict_word(result: Result) -> str:
