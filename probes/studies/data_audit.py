@@ -237,7 +237,7 @@ def _findings(default: dict[str, Any], limit: int, context: int | None, scale: f
 
 def _lost_or_repeated(entries: list[dict[str, Any]], examples: int) -> Iterator[Finding]:
     """Yield an error for each strategy under which the installed TRL loses or repeats examples."""
-    fix = "That is a fault of this version of TRL. Use another strategy or another version."
+    fix = "That is a fault of pack_dataset in this version of TRL. Use another strategy or another version."
     for entry in entries:
         for key, fate in (("lost", "are in no row"), ("repeated", "come more than once")):
             if entry[key]:

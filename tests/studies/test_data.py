@@ -18,6 +18,7 @@ from fixtures.builders.models import byte_tokenizer
 from probes import InputError, data
 from probes.dataset import strategies
 from probes.dataset.source import Source, read_examples
+from probes.studies.data_audit import audit_data
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 CHAT, PLAIN = byte_tokenizer(chat=True), byte_tokenizer()
@@ -238,3 +239,21 @@ def test_real_files(capsys, tmp_path, model_folder):
     _, record = audit(capsys, tmp_path, model_folder, SHARED / "krell-histograms/wikipedia.csv", 512)
     assert round(record["speedup_limit"], 4) == 2.0013
     assert [len(read(SHARED / name)) for name in ("gsm8k/test.jsonl", "self-instruct/seed_tasks.jsonl")] == [1319, 175]
+
+
+def test_a_packer_that_loses_and_repeats_examples_is_an_error(model_folder, tmp_path, monkeypatch):
+    pack = trl.pack_dataset
+
+    def with_the_first_again(table, length, strategy, *rest):
+        rows = [0, *range(len(table) - 1)] if strategy == "bfd" else range(len(table))
+        return pack(table.select(rows).flatten_indices(), length, strategy, *rest)
+
+    path = tmp_path / "data.jsonl"
+    path.write_text("".join(f'{{"text": "{"word " * (number % 9 + 1)}"}}\n' for number in range(30)))
+    sound = audit_data(model_folder, str(path), 64)
+    monkeypatch.setattr(trl, "pack_dataset", with_the_first_again)
+    faulty = audit_data(model_folder, str(path), 64)
+    assert sound["findings"] == [] and sound["recommended"]["strategy"] == "bfd"
+    assert [finding["code"] for finding in faulty["findings"]] == ["examples-lost", "examples-repeated"]
+    assert (faulty["strategies"][1]["lost"], faulty["recommended"]["strategy"]) == (1, "bfd_split")
+    assert "packs-little" in [finding["code"] for finding in audit_data(model_folder, str(path), 6)["findings"]]

@@ -64,3 +64,12 @@ def test_each_fate_is_counted(seed, adds_tokens):
     counted = fates(docs, pieces)
     for fate in ("lost", "repeated", "cut", "split"):
         assert len(getattr(counted, fate)) == chosen.count(fate)
+
+
+@given(st.integers(0, 10**6), st.integers(5, 64))
+def test_a_stream_that_starts_again_loses_the_rest(seed, width):
+    docs = list(map(list, dict.fromkeys(map(tuple, documents(seed)))))
+    half = len(docs) // 2
+    counted = fates(docs, chain(*wrapped(docs[:half] * 2, width)))
+    assert (len(counted.lost), counted.cut) == (len(docs) - half, [])
+    assert 0.7 * half <= len(counted.repeated) <= half  # Pieces of the opening that all share may be dealt otherwise.

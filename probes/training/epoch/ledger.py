@@ -85,6 +85,9 @@ def fates_of(ledger: Ledger, index: ExampleIndex, hints: BoundaryHints) -> Fates
     unfinished: list[bytes] = []
     for key in missing:
         (fates.split if pool.take_all_of(key) else unfinished).append(key)
+    for key in index.copies if +spare else ():  # Else the parts of a repeat could pass for those of a lost example.
+        while pool.take_all_of(key):
+            fates.repeated.append(key)
     for key in unfinished:
         kept = pool.take_part_of(key)
         if kept:
@@ -125,7 +128,7 @@ class _Pool:
         return self._heads.opening(example[start : start + self._heads.longest])
 
     def take_all_of(self, example: bytes) -> bool:
-        """Take fragments that make up the whole example, if there are such. A dead end is backed out of."""
+        """Take two or more fragments that make up the whole example, if there are such. A dead end is backed out of."""
         taken: list[tuple[int, bytes]] = []
         untried = [self._heads_at(example, 0)]
         dead_ends = set()
@@ -140,7 +143,7 @@ class _Pool:
                 start, given_back = taken.pop()
                 self._spare[given_back] += 1
                 continue
-            piece = None if start + len(key) in dead_ends else self._take(key)
+            piece = None if key == example or start + len(key) in dead_ends else self._take(key)
             if piece is not None:
                 taken.append((start, piece))
                 start += len(key)
