@@ -33,6 +33,7 @@ class PackingOutcome:
     name: str
     rows: int = 0
     tokens: int = 0
+    tokens_lost: int = 0
     truncated: int = 0
     split: int = 0
     #: Examples of which no token was kept, and those of which some came twice.
@@ -49,6 +50,7 @@ class PackingOutcome:
         """Add examples of these lengths and prompt lengths, of which so many tokens were kept."""
         self.tokens += int(kept.sum())
         is_lost = (kept == 0) & (lengths > 0)
+        self.tokens_lost += int((lengths - kept).clip(0).sum())
         self.lost += int(is_lost.sum())
         self.repeated += int((kept > lengths).sum())
         self.truncated += int(((kept < lengths) & ~is_lost).sum())

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .layout import Layout
+from .masks import BLOCKED
 from .media.encoder_source import has_decoder, is_the_decoders, source_key, source_shape
 from .media.placeholders import groups_of, items_of
 from .modes import Batch
@@ -31,7 +32,9 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
         if isinstance(value, dict) and name == "attention_mask":  # One for each kind of layer.
             batch[name] = _padding_mask(sizes).to(longest[key].device)
         elif kind == "square-mask" and name == "attention_mask":
-            batch[name] = _padding_mask(sizes).to(value.device)
+            firsts = torch.tensor([_left_padding(single[key], single[name]) for single in singles])
+            is_real = _padding_mask(sizes) * (torch.arange(max(sizes)) >= firsts[:, None])
+            batch[name] = is_real.to(value.device)
         elif kind == "square-mask":  # Padding comes last, so the longest example's mask serves a causal model.
             batch[name] = value if value.ndim == 2 else torch.cat([value] * len(singles))
         elif kind == "positions" and getattr(value, "ndim", 0) == 3:  # M-RoPE puts its sections before the rows.
@@ -53,6 +56,16 @@ def stacked(singles: Sequence[Batch], pad: int) -> Batch:
 
 def _padding_mask(sizes: list[int]) -> Tensor:
     return (torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]).long()
+
+
+def _left_padding(ids: Tensor, mask: Tensor) -> int:
+    """Return how many equal tokens open the row, if its square mask hides them from the token after them."""
+    count = int((ids[0] == ids[0, :1]).cumprod(0).sum()) if ids.ndim == 2 else 0
+    if not 0 < count < ids.shape[1]:
+        return 0
+    before, itself = mask[..., count, count - 1 : count + 1].reshape(-1, 2)[0].tolist()
+    is_hidden = before < BLOCKED if mask.is_floating_point() else before != itself
+    return count if is_hidden else 0
 
 
 def _value_or_empty(single: Batch, name: str, like: Tensor) -> Tensor:

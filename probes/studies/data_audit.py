@@ -156,7 +156,6 @@ def _strategy_entry(
 ) -> dict[str, Any]:
     """Return a strategy's entry in the record, with its counts scaled up to the whole dataset."""
     efficiency = outcome.tokens / (outcome.rows * limit)
-    tokens_lost = int(lengths.sizes.sum()) - outcome.tokens
     return {
         "name": outcome.name,
         "rows": round(outcome.rows * lengths.scale),
@@ -166,7 +165,7 @@ def _strategy_entry(
         "repeated": round(outcome.repeated * lengths.scale),
         "examples_per_row": round(outcome.pieces / outcome.rows, 2),
         "untrained": round(outcome.untrained * lengths.scale),
-        "tokens_lost": round(tokens_lost * lengths.scale),
+        "tokens_lost": round(outcome.tokens_lost * lengths.scale),
         "efficiency": efficiency,
         "speedup": efficiency * padding.rows * limit / padding.tokens,
         "speedup_over_dynamic": 1.0 if outcome is padding else efficiency / dynamic_efficiency,

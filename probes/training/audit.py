@@ -101,12 +101,12 @@ class PhaseAudit:
         self.probed.usual |= {trait for trait in self.probed.counts if trait not in totals.traits}
         statuses = _statuses(first)
         if 1 in statuses:
-            return None if first is None else _placed(first, self.first, totals)
+            return None if first is None else _placed(first, self.first, totals, others_passed=False)
         candidates = [reading for reading in sweep.kept if reading is not self.first]
         failure = self.probe_new_traits(candidates, only_doubts=3 in statuses)
         if failure is None or (first is not None and worst_first(first) <= worst_first(failure[0])):
             return first
-        result = _placed(*failure, totals)
+        result = _placed(*failure, totals, others_passed=True)
         if first is not None:
             result.findings += [item for item in first.findings if item.code == "boundaries-trusted"]
             result.measures["boundaries"] = first.measures.get("boundaries", [])
@@ -210,7 +210,7 @@ def _first_window(sweep: Sweep, size: int) -> list[Reading]:
     """Return the batches of one update. The first is packed if any is, and shows as many traits as it can."""
 
     def merit(reading: Reading) -> tuple[bool, bool, bool, int]:
-        kinds = sum(not trait.is_doubt for trait in reading.traits)
+        kinds = sum(not trait.is_doubt and trait.form is not None for trait in reading.traits)
         return bool(reading.traits), reading.is_packed, _masks_padding(reading.batch.inputs), kinds
 
     best = max(sweep.first, key=merit)
@@ -227,6 +227,8 @@ def _masks_padding(inputs: object) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
 
 
-def _placed(result: Result, reading: Reading, totals: Totals) -> Result:
+def _placed(result: Result, reading: Reading, totals: Totals, *, others_passed: bool) -> Result:
     """Say which batch a result is of, and how many others are like it."""
-    return with_evidence(result, [Evidence.from_findings("batches", which_batch(reading, totals))])
+    return with_evidence(
+        result, [Evidence.from_findings("batches", which_batch(reading, totals, others_passed=others_passed))]
+    )

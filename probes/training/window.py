@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from ..checks.batch_audit import positions_restart
+from ..checks.batch_audit import given_positions, positions_restart
 from ..checks.loop import differs_from_solo
 from ..checks.options import Options
 from ..checks.replay import check_replay
@@ -132,7 +132,7 @@ class Window:
                 continue
             call = placed_call.call
             spans = None if call is None or ids is None else ExampleSpans.of(ids.numpy(), call.layout.owner.numpy())
-            self.call_traits.update(call_traits(recorded.batch, spans, self.facts))
+            self.call_traits.update(call_traits(recorded.batch, spans, self.facts, self.batches[0].inputs))
 
     def _judge(self, step: RecordedStep, main: RecordedCall, counts: LabelCounts) -> Result:
         phase = self.facts.phase
@@ -251,7 +251,9 @@ def _separation(call: Call) -> str:
         "offsets for varlen kernels": with_role(call.batch, "offsets", call.layout),
         "a 4D mask": with_role(call.batch, "square-mask", call.layout),
     }
-    parts = [" and ".join(name for name, present in marks.items() if present) or "no mark of the boundaries"]
+    has_positions = given_positions(call) is not None
+    unmarked = "positions that do not follow the examples" if has_positions else "no mark of the boundaries"
+    parts = [" and ".join(name for name, present in marks.items() if present) or unmarked]
     if with_role(call.batch, "padding-mask", call.layout):
         parts.append("a 2D mask")
     checkpointed = call.model.training and introspect.is_checkpointed(call.core)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import probes
-from fixtures.builders.models import EOS, tiny
+from fixtures.builders.models import EOS, byte_tokenizer, tiny
 from fixtures.builders.trainers import plain_trainer, sentences, sft_trainer, text_data, token_data
 from fixtures.faults.epochs import FAULTS, Collator, examples, own_trainer, packed_rows
 from probes.report.comparison import compare_records
@@ -244,3 +244,82 @@ def test_packing_that_packs_little_is_a_warning_that_compare_sees():
     assert "packs-little" not in old["train"].codes and "packs-little" in new["train"].codes and new.status == 0
     lines, status = compare_records(old.to_dict(), new.to_dict())
     assert status == 1 and any("packs-little" in line for line in lines)
+
+
+def test_drop_last_does_not_excuse_the_packer():
+    result = checked(own_trainer(ROWS[:-1], per_device_train_batch_size=4, dataloader_drop_last=True), quick=True)
+    assert errors(result) == {"examples-lost"} and result.measures["lost"] == len(ROWS[-1]["seq_lengths"])
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_stream_that_every_worker_repeats(is_sharded):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(DATA[torch.utils.data.get_worker_info().id :: 2] if is_sharded else DATA)
+
+    collator = transformers.DataCollatorWithFlattening()
+    result = checked(
+        own_trainer(Stream(), collator, per_device_train_batch_size=4, dataloader_num_workers=2), quick=True
+    )
+    assert (result.status, result.measures["repeated"]) == ((0, 0) if is_sharded else (1, len(DATA))), result
+
+
+def with_positions(rows):
+    return [
+        {"input_ids": list(row["input_ids"]), "labels": list(row["labels"])}
+        | {"position_ids": [place for length in row["seq_lengths"] for place in range(length)]}
+        for row in rows
+    ]
+
+
+def joins_in_place(rows):
+    for row in rows[1:]:
+        for key in row:
+            rows[0][key] += row[key]
+    return {key: torch.tensor([values]) for key, values in rows[0].items()}
+
+
+def test_a_collator_that_changes_its_rows_leaves_the_dataset_alone():
+    rows = with_positions(ROWS)
+    assert checked(own_trainer(rows, joins_in_place, per_device_train_batch_size=2), quick=True).status == 0
+    assert rows == with_positions(ROWS)
+
+
+def test_a_row_that_ends_in_one_token_of_the_next_example():
+    stub = {"input_ids": [77], "labels": [-100]}
+    rows = with_positions([packed_rows([*DATA[start : start + 2], stub])[0] for start in range(0, 12, 2)])
+    assert checked(own_trainer(rows, joins_in_place, per_device_train_batch_size=2), None).status == 0
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("pad", ["<pad>", "</s>"])
+def test_packed_rows_that_are_padded_on_the_left(pad, has_mask):
+    tokenizer = byte_tokenizer(pad=pad)
+
+    def pads_left(rows):
+        fills = {"input_ids": tokenizer.pad_token_id, "labels": -100, "position_ids": 0}
+        batch = {
+            key: torch.tensor([[fill] * (40 - len(row[key])) + row[key] for row in rows]) for key, fill in fills.items()
+        }
+        numbers = (batch["position_ids"] == 0).cumsum(1)
+        return batch | (
+            {"attention_mask": (numbers[:, :, None] == numbers[:, None]).tril()[:, None]} if has_mask else {}
+        )
+
+    trainer = own_trainer(with_positions(ROWS), pads_left, per_device_train_batch_size=2)
+    trainer.processing_class = tokenizer
+    result = checked(trainer)
+    assert (result.status, result.measures["lost"]) == (0, 0), result
+
+
+def test_a_collator_that_holds_an_example_over():
+    class HoldsOver:
+        held = None
+
+        def __call__(self, rows):
+            rows = [self.held, *rows] if self.held else rows
+            self.held = None if self.held else rows.pop()
+            return transformers.DataCollatorWithFlattening()(rows)
+
+    result = checked(own_trainer(DATA, HoldsOver(), per_device_train_batch_size=4))
+    assert (result.status, result.measures["lost"]) == (0, 0), result

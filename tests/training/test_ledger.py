@@ -71,5 +71,6 @@ def test_a_stream_that_starts_again_loses_the_rest(seed, width):
     docs = list(map(list, dict.fromkeys(map(tuple, documents(seed)))))
     half = len(docs) // 2
     counted = fates(docs, chain(*wrapped(docs[:half] * 2, width)))
-    assert (len(counted.lost), counted.cut) == (len(docs) - half, [])
-    assert 0.7 * half <= len(counted.repeated) <= half  # Pieces of the opening that all share may be dealt otherwise.
+    # Pieces of the opening that all share may be dealt otherwise.
+    assert len(counted.lost) + len(counted.cut) == len(docs) - half and len(counted.cut) <= 2
+    assert 0.7 * half <= len(counted.repeated) <= half

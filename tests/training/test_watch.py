@@ -11,7 +11,7 @@ from accelerate import PartialState
 import probes
 from fixtures.builders.far_device import FAR, far_device, trainers_on_far_device
 from fixtures.builders.models import EOS, tiny
-from fixtures.builders.trainers import plain_trainer
+from fixtures.builders.trainers import dpo_trainer, plain_trainer
 from fixtures.faults.epochs import FAULTS, Collator, examples, own_trainer, packed_rows
 from probes.training.watch.timeline import Timeline
 
@@ -142,6 +142,42 @@ def test_a_step_that_spoils_its_own_arguments(change):
     trainer = flattening_trainer(kind=Spoiling, gradient_accumulation_steps=2)
     guarded(trainer, budget=0)
     assert stopped(trainer).report["train"].verdict == "leaks" and trainer.state.global_step == 3
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_step_that_begins_to_spoil_its_labels(once):
+    """A fault that does not come again when the step is probed is found in the call itself."""
+    spoiled = []
+
+    class Spoiling(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if self.state.global_step == 2 and not (once and spoiled):
+                spoiled.append(True)
+                inputs["labels"] = inputs["input_ids"].masked_fill((inputs["position_ids"] == 0) & (not once), -100)
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    trainer = flattening_trainer(kind=Spoiling)
+    guarded(trainer, source=DATA, budget=0)
+    assert "the step gave the model" in str(stopped(trainer)) and trainer.state.global_step == 2
+
+
+def test_a_stock_preference_run_is_not_probed_again_and_again():
+    trainer = dpo_trainer(tiny(num_hidden_layers=1), gradient_checkpointing=True, max_steps=7)
+    trainer.eval_dataset = None
+    guard = guarded(trainer, budget=0)
+    trainer.train()
+    result = guard.report["train"]
+    assert result.status == 0 and result.measures["watched"]["probes"] <= 2 and not result.not_covered, result
+
+
+def test_a_setting_that_never_rests_is_given_up_and_strict_stops():
+    class Counts(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.config.step = state.global_step
+
+    trainer = flattening_trainer(max_steps=9)
+    guarded(trainer, Counts(), budget=0, strict=True)
+    assert "later changes to model.config.step" in str(stopped(trainer))
 
 
 def test_a_step_that_changes_the_model_makes_no_update():

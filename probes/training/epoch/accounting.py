@@ -17,6 +17,8 @@ from .sweep import Totals
 
 #: A packer may add this many tokens to an example.
 _ADDED = 2
+#: Examples that were only tokenized otherwise leave at least this share of their tokens in the batches.
+_RETOKENIZED = 0.8
 _LOOK = "Look for the cause in the packer, the sampler and the collator."
 _ON_PURPOSE = "If it is on purpose, pass as the source just the examples that the trainer should get."
 
@@ -110,7 +112,7 @@ class DataAccount:
         if is_one_stream and _tokens(lost) <= remainders + drops_last * totals.ranks * totals.most_tokens:
             message = f"{share} are in no batch: the packer drops the tokens that do not fill a last row."
             return finding("examples-lost", message, severity="warning")
-        if 2 * self.fates.unclaimed_tokens >= _tokens(lost):
+        if self.fates.unclaimed_tokens >= _RETOKENIZED * _tokens(lost):
             message = f"{share} were not found, and the batches hold other tokens in their place."
             return finding("source-unusable", message, fix=COMPLETE_THE_SOURCE)
         first = self._first_row(lost)

@@ -10,7 +10,6 @@ import numpy as np
 from ...codes import finding
 from ...evidence import Evidence
 from ...measures import not_covered, probed
-from ...results import Finding
 from ...runtime.distributed.lockstep import from_every_rank
 from ..provenance.dataset_rows import row_owner
 from ..provenance.facts import DatasetFacts
@@ -36,34 +35,48 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
     elif in_batches and _is_in_memory(dataset):
         source = SourceExamples(dataset, labelled=False)
 
-    ledger = None
-    if in_batches:
-        ledger = _ledger_of_all_ranks(sweep.pieces, source, facts)
-    is_of_rows = ledger is None and has_source and _is_in_memory(dataset) and totals.can_count
-    if is_of_rows and source is not None:
-        pieces = _pieces_in_time(dataset, facts, seconds)
-        if pieces is None:
-            gap = not_covered(_PART, "Counting them took too long. Pass audit_all=True, or --audit-all.")
-            return Evidence.from_findings("data", overflow_findings(facts), coverage=[gap])
-        ledger = Ledger.of(pieces, source.index, facts.hints)
-    if ledger is None or source is None:
-        return Evidence.from_findings("data", [*overflow_findings(facts), *_not_counted(totals, facts)])
+    ledger = _ledger_of_all_ranks(sweep.pieces, source, facts) if in_batches else None
+    if source is None:
+        return _not_counted(totals, facts)
 
-    fates = fates_of(ledger, source.index, facts.hints)
-    account = DataAccount(fates, source, facts, totals, of_rows=not has_source, in_batches=not is_of_rows)
-    findings = list(account.findings(lambda: _held_out(facts)))
-    if not has_source:
-        findings += overflow_findings(facts)
-        note = "The dataset's rows were counted. To count the examples before packing, pass source=."
-    else:
-        note = f"Every source example was sought in the {'rows of the dataset' if is_of_rows else 'batches'}."
-    return Evidence.from_findings("data", findings, measures=account.measures(), coverage=[probed(_PART, note)])
+    def judged(ledger: Ledger, where: str) -> Evidence:
+        fates = fates_of(ledger, source.index, facts.hints)
+        account = DataAccount(fates, source, facts, totals, of_rows=not has_source, in_batches=where == "batches")
+        findings = list(account.findings(lambda: _held_out(facts)))
+        note = f"Every source example was sought in the {where}."
+        if not has_source:
+            findings += overflow_findings(facts)
+            note = "The dataset's rows were counted. To count the examples before packing, pass source=."
+        return Evidence.from_findings("data", findings, measures=account.measures(), coverage=[probed(_PART, note)])
+
+    counted = None if ledger is None else judged(ledger, "batches")
+    # What the sampler is excused for could hide what the packer did, so the rows are then counted as well.
+    is_settled = counted is not None and (_has_error(counted) or not _has_strays(counted))
+    if is_settled or not (has_source and totals.can_count and _is_in_memory(dataset)):
+        return counted or _not_counted(totals, facts)
+    pieces = _pieces_in_time(dataset, facts, seconds)
+    if pieces is None:
+        gap = not_covered(_PART, "Counting them took too long. Pass audit_all=True, or --audit-all.")
+        return counted or Evidence.from_findings("data", overflow_findings(facts), coverage=[gap])
+    in_rows = judged(Ledger.of(pieces, source.index, facts.hints), "rows of the dataset")
+    return in_rows if counted is None or _has_error(in_rows) else counted
 
 
-def _not_counted(totals: Totals, facts: DatasetFacts) -> Iterator[Finding]:
-    if facts.packs or totals.examples > totals.rows:
+def _has_error(evidence: Evidence) -> bool:
+    return any(item.severity == "error" for item in evidence.findings)
+
+
+def _has_strays(evidence: Evidence) -> bool:
+    return bool(evidence.measures["lost"] or evidence.measures["repeated"])
+
+
+def _not_counted(totals: Totals, facts: DatasetFacts) -> Evidence:
+    findings = overflow_findings(facts)
+    if totals.can_count and (facts.packs or totals.examples > totals.rows):
         message = "Lost or repeated examples were not counted. That needs a whole epoch, and all the source examples."
-        yield finding("not-counted", message, fix=None if facts.source_given else "Pass source=, or --source FILE.")
+        fix = None if facts.source_given else "Pass source=, or --source FILE."
+        findings.append(finding("not-counted", message, fix=fix))
+    return Evidence.from_findings("data", findings)
 
 
 def _is_in_memory(dataset: object) -> bool:

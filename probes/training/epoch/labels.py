@@ -46,6 +46,16 @@ def label_doubts(targets: np.ndarray, spans: ExampleSpans) -> Iterator[str]:
         yield "labels on padding"
 
 
+def changed_labels(arguments: Mapping[str, Any], batch: Any) -> Iterator[str]:
+    """Yield whether a model call has more or fewer labels than the batch that it was made for."""
+    if arguments.get("labels") is None or batch.get("labels") is None:
+        return
+    in_call = int((arguments["labels"] != IGNORED).sum())
+    in_batch = int((batch["labels"] != IGNORED).sum())
+    if in_call != in_batch:
+        yield f"{'more' if in_call > in_batch else 'fewer'} labels than its batch has"
+
+
 def source_doubts(trained: np.ndarray, spans: ExampleSpans, batch: SampledBatch, facts: DatasetFacts) -> Iterator[str]:
     """Yield how the `trained` tokens differ from those of the source, or else of the dataset's rows."""
     source = facts.source

@@ -72,7 +72,7 @@ class Fates:
 def fates_of(ledger: Ledger, index: ExampleIndex, hints: BoundaryHints) -> Fates:
     """Give each example that did not come whole the fragments that make it up. Blank examples are not counted."""
     special = hints.ends | hints.bos | hints.pad
-    missing = []
+    missing: list[bytes] = []
     spare = Counter(ledger.fragments)
     for key, places in index.copies.items():
         surplus = ledger.whole[places[0]] - len(places)
@@ -80,11 +80,14 @@ def fates_of(ledger: Ledger, index: ExampleIndex, hints: BoundaryHints) -> Fates
             spare[key] += surplus  # A fragment may happen to equal a short example.
         elif surplus and not special.issuperset(tokens_of(key).tolist()):
             missing += [key] * -surplus
-    pool = _Pool(spare, hints)
     fates = Fates()
-    unfinished: list[bytes] = []
-    for key in missing:
-        (fates.split if pool.take_all_of(key) else unfinished).append(key)
+    unfinished = missing
+    for strips in (False, True):  # A fragment is taken as it stands, before any is taken without its EOS.
+        pool = _Pool(spare, hints, strips=strips)
+        waiting = unfinished
+        unfinished = []
+        for key in waiting:
+            (fates.split if pool.take_all_of(key) else unfinished).append(key)
     for key in index.copies if +spare else ():  # Else the parts of a repeat could pass for those of a lost example.
         while pool.take_all_of(key):
             fates.repeated.append(key)
@@ -105,15 +108,15 @@ def fates_of(ledger: Ledger, index: ExampleIndex, hints: BoundaryHints) -> Fates
 
 
 class _Pool:
-    """Fragments, which examples take out of `spare`."""
+    """Fragments, which examples take out of `spare`. With `strips`, also without what a packer may have added."""
 
-    def __init__(self, spare: Counter[bytes], hints: BoundaryHints) -> None:
+    def __init__(self, spare: Counter[bytes], hints: BoundaryHints, *, strips: bool) -> None:
         self._spare = spare
         self._special = hints.ends | hints.bos | hints.pad
         #: For each way to read a fragment, the fragments that can be read so.
         self._readings: dict[bytes, list[bytes]] = {}
-        for piece in spare:
-            for _, key in without_added_tokens(piece, hints):
+        for piece in +spare:
+            for _, key in without_added_tokens(piece, hints) if strips else [(0, piece)]:
                 self._readings.setdefault(key, []).append(piece)
         self._heads = Prefixes(self._readings)
         self._tails = Prefixes(tokens_of(key)[::-1].tobytes() for key in self._readings)

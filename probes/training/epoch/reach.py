@@ -61,21 +61,23 @@ def _of_traits(totals: Totals, seen: Probed) -> Iterator[Coverage]:
             yield probed(f"batches with {trait.phrase}", note)
 
 
-def which_batch(reading: Reading, totals: Totals) -> Iterator[Finding]:
+def which_batch(reading: Reading, totals: Totals, *, others_passed: bool) -> Iterator[Finding]:
     """Yield which batch this is, and in how many the audit saw what sets it apart."""
     number = reading.batch.number
     if number is None or totals.drawn < 2:
         return
     message = f"This is batch {number + 1:,} of the epoch."
-    rare = [trait for trait in reading.traits if trait.is_doubt or totals.traits[trait] < totals.audited]
-    for trait in telling(rare, totals):
+    rare = [
+        trait for trait in reading.traits if trait.is_doubt or (others_passed and totals.traits[trait] < totals.audited)
+    ]
+    for trait in _telling(rare, totals):
         message += (
             f" {totals.traits[trait]:,} of the {totals.audited:,} batches audited, like this one, have {trait.phrase}."
         )
     yield finding("which-batch", message)
 
 
-def telling(traits: list[Trait], totals: Totals) -> list[Trait]:
+def _telling(traits: list[Trait], totals: Totals) -> list[Trait]:
     """Return the two rarest doubts among these traits, or else the rarest trait."""
     traits = sorted(traits, key=lambda trait: (totals.traits[trait], trait.phrase))
     return [trait for trait in traits if trait.is_doubt][:2] or traits[:1]

@@ -14,7 +14,7 @@ from ..provenance.batch_examples import batch_owner
 from ..provenance.columns import answers_in, ids_in
 from ..provenance.facts import DatasetFacts
 from .kinds import Trait, end_phrases, form_of, shape_phrases
-from .labels import label_doubts, source_doubts, targets_in
+from .labels import changed_labels, label_doubts, source_doubts, targets_in
 from .marks import mark_doubts, marks_in
 from .spans import ExampleSpans
 
@@ -83,14 +83,17 @@ def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
     return Reading(batch, frozenset(traits), spans, basis, is_of_answers)
 
 
-def call_traits(arguments: Mapping[str, Any], spans: ExampleSpans | None, facts: DatasetFacts) -> frozenset[Trait]:
-    """Return the traits of a model call. Without `spans`, only the form of its arguments is looked at."""
+def call_traits(
+    arguments: Mapping[str, Any], spans: ExampleSpans | None, facts: DatasetFacts, batch: object = None
+) -> frozenset[Trait]:
+    """Return the traits of a model call that was made for `batch`. Without `spans`, only its form is looked at."""
     form = ("call", form_of(arguments))
     doubts: list[str] = []
     if spans is not None:
         targets = targets_in(arguments, spans) if facts.causal else None
         with suppress(Exception):  # A call may hold anything under a familiar name.
             doubts += _doubts(list(marks_in(arguments, spans)), targets, spans, facts)
+            doubts += changed_labels(arguments, batch)
     return frozenset([Trait.of_form(form), *(Trait(doubt, form, is_doubt=True) for doubt in doubts)])
 
 

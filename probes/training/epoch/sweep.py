@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Any
 
@@ -87,6 +87,7 @@ class Sweep:
         #: The readings of the first batches; and of batches that between them show every trait.
         self.first: list[Reading] = []
         self.kept: list[Reading] = []
+        self._most_given = 0
         self._kinds: set[frozenset[Trait]] = set()
 
     def read(self, epoch: Epoch, seconds: float | None) -> None:
@@ -130,6 +131,12 @@ class Sweep:
         reading = read_batch(batch, self._facts)
         totals = self.totals
         totals.drawn += 1
+        self._most_given = max(self._most_given, len(batch.given))
+        is_last = totals.total is not None and batch.number == totals.total - 1
+        if is_last and reading.traits and 0 < len(batch.given) < self._most_given:
+            reading = replace(
+                reading, traits=reading.traits | {Trait("fewer rows than the others, being the last", None)}
+            )
         is_new_kind = reading.traits not in self._kinds and len(self._kinds) < _MOST_KINDS
         if is_new_kind or any(totals.traits[trait] < _wanted(trait) for trait in reading.traits):
             self._kinds.add(reading.traits)

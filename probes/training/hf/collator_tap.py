@@ -30,9 +30,12 @@ class Inbox:
         _INBOXES[self.name] = self
 
     def tap(self, collator: Collator, *, runs: Collator | None = None) -> Collator:
-        """Return a collator that delivers its rows here. It calls `runs`, if given, in place of `collator`."""
+        """Return a collator that delivers its rows here.
+
+        With `runs`, that is called in place of `collator`, on a copy of the rows, so the dataset stays as it is.
+        """
         self._collators.append(collator)
-        return _Tap(runs or collator, self.name, len(self._collators) - 1)
+        return _Tap(runs or collator, self.name, len(self._collators) - 1, is_dry=runs is not None)
 
     def deliver(self, batch: Any, rows: Any, collator: int) -> None:
         with self._lock:
@@ -64,12 +67,15 @@ def _key(batch: Any) -> bytes:
 
 
 class _Tap:
-    """A collator that gives the same batches, and tells an inbox of their rows. Of nested taps, the inner one does."""
+    """A collator that gives the same batches, and tells an inbox of their rows. Of nested taps, just one does."""
 
-    def __init__(self, collator: Collator, inbox: str, number: int) -> None:
+    _is_nested = False
+
+    def __init__(self, collator: Collator, inbox: str, number: int, *, is_dry: bool) -> None:
         self.collator = collator
         self._inbox = inbox
         self._number = number
+        self._is_dry = is_dry
         self._process = os.getpid()
 
     def __getattr__(self, name: str) -> Any:
@@ -79,16 +85,25 @@ class _Tap:
 
     def __call__(self, rows: Any) -> Any:
         if os.getpid() != self._process:
-            return _Parcel(self._inbox, _pickled(rows), self._number, self.collator(rows))
+            return self._in_a_worker(rows)
         inbox = _INBOXES.get(self._inbox)
         if inbox is None:
             return self.collator(rows)
-        given = _snapshot(rows)
+        copied = _snapshot(rows)
         earlier = inbox.deliveries
-        batch = self.collator(rows)
+        batch = self.collator(copied if self._is_dry else rows)
         if inbox.deliveries == earlier:
-            inbox.deliver(batch, given, self._number)
+            inbox.deliver(batch, rows if self._is_dry else copied, self._number)
         return batch
+
+    def _in_a_worker(self, rows: Any) -> Any:
+        if _Tap._is_nested:  # Only what the outer one returns is sent.
+            return self.collator(rows)
+        _Tap._is_nested = True
+        try:
+            return _Parcel(self._inbox, _pickled(rows), self._number, self.collator(rows))
+        finally:
+            _Tap._is_nested = False
 
 
 def _snapshot(value: Any) -> Any:

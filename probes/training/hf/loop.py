@@ -45,6 +45,7 @@ class TrainerLoop(TrainingLoop):
         self.dataset = dataset
         self.training = training
         self.adapter = adapter_for(trainer)
+        self._workers = trainer.args.dataloader_num_workers
 
     def models(self) -> Mapping[str, nn.Module]:
         return models_of(self.trainer)
@@ -85,7 +86,7 @@ class TrainerLoop(TrainingLoop):
     def open_epoch(self, source: FoundSource | None) -> AbstractContextManager[Epoch]:
         if source is not None and source.watched is not None:
             return open_epoch(self.trainer, source.watched, training=self.training, is_copy=True)
-        return open_epoch(self.trainer, self.dataset, training=self.training)
+        return open_epoch(self.trainer, self.dataset, training=self.training, workers=self._workers)
 
     def repacker(self, batch: SampledBatch) -> Collator:
         return copy_of(batch.collator, self.trainer)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
@@ -28,14 +28,20 @@ _LOOK_AHEAD_WITH_MEDIA = 4
 
 
 @contextmanager
-def open_epoch(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False) -> Iterator[Epoch]:
+def open_epoch(
+    trainer: Any, dataset: Any, *, training: bool, is_copy: bool = False, workers: int = 0
+) -> Iterator[Epoch]:
     """Give an epoch of the trainer's own dataloader, for the block. Every rank must call this.
 
-    With `is_copy`, reading `dataset` takes nothing from the real run.
+    With `is_copy`, reading `dataset` takes nothing from the real run. `workers` are the dataloader's. They are started
+    only for a stream of the user's own, whose examples depend on them.
     """
     with ExitStack() as stack:
         try:
-            epoch = _open_on_this_rank(trainer, dataset if is_copy else _unspent(dataset), stack, training=training)
+            unspent = dataset if is_copy else _unspent(dataset)
+            epoch = _open_on_this_rank(
+                trainer, unspent, stack, training, workers if _is_own_stream(dataset) and not is_copy else 0
+            )
             problem = None if epoch.first else "The dataloader gives no batch."
         except CannotProbe as error:
             problem = str(error)
@@ -47,9 +53,9 @@ def open_epoch(trainer: Any, dataset: Any, *, training: bool, is_copy: bool = Fa
         yield epoch
 
 
-def _open_on_this_rank(trainer: Any, dataset: Any, stack: ExitStack, *, training: bool) -> Epoch:
+def _open_on_this_rank(trainer: Any, dataset: Any, stack: ExitStack, training: bool, workers: int) -> Epoch:
     args = trainer.args
-    inbox = Inbox(size=LOOK_AHEAD)
+    inbox = Inbox(size=LOOK_AHEAD + 4 * workers)
     with attributes_kept(trainer):
         trainer.data_collator = inbox.tap(trainer.data_collator, runs=copy_of(trainer.data_collator, trainer))
         trainer.train_dataset = dataset
@@ -63,12 +69,14 @@ def _open_on_this_rank(trainer: Any, dataset: Any, stack: ExitStack, *, training
     if inner is not None:  # It may have another collator, such as one for evaluation.
         stack.enter_context(attributes_kept(inner))
         inner.collate_fn = inbox.tap(inner.collate_fn, runs=copy_of(inner.collate_fn, trainer))
-        inner.num_workers = 0
+        inner.num_workers = workers
+        inner.prefetch_factor = 2 if workers else None
         is_indexed = not isinstance(inner.dataset, torch.utils.data.IterableDataset)
         if is_indexed and inner.batch_sampler is not None and total is not None and not is_shared:
             skipper = _SkippingSampler(inner.batch_sampler)
             vars(inner)["batch_sampler"] = skipper  # A dataloader refuses a plain assignment.
     batches = _numbered(loader, inbox, skipper, total)
+    stack.callback(batches.close)
     return Epoch(
         _first_batches(batches, args.gradient_accumulation_steps),
         batches,
@@ -116,7 +124,9 @@ class _SkippingSampler:
                 yield indices
 
 
-def _numbered(loader: Any, inbox: Inbox, skipper: _SkippingSampler | None, total: int | None) -> Iterator[SampledBatch]:
+def _numbered(
+    loader: Any, inbox: Inbox, skipper: _SkippingSampler | None, total: int | None
+) -> Generator[SampledBatch, None, None]:
     """Yield each batch with its rows and its number. A trainer takes no more of them than `len` promised."""
     for count, inputs in enumerate(loader):
         number = skipper.numbers.popleft() if skipper is not None and skipper.numbers else count
@@ -170,11 +180,15 @@ def copy_of(collator: Collator, trainer: Any) -> Collator:
         return collator
 
 
+def _is_own_stream(dataset: Any) -> bool:
+    return isinstance(dataset, torch.utils.data.IterableDataset) and not isinstance(dataset, datasets.IterableDataset)
+
+
 def _unspent(dataset: Any) -> Any:
     """Return the dataset, or a copy of a stream, which can be read without using up the one that training will read."""
     if isinstance(dataset, datasets.IterableDataset):
         return copy.copy(dataset)
-    if not isinstance(dataset, torch.utils.data.IterableDataset):
+    if not _is_own_stream(dataset):
         return dataset
     try:
         return copy.deepcopy(dataset)

@@ -29,13 +29,26 @@ def batch_owner(inputs: Batch, batch: SampledBatch, facts: DatasetFacts) -> tupl
         raise CannotProbe("The model is not given input_ids. Use probes.capture, and pass the lengths.")
     ids = inputs["input_ids"].cpu()
     spans = batch.row_spans if inputs is batch.inputs else find_rows(batch.row_tokens, ids)
-    if spans is not None:
+    if spans is not None and (facts.source is None or not _has_other_text(ids, spans, facts)):
         return _by_dataset_rows(inputs, ids, batch, spans, facts)
     real = ~padding_of(inputs, ids, facts.hints.pad)
     rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
     if all(lengths_in_source(row, facts) for row in rows):
         return _by_source(inputs, ids, real, facts)
+    if spans is not None:
+        return _by_dataset_rows(inputs, ids, batch, spans, facts)
     return _by_own_marks(inputs, ids, real, len(batch.features), facts)
+
+
+def _has_other_text(ids: Tensor, spans: list[slice], facts: DatasetFacts) -> bool:
+    """Return whether the batch has ordinary tokens outside its rows. A collator may hold examples over for later."""
+    if sum(span.stop - span.start for span in spans) == ids.numel():
+        return False
+    is_outside = np.ones(ids.numel(), dtype=bool)
+    for span in spans:
+        is_outside[span] = False
+    hints = facts.hints
+    return bool(set(ids.numpy().ravel()[is_outside].tolist()) - hints.pad - hints.ends - hints.bos)
 
 
 def batch_layout(batch: SampledBatch, facts: DatasetFacts) -> tuple[Layout | None, Basis]:
@@ -71,7 +84,7 @@ def _by_dataset_rows(
         owner[span] = numbers[: span.stop - span.start]
         bases.add(row_basis)
     basis = reduce(or_, bases)
-    return with_added_tokens(torch.from_numpy(owner).view(ids.shape), inputs, ids, hints.eos, hints.pad), basis
+    return with_added_tokens(torch.from_numpy(owner).view(ids.shape), inputs, ids, hints.eos, hints.pad, spans), basis
 
 
 def _by_source(inputs: Batch, ids: Tensor, real: Tensor, facts: DatasetFacts) -> tuple[Tensor, Basis]:

@@ -1,7 +1,7 @@
 """Which tokens of a dataset's row, or of a batch, are padding, and whose the tokens are that a packer added."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -93,8 +93,13 @@ def padding_of(batch: Batch, ids: Tensor, pad: set[int]) -> Tensor:
     return torch.from_numpy(closing_runs[:, ::-1].copy())
 
 
-def with_added_tokens(owner: Tensor, batch: Batch, ids: Tensor, eos: set[int], pad: set[int]) -> Tensor:
-    """Give an example to each token that a collator added: an EOS to the one before, any other to the one after."""
+def with_added_tokens(
+    owner: Tensor, batch: Batch, ids: Tensor, eos: set[int], pad: set[int], rows: Sequence[slice] = ()
+) -> Tensor:
+    """Give an example to each token that a collator added: an EOS to the one before, any other to the one after.
+
+    It added none inside the dataset's `rows`.
+    """
     numbers = owner.numpy()
     mask = batch.get("attention_mask")
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
@@ -102,6 +107,8 @@ def with_added_tokens(owner: Tensor, batch: Batch, ids: Tensor, eos: set[int], p
     added = numbers < 0
     if added.any():
         added &= ~padding_of(batch, ids, pad).numpy()
+        for span in rows:
+            added.ravel()[span] = False
     for place in np.flatnonzero(added).tolist():
         row, column = divmod(place, ids.shape[1])
         token = int(ids[row, column])
@@ -113,9 +120,18 @@ def with_added_tokens(owner: Tensor, batch: Batch, ids: Tensor, eos: set[int], p
         after = after[after >= 0]
         if len(before) and (token in eos or not len(after)):
             owner[row, column] = before[-1]
-        elif len(after):
+        elif len(after) and not (token in pad and _stands_apart(batch, numbers, row, column)):
             owner[row, column] = after[0]
     return with_openers(owner, batch.get("position_ids"), ids, eos)
+
+
+def _stands_apart(batch: Batch, owner: np.ndarray, row: int, column: int) -> bool:
+    """Return whether the next example starts afresh after this token, which is then left padding and no BOS."""
+    positions = batch.get("position_ids")
+    if not isinstance(positions, Tensor) or positions.shape != owner.shape:
+        return has_square_mask(batch, owner.shape[1])
+    start = column + int((owner[row, column:] >= 0).argmax())
+    return int(positions[row, start]) == 0
 
 
 def with_openers(owner: Tensor, positions: object, ids: Tensor, eos: set[int]) -> Tensor:

@@ -45,7 +45,7 @@ class LiveCall:
 
     def __init__(self, arguments: Mapping[str, Any], batch: StepBatch, facts: DatasetFacts) -> None:
         self.arguments = {name: _detached(value) for name, value in arguments.items()}
-        self._batch = batch
+        self.reading = batch.reading
         self._facts = facts
         self._copies: dict[str, Tensor] = {}
         self._copied: Any = None
@@ -63,13 +63,13 @@ class LiveCall:
     def _on_host(self) -> dict[str, Any]:
         if self._copied is not None:
             self._copied.synchronize()  # It was queued before the forward pass, so the device has other work left.
-        twins = self._batch.reading.batch.inputs
+        twins = self.reading.batch.inputs
         return {**self.arguments, **{name: twins[name] for name in self._held}, **self._copies}
 
     @cached_property
     def spans(self) -> ExampleSpans | None:
         """Where the batch's examples are in this call. None if its tokens are not theirs."""
-        own = self._batch.reading.spans
+        own = self.reading.spans
         if own is None or "input_ids" in self._held:
             return own
         ids = ids_in(self._on_host)
@@ -94,7 +94,7 @@ class LiveCall:
     def traits(self) -> frozenset[Trait]:
         if not self._copies:
             return call_traits(self.arguments, None, self._facts)
-        return call_traits(self._on_host, self.spans, self._facts)
+        return call_traits(self._on_host, self.spans, self._facts, self.reading.batch.inputs)
 
 
 def _detached(value: Any) -> Any:

@@ -72,7 +72,7 @@ class ModelChanges:
                     self._watch(attributes[registry], list(attributes[registry]))
                 hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
                 if hooks:
-                    yield f"the hooks of {name}", tuple(map(_name_of, hooks))
+                    yield f"the hooks of {name}", frozenset(map(_name_of, hooks))  # TRL adds one again and again.
                 yield from self._settings_in(name, attributes, (bool, str))
                 config = attributes.get("config")
                 if hasattr(config, "__dict__"):

@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
-from ...checks.decide import worst_first
+from ...checks.decide import apply_strict, worst_first
 from ...codes import finding
 from ...diagnosis.merge import with_evidence
 from ...diagnosis.step import Step, StepCall, judge_step
@@ -44,6 +44,7 @@ class _Need(IntEnum):
     NEW_TRAITS = 2
     NEW_SETUP = 3
     NO_BOUNDARIES = 4
+    ALL_COVERED = 5
 
 
 class Watch:
@@ -69,6 +70,7 @@ class Watch:
         self._step = step
         self._batches: list[StepBatch] = []
         self._calls: list[LiveCall] = []
+        self._has_told_of_gaps = False
         self._steps_checked = 0
         self._steps_in_doubt = 0
         #: What could not be watched, by part.
@@ -94,6 +96,8 @@ class Watch:
         own_need, chosen = self._need(readings)
         need, leader = self._ranks.largest(own_need)
         self.charge(time.perf_counter() - start)
+        if need == _Need.ALL_COVERED:
+            return self._timed(lambda: [self._not_covered()])
         if need == _Need.NO_BOUNDARIES:
             return self._timed(lambda: [self._no_boundaries()])
         if need == _Need.NEW_SETUP:
@@ -114,6 +118,8 @@ class Watch:
             self._gaps["some rows with an EOS inside"] = "Each was taken as one example. To be sure, pass source=."
             if self._steps_in_doubt == (1 if audit.options.strict else _STEPS_IN_DOUBT):
                 return _Need.NO_BOUNDARIES, None
+        if audit.options.strict and not self._has_told_of_gaps and self._coverage():
+            return _Need.ALL_COVERED, None
         if self._has_changed():
             return _Need.NEW_SETUP, None
         if any(audit.probed.lacks(reading.traits) for reading in readings):
@@ -156,7 +162,7 @@ class Watch:
             if need == _Need.NEW_SETUP:
                 results = self._timed(partial(self._probe_new_setup, readings, leader))
             else:
-                results = self._timed(partial(self._probe_call, new, calls))
+                results = self._timed(partial(self._probe_call, new, calls, leader))
                 calls = [call for call in calls if call is not new]
         return results
 
@@ -195,6 +201,10 @@ class Watch:
     def _no_boundaries(self) -> Result | None:
         findings = boundary_findings(Basis(is_ambiguous=True), self._audit.facts, packed=True, known_unpacked=False)
         return self._noted("probe", "rows may hold several examples", Result("train", "inconclusive", list(findings)))
+
+    def _not_covered(self) -> Result:
+        self._has_told_of_gaps = True
+        return apply_strict(Result("train", "isolated", [], Measures(coverage=self._coverage())))
 
     def _probe_new_setup(self, readings: list[Reading], leader: int) -> list[Result | None]:
         """Probe training and evaluation afresh, unless the models have stood so before."""
@@ -240,28 +250,40 @@ class Watch:
             result = audit.probe_batch(reading, leader, in_full=True)
         return [self._noted("probe", "a spot check saw an example differ from itself alone", result)]
 
-    def _probe_call(self, new: LiveCall | None, calls: list[LiveCall]) -> list[Result | None]:
-        """Probe a real call as it was made. A rank that has no new one joins in with another."""
+    def _probe_call(self, new: LiveCall | None, calls: list[LiveCall], leader: int) -> list[Result | None]:
+        """Probe the step again, and if that makes no such call, the call itself. Ranks with no new one join in."""
         audit = self._audit
         lacking = [] if new is None else self._lacks(new)
+        doubt = from_every_rank(lacking[0].phrase if lacking and lacking[0].is_doubt else None)[leader]
+        reason = f"the step gave the model {doubt or 'other arguments than before'}"
         call = new or next(iter(calls), None)
+        counts = audit.probed.counts.copy()
+        with audit.set_up():
+            result = audit.probe_batch(
+                _first_with_a_loss([] if call is None else [call.reading], audit), leader, in_full=True
+            )
+        missed = [trait for trait in lacking if audit.probed.counts[trait] == counts[trait]]
+        all_missed = [trait for traits in from_every_rank(missed) for trait in traits]
+        audit.probed.counts.update(all_missed)
+        if all_missed and not any(from_every_rank(result is not None and result.status == 1)):
+            as_made = self._probe_as_made(call)
+            result = result if as_made is None else as_made
+        return [self._noted("probe", reason, result)]
+
+    def _probe_as_made(self, call: LiveCall | None) -> Result | None:
+        """Return the result of a real call, if that is no pass."""
+        audit = self._audit
         spans = None if call is None else call.spans
-        for traits in from_every_rank(lacking):
-            audit.probed.counts.update(traits)
         if not all(from_every_rank(spans is not None)) or call is None or spans is None:
             self._gaps["a new kind of model call"] = "Its tokens are not those of the batch's examples."
-            return []
-        phrases = from_every_rank(lacking[0].phrase if lacking and lacking[0].is_doubt else None)
-        phrase = next(filter(None, phrases), "other arguments than before")
+            return None
         options = replace(audit.options, known_unpacked=not spans.is_packed)
         model = audit.loop.models()["model"]
+        tokenizer = audit.facts.phase.tokenizer
         with audit.set_up(), running_here([model]):
-            probed = new_call(
-                model, call.arguments, spans.owner, causal=options.causal, tokenizer=audit.facts.phase.tokenizer
-            )
+            probed = new_call(model, call.arguments, spans.owner, causal=options.causal, tokenizer=tokenizer)
             result = judge_step(Step("train", [StepCall(with_placeholders(probed))]), options)
-        audit.probes += 1
-        return [self._noted("probe", f"the step gave the model {phrase}", result)]
+        return result if result.status else None
 
     def charge(self, seconds: float) -> None:
         """Count time that went to the watch, and not to probing."""
@@ -293,7 +315,8 @@ class Watch:
     def _coverage(self) -> list[Coverage]:
         gaps = dict(self._gaps)
         if self._changes.restless:
-            gaps["settings that change all the time"] = f"{', '.join(sorted(self._changes.restless)[:3])}."
+            names = ", ".join(sorted(self._changes.restless)[:3])
+            gaps[f"later changes to {names}"] = "That changes all the time, so it is no longer watched."
         if self._has_fault and self.timeline.steps > self._steps_checked:
             gaps["the steps after the first finding"] = "They were counted, and not checked."
         return [not_covered(part, note) for part, note in gaps.items()]
