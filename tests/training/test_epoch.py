@@ -288,7 +288,11 @@ def test_a_collator_that_changes_its_rows_leaves_the_dataset_alone():
 def test_a_row_that_ends_in_one_token_of_the_next_example():
     stub = {"input_ids": [77], "labels": [-100]}
     rows = with_positions([packed_rows([*DATA[start : start + 2], stub])[0] for start in range(0, 12, 2)])
-    assert checked(own_trainer(rows, joins_in_place, per_device_train_batch_size=2), None).status == 0
+    trainer = own_trainer(rows, joins_in_place, per_device_train_batch_size=2)
+    assert checked(trainer, None).status == 0
+    whole = [{"input_ids": [77, number, EOS], "labels": [-100, number, EOS]} for number in range(30, 36)]
+    result = checked(trainer, [*DATA[:12], *whole])
+    assert (result.status, result.measures["truncated"], result.measures["lost"]) == (0, 6, 0), result
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

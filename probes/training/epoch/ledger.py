@@ -112,7 +112,7 @@ class _Pool:
 
     def __init__(self, spare: Counter[bytes], hints: BoundaryHints, *, strips: bool) -> None:
         self._spare = spare
-        self._special = hints.ends | hints.bos | hints.pad
+        self._closers = hints.ends | hints.pad
         #: For each way to read a fragment, the fragments that can be read so.
         self._readings: dict[bytes, list[bytes]] = {}
         for piece in +spare:
@@ -172,8 +172,8 @@ class _Pool:
         return (start + end) // WIDTH
 
     def _take_first(self, keys: Iterable[bytes]) -> int:
-        """Take the first of these that is left, and return its size. Special tokens alone could be any example's."""
+        """Take the first of these that is left, and return its size. An EOS alone could be any example's."""
         for key in keys:
-            if not self._special.issuperset(tokens_of(key).tolist()) and self._take(key):
+            if not self._closers.issuperset(tokens_of(key).tolist()) and self._take(key):
                 return len(key)
         return 0

@@ -22,6 +22,8 @@ def row_owner(row: DatasetRow, facts: DatasetFacts, first: int = 0) -> tuple[np.
     hints = facts.hints
     ids = flat_list(row["input_ids"])
     span = unpadded_span(row, hints.pad, hints.eos)
+    if span.stop == len(ids) - 1 and ids[-1] not in hints.pad and lengths_in_source(ids[span.start :], facts):
+        span = slice(span.start, len(ids))  # It is no padding, but the start of an example that is cut.
     lengths, basis = example_lengths(row, span, facts)
     owner = np.arange(first, first + len(lengths)).repeat(lengths)
     if not len(owner) == len(ids) == span.stop - span.start:
