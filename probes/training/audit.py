@@ -1,13 +1,12 @@
 """The check of one phase of a training loop, on one rank: audit an epoch, and probe each kind of batch in it."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..checks.decide import apply_strict, worst_first
 from ..checks.options import Options
@@ -17,6 +16,8 @@ from ..errors import CannotProbe, quote_without_data
 from ..evidence import Evidence
 from ..results import Result
 from ..runtime.distributed.lockstep import from_every_rank, in_step
+from .batches import Epoch
+from .epoch.choosing import first_window, usual_doubts
 from .epoch.counting import count_examples_of
 from .epoch.kinds import Probed, Trait, past
 from .epoch.reach import reach_of, which_batch
@@ -30,7 +31,7 @@ from .window import Window
 
 #: After the first batch, at most this many are probed in one go.
 _MOST_PROBES = 12
-#: Where no batch can be audited whole, counting the examples in the dataset may take this many times as long.
+#: Counting the examples in a dataset's rows may take this many times as long as the audit.
 _COUNTING_TIME = 3
 
 
@@ -70,8 +71,7 @@ class PhaseAudit:
         """Return the verdict. It is None where the model is sharded, and this rank's batches got no turn."""
         with self.set_up():
             with gather(self.loop, self._source, causal=self.options.causal) as (epoch, self.facts, notes):
-                is_exhaustive = self._audit_all or (self.options.strict and not self._is_watched)
-                seconds = None if is_exhaustive and (epoch.total or epoch.trained or self._audit_all) else SECONDS
+                seconds = self._seconds(epoch)
                 sweep = Sweep(self.facts)
                 sweep.read(epoch, seconds)
             totals = Totals.of_all(from_every_rank(sweep.totals))
@@ -81,10 +81,15 @@ class PhaseAudit:
             return result
         reach = reach_of(result, totals, self.probed, self.probes, self.facts, self._is_watched)
         separation = finding("separation", f"The model gets {result.measures['separation']}.")
-        result = with_evidence(
-            result, [*self._remarks, data, reach, Evidence.from_findings("source", [*notes, separation])]
-        )
+        remarks = Evidence.from_findings("source", [*notes, separation])
+        result = with_evidence(result, [*self._remarks, data, reach, remarks])
         return apply_strict(result) if self.options.strict else result
+
+    def _seconds(self, epoch: Epoch) -> float | None:
+        """Return how long the audit may take. None for as long as it needs."""
+        has_an_end = bool(epoch.total or epoch.trained)
+        must_cover_all = self.options.strict and not self._is_watched and has_an_end
+        return None if self._audit_all or must_cover_all else SECONDS
 
     def _probe_kinds(self, sweep: Sweep, totals: Totals) -> Result | None:
         """Probe the most telling update in full, and then a batch for each trait that it lacks."""
@@ -92,8 +97,8 @@ class PhaseAudit:
         is_known = totals.is_whole_run and totals.audited == totals.drawn
         settled = [name for name in self.facts.thresholds if is_known or past(name) in phrases]
         self.options = replace(self.options, settled_thresholds=frozenset(settled))
-        self.probed = Probed(frozenset(_usual_doubts(totals.traits)))
-        window = _first_window(sweep, self.facts.phase.batches_per_update)
+        self.probed = Probed(frozenset(usual_doubts(totals.traits)))
+        window = first_window(sweep, self.facts.phase.batches_per_update)
         self.first = window[0]
         basis = reduce(or_, from_every_rank(sweep.basis))
 
@@ -113,12 +118,12 @@ class PhaseAudit:
         return result
 
     def probe_new_traits(
-        self, readings: Sequence[Reading], *, only_doubts: bool = False, in_full: bool = False
+        self, readings: Sequence[Reading], *, only_doubts: bool = False
     ) -> tuple[Result, Reading] | None:
         """Probe as few of these batches as show all their traits that are new. Call inside `set_up`.
 
         Return this rank's worst result that is no pass, with its batch. A batch that raises no doubt gets the quick
-        check, unless `in_full` asks more of the first.
+        check.
         """
         waiting = list(readings)
         failures = []
@@ -132,8 +137,7 @@ class PhaseAudit:
                 waiting.remove(reading)
             reading = reading or self.first
             leader = urgencies.index(max(urgencies))
-            result = self.probe_batch(reading, leader, in_full=in_full or max(urgencies)[0] > 0)
-            in_full = False
+            result = self.probe_batch(reading, leader, in_full=max(urgencies)[0] > 0)
             if result is not None and result.status:
                 failures.append((result, reading))
             if 1 in _statuses(result):
@@ -199,36 +203,7 @@ def _urgency(lacking: list[Trait]) -> tuple[int, int]:
     return sum(trait.is_doubt for trait in lacking), len(lacking)
 
 
-def _usual_doubts(counts: Counter[Trait]) -> Iterator[Trait]:
-    """Yield the doubts that every batch with the same arguments raises."""
-    for trait, count in counts.items():
-        if trait.is_doubt and count >= counts[Trait.of_form(trait.form)]:
-            yield trait
-
-
-def _first_window(sweep: Sweep, size: int) -> list[Reading]:
-    """Return the batches of one update. The first is packed if any is, and shows as many traits as it can."""
-
-    def merit(reading: Reading) -> tuple[bool, bool, bool, int]:
-        kinds = sum(not trait.is_doubt and trait.form is not None for trait in reading.traits)
-        return bool(reading.traits), reading.is_packed, _masks_padding(reading.batch.inputs), kinds
-
-    best = max(sweep.first, key=merit)
-    if not best.is_packed:
-        best = max([best, *(reading for reading in sweep.kept if reading.is_packed)], key=merit)
-    place = sweep.first.index(best) if best in sweep.first else 0
-    others = [reading for reading in sweep.first[place:] + sweep.first[:place] if reading is not best]
-    return [best, *others[: size - 1]]
-
-
-def _masks_padding(inputs: object) -> bool:
-    """Return whether a 2D mask hides a token. That is the harder test: flash attention then ignores the positions."""
-    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
-
-
 def _placed(result: Result, reading: Reading, totals: Totals, *, others_passed: bool) -> Result:
     """Say which batch a result is of, and how many others are like it."""
-    return with_evidence(
-        result, [Evidence.from_findings("batches", which_batch(reading, totals, others_passed=others_passed))]
-    )
+    findings = which_batch(reading, totals, others_passed=others_passed)
+    return with_evidence(result, [Evidence.from_findings("batches", findings)])

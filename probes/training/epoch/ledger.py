@@ -21,7 +21,8 @@ def without_added_tokens(piece: bytes, hints: BoundaryHints) -> Iterator[tuple[i
     while bare and (tokens[bare - 1] in hints.ends or tokens[bare - 1] in hints.pad):
         bare -= 1
     stops = sorted({size, max(size - 1, bare), min(bare + 1, size), bare}, reverse=True)
-    for start in (0, 1) if tokens[0] in hints.bos else (0,):
+    starts = [0, 1] if tokens[0] in hints.bos else [0]
+    for start in starts:
         for stop in stops:
             if start < stop and stop - start < size:
                 yield start, piece[start * WIDTH : stop * WIDTH]
@@ -88,9 +89,10 @@ def fates_of(ledger: Ledger, index: ExampleIndex, hints: BoundaryHints) -> Fates
         unfinished = []
         for key in waiting:
             (fates.split if pool.take_all_of(key) else unfinished).append(key)
-    for key in index.copies if +spare else ():  # Else the parts of a repeat could pass for those of a lost example.
-        while pool.take_all_of(key):
-            fates.repeated.append(key)
+    if +spare:  # Else the parts of a repeat could pass for those of a lost example.
+        for key in index.copies:
+            while pool.take_all_of(key):
+                fates.repeated.append(key)
     for key in unfinished:
         kept = pool.take_part_of(key)
         if kept:
@@ -116,7 +118,8 @@ class _Pool:
         #: For each way to read a fragment, the fragments that can be read so.
         self._readings: dict[bytes, list[bytes]] = {}
         for piece in +spare:
-            for _, key in without_added_tokens(piece, hints) if strips else [(0, piece)]:
+            keys = [key for _, key in without_added_tokens(piece, hints)] if strips else [piece]
+            for key in keys:
                 self._readings.setdefault(key, []).append(piece)
         self._heads = Prefixes(self._readings)
         self._tails = Prefixes(tokens_of(key)[::-1].tobytes() for key in self._readings)

@@ -47,8 +47,9 @@ class ModelChanges:
         self._sizes = list(map(len, self._holders))
         self._entries = list(map(dict.get, self._owners, self._keys))
 
-        changed = [name for name in settings | self._settings if settings.get(name) != self._settings.get(name)]
-        for name in changed if self._settings else ():
+        before = self._settings or settings
+        changed = [name for name in settings | before if settings.get(name) != before.get(name)]
+        for name in changed:
             values = self._values.setdefault(name, {self._settings.get(name)})
             values.add(settings.get(name))
             if len(values) > _MOST_VALUES:
