@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -14,8 +15,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    cases_seen = Counter()
     for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled:
+            if cases_seen[item.function] % sampled.args[0]:
+                item.add_marker(sampled.kwargs.get("rest", "slow"))
+            cases_seen[item.function] += 1
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 

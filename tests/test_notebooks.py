@@ -9,6 +9,7 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 @pytest.mark.slow
+@pytest.mark.sampled(4, rest="long")
 def test_notebook_runs(path, model_folder):
     notebook = nbformat.read(path, as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

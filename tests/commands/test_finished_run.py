@@ -144,7 +144,7 @@ def test_a_fault_under_other_versions_says_whose_it_is(command, copy):
     change_arguments(copy, packing_strategy="wrapped")
     status, out = command(copy, *SDPA, "--quick")
     assert status == 1
-    assert re.search(r"train: leaks\. The run used transformers 4\.49\.0.* holds for the installed versions", out)
+    assert re.search(r"train: leaks\..* The run used transformers 4\.49\.0.* holds for the installed versions", out)
 
 
 @pytest.mark.slow

@@ -59,12 +59,14 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
         ("llama --mode position-ids --length 3000 --examples 40 --quick", 0),
     ],
 )
+@pytest.mark.sampled(3)
 def test_exit_status_and_json(run, argv, status):
     found, out, _ = run(*argv.split(), "--tiny", "--json", "--no-figures")
     assert found == status and json.loads(out)["environment"]["tiny"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--tiny"], ["--device", "auto"]])
+@pytest.mark.sampled(3)
 def test_real_data(run, model_folder, flags):
     status, out, _ = run(model_folder, "--data", CHAT, "--examples", 5, "--mode", "position-ids", "--json", *flags)
     record = json.loads(out)
@@ -165,6 +167,7 @@ def hub():
         pytest.param("a/b", "1", "cannot be reached", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_models_that_cannot_be_fetched(hub, tmp_path, name, offline, message):
     env = os.environ | {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": offline, "NO_PROXY": "*"}
     done = python("-m", "probes.leak", name, "--out", tmp_path, env=env)

@@ -21,6 +21,7 @@ def run(capsys, *argv):
         pytest.param(["--tiny"], ["--attn", "flash_attention_2"], 0, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(2)
 def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, status):
     script = ["fixtures/workers/train.py", model_folder, tmp_path / "run", "--api-key", "s3cret", *theirs]
     found, out, _ = run(capsys, "--out", tmp_path / "out", "--json", *ours, *script)
@@ -57,7 +58,7 @@ def test_tiny_loads_as_asked_and_names_what_it_leaves_out(capsys, model_folder, 
     assert all("Leave out --tiny" in note for note in gaps.values())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_config_and_an_upgrade_that_flips_its_verdict(capsys, model_folder, tmp_path):
     for strategy, status in (("bfd", 0), ("wrapped", 1)):
         (tmp_path / "sft.yaml").write_text(

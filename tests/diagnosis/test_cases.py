@@ -14,10 +14,10 @@ def run(case, fault, **options):
 COSTLY = {
     "recurrence (Qwen3.5)": pytest.mark.slow,
     "detached look ahead": pytest.mark.slow,
-    "detached, between far examples": pytest.mark.slow,
+    "detached, between far examples": pytest.mark.long,
     "detached, six examples back": pytest.mark.slow,
-    "detached, in bfloat16": pytest.mark.slow,
-    "detached, beside bfloat16 experts": pytest.mark.slow,
+    "detached, in bfloat16": pytest.mark.long,
+    "detached, beside bfloat16 experts": pytest.mark.long,
     "a detached mix of 1e-5": pytest.mark.slow,
     "a detached mix of 1e-6": pytest.mark.slow,
     "a detached mix of 1e-6 beside a scan": pytest.mark.slow,
@@ -25,7 +25,7 @@ COSTLY = {
     "a mix at one step in fifty": pytest.mark.slow,
     "only without autograd": pytest.mark.slow,
     "neighbour's length, among many": pytest.mark.slow,
-    "targets rolled in each half": pytest.mark.slow,
+    "targets rolled in each half": pytest.mark.long,
     "noise sized by the row, beside experts": pytest.mark.slow,
     "future at the row's 64th tokens": pytest.mark.slow,
     "a scan that does not reset, in bfloat16": pytest.mark.slow,
@@ -52,6 +52,7 @@ def test_planted_fault(case, request):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", WITHOUT_A_FIX, ids=lambda case: case.name)
+@pytest.mark.sampled(4, rest="long")
 def test_the_search_for_a_repair_spoils_no_diagnosis(case):
     assert_diagnosed(case, run(case, True))
 
@@ -69,6 +70,7 @@ def assert_diagnosed(case, result):
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+@pytest.mark.sampled(5, rest="long")
 def test_no_fault_is_lost_by_skipping_zeros(case, monkeypatch):
     monkeypatch.setattr(sparse_backward, "_WORTHWHILE", 0)
     assert run(case, True, diagnose=False).verdict == case.verdict
@@ -81,6 +83,7 @@ def clean_results():
 
 
 @pytest.mark.parametrize("case", FAULTS + CLEAN, ids=lambda case: case.name)
+@pytest.mark.sampled(2)
 def test_clean_case_raises_no_alarm(case, clean_results):
     setup = case.build(False)
     key = stock_identity(setup) or case.name
@@ -91,6 +94,7 @@ def test_clean_case_raises_no_alarm(case, clean_results):
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+@pytest.mark.sampled(3)
 def test_quick_misses_only_what_the_docs_say(case):
     result = run(case, True, quick=True, diagnose=False)
     assert (result.verdict != case.verdict) == case.quick_misses, result

@@ -264,6 +264,7 @@ class WithHead(torch.nn.Module):
     ids=["one wide", "no width", "second", "named", "loss only"],
 )
 @pytest.mark.usefixtures("no_repair_search")
+@pytest.mark.sampled(3)
 def test_a_leak_in_a_head_above_the_backbone(returns):
     assert probes.check(WithHead(False, returns), batch_for(), LENGTHS).verdict == "isolated"
     result = probes.check(WithHead(True, returns), batch_for(), LENGTHS)

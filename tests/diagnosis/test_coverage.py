@@ -147,6 +147,7 @@ def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
 
 @pytest.mark.parametrize("source", range(8))
 @pytest.mark.usefixtures("no_repair_search")
+@pytest.mark.sampled(4, rest="long")
 def test_a_strong_leak_in_a_pair_that_swap_left_out_is_still_a_leak(source, costly):
     model = planting.after_mlp(tiny(), planting.copy_token(7 * source + 4, 7 * 20 + 1))
     result = probes.check(model, batch_for(lengths=[7] * 40), [7] * 40)

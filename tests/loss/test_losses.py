@@ -72,6 +72,7 @@ def test_clean_twin(case):
 @every_loss
 @pytest.mark.parametrize("fault", [False, True])
 @pytest.mark.parametrize("how", ["bfloat16 with dropout", "costly"])
+@pytest.mark.sampled(7, rest="long")
 def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch):
     if how == "costly":
         monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)

@@ -19,6 +19,7 @@ from probes.runtime.kernels import reference_kernels
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(3)
 def test_the_lightest_remedy(name):
     repair = repair_of(name)
     assert repair.remedy == MODELS[name][1] and bool(repair.modules) == (name != "llama")
@@ -66,6 +67,7 @@ def test_only_the_guilty_module_is_changed():
     ],
     ids=["by the row's length", "by the number of rows"],
 )
+@pytest.mark.slow
 def test_a_module_that_padding_or_company_changes_gets_a_call_for_each_example(change):
     plain = planting.after_mlp(tiny(num_hidden_layers=2), change)
     repaired = copy.deepcopy(plain)
@@ -101,6 +103,7 @@ def test_a_switch_that_only_long_examples_reach_is_found_on_a_twin():
 
 
 @pytest.mark.parametrize("context", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_dynamic_rope_forgets_each_long_example(context):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     plain = tiny(rope_parameters=rope, max_position_embeddings=context, num_hidden_layers=1)
@@ -156,6 +159,7 @@ def falcon_with_alibi():
     ],
     ids=["a window", "a long window", "a special token", "a late column"],
 )
+@pytest.mark.sampled(4, rest="long")
 def test_faults_that_a_short_batch_of_ordinary_tokens_would_hide(build, lengths):
     plain = build()
     batch = batch_for(lengths=lengths)
@@ -241,6 +245,7 @@ def test_groups_trade_padding_against_calls():
         ("naive", "leaks", "restart at each example, and call probes.isolate(model).  Tried: isolated."),
     ],
 )
+@pytest.mark.sampled(3)
 def test_it_is_offered_where_no_batch_helps(mode, verdict, fix):
     model = hybrid()
     result = probes.check(model, batch_for(mode), LENGTHS)
@@ -278,6 +283,7 @@ def trained(trainer, **options):
 @pytest.mark.parametrize(
     "settings", [{}, pytest.param({"bf16": True, "gradient_checkpointing": True}, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_the_guard_repairs_an_sft_trainer_whose_batch_is_refused(settings, capsys):
     trainer = sft_trainer(hybrid(), evaluation=text_data(8, 1), packing=True, **settings)
     report = trained(trainer, repair=True)

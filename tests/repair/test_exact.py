@@ -78,6 +78,7 @@ def one_example_a_row(draw):
 @pytest.mark.parametrize(
     "name, rows", [*((name, layouts) for name in MODELS), *((name, one_example_a_row) for name in ALL_MODELS)]
 )
+@pytest.mark.sampled(5, rest="long")
 def test_any_layout_in_any_form(name, rows):
     plain, repaired = pair(name)
 
@@ -238,6 +239,7 @@ def test_a_checkpoint_inside_a_reentrant_one_is_refused():
 
 @pytest.mark.parametrize("order", ["repair first", "adapter first"])
 @pytest.mark.parametrize("name", ["lfm2", "bloom"])
+@pytest.mark.sampled(4)
 def test_lora(name, order):
     def adapted(model):
         torch.manual_seed(0)

@@ -114,6 +114,7 @@ def wrapped_as_accelerate_does(model):
 
 
 @pytest.mark.parametrize("steps", ["repair wrap", "wrap repair", "repair wrap repair"])
+@pytest.mark.sampled(3)
 def test_another_librarys_wrapper(steps):
     plain = tiny("bloom", attn="eager", num_hidden_layers=1)
     model = copy.deepcopy(plain)

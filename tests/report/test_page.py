@@ -116,6 +116,7 @@ def test_changing_head_and_mode_and_hovering(open_page, report, hostile):
     assert drawn(page).evaluate("document.documentElement.scrollWidth") <= 390
 
 
+@pytest.mark.slow
 def test_the_page_shows_whose_picture_reaches_which_text(open_page):
     report = probes.survey(probes.tiny_twin("qwen2_vl", images=True), modes=["naive", "position-ids"])
     page, second = open_page(report), report.environment["layout"][0][0]
@@ -133,6 +134,7 @@ def test_a_hybrid_shows_spotless_attention_beside_its_leak(open_page):
     assert "exactly 0" not in point_at(page, "influence-0", 0, 1)
 
 
+@pytest.mark.slow
 def test_one_leaking_cell_in_4096_tokens_can_be_zoomed_to(open_page, tmp_path):
     lengths = [1500, 1300, 1296]
     model = tiny(num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=4096)
@@ -145,6 +147,7 @@ def test_one_leaking_cell_in_4096_tokens_can_be_zoomed_to(open_page, tmp_path):
 
 
 @pytest.mark.parametrize("lengths", [[23, 22, 9, 12], [200, 150, 90]], ids=["whole", "shrunk"])
+@pytest.mark.slow
 def test_the_zoom_follows_each_head_to_its_strongest_leak(open_page, lengths):
     report, weights = checked_with_weights(lengths)
     page, total = open_page(report), sum(lengths)
@@ -199,6 +202,7 @@ def test_the_address_holds_the_view_and_is_never_markup(open_page, report, hosti
     assert not page.query_selector("img[src=x]")
 
 
+@pytest.mark.slow
 def test_a_phone_reads_cells_by_tap_and_by_keys_and_scrolls_over_maps(open_page, report):
     page, evidence = open_page(report, "#show=naive", PHONE), report["naive"].evidence
     assert page.inner_text(".conclusion").startswith("2 of 3 modes leak; 1 is isolated.\nUse varlen")
@@ -238,6 +242,7 @@ def test_a_phone_reads_cells_by_tap_and_by_keys_and_scrolls_over_maps(open_page,
         page.keyboard.press("ArrowRight")
 
 
+@pytest.mark.slow
 def test_an_old_record_claims_no_more_than_it_holds(open_page):
     record = probes.read_record(RELEASED / "leak.json")
     page = open_page(record, "#show=naive&layer=0&head=2&zoom=strongest")

@@ -34,6 +34,7 @@ def is_quoted(folder):
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--quote"], marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_command_draws_its_figures_and_quotes_only_on_request(flags, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ".")
     (tmp_path / "train.py").write_text(SCRIPT)

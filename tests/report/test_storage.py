@@ -50,6 +50,7 @@ def large():
     return probes.Report({}, results)
 
 
+@pytest.mark.slow
 def test_thirty_layers_of_nine_heads_take_a_third_of_their_size_and_lose_nothing(large, tmp_path, monkeypatch):
     monkeypatch.setattr("probes.report.figures.figures_for", lambda record: {})
     whole, saved = files.to_json(large.to_dict()), tmp_path / "report.json"

@@ -41,6 +41,7 @@ def second_from_one():
         (second_from_one(), LENGTHS, "leaks", "isolated"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_flash_dispatch_against_sdpa(batch, lengths, flash, sdpa):
     result = probes.check(tiny(attn=FLASH), batch, lengths, explain=True)
     assert result.verdict == flash and "reference kernel" in result.measures["stand_ins"][0]

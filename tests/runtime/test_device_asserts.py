@@ -82,6 +82,7 @@ def test_the_device_stays_dead_after_an_index_error():
 
 
 @each_backend
+@pytest.mark.sampled(3, rest="long")
 def test_the_leak_command(backend, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(loading, "choose_device", lambda _: FAR)
     modes = ["--mode", "block-mask", "--mode", "naive", "--quick"] if backend == FLASH else []
@@ -95,6 +96,7 @@ def test_the_leak_command(backend, monkeypatch, capsys, tmp_path):
 
 @pytest.mark.slow
 @each_backend
+@pytest.mark.sampled(3, rest="long")
 def test_the_guard(backend):
     with surviving():
         trainer = sft_trainer(tiny(attn=backend).to(FAR), packing=True, packing_strategy="wrapped")

@@ -132,6 +132,7 @@ def only_in_four_bytes(change):
         (in_the_refusing_module, mix(1e-6, detach=True), "inconclusive"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_no_faint_leak_passes_beside_a_kernel_that_refuses_float64(plant, change, verdict):
     assert on_long(plant(change), diagnose=False).verdict == verdict
 

@@ -161,6 +161,7 @@ def with_lora():
     ],
     ids=["leaking", "block mask", "flash in bfloat16", "dropout", "LoRA"],
 )
+@pytest.mark.sampled(3)
 def test_a_check_finds_the_same_on_the_device(build, mode):
     model = build()
     batch = labelled(mode, dtype=model.dtype)

@@ -25,6 +25,7 @@ WINDOWED = ("isolated", "differs")
         ("roberta", ("differs", "differs")),
     ],
 )
+@pytest.mark.sampled(4, rest="long")
 def test_architectures(model_type, expected):
     results = judge_type(model_type, ["position-ids", "block-mask"])
     assert tuple(result.verdict for result in results) == expected
@@ -34,6 +35,7 @@ def test_architectures(model_type, expected):
     assert repaired["verdict"] == "isolated" and (repaired["remedy"] == "nothing") == (expected[0] == "isolated")
 
 
+@pytest.mark.slow
 def test_an_image_text_type_is_judged_with_pictures():
     (result,) = judge_type("gemma3", ["position-ids"])
     assert "sees-future" in result.codes and result.measures["side_inputs"] == {"pixel_values": [1, 3, 4]}
@@ -47,7 +49,7 @@ def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
     assert probes.survey(twin, modes=["block-mask"]).results[0].measures["modules"] == ["model.layers.9.conv"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_failures_do_not_stop_the_rest():
     from fixtures.workers.census import unruly_judge
 

@@ -209,7 +209,7 @@ def test_packing_in_smaller_chunks_changes_nothing(monkeypatch):
     assert found[0] == found[1] and strategies.bytes_needed(lengths) < 5 * lengths.sum()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's cap on memory")
 def test_sizes_under_a_cap_on_memory(tmp_path, model_folder):
     def run(name):

@@ -12,6 +12,7 @@ ISOLATED = {"position-ids", "varlen", "block-mask"}
 @pytest.mark.parametrize("backend", ["sdpa", "eager"])
 @pytest.mark.parametrize("name, rotary", [("distilbert/distilgpt2", False), ("EleutherAI/pythia-70m", True)])
 @pytest.mark.slow
+@pytest.mark.sampled(4, rest="long")
 def test_modes(name, rotary, backend):
     model, tokenizer = probes.load(name, attn=backend, device="cpu")
     examples = choose_examples(model.config, tokenizer)
@@ -27,6 +28,7 @@ def test_modes(name, rotary, backend):
     assert {"crosses-boundary", "sees-future"} <= set(probes.check(model, batch, lengths, diagnose=False).codes)
 
 
+@pytest.mark.slow
 def test_eos_does_not_block_a_planted_fact():
     report = probes.survey(*probes.load("distilbert/distilgpt2", device="cpu"), modes=["naive", "position-ids"])
     leaking, isolated = (result.measures["planted_fact"] for result in report)

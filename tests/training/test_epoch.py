@@ -297,6 +297,7 @@ def test_a_row_that_ends_in_one_token_of_the_next_example():
 
 @pytest.mark.parametrize("has_mask", [False, True])
 @pytest.mark.parametrize("pad", ["<pad>", "</s>"])
+@pytest.mark.sampled(3)
 def test_packed_rows_that_are_padded_on_the_left(pad, has_mask):
     tokenizer = byte_tokenizer(pad=pad)
 

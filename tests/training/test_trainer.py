@@ -20,6 +20,7 @@ VERSIONS = (trl.__version__, transformers.__version__)
 
 @pytest.mark.skipif(VERSIONS not in trainer_table.PAIRS, reason="the table has no column for these versions")
 @pytest.mark.parametrize("name, backend, cells", trainer_table.TABLE)
+@pytest.mark.sampled(3)
 def test_the_published_table(name, backend, cells):
     assert trainer_table.measure(name, backend)[0] == cells[trainer_table.PAIRS.index(VERSIONS)]
 
@@ -56,6 +57,7 @@ def source_lengths(data, tokenizer):
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("make", [text_data, chat_data])
+@pytest.mark.sampled(3)
 def test_wrapped_boundaries_come_from_the_source(make, streamed):
     data, tokenizer = make(), byte_tokenizer(chat=True, pad="</s>")
     given = data.to_iterable_dataset() if streamed else data
@@ -86,6 +88,7 @@ def test_a_lost_source_is_said_to_be_lost():
 
 @pytest.mark.parametrize("build", [plain_trainer, sft_trainer])
 @pytest.mark.parametrize("even, verdict", [(True, "leaks"), (False, "inconclusive")])
+@pytest.mark.sampled(3)
 def test_rows_packed_beforehand_are_never_called_isolated(build, even, verdict):
     source = list(token_data()["input_ids"])
     stream = sum(source, [])
@@ -103,6 +106,7 @@ def test_rows_packed_beforehand_are_never_called_isolated(build, even, verdict):
 
 @pytest.mark.parametrize("packing", [False, True])
 @pytest.mark.parametrize("columns", [["text"], ["input_ids"], ["text", "input_ids"]])
+@pytest.mark.sampled(4)
 def test_examples_joined_before_trl_sees_them(packing, columns):
     texts = ["</s>".join(sentences()[i : i + 2]) + "</s>" for i in range(0, 24, 2)]
     data = {"text": texts, "input_ids": byte_tokenizer()(texts)["input_ids"]}
@@ -251,6 +255,7 @@ def noisy():
     ],
     ids=["neftune", "lora", "streamed", "collator"],
 )
+@pytest.mark.sampled(3)
 def test_training_afterwards_is_bit_for_bit_the_same(build):
     outcomes = []
     for how in ("nothing", "check", "guard"):

@@ -54,6 +54,7 @@ def stopped(trainer):
 
 
 @pytest.mark.parametrize("fault", ["positions run on", "one open cell", "a prompt labelled"])
+@pytest.mark.sampled(3)
 def test_a_batch_that_goes_wrong_in_the_second_epoch(fault, tmp_path):
     faulty_step = len(ROWS) + 3
     marks, spoil = FAULTS[fault]
@@ -101,6 +102,7 @@ def flattening_trainer(model=None, **settings):
 
 
 @pytest.mark.parametrize("change", [cache_on, hook_that_mixes, forward_that_mixes])
+@pytest.mark.sampled(3)
 def test_a_callback_that_changes_the_model_midway(change):
     trainer = flattening_trainer()
     guarded(trainer, after_step(3, change), budget=0)
@@ -161,6 +163,7 @@ def test_a_step_that_begins_to_spoil_its_labels(once):
     assert "the step gave the model" in str(stopped(trainer)) and trainer.state.global_step == 2
 
 
+@pytest.mark.slow
 def test_a_stock_preference_run_is_not_probed_again_and_again():
     trainer = dpo_trainer(tiny(num_hidden_layers=1), gradient_checkpointing=True, max_steps=7)
     trainer.eval_dataset = None
@@ -170,6 +173,7 @@ def test_a_stock_preference_run_is_not_probed_again_and_again():
     assert result.status == 0 and result.measures["watched"]["probes"] <= 2 and not result.not_covered, result
 
 
+@pytest.mark.slow
 def test_a_setting_that_never_rests_is_given_up_and_strict_stops():
     class Counts(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
