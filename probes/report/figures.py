@@ -35,10 +35,12 @@ def figures_for(record: Record) -> dict[str, Figure]:
     loss_result = result_with_loss(report)
     if loss_result is not None:
         figures["loss"] = loss_figure(loss_result)
-    watched = watched_result(report)
-    if watched is not None:
-        figures["watch"] = watch_figure(watched)
-    return figures
+    return figures | watch_figures(record)
+
+
+def watch_figures(record: Record) -> dict[str, Figure]:
+    watched = watched_result(Report.from_dict(record))
+    return {} if watched is None else {"watch": watch_figure(watched)}
 
 
 def png(figure: Figure, dpi: int = 130) -> bytes:

@@ -53,9 +53,14 @@ def _ignore_in_git(folder: Path) -> None:
     rules.write_text("\n".join(["# Written by probes. To commit a record, use git add -f.", *patterns, ""]))
 
 
-def write_report(record: Record, folder: Path, *, with_json: bool = True) -> list[Path]:
-    """Write the figures, the page, the summary and the record, and return their paths."""
-    files = _build_files(record, with_json=with_json)
+def write_report(
+    record: Record, folder: Path, *, with_json: bool = True, drawn: dict[str, bytes] | None = None
+) -> list[Path]:
+    """Write the figures, the page, the summary and the record, and return their paths.
+
+    `drawn` keeps the figures from one call to the next. Only the guard's timeline is then drawn again.
+    """
+    files = _build_files(record, {} if drawn is None else drawn, with_json=with_json)
     replaces_a_report = with_json and (folder / "report.json").exists()
     stale = [f"{name}.png" for name in FIGURES if replaces_a_report and f"{name}.png" not in files]
     return _put(files, folder, stale)
@@ -63,7 +68,7 @@ def write_report(record: Record, folder: Path, *, with_json: bool = True) -> lis
 
 def update_report(record: Record, folder: Path) -> list[Path]:
     """Write only the summary and the record, which takes no drawing."""
-    return _put(_build_files(record, with_json=True, with_page=False), folder, [])
+    return _put(_build_files(record, None, with_json=True), folder, [])
 
 
 def _put(files: dict[str, bytes], folder: Path, stale: list[str]) -> list[Path]:
@@ -85,9 +90,12 @@ def _put(files: dict[str, bytes], folder: Path, stale: list[str]) -> list[Path]:
     return [folder / name for name in files]
 
 
-def _build_files(record: Record, *, with_json: bool, with_page: bool = True) -> dict[str, bytes]:
-    """Return each file's content by its name. All are drawn from the record as JSON gives it back."""
-    from .figures import figures_for, png
+def _build_files(record: Record, images: dict[str, bytes] | None, *, with_json: bool) -> dict[str, bytes]:
+    """Return each file's content by its name. All are drawn from the record as JSON gives it back.
+
+    The figures are added to `images`. With None there are none, and no page.
+    """
+    from .figures import figures_for, png, watch_figures
     from .markdown import markdown
     from .page import page
     from .storage import as_stored, restored
@@ -95,8 +103,9 @@ def _build_files(record: Record, *, with_json: bool, with_page: bool = True) -> 
     text = to_json(restored(record))
     record = Record(json.loads(text))
     files = {}
-    if with_page:
-        images = {f"{name}.png": png(figure) for name, figure in figures_for(record).items()}
+    if images is not None:
+        figures = watch_figures(record) if images else figures_for(record)
+        images.update({f"{name}.png": png(figure) for name, figure in figures.items()})
         files = images | {"report.html": page(record, images).encode()}
     files["summary.md"] = markdown(record).encode()
     if with_json:

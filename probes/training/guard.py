@@ -197,7 +197,7 @@ class PackingGuard(TrainerCallback):
         """Write the record, and then stop the run, warn, or say what was found."""
         report = self.report
         assert report is not None and self._record is not None
-        self._record.write(report, whole=True)
+        self._record.write_verdict(report)
         from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
         self._logs = logs_of(report)
         shown = repr(without_text(news))  # A tracker may upload what is printed.

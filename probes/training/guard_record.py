@@ -25,10 +25,16 @@ class GuardRecord:
         #: When the data, and the page with its figures, are next worth writing.
         self._next_data = 0.0
         self._next_page = 0.0
+        self._drawn: dict[str, bytes] = {}
 
     @property
     def is_stale(self) -> bool:
         return self._writes and time.perf_counter() >= self._next_data
+
+    def write_verdict(self, report: Report) -> None:
+        """Write all of a report whose verdict is new."""
+        self._drawn.clear()
+        self.write(report, whole=True)
 
     def write(self, report: Report, *, whole: bool = False) -> None:
         """Write the record and its summary. The page is drawn again when that is worth the time, or if `whole`."""
@@ -38,8 +44,10 @@ class GuardRecord:
         whole |= start >= self._next_page
         record = without_text(report).to_dict()
         try:
-            write = write_report if whole else update_report
-            write(record, self.folder)
+            if whole:
+                write_report(record, self.folder, drawn=self._drawn)
+            else:
+                update_report(record, self.folder)
         except Exception as error:  # The verdict must reach every rank all the same, and the run go on.
             warnings.warn(f"The packing record was not written. {error}", stacklevel=2)
         end = time.perf_counter()

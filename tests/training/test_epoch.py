@@ -65,6 +65,10 @@ def finds_a_random_fault(name, seed, by_call):
     assert result.status == 1 and "examples-lost" not in result.codes, result
 
 
+def test_a_label_that_the_collator_changes_only_once():
+    finds_a_random_fault("a label changed", 1, by_call=True)
+
+
 RANDOM_FAULTS = (st.sampled_from(list(FAULTS)), st.integers(0, 10_000), st.booleans())
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...checks.options import Options
 from ...layout.align import Tokens
 from ...layout.pytrees import tensors_in
+from ...layout.roles import IGNORED
 from ...loss.objective import BackwardFunction, BatchLoss, ExpectedLossMask, Objective, StepFunction, slicing_collator
 from ...loss.probe import probe_loss
 from ...loss.result import LossResult
@@ -221,13 +222,20 @@ def _collate(trainer: Any, collator: Any, features: list[Any], seed: int = 0) ->
 
 
 def _collates_repeatably(trainer: Any, batch: SampledBatch) -> bool:
-    """Return whether collating this batch's rows gives it again, whatever the random state."""
+    """Return whether collating this batch's rows gives it again, whatever the random state.
+
+    A label may come back as another token. This batch then has a fault that the unpacked side must not inherit.
+    """
     try:
         repeats = [tensors_in(_collate(trainer, batch.collator, batch.given, seed)) for seed in (0, 1)]
     except Exception:  # The user's collator may raise anything.
         return False
     for path, tensor in tensors_in(batch.inputs).items():
-        for repeat in repeats:
-            if path not in repeat or not torch.equal(repeat[path].cpu(), tensor.cpu()):
-                return False
+        if any(path not in repeat for repeat in repeats):
+            return False
+        first, second = (repeat[path].cpu() for repeat in repeats)
+        given = tensor.cpu()
+        has_same_targets = path == "labels" and torch.equal(first == IGNORED, given == IGNORED)
+        if not torch.equal(first, second) or not (has_same_targets or torch.equal(first, given)):
+            return False
     return True

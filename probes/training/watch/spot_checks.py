@@ -7,7 +7,7 @@ from ..epoch.spans import ExampleSpans
 #: Before any was timed, a spot check is taken to cost this many batches of training.
 _FIRST_GUESS = 3
 #: The audit and the record are paid from the budget too, but get no more than this share of it.
-_MOST_FOR_THE_AUDIT = 0.5
+_MOST_FOR_THE_AUDIT = 0.75
 #: Spot checks aim at this share of the budget, since one may take longer than the last.
 _AIM = 0.8
 
