@@ -82,7 +82,7 @@ def test_a_sharded_model_as_it_stands(kind, tmp_path):
         assert "explanation-failed" not in json.dumps(seen)
         assert [name.rpartition(".")[2] for name in seen["detached"]["modules"]] == ["mlp"]
         assert by_itself or "Rank 1 failed: RuntimeError: the disk is full" in seen["one rank fails"]["text"]
-        assert seen["plain"] == seen["checked"] == seen["after the failure"]
+        assert seen["plain"] == seen["checked"] and seen["without a failure"] == seen["after the failure"]
         assert seen["gathered in a check"] <= seen["gathered in training"]
         assert by_itself or seen["gathered in a check"] < 6
         assert [each["verdict"] for each in seen["trainer"]] == ["isolated"] * 2, seen["trainer"]
