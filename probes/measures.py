@@ -140,3 +140,4 @@ class Measures(TypedDict, total=False):
     # A finished run.
     backends: dict[str, str]
     symptoms: dict[str, Any]
+    made_up_data: bool

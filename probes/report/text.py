@@ -94,6 +94,8 @@ def reach(result: Result) -> str:
         extent = f"{audited:,} of {total:,} batches"
     else:
         extent = "the 1 batch" if total == 1 else f"all {total:,} batches"
+    if result.measures.get("made_up_data"):
+        extent += " of made-up examples"
     phrase = f"{extent} audited, {batches['probed']:,} probed"
     watched = result.measures.get("watched", {})
     if watched.get("steps"):

@@ -272,6 +272,7 @@ def test_a_sound_run_is_the_same_to_the_bit_and_quiet(always_due, capsys, recwar
     ]
     watched = guard.report["train"].measures["watched"]
     assert (watched["steps"], watched["batches"], watched["spot_checks"] + watched["probes"]) == (9, 18, 9)
+    assert not [event for event in guard.report["train"].evidence["watch"]["events"] if "config" in event["reason"]]
     assert saved[4]["results"][0]["measures"]["watched"]["steps"] == 4
     assert "9 step(s) watched" in (tmp_path / "0.5/probes/summary.md").read_text()
     assert "watch" in guard.report.figures()

@@ -55,6 +55,9 @@ def check_run(
     findings += [*of_versions, *_folder_findings(run)]
     known = Evidence.from_findings("folder", findings, coverage=distinct(coverage))
     results = [_with_evidence(result, known) for result in report]
+    if "train" not in facts.sources:
+        for result in results:
+            result.measures["made_up_data"] = True
     if options.get("strict"):
         results = list(map(apply_strict, results))
     about = {"arguments": run.arguments.name, "packing": run.packing(), "versions": versions}
@@ -126,7 +129,7 @@ def _folder_findings(run: FinishedRun) -> Iterator[Finding]:
     """Yield what the folder's other files say: a guard's verdict, and checkpoints that were packed otherwise."""
     if run.guard is not None:
         verdicts = "; ".join(f"{result.name}: {_state(result)}" for result in run.guard)
-        message = f"A guard checked a real step of a run in this folder ({verdicts})."
+        message = f"A guard checked a real run in this folder ({verdicts})."
         fix = f"Its record is {run.root / 'probes' / 'report.json'}. Move it away if it is of an earlier run."
         if run.guard.status:
             yield finding("guard-did-not-pass", message, fix=fix)

@@ -8,6 +8,8 @@ from torch import nn
 
 #: A setting that has had more values than this changes all the time, and is no longer watched.
 _MOST_VALUES = 4
+#: A step sets the first itself, and saving a checkpoint writes the others into the config.
+_NO_SETTINGS = {"training", "architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"}
 _REGISTRIES = ("_modules", "_forward_pre_hooks", "_forward_hooks")
 
 ModelSetup = frozenset[tuple[str, Hashable]]
@@ -88,7 +90,7 @@ class ModelChanges:
         keys = []
         for key, value in attributes.items():
             is_names = type(value) is list and bool(value) and all(type(item) is str for item in value)
-            if key == "training" or not (value is None or type(value) in kinds or is_names):
+            if key in _NO_SETTINGS or not (value is None or type(value) in kinds or is_names):
                 continue
             if f"{owner}.{key}" not in self.restless:
                 keys.append(key)
