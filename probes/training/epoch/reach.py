@@ -67,10 +67,11 @@ def which_batch(reading: Reading, totals: Totals, *, others_passed: bool) -> Ite
     if number is None or totals.drawn < 2:
         return
     message = f"This is batch {number + 1:,} of the epoch."
-    rare = [
-        trait for trait in reading.traits if trait.is_doubt or (others_passed and totals.traits[trait] < totals.audited)
-    ]
-    for trait in _telling(rare, totals):
+    rare = [trait for trait in reading.traits if totals.traits[trait] < totals.audited]
+    if not others_passed:  # Its shape need not be what is wrong with it.
+        rare = [trait for trait in rare if trait == Trait.of_form(trait.form)]
+    doubts = [trait for trait in reading.traits if trait.is_doubt]
+    for trait in _telling(doubts or rare, totals):
         message += (
             f" {totals.traits[trait]:,} of the {totals.audited:,} batches audited, like this one, have {trait.phrase}."
         )
