@@ -23,7 +23,7 @@ def without_figures(text):
         pytest.param("README.md", marks=pytest.mark.hub),
         pytest.param("docs/what-to-change.md"),
         pytest.param("docs/check-my-collator.md", marks=[pytest.mark.hub, pytest.mark.slow]),
-        pytest.param("docs/check-my-trainer.md", marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param("docs/check-my-trainer.md", marks=[pytest.mark.hub, pytest.mark.long]),
     ],
 )
 def test_the_code_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch):

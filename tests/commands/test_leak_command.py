@@ -59,7 +59,7 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
         ("llama --mode position-ids --length 3000 --examples 40 --quick", 0),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, rest="long")
 def test_exit_status_and_json(run, argv, status):
     found, out, _ = run(*argv.split(), "--tiny", "--json", "--no-figures")
     assert found == status and json.loads(out)["environment"]["tiny"]

@@ -21,7 +21,7 @@ def run(capsys, *argv):
         pytest.param(["--tiny"], ["--attn", "flash_attention_2"], 0, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(2, rest="long")
 def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, status):
     script = ["fixtures/workers/train.py", model_folder, tmp_path / "run", "--api-key", "s3cret", *theirs]
     found, out, _ = run(capsys, "--out", tmp_path / "out", "--json", *ours, *script)

@@ -224,7 +224,7 @@ def test_a_trainer_whose_sources_are_clips(rolled, verdict):
 
 
 @pytest.mark.hub
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pretrained_t5():
     model, tokenizer = probes.load("google-t5/t5-small")
     assert isinstance(model, transformers.T5ForConditionalGeneration)

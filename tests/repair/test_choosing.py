@@ -19,7 +19,7 @@ from probes.runtime.kernels import reference_kernels
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, rest="long")
 def test_the_lightest_remedy(name):
     repair = repair_of(name)
     assert repair.remedy == MODELS[name][1] and bool(repair.modules) == (name != "llama")
@@ -54,6 +54,7 @@ def test_the_fix_and_the_guard_say_when_the_whole_model_runs_unpacked(capsys):
     assert cost in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_only_the_guilty_module_is_changed():
     model = planting.after_mlp(tiny(num_hidden_layers=2), lambda hidden: hidden + planting.previous(hidden.detach()))
     assert list(probes.isolate(model).modules) == ["model.layers.1.mlp"]

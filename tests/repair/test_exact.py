@@ -239,7 +239,7 @@ def test_a_checkpoint_inside_a_reentrant_one_is_refused():
 
 @pytest.mark.parametrize("order", ["repair first", "adapter first"])
 @pytest.mark.parametrize("name", ["lfm2", "bloom"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(4, rest="long")
 def test_lora(name, order):
     def adapted(model):
         torch.manual_seed(0)

@@ -134,7 +134,7 @@ def test_a_hybrid_shows_spotless_attention_beside_its_leak(open_page):
     assert "exactly 0" not in point_at(page, "influence-0", 0, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_leaking_cell_in_4096_tokens_can_be_zoomed_to(open_page, tmp_path):
     lengths = [1500, 1300, 1296]
     model = tiny(num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=4096)
@@ -177,6 +177,7 @@ def test_the_zoom_follows_each_head_to_its_strongest_leak(open_page, lengths):
         ]
 
 
+@pytest.mark.slow
 def test_the_address_holds_the_view_and_is_never_markup(open_page, report, hostile):
     page = open_page(report)
     page.select_option("#mode-1", label="nothing")

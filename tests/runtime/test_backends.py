@@ -41,7 +41,7 @@ def second_from_one():
         (second_from_one(), LENGTHS, "leaks", "isolated"),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, rest="long")
 def test_flash_dispatch_against_sdpa(batch, lengths, flash, sdpa):
     result = probes.check(tiny(attn=FLASH), batch, lengths, explain=True)
     assert result.verdict == flash and "reference kernel" in result.measures["stand_ins"][0]
@@ -83,7 +83,7 @@ def test_attention_shares_match_the_models_own_maps(backend):
     assert json.loads(json.dumps(result.evidence)) == result.evidence
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_leaking_cell_survives_shrinking():
     lengths = [500, 400, 300]
     model = planting.edit_attention(tiny(), planting.open_cell(1000, 17))

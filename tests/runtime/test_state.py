@@ -65,7 +65,7 @@ def test_everything_is_left_as_found(build):
     assert torch.equal(batch["input_ids"], ids)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_interrupt_at_any_line_of_ours_leaves_nothing_behind():
     model = tiny(num_hidden_layers=1, attention_dropout=0.1).train()
     batch = batch_for("naive", [3, 4])

@@ -417,7 +417,7 @@ def test_the_guard_launcher_stops_a_real_run(project, model_folder):
     assert json.loads((project / "run/probes/report.json").read_text())["results"][0]["verdict"] == "leaks"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_the_guard_launcher_lets_a_sound_run_on_two_processes_train(project, model_folder):
     torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

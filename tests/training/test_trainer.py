@@ -106,7 +106,7 @@ def test_rows_packed_beforehand_are_never_called_isolated(build, even, verdict):
 
 @pytest.mark.parametrize("packing", [False, True])
 @pytest.mark.parametrize("columns", [["text"], ["input_ids"], ["text", "input_ids"]])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(4, rest="long")
 def test_examples_joined_before_trl_sees_them(packing, columns):
     texts = ["</s>".join(sentences()[i : i + 2]) + "</s>" for i in range(0, 24, 2)]
     data = {"text": texts, "input_ids": byte_tokenizer()(texts)["input_ids"]}

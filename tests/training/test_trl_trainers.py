@@ -30,7 +30,7 @@ def gap_to_stock(name, lora, fault):
 @with_and_without_lora
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("name", TRAINERS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, rest="long")
 def test_a_clean_trainer_is_isolated(name, flat, lora):
     assert not flat or gap_to_stock(name, lora, None) < 3e-6
     for result in probes.check_trainer(build(name, flat=flat, lora=lora, evaluation=True)):
@@ -59,7 +59,7 @@ def test_a_planted_fault_is_found_in_its_own_call(name, fault, lora):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, rest="long")
 def test_training_afterwards_is_bit_for_bit_the_same(name):
     outcomes = []
     for how in ("nothing", "check", "guard"):
