@@ -39,17 +39,18 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
     if source is None:
         return _not_counted(totals, facts)
 
-    def judged(ledger: Ledger, where: str) -> Evidence:
+    def judged(ledger: Ledger, *, in_batches: bool) -> Evidence:
         fates = fates_of(ledger, source.index, facts.hints)
-        account = DataAccount(fates, source, facts, totals, of_rows=not has_source, in_batches=where == "batches")
+        account = DataAccount(fates, source, facts, totals, of_rows=not has_source, in_batches=in_batches)
         findings = list(account.findings(lambda: _held_out(facts)))
+        where = "batches" if in_batches else "rows of the dataset"
         note = f"Every source example was sought in the {where}."
         if not has_source:
             findings += overflow_findings(facts)
             note = "The dataset's rows were counted. To count the examples before packing, pass source=."
         return Evidence.from_findings("data", findings, measures=account.measures(), coverage=[probed(_PART, note)])
 
-    counted = None if ledger is None else judged(ledger, "batches")
+    counted = None if ledger is None else judged(ledger, in_batches=True)
     # What the sampler is excused for could hide what the packer did, so the rows are then counted as well.
     is_settled = counted is not None and (_has_error(counted) or not _has_strays(counted))
     if is_settled or not (has_source and totals.can_count and _is_in_memory(dataset)):
@@ -58,7 +59,7 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
     if pieces is None:
         gap = not_covered(_PART, "Counting them took too long. Pass audit_all=True, or --audit-all.")
         return counted or Evidence.from_findings("data", overflow_findings(facts), coverage=[gap])
-    in_rows = judged(Ledger.of(pieces, source.index, facts.hints), "rows of the dataset")
+    in_rows = judged(Ledger.of(pieces, source.index, facts.hints), in_batches=False)
     return in_rows if counted is None or _has_error(in_rows) else counted
 
 
