@@ -14,7 +14,7 @@ _HOMES = {
     "RepairError": "errors",
     "check_trainer": "training.hf.trainer_check",
     "PackingGuard": "training.guard",
-    "PackingError": "training.guard",
+    "PackingError": "training.guard_verdict",
     "capture": "training.capture",
     "check_collator": "studies.collators",
     "survey": "studies.survey",
@@ -60,8 +60,8 @@ if TYPE_CHECKING:
     from .studies.data_audit import audit_data as audit_data
     from .studies.survey import survey as survey
     from .training.capture import capture as capture
-    from .training.guard import PackingError as PackingError
     from .training.guard import PackingGuard as PackingGuard
+    from .training.guard_verdict import PackingError as PackingError
     from .training.hf.trainer_check import check_trainer as check_trainer
 
 

@@ -1,6 +1,6 @@
 """Saying what to change in a framework's own settings."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from ..checks.options import Options
@@ -8,13 +8,14 @@ from ..codes import finding
 from ..diagnosis.changes import one_example_a_row, repacked
 from ..diagnosis.examine import examine
 from ..diagnosis.repair_offer import CALL
-from ..results import Finding, Verdict
+from ..results import Finding, Result, Verdict
 from ..runtime.call import Call
 from ..runtime.kernels import needs_reference
 from .packing_setup import SettingAdvice, Setup
 
 #: Faults in the labels or the loss that come with packing. No way of marking the boundaries mends them.
 _ONLY_WHEN_PACKED = ("labels-cross-boundary", "loss-crosses-boundary")
+_TO_KEEP_PACKING = f"To keep packing, put `python -m probes.guard --repair` before your command, which calls {CALL}"
 
 
 def with_advice(
@@ -38,6 +39,32 @@ def with_advice(
     return advised
 
 
+def in_own_settings(result: Result, setup: Setup, judge_again: Callable[[], Result]) -> list[Finding]:
+    """Return the findings of a faulty step of a stack with no Trainer, with the fix in that stack's settings.
+
+    `judge_again` is called under each remedy that can be applied. A remedy that does not help is not offered.
+    """
+    findings = [_with_hint(item, setup, of_other_model=False) for item in result.findings]
+    errors = [item for item in findings if item.severity == "error"]
+    lead = next((item for item in errors if item.tried), None) or next((item for item in errors if item.fix), None)
+    if not errors:
+        return findings
+    lead = lead or errors[0]
+    advised = lead
+    if lead.fix_key == "isolate":
+        advised = replace(lead, fix=f"{_TO_KEEP_PACKING}.  Tried: isolated.")
+    for remedy in setup.remedies:
+        if remedy.applied is None:
+            advised = replace(advised, fix=f"{advised.fix or ''}  {remedy.how}.  Not tried.".strip())
+            break
+        with remedy.applied():
+            helps = bool(judge_again())
+        if helps:
+            advised = _with_remedy(lead, remedy, "isolated")
+            break
+    return [advised if item is lead else item for item in findings]
+
+
 def _first_that_works(call: Call, remedies: list[SettingAdvice], options: Options) -> tuple[SettingAdvice, Verdict]:
     """Return the first remedy that isolates this batch, or else the last, with its verdict."""
     trial_options = Options(quick=options.quick, diagnose=False, known_unpacked=True)
@@ -52,8 +79,7 @@ def _first_that_works(call: Call, remedies: list[SettingAdvice], options: Option
 def _with_remedy(cause: Finding, remedy: SettingAdvice, verdict: Verdict) -> Finding:
     fix = f"{remedy.how}.  Tried on this batch: {verdict}."
     if remedy.mode is None and cause.fix_key == "isolate":
-        keeps = f"To keep packing, put `python -m probes.guard --repair` before your command, which calls {CALL}"
-        return replace(cause, fix=f"{fix}  {keeps}.  Tried: isolated.")
+        return replace(cause, fix=f"{fix}  {_TO_KEEP_PACKING}.  Tried: isolated.")
     return replace(cause, fix=fix, tried=verdict)
 
 

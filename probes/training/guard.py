@@ -1,39 +1,28 @@
 """A Trainer callback that checks the packing before the first update, and watches every step after it."""
 
-import time
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ..checks.decide import worst_first
 from ..checks.options import Options
 from ..errors import InputError, require_flags, require_share
-from ..report.quoting import without_text
 from ..results import Report, Result
 from ..runtime.distributed.lockstep import from_every_rank
 from .adapters.lookup import callers_variables
 from .audit import PhaseAudit, failed_audit
-from .guard_record import GuardRecord, logs_of, print_result
+from .guard_record import GuardRecord, logs_of
+from .guard_verdict import GuardVerdict, PackingError
 from .hf.callbacks import wait_for_the_others
-from .hf.repairing import check_and_repair
 from .hf.run_taps import RunTaps
 from .hf.trainer_check import TrainerCheck
 from .hf.trainer_state import models_of
-from .provenance.doubts import has_doubt_about_data
+from .repairing import check_and_repair
 from .watch.model_changes import ModelChanges
 from .watch.watch import Watch
-
-
-class PackingError(RuntimeError):
-    """The guard stopped the run. `report` says why."""
-
-    def __init__(self, message: str, report: Report | None = None) -> None:
-        super().__init__(message)
-        self.report = report
 
 
 def calling_trainer() -> Any:
@@ -42,6 +31,15 @@ def calling_trainer() -> Any:
         if isinstance(variables.get("self"), Trainer):
             return variables["self"]
     raise InputError("PackingGuard works only as a callback of a transformers Trainer.")
+
+
+def check_trainer_and_repair(check: TrainerCheck) -> Report:
+    obstacle = ""
+    if getattr(check.trainer.args, "n_gpu", 1) > 1:
+        obstacle = (
+            "The Trainer uses nn.DataParallel, whose replicas cannot carry it. Launch with torchrun, or use one GPU."
+        )
+    return check_and_repair(check.run, models_of(check.trainer), prefix="trainer.", obstacle=obstacle)
 
 
 class PackingGuard(TrainerCallback):
@@ -84,23 +82,18 @@ class PackingGuard(TrainerCallback):
         self.warn = warn
         self.budget = require_share("budget", budget)
         self.audit_all = audit_all
-        #: The report before the run, with any worse result that came later.
-        self._latest: Report | None = None
+        self._verdict: GuardVerdict | None = None
         self._audits: list[PhaseAudit] = []
         self._logs: dict[str, Any] = {}
         self._watch: Watch | None = None
         self._taps: RunTaps | None = None
-        self._record: GuardRecord | None = None
         #: Until the first step begins, how the models stood when they were checked.
         self._checked: tuple[ModelChanges, object] | None = None
 
     @property
     def report(self) -> Report | None:
         """The verdict so far, with all that has been watched. None before `train()`."""
-        if self._watch is None or self._latest is None:
-            return self._latest
-        results = [self._watch.described(result) if result.name == "train" else result for result in self._latest]
-        return replace(self._latest, results=results)
+        return None if self._verdict is None else self._verdict.report
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:
@@ -114,7 +107,6 @@ class PackingGuard(TrainerCallback):
         self._watch = None
         self._checked = None
         if not wait_for_the_others(self, trainer.callback_handler):
-            self._record = GuardRecord(args)
             self._check_before_the_run(trainer, args)
             self._taps = RunTaps(trainer, self._note_call)
 
@@ -127,15 +119,15 @@ class PackingGuard(TrainerCallback):
                 self._begin_watch(args, state.global_step + 1)
             self._log()
             if self._watch is not None:
-                self._act_on(self._watch.before_step(state.global_step + 1, taps.take_batches()), args, state)
+                self._act_on(self._watch.before_step(state.global_step + 1, taps.take_batches()), state)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._taps is not None and self._watch is not None:
             with self._taps.paused():
-                self._act_on(self._watch.before_update(), args, state)
+                self._act_on(self._watch.before_update(), state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._record is not None and self._record.is_stale:
+        if self._verdict is not None and self._verdict.record.is_stale:
             self._keep_record_current()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -149,17 +141,20 @@ class PackingGuard(TrainerCallback):
         """Check the trainer. A failure of the check itself gives `inconclusive`."""
         try:
             check = TrainerCheck(trainer, self.source, self.options, audit_all=self.audit_all, is_watched=True)
-            report = check_and_repair(check) if self.repair else check.run()
+            report = check_trainer_and_repair(check) if self.repair else check.run()
             self._audits = check.audits
         except Exception as error:
             if isinstance(error, InputError) and not self.warn:
                 raise
             report = Report({}, [failed_audit("train", error)], "trainer")
             self._audits = []
-        self._latest = report
+        record = GuardRecord(Path(args.output_dir, "probes"), writes=args.process_index == 0)
+        self._verdict = GuardVerdict(report, record, warn=self.warn, strict=self.options.strict)
         changes = ModelChanges(models_of(trainer))
         self._checked = (changes, changes.setup())
-        self._announce(report, args, "Stopped before the first update.")
+        with self._logged_if_stopped():
+            self._verdict.announce_first()
+        self._logs = logs_of(report)
 
     def _begin_watch(self, args: Any, step: int) -> None:
         """Check again if a callback has changed the model, as one may when the epoch or the step begins. Then watch."""
@@ -169,60 +164,38 @@ class PackingGuard(TrainerCallback):
             self._check_before_the_run(calling_trainer(), args)
         self._checked = None
         training = [audit for audit in self._audits if audit.facts.phase.training]
-        if not training or self._latest is None:
+        if not training or self._verdict is None:
             return
         evaluations = [audit for audit in self._audits if not audit.facts.phase.training]
-        self._watch = Watch(training[0], evaluations, self.budget, step, self._latest["train"])
+        self._watch = Watch(training[0], evaluations, self.budget, step, self._verdict.latest["train"])
+        self._verdict.watch = self._watch
 
     def _note_call(self, arguments: Mapping[str, Any], batch_number: int) -> None:
         if self._watch is not None:
             self._watch.note_call(arguments, batch_number)
 
-    def _act_on(self, results: list[Result], args: Any, state: Any) -> None:
-        """Take in the results of a later probe that are no pass. One that is no worse than what is known is dropped."""
-        if not results or self._latest is None:
+    def _act_on(self, results: list[Result], state: Any) -> None:
+        """Take in the results of a later probe that are no pass."""
+        if not results or self._verdict is None:
             return
-        news = {result.name: result for result in results if self._is_news(result, self._latest)}
-        if news:
-            self._latest = replace(self._latest, results=[news.get(result.name, result) for result in self._latest])
-            ending = f"Stopped before the update of step {state.global_step + 1:,}."
-            self._announce(replace(self._latest, results=list(news.values())), args, ending)
+        with self._logged_if_stopped():
+            if self._verdict.take_in(results, state.global_step + 1):
+                self._logs = logs_of(self._verdict.report)
 
-    def _is_news(self, result: Result, known: Report) -> bool:
-        earlier = known[result.name]
-        is_new_doubt = has_doubt_about_data(result) and earlier.status != 1 and not has_doubt_about_data(earlier)
-        return is_new_doubt or worst_first(result) < worst_first(earlier)
-
-    def _announce(self, news: Report, args: Any, ending: str) -> None:
-        """Write the record, and then stop the run, warn, or say what was found."""
-        report = self.report
-        assert report is not None and self._record is not None
-        self._record.write_verdict(report)
-        from_every_rank(None)  # A launcher kills every rank when one exits, so wait for the record.
-        self._logs = logs_of(report)
-        shown = repr(without_text(news))  # A tracker may upload what is printed.
-        if self._stops(news):
+    @contextmanager
+    def _logged_if_stopped(self) -> Iterator[None]:
+        try:
+            yield
+        except PackingError as error:
+            assert error.report is not None
             self._take_taps_off()
+            self._logs = logs_of(error.report)
             self._log()
-            raise PackingError(f"{ending} The record is in {self._record.folder}.\n\n{shown}", report)
-        if news.status:
-            warnings.warn(f"Packed examples are not shown to be isolated.\n\n{shown}", stacklevel=2)
-        if args.process_index == 0:  # Training scripts often silence Python's warnings.
-            for result in news:
-                print_result(result)
-
-    def _stops(self, report: Report) -> bool:
-        if self.warn or not report.status:
-            return False
-        return report.status == 1 or self.options.strict or any(map(has_doubt_about_data, report))
+            raise
 
     def _keep_record_current(self, *, whole: bool = False) -> None:
-        if self._watch is not None and self._record is not None:
-            start = time.perf_counter()
-            report = self.report
-            assert report is not None
-            self._record.write(report, whole=whole)
-            self._watch.charge(time.perf_counter() - start)
+        if self._verdict is not None:
+            self._verdict.keep_record_current(whole=whole)
 
     def _take_taps_off(self) -> None:
         if self._taps is not None:

@@ -17,11 +17,11 @@ _PAUSE = 500
 
 
 class GuardRecord:
-    """The record in OUTPUT_DIR/probes. Only the first process writes it, and never with the examples' text."""
+    """The record in a folder. Only the first process `writes` it, and never with the examples' text."""
 
-    def __init__(self, args: Any) -> None:
-        self.folder = Path(args.output_dir, "probes")
-        self._writes = args.process_index == 0
+    def __init__(self, folder: Path, *, writes: bool) -> None:
+        self.folder = folder
+        self.writes = writes
         #: When the data, and the page with its figures, are next worth writing.
         self._next_data = 0.0
         self._next_page = 0.0
@@ -29,7 +29,7 @@ class GuardRecord:
 
     @property
     def is_stale(self) -> bool:
-        return self._writes and time.perf_counter() >= self._next_data
+        return self.writes and time.perf_counter() >= self._next_data
 
     def write_verdict(self, report: Report) -> None:
         """Write all of a report whose verdict is new."""
@@ -38,7 +38,7 @@ class GuardRecord:
 
     def write(self, report: Report, *, whole: bool = False) -> None:
         """Write the record and its summary. The page is drawn again when that is worth the time, or if `whole`."""
-        if not self._writes:
+        if not self.writes:
             return
         start = time.perf_counter()
         whole |= start >= self._next_page

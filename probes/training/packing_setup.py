@@ -1,6 +1,7 @@
 """What a framework's settings say of its packing, and where it keeps its examples. It imports nothing heavy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ class SettingAdvice:
 
     how: str
     mode: str | None = None
+    #: For a loop with no Trainer: makes the change for a block, in which the step is judged again.
+    applied: Callable[[], AbstractContextManager[Any]] | None = None
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
             return Reading(batch, frozenset(), spans, basis)
     form = form_of(inputs)
     marks = list(marks_in(inputs, spans))
-    doubts += _doubts(marks, targets, spans, facts)
+    doubts += _doubts(marks, targets, spans, causal=facts.causal)
     phrases = list(shape_phrases(spans, facts.thresholds))
     if spans.is_packed and not marks:
         phrases += [UNMARKED, *end_phrases(spans, facts.hints.ends)]
@@ -90,18 +90,26 @@ def call_traits(
     form = ("call", form_of(arguments))
     doubts: list[str] = []
     if spans is not None:
-        targets = targets_in(arguments, spans) if facts.causal else None
+        doubts += argument_doubts(arguments, spans, causal=facts.causal)
         with suppress(Exception):  # A call may hold anything under a familiar name.
-            doubts += _doubts(list(marks_in(arguments, spans)), targets, spans, facts)
             doubts += changed_labels(arguments, batch)
     return frozenset([Trait.of_form(form), *(Trait(doubt, form, is_doubt=True) for doubt in doubts)])
 
 
+def argument_doubts(arguments: Mapping[str, Any], spans: ExampleSpans, *, causal: bool) -> list[str]:
+    """Return how a call's marks and labels disagree with its examples."""
+    targets = targets_in(arguments, spans) if causal else None
+    doubts: list[str] = []
+    with suppress(Exception):  # A call may hold anything under a familiar name.
+        doubts += _doubts(list(marks_in(arguments, spans)), targets, spans, causal=causal)
+    return doubts
+
+
 def _doubts(
-    marks: list[tuple[str, Any]], targets: np.ndarray | None, spans: ExampleSpans, facts: DatasetFacts
+    marks: list[tuple[str, Any]], targets: np.ndarray | None, spans: ExampleSpans, *, causal: bool
 ) -> Iterator[str]:
     """Yield the doubts that need no source."""
-    yield from mark_doubts(marks, spans, causal=facts.causal)
+    yield from mark_doubts(marks, spans, causal=causal)
     if targets is not None:
         yield from label_doubts(targets, spans)
     if spans.has_repeats(spans.owner.ravel()):

@@ -23,6 +23,8 @@ class LaunchConfig:
     options: dict[str, Any] = field(default_factory=dict)
     #: By phase, the arguments of the `Source` that holds its examples.
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: The tokenizer for a source that is text, where the run has no Trainer.
+    tokenizer: str | None = None
 
     def export_to(self, environment: MutableMapping[str, str]) -> None:
         """Make each Python that starts in `environment` install our hooks with this config."""

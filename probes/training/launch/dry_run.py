@@ -1,14 +1,19 @@
-"""Letting a set-up that was written for GPUs start anywhere. Each function wraps one of transformers'."""
+"""Letting a set-up that was written for GPUs start anywhere, by wrapping transformers' functions, and ending it."""
 
+import json
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import InputError, quote
+from .config import LaunchConfig
 from .import_hooks import Original
 
 if TYPE_CHECKING:
     from torch import nn
     from transformers import PretrainedConfig, Trainer
+
+    from ...results import Report
 
 #: What this process's run asked for and the dry run left out, with what to do. Each result names these.
 LEFT_OUT: dict[str, str] = {}
@@ -24,6 +29,21 @@ _NOT_IN_A_TWIN = {
     "fusion_config": "fused modules",
     "experts_implementation": "the experts' kernel",
 }
+
+
+def end_with(config: LaunchConfig, check: Callable[[], "Report"]) -> NoReturn:
+    """End the run with the report of this check, or with why there is none. Every rank must call this."""
+    from ...report.files import to_json
+    from ...runtime.distributed.lockstep import from_every_rank
+
+    try:
+        report = check()
+        from_every_rank(None)  # The first answer ends every rank.
+    except InputError as error:
+        config.end(error=str(error))
+    except Exception as error:
+        config.end(error=quote(error), crashed=True)
+    config.end(record=json.loads(to_json(report.to_dict())))
 
 
 def on_a_cpu() -> bool:

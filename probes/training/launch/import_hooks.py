@@ -36,6 +36,12 @@ class ImportHooks:
 
         self.after(module, hook)
 
+    def catch_up(self) -> None:
+        """Call the hooks of the modules that have been imported already."""
+        for name in [name for name in self._hooks if name in sys.modules]:
+            for hook in self._hooks.pop(name):
+                hook(sys.modules[name])
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._hooks:
             return None

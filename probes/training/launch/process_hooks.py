@@ -1,6 +1,5 @@
 """What happens in each Python process of the user's run. Nothing heavy is imported before the run imports it."""
 
-import json
 import os
 import sys
 import warnings
@@ -9,13 +8,16 @@ from types import TracebackType
 from typing import Any
 
 from ...errors import InputError, missing, out_of_memory, quote
+from ...results import Report
 from ..adapters import ADAPTERS
+from ..loops.session import SESSION
 from . import dry_run
 from .config import LaunchConfig, inherited_config
 from .file_hooks import FileHooks
 from .import_hooks import ImportHooks, Original, skipped
 from .programs import follow
 from .publishing import is_tracker, publish_nothing
+from .sources import read_sources
 
 _ON_TRAIN_BEGIN = "transformers.trainer_callback:CallbackHandler.on_train_begin"
 _EXTRAS = {"trl": "trl", "peft": "lora"}
@@ -27,6 +29,7 @@ def install() -> None:
     hooks = ImportHooks()
     sys.meta_path.insert(0, hooks)
     follow(config, hooks)
+    SESSION.follow(config, hooks)
     if config.scratch is None:
         _hook_guard(config, hooks)
     else:
@@ -44,7 +47,7 @@ def _hook_guard(config: LaunchConfig, hooks: ImportHooks) -> None:
         has_begun = True
         guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
         if not guards:
-            rows, _ = _sources(config)
+            rows, _ = read_sources(config)
             handler.add_callback(PackingGuard(source=rows or None, **config.options))
         for guard in guards:
             guard.repair |= config.options.get("repair", False)
@@ -52,7 +55,7 @@ def _hook_guard(config: LaunchConfig, hooks: ImportHooks) -> None:
 
     def before_optimizer_step(*_: object) -> None:
         nonlocal has_begun
-        if has_begun:
+        if has_begun or SESSION.is_claimed:
             return
         has_begun = True
         message = "This run trains without a transformers Trainer, so its packing is not checked."
@@ -78,6 +81,7 @@ def _hook_dry_run(config: LaunchConfig, hooks: ImportHooks) -> None:
     sys.excepthook = partial(_post_failure, config)
     files = FileHooks(config)
     files.install(hooks)
+    SESSION.changed_unseen = files.changed_unseen
     publish_nothing(config, hooks)
     arguments = partial(dry_run.checked_arguments, tiny=config.tiny, folder=str(config.path("output")))
     hooks.wrap("transformers.training_args:TrainingArguments.__post_init__", arguments)
@@ -106,10 +110,7 @@ def _check_first_step(
     import transformers
 
     from ...checks.options import Options
-    from ...report.files import to_json
-    from ...runtime.distributed.lockstep import from_every_rank
-    from ..guard import PackingGuard, calling_trainer
-    from ..hf.repairing import check_and_repair
+    from ..guard import PackingGuard, calling_trainer, check_trainer_and_repair
     from ..hf.trainer_check import TrainerCheck
 
     guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
@@ -121,8 +122,9 @@ def _check_first_step(
     print("probes: probing the first step", file=sys.stderr, flush=True)
     warnings.simplefilter("ignore")  # Their warnings about packing mislead either way, and bury the answer.
     transformers.logging.set_verbosity_error()
-    try:
-        rows, accounts = _sources(config)
+
+    def check_trainer() -> Report:
+        rows, accounts = read_sources(config)
         source = rows or (guards[0].source if guards else None)
         flags: dict[str, Any] = dict(config.options)
         audit_all = flags.pop("audit_all", False)
@@ -132,30 +134,12 @@ def _check_first_step(
         dry_run.note_old_data(files.changed_unseen())
         check = TrainerCheck(trainer, source, options, audit_all=audit_all)
         repairs = any(guard.repair for guard in guards)  # The real run would then train the repaired model.
-        report = check_and_repair(check) if repairs else check.run()
+        report = check_trainer_and_repair(check) if repairs else check.run()
         if accounts:
             report.environment["read"] = accounts
-        from_every_rank(None)  # The first answer ends every rank.
-    except InputError as error:
-        config.end(error=str(error))
-    except Exception as error:
-        config.end(error=quote(error), crashed=True)
-    config.end(record=json.loads(to_json(report.to_dict())))
+        return report
 
-
-def _sources(config: LaunchConfig) -> tuple[dict[str, list[Any]], list[dict[str, Any]]]:
-    """Return the rows by phase, and an account of reading each. A real run writes no record, so it prints those."""
-    from ...dataset.source import Source
-    from ...dataset.trainer_rows import trainer_rows
-    from ...report.reading_notes import read_notes
-
-    sources = {phase: Source(**arguments) for phase, arguments in config.sources.items()}
-    rows = {phase: trainer_rows(source) for phase, source in sources.items()}
-    accounts = [source.account.record() | {"phase": phase} for phase, source in sources.items()]
-    if config.scratch is None and not int(os.environ.get("RANK", 0)):
-        for note in read_notes(accounts):
-            print(f"probes: {note}", file=sys.stderr, flush=True)
-    return rows, accounts
+    dry_run.end_with(config, check_trainer)
 
 
 def _post_failure(

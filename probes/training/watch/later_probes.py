@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...codes import finding
-from ...diagnosis.merge import with_evidence
 from ...diagnosis.step import Step, StepCall, judge_step
-from ...evidence import Evidence
 from ...results import Result
 from ...runtime import build_call
 from ...runtime.distributed.lockstep import from_every_rank
@@ -19,6 +16,7 @@ from ..provenance.doubts import boundary_findings
 from ..recording import running_here
 from .calls import LiveCall
 from .model_changes import ModelSetup
+from .run_watch import AFTER_A_SPOT_CHECK, noted
 from .timeline import Timeline
 
 
@@ -29,41 +27,25 @@ class LaterProbes:
     """
 
     def __init__(
-        self, training: PhaseAudit, evaluations: Sequence[PhaseAudit], setup: ModelSetup, timeline: Timeline, step: int
+        self, training: PhaseAudit, evaluations: Sequence[PhaseAudit], setup: ModelSetup, timeline: Timeline
     ) -> None:
         self._audit = training
         self._evaluations = evaluations
         self._timeline = timeline
         self._probed_by_setup = {setup: training.probed}
-        #: The step that the run is at.
-        self.step = step
-        #: What could not be watched, by part.
-        self.gaps: dict[str, str] = {}
 
     def lacks(self, call: LiveCall) -> list[Trait]:
         """Return the traits of a call that still call for a probe."""
         try:
             return self._audit.probed.lacks(call.traits)
         except Exception:  # A call may hold anything under a familiar name.
-            self.gaps["the arguments of some model calls"] = "They could not be read."
+            self._timeline.gaps["the arguments of some model calls"] = "They could not be read."
             return []
-
-    def _noted(self, reason: str, result: Result | None) -> Result | None:
-        """Put a probe on the timeline, and have its result say why it was made."""
-        own = "isolated" if result is None else verdict_word(result)
-        verdicts = from_every_rank(own)
-        self._timeline.add_event(
-            self.step, "probe", next((word for word in verdicts if word != "isolated"), own), reason
-        )
-        if result is None:
-            return None
-        why = finding("which-batch", f"This was found at step {self.step:,}, where {reason}.")
-        return with_evidence(result, [Evidence.from_findings("watch", [why])])
 
     def no_boundaries(self) -> list[Result | None]:
         findings = boundary_findings(Basis(is_ambiguous=True), self._audit.facts, packed=True, known_unpacked=False)
         result = Result("train", "inconclusive", list(findings))
-        return [self._noted("rows may hold several examples", result)]
+        return [noted(self._timeline, "rows may hold several examples", result)]
 
     def new_setup(self, setup: ModelSetup, change: str, readings: list[Reading], leader: int) -> list[Result | None]:
         """Probe training and evaluation afresh, unless the models have stood so before."""
@@ -76,7 +58,7 @@ class LaterProbes:
         reason = from_every_rank(change)[leader]
         # The first batch is packed, which this step's batches need not be.
         results = [self._probe_in_full(phase, leader) for phase in (audit, *self._evaluations)]
-        results = [self._noted(reason, result) for result in results]
+        results = [noted(self._timeline, reason, result) for result in results]
         if any(from_every_rank(results[0] is not None and results[0].status == 1)):
             return results
         return [*results, *self.new_traits(readings)]
@@ -93,19 +75,19 @@ class LaterProbes:
             return []
         with audit.set_up():
             failure = audit.probe_new_traits(readings)
-        return [self._noted(f"a batch had {phrases[0]}", None if failure is None else failure[0])]
+        return [noted(self._timeline, f"a batch had {phrases[0]}", None if failure is None else failure[0])]
 
     def spot_check(self, reading: Reading, leader: int) -> bool:
         """Return whether some example of the batch may differ from itself alone."""
         with self._audit.set_up():
             differs = self._audit.differs_from_solo(reading, leader)
-        self._timeline.add_event(self.step, "spot check", "inconclusive" if differs else "isolated")
+        self._timeline.add_event(self._timeline.step, "spot check", "inconclusive" if differs else "isolated")
         return differs
 
     def after_spot_check(self, reading: Reading, leader: int) -> list[Result | None]:
         with self._audit.set_up():
             result = self._audit.probe_batch(reading, leader, in_full=True)
-        return [self._noted("a spot check saw an example differ from itself alone", result)]
+        return [noted(self._timeline, AFTER_A_SPOT_CHECK, result)]
 
     def new_call(self, new: LiveCall | None, calls: list[LiveCall], leader: int) -> list[Result | None]:
         """Probe the step again, and if that makes no such call, the call itself. Ranks with no new one join in."""
@@ -125,14 +107,14 @@ class LaterProbes:
         if all_missed and not any(from_every_rank(result is not None and result.status == 1)):
             as_made = self._probe_as_made(call)
             result = result if as_made is None else as_made
-        return [self._noted(reason, result)]
+        return [noted(self._timeline, reason, result)]
 
     def _probe_as_made(self, call: LiveCall | None) -> Result | None:
         """Return the result of a real call, if that is no pass."""
         audit = self._audit
         spans = None if call is None else call.spans
         if not all(from_every_rank(spans is not None)) or call is None or spans is None:
-            self.gaps["a new kind of model call"] = "Its tokens are not those of the batch's examples."
+            self._timeline.gaps["a new kind of model call"] = "Its tokens are not those of the batch's examples."
             return None
         options = replace(audit.options, known_unpacked=not spans.is_packed)
         model = audit.loop.models()["model"]
@@ -145,7 +127,3 @@ class LaterProbes:
 
 def first_with_a_loss(readings: list[Reading], audit: PhaseAudit) -> Reading:
     return next((reading for reading in readings if reading.traits), audit.first)
-
-
-def verdict_word(result: Result) -> str:
-    return "error" if result.verdict == "isolated" and result.status else result.verdict

@@ -35,6 +35,10 @@ class SpotChecks:
             return False
         return credit >= 2 * cost or not self._shapes.issuperset(_shapes_of(spans))
 
+    def expect(self, seconds: float) -> None:
+        """Take this for the cost of a spot check, until one has been timed."""
+        self._cost = seconds
+
     def note(self, spans: ExampleSpans | None, seconds: float) -> None:
         self.count += 1
         self._cost = seconds

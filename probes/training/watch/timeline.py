@@ -9,7 +9,11 @@ EventKind = Literal["check", "spot check", "probe", "doubt"]
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, step: int = 0) -> None:
+        #: The step that the run is at.
+        self.step = step
+        #: What could not be watched, by part.
+        self.gaps: dict[str, str] = {}
         self.steps = 0
         self.batches = 0
         self.audited = 0
@@ -19,6 +23,7 @@ class Timeline:
         self._events: list[dict[str, Any]] = []
 
     def add_step(self, step: int, batches: int, audited: int, examples: int) -> None:
+        self.step = step
         self.steps += 1
         self.batches += batches
         self.audited += audited
