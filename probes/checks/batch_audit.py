@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..codes import finding
+from ..layout.block_masks import BlockMaskReader, block_masks_in
 from ..layout.masks import BLOCKED, SquareMask
 from ..layout.roles import with_role
+from ..layout.unpack import offsets_inside
 from ..results import Finding
 from ..runtime import introspect
 from ..runtime.call import Call
@@ -21,6 +23,7 @@ def audit_batch(call: Call) -> list[Finding]:
         *_positions(call),
         *_padding_masks(call),
         *_square_masks(call),
+        *_block_masks(call),
         *_offsets(call),
         *_context(call),
     ]
@@ -97,12 +100,18 @@ def _square_masks(call: Call) -> Iterator[Finding]:
             yield from _blocking_values(call, key, mask)
 
 
+def _block_masks(call: Call) -> Iterator[Finding]:
+    for key, value in call.batch.items():
+        for mask in block_masks_in(value, call.layout):
+            yield from _open_cells(call, key, BlockMaskReader(mask, call.layout))
+
+
 def _forbidden(call: Call, queries: slice) -> Tensor:
     allowed = call.layout.allowed(causal=bool(call.causal), two_way=True, queries=queries)
     return ~allowed & call.layout.real[:, queries, None]
 
 
-def _open_cells(call: Call, key: str, mask: SquareMask) -> Iterator[Finding]:
+def _open_cells(call: Call, key: str, mask: SquareMask | BlockMaskReader) -> Iterator[Finding]:
     count = 0
     firsts = []
     for queries, cells in mask.open_cells():
@@ -152,7 +161,9 @@ def _offsets(call: Call) -> Iterator[Finding]:
     wanted = set((starts & real).nonzero()[:, 0].tolist()) | {int(real.nonzero()[-1]) + 1}
     unpadded = set(torch.tensor([0, *layout.lengths]).cumsum(0).tolist())
     inside = set((real & ~starts).nonzero()[:, 0].tolist())
-    for key, value in with_role(batch, "offsets", layout).items():
+    for key, value in offsets_inside(batch, layout).items():
+        if not isinstance(value, Tensor):
+            continue
         given = set(value.flatten().tolist())
         closed = given | ({max(wanted)} if max(given, default=0) >= max(wanted) else set())
         if given != unpadded and (wanted - closed or given & inside or max(given) > len(real)):

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from ..codes import finding
 from ..errors import out_of_memory, quote
 from ..evidence import Evidence, numbered
+from ..layout.block_masks import block_masks_in
 from ..layout.media.aux_inputs import MEDIA
 from ..layout.modes import Batch
 from ..layout.pytrees import is_cache, tensors_in
@@ -40,7 +41,7 @@ def run(state: ProbeState) -> Iterator[Evidence]:
             coverage.append(probed(name, "Changed for some examples, while the others were watched."))
         elif kind == "labels":
             coverage.append(LOSS_NOT_COVERED)
-        elif kind or key == "attention_mask" or key in marks:
+        elif kind or key == "attention_mask" or key in marks or block_masks_in(value, call.layout):
             coverage.append(probed(name, "It marks the boundaries, and was passed as it is."))
         elif all(port.has_owners for port in ports):
             coverage.append(probed(name, "Each example's part was taken on trust, and went into its solo run."))

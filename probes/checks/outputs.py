@@ -11,9 +11,10 @@ from ..evidence import Evidence, Violation
 from ..layout.ports import Port
 from ..layout.roles import loss_path
 from ..measures import END_OF_FORWARD, THE_LOSS, Coverage, KeyedPart, Measures, not_covered, probed, stand_in
-from ..runtime.kernels import is_compiled_kernel
+from ..runtime.kernels import is_compiled_kernel, reference_kernel_entry
 from ..runtime.outputs import Output, open_call
 from ..runtime.runner import Runner
+from ..runtime.torch_kernels import stand_ins_used
 from .attention_calls import FutureCells, WatchAttention
 from .cuts import cuts_for
 from .probe import ProbeState
@@ -28,7 +29,11 @@ def run(state: ProbeState) -> Iterator[Evidence]:
     call = state.call
     future_cells = FutureCells(state.layout)
     watchers = [WatchAttention(call, future_cells)] if call.causal else []
-    first_pass, outputs = open_call(runner, watchers, graph=state.graph_fits)
+    with stand_ins_used() as kernels:
+        first_pass, outputs = open_call(runner, watchers, graph=state.graph_fits)
+    for kernel in sorted(kernels):
+        entry = reference_kernel_entry(kernel)
+        yield Evidence.from_findings("set-up", [finding("stand-in", f"Probed with {entry['note']}.")], coverage=[entry])
     yield _account_for(runner, outputs, pooled_elsewhere=state.options.pooled_elsewhere)
     state.cuts = cuts_for(runner, state.effort, future_cells)
     if not runner.ports:

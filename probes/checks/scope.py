@@ -8,7 +8,7 @@ from ..layout.media.placeholders import unfilled
 from ..measures import Coverage, Measures, not_covered, probed, stand_in
 from ..runtime import introspect
 from ..runtime.call import Call
-from ..runtime.kernels import is_standing_in
+from ..runtime.kernels import is_standing_in, reference_kernel_entry
 from ..runtime.media.unpacked_inputs import decoder_starts
 from .options import Options
 from .plans import NEAR
@@ -56,8 +56,7 @@ def _stand_ins(call: Call) -> Iterator[Coverage]:
     for note in getattr(call.core, "probes_stand_ins", ()):
         yield stand_in("the model", note)
     if is_standing_in(call.backend, call.tokens.device):
-        note = f"a reference kernel: your {call.backend} kernel is not tested here. The code that chooses its mask is"
-        yield stand_in(f"the {call.backend} kernel", note)
+        yield reference_kernel_entry(str(call.backend))
     if call.is_compiled:
         yield stand_in("the compiled graph", "the model's own Python code in place of its compiled graph")
 

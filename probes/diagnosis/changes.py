@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
+from ..layout.block_masks import BlockMaskReader, block_masks_in, is_block_mask, is_over_tokens
 from ..layout.layout import Layout
 from ..layout.masks import SquareMask
 from ..layout.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, positions, separation
 from ..layout.roles import with_role
 from ..layout.stack import stacked
-from ..layout.unpack import alone
+from ..layout.unpack import alone, with_true_offsets
 from ..runtime import introspect
 from ..runtime.call import Call
 from ..runtime.int8 import without_outliers
@@ -87,7 +89,18 @@ def with_closed_masks(call: Call) -> Call:
         if len(mask.values) == len(forbidden):
             blocked = torch.finfo(tensor.dtype).min if mask.convention == "additive" else mask.inverted
             changes[key] = mask.values.masked_fill(forbidden.to(tensor.device), blocked).view_as(tensor)
+
+    def closed(leaf: Any) -> Any:
+        return BlockMaskReader(leaf, call.layout).closed() if is_over_tokens(leaf, call.layout) else leaf
+
+    for key, value in call.batch.items():
+        if block_masks_in(value, call.layout):
+            changes[key] = tree_map(closed, value, is_leaf=is_block_mask)
     return with_arguments(call, **changes)
+
+
+def with_own_offsets_rebuilt(call: Call) -> Call:
+    return call.with_batch(with_true_offsets(call.batch, call.layout))
 
 
 def with_own_positions_restarted(call: Call) -> Call:

@@ -252,6 +252,13 @@ FOR_OTHER_MODELS = [
         for code in ("mask-open-cells", "mask-too-weak")
     ),
     Fix(
+        "offsets-disagree",
+        "",
+        "Build the offsets, and the longest length, from the true lengths",
+        _audited("offsets-disagree"),
+        changes.with_own_offsets_rebuilt,
+    ),
+    Fix(
         "positions-run-on",
         _RUN_ON,
         "Restart {positions} at each example",

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from .mark_objects import as_data, fields_of, is_data
+
 _NO_DATA = (str, int, float, type, nn.Module, FunctionType, MethodType, ModuleType)
 
 
@@ -58,20 +60,21 @@ def _children(value: Any) -> dict[str, Any]:
     elif isinstance(value, list | tuple | deque | ValuesView):
         return {f"[{index}]": item for index, item in enumerate(value)}
     else:
-        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-        fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+        fields = fields_of(value)
     return {f".{name}": item for name, item in fields.items()}
 
 
 def fingerprint(batch: Mapping[str, Any]) -> str:
     """Return a hash of the batch's keys, shapes, dtypes and values."""
-    leaves, structure = tree_flatten(dict(sorted(batch.items())))
+    leaves, structure = tree_flatten(as_data(dict(sorted(batch.items()))))
     digest = hashlib.sha256(repr(structure).encode())
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             raw = leaf.detach().cpu().contiguous().flatten().view(torch.uint8)
             digest.update(raw.numpy().data)
             leaf = (leaf.shape, leaf.dtype)
+        elif is_data(leaf):
+            leaf = fingerprint(vars(leaf))
         digest.update(repr(leaf).encode())
     return digest.hexdigest()
 

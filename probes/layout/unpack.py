@@ -1,20 +1,21 @@
 """Taking examples out of a packed batch."""
 
 from collections.abc import Collection, Sequence
-from copy import copy
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .block_masks import BlockMaskReader, block_masks_in, is_block_mask, is_over_tokens
 from .layout import Layout
+from .mark_objects import fields_of, with_fields
 from .masks import SquareMask
 from .modes import Batch
 from .ports import input_port
-from .roles import PACKING_ROLES, role, token_key
+from .roles import PACKING_ROLES, named_role, role, token_key
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,11 @@ def packing_arguments(batch: Batch, layout: Layout) -> PackingArguments:
     for key, value in batch.items():
         kind = role(key, value, layout)
         numbers_examples = kind == "segments" and (key == "seq_idx" or _numbers_examples(value, layout))
-        if kind in PACKING_ROLES or numbers_examples or _bundles_offsets(value, layout):
+        block_masks = block_masks_in(value, layout)
+        if block_masks:
+            if all(BlockMaskReader(mask, layout).marks_only_boundaries() for mask in block_masks):
+                masks.add(key)
+        elif kind in PACKING_ROLES or numbers_examples or offsets_inside(value, layout):
             marks.add(key)
         elif kind == "positions":
             positions.add(key)
@@ -71,13 +76,15 @@ def _numbers_examples(value: Any, layout: Layout) -> bool:
     return bool(changes[neighbours].any()) and torch.equal(changes[neighbours], layout.starts[:, 1:][neighbours])
 
 
-def _bundles_offsets(value: Any, layout: Layout) -> bool:
-    """Return whether it is an object or a dict that holds offsets, as Megatron passes them."""
-    return any(role(str(name), item, layout) == "offsets" for name, item in _fields(value).items())
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
+def offsets_inside(value: Any, layout: Layout) -> dict[str, Any]:
+    """Return the offsets that an object or a dict holds, by name. A dict may hold one for each kind of layer."""
+    offsets = {}
+    for name, item in fields_of(value).items():
+        if role(str(name), item, layout) == "offsets":
+            offsets[str(name)] = item
+        elif isinstance(value, dict):
+            offsets |= {f"{name}.{inner}": held for inner, held in offsets_inside(item, layout).items()}
+    return offsets
 
 
 def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[str] = ()) -> Batch:
@@ -159,13 +166,49 @@ def _argument(key: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
         return value.new_tensor(numbers[kind]).view(*[1] * (value.ndim - 1), -1)
     if kind in numbers:
         by_row = isinstance(value, list | tuple) and value and hasattr(value[0], "__len__")
-        return [_argument(key, value[0], layout, parts)] if by_row else numbers[kind]
-    if _bundles_offsets(value, layout):
-        bundle = copy(value)
-        for name, item in _fields(value).items():
-            _fields(bundle)[name] = _argument(name, item, layout, parts)
-        return bundle
-    return tree_map_only(Tensor, lambda tensor: _tensor(key, tensor, layout, parts), value)
+        if by_row:
+            return [_argument(key, value[0], layout, parts)]
+        return tuple(numbers[kind]) if isinstance(value, tuple) else numbers[kind]
+    if offsets_inside(value, layout):
+        fields = {name: _field(str(name), item, layout, parts) for name, item in fields_of(value).items()}
+        return with_fields(value, fields)
+
+    def part_of(leaf: Any) -> Any:
+        if is_over_tokens(leaf, layout):
+            return BlockMaskReader(leaf, layout).repacked(parts)
+        return _tensor(key, leaf, layout, parts) if isinstance(leaf, Tensor) else leaf
+
+    return tree_map(part_of, value, is_leaf=is_block_mask)
+
+
+def _field(name: str, value: Any, layout: Layout, parts: list[Tensor]) -> Any:
+    """Return one field of an object of offsets. Beside offsets, short names such as `max_q` are plain enough."""
+    if type(value) is int and _names_longest(name):
+        return max(map(len, parts))
+    if type(value) is int and name.startswith("total_") and value == layout.size:
+        return sum(map(len, parts))
+    return _argument(name, value, layout, parts)
+
+
+def _names_longest(name: str) -> bool:
+    return named_role(name) == "longest" or name in ("max_q", "max_k", "max_kv")
+
+
+def with_true_offsets(value: Any, layout: Layout) -> Any:
+    """Return an object of offsets as it would be with the true boundaries. Padding is a segment of its own."""
+    edges = layout.starts.clone()
+    edges[:, 1:] |= layout.real[:, 1:] != layout.real[:, :-1]
+    edges[:, 0] = True
+    offsets = [*edges.flatten().nonzero()[:, 0].tolist(), layout.size]
+    fields = {}
+    for name, item in fields_of(value).items():
+        if role(str(name), item, layout) == "offsets":
+            fields[name] = item.new_tensor(offsets) if isinstance(item, Tensor) else tuple(offsets)
+        elif type(item) is int and _names_longest(str(name)):
+            fields[name] = max(end - start for start, end in pairwise(offsets))
+        elif isinstance(value, dict) and offsets_inside(item, layout):
+            fields[name] = with_true_offsets(item, layout)
+    return with_fields(value, fields)
 
 
 def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Tensor:

@@ -97,7 +97,10 @@ class LossRunner:
 
     def run_uncut(self, batches: list[Any], *, step: StepFunction | None = None, perturb: bool = False) -> LossRun:
         """Run the loss with nothing pinned or cut, for its value and the parameters' gradients."""
-        options = TapOptions(uncut=True, perturb_by=self._rounding_step if perturb else 0.0)
+        # Where a model shows no hidden state, the examples' weights are read at its embeddings.
+        at_embeddings = all(forward.hidden is None for forward in self.packed.forwards)
+        perturb_by = self._rounding_step if perturb else 0.0
+        options = TapOptions(uncut=True, collects_bypass=at_embeddings, perturb_by=perturb_by)
         return self._run(step or self.objective.step, batches, options)
 
     def wrong_tokens(self, comparison: GradComparison, *, bypass: bool = False) -> TokenMasks:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..runtime.call import Call
 from ..runtime.labels import end_tokens
-from ..runtime.lm_head import vocabulary_head
+from ..runtime.lm_head import scoring_head
 from ..runtime.skip_logits import logits
 from .thresholds import ON_TARGET_COSINE, OTHER_WEIGHT, SAME_WEIGHT
 from .token_grads import ExampleKey, ForwardRecord, TokenMasks, norms_and_dots
@@ -45,7 +45,7 @@ class TokenWeights:
 
 def cross_entropy_grads(call: Call, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor | None:
     """Return the gradient of each token's cross-entropy at its hidden state. None if the model scores no vocabulary."""
-    head = vocabulary_head(call)
+    head = scoring_head(call)
     if head is None or call.tokens.is_floating_point() or getattr(head, "in_features", None) != hidden.shape[-1]:
         return None
     device = call.tokens.device
@@ -87,10 +87,22 @@ def trained_on_next_example(forward: ForwardRecord, temperature: float) -> list[
     if weights is None:
         return []
     crossing = suspects[weights.on_target]
+    ends_row = (crossing + 1) % forward.ids.shape[1] == 0
+    if ends_row.any() and _is_cut_from_a_stream(forward, temperature):
+        crossing = crossing[~ends_row]  # The next row holds the rest of that document.
     targets = set(forward.ids.flatten()[crossing + 1].tolist())
     if forward.trained[max(by_last_token)] and targets <= end_tokens(forward.call):
         return []  # Each example is trained to end, and the next begins with that same token.
     return [by_last_token[last] for last in crossing.tolist()]
+
+
+def _is_cut_from_a_stream(forward: ForwardRecord, temperature: float) -> bool:
+    """Return whether the last row ends on a target from outside the batch, as a row cut out of longer text does."""
+    last = torch.tensor([forward.ids.numel() - 1])
+    if not forward.trained[last] or forward.padding[last]:
+        return False
+    wrapped_round = _next_token_weights(forward, last, temperature)
+    return wrapped_round is not None and not wrapped_round.on_target.any()
 
 
 def count_trained_padding(forward: ForwardRecord, temperature: float) -> int:

@@ -149,6 +149,13 @@ def part(model: Any, getter: str) -> nn.Module | None:
     return module if isinstance(module, nn.Module) else None
 
 
+def is_table(module: nn.Module) -> bool:
+    """Return whether it looks up one vector for each id. Megatron's does, and is no `nn.Embedding`."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return isinstance(module, nn.Embedding)
+    return "weight" in module._parameters and {"num_embeddings", "embedding_dim"} <= vars(module).keys()
+
+
 def find_embedding(model: nn.Module) -> nn.Module | None:
     """Return the module that embeds the tokens: as declared, else the first table that is not named for positions."""
     for owner in (model, find_core(model)):
@@ -156,7 +163,7 @@ def find_embedding(model: nn.Module) -> nn.Module | None:
         if declared is not None:
             return declared
     for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding) and "pos" not in name and "wpe" not in name:
+        if is_table(module) and "pos" not in name and "wpe" not in name:
             return module
     return None
 
@@ -169,7 +176,7 @@ def vocabulary_size(embedding: nn.Module | None, config: Any) -> int | None:
 
 def token_tables(model: nn.Module) -> dict[str, nn.Module]:
     """Return the tables that may embed tokens."""
-    tables = {name: module for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
+    tables = {name: module for name, module in model.named_modules() if is_table(module)}
     return {name: module for name, module in tables.items() if not re.search("pos|wpe|bias|type", name)}
 
 

@@ -1,4 +1,4 @@
-"""Reference kernels for flash and flex attention, where the real ones cannot run.
+"""Putting reference kernels under flash and flex attention, where the real ones cannot run.
 
 Only the leaf kernels are replaced, so transformers still builds the mask and chooses between dense and
 varlen itself. That takes its private names, all of which are in this file.
@@ -8,19 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from ..measures import Coverage, stand_in
+from . import reference_attention as reference
 from .index_checks import unchecked
 from .state import entries_kept, replaced
+from .torch_kernels import torch_kernels_replaced
 
-#: The fewest tokens that the varlen kernel takes at a time, where it may work in pieces.
-_PIECE = 1024
 #: Modules of transformers, each with the attributes to set on it.
 _Patches = list[tuple[Any, dict[str, Any]]]
 
@@ -57,6 +55,12 @@ def is_standing_in(backend: str | None, device: torch.device) -> bool:
     return needs_reference(backend, device)
 
 
+def reference_kernel_entry(kernel: str) -> Coverage:
+    """Return the coverage entry that names a reference kernel as the stand-in for `kernel`."""
+    note = f"a reference kernel: your {kernel} kernel is not tested here. The code that chooses its mask is"
+    return stand_in(f"the {kernel} kernel", note)
+
+
 def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
     """Return whether attention is a compiled kernel here, which cannot run while operations are being watched."""
     return backend == "flex_attention" and not needs_reference(backend, device)
@@ -66,15 +70,20 @@ def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
 def reference_kernels(
     backend: str | None, device: torch.device, *, force: bool = False, in_pieces: bool = False
 ) -> Iterator[None]:
-    """Put reference kernels under `backend` if it needs them. `in_pieces` is faster, and shows no whole map."""
+    """Put reference kernels under `backend` if it needs them. `in_pieces` is faster, and shows no whole map.
+
+    Whatever the backend, a model may call torch's own kernels itself.
+    """
     with ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(torch_kernels_replaced())
         is_unknown = is_flash(backend) and stack.enter_context(_known_as_flash(str(backend)))
         needs_stand_in = is_unknown or needs_reference(backend, device) or (force and has_reference(backend))
         patches: _Patches = []
         if needs_stand_in and is_flash(backend):
-            patches = _flash_patches(partial(_varlen, _in_pieces=in_pieces))
+            patches = _flash_patches(partial(reference.flash_varlen, _in_pieces=in_pieces))
         elif needs_stand_in:
-            patches = _flex_patches(_flex)
+            patches = _flex_patches(reference.flex)
         elif is_compiled_kernel(backend, device):
             patches = _flex_patches(_own_compiled_flex)
         for module, attributes in patches:
@@ -110,17 +119,17 @@ def _flash_patches(varlen: Callable[..., Tensor]) -> _Patches:
     names: dict[str, Any]
     if hasattr(flash, "_lazy_imports"):
         cached = [name for name in vars(flash) if name.startswith("_") and name.endswith("_fn")]
-        leaves: list[Any] = [_dense, varlen, _pad, _unpad]
+        leaves: list[Any] = [reference.flash_dense, varlen, reference.pad, reference.unpad]
         if "_flash_with_kvcache_fn" in cached:
             leaves.insert(2, None)
         names = dict.fromkeys([*cached, "_loaded_implementation"])
         names["_lazy_imports"] = lambda *_, **__: tuple(leaves)
     else:
         names = {"_flash_supports_window_size": True, "index_first_axis": lambda x, rows: x[rows]}
-        names |= dict.fromkeys(("flash_attn_func", "flash_attn_2_func"), _dense)
+        names |= dict.fromkeys(("flash_attn_func", "flash_attn_2_func"), reference.flash_dense)
         names |= dict.fromkeys(("flash_attn_varlen_func", "flash_attn_2_varlen_func"), varlen)
-        names |= dict.fromkeys(("pad_input", "pad_input_fa2"), _pad)
-        names |= dict.fromkeys(("unpad_input", "unpad_input_fa2"), _unpad)
+        names |= dict.fromkeys(("pad_input", "pad_input_fa2"), reference.pad)
+        names |= dict.fromkeys(("unpad_input", "unpad_input_fa2"), reference.unpad)
     return [(flash, names)]
 
 
@@ -148,149 +157,3 @@ def _own_compiled_flex(q: Tensor, k: Tensor, v: Tensor, training: bool = False, 
     """
     with unchecked():
         return torch.compile(_plain_flex)(q, k, v, **options)
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    allowed: Tensor,
-    scale: float | None,
-    modify: Callable[[Tensor], Tensor] | None = None,
-    sinks: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """Attend over [rows, heads, tokens, width]. Also return the log-sum-exp, where scores are modified."""
-    k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
-    v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-    if modify is None and sinks is None:
-        return functional.scaled_dot_product_attention(q, k, v, allowed, scale=scale), None
-    if scale is None:
-        scale = q.shape[-1] ** -0.5
-    scores = (q @ k.mT).float() * scale
-    if modify:
-        scores = modify(scores)
-    scores = scores.masked_fill(~allowed, torch.finfo(torch.float32).min)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    weights = scores.softmax(-1)[..., : k.shape[2]] * allowed.any(-1, keepdim=True)
-    return weights.to(v.dtype) @ v, scores.logsumexp(-1)
-
-
-def _dense(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    s_aux: Tensor | None = None,
-    allowed: Tensor | None = None,
-    **_: Any,
-) -> Tensor:
-    """Compute what flash_attn_func does, over [rows, tokens, heads, width]."""
-    band = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device) if allowed is None else allowed
-    shift = k.shape[1] - q.shape[1]
-    left, right = window_size
-    if causal or right >= 0:
-        band = band.tril(shift + (0 if causal else right))
-    if left >= 0:
-        band = band.triu(shift - left)
-
-    def capped(scores: Tensor) -> Tensor:
-        return softcap * torch.tanh(scores / softcap)
-
-    modify = capped if softcap else None
-    output, _lse = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), band, softmax_scale, modify, s_aux)
-    return output.transpose(1, 2).contiguous()
-
-
-def _varlen(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    s_aux: Tensor | None = None,
-    _in_pieces: bool = False,
-    **_: Any,
-) -> Tensor:
-    """Compute what flash_attn_varlen_func does, over [tokens, heads, width].
-
-    Tokens that it would skip come out as zeros.
-    """
-
-    def segments(offsets: Tensor, size: int, longest: int | None, outside: int) -> Tensor:
-        tokens = torch.arange(size, device=q.device)
-        offsets = offsets.to(q.device).long()
-        segment = torch.bucketize(tokens, offsets, right=True)
-        skipped = (segment == 0) | (segment == len(offsets))
-        if longest is not None:
-            skipped |= tokens - offsets[segment - 1] >= longest
-        return segment.masked_fill(skipped, outside)
-
-    query_segments = segments(cu_seqlens_q, len(q), max_seqlen_q, -1)
-    key_segments = segments(cu_seqlens_k, len(k), None, -2)
-    pieces = [slice(None)]
-    if _in_pieces and len(q) == len(k) > _PIECE and torch.equal(cu_seqlens_q, cu_seqlens_k):
-        pieces = [slice(start, end) for start, end in pairwise(_edges(cu_seqlens_q.tolist(), len(q)))]
-    options = (0.0, softmax_scale, causal, window_size, softcap, s_aux)
-    outputs = []
-    for piece in pieces:
-        same_segment = query_segments[piece, None] == key_segments[piece]
-        outputs.append(_dense(q[None, piece], k[None, piece], v[None, piece], *options, same_segment)[0])
-    return torch.cat(outputs)
-
-
-def _edges(offsets: list[int], size: int) -> list[int]:
-    """Return boundaries at least `_PIECE` apart, so that the cost grows with the row and not with its square."""
-    edges = [0]
-    for offset in offsets:
-        if edges[-1] + _PIECE <= offset < size:
-            edges.append(offset)
-    return [*edges, size]
-
-
-def _unpad(states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
-    kept = mask.flatten().nonzero()[:, 0]
-    lengths = mask.sum(-1)
-    return states.flatten(0, 1)[kept], kept, functional.pad(lengths.cumsum(0), (1, 0)), int(lengths.max())
-
-
-def _pad(states: Tensor, kept: Tensor, rows: int, width: int) -> Tensor:
-    padded = states.new_zeros(rows * width, *states.shape[1:])
-    return padded.index_copy(0, kept, states).unflatten(0, (rows, width))
-
-
-def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None, block_mask: Any = None, **options: Any) -> Any:
-    """Compute what flex_attention does, with the real mask_mod and score_mod evaluated at every cell."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
-    indices = [torch.arange(size, device=q.device) for size in (*q.shape[:3], k.shape[2])]
-
-    def at_every_cell(function: Any, *scores: Tensor) -> Tensor:
-        for axis in (3, 2, 1, 0):
-            dims = (0,) * len(scores) + tuple(0 if other == axis else None for other in range(4))
-            function = torch.vmap(function, dims)
-        with TransformGetItemToIndex():  # As torch's own does. Older versions of vmap refuse an index of one number.
-            return function(*scores, *indices)
-
-    allowed = torch.ones(1, dtype=torch.bool, device=q.device)
-    if block_mask is not None:
-        allowed = at_every_cell(block_mask.mask_mod)
-
-    def modify(scores: Tensor) -> Tensor:
-        return at_every_cell(score_mod, scores) if score_mod else scores
-
-    output, lse = _attend(q, k, v, allowed, options.get("scale"), modify)
-    if options.get("return_aux") is not None:
-        return output, SimpleNamespace(lse=lse)
-    return (output, lse) if options.get("return_lse") else output

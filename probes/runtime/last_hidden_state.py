@@ -12,7 +12,7 @@ from ..layout.modes import Batch
 from ..layout.pytrees import first_tensor_in
 from . import introspect
 from .call import Call
-from .lm_head import vocabulary_head
+from .lm_head import is_column_parallel, vocabulary_head
 
 
 def hook_last_hidden_state(
@@ -37,7 +37,12 @@ def hook_last_hidden_state(
         return None if new is None else _substituted(output, old, new)
 
     def before_head(module: nn.Module, args: Any) -> Any:
-        new = changed(args[0]) if args else None
+        if not args:
+            return None
+        if is_column_parallel(module):
+            new = changed(args[0].transpose(0, 1))
+            return None if new is None else (new.transpose(0, 1).contiguous(), *args[1:])
+        new = changed(args[0])
         return None if new is None else (new, *args[1:])
 
     backbone = backbone_of(model)

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..layout.pytrees import tensors_in
 from . import introspect
@@ -39,7 +40,33 @@ def _declared_head(model: nn.Module) -> nn.Module | None:
 
 def _as_wide_as_vocabulary(model: nn.Module) -> list[nn.Module]:
     size = getattr(introspect.find_embedding(model), "num_embeddings", None)
-    return [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == size]
+    return [module for module in model.modules() if size is not None and _output_width(module) == size]
+
+
+def _output_width(module: nn.Module) -> int | None:
+    if isinstance(module, nn.Linear):
+        return module.out_features
+    return vars(module)["output_size"] if is_column_parallel(module) else None
+
+
+def is_column_parallel(module: nn.Module) -> bool:
+    """Return whether it is a linear layer of Megatron's kind. That takes [tokens, rows, width], and returns a pair."""
+    return {"input_size", "output_size", "gather_output"} <= vars(module).keys()
+
+
+def scoring_head(call: Call) -> nn.Module | None:
+    """Return the head in a form that takes hidden states and returns scores. None if this rank has only a part."""
+    head: Any = vocabulary_head(call)
+    if head is None or not is_column_parallel(head):
+        return head
+    # A tied head has no weight, and is handed the embedding's in each call.
+    weight: Any = getattr(call.embedding, "weight", None) if head.weight is None else head.weight
+    if weight is None or weight.shape != (head.output_size, head.input_size):
+        return None
+    linear = nn.Linear(head.input_size, head.output_size, bias=False, device="meta")
+    linear.weight = weight
+    linear.bias = head.bias
+    return linear
 
 
 def _head_by_running(call: Call) -> nn.Module | None:
@@ -60,7 +87,7 @@ def _head_by_running(call: Call) -> nn.Module | None:
             later_inputs.extend(value.detach().float().norm().cpu() for value in tensors_in(args).values())
 
     for module in list(call.model.modules())[1:]:
-        if module._parameters and not module._modules:
+        if module in candidates or (module._parameters and not module._modules):
             module.register_forward_hook(note)
     runner = Runner(call, 0)
     runner.raw_pass()
@@ -68,7 +95,7 @@ def _head_by_running(call: Call) -> nn.Module | None:
         return candidates[-1]
     before = list(later_inputs)
     if before:
-        last.register_forward_hook(lambda module, args, output: 2 * output + 1)
+        last.register_forward_hook(lambda module, args, output: tree_map_only(Tensor, lambda x: 2 * x + 1, output))
         runner.raw_pass()
     is_unread = len(before) == len(later_inputs) and all(map(torch.equal, before, later_inputs))
     return last if is_unread else None

@@ -15,11 +15,12 @@ from ..layout.layout import Layout
 from ..layout.modes import Batch
 from ..layout.ports import Port, inner_port, is_evident, output_port
 from ..layout.unpack import alone
-from . import kernels
+from . import kernels, reference_attention
 from .call import Call
 from .distributed.lockstep import together
 from .passes import AS_CALLED, Pass, RawPass
 from .port_shifts import with_measured_shifts
+from .precision import AttentionDtypes
 from .rng import WatchRNG, watching_generators
 from .runner import Runner, fresh
 from .state import preserved, with_own_leaves
@@ -173,7 +174,7 @@ def _first_pass(runner: Runner, watchers: Sequence[AbstractContextManager[Any]],
 
     all_watchers: list[AbstractContextManager[Any]] = [watching_generators(runner.noise, call.devices)]
     if not kernels.is_compiled_kernel(call.backend, call.tokens.device):  # It refuses to run under a mode.
-        all_watchers += [WatchRNG(runner.noise, call.layout.size), *watchers]
+        all_watchers += [WatchRNG(runner.noise, call.layout.size), AttentionDtypes(runner.dtypes), *watchers]
     try:
         with preserved(call.model):
             for module in call.model.modules():
@@ -194,8 +195,9 @@ def _raise_if_refused(call: Call) -> None:
     except Exception as error:
         if out_of_memory(error):
             raise
-        if any(frame.filename == kernels.__file__ for frame in traceback.extract_tb(error.__traceback__)):
-            reason = f"The reference kernel that stands in for {call.backend} cannot run this batch. {quote(error)}"
+        if any(frame.filename == reference_attention.__file__ for frame in traceback.extract_tb(error.__traceback__)):
+            kernel = call.backend if kernels.has_reference(call.backend) else "torch's own"
+            reason = f"The reference kernel that stands in for {kernel} cannot run this batch. {quote(error)}"
             raise CannotProbe(reason) from error
         raise BatchRefused(quote(error)) from error
 

@@ -68,6 +68,24 @@ def is_packed_weight(parameter: Tensor) -> bool:
     return hasattr(parameter, "quant_state")
 
 
+class AttentionDtypes(TorchFunctionMode):
+    """Adds the type that each attention kernel works in to `dtypes`.
+
+    A float32 model may cast to half precision for its kernel and back, so that no module's output shows it.
+    """
+
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        super().__init__()
+        self.dtypes = dtypes
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        query = args[0] if args else None
+        if ("attention" in name or "attn" in name) and isinstance(query, Tensor) and query.dtype in HALF:
+            self.dtypes.add(query.dtype)
+        return func(*args, **(kwargs or {}))
+
+
 class Widened(TorchFunctionMode):
     """Widens the arguments of each operation to `dtype` as it is called.
 

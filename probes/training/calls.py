@@ -151,5 +151,5 @@ def _outside_the_calls(recorder: Recorder) -> Iterator[Evidence]:
 
 
 def _weights_past_embeddings(modules: Iterable[nn.Module]) -> int:
-    layers = [module for module in modules if not isinstance(module, nn.Embedding)]
+    layers = [module for module in modules if not introspect.is_table(module)]
     return sum(whole_size(weight) for module in layers for weight in module.parameters(recurse=False))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -143,6 +144,8 @@ class Recorder:
                 recorded.output = sample(output)
                 if self.reads_gradients:
                     self._watch_returned_loss(recorded, returned_loss(output, batch))
+                    if recorded.hidden is None and _is_input_of_head(output, recorded):
+                        self._watch_hidden_state(recorded, output)
 
         self._hooks.enter_context(module.register_forward_hook(leave, always_call=True))
 
@@ -151,7 +154,7 @@ class Recorder:
         for name, model in self.models.items():
             if module is introspect.unwrap(model):
                 return name, model
-        if not any(isinstance(part, nn.Embedding) and part is not module for part in module.modules()):
+        if not any(introspect.is_table(part) and part is not module for part in module.modules()):
             return None
         for name, model in self.models.items():
             if module in model.modules():
@@ -192,18 +195,19 @@ class Recorder:
         return recorded
 
     def _watch_last_hidden_state(self, recorded: RecordedCall) -> None:
-        def keep_gradient(gradient: Tensor) -> None:
-            recorded.top = gradient.detach().float().clone()
-
-        def watch(hidden: Tensor) -> Tensor:
-            if hidden.requires_grad:
-                recorded.hidden = hidden.detach().clone()
-                self._gradient_hooks.enter_context(hidden.register_hook(keep_gradient))
-            return hidden
-
+        watch = partial(self._watch_hidden_state, recorded)
         handle = hook_last_hidden_state(recorded.model, likely_head(recorded.model), recorded.tokens.shape[:2], watch)
         if handle:
             self._hooks.enter_context(handle)
+
+    def _watch_hidden_state(self, recorded: RecordedCall, hidden: Tensor) -> Tensor:
+        def keep_gradient(gradient: Tensor) -> None:
+            recorded.top = gradient.detach().float().clone()
+
+        if hidden.requires_grad:
+            recorded.hidden = hidden.detach().clone()
+            self._gradient_hooks.enter_context(hidden.register_hook(keep_gradient))
+        return hidden
 
     def _watch_returned_loss(self, recorded: RecordedCall, loss: Tensor | None) -> None:
         def note_gradient(_: Tensor) -> None:
@@ -211,6 +215,12 @@ class Recorder:
 
         if loss is not None and loss.requires_grad:
             self._gradient_hooks.enter_context(loss.register_hook(note_gradient))
+
+
+def _is_input_of_head(output: Any, recorded: RecordedCall) -> bool:
+    """Return whether the model returned its last hidden state, and leaves the head to a chunked or fused loss."""
+    width = getattr(likely_head(recorded.model), "in_features", None)
+    return type(output) is Tensor and tuple(output.shape) == (*recorded.tokens.shape[:2], width)
 
 
 @dataclass
@@ -238,9 +248,8 @@ def running_here(models: list[nn.Module]) -> Iterator[None]:
     """Let these models run on this machine, through their own Python code, so that hooks see them."""
     with ExitStack() as stack:
         for model in models:
-            core = introspect.find_core(model)
-            if core is not None:
-                stack.enter_context(reference_kernels(introspect.backend(core), input_device(model)))
+            backend = introspect.backend(introspect.find_core(model))
+            stack.enter_context(reference_kernels(backend, input_device(model)))
         # Any function of the step may be compiled. Real flex attention is too, and needs to stay so.
         needs_compiler = bool(models) and _has_compiled_kernel(models[0])
         is_compiled = any(introspect.is_compiled(module) for model in models for module in model.modules())

@@ -19,7 +19,7 @@ from probes import leak
 from probes.errors import InputError
 from probes.models import loading
 from probes.models.loading import environment
-from probes.runtime import kernels
+from probes.runtime import kernels, reference_attention
 from probes.runtime.state import attributes_kept, entries_kept
 
 OLD = "a" * 40
@@ -212,7 +212,9 @@ def test_a_hub_kernel_that_cannot_be_stood_in_for(hub, model_type, attn, message
 
 
 def test_on_cuda_transformers_falls_back_to_the_hubs_kernel(hub, load_for_cuda):
-    hub.kernel = SimpleNamespace(flash_attn_func=kernels._dense, flash_attn_varlen_func=kernels._varlen)
+    hub.kernel = SimpleNamespace(
+        flash_attn_func=reference_attention.flash_dense, flash_attn_varlen_func=reference_attention.flash_varlen
+    )
     backend = environment(load_for_cuda("flash_attention_2"))["backend"]
     assert backend == HUB_FLASH and not kernels.needs_reference(backend, torch.device("cuda"))
 

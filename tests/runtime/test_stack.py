@@ -21,7 +21,7 @@ from fixtures.faults import planting, stack_cases
 from fixtures.faults.cases import half, mix, moe
 from fixtures.faults.stack_cases import LONG, off_when_packed, refusing_float64, scanning
 from fixtures.workers.real_kernels import stack_environment
-from probes.runtime import budget, kernels
+from probes.runtime import budget, kernels, reference_attention
 from probes.runtime.distributed.sharding import compute_device
 from probes.runtime.precision import TF32_EPSILON, float32_epsilon
 
@@ -54,12 +54,15 @@ def flash_that_refuses_float32(monkeypatch):
 
         return run
 
-    ((module, names),) = kernels._flash_patches(kernels._varlen)
-    leaves = [strictly(f) if f in (kernels._dense, kernels._varlen) else f for f in names["_lazy_imports"]()]
+    ((module, names),) = kernels._flash_patches(reference_attention.flash_varlen)
+    leaves = [
+        strictly(f) if f in (reference_attention.flash_dense, reference_attention.flash_varlen) else f
+        for f in names["_lazy_imports"]()
+    ]
     for name, value in (names | {"_lazy_imports": lambda *_, **__: tuple(leaves)}).items():
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(kernels, "needs_reference", lambda *_: False)
-    monkeypatch.setattr(kernels, "_PIECE", 50)
+    monkeypatch.setattr(reference_attention, "_PIECE", 50)
 
 
 @pytest.mark.parametrize("fault", [False, True])
@@ -266,7 +269,7 @@ def compiled_flex(monkeypatch):
     def kernel(q, *args, **options):
         if _get_current_dispatch_mode() is not None:
             raise RuntimeError("non-infra torch dispatch mode present")
-        return kernels._flex(stack_cases.Donating.apply(q), *args, **options)
+        return reference_attention.flex(stack_cases.Donating.apply(q), *args, **options)
 
     def compile_(function):
         compiled.append(function)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...errors import CannotProbe, quote
+from ...layout.mark_objects import as_data, from_data
 from . import sharding
 
 T = TypeVar("T")
@@ -176,13 +177,13 @@ def from_leader(value: T, device: torch.device) -> T:
         return value
     stream = io.BytesIO()
     if dist.get_rank() == step.leader:
-        torch.save(value, stream)
+        torch.save(as_data(value), stream)
     sent = io.BytesIO(step.meet("the leader's", stream.getvalue())[step.leader])
 
     def placed(storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=device)
 
-    return torch.load(sent, map_location=placed, weights_only=False)
+    return from_data(torch.load(sent, map_location=placed, weights_only=False), own=value)
 
 
 def require_alike(what: str, value: Any) -> None:
