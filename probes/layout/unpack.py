@@ -200,7 +200,7 @@ def with_true_offsets(value: Any, layout: Layout) -> Any:
     edges[:, 1:] |= layout.real[:, 1:] != layout.real[:, :-1]
     edges[:, 0] = True
     offsets = [*edges.flatten().nonzero()[:, 0].tolist(), layout.size]
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, item in fields_of(value).items():
         if role(str(name), item, layout) == "offsets":
             fields[name] = item.new_tensor(offsets) if isinstance(item, Tensor) else tuple(offsets)
