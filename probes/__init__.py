@@ -16,6 +16,7 @@ _HOMES = {
     "PackingGuard": "training.guard",
     "PackingError": "training.guard_verdict",
     "capture": "training.capture",
+    "check_step": "training.outside.check_step",
     "check_collator": "studies.collators",
     "survey": "studies.survey",
     "take_census": "studies.census",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from .training.guard import PackingGuard as PackingGuard
     from .training.guard_verdict import PackingError as PackingError
     from .training.hf.trainer_check import check_trainer as check_trainer
+    from .training.outside.check_step import check_step as check_step
 
 
 def __getattr__(name: str) -> Any:

@@ -106,6 +106,7 @@ class Measures(TypedDict, total=False):
     worst_pair: list[int]
     worst_tokens: dict[str, list[int]]
     reach: int
+    fault: dict[str, Any]
     # The census.
     repaired: dict[str, Any]
     # The figures.

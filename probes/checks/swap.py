@@ -250,15 +250,15 @@ def _noise(runner: Runner, baseline: Pass, tokens: Tensor) -> str | None:
     for _ in range(2):
         if runner.output_diff(runner.forward(conditions=conditions), baseline).nan_to_num(0).any():
             return "a repeated run differs"
-    before = _MatrixShapes()
-    after = _MatrixShapes()
+    before = MatrixShapes()
+    after = MatrixShapes()
     with runner.watchable():  # Only the shapes are read.
         runner.raw_pass(conditions=conditions, watchers=[before])
         runner.raw_pass(runner.swaps.batch(tokens), conditions=conditions, watchers=[after])
     return "routing changes the shapes of matrix products" if before.shapes != after.shapes else None
 
 
-class _MatrixShapes(TorchDispatchMode):
+class MatrixShapes(TorchDispatchMode):
     """Records the shape of every matrix product, and the group sizes of grouped ones."""
 
     supports_higher_order_operators = True

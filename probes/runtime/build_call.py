@@ -59,10 +59,10 @@ def new_call(
         layout=layout,
         state=state or ModelState.of(model),
         causal=None if causal is None else bool(causal),
-        embedding=own_embedding if embedding is None else _named_module(embedding, names),
+        embedding=own_embedding if embedding is None else named_module(embedding, names),
         trainable=frozenset(name for name, parameter in inner.named_parameters() if parameter.requires_grad),
         tokenizer=tokenizer,
-        special=frozenset(special | _checked_token_ids(keep_tokens)),
+        special=frozenset(special | checked_token_ids(keep_tokens)),
         replicas=max(len(model.device_ids), 1) if isinstance(model, nn.DataParallel) else 1,
         placeholders=placeholders,
     )
@@ -94,14 +94,14 @@ def _checked_forward(forward: Forward | None) -> Forward | None:
     return forward
 
 
-def _named_module(wanted: nn.Module | str, names: dict[nn.Module, str]) -> nn.Module:
+def named_module(wanted: nn.Module | str, names: dict[nn.Module, str]) -> nn.Module:
     for module, name in names.items():
         if wanted is module or (isinstance(wanted, str) and wanted == name):
             return module
     raise InputError(f"embedding={wanted!r} is not one of the model's named_modules().")
 
 
-def _checked_token_ids(given: object) -> set[int]:
+def checked_token_ids(given: object) -> set[int]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     ids = list(ids) if isinstance(ids, Iterable) else None
     if ids is None or not all(isinstance(token, Integral) for token in ids):

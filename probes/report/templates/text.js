@@ -40,7 +40,7 @@ function writeExamples(parent, result, shading) {
 
 function textView(box, result, view, page) {
   const choices = shadings(result), byKey = (key) => choices.find((choice) => choice.key === key);
-  let shading = byKey(view.shade) ?? byKey(`gradient-${result.measures.worst_pair?.[0]}`) ?? choices[0];
+  let shading = byKey(view.shade) ?? byKey(`gradient-${(result.worst_pair ?? result.measures.worst_pair)?.[0]}`) ?? choices[0];
   const picker = shading && element("select", element("label", box, "What moves "));
   if (!shading) sayNothingToDraw(box, result, "gradient between examples");
   if (!hasText(result)) say(box, "Each dot is a token. The report holds no text of your examples; the trainer command adds it with --quote.");

@@ -110,7 +110,7 @@ async function distanceView(box, result) {
       { name: "if uniform", y: at(result.attention.uniform_by_token), line: { color: INK, dash: "dash", width: 1 } });
   }
   if (result.reach) {
-    const [reader, source] = result.measures.worst_pair;
+    const [reader, source] = result.worst_pair ?? result.measures.worst_pair;
     traces.push({ name: inert(`output of ${reader} moved by ${source}`), y: result.reach, line: { color: DARK, dash: "dot" } });
   }
   if (!traces.length) return sayNothingToDraw(box, result, "leak by distance");

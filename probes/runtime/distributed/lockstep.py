@@ -109,6 +109,24 @@ def in_step(model: nn.Module) -> Iterator[None]:
 
     Raises `CannotProbe` on every rank if they part ways. Does nothing for a model that one rank can run.
     """
+    if _active:
+        yield
+        return
+    with sharding_state_kept(model):
+        step = current()
+        if step is None:
+            yield
+            return
+        try:
+            with step, together("the end"):
+                yield
+        except _OutOfStep as error:
+            raise CannotProbe(f"A sharded model needs every rank, so all stopped. {error}") from None
+
+
+@contextmanager
+def sharding_state_kept(model: nn.Module) -> Iterator[None]:
+    """Leave a sharded model at rest after the block, with what it had accumulated. The ranks need not be in step."""
     if _active or not sharding.is_sharded(model):
         yield
         return
@@ -119,10 +137,7 @@ def in_step(model: nn.Module) -> Iterator[None]:
     with sharding.gradients_kept(model):
         try:
             _active.append(step)
-            with step, together("the end"):
-                yield
-        except _OutOfStep as error:
-            raise CannotProbe(f"A sharded model needs every rank, so all stopped. {error}") from None
+            yield
         finally:
             _active.clear()
             sharding.rest(model)

@@ -1,0 +1,147 @@
+"""Handing a fault to the inner probes, with the layout that was found, for its module, cause, fix and figures."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...checks.options import Options
+from ...codes import finding
+from ...diagnosis.step import Step, StepCall, all_ranks_together, judge_step
+from ...errors import InputError
+from ...results import Result
+from ...runtime.call import Call
+from ...runtime.distributed.collectives import by_itself
+from ...runtime.distributed.sharding import is_sharded
+from ..advice import with_advice
+from ..packing_setup import Setup
+from ..recording import RecordedCall, Recorder, running_here
+from .lineup import Lineup
+from .pieces import Pieces
+from .placing import PlacedVisit
+
+#: A call, and the caller's number of each of its examples, in reading order.
+NumberedCall = tuple[Call, list[int]]
+
+
+def record_call(
+    packed: Lineup, pieces: Pieces, fault: Mapping[str, Any], *, causal: bool | None
+) -> NumberedCall | None:
+    """Run the step once more, and return this rank's packed call, by preference the one that showed the fault."""
+    subject = packed.subject
+    stepper = subject.stepper
+    if pieces.split or stepper.is_pipeline:
+        return None
+    recorder = Recorder({"model": stepper.model})
+    packed.observe(subject.examples.ids, watcher=recorder.listening())
+    candidates = []
+    visits = zip(packed.visits_of(packed.first), packed.placed, packed.entries_with_gradient(), strict=True)
+    for (visit, ids), placed, is_live in visits:
+        recorded = next((call for call in recorder.calls if _has_ids(call, ids, trained=visit.trained)), None)
+        if recorded is not None and placed.grid.shape == tuple(recorded.tokens.shape):
+            owner = _owner(packed, placed, is_live)
+            is_elsewhere = fault.get("example", 0) - 1 not in owner
+            is_other_kind = visit.trained != fault.get("trained", True)
+            candidates.append((is_elsewhere, is_other_kind, len(candidates), recorded, owner))
+    if not candidates:
+        return None
+    *_, recorded, owner = min(candidates)
+    examples = subject.examples
+    options: dict[str, Any] = {"causal": causal}
+    if recorded.model is stepper.model:
+        options |= {"embedding": stepper.embedding, "keep_tokens": np.unique(examples.ids[~examples.changeable])}
+    try:
+        call = recorded.as_call(torch.from_numpy(owner), **options)
+    except InputError:
+        return None
+    return call, owner.ravel()[call.layout.first_tokens.numpy()].tolist()
+
+
+def _has_ids(recorded: RecordedCall, ids: np.ndarray, *, trained: bool) -> bool:
+    tokens: Tensor = recorded.tokens
+    is_alike = recorded.state.grad == trained and not tokens.is_floating_point()
+    return is_alike and np.array_equal(tokens.cpu().numpy().ravel(), ids.ravel())
+
+
+def _owner(packed: Lineup, placed: PlacedVisit, is_live: np.ndarray) -> np.ndarray:
+    """Return each place's example. A BOS or an EOS that the packer added goes with its example; padding has none."""
+    tokens = placed.tokens[placed.grid]
+    owner = np.where(tokens >= 0, packed.subject.examples.owner[tokens], -1)
+    for row, live in zip(owner, is_live[placed.grid], strict=True):
+        own = row.copy()
+        opens_with_added = own[0] < 0 and live[0]
+        for column in np.flatnonzero(own < 0).tolist():
+            after = own[column + 1] if column + 1 < len(own) else -1
+            before = own[column - 1] if column else -1
+            if after >= 0 and opens_with_added:
+                row[column] = after
+            elif before >= 0 and (after >= 0 or (live[column - 1] and not live[column + 1 :][:1].any())):
+                row[column] = before
+    return owner
+
+
+def with_inner_diagnosis(
+    outer: Result, packed: Lineup, numbered_call: NumberedCall | None, setup: Setup | None
+) -> Result:
+    """Add what the inner probes make of the call, if they find a fault too. Every rank must call this."""
+    subject = packed.subject
+    stepper = subject.stepper
+    have_one = stepper.peers.gather(numbered_call is not None)
+    own = None
+    if numbered_call is not None and (all(have_one) or not is_sharded(stepper.model)):
+        options = replace(subject.options, strict=False)
+        probe = partial(_probe, numbered_call[0], outer.name, options, setup)
+        own = (all_ranks_together(stepper.model, outer.name, probe), numbered_call[1])
+    faulty = [found for found in stepper.peers.gather(own) if found and found[0].verdict in ("leaks", "differs")]
+    if not faulty:
+        return _with_last_remedy(outer, setup)
+    named = outer.measures.get("fault", {}).get("example", 0) - 1
+    inner, numbers = min(faulty, key=lambda found: named not in found[1])
+    return _merged(outer, inner, numbers)
+
+
+def _probe(call: Call, name: str, options: Options, setup: Setup | None) -> Result:
+    try:
+        with by_itself(), running_here([call.model]):
+            result = judge_step(Step(name, [StepCall(call)]), options)
+            if setup is not None:
+                result.findings = with_advice(result.findings, call, (), setup, options)
+            return result
+    except Exception:  # The verdict stands without its explanation, and the other ranks are waiting.
+        return Result(name, "inconclusive")
+
+
+def _with_last_remedy(outer: Result, setup: Setup | None) -> Result:
+    lead = outer.findings[0]
+    if setup is None or not setup.remedies:
+        return outer
+    fix = " ".join(filter(None, [lead.fix, f"To train without packing: {setup.remedies[-1].how}."]))
+    return replace(outer, findings=[replace(lead, fix=fix), *outer.findings[1:]])
+
+
+def _merged(outer: Result, inner: Result, numbers: list[int]) -> Result:
+    """Keep the outer verdict and its first finding, and take the causes, the modules and the figures from inside."""
+    lead, *others = outer.findings
+    lead = replace(lead, module=next(iter(inner.measures.get("modules", [])), None))
+    causes = [item for item in inner.findings if item.tried or (item.severity == "error" and item.fix)]
+    causes = [item for item in causes if item.code not in outer.codes]
+    measures = inner.measures.copy()
+    for own in ("coverage", "stand_ins", "fault", "lost", "repeated", "truncated", "split", "passes", "examples"):
+        measures[own] = outer.measures.get(own)  # type: ignore[literal-required]
+    measures = {name: value for name, value in measures.items() if value is not None}  # type: ignore[assignment]
+    evidence = dict(inner.evidence)
+    notes = []
+    if numbers != list(range(len(numbers))):
+        shown = ", ".join(str(number + 1) for number in numbers[:12]) + (", …" if numbers[12:] else "")
+        message = f"Causes and figures number the examples of one model call as they stand in it. Those are {shown}."
+        notes.append(finding("which-batch", message))
+        if "worst_pair" in measures:
+            evidence["worst_pair"] = measures["worst_pair"]
+            measures["worst_pair"] = [numbers[number - 1] + 1 for number in measures["worst_pair"]]
+            pairs = measures["leaking_pairs"]
+            measures["leaking_pairs"] = [[numbers[number - 1] + 1 for number in pair] for pair in pairs]
+    return Result(outer.name, outer.verdict, [lead, *causes, *others, *notes], measures, evidence)
