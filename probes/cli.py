@@ -120,6 +120,8 @@ def add_training_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="the split of --source (default: train)")
     parser.add_argument("--eval-split", metavar="SPLIT", help="that of --eval-source (default: validation, or test)")
     parser.add_argument("--dataset-config", metavar="NAME", help="the config, where the sources are a Hub dataset")
+    tokenizer_help = "that of a --source of text, for a plain loop (default: the last that the script loads)"
+    parser.add_argument("--tokenizer", metavar="NAME", help=tokenizer_help)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     parser.add_argument(
         "script",
@@ -158,6 +160,13 @@ def source_files(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
             name = os.path.abspath(name)  # The script may change directory.
         sources[phase] = {"name": name, **options}
     return sources
+
+
+def source_tokenizer(args: argparse.Namespace) -> str | None:
+    """Return the name of the source's tokenizer, in a form that holds wherever the script moves to."""
+    if args.tokenizer and not args.source:
+        raise InputError("--tokenizer is the tokenizer of --source. Pass both, or neither.")
+    return os.path.abspath(args.tokenizer) if args.tokenizer and os.path.exists(args.tokenizer) else args.tokenizer
 
 
 def data_source(args: argparse.Namespace) -> "Source":

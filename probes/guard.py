@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = {"warn": args.warn, "quick": args.quick, "strict": args.strict, "repair": args.repair}
         options |= {"budget": require_share("--budget", args.budget), "audit_all": args.audit_all}
         line = command_line(words)
-        config = LaunchConfig(options=options, sources=cli.source_files(args))
+        config = LaunchConfig(options=options, sources=cli.source_files(args), tokenizer=cli.source_tokenizer(args))
         os.execvpe(line[0], line, environment_for(config))
 
     return cli.guarded(exec_training)

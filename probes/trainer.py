@@ -110,7 +110,8 @@ def _check_command(args: argparse.Namespace, words: list[str], options: dict[str
     reason = refusal(argv)
     if reason:
         raise InputError(reason)
-    config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args))
+    tokenizer = cli.source_tokenizer(args)
+    config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args), tokenizer=tokenizer)
     program = words[:2] if args.module else words[:1]
     name = args.config or program[-1]
     cli.progress(f"starting {name}")

@@ -143,13 +143,13 @@ def _outside_the_calls(recorder: Recorder) -> Iterator[Evidence]:
         first = next(iter(outside.values()))
         message = f"Only the model's {type(parts[0]).__name__} was seen to be called, and {first} ran outside it."
         fix = "Call model(...), not model.forward(...). Or use probes.check, with a call= that runs the whole model."
-        if _weights_past_embeddings(outside) > _weights_past_embeddings(inside):
+        if weights_past_embeddings(outside) > weights_past_embeddings(inside):
             yield Evidence.from_findings("step", [finding("cannot-probe", message, fix=fix)])
         else:
             gap = not_covered("the modules outside the model's call", f"{message} {fix}")
             yield Evidence.from_findings("step", coverage=[gap])
 
 
-def _weights_past_embeddings(modules: Iterable[nn.Module]) -> int:
+def weights_past_embeddings(modules: Iterable[nn.Module]) -> int:
     layers = [module for module in modules if not introspect.is_table(module)]
     return sum(whole_size(weight) for module in layers for weight in module.parameters(recurse=False))

@@ -78,31 +78,15 @@ class Capture:
     def _probe(
         self, main: RecordedCall, call: Call, name: str, probe_options: Options, options: dict[str, Any]
     ) -> Result:
-        head = likely_head(self.model) if is_sharded(self.model) else None
-        if head is not None:
-            callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
         placed = place(self._recorder, Provenance.of_call(call), call.tokenizer, {main: call})
         shared = {key: value for key, value in options.items() if key not in ("call", "owners", "decoder_lengths")}
         placed = [other if other.recorded is main else self._with_options(other, shared) for other in placed]
-        loss = _watched_loss(placed)
-        replay = options.get("call") is None and not is_sharded(self.model)
-        calls = [
-            replace(step_call, trains_returned_loss=loss is None or placed_call.recorded.own_loss_is_trained)
-            for step_call, placed_call in zip(step_calls(placed, replay=replay), placed, strict=True)
-        ]
-        gaps = []
-        if is_sharded(self.model):
-            note = "The ranks' calls differ, so no rank can repeat its own and compare the outputs."
-            gaps.append(not_covered("whether the probes repeat the real call exactly", note))
-        token_count = Evidence.from_findings("step", audit_token_count(call, whole_step=False), coverage=gaps)
-        step = Step(
-            name,
-            calls,
-            known=[token_count, *left_out(self._recorder)],
-            loss=loss,
-            expects_loss=main.state.grad and _was_training(main),
+        token_count = Evidence.from_findings("step", audit_token_count(call, whole_step=False))
+        loss = watched_loss(self.model, placed)
+        step = step_of(
+            name, self.model, self._recorder, placed, loss, [token_count], replay=options.get("call") is None
         )
-        return judge_step(step, probe_options)
+        return judge_step(replace(step, expects_loss=main.state.grad and _was_training(main)), probe_options)
 
     def _with_options(self, placed: PlacedCall, options: dict[str, Any]) -> PlacedCall:
         """Apply what the caller says of the model to its other calls. To other models, only the direction."""
@@ -112,6 +96,29 @@ class Capture:
             options = {"causal": options.get("causal")} if placed.call.causal is None else {}
         call = placed.recorded.as_call(placed.call.layout.owner, **{"tokenizer": placed.call.tokenizer, **options})
         return PlacedCall(placed.recorded, call, placed.on_trust)
+
+
+def step_of(
+    name: str,
+    model: nn.Module,
+    recorder: Recorder,
+    placed: list[PlacedCall],
+    loss: LossResult | None,
+    known: list[Evidence],
+    *,
+    replay: bool = True,
+) -> Step:
+    """Return the step that these recorded calls make up, with the `loss` that was watched as they ran."""
+    gaps = []
+    if is_sharded(model):
+        replay = False
+        note = "The ranks' calls differ, so no rank can repeat its own and compare the outputs."
+        gaps.append(not_covered("whether the probes repeat the real call exactly", note))
+    calls = [
+        replace(step_call, trains_returned_loss=loss is None or placed_call.recorded.own_loss_is_trained)
+        for step_call, placed_call in zip(step_calls(placed, replay=replay), placed, strict=True)
+    ]
+    return Step(name, calls, [*known, Evidence.from_findings("step", coverage=gaps), *left_out(recorder)], loss)
 
 
 def _was_training(recorded: RecordedCall) -> bool:
@@ -124,8 +131,11 @@ def _was_head_guessed_right(call: Call) -> bool:
     return backbone_of(call.model) is not None or vocabulary_head(call) is likely_head(call.model)
 
 
-def _watched_loss(placed: list[PlacedCall]) -> LossResult | None:
+def watched_loss(model: nn.Module, placed: list[PlacedCall]) -> LossResult | None:
     """Read the loss from the gradient that the block's own backward pass sent back, if there was one."""
+    head = likely_head(model) if is_sharded(model) else None
+    if head is not None:
+        callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
     forwards = []
     for placed_call in placed:
         call = placed_call.call

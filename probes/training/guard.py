@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from ..checks.options import Options
@@ -20,6 +21,7 @@ from .hf.callbacks import wait_for_the_others
 from .hf.run_taps import RunTaps
 from .hf.trainer_check import TrainerCheck
 from .hf.trainer_state import models_of
+from .loops.plain import PlainLoop, watch_loop
 from .repairing import check_and_repair
 from .watch.model_changes import ModelChanges
 from .watch.watch import Watch
@@ -83,6 +85,7 @@ class PackingGuard(TrainerCallback):
         self.budget = require_share("budget", budget)
         self.audit_all = audit_all
         self._verdict: GuardVerdict | None = None
+        self._loop: PlainLoop | None = None
         self._audits: list[PhaseAudit] = []
         self._logs: dict[str, Any] = {}
         self._watch: Watch | None = None
@@ -93,7 +96,30 @@ class PackingGuard(TrainerCallback):
     @property
     def report(self) -> Report | None:
         """The verdict so far, with all that has been watched. None before `train()`."""
+        if self._loop is not None:
+            return self._loop.report
         return None if self._verdict is None else self._verdict.report
+
+    def watch(
+        self, model: nn.Module, *optimizers: Any, tokenizer: Any = None, output_dir: str | Path | None = None
+    ) -> "PackingGuard":
+        """Guard a loop of your own, which trains this model with these optimizers. Call it before the first step.
+
+            guard = probes.PackingGuard(source=examples).watch(model, optimizer)
+
+        An optimizer's `step` then raises `PackingError` before a faulty update. `tokenizer` is for a source that is
+        text. The record goes to OUTPUT_DIR/probes, or else to ./probes-guard.
+        """
+        settings = {name: getattr(self.options, name) for name in ("quick", "strict", "explain", "causal")}
+        settings |= {"warn": self.warn, "source": self.source, "repair": self.repair, "budget": self.budget}
+        self.close()
+        self._loop = watch_loop(model, optimizers, **settings, tokenizer=tokenizer, output_dir=output_dir)
+        return self
+
+    def close(self) -> None:
+        """End `watch`: take its hooks off, and write the last record. Otherwise that is written as Python exits."""
+        if self._loop is not None:
+            self._loop.close()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:

@@ -17,7 +17,7 @@ from .config import LaunchConfig
 
 
 def dry_run(argv: Sequence[str], name: str, config: LaunchConfig) -> Report:
-    """Run `argv` until a Trainer in any of its processes is about to take its first step, and check that."""
+    """Run `argv` until any of its processes is about to make its first update, and check that."""
     theirs, ours = os.pipe()
     start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__package__}.supervisor import main; main()"
     with open(theirs, "rb"), open(ours, "wb") as lifeline, _interrupted_later(lifeline.close):
@@ -82,8 +82,8 @@ def _answer(name: str, ending: dict[str, Any]) -> Report:
     status = ending["status"]
     refusals = ending["refusals"]
     if not status:
-        advice = refusals[-1] if refusals else "For a loop of your own, use probes.capture."
-        raise InputError(f"{name} ended without calling Trainer.train(). {advice}")
+        advice = refusals[-1] if refusals else "Give it the command that trains."
+        raise InputError(f"{name} ended without calling Trainer.train() or an optimizer's step(). {advice}")
     if ending["failures"]:
         reason = ending["failures"][0]
     elif refusals:

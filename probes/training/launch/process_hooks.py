@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import InputError, missing, out_of_memory, quote
 from ...results import Report
 from ..adapters import ADAPTERS
-from ..loops.session import SESSION
+from ..loops.session import SESSION, claiming
 from . import dry_run
 from .config import LaunchConfig, inherited_config
 from .file_hooks import FileHooks
@@ -30,21 +30,47 @@ def install() -> None:
     sys.meta_path.insert(0, hooks)
     follow(config, hooks)
     SESSION.follow(config, hooks)
+    _hook_plain_loop(hooks)
     if config.scratch is None:
         _hook_guard(config, hooks)
     else:
         _hook_dry_run(config, hooks)
 
 
+def _hook_plain_loop(hooks: ImportHooks) -> None:
+    """Follow the run as a plain loop from when it makes an optimizer, until a Trainer or a stack claims it."""
+    is_following = False
+
+    def follow_loop(original: Original, *args: Any, **kwargs: Any) -> None:
+        nonlocal is_following
+        original(*args, **kwargs)
+        if is_following or SESSION.is_claimed:
+            return
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        from ..loops.plain import PlainLoop
+
+        is_following = True
+        loop = PlainLoop()
+        register_optimizer_step_pre_hook(loop.optimizer_hook())
+        SESSION.on_claim = loop.close
+
+    def note_tokenizer(original: Original, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(tokenizer, *args, **kwargs)
+        SESSION.tokenizer = tokenizer
+
+    hooks.wrap("torch.optim.optimizer:Optimizer.__init__", follow_loop)
+    hooks.wrap("transformers.tokenization_utils_base:PreTrainedTokenizerBase.__init__", note_tokenizer)
+    hooks.wrap("transformers.trainer:Trainer.train", claiming)
+
+
 def _hook_guard(config: LaunchConfig, hooks: ImportHooks) -> None:
-    """Add the guard to any Trainer that begins to train, and say so if the run trains without one."""
-    has_begun = False
+    """Add the guard to any Trainer that begins to train."""
 
     def on_train_begin(original: Original, handler: Any, *args: Any, **kwargs: Any) -> Any:
         from ..guard import PackingGuard
 
-        nonlocal has_begun
-        has_begun = True
+        SESSION.claim()
         guards = [callback for callback in handler.callbacks if isinstance(callback, PackingGuard)]
         if not guards:
             rows, _ = read_sources(config)
@@ -53,25 +79,17 @@ def _hook_guard(config: LaunchConfig, hooks: ImportHooks) -> None:
             guard.repair |= config.options.get("repair", False)
         return original(handler, *args, **kwargs)
 
-    def before_optimizer_step(*_: object) -> None:
-        nonlocal has_begun
-        if has_begun or SESSION.is_claimed:
-            return
-        has_begun = True
-        message = "This run trains without a transformers Trainer, so its packing is not checked."
-        if config.options.get("strict") and not config.options.get("warn"):
-            raise InputError(message)
-        print(f"probes: {message}", file=sys.stderr)
-
     hooks.wrap(_ON_TRAIN_BEGIN, on_train_begin)
-    hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(before_optimizer_step))
 
 
 def _hook_dry_run(config: LaunchConfig, hooks: ImportHooks) -> None:
     """Keep the run from changing, publishing or training anything, and check its first step."""
 
-    def stop_own_loop(*_: object) -> None:
-        config.end(error="The run began to train without a Trainer. For a loop of your own, use probes.capture.")
+    def stop_unjudged(optimizer: Any, *_: object) -> None:
+        from ..loops.plain import has_gradients
+
+        if has_gradients(optimizer):
+            config.end(error="The run made an update that probes did not see coming. Use probes.check_step.")
 
     def train_without_resuming(original: Original, trainer: Any, *_: Any, **kwargs: Any) -> Any:
         kwargs.pop("resume_from_checkpoint", None)
@@ -92,7 +110,7 @@ def _hook_dry_run(config: LaunchConfig, hooks: ImportHooks) -> None:
         hooks.wrap(f"transformers.trainer:Trainer.{name}", skipped)
     hooks.wrap("transformers.trainer_callback:CallbackHandler.call_event", _without_trackers)
     hooks.wrap(_ON_TRAIN_BEGIN, partial(_check_first_step, config, files))
-    hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(stop_own_loop))
+    hooks.after("torch.optim.optimizer", lambda module: module.register_optimizer_step_post_hook(stop_unjudged))
     for adapter in ADAPTERS:
         for target, wrapper in adapter.dry_run_hooks(config.path("output"), tiny=config.tiny).items():
             hooks.wrap(target, wrapper)

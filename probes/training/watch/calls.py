@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...layout.token_search import tokens_of
+from ...runtime.distributed.sharding import local
 from ..epoch.kinds import Trait
 from ..epoch.reading import Reading, call_traits
 from ..epoch.spans import ExampleSpans
@@ -40,6 +41,28 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+class HostCopies:
+    """Copies of the arguments that may mark examples, sent to the host without waiting for them."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._copies: dict[str, Tensor] = {}
+        self._copied: Any = None
+        for name, value in arguments.items():
+            if _may_mark_examples(name, value):
+                self._copies[name] = local(value.detach()).to("cpu", non_blocking=True, copy=True)
+                if value.device.type != "cpu":
+                    self._copied = torch.get_device_module(value.device).Event()
+                    self._copied.record()
+
+    def __bool__(self) -> bool:
+        return bool(self._copies)
+
+    def arrived(self) -> dict[str, Tensor]:
+        if self._copied is not None:
+            self._copied.synchronize()  # It was queued before the forward pass, so the device has other work left.
+        return self._copies
+
+
 class LiveCall:
     """One call of the model. Tensors that the step made itself are copied to the host, without waiting for them."""
 
@@ -47,24 +70,15 @@ class LiveCall:
         self.arguments = {name: _detached(value) for name, value in arguments.items()}
         self.reading = batch.reading
         self._facts = facts
-        self._copies: dict[str, Tensor] = {}
-        self._copied: Any = None
-        for name, value in arguments.items():
-            if _may_mark_examples(name, value) and not batch.holds(name, value):
-                self._copies[name] = value.detach().to("cpu", non_blocking=True, copy=True)
-                if value.device.type != "cpu":
-                    self._copied = torch.get_device_module(value.device).Event()
-                    self._copied.record()
         self._held = [
             name for name, value in arguments.items() if isinstance(value, Tensor) and batch.holds(name, value)
         ]
+        self._copies = HostCopies({name: value for name, value in arguments.items() if name not in self._held})
 
     @cached_property
     def _on_host(self) -> dict[str, Any]:
-        if self._copied is not None:
-            self._copied.synchronize()  # It was queued before the forward pass, so the device has other work left.
         twins = self.reading.batch.inputs
-        return {**self.arguments, **{name: twins[name] for name in self._held}, **self._copies}
+        return {**self.arguments, **{name: twins[name] for name in self._held}, **self._copies.arrived()}
 
     @cached_property
     def spans(self) -> ExampleSpans | None:

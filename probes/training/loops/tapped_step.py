@@ -1,0 +1,230 @@
+"""A step of a plain loop, known by its model calls, and how it is audited and judged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...checks.options import Options
+from ...codes import finding
+from ...diagnosis.step import all_ranks_together, judge_step
+from ...evidence import Evidence
+from ...layout.modes import Batch
+from ...layout.roles import IGNORED, holds_targets
+from ...loss.result import LossResult
+from ...loss.tap import ids_of
+from ...measures import Measures, not_covered, stand_in
+from ...results import Result
+from ...runtime import introspect
+from ...runtime.distributed.lockstep import from_every_rank
+from ...runtime.distributed.sharding import is_sharded
+from ..calls import PlacedCall, weights_past_embeddings
+from ..capture import step_of, watched_loss
+from ..epoch.kinds import form_of
+from ..provenance.basis import CLAIMS
+from ..recording import Recorder
+from .boundaries import PASS_THE_SOURCE, CallBoundaries, FoundExamples, NoExamples
+from .call_tap import TappedCall
+from .split_rows import judge_split_rows, splits_rows
+from .step import AuditedBatch
+
+_USE_CHECK_STEP = "Give probes.check_step the function that goes from examples to your loss."
+
+
+@dataclass
+class PlainModel:
+    """What all the steps of a plain loop share."""
+
+    model: nn.Module | None
+    source: Any
+    tokenizer: Any
+    #: As the user or the model declares it, or as the first step's targets show it.
+    causal: bool | None
+    #: Whether each rank holds only a part of each row. None until the first step is judged.
+    is_split: bool | None = None
+
+    @cached_property
+    def config(self) -> Any:
+        return None if self.model is None else getattr(introspect.find_core(self.model), "config", None)
+
+    @cached_property
+    def thresholds(self) -> dict[str, int]:
+        return introspect.thresholds(self.config)
+
+    @cached_property
+    def boundaries(self) -> CallBoundaries:
+        return CallBoundaries(self.source, self.tokenizer, self.config)
+
+
+class TappedStep:
+    """The calls of one step, those that were trained first. `recorder` has seen them if this is the first step."""
+
+    def __init__(self, plain: PlainModel, calls: list[TappedCall], recorder: Recorder | None = None) -> None:
+        self._plain = plain
+        self._calls = calls
+        self._recorder = recorder
+        self._loss: LossResult | None = None
+
+    @cached_property
+    def _found(self) -> list[FoundExamples | NoExamples]:
+        return [self._plain.boundaries.find(call.on_host) for call in self._calls]
+
+    @cached_property
+    def _audited(self) -> list[AuditedBatch]:
+        if self._plain.is_split:  # The examples of a part of a row are not looked for.
+            shapes = [(ids_of(call.on_host).shape, form_of(call.on_host)) for call in self._calls]
+            return [AuditedBatch.of_lengths([[width]] * rows, form) for (rows, width), form in shapes]
+        return list(map(self._audit, self._calls, self._found))
+
+    @property
+    def batches(self) -> list[AuditedBatch]:
+        try:
+            audited = self._audited
+        except Exception:  # Judging the step meets the same failure, and reports it.
+            audited = [AuditedBatch(None)] * len(self._calls)
+        return [batch for call, batch in zip(self._calls, audited, strict=True) if call.has_gradients]
+
+    def _audit(self, call: TappedCall, found: FoundExamples | NoExamples) -> AuditedBatch:
+        if isinstance(found, NoExamples):
+            return AuditedBatch(None)
+        plain = self._plain
+        arguments = {("labels" if holds_targets(name) else name): value for name, value in call.on_host.items()}
+        arguments[f"the model {call.name}"] = call.has_gradients
+        causal = plain.causal is not False
+        return AuditedBatch.of_arguments(arguments, found.spans, causal=causal, thresholds=plain.thresholds)
+
+    def judge(self, options: Options) -> Result:
+        plain = self._plain
+        if not all(from_every_rank(bool(self._calls))) or plain.model is None:
+            message = "On some rank no module with an embedding was called on tokens before the optimizer's step."
+            fix = f"Call model(...), not model.forward(...), after the optimizer is made. Or: {_USE_CHECK_STEP}"
+            return Result("train", "inconclusive", [finding("cannot-probe", message, fix=fix)])
+        if plain.is_split is None:
+            plain.is_split = splits_rows(self._calls[0])
+            if plain.causal is None and _has_next_token_targets(self._calls[0].on_host):
+                plain.causal = True
+        if plain.is_split:
+            trained = [call for call in self._calls if call.has_gradients]
+            return judge_split_rows(plain.model, trained, plain.boundaries, replace(options, causal=plain.causal))
+        own = next((found for found in self._found if isinstance(found, NoExamples)), None)
+        unknown = next(filter(None, from_every_rank(own)), None)
+        if unknown is not None:
+            return Result("train", "inconclusive", [finding("boundaries-unknown", unknown.reason, fix=unknown.fix)])
+        chosen = self._chosen()
+        return all_ranks_together(plain.model, "train", lambda: self._probe(chosen, options))
+
+    def _chosen(self) -> list[int]:
+        """Return as few calls as show every trait of the step, the fullest first. Sharded ranks choose the same."""
+        traits = [batch.traits for batch in self._audited]
+        sizes = [0 if batch.spans is None else len(batch.spans.starts) for batch in self._audited]
+        lacking = set().union(*traits)
+        chosen = []
+        while lacking:
+            merits = [
+                (len(lacking & own), call.recorded is not None, size)
+                for own, call, size in zip(traits, self._calls, sizes, strict=True)
+            ]
+            chosen.append(merits.index(max(merits)))
+            lacking -= traits[chosen[-1]]
+        assert self._plain.model is not None
+        if is_sharded(self._plain.model):
+            chosen = [number for of_rank in from_every_rank(chosen) for number in of_rank]
+        return sorted(set(chosen))
+
+    def _probe(self, chosen: list[int], options: Options) -> Result:
+        model = self._plain.model
+        assert model is not None
+        recorded = [number for number, call in enumerate(self._calls) if call.recorded is not None]
+        placed = {number: self._placed(number) for number in {*chosen, *recorded}}
+        if recorded:
+            self._loss = watched_loss(model, [placed[number] for number in recorded])
+        for call in self._calls:
+            call.recorded = None  # After a repair, the model no longer gives the recorded outputs.
+        recorder = Recorder({})
+        recorder.calls = [placed[number].recorded for number in chosen]
+        if self._recorder is not None:
+            recorder.ran_outside = self._recorder.ran_outside
+            recorder.generated = self._recorder.generated
+        is_packed = any(batch.spans is not None and batch.spans.is_packed for batch in self._audited)
+        is_unpacked = not is_packed and any(found.has_whole_example for found in self._examples)
+        known = [self._of_boundaries(is_packed, is_unpacked), *self._left_out(len(chosen))]
+        step = step_of("train", model, recorder, [placed[number] for number in chosen], self._loss, known)
+        step = replace(step, expects_loss=self._recorder is not None)
+        if not (is_packed or is_unpacked or options.known_unpacked):
+            message = "No row of the first step holds two examples, so nothing could have crossed."
+            fix = "Check on examples that are short enough to share a row."
+            return Result("train", "inconclusive", [finding("one-example", message, fix=fix)], Measures(coverage=[]))
+        return judge_step(step, replace(options, known_unpacked=True))
+
+    @property
+    def _examples(self) -> list[FoundExamples]:
+        return [found for found in self._found if isinstance(found, FoundExamples)]
+
+    def _placed(self, number: int) -> PlacedCall:
+        boundaries = self._plain.boundaries
+        tapped = self._calls[number]
+        recorded = tapped.recorded or tapped.record()
+        owner = torch.from_numpy(self._examples[number].spans.owner)
+        call = recorded.as_call(owner, tokenizer=boundaries.tokenizer, keep_tokens=boundaries.delimiters)
+        if self._plain.causal is not None and (tapped.model is self._plain.model or call.causal is None):
+            call = replace(call, causal=self._plain.causal)
+        return PlacedCall(recorded, call)
+
+    def _of_boundaries(self, is_packed: bool, is_unpacked: bool) -> Evidence:
+        origins = sorted({found.origin for found in self._examples})
+        findings = []
+        coverage = []
+        if CLAIMS in origins:
+            message = f"The boundaries come from {CLAIMS}, not from separate source examples."
+            findings.append(finding("boundaries-trusted", message, fix=PASS_THE_SOURCE))
+            coverage.append(not_covered("the true boundaries", "The batch's own marks were taken on trust."))
+        for token, way in self._plain.boundaries.guessed.items():
+            message = f"No source example holds the token {token}, so it was taken to {way}."
+            fix = "If that is wrong, put it into the source's token lists."
+            findings.append(finding("boundaries-trusted", message, fix=fix, severity="info"))
+        if is_unpacked:
+            findings.append(finding("not-packed", "Each row is one example."))
+        measures = Measures(packed=is_packed, boundaries=origins)
+        return Evidence.from_findings("boundaries", findings, measures=measures, coverage=coverage)
+
+    def _left_out(self, probed: int) -> Iterator[Evidence]:
+        counts: dict[str, int | None] = {"probed": probed}
+        coverage = []
+        if probed < len(self._calls):
+            used = f"{probed} of the step's {len(self._calls)} model calls, one at least of each kind"
+            coverage.append(stand_in("the accumulated batches", used))
+        yield Evidence.from_findings("step", measures=Measures(batches=counts), coverage=coverage)
+        if self._recorder is not None:
+            yield from _outside_the_models(self._recorder.ran_outside, [call.model for call in self._calls])
+
+
+def _has_next_token_targets(batch: Batch) -> bool:
+    """Return whether some argument holds each token's successor, as only a causal model is trained on."""
+    ids = ids_of(batch)
+    for value in batch.values():
+        if isinstance(value, Tensor) and value.shape == ids.shape and not value.is_floating_point():
+            targets = value[:, :-1]
+            is_next = (targets == ids[:, 1:])[targets != IGNORED]
+            is_own = (targets == ids[:, :-1])[targets != IGNORED]
+            if is_next.sum() > max(len(is_next) / 2, is_own.sum()):
+                return True
+    return False
+
+
+def _outside_the_models(ran: set[nn.Module], models: list[nn.Module]) -> Iterator[Evidence]:
+    """Account for the weights that ran in no model's call. The model was found by its embedding, and may be a part."""
+    inside = {module for model in models for module in model.modules()}
+    vocabulary = getattr(introspect.find_embedding(models[0]), "num_embeddings", None)
+    outside = [module for module in ran - inside if getattr(module, "out_features", 0) != vocabulary]
+    if not outside:
+        return
+    kinds = ", ".join(sorted({type(module).__name__ for module in outside})[:3])
+    message = f"{type(models[0]).__name__} was taken for the model, and other modules ran outside it ({kinds})."
+    if weights_past_embeddings(outside) > weights_past_embeddings(inside):
+        yield Evidence.from_findings("step", [finding("cannot-probe", message, fix=_USE_CHECK_STEP)])
+    else:
+        gap = not_covered("the modules outside the model's call", f"{message} {_USE_CHECK_STEP}")
+        yield Evidence.from_findings("step", coverage=[gap])
