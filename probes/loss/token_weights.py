@@ -79,6 +79,8 @@ def trained_on_next_example(forward: ForwardRecord, temperature: float) -> list[
     if forward.call.has_source:  # A decoder's examples open with a start token, which may also close a target.
         return []
     first_tokens = {int(alignment.tokens[0]) for alignment in forward.alignments}
+    if forward.call.rows_run_on:
+        first_tokens = {token for token in first_tokens if token % forward.ids.shape[1]}
     by_last_token = {int(alignment.tokens[-1]): key for key, alignment in forward.examples}
     suspects = torch.tensor([last for last in by_last_token if last + 1 in first_tokens and forward.trained[last]])
     if not len(suspects):

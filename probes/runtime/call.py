@@ -70,6 +70,8 @@ class Call:
     replicas: int = 1
     #: For each id that an image, a video or a clip takes the place of, its medium's number from 1.
     placeholders: Mapping[int, int] = field(default_factory=dict)
+    #: Whether rows are cut from a stream, so that a row's last token may have the next row's first for its own target.
+    rows_run_on: bool = False
 
     @cached_property
     def core(self) -> Any:
