@@ -53,11 +53,22 @@ def _repair_models(models: Mapping[str, nn.Module], repairs: dict[str, Repair]) 
     for name, model in models.items():
         if name == "model" or introspect.find_core(model) is not None:
             try:
-                repairs[name] = repair_model(model)
+                repairs[name] = _repair(model)
             except RepairError as error:
                 if name == "model":  # Any other may never see a packed batch. The second check tells.
                     return str(error)
     return ""
+
+
+def _repair(model: nn.Module) -> Repair:
+    """Repair the model, or else the transformers model inside it: a wrapper may not take token ids."""
+    core = introspect.find_core(model)
+    try:
+        return repair_model(model)
+    except RepairError:
+        if core is None or core is introspect.unwrap(model):
+            raise
+        return repair_model(core)
 
 
 def _is_mended(result: Result, before: Report) -> bool:

@@ -366,8 +366,8 @@ def test_a_loop_of_ones_own_neither_trains_nor_saves(dry_run):
         torch.optim.SGD([weight]).step()
         print("trained")
     """
-    status, _, err = dry_run(script)
-    assert status == 2 and "probes.capture" in err and "trained\n" not in err
+    status, out, err = dry_run(script)
+    assert status == 3 and "probes.check_step" in out and "trained\n" not in err
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_a_sound_loop_trains_to_the_same_bits_and_every_step_is_audited(watch):
 
 @pytest.mark.parametrize(
     ("fault", "code"),
-    [({"masks": False}, "LEAKS"), ({"ignores_crossing_targets": False}, "loss-crosses-boundary")],
+    [({"masks": False}, "LEAKS"), ({"ignores_crossing_targets": False}, "loss trains the end")],
 )
 def test_a_fault_stops_the_first_update(watch, fault, code):
     model = GPT(**fault)
@@ -218,3 +218,14 @@ def test_layers_that_run_outside_what_looks_like_the_model_give_no_verdict(watch
     mix(embed(stream_batch(0)[0]))[0].sum().backward()
     optimizer.step()
     assert guard.report["train"].verdict == "inconclusive" and "GRU" in repr(guard.report)
+
+
+def test_a_run_that_begins_inside_one_long_example_gets_its_verdict_at_the_first_packed_row(watch):
+    long = list(range(6, 50))
+    model = GPT()
+    optimizer = sgd(model)
+    guard = watch(model, optimizer, source=[long, *documents()], quick=True)
+    with pytest.warns(UserWarning, match="No row of the first step holds two"):
+        train(model, optimizer, loss=lambda *_: model(torch.tensor([long[:20]]), torch.tensor([long[1:21]]))[1])
+    train(model, optimizer)
+    assert guard.report

@@ -1,6 +1,7 @@
 """Where the examples lie in a plain loop's model call: by the source, or else by the call's own marks."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,14 +9,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ...checks.options import Options
+from ...codes import finding
 from ...errors import InputError, quote_without_data
+from ...evidence import Evidence
 from ...layout.align import ExampleIndex, RowSplit, split_row, unmasked
 from ...layout.boundary_marks import example_starts
 from ...layout.masks import BLOCKED
 from ...layout.modes import Batch
 from ...layout.roles import IGNORED
 from ...loss.tap import ids_of
+from ...measures import Measures, not_covered
 from ...models.model_files import load_tokenizer
+from ...results import Result
+from ...runtime.distributed.lockstep import from_every_rank
 from ..epoch.marks import marks_in
 from ..epoch.spans import ExampleSpans
 from ..provenance.basis import CLAIMS, SOURCE
@@ -43,6 +50,8 @@ class FoundExamples:
     origin: str
     #: Whether some example is known to be whole, so that rows of one example are no pieces of a stream.
     has_whole_example: bool = False
+    #: The ids that no example holds and no tokenizer explains, and which way each was taken.
+    guessed: tuple[tuple[int, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,9 +74,9 @@ class CallBoundaries:
         self._openers = self._hints.bos - self._hints.ends
         #: The token that ends every example, of the source or else of the first packed batch.
         self._own_end: set[int] = set()
-        #: The ids that no example holds and no tokenizer explains, and which way each was taken.
-        self.guessed: dict[int, str] = {}
+        self._guessed: dict[int, str] = {}
         self._has_looked = False
+        self._saw_packed = False
         if self.index is not None:
             self._own_end = _common(self.index.tokens[self.index.ends - 1])
 
@@ -102,7 +111,9 @@ class CallBoundaries:
             fix = "The source must hold every example, one a row, with the very tokens that the loop packs."
             return NoExamples("The model's tokens are not those of the source's examples.", fix)
         spans = ExampleSpans.of(ids, owner)
-        return FoundExamples(spans, SOURCE, spans.is_packed or self._has_whole_example(index, spans))
+        has_whole_example = spans.is_packed or (not self._saw_packed and self._has_whole_example(index, spans))
+        self._saw_packed |= spans.is_packed
+        return FoundExamples(spans, SOURCE, has_whole_example, tuple(self._guessed.items()))
 
     @cached_property
     def _without_last_tokens(self) -> ExampleIndex:
@@ -119,22 +130,24 @@ class CallBoundaries:
         """Take the few ids that no example holds for a packer's. Return whether they are few enough."""
         is_added = real & ~np.isin(ids, self._vocabulary)
         added = set(ids[is_added].tolist())
-        if len(added | self.guessed.keys()) > _MOST_ADDED:
+        if len(added | self._guessed.keys()) > _MOST_ADDED:
             return False
         follows_another = np.zeros_like(real)
         follows_another[:, 1:] = is_added[:, :-1] & (ids[:, 1:] != ids[:, :-1])
         precedes_text = np.roll(real & ~is_added, -1, axis=1)
         precedes_text[:, -1] = False
-        for token in added - self.guessed.keys():
+        for token in added - self._guessed.keys():
             is_known = token in self._closers | self._openers
             if is_known and not (token in self._hints.bos and token in self._hints.ends):  # GPT-2's is both.
                 continue
             places = (ids == token) & precedes_text
-            opens = (ids[:, 0] == token).all() or follows_another[places].any()
-            opens |= starts is not None and bool(places[:, 1:].any()) and bool(starts[places].all())
+            if starts is not None and starts[:, 1:].any() and places[:, 1:].any():
+                opens = starts[places].all()
+            else:
+                opens = (ids[:, 0] == token).all() or follows_another[places].any()
             self._closers.discard(token)
             (self._openers if opens else self._closers).add(token)
-            self.guessed[token] = "open the example after it" if opens else "end the example before it"
+            self._guessed[token] = "open the example after it" if opens else "end the example before it"
         return True
 
     def _aligned(
@@ -214,6 +227,40 @@ class CallBoundaries:
                 owner.ravel()[start:end] = -1
                 row_end = start
         return spans if row_end is None else ExampleSpans.of(spans.ids, owner)
+
+
+def unjudged(found: Sequence[FoundExamples | NoExamples], options: Options) -> Result | None:
+    """Return why a step gets no verdict, if its examples are not known or not packed. Every rank must call this."""
+    own = next((one for one in found if isinstance(one, NoExamples)), None)
+    can_tell = any(isinstance(one, FoundExamples) and (one.spans.is_packed or one.has_whole_example) for one in found)
+    unknowns, can_tells = zip(*from_every_rank((own, can_tell)), strict=True)
+    unknown = next(filter(None, unknowns), None)
+    if unknown is not None:
+        return Result("train", "inconclusive", [finding("boundaries-unknown", unknown.reason, fix=unknown.fix)])
+    if any(can_tells) or options.known_unpacked:
+        return None
+    message = "No row of the first step holds two examples, so nothing could have crossed."
+    fix = "Check on examples that are short enough to share a row. The guard probes the first step that has such a row."
+    return Result("train", "inconclusive", [finding("one-example", message, fix=fix)], Measures(coverage=[]))
+
+
+def weigh_boundaries(found: Sequence[FoundExamples | NoExamples]) -> Evidence:
+    """Return what the boundaries of a step rest on."""
+    known = [one for one in found if isinstance(one, FoundExamples)]
+    origins = sorted({one.origin for one in known})
+    is_packed = any(one.spans.is_packed for one in known)
+    findings = [] if is_packed else [finding("not-packed", "Each row is one example.")]
+    coverage = []
+    if CLAIMS in origins:
+        message = f"The boundaries come from {CLAIMS}, not from separate source examples."
+        findings.append(finding("boundaries-trusted", message, fix=PASS_THE_SOURCE))
+        coverage.append(not_covered("the true boundaries", "The batch's own marks were taken on trust."))
+    for token, way in dict(guess for one in known for guess in one.guessed).items():
+        message = f"No source example holds the token {token}, so it was taken to {way}."
+        fix = "If that is wrong, put it into the source's token lists."
+        findings.append(finding("boundaries-trusted", message, fix=fix, severity="info"))
+    measures = Measures(packed=is_packed, boundaries=origins)
+    return Evidence.from_findings("boundaries", findings, measures=measures, coverage=coverage)
 
 
 def _read(source: Any, tokenizer: Any) -> ExampleIndex:

@@ -98,7 +98,7 @@ class LoopGuard:
         """Judge or audit a step, and raise `PackingError` on a fault. `number` is the stack's own count, from 1."""
         self._step = self._step + 1 if number is None else number
         try:
-            if self._verdict is None or self._watch is None:
+            if self._verdict is None or self._watch is None or self._is_first_packed(step):
                 self._begin(step)
                 return
             self._verdict.take_in(self._watch.before_update(self._step, step), self._step)
@@ -123,6 +123,12 @@ class LoopGuard:
         if self._verdict is not None:
             self._verdict.keep_record_current(whole=True)
 
+    def _is_first_packed(self, step: LoopStep) -> bool:
+        """Return whether the run still has no verdict for want of a packed row, and this step has one."""
+        if self._verdict is None or "one-example" not in self._verdict.latest["train"].codes:
+            return False
+        return any(from_every_rank(any(batch.spans is not None and batch.spans.is_packed for batch in step.batches)))
+
     def _begin(self, step: LoopStep) -> None:
         settings = self.settings
         start = time.perf_counter()
@@ -137,6 +143,7 @@ class LoopGuard:
         self._watch.note_first(step, seconds)
         self._verdict = GuardVerdict(report, record, warn=settings.warn, strict=settings.strict)
         self._verdict.watch = self._watch
+        atexit.unregister(self.close)
         atexit.register(self.close)
         self._verdict.announce_first()
 
@@ -153,8 +160,8 @@ class LoopGuard:
         run = self.run
         result = self._judge(step, self.settings.options)
         audited = sum(from_every_rank(sum(batch.spans is not None for batch in step.batches)))
-        if "coverage" in result.measures and "cannot-probe" not in result.codes:
-            probed = result.measures.get("batches", {}).get("probed") or audited
+        probed = sum(from_every_rank(result.measures.pop("batches", {}).get("probed") or len(step.batches)))
+        if "coverage" in result.measures and "cannot-probe" not in result.codes:  # The step could be run.
             result.measures["batches"] = {"audited": audited, "probed": probed, "total": run.total_batches}
         stand_ins = [stand_in(part, used) for part, used in run.setup.stand_ins.items()]
         result = with_evidence(result, [Evidence.from_findings("stack", coverage=stand_ins)])

@@ -10,6 +10,7 @@ from torch import nn
 
 from ...checks.options import Options
 from ...results import Result
+from ...runtime.distributed.lockstep import from_every_rank
 from ..epoch.kinds import Trait, form_of, shape_phrases
 from ..epoch.reading import argument_doubts
 from ..epoch.spans import ExampleSpans
@@ -100,3 +101,20 @@ class LoopStep(Protocol):
         Every rank calls this together, and may do so several times. The guard applies `strict`, and names the result.
         After the first step `options.known_unpacked` is set: a step with nothing packed in it is then no gap.
         """
+
+
+def fewest_with_every_trait(batches: Sequence[AuditedBatch], *, on_all_ranks: bool = False) -> list[int]:
+    """Return the numbers of as few batches as show every trait of them all, by preference the fullest.
+
+    With `on_all_ranks`, as a sharded model needs, each rank gets the numbers that any chose.
+    """
+    lacking = {trait for batch in batches for trait in batch.traits}
+    sizes = [0 if batch.spans is None else len(batch.spans.starts) for batch in batches]
+    chosen = []
+    while lacking:
+        merits = [(len(lacking & batch.traits), size) for batch, size in zip(batches, sizes, strict=True)]
+        chosen.append(merits.index(max(merits)))
+        lacking -= batches[chosen[-1]].traits
+    if on_all_ranks:
+        chosen = [number for of_rank in from_every_rank(chosen) for number in of_rank]
+    return sorted(set(chosen))

@@ -24,12 +24,11 @@ from ...runtime.distributed.sharding import is_sharded
 from ..calls import PlacedCall, weights_past_embeddings
 from ..capture import step_of, watched_loss
 from ..epoch.kinds import form_of
-from ..provenance.basis import CLAIMS
 from ..recording import Recorder
-from .boundaries import PASS_THE_SOURCE, CallBoundaries, FoundExamples, NoExamples
+from .boundaries import CallBoundaries, FoundExamples, NoExamples, unjudged, weigh_boundaries
 from .call_tap import TappedCall
 from .split_rows import judge_split_rows, splits_rows
-from .step import AuditedBatch
+from .step import AuditedBatch, fewest_with_every_trait
 
 _USE_CHECK_STEP = "Give probes.check_step the function that goes from examples to your loss."
 
@@ -109,36 +108,23 @@ class TappedStep:
         if plain.is_split:
             trained = [call for call in self._calls if call.has_gradients]
             return judge_split_rows(plain.model, trained, plain.boundaries, replace(options, causal=plain.causal))
-        own = next((found for found in self._found if isinstance(found, NoExamples)), None)
-        unknown = next(filter(None, from_every_rank(own)), None)
-        if unknown is not None:
-            return Result("train", "inconclusive", [finding("boundaries-unknown", unknown.reason, fix=unknown.fix)])
-        chosen = self._chosen()
-        return all_ranks_together(plain.model, "train", lambda: self._probe(chosen, options))
+        no_answer = unjudged(self._found, options)
+        if no_answer is not None:
+            return no_answer
+        chosen = fewest_with_every_trait(self._audited, on_all_ranks=is_sharded(plain.model))
+        rows_run_on = any(from_every_rank(any(map(self._ends_inside_an_example, self._examples))))
+        return all_ranks_together(plain.model, "train", lambda: self._probe(chosen, rows_run_on, options))
 
-    def _chosen(self) -> list[int]:
-        """Return as few calls as show every trait of the step, the fullest first. Sharded ranks choose the same."""
-        traits = [batch.traits for batch in self._audited]
-        sizes = [0 if batch.spans is None else len(batch.spans.starts) for batch in self._audited]
-        lacking = set().union(*traits)
-        chosen = []
-        while lacking:
-            merits = [
-                (len(lacking & own), call.recorded is not None, size)
-                for own, call, size in zip(traits, self._calls, sizes, strict=True)
-            ]
-            chosen.append(merits.index(max(merits)))
-            lacking -= traits[chosen[-1]]
-        assert self._plain.model is not None
-        if is_sharded(self._plain.model):
-            chosen = [number for of_rank in from_every_rank(chosen) for number in of_rank]
-        return sorted(set(chosen))
+    def _ends_inside_an_example(self, found: FoundExamples) -> bool:
+        """Return whether some row may be cut where its example goes on."""
+        spans = found.spans
+        return not self._plain.boundaries.delimiters.issuperset(spans.ids[spans.owner[:, -1] >= 0, -1].tolist())
 
-    def _probe(self, chosen: list[int], options: Options) -> Result:
+    def _probe(self, chosen: list[int], rows_run_on: bool, options: Options) -> Result:
         model = self._plain.model
         assert model is not None
         recorded = [number for number, call in enumerate(self._calls) if call.recorded is not None]
-        placed = {number: self._placed(number) for number in {*chosen, *recorded}}
+        placed = {number: self._placed(number, rows_run_on) for number in {*chosen, *recorded}}
         if recorded:
             self._loss = watched_loss(model, [placed[number] for number in recorded])
         for call in self._calls:
@@ -148,22 +134,16 @@ class TappedStep:
         if self._recorder is not None:
             recorder.ran_outside = self._recorder.ran_outside
             recorder.generated = self._recorder.generated
-        is_packed = any(batch.spans is not None and batch.spans.is_packed for batch in self._audited)
-        is_unpacked = not is_packed and any(found.has_whole_example for found in self._examples)
-        known = [self._of_boundaries(is_packed, is_unpacked), *self._left_out(len(chosen))]
+        known = [weigh_boundaries(self._found), *self._left_out(len(chosen))]
         step = step_of("train", model, recorder, [placed[number] for number in chosen], self._loss, known)
         step = replace(step, expects_loss=self._recorder is not None)
-        if not (is_packed or is_unpacked or options.known_unpacked):
-            message = "No row of the first step holds two examples, so nothing could have crossed."
-            fix = "Check on examples that are short enough to share a row."
-            return Result("train", "inconclusive", [finding("one-example", message, fix=fix)], Measures(coverage=[]))
         return judge_step(step, replace(options, known_unpacked=True))
 
     @property
     def _examples(self) -> list[FoundExamples]:
         return [found for found in self._found if isinstance(found, FoundExamples)]
 
-    def _placed(self, number: int) -> PlacedCall:
+    def _placed(self, number: int, rows_run_on: bool) -> PlacedCall:
         boundaries = self._plain.boundaries
         tapped = self._calls[number]
         recorded = tapped.recorded or tapped.record()
@@ -171,24 +151,7 @@ class TappedStep:
         call = recorded.as_call(owner, tokenizer=boundaries.tokenizer, keep_tokens=boundaries.delimiters)
         if self._plain.causal is not None and (tapped.model is self._plain.model or call.causal is None):
             call = replace(call, causal=self._plain.causal)
-        return PlacedCall(recorded, call)
-
-    def _of_boundaries(self, is_packed: bool, is_unpacked: bool) -> Evidence:
-        origins = sorted({found.origin for found in self._examples})
-        findings = []
-        coverage = []
-        if CLAIMS in origins:
-            message = f"The boundaries come from {CLAIMS}, not from separate source examples."
-            findings.append(finding("boundaries-trusted", message, fix=PASS_THE_SOURCE))
-            coverage.append(not_covered("the true boundaries", "The batch's own marks were taken on trust."))
-        for token, way in self._plain.boundaries.guessed.items():
-            message = f"No source example holds the token {token}, so it was taken to {way}."
-            fix = "If that is wrong, put it into the source's token lists."
-            findings.append(finding("boundaries-trusted", message, fix=fix, severity="info"))
-        if is_unpacked:
-            findings.append(finding("not-packed", "Each row is one example."))
-        measures = Measures(packed=is_packed, boundaries=origins)
-        return Evidence.from_findings("boundaries", findings, measures=measures, coverage=coverage)
+        return PlacedCall(recorded, replace(call, rows_run_on=rows_run_on))
 
     def _left_out(self, probed: int) -> Iterator[Evidence]:
         counts: dict[str, int | None] = {"probed": probed}
@@ -209,7 +172,7 @@ def _has_next_token_targets(batch: Batch) -> bool:
             targets = value[:, :-1]
             is_next = (targets == ids[:, 1:])[targets != IGNORED]
             is_own = (targets == ids[:, :-1])[targets != IGNORED]
-            if is_next.sum() > max(len(is_next) / 2, is_own.sum()):
+            if int(is_next.sum()) > max(len(is_next) // 2, int(is_own.sum())):
                 return True
     return False
 

@@ -1,0 +1,5 @@
+"""The guard for Lightning: `Trainer(callbacks=[PackingGuardCallback(source=examples)])`."""
+
+from ..training.adapters.lightning_callback import PackingGuardCallback
+
+__all__ = ["PackingGuardCallback"]
