@@ -28,6 +28,7 @@ from ..loops.boundaries import CallBoundaries, FoundExamples, NoExamples, unjudg
 from ..loops.guard import LoopGuard
 from ..loops.session import SESSION
 from ..loops.step import AuditedBatch, LoopRun, fewest_with_every_trait
+from ..outside.in_place import judge_in_place
 from ..packing_setup import Setup
 from ..provenance.basis import SOURCE
 from ..recording import Recorder
@@ -153,6 +154,10 @@ class TitanStep:
     def _model(self) -> nn.Module:
         return self.guard.run.models["model"]
 
+    @property
+    def _delimiters(self) -> set[int]:
+        return set(attributes_of(self.trainer.tokenizer, "bos_id", "eos_id").values()) - {None}
+
     def judge(self, options: Options) -> Result:
         trainer = self.trainer
         found = [batch.found for batch in self.micro_batches]
@@ -169,7 +174,7 @@ class TitanStep:
             else:
                 chosen = fewest_with_every_trait(self.batches, on_all_ranks=True)
                 result = all_ranks_together(self._model, "train", partial(self._probe, chosen, options))
-        return with_evidence(result, [weigh_boundaries(found)])
+        return with_evidence(result, weigh_boundaries(found))
 
     def _run(self, batches: list[dict[str, Any]]) -> None:
         """Make the forward and backward passes of these batches. A pipeline takes them all at once."""
@@ -196,17 +201,23 @@ class TitanStep:
         if not all(from_every_rank(shapes == [batch.owner.shape for batch in batches])):
             message = "This trainer does not give its model each batch once, as it is."
             return Result("train", "inconclusive", [finding("cannot-probe", message, fix="Use probes.check_step.")])
-        special = set(attributes_of(self.trainer.tokenizer, "bos_id", "eos_id").values()) - {None}
         placed = []
         for recorded, batch in zip(recorder.calls, batches, strict=True):
-            call = recorded.as_call(batch.owner, causal=options.causal, keep_tokens=special)
+            call = recorded.as_call(batch.owner, causal=options.causal, keep_tokens=self._delimiters)
             placed.append(PlacedCall(recorded, replace(call, rows_run_on=True)))
         step = step_of("train", model, recorder, placed, watched_loss(model, placed), [self._reach(len(chosen))])
         return judge_step(replace(step, expects_loss=True), options)
 
     def _judge_split_rows(self, options: Options) -> Result:
-        message = "Each rank holds only a part of the row."
-        return Result("train", "inconclusive", [finding("cannot-probe", message, fix="Use probes.check_step.")])
+        trainer = self.trainer
+        chosen = fewest_with_every_trait(self.batches, on_all_ranks=True)
+        if trainer.parallel_dims.pp_enabled:  # Its schedule takes just so many.
+            others = [number for number in range(len(self.batches)) if number not in chosen]
+            chosen = [*chosen, *others][: trainer.num_pipeline_parallel_microbatches]
+        batches = [self.micro_batches[number].on(trainer.device) for number in chosen]
+        owners = [self.micro_batches[number].owner for number in chosen]
+        result = judge_in_place(self._model, self._run, batches, owners, options, end_tokens=self._delimiters)
+        return with_evidence(result, [self._reach(len(chosen))])
 
     def _reach(self, probed: int) -> Evidence:
         count = len(self.micro_batches)

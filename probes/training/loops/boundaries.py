@@ -244,23 +244,28 @@ def unjudged(found: Sequence[FoundExamples | NoExamples], options: Options) -> R
     return Result("train", "inconclusive", [finding("one-example", message, fix=fix)], Measures(coverage=[]))
 
 
-def weigh_boundaries(found: Sequence[FoundExamples | NoExamples]) -> Evidence:
+def weigh_boundaries(found: Sequence[FoundExamples | NoExamples]) -> list[Evidence]:
     """Return what the boundaries of a step rest on."""
     known = [one for one in found if isinstance(one, FoundExamples)]
-    origins = sorted({one.origin for one in known})
     is_packed = any(one.spans.is_packed for one in known)
     findings = [] if is_packed else [finding("not-packed", "Each row is one example.")]
-    coverage = []
-    if CLAIMS in origins:
-        message = f"The boundaries come from {CLAIMS}, not from separate source examples."
-        findings.append(finding("boundaries-trusted", message, fix=PASS_THE_SOURCE))
-        coverage.append(not_covered("the true boundaries", "The batch's own marks were taken on trust."))
     for token, way in dict(guess for one in known for guess in one.guessed).items():
         message = f"No source example holds the token {token}, so it was taken to {way}."
         fix = "If that is wrong, put it into the source's token lists."
         findings.append(finding("boundaries-trusted", message, fix=fix, severity="info"))
-    measures = Measures(packed=is_packed, boundaries=origins)
-    return Evidence.from_findings("boundaries", findings, measures=measures, coverage=coverage)
+    of_rows = Evidence.from_findings("boundaries", findings, measures=Measures(packed=is_packed))
+    return [weigh_origins(sorted({one.origin for one in known})), of_rows]
+
+
+def weigh_origins(origins: list[str]) -> Evidence:
+    """Record where the boundaries come from, and name any that were taken on trust."""
+    measures = Measures(boundaries=origins)
+    if CLAIMS not in origins:
+        return Evidence.from_findings("boundaries", measures=measures)
+    message = f"The boundaries come from {CLAIMS}, not from separate source examples."
+    trusted = finding("boundaries-trusted", message, fix=PASS_THE_SOURCE)
+    gap = not_covered("the true boundaries", "The batch's own marks were taken on trust.")
+    return Evidence.from_findings("boundaries", [trusted], measures=measures, coverage=[gap])
 
 
 def _read(source: Any, tokenizer: Any) -> ExampleIndex:

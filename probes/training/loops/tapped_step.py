@@ -134,7 +134,7 @@ class TappedStep:
         if self._recorder is not None:
             recorder.ran_outside = self._recorder.ran_outside
             recorder.generated = self._recorder.generated
-        known = [weigh_boundaries(self._found), *self._left_out(len(chosen))]
+        known = [*weigh_boundaries(self._found), *self._left_out(len(chosen))]
         step = step_of("train", model, recorder, [placed[number] for number in chosen], self._loss, known)
         step = replace(step, expects_loss=self._recorder is not None)
         return judge_step(step, replace(options, known_unpacked=True))

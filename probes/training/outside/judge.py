@@ -11,10 +11,10 @@ from ...checks.options import Options
 from ...codes import CODES, finding
 from ...errors import CannotProbe, InputError
 from ...evidence import Evidence, numbered
-from ...runtime.build_layout import placeholder_ids
 from ...measures import THE_LOSS, Coverage, Measures, distinct, not_covered, probed, stand_in, stand_in_notes
 from ...results import Result, Severity
 from ...runtime import introspect
+from ...runtime.build_layout import placeholder_ids
 from ...runtime.kernels import is_standing_in
 from ..packing_setup import Setup
 from .company import Company
