@@ -18,7 +18,7 @@ from ...runtime.state import replaced
 #: A [3, tokens] tensor: each token's example number, and its id and its target as the document has them.
 DOCUMENTS = "probes_documents"
 _IS_FOLLOWED = "probes_is_followed"
-Row = tuple[dict[str, torch.Tensor], torch.Tensor]
+TitanBatch = tuple[dict[str, torch.Tensor], torch.Tensor]
 #: [2, tokens]: the ids and the targets of what no row holds yet of a document.
 Pending = deque[np.ndarray]
 
@@ -31,7 +31,7 @@ def follow(dataset: Any) -> None:
             setattr(part, _IS_FOLLOWED, True)
 
 
-def rows_with_documents(dataset: Any, rows: Iterator[Row]) -> Iterator[Row]:
+def rows_with_documents(dataset: Any, rows: Iterator[TitanBatch]) -> Iterator[TitanBatch]:
     if not getattr(dataset, _IS_FOLLOWED, False):
         yield from rows
         return

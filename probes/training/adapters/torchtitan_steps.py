@@ -33,7 +33,7 @@ from ..packing_setup import Setup
 from ..provenance.basis import SOURCE
 from ..recording import Recorder
 from .lookup import attributes_of
-from .torchtitan_documents import DOCUMENTS, Row, follow
+from .torchtitan_documents import DOCUMENTS, TitanBatch, follow
 
 _DEGREES = ("dp_replicate", "dp_shard", "cp", "tp", "pp", "ep")
 _MASK = (
@@ -105,11 +105,11 @@ class _Taps:
     def __init__(self, trainer: Any, guard: LoopGuard) -> None:
         self._trainer = trainer
         self._guard = guard
-        self._fetched: list[tuple[Row, Tensor | None]] = []
+        self._fetched: list[tuple[TitanBatch, Tensor | None]] = []
         #: For a dataloader of the user's own.
         self._boundaries = CallBoundaries(guard.settings.source, guard.settings.tokenizer, None)
 
-    def batches(self, batch_generator: Callable[[Any], Iterator[Row]], loader: Any) -> Iterator[Row]:
+    def batches(self, batch_generator: Callable[[Any], Iterator[TitanBatch]], loader: Any) -> Iterator[TitanBatch]:
         if hasattr(loader, "dataset"):
             follow(loader.dataset)
         for inputs, labels in batch_generator(loader):
@@ -117,7 +117,7 @@ class _Taps:
             self._fetched.append(((dict(inputs), labels), documents))
             yield inputs, labels
 
-    def step(self, train_step: Callable[[Iterator[Row]], Any], data: Iterator[Row]) -> Any:
+    def step(self, train_step: Callable[[Iterator[TitanBatch]], Any], data: Iterator[TitanBatch]) -> Any:
         trainer = self._trainer
         self._fetched = []
         count = trainer.gradient_accumulation_steps * trainer.num_pipeline_parallel_microbatches
