@@ -109,6 +109,7 @@ CODES = {
     "out-of-memory": NO_ANSWER,
     "probe-failed": NO_ANSWER,
     "cannot-probe": NO_ANSWER,
+    "row-is-split": NO_ANSWER,
     "boundaries-unknown": NO_ANSWER,
     "not-judged": NO_ANSWER,
     "not-covered": NO_ANSWER,

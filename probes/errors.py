@@ -66,3 +66,6 @@ def missing(package: str, extra: str) -> InputError:
 
 class CannotProbe(Exception):
     """The set-up is valid but out of the probes' reach. It gives `inconclusive`, with this reason."""
+
+    #: The finding that reports it.
+    code = "cannot-probe"

@@ -65,7 +65,7 @@ def examine(
     try:
         return _worst_replica(on_each_replica(call, examine_replica))
     except CannotProbe as reason:
-        obstacle = Evidence.from_findings("set-up", [finding("cannot-probe", str(reason))])
+        obstacle = Evidence.from_findings("set-up", [finding(reason.code, str(reason))])
         result = _result(call, name, [obstacle, *known])
         cache.on_result(result)
         return result

@@ -93,7 +93,7 @@ def all_ranks_together(model: nn.Module, name: str, work: Callable[[], Result]) 
         with in_step(model):
             return work()
     except CannotProbe as reason:
-        return Result(name, "inconclusive", [finding("cannot-probe", str(reason))])
+        return Result(name, "inconclusive", [finding(reason.code, str(reason))])
 
 
 def _examine_calls(step: Step, options: Options, cache: SurveyCache | None) -> list[CallResult]:

@@ -1,5 +1,6 @@
 """The check of one phase of a training loop, on one rank: audit an epoch, and probe each kind of batch in it."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -76,6 +77,8 @@ class PhaseAudit:
                 sweep.read(epoch, seconds)
             totals = Totals.of_all(from_every_rank(sweep.totals))
             result = self._probe_kinds(sweep, totals)
+            if self.loop.is_judged_from_outside:
+                self._note_shared_batches(sweep)
             data = count_examples_of(sweep, totals, self.facts, seconds and seconds * _COUNTING_TIME)
         if result is None or "separation" not in result.measures:  # The step could not be run.
             return result
@@ -84,6 +87,12 @@ class PhaseAudit:
         remarks = Evidence.from_findings("source", [*notes, separation])
         result = with_evidence(result, [*self._remarks, data, reach, remarks])
         return apply_strict(result) if self.options.strict else result
+
+    def _note_shared_batches(self, sweep: Sweep) -> None:
+        """Ranks that split a row among them draw the same batches, and those are trained once."""
+        drawn = from_every_rank(hashlib.sha256(b"".join(sorted(sweep.pieces))).digest())
+        phase = replace(self.facts.phase, ranks_per_batch=len(drawn) // len(set(drawn)))
+        self.facts = replace(self.facts, phase=phase)
 
     def _seconds(self, epoch: Epoch) -> float | None:
         """Return how long the audit may take. None for as long as it needs."""

@@ -195,6 +195,9 @@ class PackingGuard(TrainerCallback):
         evaluations = [audit for audit in self._audits if not audit.facts.phase.training]
         self._watch = Watch(training[0], evaluations, self.budget, step, self._verdict.latest["train"])
         self._verdict.watch = self._watch
+        if self._taps is not None and not self._taps.sees_calls:
+            note = "Under torch.compile and DataParallel the batches are audited, but not what the step makes of them."
+            self._watch.timeline.gaps["the model's own arguments during the run"] = note
 
     def _note_call(self, arguments: Mapping[str, Any], batch_number: int) -> None:
         if self._watch is not None:

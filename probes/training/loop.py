@@ -9,11 +9,13 @@ from torch import nn
 from ..checks.options import Options
 from ..evidence import Evidence
 from ..loss.result import LossResult
+from ..results import Result
 from ..runtime.call import Call
 from .batches import Collator, Epoch, SampledBatch
 from .calls import PlacedCall
 from .packing_setup import FoundSource
 from .phase import Phase
+from .provenance.facts import DatasetFacts
 from .provenance.provenance import Provenance
 from .recording import RecordedStep
 
@@ -23,6 +25,9 @@ class TrainingLoop(Protocol):
 
     All but `models` are called inside `preserved`. A subclass inherits the methods that have a default.
     """
+
+    #: Whether its step is judged from outside, and not call by call. That is so where its rows are split over ranks.
+    is_judged_from_outside: bool = False
 
     def models(self) -> Mapping[str, nn.Module]:
         """Return every model that the step may call, by name. The trained one comes first, as "model"."""
@@ -55,6 +60,11 @@ class TrainingLoop(Protocol):
         self, step: RecordedStep, calls: list[PlacedCall], main: Call, provenance: Provenance, options: Options
     ) -> LossResult:
         """Run the loss probe on the step's own loss. `main` is the trained model's call."""
+
+    def judge_from_outside(
+        self, batches: list[SampledBatch], facts: DatasetFacts, options: Options, leader: int
+    ) -> Result:
+        """Run the whole step on all ranks, again and again, on the batches of the rank `leader`."""
 
     def gaps(self) -> Evidence:
         """Return what the real run has and the probed step lacks."""

@@ -1,9 +1,10 @@
 """`Phase`: training, or evaluation on one dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from .packing_setup import Setup
@@ -33,5 +34,7 @@ class Phase:
     ranks_per_batch: int = 1
     #: The datasets of the loop's other phases.
     other_datasets: Sequence[Any] = ()
+    #: Takes a batch apart into model calls, where it is not the arguments of one. Each comes with its example numbers.
+    calls_in: Callable[[Any], list[tuple[Mapping[str, Any], np.ndarray]]] | None = None
     seed: int = 0
     device: torch.device = torch.device("cpu")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field, replace
+from math import ceil
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from ..checks.batch_audit import given_positions, positions_restart
 from ..checks.loop import differs_from_solo
 from ..checks.options import Options
 from ..checks.replay import check_replay
+from ..diagnosis.merge import with_evidence
 from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import CannotProbe
 from ..evidence import Evidence
@@ -19,8 +21,9 @@ from ..measures import not_covered, stand_in
 from ..results import Result
 from ..runtime import introspect
 from ..runtime.call import Call
-from ..runtime.distributed.collectives import by_itself
-from ..runtime.distributed.lockstep import current, following
+from ..runtime.distributed.collectives import SplitRow, by_itself
+from ..runtime.distributed.lockstep import current, following, from_every_rank, running_freely
+from ..runtime.distributed.sharding import has_ranks
 from ..runtime.state import accelerators, random_state_kept, with_own_leaves
 from .advice import backend_findings, with_advice
 from .batches import SampledBatch
@@ -61,6 +64,34 @@ class Window:
 
     def judge(self, leader: int | None = None) -> Result | None:
         """Return the verdict on this rank's batches. Where the model is sharded, see `_in_turns`."""
+        if not self.loop.is_judged_from_outside:
+            own = None
+            failure = None
+            try:
+                own = self._judge_calls(leader)
+            except Exception as error:  # Every rank must arrive at the exchange below.
+                failure = error
+            is_split = isinstance(failure, SplitRow) or (own is not None and SplitRow.code in own.codes)
+            self.loop.is_judged_from_outside = any(from_every_rank(is_split))
+        if self.loop.is_judged_from_outside:
+            return self._judge_from_outside(leader or 0)
+        if failure is not None:
+            raise failure
+        return own
+
+    def _judge_from_outside(self, leader: int) -> Result:
+        with running_freely(self.loop.models()["model"]):
+            result = self.loop.judge_from_outside(self.batches[:_MOST_BATCHES], self.facts, self.options, leader)
+        if "packed" not in result.measures:  # The step could not be run.
+            return result
+        packed = result.measures["packed"]
+        _, of_boundaries = self._weigh_boundaries(
+            self.basis or Basis(), packed=packed, may_pack=packed or self.facts.packs
+        )
+        result.measures["boundaries"] = sorted((self.basis or Basis()).origins)
+        return with_evidence(result, [of_boundaries, self.loop.gaps()])
+
+    def _judge_calls(self, leader: int | None) -> Result | None:
         if current() is None:
             return self._judge_own()
         ranks = leaders(self.batches) if leader is None else [leader]
@@ -73,6 +104,9 @@ class Window:
 
     def differs_from_solo(self, leader: int) -> bool:
         """Return whether an example of the trained model's call may compute otherwise than alone."""
+        if self.loop.is_judged_from_outside:
+            options = replace(self.options, quick=True, strict=False, diagnose=False, explain=False)
+            return bool(replace(self, options=options)._judge_from_outside(leader).status)
         if current() is None:
             return self._own_differs()
         return bool(self._in_turns(Window._own_differs, [leader]))
@@ -97,8 +131,10 @@ class Window:
 
         def record_and_work() -> T:
             step = self.loop.run_step([batch.inputs for batch in self.batches])
+            main = _main_call(step, models[0])
+            _require_whole_rows(main, self.batches[0])
             with by_itself(), running_here(list(models)):
-                return work(step, _main_call(step, models[0]))
+                return work(step, main)
 
         trainable = {name for name, parameter in models.named_parameters() if parameter.requires_grad}
         return with_own_leaves(models, record_and_work, trainable=trainable)
@@ -218,6 +254,16 @@ def _main_call(step: RecordedStep, model: nn.Module) -> RecordedCall:
     calls = step.recorder.calls
     candidates = [call for call in step.in_loss or calls if call.model is model] or calls
     return next((call for call in candidates if call.state.grad), candidates[0])
+
+
+def _require_whole_rows(main: RecordedCall, batch: SampledBatch) -> None:
+    """Raise if the model got each of the batch's rows at a half of its width, or another rank's share."""
+    ids = ids_in(batch.inputs)
+    if ids is None or not has_ranks() or len(main.tokens) != len(ids):
+        return
+    shares = [count for count in range(2, dist.get_world_size() + 1) if dist.get_world_size() % count == 0]
+    if any(main.tokens.shape[1] == ceil(ids.shape[1] / count) < ids.shape[1] for count in shares):
+        raise SplitRow("the model gets only a share of each")
 
 
 def _has_a_row_per_example(facts: DatasetFacts) -> bool:

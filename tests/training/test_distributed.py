@@ -1,32 +1,14 @@
 """Two real processes on gloo, over loopback."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
 
 import pytest
 
 from fixtures.workers.real_kernels import stack_environment
+from fixtures.workers.two_ranks import on_two_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-LAUNCHERS = {
-    "torchrun": "torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}",
-    # Accelerate starts several CPU processes only through MPI, so this borrows its GPU launcher.
-    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}",
-}
-
-
-def on_two_ranks(module, folder, *words, launcher="torchrun", variables=None):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        command = LAUNCHERS[launcher].format(port=free.getsockname()[1]).split()
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    argv = [sys.executable, "-m", *command, "-m", module, folder, *words]
-    done = subprocess.run(argv, env=env | (variables or {}), capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,12 @@ _CALLERS = {
 class SplitRow(CannotProbe):
     """The model shares out each row's tokens among the ranks."""
 
+    code = "row-is-split"
+
     def __init__(self, sign: str) -> None:
         super().__init__(
             f"Each rank holds only a part of the row ({sign}), as under context, sequence or expert parallelism. "
-            "Check the same packing with that switched off."
+            "Use probes.check_step, which runs your whole step on all ranks."
         )
 
 

@@ -41,6 +41,8 @@ class Lockstep(TorchDispatchMode):
         self.own_attributes: dict[int, set[str]] = {}
         self.gives_gradients = False
         self.heads: dict[nn.Module, nn.Module] = {}
+        #: While this is set, the ranks go their own ways, as the stages of a pipeline or the sides of a ring do.
+        self.is_paused = False
         self._stopped: str | None = None
 
     @classmethod
@@ -50,7 +52,7 @@ class Lockstep(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # It runs by itself, and its collectives come back here.
-        if getattr(func, "namespace", None) in _COLLECTIVES and "wait" not in func.__name__:
+        if getattr(func, "namespace", None) in _COLLECTIVES and "wait" not in func.__name__ and not self.is_paused:
             self.meet(func.__name__)
         return func(*args, **(kwargs or {}))
 
@@ -112,7 +114,7 @@ def in_step(model: nn.Module) -> Iterator[None]:
     if _active:
         yield
         return
-    with sharding_state_kept(model):
+    with _sharding_state_kept(model):
         step = current()
         if step is None:
             yield
@@ -125,8 +127,23 @@ def in_step(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def sharding_state_kept(model: nn.Module) -> Iterator[None]:
-    """Leave a sharded model at rest after the block, with what it had accumulated. The ranks need not be in step."""
+def running_freely(model: nn.Module) -> Iterator[None]:
+    """Let the ranks run the user's whole step for the block, as they do in training, with no meetings of ours."""
+    with _sharding_state_kept(model):
+        step = current()
+        if step is None:
+            yield
+            return
+        try:
+            step.is_paused = True
+            yield
+        finally:
+            step.is_paused = False
+
+
+@contextmanager
+def _sharding_state_kept(model: nn.Module) -> Iterator[None]:
+    """Leave a sharded model at rest after the block, with the gradients that it had accumulated."""
     if _active or not sharding.is_sharded(model):
         yield
         return

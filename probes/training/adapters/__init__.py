@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..packing_setup import FoundSource, Setup
-from . import axolotl, llamafactory, swift, trl
+from . import axolotl, llamafactory, sentence_transformers, swift, trl
 
 
 class Adapter(Protocol):
@@ -15,12 +15,6 @@ class Adapter(Protocol):
     #: The package that its trainers are defined in, and the name that pip knows it by.
     PACKAGE: str
     DISTRIBUTION: str
-
-    def recognises(self, config: Mapping[str, Any]) -> bool:
-        """Return whether this YAML file is the framework's."""
-
-    def command(self, config: str) -> list[str]:
-        """Return the command that runs the framework on such a file."""
 
     def dry_run_hooks(self, output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
         """Return wrappers for its functions, by "module:name", that let it start here and write only to `output`."""
@@ -32,7 +26,19 @@ class Adapter(Protocol):
         """Return the examples that this phase's dataset was made of, if they can be had."""
 
 
-ADAPTERS: tuple[Adapter, ...] = (llamafactory, swift, axolotl, trl)
+class Framework(Adapter, Protocol):
+    """An adapter whose framework has a config file and a command."""
+
+    def recognises(self, config: Mapping[str, Any]) -> bool:
+        """Return whether this YAML file is the framework's."""
+
+    def command(self, config: str) -> list[str]:
+        """Return the command that runs the framework on such a file."""
+
+
+#: The frameworks that are run from a config file; and all that are built on `Trainer`.
+FRAMEWORKS: tuple[Framework, ...] = (llamafactory, swift, axolotl, trl)
+ADAPTERS: tuple[Adapter, ...] = (sentence_transformers, *FRAMEWORKS)
 
 
 def adapter_for(trainer: Any) -> Adapter:

@@ -33,7 +33,7 @@ def reach_of(
 
 def _gaps(totals: Totals, facts: DatasetFacts, *, packed: bool, is_watched: bool) -> Iterator[Coverage]:
     if totals.audited < totals.drawn:
-        if packed:
+        if packed or totals.audited:
             note = f"{totals.drawn - totals.audited:,} hold no input_ids that can be compared with their examples."
             yield not_covered(_UNAUDITED, note)
     elif not totals.is_whole_run and not is_watched:

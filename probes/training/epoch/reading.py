@@ -31,7 +31,7 @@ class Reading:
     traits: frozenset[Trait]
     spans: ExampleSpans | None = None
     basis: Basis = Basis()
-    #: Whether its rows hold prompts and answers, of which it is made anew.
+    #: Whether its rows hold prompts and answers, or several texts, of which it is made anew.
     is_of_answers: bool = False
 
     @property
@@ -42,13 +42,27 @@ class Reading:
 def read_batch(batch: SampledBatch, facts: DatasetFacts) -> Reading:
     """Find a batch's examples, and compare its marks and labels with them."""
     try:
-        return _read(batch, facts)
+        return _read(batch, facts) if facts.phase.calls_in is None else _read_calls(batch, facts)
     except Exception:  # A batch may hold anything under a familiar name. It is then counted as not audited.
         return _unread(batch)
 
 
 def _unread(batch: SampledBatch) -> Reading:
     return Reading(batch, frozenset([Trait.of_form(form_of(batch.inputs))]))
+
+
+def _read_calls(batch: SampledBatch, facts: DatasetFacts) -> Reading:
+    """Read a batch that holds several model calls, such as one for each column of texts. Its spans are the first's."""
+    assert facts.phase.calls_in is not None
+    form = form_of(batch.inputs)
+    traits = {Trait.of_form(form)}
+    spans_by_call = []
+    for arguments, owner in facts.phase.calls_in(batch):
+        spans = ExampleSpans.of(arguments["input_ids"].numpy(), owner)
+        spans_by_call.append(spans)
+        traits.update(Trait(phrase, (form, spans.is_packed)) for phrase in shape_phrases(spans, facts.thresholds))
+        traits.update(Trait(doubt, form, is_doubt=True) for doubt in argument_doubts(arguments, spans, causal=False))
+    return Reading(batch, frozenset(traits), spans_by_call[0], is_of_answers=True)
 
 
 def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:

@@ -9,7 +9,7 @@ from ...measures import Coverage, not_covered
 
 _BEFORE_THE_FIRST_STEP = ("on_train_begin", "on_epoch_begin", "on_step_begin")
 #: The callbacks of these packages log, evaluate, save or check.
-_KNOWN_PACKAGES = ("transformers", "trl", "probes")
+_KNOWN_PACKAGES = ("transformers", "trl", "sentence_transformers", "probes")
 
 
 def wait_for_the_others(callback: TrainerCallback, handler: Any) -> bool:

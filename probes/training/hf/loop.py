@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,21 +13,28 @@ from ...codes import finding
 from ...evidence import Evidence
 from ...loss.result import LossResult
 from ...measures import not_covered, stand_in
+from ...results import Result
+from ...runtime import introspect
 from ...runtime.call import Call
+from ...runtime.distributed.collectives import SplitRow
+from ...runtime.distributed.lockstep import from_every_rank
 from ..adapters import adapter_for, trl
 from ..batches import Collator, Epoch, SampledBatch
 from ..calls import PlacedCall
 from ..launch.dry_run import LEFT_OUT
 from ..loop import TrainingLoop
+from ..outside.in_place import judge_in_place
 from ..packing_setup import FoundSource
 from ..phase import Phase
+from ..provenance.batch_examples import batch_layout
 from ..provenance.columns import LOSS_COLUMNS
+from ..provenance.facts import DatasetFacts
 from ..provenance.provenance import Provenance
 from ..recording import RecordedStep
 from .callbacks import callbacks_still_to_run
 from .losses import judge_loss
 from .sampling import collated_columns, copy_of, open_epoch
-from .steps import take_step
+from .steps import run_whole_step, splits_rows, take_step
 from .trainer_state import models_of, undisturbed
 from .trl_preparation import prepare_source
 
@@ -45,6 +53,7 @@ class TrainerLoop(TrainingLoop):
         self.dataset = dataset
         self.training = training
         self.adapter = adapter_for(trainer)
+        self.is_judged_from_outside = training and splits_rows(trainer)
         self._workers = trainer.args.dataloader_num_workers
 
     def models(self) -> Mapping[str, nn.Module]:
@@ -98,6 +107,27 @@ class TrainerLoop(TrainingLoop):
         self, step: RecordedStep, calls: list[PlacedCall], main: Call, provenance: Provenance, options: Options
     ) -> LossResult:
         return judge_loss(self.trainer, step, calls, main, provenance, options, training=self.training)
+
+    def judge_from_outside(
+        self, batches: list[SampledBatch], facts: DatasetFacts, options: Options, leader: int
+    ) -> Result:
+        layouts = [batch_layout(batch, facts)[0] for batch in batches]
+        owners = [layout.owner for layout in layouts if layout is not None]
+        if any(from_every_rank(len(owners) < len(batches))):
+            raise SplitRow("and the batch holds no input_ids whose examples are known")
+        result = judge_in_place(
+            introspect.unwrap(self.trainer.model),
+            partial(run_whole_step, self.trainer, training=self.training),
+            [batch.inputs for batch in batches],
+            owners,
+            options,
+            name="train" if self.training else "eval",
+            leader=leader,
+            end_tokens=facts.hints.eos,
+            setup=facts.phase.setup,
+        )
+        result.measures["separation"] = "each rank's part of a row"
+        return result
 
     def gaps(self) -> Evidence:
         trainer = self.trainer

@@ -16,6 +16,7 @@ from ...runtime.state import replaced
 from ..batches import SampledBatch
 from .collator_tap import Inbox
 from .sampling import inner_loader
+from .steps import has_sharding_dataloader
 
 #: The batches that a dataloader may hold beyond an update's and its workers'.
 _SPARE = 8
@@ -35,7 +36,7 @@ class RunTaps:
         self._batch_number = 0
         # A hook would make a compiled model compile again, and DataParallel's replicas would each run it.
         is_compiled = any(map(introspect.is_compiled, trainer.model_wrapped.modules()))
-        self._sees_calls = not is_compiled and trainer.args.n_gpu <= 1
+        self.sees_calls = not is_compiled and trainer.args.n_gpu <= 1
         loader = inner_loader(trainer.callback_handler.train_dataloader)
         ahead = 0 if loader is None else loader.num_workers * ((loader.prefetch_factor or 0) + 1)
         self._inbox = Inbox(size=trainer.args.gradient_accumulation_steps + ahead + _SPARE)
@@ -49,7 +50,7 @@ class RunTaps:
     def _tap_trainer(self) -> None:
         trainer = self._trainer
         methods: dict[str, Any] = {"get_batch_samples": partial(self._fetch, trainer.get_batch_samples)}
-        if self._sees_calls:
+        if self.sees_calls:
             methods["training_step"] = partial(self._train, trainer.training_step)
         self._on_trainer.enter_context(replaced(trainer, **methods))
 
@@ -57,7 +58,7 @@ class RunTaps:
         self._twins = _HostTwins()
         with nullcontext() if self._trainer.args.device == torch.device("cpu") else self._twins:
             samples = get_batch_samples(*args, **kwargs)
-        self._fetched = list(samples[0])
+        self._fetched = [] if has_sharding_dataloader(self._trainer) else list(samples[0])
         self._batch_number = 0
         return samples
 

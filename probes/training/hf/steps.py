@@ -100,6 +100,18 @@ def train_on(trainer: Any, batch: Any, num_items_in_batch: Any, count: int, back
 
 
 def evaluate_on(trainer: Any, step: RecordedStep, batch: Any, backward: BackwardFunction) -> Tensor:
+    """Work out the loss of evaluation, in the way that the recorded step did, with gradients on."""
+    if step.inputs is not None:
+        return predict_on(trainer, batch, backward)
+    if not step.reports_computed_loss:  # It has its own way to the loss.
+        raise CannotProbe("prediction_step reports another loss than compute_loss, and keeps no graph of it.")
+    with torch.enable_grad():
+        loss = loss_in(trainer.compute_loss(introspect.unwrap(trainer.model).eval(), trainer._prepare_inputs(batch)))
+        backward(loss)
+    return loss
+
+
+def predict_on(trainer: Any, batch: Any, backward: BackwardFunction) -> Tensor:
     """Run `prediction_step`, with gradients on while it works out the loss."""
     losses: list[Tensor] = []
     compute_loss: Callable[..., Any] = trainer.compute_loss
@@ -111,18 +123,42 @@ def evaluate_on(trainer: Any, step: RecordedStep, batch: Any, backward: Backward
             backward(losses[-1])
         return result
 
-    if step.inputs is None:  # It has its own way to the loss.
-        if not step.reports_computed_loss:
-            raise CannotProbe("prediction_step reports another loss than compute_loss, and keeps no graph of it.")
-        with_gradients(introspect.unwrap(trainer.model).eval(), trainer._prepare_inputs(batch))
-        return losses[-1]
     try:
         with replaced(trainer, compute_loss=with_gradients):
             _predict(trainer, copied(batch))
     except Exception:
         if not losses:  # What it does with the loss afterwards does not matter here.
             raise
+    if not losses:
+        raise CannotProbe("prediction_step does not call compute_loss.")
     return losses[-1]
+
+
+def run_whole_step(trainer: Any, batches: list[Any], *, training: bool) -> None:
+    """Take these batches through the forward and the backward pass, with the ranks' real collectives."""
+    with tallies_kept(trainer):
+        if not training:
+            for batch in batches:
+                predict_on(trainer, batch, Tensor.backward)
+            return
+        if has_sharding_dataloader(trainer):  # It hands out each rank's batch in turn, and here all hold the same.
+            shard = trainer.accelerator.deepspeed_ulysses_dl_adapter
+            batches = [next(iter(shard([batch], trainer.model_wrapped))) for batch in batches]
+        batches, num_items_in_batch = batch_samples(trainer, batches)
+        for batch in batches:
+            train_on(trainer, batch, num_items_in_batch, len(batches), Tensor.backward)
+
+
+def splits_rows(trainer: Any) -> bool:
+    """Return whether the trainer's settings ask for context or sequence parallelism."""
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    return bool(getattr(parallel, "cp_enabled", False) or getattr(parallel, "sp_enabled", False))
+
+
+def has_sharding_dataloader(trainer: Any) -> bool:
+    """Return whether rows are split before the step gets them, as under DeepSpeed's Ulysses."""
+    parallel = getattr(trainer.accelerator, "parallelism_config", None)
+    return bool(getattr(parallel, "sp_enabled", False)) and parallel.sp_backend == "deepspeed"  # type: ignore[union-attr]
 
 
 def _is_computed_loss(trainer: Any, batch: Any, reported: Tensor) -> bool:

@@ -11,15 +11,15 @@ from ...codes import finding
 from ...errors import CannotProbe, InputError, require_flags
 from ...models.loading import environment
 from ...results import Report, Result, warn_of_gaps
-from ...runtime.distributed.collectives import SplitRow
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.distributed.sharding import is_sharded
 from ...runtime.introspect import input_device
-from ..adapters import adapter_for
+from ..adapters import adapter_for, sentence_transformers
 from ..adapters.lookup import attributes_of
 from ..audit import PhaseAudit, failed_audit
 from ..provenance.doubts import has_doubt_about_data
 from .loop import TrainerLoop
+from .sentence_loop import SentenceLoop
 
 #: The only arguments that go into a record. Others may hold credentials.
 SETTINGS = (
@@ -103,12 +103,13 @@ class TrainerCheck:
     def run(self) -> Report:
         trainer = self.trainer
         self.audits = []
+        loop_class = SentenceLoop if adapter_for(trainer) is sentence_transformers else TrainerLoop
         results = []
         for training, datasets in ((True, {"train": trainer.train_dataset}), (False, self._eval_datasets)):
             of_phase = []
             for name, dataset in datasets.items():
                 if dataset is not None:
-                    of_phase += self._audit_on_every_rank(TrainerLoop(trainer, name, dataset, training=training))
+                    of_phase += self._audit_on_every_rank(loop_class(trainer, name, dataset, training=training))
             if of_phase:
                 results.append(_worst_of(of_phase))
         _compare_phases(results)
@@ -125,7 +126,6 @@ class TrainerCheck:
         audit = PhaseAudit(loop, source, self._options, audit_all=self._audit_all, is_watched=is_watched)
         has_failed = False
         try:
-            _require_whole_rows(loop.trainer)
             _require_placed(loop.trainer)
             own = audit.run()
         except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
@@ -152,12 +152,6 @@ def _environment(trainer: Any) -> dict[str, Any]:
     with suppress(Exception):  # It reads the framework's objects. A phase has met the same failure, and reports it.
         packing |= adapter.setup(trainer, training=True).settings
     return environment(trainer.model, packages=[adapter.DISTRIBUTION], seed=trainer.args.seed, packing=packing)
-
-
-def _require_whole_rows(trainer: Any) -> None:
-    parallel = getattr(trainer.accelerator, "parallelism_config", None)
-    if getattr(parallel, "cp_enabled", False) or getattr(parallel, "sp_enabled", False):
-        raise SplitRow("the trainer's parallelism_config says so")
 
 
 def _require_placed(trainer: Any) -> None:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...errors import InputError, missing, quote
-from ..adapters import ADAPTERS, Adapter, trl
+from ..adapters import FRAMEWORKS, Framework, trl
 from .config import LaunchConfig
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
@@ -65,7 +65,7 @@ def config_command(path: str) -> list[str]:
     return command_line(argv)
 
 
-def whose_config(path: str) -> Adapter:
+def whose_config(path: str) -> Framework:
     """Return the adapter of the one framework that recognises this YAML file."""
     import yaml
 
@@ -77,9 +77,9 @@ def whose_config(path: str) -> Adapter:
         raise InputError(f"Cannot read the config {path}. {quote(error)}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{path} holds no settings. A config has one `name: value` on each line.")
-    matches = [adapter for adapter in ADAPTERS if adapter.recognises(settings)]
+    matches = [adapter for adapter in FRAMEWORKS if adapter.recognises(settings)]
     if len(matches) != 1:
-        names = " or ".join(adapter.NAME for adapter in matches or ADAPTERS)
+        names = " or ".join(adapter.NAME for adapter in matches or FRAMEWORKS)
         raise InputError(
             f"Cannot tell whether {path} is a config for {names}. Give the whole command, as in: "
             f"python -m probes.trainer axolotl train {path}"

@@ -25,7 +25,10 @@ from .tap import FORWARD
 #: Up to this many groups each run alone. Past that, only the longest, and a few that get no gradient.
 _ALL_ALONE = 8
 _MOST_UNTRAINED = 3
+_TURNS = 2
 _EACH_ALONE = "each example alone"
+SAME_EVERYWHERE = "differences from alone that are the same at every place in a row"
+NONE_SPLIT = not_covered("an example that is split over ranks", "In this batch, each lies on one rank.")
 #: A weight whose gradient is under this share of the typical one's holds mostly rounding.
 _SMALL_WEIGHT_GRADIENT = 0.03
 
@@ -61,6 +64,9 @@ class Company:
         else:
             self._parts = [self._try(subject.everyone[::-1], "in another order")]
             self._one_example_alone()
+        for members in self._lineups_that_may_split():
+            if self._lacks_a_split:
+                self._try(members, "in another order")
         return self._evidence()
 
     def _try(self, members: list[int], words: str, *, is_alone: bool = False) -> Contrast | None:
@@ -112,6 +118,24 @@ class Company:
         subject = self._subject
         if subject.takes == "any" and self._pieces.seats == 1:
             self._try([int(subject.examples.lengths.argmax())], "alone", is_alone=True)
+
+    @property
+    def _lacks_a_split(self) -> bool:
+        """Whether the ranks hold different examples, and none was split. Shards may end just where examples do."""
+        was_split = any(trial.contrast.pieces[1].split for trial in self._trials)
+        return self._pieces.seats > 1 and not self._pieces.split and not was_split
+
+    def _lineups_that_may_split(self) -> list[list[int]]:
+        """Return a few lineups in which the examples end elsewhere: with one more than the ranks, or rotated."""
+        subject = self._subject
+        if "weight" in self._contrasts.ignored:
+            return []
+        groups = subject.groups
+        count = self._pieces.seats + 1 if subject.takes == "any" else len(groups)
+        rotated = [(groups[turn:] + groups[:turn])[:count] for turn in range(1, min(len(groups), _TURNS + 1))]
+        if subject.has_stated_groups:
+            return [subject.in_reverse(sorted(chosen)) for chosen in rotated]
+        return [[example for group in chosen for example in group] for chosen in rotated]
 
     def _has_moved_a_follower(self) -> bool:
         """Return whether an example that stands behind another was compared with itself at another place."""
@@ -174,7 +198,9 @@ class Company:
             if others.any():
                 tokens = others
                 code = "loss-trains-other-tokens"
-                size = f"there it has {'a' if packed_trains[others].any() else 'no'} target"
+                size = (
+                    "the loss reads other tokens of it" if packed_trains[others].any() else "the loss leaves that out"
+                )
         where = self._pieces.where(example, tokens)
         message = f"Example {example + 1} ({where}) {what} otherwise than it is {trial.words}: {size}."
         differing = np.unique(examples.owner[moved > DIFFERENT * contrast.floor(reading)]).tolist()
@@ -255,9 +281,11 @@ class Company:
             yield not_covered(f"{numbered(uncompared.tolist())} against alone", note)
         if not alone.any():
             reason = self._contrasts.failure or "The step takes only the whole batch."
-            yield not_covered(_EACH_ALONE, f"The examples were compared with themselves in another order. {reason}")
+            yield not_covered(SAME_EVERYWHERE, f"The examples were compared in another order, and not alone. {reason}")
         elif alone.sum() + len(uncompared) < packed.is_live.sum():
             yield stand_in(_EACH_ALONE, f"{alone.sum()} example(s) alone, and the others in another order")
+        if subject.takes != "any" and self._lacks_a_split:
+            yield NONE_SPLIT
         has_gradients = any(contrast.trained_in_both.any() for contrast in contrasts)
         if not has_gradients and "weight" not in self._contrasts.ignored:
             yield not_covered("the gradients against alone", "The step gave none on a part of the examples.")

@@ -104,6 +104,7 @@ def crossing_evidence(
         by_first_half = moved_by(suspects[:half])
         suspects = suspects[:half] if by_first_half.max() > threshold else suspects[half:]
     by_one = moved_by(suspects)
+    stage = _first_stage(lineup, np.where(examples.of(suspects), change.ids, examples.ids), reader)
     moved = by_one if by_one.max() > threshold else moved * own
     anywhere = np.max([differences.by_token[reading] for differences in settled.runs.differences], axis=0)
     readers = np.unique(examples.owner[anywhere > threshold]).tolist()
@@ -120,9 +121,27 @@ def crossing_evidence(
     )
     if readers[1:]:
         message += f" In all, {numbered(readers)} depend on others."
+    if stage is not None:
+        message += f" It first shows in the pipeline stage of rank {stage}."
     measures = pieces.fault(reader, tokens, source=source + 1, trained=reading != "scored")
     measures["worst_pair"] = [reader + 1, source + 1]
     measures["leaking_pairs"] = [[reader + 1, source + 1]]
     measures["leaking_pairs_complete"] = False
     measures["swap_change"] = float(moved.max())
     return Evidence.from_findings("swap", [finding(code, message, fix=fix)], measures=measures)
+
+
+def _first_stage(lineup: Lineup, ids: np.ndarray, reader: int) -> int | None:
+    """In a pipeline, return the first rank on which these ids move the reader's hidden states."""
+    subject = lineup.subject
+    if not subject.stepper.is_pipeline:
+        return None
+    has_moved = False
+    runs = [lineup.visits_of(observation) for observation in (lineup.first, lineup.observe(ids))]
+    for (old, _), (new, _), placed in zip(*runs, lineup.placed, strict=True):
+        before = old.values("hidden")
+        after = new.values("hidden")
+        if subject.trusts_hidden and before is not None and after is not None:
+            own = (placed.tokens >= 0) & (subject.examples.owner[placed.tokens] == reader)
+            has_moved |= bool((before != after)[own].any())
+    return next((rank for rank, moved in enumerate(subject.stepper.peers.gather(has_moved)) if moved), None)

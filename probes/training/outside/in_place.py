@@ -37,10 +37,11 @@ def judge_in_place(
     options: Options,
     *,
     name: str = "train",
+    leader: int = 0,
     end_tokens: Collection[int] = (),
     setup: Setup | None = None,
 ) -> Result:
-    """Judge `run(batches)`, which is given whole rows and goes on to the backward pass. All ranks get the first's.
+    """Judge `run(batches)`, which is given whole rows and goes on to the backward pass. All get the `leader`'s.
 
     `owners` are each batch's [rows, tokens] example numbers. `end_tokens` adds to the config's EOS.
     """
@@ -49,7 +50,7 @@ def judge_in_place(
     on_device = [[key for key, value in batch.items() if _is_on_an_accelerator(value)] for batch in batches]
     on_host = tree_map_only(Tensor, Tensor.cpu, [dict(batch) for batch in batches])
     are_alike = len(set(peers.gather(str([owner.tolist() for owner in owners])))) == 1
-    on_host, on_device, owners = peers.gather(None if peers.rank else (on_host, on_device, list(owners)))[0]  # type: ignore[misc]
+    on_host, on_device, owners = peers.from_rank(leader, (on_host, on_device, list(owners)))
     config = getattr(introspect.find_core(model), "config", None)
     ends = {*end_tokens, *introspect.token_ids(config, "^eos_token_id$")}
     packed = [PackedBatch(batch, owner, ends) for batch, owner in zip(on_host, owners, strict=True)]
@@ -72,7 +73,7 @@ def judge_in_place(
     result = judge_outside(model, step, examples, options, name=name, keep_tokens=ends, takes=takes, setup=setup)
     if are_alike:
         return result
-    used = stand_in("the other ranks' batches", "the first rank's batches on every rank")
+    used = stand_in("the other ranks' batches", "one rank's batches on every rank")
     return with_evidence(result, [Evidence.from_findings("ranks", coverage=[used])])
 
 

@@ -24,6 +24,8 @@ from .lineup import Lineup
 from .pieces import Pieces
 from .placing import PlacedVisit
 
+#: The measures that speak of the step, where the others speak of the call that the figures show.
+_OF_THE_WHOLE_STEP = ("coverage", "stand_ins", "passes", "examples")
 #: A call, and the caller's number of each of its examples, in reading order.
 NumberedCall = tuple[Call, list[int]]
 
@@ -129,10 +131,8 @@ def _merged(outer: Result, inner: Result, numbers: list[int]) -> Result:
     lead = replace(lead, module=next(iter(inner.measures.get("modules", [])), None))
     causes = [item for item in inner.findings if item.tried or (item.severity == "error" and item.fix)]
     causes = [item for item in causes if item.code not in outer.codes]
-    measures = inner.measures.copy()
-    for own in ("coverage", "stand_ins", "fault", "lost", "repeated", "truncated", "split", "passes", "examples"):
-        measures[own] = outer.measures.get(own)  # type: ignore[literal-required]
-    measures = {name: value for name, value in measures.items() if value is not None}  # type: ignore[assignment]
+    measures: Any = {**outer.measures, **inner.measures}
+    measures.update({name: value for name, value in outer.measures.items() if name in _OF_THE_WHOLE_STEP})
     evidence = dict(inner.evidence)
     notes = []
     if numbers != list(range(len(numbers))):

@@ -181,7 +181,7 @@ class _Trial:
         subject = self._subject
         is_one_group = len(subject.groups) == 1 and unpacked is None
         contrasts = Contrasts(packed, frozenset(BACKWARD) if is_one_group else coupling.ignored, like=unpacked)
-        if subject.takes == "as given":
+        if subject.takes == "as given" and unpacked is None:
             return compare_twins(contrasts, pieces, is_causal=windows.is_causal)
         return Company(contrasts, pieces, unpacked).run()
 

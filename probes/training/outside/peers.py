@@ -32,6 +32,13 @@ class Peers:
         dist.all_gather_object(values, value, self._group)
         return values
 
+    def from_rank(self, rank: int, value: T) -> T:
+        """Return the value of this rank."""
+        sent: list[Any] = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(sent, rank, self._group)
+        return sent[0]
+
     def any(self, flag: object) -> bool:
         return any(self.gather(bool(flag)))
 

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...errors import InputError, quote_without_data
 from ...runtime import introspect
 from ...runtime.distributed import sharding
-from ...runtime.distributed.lockstep import gives_gradients, sharding_state_kept
+from ...runtime.distributed.lockstep import gives_gradients, running_freely
 from ...runtime.kernels import reference_kernels
 from ...runtime.lm_head import likely_head
 from ...runtime.precision import Widened, float32_epsilon, without_tf32
@@ -89,7 +89,7 @@ class Stepper:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(modes_kept())
             stack.enter_context(random_state_kept(self._devices))
-            stack.enter_context(sharding_state_kept(model))
+            stack.enter_context(running_freely(model))
             stack.enter_context(running_here([model]))
             stack.enter_context(register_optimizer_step_pre_hook(_refuse_optimizer))
             stack.enter_context(warnings.catch_warnings())

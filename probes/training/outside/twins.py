@@ -9,6 +9,7 @@ from ...codes import finding
 from ...evidence import Evidence, percent
 from ...measures import not_covered, stand_in
 from ...runtime.rounding import CLEAN, DIFFERENT
+from .company import NONE_SPLIT, SAME_EVERYWHERE
 from .comparing import LEAST_FLOOR, Contrasts
 from .lineup import Lineup
 from .pieces import Pieces
@@ -42,7 +43,9 @@ def compare_twins(contrasts: Contrasts, pieces: Pieces, *, is_causal: bool) -> E
         message = f"Given the same tokens, two examples are {percent(apart.max())} apart, which may be rounding."
         return Evidence.from_findings("twins", [finding("solo-unclear", message)])
     note = "The examples were compared with each other, as far as the second longest goes. Use probes.check_step."
-    coverage = [not_covered("each example alone", note), stand_in("the comparison", "the same tokens in each example")]
+    coverage = [not_covered(SAME_EVERYWHERE, note), stand_in("the comparison", "the same tokens in each example")]
+    if pieces.seats > 1 and not pieces.split:
+        coverage.append(NONE_SPLIT)
     return Evidence.from_findings("twins", measures={"solo_difference": float(apart.max())}, coverage=coverage)
 
 

@@ -42,7 +42,9 @@ class Watch(RunWatch):
         spans = [reading.spans for reading in readings if reading.spans is not None]
         self.timeline.add_step(step, len(readings), len(spans), sum(len(one.starts) for one in spans))
         if not readings:
-            self.timeline.gaps["the batches of some steps"] = "They were not fetched through get_batch_samples."
+            self.timeline.gaps["the batches of some steps"] = "They were not fetched whole through get_batch_samples."
+        elif len(spans) < len(readings) and self._audit.first.spans is not None:
+            self.timeline.gaps["some batches during the run"] = "Their examples could not be found."
         if self._has_fault:
             return []
         self._steps_checked += 1
@@ -89,6 +91,8 @@ class Watch(RunWatch):
 
     def note_call(self, arguments: Mapping[str, Any], batch_number: int) -> None:
         """Note a call of the trained model, made for this one of the step's batches."""
+        if self._audit.loop.is_judged_from_outside:
+            return
         if batch_number < len(self._batches) and len(self._calls) < _MOST_CALLS and not self._has_fault:
             start = time.perf_counter()
             self._calls.append(LiveCall(arguments, self._batches[batch_number], self._audit.facts))
