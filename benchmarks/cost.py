@@ -42,6 +42,18 @@ def check_with_loss(model, batch, lengths):
     return check(model, batch | {"labels": batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)}, lengths)
 
 
+def check_own_step(model, batch, lengths):
+    collate = transformers.DataCollatorWithFlattening()
+
+    def own_step(examples):
+        packed = collate([{"input_ids": ids} for ids in examples])
+        return model(**{name: tensor.to(model.device) for name, tensor in packed.items()}, use_cache=False).loss
+
+    result = probes.check_step(model.train(), own_step, [ids.tolist() for ids in batch["input_ids"][0].split(lengths)])
+    assert result, result
+    return "{steps} runs of the step".format(**result.measures["passes"]), 0
+
+
 def sft_trainer(model, batch, lengths):
     """An SFTTrainer that packs these examples into one row."""
     examples = [{"input_ids": ids.tolist()} for ids in batch["input_ids"][0].split(lengths)]
@@ -115,9 +127,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--length", type=int, default=2048)
-    parser.add_argument("--short", action="store_true", help="only the step and the two checks")
+    parser.add_argument("--short", action="store_true", help="only the step and the three checks")
     args = parser.parse_args()
     jobs = [("Training step", step, 64), ("`check`", check, 64), ("`check`, `quick=True`", quick_check, 64)]
+    jobs.append(("`check_step`", check_own_step, 64))
     if not args.short:
         jobs += [("`check`, with the loss", check_with_loss, 64), ("SFTTrainer's own step", sft_step, 64)]
         jobs += [("`check_trainer` on it", check_sft, 64)]

@@ -40,7 +40,7 @@ def record_call(
         return None
     recorder = Recorder({"model": stepper.model})
     packed.observe(subject.examples.ids, watcher=recorder.listening())
-    candidates = []
+    candidates: list[tuple[bool, bool, int, RecordedCall, np.ndarray]] = []
     visits = zip(packed.visits_of(packed.first), packed.placed, packed.entries_with_gradient(), strict=True)
     for (visit, ids), placed, is_live in visits:
         recorded = next((call for call in recorder.calls if _has_ids(call, ids, trained=visit.trained)), None)

@@ -160,7 +160,7 @@ class Lineup:
 
     def entries_with_gradient(self) -> list[np.ndarray]:
         gradients = [(visit.values("gradient"), visit.size) for visit, _ in self.visits_of(self.first)]
-        return [np.zeros(size, dtype=bool) if values is None else values.any(1) for values, size in gradients]
+        return [np.zeros(size, dtype=bool) if values is None else np.abs(values).sum(1) != 0 for values, size in gradients]
 
     @cached_property
     def _watched(self) -> list[np.ndarray]:

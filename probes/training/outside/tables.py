@@ -24,7 +24,7 @@ class Tables:
     seen: Mapping[Channel, np.ndarray]
 
     def nonzero(self, channel: Channel) -> np.ndarray:
-        return self.values[channel].any(1)
+        return np.abs(self.values[channel]).sum(1) != 0
 
     @property
     def has_forward(self) -> bool:
