@@ -103,6 +103,7 @@ CODES = {
     "placeholders-unfilled": NO_ANSWER,
     "solo-failed": NO_ANSWER,
     "solo-unclear": NO_ANSWER,
+    "mask-cuts-example": NO_ANSWER,
     "no-floor": NO_ANSWER,
     "replay-differs": NO_ANSWER,
     "loss-not-probed": NO_ANSWER,

@@ -185,6 +185,15 @@ def _fault_or_doubt(comparison: _Comparison) -> Finding | None:
             "no finer float type lowers that."
         )
         return finding("no-floor", message, fix="Check the same model in float32, or its twin with --tiny.")
+    cut = comparison.solo.inherited_cut()
+    if cut is not None:
+        key, example, offset = cut
+        message = (
+            f"{key} has a boundary inside example {example + 1}, before its token {offset + 1}. The example's solo run "
+            "gets that from the pack, and so cannot show whether it belongs there."
+        )
+        fix = "Build the mask from the true lengths. If the boundary is meant, pass a call= that builds the mask."
+        return finding("mask-cuts-example", message, fix=fix)
     return None
 
 

@@ -19,7 +19,9 @@ from .masks import query_slices
 #: Takes one row, head, query and key, and says whether the cell is open.
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 #: What the kernel does with a block.
-_SKIPPED, _FULL, _PARTIAL = 0, 1, 2
+_SKIPPED = 0
+_FULL = 1
+_PARTIAL = 2
 
 
 def is_block_mask(value: object) -> bool:
@@ -48,7 +50,17 @@ def at_every_cell(function: Callable[..., Tensor], indices: Sequence[Tensor], *s
         return function(*scores, *indices)
 
 
-def as_the_kernel_reads(mask: BlockMask) -> MaskMod:
+def cells_of(mask: BlockMask, indices: Sequence[Tensor]) -> Tensor:
+    """Return which cells the kernel attends to, over these rows, heads, queries and keys."""
+    kinds = _block_kinds(mask)
+    rows, heads, queries, keys = indices
+    height, width = mask.BLOCK_SIZE
+    kinds = kinds[rows % len(kinds)][:, heads % kinds.shape[1]].to(torch.int8)
+    kinds = kinds[:, :, queries // height][..., keys // width]
+    return (kinds == _FULL) | ((kinds == _PARTIAL) & at_every_cell(mask.mask_mod, indices))
+
+
+def _with_tables(mask: BlockMask) -> MaskMod:
     """Return a `mask_mod` that also does what the tables do."""
     kinds = _block_kinds(mask)
     rows, heads = kinds.shape[:2]
@@ -93,7 +105,6 @@ class BlockMaskReader:
         self.mask = mask
         self.layout = layout
         self.device = mask.kv_indices.device
-        self._is_open = as_the_kernel_reads(mask)
 
     def open_cells(self) -> Iterator[tuple[slice, Tensor]]:
         """Yield (queries, the cells that are open to any head, as [rows, query, key])."""
@@ -104,51 +115,24 @@ class BlockMaskReader:
 
     def marks_only_boundaries(self) -> bool:
         """Return whether it has no window or pattern of its own to keep for an example alone."""
-        if self.cuts_an_example():
-            return True
         return any(self._is_inside_examples(causal=causal) for causal in (True, False))
 
-    def cuts_an_example(self) -> bool:
-        """Return whether it has a boundary inside an example: a token that reads nothing of the example before it.
-
-        Chunked attention has those too, but at even steps from the start of every example.
-        """
-        cuts = []
-        for tokens in self.layout.tokens:
-            reads_back = [cells.any(1)[0].tril(first - 1).any(-1) for first, cells in self._own_cells(tokens)]
-            cuts.append((~torch.cat(reads_back)).nonzero()[1:, 0].tolist())
-        offsets = sum(cuts, [])
-        if len(offsets) < 2:
-            return bool(offsets)
-        chunk = min(offsets)
-        return cuts != [list(range(chunk, length, chunk)) for length in self.layout.lengths]
-
     def repacked(self, parts: list[Tensor]) -> BlockMask:
-        """Return the mask of one row that holds `parts`, each the tokens of one example.
-
-        An example by itself does not inherit a boundary that was put inside it.
-        """
+        """Return the mask of one row that holds `parts`, each the tokens of one example."""
         tokens = torch.cat(parts).to(self.device)
         rows = tokens // self.layout.shape[1]
         columns = tokens % self.layout.shape[1]
-        is_open = self._is_open
+        is_open = _with_tables(self.mask)
 
         def cut_out(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return is_open(rows[query], head, columns[query], columns[key])
 
-        if len(parts) > 1 or not self.cuts_an_example():
-            return _like(self.mask, cut_out, 1, len(tokens))
-        looks_ahead = self._looks_ahead()
-
-        def whole(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (query >= key) | looks_ahead
-
-        return _like(self.mask, whole, 1, len(tokens))
+        return _like(self.mask, cut_out, 1, len(tokens))
 
     def closed(self) -> BlockMask:
         """Return the mask with every cell between two examples blocked."""
         owner = self.layout.owner.to(self.device)
-        is_open = self._is_open
+        is_open = _with_tables(self.mask)
 
         def inside(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return is_open(row, head, query, key) & (owner[row, query] == owner[row, key])
@@ -157,22 +141,18 @@ class BlockMaskReader:
 
     def _cells(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
         indices = [rows, torch.arange(_heads(self.mask)), queries, keys]
-        return at_every_cell(self._is_open, [index.to(self.device) for index in indices]).cpu()
+        return cells_of(self.mask, [index.to(self.device) for index in indices]).cpu()
 
-    def _own_cells(self, tokens: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Yield (the first query, [1, heads, query, key]) over one example's own tokens."""
+    def own_cells(self, tokens: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield (the first query, [heads, query, key]) over one example's own tokens."""
         row = tokens[:1] // self.layout.shape[1]
         columns = tokens % self.layout.shape[1]
         for queries in query_slices(torch.Size((_heads(self.mask), len(tokens), len(tokens)))):
-            yield queries.start, self._cells(row, columns[queries], columns)
-
-    def _looks_ahead(self) -> bool:
-        slices = (part for tokens in self.layout.tokens for part in self._own_cells(tokens))
-        return any(cells.triu(first + 1).any() for first, cells in slices)
+            yield queries.start, self._cells(row, columns[queries], columns)[0]
 
     def _is_inside_examples(self, *, causal: bool) -> bool:
         for tokens in self.layout.tokens:
-            for first, cells in self._own_cells(tokens):
+            for first, cells in self.own_cells(tokens):
                 whole = torch.ones_like(cells)
                 if not torch.equal(cells, whole.tril(first) if causal else whole):
                     return False

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..layout.block_masks import as_the_kernel_reads, at_every_cell
+from ..layout.block_masks import at_every_cell, cells_of
 
 #: The fewest tokens that the varlen kernel takes at a time, where it may work in pieces.
 _PIECE = 1024
@@ -194,7 +194,7 @@ def flex(
     indices = [torch.arange(size, device=query.device) for size in (*query.shape[:3], key.shape[2])]
     allowed = torch.ones(1, dtype=torch.bool, device=query.device)
     if block_mask is not None:
-        allowed = at_every_cell(as_the_kernel_reads(block_mask), indices)
+        allowed = cells_of(block_mask, indices)
 
     def modify(scores: Tensor) -> Tensor:
         return at_every_cell(score_mod, indices, scores) if score_mod else scores

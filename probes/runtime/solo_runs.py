@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import out_of_memory
+from ..layout.block_masks import BlockMaskReader, block_masks_in
 from ..layout.layout import Layout
+from ..layout.masks import SquareMask, stray_cut
 from ..layout.modes import SEPARATION_KEYS, Batch
 from ..layout.roles import IGNORED, role
 from ..layout.unpack import alone, packing_arguments
@@ -56,6 +58,21 @@ class SoloRuns:
             self._try_without(frozenset({key}), as_none=True)
         self.undivided = sorted(arguments.unknown - self.left_out)
         self.rebuilt = sorted(key for key in arguments.all - self.left_out if call.batch[key] is not None)
+
+    def inherited_cut(self) -> tuple[str, int, int] | None:
+        """Return a boundary inside an example that its solo run gets too, as (the mask's key, example, offset)."""
+        for key, value in self.runner.call.batch.items():
+            if key in self.left_out:
+                continue
+            masks: list[SquareMask | BlockMaskReader] = []
+            masks += [BlockMaskReader(mask, self.layout) for mask in block_masks_in(value, self.layout)]
+            if role(key, value, self.layout) == "square-mask":
+                masks.append(SquareMask(value, self.layout))
+            for mask in masks:
+                cut = stray_cut(self.layout, mask.own_cells)
+                if cut is not None:
+                    return key, *cut
+        return None
 
     def batch(self, example: int) -> Batch:
         return self._batch(example, self.left_out, self._as_none)

@@ -38,7 +38,7 @@ def check(attend, marks, **options):
         pytest.param(own.document_mask, "isolated", id="sound"),
         pytest.param(partial(own.document_mask, window=4), "isolated", id="a window"),
         pytest.param(partial(own.document_mask, LATE), "leaks", id="a boundary late"),
-        pytest.param(partial(own.document_mask, SPLIT), "differs", id="a boundary inside an example"),
+        pytest.param(partial(own.document_mask, SPLIT), "inconclusive", id="a boundary inside an example"),
         pytest.param(lambda: own.with_stale_tables(own.document_mask()), "leaks", id="stale tables"),
     ],
 )
@@ -48,6 +48,19 @@ def test_a_block_mask_is_rebuilt_for_an_example_alone(mask, verdict):
     assert "your flex_attention kernel is not tested" in str(result.measures["stand_ins"])
 
 
+@pytest.mark.parametrize("lengths, verdict", [(LENGTHS, "isolated"), (SPLIT, "inconclusive")])
+def test_a_dense_mask_with_a_boundary_inside_an_example_is_not_cleared(lengths, verdict):
+    def attend(q, k, v, mask):
+        heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask).transpose(1, 2)
+
+    document = own.example_numbers(lengths)
+    result = check(attend, (document[:, None, :, None] == document[:, None, None]).tril())
+    assert result.verdict == verdict
+    assert ("boundary inside example 5, before its token 6" in str(result)) == (lengths is SPLIT)
+
+
+@pytest.mark.slow
 def test_chunks_from_the_start_of_each_example_are_kept():
     chunks = [[5, 4, 5, 1, 5, 5, 1], [5, 5, 4, 5, 5, 2]]
     assert check(own.flex, own.document_mask(chunks)).verdict == "isolated"
@@ -89,6 +102,7 @@ def test_a_float32_model_that_casts_for_its_kernel_is_compared_without_the_cast(
     assert "float32 arithmetic" in str(result.measures["stand_ins"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "attend, marks, code",
     [
@@ -152,6 +166,7 @@ def test_capture_reads_a_loss_that_applies_the_head_itself(targets, verdict):
     assert seen.result.verdict == verdict, seen.result
 
 
+@pytest.mark.slow
 def test_a_loss_with_no_head_to_be_found_is_still_measured_unpacked():
     def loss(model, batch):
         return model(**batch).square().mean()
