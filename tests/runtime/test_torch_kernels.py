@@ -150,6 +150,7 @@ def test_fingerprints_tell_marks_apart_by_what_they_hold(marks):
     assert fingerprint({"marks": marks()}) == fingerprint({"marks": marks()}) != fingerprint({"marks": marks(LATE)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "targets, verdict", [("own", "isolated"), ("the next example's", "leaks"), ("the next row's", "leaks")]
 )
