@@ -22,6 +22,7 @@ def without_figures(text):
     [
         pytest.param("README.md", marks=pytest.mark.hub),
         pytest.param("docs/what-to-change.md"),
+        pytest.param("docs/own-loop.md"),
         pytest.param("docs/check-my-collator.md", marks=[pytest.mark.hub, pytest.mark.slow]),
         pytest.param("docs/check-my-trainer.md", marks=[pytest.mark.hub, pytest.mark.long]),
     ],

@@ -1,6 +1,6 @@
 """Comparing the packed examples with the same examples in another lineup: alone, in another order, or unpacked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ from ...runtime.rounding import CLEAN, DIFFERENT
 from .lineup import LayoutMoved, Lineup
 from .pieces import Pieces
 from .stepper import Arithmetic, UserStep
-from .tables import Differences, Reading
+from .tables import Differences, Reading, Sizes
 
 #: The rounding floor of a float32 step is never lower than this, so a difference under it needs none measured.
 LEAST_FLOOR = 16 * torch.finfo(torch.float32).eps
@@ -23,6 +23,8 @@ class Contrast:
     packed: Lineup
     other: Lineup
     ignored: frozenset[Reading]
+    #: The floors that another lineup has shown in this arithmetic. A difference within those needs none measured.
+    known_floors: Sizes = field(default_factory=dict)
 
     @cached_property
     def pieces(self) -> tuple[Pieces, Pieces]:
@@ -71,12 +73,17 @@ class Contrast:
         weights = np.array(list(self.weights.values()))
         return float(np.ptp(weights) / np.abs(weights).max()) if len(weights) else 0.0
 
-    @property
-    def _is_plainly_alike(self) -> bool:
-        return max(self.weight_spread, *self.differences.sizes.values()) <= CLEAN * LEAST_FLOOR
+    @cached_property
+    def floors(self) -> Sizes:
+        sizes = self.differences.sizes | {"weight": self.weight_spread}
+        floors = {name: max(self.known_floors.get(name, 0.0), LEAST_FLOOR) for name in sizes}
+        floors["weight"] = floors["gradient"]
+        if all(size <= CLEAN * floors[name] for name, size in sizes.items()):
+            return floors
+        return {name: max(floor, LEAST_FLOOR) for name, floor in self.other.floors.items()}
 
     def floor(self, reading: Reading) -> float:
-        return LEAST_FLOOR if self._is_plainly_alike else max(self.other.floors[reading], LEAST_FLOOR)
+        return self.floors[reading]
 
     def above(self, floors: float) -> set[Reading]:
         """Return the readings that differ by more than so many rounding floors."""
@@ -92,7 +99,7 @@ class Contrast:
         examples = self.packed.subject.examples
         first, second = self.pieces
         missing = first.is_placed & ~second.is_placed & examples.changeable & examples.of(self.other.members)
-        return not self.other.is_tagged and (bool(missing.any()) or not self._is_plainly_alike)
+        return not self.other.is_tagged and bool(missing.any() or self.above(CLEAN) or self.has_uneven_weights)
 
 
 class Contrasts:
@@ -110,6 +117,7 @@ class Contrasts:
         is_coarse = stepper.epsilon(frozen) > torch.finfo(torch.float32).eps
         wanted = [stepper.finer(frozen), frozen] if is_coarse else [frozen]
         self.packed = next(filter(None, map(self._packed_in, wanted)), None)
+        self._floors: Sizes = {}
         #: Why the step last failed in another lineup.
         self.failure: str | None = None
 
@@ -132,15 +140,16 @@ class Contrasts:
         other = Lineup(self.subject, members, self.packed.arithmetic, step=step)
         self.failure = other.first.failure or self.failure
         other.place([])
-        contrast = Contrast(self.packed, other, self.ignored)
+        contrast = Contrast(self.packed, other, self.ignored, self._floors)
         if contrast.needs_tags:
             try:
                 other.tag()
             except LayoutMoved:
                 return None
-            contrast = Contrast(self.packed, other, self.ignored)
+            contrast = replace(contrast)  # It has kept what it worked out from the old places.
         if not contrast.comparable.any() or not (other.tables.has_forward or contrast.trained_in_both.any()):
             return None
+        self._floors = contrast.floors
         return self._confirmed(contrast) if contrast.above(CLEAN) else contrast
 
     def finer_than(self, packed: Lineup) -> Lineup | None:
