@@ -80,3 +80,20 @@ def test_the_guard_stops_every_rank_when_one_goes_wrong_later(command, tmp_path,
     assert done.stdout.count("update 2") == 2 and "update 3" not in done.stdout, done.stderr
     assert "Stopped before the update of step 3" in done.stderr
     assert probes.read_record(tmp_path / "probes-guard")["results"][0]["verdict"] == "leaks"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("flags", "words", "verdict"),
+    [
+        (["--source", "ids.jsonl"], ["zigzag"], "isolated"),
+        (["--source", "ids.jsonl"], ["zigzag", "unmasked"], "leaks"),
+        ([], ["halves"], "isolated"),
+        ([], ["halves", "unmasked"], "leaks"),
+        ([], ["zigzag"], "inconclusive"),
+    ],
+)
+def test_rows_that_are_split_over_ranks_are_judged_from_outside(command, flags, words, verdict):
+    result = result_of(command("trainer", *flags, *ON_TWO_RANKS, *words))
+    assert result.verdict == verdict, result
+    assert verdict != "inconclusive" or "--source" in repr(result)

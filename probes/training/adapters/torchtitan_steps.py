@@ -42,7 +42,12 @@ _MASK = (
 )
 _POSITIONS = "In torchtitan, the dataloader must give `positions` that restart at 0 with each document."
 _LABELS = "In torchtitan, the dataloader must shift the labels inside each document, as HuggingFaceTextDataLoader does."
-_HINTS = {"attention-ignores-boundaries": _MASK, "positions-run-on": _POSITIONS, "loss-crosses-boundary": _LABELS}
+_HINTS = {
+    "mask-open-cells": _MASK,
+    "attention-ignores-boundaries": _MASK,
+    "positions-run-on": _POSITIONS,
+    "loss-crosses-boundary": _LABELS,
+}
 
 
 @contextmanager
