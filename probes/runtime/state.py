@@ -85,7 +85,7 @@ def preserved(model: nn.Module) -> ExitStack:
     dicts = [value for value in mutable if isinstance(value, dict)]
     lists = [(value, list(value)) for value in mutable if isinstance(value, list | deque)]
     generators = [(value, value.get_state()) for value in mutable if isinstance(value, torch.Generator)]
-    tensors = [*model.buffers(), *(value for value in mutable if type(value) is Tensor)]
+    tensors = [*map(sharding.local, model.buffers()), *(value for value in mutable if type(value) is Tensor)]
     small = [tensor for tensor in tensors if not tensor.is_meta and tensor.numel() <= LARGEST_COPIED]
     copies = [(tensor, tensor.detach().clone()) for tensor in small]
     stack = entries_kept(*(module.__dict__ for module in modules), *dicts)
