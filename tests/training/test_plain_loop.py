@@ -229,3 +229,31 @@ def test_a_run_that_begins_inside_one_long_example_gets_its_verdict_at_the_first
         train(model, optimizer, loss=lambda *_: model(torch.tensor([long[:20]]), torch.tensor([long[1:21]]))[1])
     train(model, optimizer)
     assert guard.report
+
+
+def test_a_check_in_the_script_is_no_part_of_a_step(watch):
+    model = GPT()
+    optimizer = sgd(model)
+    guard = watch(model, optimizer, quick=True)
+    for _ in range(2):
+        probes.check(model, {"idx": torch.tensor([[9, 8, EOT, 7, 6, EOT]])}, [3, 3], causal=True)
+        train(model, optimizer)
+    assert guard.report and guard.report["train"].measures["watched"]["batches"] == 2
+
+
+@pytest.mark.long
+def test_the_steps_of_a_compiled_function_are_named_as_unseen(watch):
+    model = GPT()
+    optimizer = sgd(model)
+    guard = watch(model, optimizer, quick=True)
+    batch = stream_batch(0)
+
+    @torch.compile(backend="eager")
+    def step():
+        model(*batch)[1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(5):
+        step()
+    assert guard.report and "the steps whose model calls were not seen" in guard.report["train"].not_covered

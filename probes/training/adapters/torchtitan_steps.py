@@ -210,7 +210,8 @@ class TitanStep:
         for recorded, batch in zip(recorder.calls, batches, strict=True):
             call = recorded.as_call(batch.owner, causal=options.causal, keep_tokens=self._delimiters)
             placed.append(PlacedCall(recorded, replace(call, rows_run_on=True)))
-        step = step_of("train", model, recorder, placed, watched_loss(model, placed), [self._reach(len(chosen))])
+        ranks = torch.distributed.get_world_size()
+        step = step_of("train", model, recorder, placed, watched_loss(model, placed), [self._reach(len(chosen), ranks)])
         return judge_step(replace(step, expects_loss=True), options)
 
     def _judge_split_rows(self, options: Options) -> Result:
@@ -222,10 +223,10 @@ class TitanStep:
         batches = [self.micro_batches[number].on(trainer.device) for number in chosen]
         owners = [self.micro_batches[number].owner for number in chosen]
         result = judge_in_place(self._model, self._run, batches, owners, options, end_tokens=self._delimiters)
-        return with_evidence(result, [self._reach(len(chosen))])
+        return with_evidence(result, [self._reach(len(chosen), ranks=1)])
 
-    def _reach(self, probed: int) -> Evidence:
+    def _reach(self, probed: int, ranks: int) -> Evidence:
         count = len(self.micro_batches)
         used = f"{probed} of the step's {count} batches, one at least of each kind"
         coverage = [stand_in("the accumulated batches", used)] if probed < count else []
-        return Evidence.from_findings("step", measures=Measures(batches={"probed": probed}), coverage=coverage)
+        return Evidence.from_findings("step", measures=Measures(batches={"probed": probed * ranks}), coverage=coverage)

@@ -1,5 +1,6 @@
 """Seeing a plain loop's model calls: those of the first step as `capture` does, and later ones by their arguments."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +24,8 @@ from ..watch.calls import HostCopies
 
 #: At most this many calls of one step are audited.
 MOST_CALLS = 256
+#: The packages that call a model only to probe it.
+_CHECKS = ("probes.runtime.", "probes.loss.", "probes.training.outside.")
 
 
 @dataclass(eq=False)
@@ -90,6 +93,14 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
+def _is_called_by_a_check() -> bool:
+    """Return whether the guard, or a check in the user's script, is making the call."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_CHECKS):
+        frame = frame.f_back
+    return frame is not None
+
+
 class FirstStepTap(Recorder):
     """Records every model call from now until `close`, and tells those of the step from a warm-up or an evaluation.
 
@@ -112,7 +123,7 @@ class FirstStepTap(Recorder):
         self._open.close()
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
-        if self._is_ignored(module):
+        if self._is_ignored(module) or _is_called_by_a_check():
             return
         self._found = None
         super()._enter(module, args, kwargs, caller)
@@ -199,7 +210,7 @@ class LaterCallsTap:
         is_recomputed = torch._C._current_graph_task_id() != -1
         if module not in self._known or is_recomputed or threading.get_ident() != self._thread:
             return
-        if self._is_ignored(module):
+        if self._is_ignored(module) or _is_called_by_a_check():
             return
         name, model, was_training = self._known[module]
         arguments = named_arguments(introspect.unwrap(module), args, kwargs)

@@ -160,7 +160,7 @@ class LoopGuard:
         run = self.run
         result = self._judge(step, self.settings.options)
         audited = sum(from_every_rank(sum(batch.spans is not None for batch in step.batches)))
-        probed = sum(from_every_rank(result.measures.pop("batches", {}).get("probed") or len(step.batches)))
+        probed = result.measures.pop("batches", {}).get("probed") or audited
         if "coverage" in result.measures and "cannot-probe" not in result.codes:  # The step could be run.
             result.measures["batches"] = {"audited": audited, "probed": probed, "total": run.total_batches}
         stand_ins = [stand_in(part, used) for part, used in run.setup.stand_ins.items()]

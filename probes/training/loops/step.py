@@ -100,6 +100,7 @@ class LoopStep(Protocol):
 
         Every rank calls this together, and may do so several times. The guard applies `strict`, and names the result.
         After the first step `options.known_unpacked` is set: a step with nothing packed in it is then no gap.
+        One that probes only some batches gives their number, on all ranks together, in `measures["batches"]["probed"]`.
         """
 
 

@@ -154,7 +154,7 @@ class TappedStep:
         return PlacedCall(recorded, replace(call, rows_run_on=rows_run_on))
 
     def _left_out(self, probed: int) -> Iterator[Evidence]:
-        counts: dict[str, int | None] = {"probed": probed}
+        counts: dict[str, int | None] = {"probed": sum(from_every_rank(probed))}
         coverage = []
         if probed < len(self._calls):
             used = f"{probed} of the step's {len(self._calls)} model calls, one at least of each kind"
