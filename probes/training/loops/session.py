@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .step import LoopRun
 
 #: The modules in `adapters/` that are a `StackAdapter`.
-STACKS: tuple[str, ...] = ("torchtitan", "lightning")
+STACKS: tuple[str, ...] = ("torchtitan", "lightning", "verl", "openrlhf")
 
 
 class StackAdapter(Protocol):
