@@ -88,7 +88,7 @@ def _with_hint(cause: Finding, setup: Setup, *, of_other_model: bool) -> Finding
     hints = setup.hints | setup.hints_for_other_models if of_other_model else setup.hints
     if cause.code not in hints:
         return cause
-    return replace(cause, fix=f"{cause.fix} {hints[cause.code]}")
+    return replace(cause, fix=f"{cause.fix or ''} {hints[cause.code]}".strip())
 
 
 def backend_findings(call: Call, setup: Setup) -> Iterator[Finding]:
