@@ -27,6 +27,7 @@ from .lookup import attributes_of
 from .replay import POLICY_GAPS, REFERENCE_GAP, Example, MicroBatch, ReplayedStep
 
 _RECORDED = ("packing_samples", "attn_implementation", "param_dtype", "zero_stage", "ring_attn_size")
+_LAST_TOKEN = "In OpenRLHF, the loss mask or the action mask must be 0 at each example's last token."
 #: The micro-batches of each actor's coming update.
 _PENDING: WeakKeyDictionary[Any, list[MicroBatch]] = WeakKeyDictionary()
 
@@ -67,7 +68,7 @@ def before_training_step(
     guard = SESSION.guard_of(trainer, lambda: _describe(stack, "actor", trainer, actor))
     start = time.perf_counter()
     is_first = trainer not in _PENDING
-    _PENDING.setdefault(trainer, []).append(_actor_micro_batch(actor, experience))
+    _PENDING.setdefault(trainer, []).append(_actor_micro_batch(trainer, experience))
     if trainer.args.train.dynamic_batch_enable:
         updates = trainer.replay_buffer.dynamic_optimizer_step[number]
     else:
@@ -107,19 +108,18 @@ def _describe(stack: str, role: str, trainer: Any, actor: Any) -> LoopRun:
     else:
         remedy = SettingAdvice(f"{how}, which needs --ds.ring_attn_size 1")
     packs = bool(actor.packing_samples)
-    setup = Setup(packs, settings, remedies=[remedy] if packs else [])
+    setup = Setup(packs, settings, remedies=[remedy] if packs else [], hints={"loss-crosses-boundary": _LAST_TOKEN})
     output_dir = getattr(getattr(args, "ckpt", None), "output_dir", None)
     return LoopRun(stack, {"model": introspect.unwrap(actor.model)}, setup, output_dir, ["openrlhf", "deepspeed"])
 
 
 def _micro_batch(
-    actor: Any, is_real: Tensor, is_trained: Tensor, fields: dict[str, Any], read: Callable[[], list[Example]]
+    packs: bool, is_real: Tensor, is_trained: Tensor, fields: dict[str, Any], read: Callable[[], list[Example]]
 ) -> MicroBatch:
     """Describe padded rows. `is_trained` is True at each place but a row's last that is trained on the next token."""
     is_stray = is_trained & ~(is_real[:, :-1] & is_real[:, 1:])
     strays = is_stray.any(1).nonzero().ravel().tolist()
     doubts = {"a target past the end of an example": strays[0]} if strays else {}
-    packs = bool(actor.packing_samples)
     return MicroBatch(is_real.sum(1).tolist(), packs, form_of(fields | {"packing_samples": packs}), read, doubts)
 
 
@@ -134,10 +134,10 @@ def _sft_micro_batch(actor: Any, batch: SftBatch) -> MicroBatch:
             examples.append({"input_ids": trimmed[0][trimmed[1].bool()], "row": tuple(trimmed)})
         return examples
 
-    return _micro_batch(actor, mask.bool(), loss_mask[:, :-1].bool(), {}, read)
+    return _micro_batch(actor.packing_samples and len(ids) > 1, mask.bool(), loss_mask[:, :-1].bool(), {}, read)
 
 
-def _actor_micro_batch(actor: Any, experience: Any) -> MicroBatch:
+def _actor_micro_batch(trainer: Any, experience: Any) -> MicroBatch:
     from openrlhf.trainer.ppo_utils.experience import remove_padding_in_sequences, split_experience_batch
 
     experience = copy.copy(experience)
@@ -151,7 +151,8 @@ def _actor_micro_batch(actor: Any, experience: Any) -> MicroBatch:
     actions = experience.action_mask.bool()
     is_trained = nn.functional.pad(actions, (is_real.shape[1] - 1 - actions.shape[1], 0))
     tensors = {name: value for name, value in vars(experience).items() if isinstance(value, Tensor)}
-    return _micro_batch(actor, is_real, is_trained, tensors, read)
+    holds_several = trainer.args.train.dynamic_batch_enable or len(is_real) > 1
+    return _micro_batch(trainer.actor.packing_samples and holds_several, is_real, is_trained, tensors, read)
 
 
 def _by_micro_batch(examples: list[Example]) -> list[list[Example]]:

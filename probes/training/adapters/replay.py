@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 from ...checks.options import Options
+from ...codes import finding
 from ...diagnosis.merge import with_evidence
 from ...evidence import Evidence
-from ...measures import Coverage, Measures, not_covered, stand_in
+from ...measures import Coverage, Measures, stand_in
 from ...results import Result
 from ...runtime import introspect
 from ...runtime.distributed.lockstep import from_every_rank
@@ -44,6 +45,7 @@ Replay = Callable[[list[Example]], None]
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
     lengths: Sequence[int]
+    #: Whether its examples share a row. False too where the settings allow it only one.
     is_packed: bool
     #: Whatever else decides the step's path.
     form: Hashable
@@ -64,7 +66,8 @@ class ReplayedStep:
     """A `LoopStep`.
 
     Args:
-        unpacked: for a policy's loss, which may couple examples on purpose: `replay` with packing switched off.
+        is_policy: whether the loss is a policy's, which may couple examples on purpose.
+        unpacked: `replay` with packing switched off, to compare such a loss with. Without it, that loss is not covered.
     """
 
     def __init__(
@@ -85,7 +88,8 @@ class ReplayedStep:
         self.batches = [_audited(batch, thresholds) for batch in micro_batches]
 
     def judge(self, options: Options) -> Result:
-        examples, coverage = self._shared_examples()
+        offers = self._offers()
+        examples, coverage = self._shared_examples(offers)
         options = replace(options, causal=options.causal is not False)
         result = judge_outside(self._model, self._replay, examples, options)
         if self._is_policy and any(code in result.codes for code in _COUPLED):
@@ -93,20 +97,24 @@ class ReplayedStep:
             result = judge_outside(self._model, self._replay, examples, options, unpacked=self._unpacked, groups=groups)
         if self._is_policy:
             coverage += [stand_in(part, used) for part, used in POLICY_STAND_INS.items()]
-        measures = Measures(batches={"probed": len({example["micro_batch"] for example in examples})})
+        if result.verdict == "isolated" and not options.known_unpacked and _has_yet_to_pack(offers):
+            message = "Each micro-batch of this step holds one example, so nothing could cross. Later ones may hold more."
+            return Result(result.name, "inconclusive", [finding("one-example", message)])
+        ranks = offers[-1].rank + 1  # The guard adds up the ranks' counts.
+        measures = Measures(batches={"probed": max(1, (examples[-1]["micro_batch"] + 1) // ranks)})
         return with_evidence(result, [Evidence.from_findings("sample", measures=measures, coverage=coverage)])
 
-    def _shared_examples(self) -> tuple[list[Example], list[Coverage]]:
-        """Return the same examples on every rank, and what they stand in for."""
+    def _offers(self) -> list["_Offer"]:
         own = [
             (audited.traits, len(batch.lengths), batch.is_packed)
             for audited, batch in zip(self.batches, self._micro_batches, strict=True)
         ]
+        by_rank = enumerate(from_every_rank(own))
+        return [_Offer(rank, number, *batch) for rank, batches in by_rank for number, batch in enumerate(batches)]
+
+    def _shared_examples(self, offers: list["_Offer"]) -> tuple[list[Example], list[Coverage]]:
+        """Return the same examples on every rank, and what they stand in for."""
         own_rank = dist.get_rank() if has_ranks() else 0
-        by_rank = from_every_rank(own)
-        offers = [
-            _Offer(rank, number, *batch) for rank, batches in enumerate(by_rank) for number, batch in enumerate(batches)
-        ]
         chosen = _choose(offers)
         most = MOST_EXAMPLES
         if sum(offer.size for offer in chosen) > MOST_EXAMPLES:
@@ -118,7 +126,7 @@ class ReplayedStep:
         examples = [example | {"micro_batch": number} for number, sample in enumerate(samples) for example in sample]
         for number, example in enumerate(examples):
             example["advantage"] = 0.9 + 0.05 * (number % 5)
-        return examples, _sample_coverage(offers, chosen, most, len(by_rank))
+        return examples, _sample_coverage(offers, chosen, most)
 
 
 @dataclass(frozen=True)
@@ -152,15 +160,17 @@ def _choose(offers: list[_Offer]) -> list[_Offer]:
     return [offer for offer in offers if offer in chosen]
 
 
-def _sample_coverage(offers: list[_Offer], chosen: list[_Offer], most: int, ranks: int) -> list[Coverage]:
+def _sample_coverage(offers: list[_Offer], chosen: list[_Offer], most: int) -> list[Coverage]:
     coverage = []
     count = sum(min(offer.size, most) for offer in chosen)
     used = f"{count} of them, from a micro-batch of each kind"
-    if ranks > 1:
+    if offers[-1].rank > 0:
         coverage.append(stand_in("the examples of each rank", f"{used}, and the same ones on every replica"))
     elif count < sum(offer.size for offer in offers):
         coverage.append(stand_in("the step's examples", used))
-    packs = [offer for offer in offers if offer.is_packed]
-    if packs and all(offer.size == 1 for offer in packs):
-        coverage.append(not_covered("rows of several examples", "Each micro-batch of the judged step held only one."))
     return coverage
+
+
+def _has_yet_to_pack(offers: list[_Offer]) -> bool:
+    sizes = {offer.size for offer in offers if offer.is_packed}
+    return sizes == {1}

@@ -32,6 +32,10 @@ _FIRST_TOKEN = (
     "verl's SFT loss rolls loss_mask over the whole micro-batch, so your dataset must give the first token of each "
     "example a loss_mask of 0."
 )
+_ULYSSES = (
+    "Under Ulysses, attention must get the whole row's position_ids after the all-to-all, and no other layer may mix "
+    "tokens."
+)
 #: Set while a fix is tried.
 _KEEPS_PADDING = ContextVar("keeps_padding", default=False)
 
@@ -48,11 +52,12 @@ def describe(stack: str, engine: Any, data: Any, output_dir: str | None) -> Loop
     }
     packs = shared.get("use_remove_padding", True)
     how = f"Set {'actor_rollout_ref.' if is_policy else ''}model.use_remove_padding=False"
+    hints = {} if is_policy else {"loss-crosses-boundary": _FIRST_TOKEN}
     if _splits_rows(engine):
-        remedies = [SettingAdvice(f"{how}, which needs ulysses_sequence_parallel_size=1")]
+        hints["crosses-boundary"] = _ULYSSES
+        remedies = [SettingAdvice(f"{how} to train unpacked, which needs ulysses_sequence_parallel_size=1")]
     else:
         remedies = [SettingAdvice(how, applied=_padding_kept)]
-    hints = {} if is_policy else {"loss-crosses-boundary": _FIRST_TOKEN}
     setup = Setup(packs, settings, remedies=remedies if packs else [], hints=hints)
     models = {"model": engine.module} if _can_replay(engine) else {}
     return LoopRun(stack, models, setup, output_dir, ["verl"])
@@ -127,7 +132,8 @@ class _Update:
         lengths = data["input_ids"].offsets().diff().tolist()
         tensors = {name: value for name, value in data.items() if isinstance(value, Tensor)}
         form = form_of(tensors | {name: self._shared.get(name) for name in _SWITCHES})
-        packs = bool(self._shared.get("use_remove_padding", True))
+        holds_several = self._shared.get("use_dynamic_bsz", True) or self._shared["micro_batch_size_per_gpu"] > 1
+        packs = bool(self._shared.get("use_remove_padding", True) and holds_several)
         doubts = self._doubts()
         batches = []
         for members in self._partition():
