@@ -66,6 +66,24 @@ def test_a_new_kind_of_batch_and_a_changed_model_are_probed_and_the_fix_is_tried
     assert record["environment"]["packing"] == {"stack": "toy", "rows": 1}
 
 
+def test_a_step_that_comes_in_parts_counts_once_and_a_later_fault_can_be_warned_of(tmp_path):
+    class CountingStep(CheckedStep):
+        def judge(self, options):
+            result = super().judge(options)
+            result.measures["batches"] = {"probed": 1}
+            return result
+
+    model = Pooled()
+    guard = LoopGuard(LoopRun("toy", {"model": model}, output_dir=tmp_path), GuardSettings(budget=0, warn=True))
+    guard.before_update(CountingStep(model, [4, 5]), 1)
+    guard.before_update(CountingStep(model, [3, 6]), 1)
+    model.leaks = True
+    with pytest.warns(UserWarning, match="LEAKS"):
+        guard.before_update(CountingStep(model, [4, 5]), 2)
+    guard.close()
+    assert guard.report["train"].measures["watched"]["steps"] == 2
+
+
 def test_a_plug_in_hooks_a_stack_that_is_imported_already_and_only_once(monkeypatch):
     stack = ModuleType("toy_stack")
     stack.train = lambda: 1

@@ -138,7 +138,9 @@ class LoopGuard:
         folder = Path(_FOLDER) if output_dir is None else Path(output_dir, "probes")
         record = GuardRecord(folder.absolute(), writes=not has_ranks() or dist.get_rank() == 0)
         first = report["train"]
-        self._watch = LoopWatch(self.run.models, self._judge, settings.options, settings.budget, self._step, first)
+        self._watch = LoopWatch(
+            self.run.models, self._judge_later, settings.options, settings.budget, self._step, first
+        )
         self._watch.timeline.gaps = self._gaps
         self._watch.note_first(step, seconds)
         self._verdict = GuardVerdict(report, record, warn=settings.warn, strict=settings.strict)
@@ -178,6 +180,11 @@ class LoopGuard:
             trial = replace(options, quick=True, strict=False, diagnose=False, explain=False, known_unpacked=True)
             result.findings = in_own_settings(result, self.run.setup, lambda: self._worst_of_ranks(step, trial))
         return apply_strict(result) if options.strict else result
+
+    def _judge_later(self, step: LoopStep, options: Options) -> Result:
+        result = self._judge(step, options)
+        result.measures.pop("batches", None)  # From here on the watch counts them.
+        return result
 
     def _worst_of_ranks(self, step: LoopStep, options: Options) -> Result:
         refusal = None

@@ -23,8 +23,9 @@ class Timeline:
         self._events: list[dict[str, Any]] = []
 
     def add_step(self, step: int, batches: int, audited: int, examples: int) -> None:
+        if step != self.step or not self.steps:  # A step may come in parts.
+            self.steps += 1
         self.step = step
-        self.steps += 1
         self.batches += batches
         self.audited += audited
         if not self._points or self._points[-1][1] >= self._stride:
