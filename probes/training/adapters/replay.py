@@ -98,10 +98,11 @@ class ReplayedStep:
         if self._is_policy:
             coverage += [stand_in(part, used) for part, used in POLICY_STAND_INS.items()]
         if result.verdict == "isolated" and not options.known_unpacked and _has_yet_to_pack(offers):
-            message = "Each micro-batch of this step holds one example, so nothing could cross. Later ones may hold more."
+            message = (
+                "Each micro-batch of this step holds one example, so nothing could cross. Later ones may hold more."
+            )
             return Result(result.name, "inconclusive", [finding("one-example", message)])
-        ranks = offers[-1].rank + 1  # The guard adds up the ranks' counts.
-        measures = Measures(batches={"probed": max(1, (examples[-1]["micro_batch"] + 1) // ranks)})
+        measures = Measures(batches={"probed": examples[-1]["micro_batch"] + 1})
         return with_evidence(result, [Evidence.from_findings("sample", measures=measures, coverage=coverage)])
 
     def _offers(self) -> list["_Offer"]:
