@@ -60,7 +60,7 @@ def in_own_settings(result: Result, setup: Setup, judge_again: Callable[[], Resu
         with remedy.applied():
             helps = bool(judge_again())
         if helps:
-            advised = _with_remedy(lead, remedy, "isolated")
+            advised = _with_hint(_with_remedy(lead, remedy, "isolated"), setup, of_other_model=False)
             break
     return [advised if item is lead else item for item in findings]
 
