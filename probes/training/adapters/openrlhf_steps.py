@@ -24,7 +24,7 @@ from ..loops.session import SESSION
 from ..loops.step import LoopRun
 from ..packing_setup import SettingAdvice, Setup
 from .lookup import attributes_of
-from .replay import POLICY_GAPS, REFERENCE_GAP, Example, MicroBatch, ReplayedStep
+from .replay import POLICY_GAPS, REFERENCE_GAP, ReplayedExample, MicroBatch, ReplayedStep
 
 _RECORDED = ("packing_samples", "attn_implementation", "param_dtype", "zero_stage", "ring_attn_size")
 _LAST_TOKEN = "In OpenRLHF, the loss mask or the action mask must be 0 at each example's last token."
@@ -83,7 +83,7 @@ def before_training_step(
     actor.train()  # As the step is about to.
     replay = partial(_replay_actor, trainer, training_step, kl_ctl, number)
 
-    def unpacked(examples: list[Example]) -> None:
+    def unpacked(examples: list[ReplayedExample]) -> None:
         with replaced(actor, packing_samples=False):
             replay(examples)
 
@@ -114,7 +114,7 @@ def _describe(stack: str, role: str, trainer: Any, actor: Any) -> LoopRun:
 
 
 def _micro_batch(
-    packs: bool, is_real: Tensor, is_trained: Tensor, fields: dict[str, Any], read: Callable[[], list[Example]]
+    packs: bool, is_real: Tensor, is_trained: Tensor, fields: dict[str, Any], read: Callable[[], list[ReplayedExample]]
 ) -> MicroBatch:
     """Describe padded rows. `is_trained` is True at each place but a row's last that is trained on the next token."""
     is_stray = is_trained & ~(is_real[:, :-1] & is_real[:, 1:])
@@ -126,7 +126,7 @@ def _micro_batch(
 def _sft_micro_batch(actor: Any, batch: SftBatch) -> MicroBatch:
     ids, mask, loss_mask = (tensor.squeeze(1) for tensor in batch)
 
-    def read() -> list[Example]:
+    def read() -> list[ReplayedExample]:
         examples = []
         for row in zip(ids, mask, loss_mask, strict=True):
             end = int((row[1].bool() | row[2].bool()).nonzero().max()) + 1
@@ -143,7 +143,7 @@ def _actor_micro_batch(trainer: Any, experience: Any) -> MicroBatch:
     experience = copy.copy(experience)
     experience.info = {}  # The step adds its metrics to this.
 
-    def read() -> list[Example]:
+    def read() -> list[ReplayedExample]:
         rows = remove_padding_in_sequences(split_experience_batch(copy.copy(experience).to_device("cpu")))
         return [{"input_ids": row.sequences[row.attention_mask.bool()], "row": row} for row in rows]
 
@@ -155,9 +155,9 @@ def _actor_micro_batch(trainer: Any, experience: Any) -> MicroBatch:
     return _micro_batch(trainer.actor.packing_samples and holds_several, is_real, is_trained, tensors, read)
 
 
-def _by_micro_batch(examples: list[Example]) -> list[list[Example]]:
+def _by_micro_batch(examples: list[ReplayedExample]) -> list[list[ReplayedExample]]:
     """Group examples as the real step did, so that no pass needs more memory than one of its own."""
-    groups: dict[int, list[Example]] = {}
+    groups: dict[int, list[ReplayedExample]] = {}
     for example in examples:
         groups.setdefault(example["micro_batch"], []).append(example)
     return list(groups.values())
@@ -188,7 +188,7 @@ class _Loader(list[SftBatch]):
     sampler = None
 
 
-def _replay_sft(trainer: Any, fit: Original, examples: list[Example]) -> None:
+def _replay_sft(trainer: Any, fit: Original, examples: list[ReplayedExample]) -> None:
     pad_id = getattr(trainer.tokenizer, "pad_token_id", None) or 0
     loader = _Loader(_sft_batch(group, pad_id) for group in _by_micro_batch(examples))
     stand_in = _without_updates(trainer, len(loader))
@@ -201,7 +201,7 @@ def _replay_sft(trainer: Any, fit: Original, examples: list[Example]) -> None:
         fit(stand_in, args)
 
 
-def _sft_batch(examples: list[Example], pad_id: int) -> SftBatch:
+def _sft_batch(examples: list[ReplayedExample], pad_id: int) -> SftBatch:
     tokens, masks, loss_masks = zip(*(example["row"] for example in examples), strict=True)
     rows = zip(tokens, masks, examples, strict=True)
     ids = [row.masked_scatter(mask.bool(), example["input_ids"]) for row, mask, example in rows]
@@ -212,7 +212,9 @@ def _sft_batch(examples: list[Example], pad_id: int) -> SftBatch:
     return padded(ids, pad_id), padded(masks), padded(loss_masks)
 
 
-def _replay_actor(trainer: Any, training_step: Original, kl_ctl: float, number: int, examples: list[Example]) -> None:
+def _replay_actor(
+    trainer: Any, training_step: Original, kl_ctl: float, number: int, examples: list[ReplayedExample]
+) -> None:
     from openrlhf.trainer.ppo_utils.experience import make_experience_batch
     from openrlhf.utils.loss_utils import iter_grad_accum_global_norm
 
@@ -227,7 +229,7 @@ def _replay_actor(trainer: Any, training_step: Original, kl_ctl: float, number: 
             training_step(stand_in, experience, kl_ctl, number, counts)
 
 
-def _sample(example: Example) -> Any:
+def _sample(example: ReplayedExample) -> Any:
     """Return one example's `Experience`, with its present tokens."""
     row = copy.copy(example["row"])
     row.sequences = row.sequences.masked_scatter(row.attention_mask.bool(), example["input_ids"])

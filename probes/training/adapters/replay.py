@@ -38,8 +38,8 @@ POLICY_GAPS = {
 _COUPLED = ("loss-couples-examples", "loss-crosses-boundary")
 
 #: `input_ids`; `row`, the stack's other fields; `micro_batch`, a number; and `advantage`, for a policy's loss.
-Example = dict[str, Any]
-Replay = Callable[[list[Example]], None]
+ReplayedExample = dict[str, Any]
+Replay = Callable[[list[ReplayedExample]], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +50,11 @@ class MicroBatch:
     #: Whatever else decides the step's path.
     form: Hashable
     #: Returns `input_ids` and `row` for each example, on the host.
-    read: Callable[[], list[Example]]
+    read: Callable[[], list[ReplayedExample]]
     #: What looks like a mistake, and the first example that has it.
     doubts: Mapping[str, int] = field(default_factory=dict)
 
-    def sample(self, most: int) -> list[Example]:
+    def sample(self, most: int) -> list[ReplayedExample]:
         """Return so many examples in their order, with the doubtful ones, the longest and the shortest among them."""
         by_length = sorted(range(len(self.lengths)), key=self.lengths.__getitem__)
         wanted = dict.fromkeys([*self.doubts.values(), by_length[-1], by_length[0], *range(len(by_length))])
@@ -113,7 +113,7 @@ class ReplayedStep:
         by_rank = enumerate(from_every_rank(own))
         return [_Offer(rank, number, *batch) for rank, batches in by_rank for number, batch in enumerate(batches)]
 
-    def _shared_examples(self, offers: list["_Offer"]) -> tuple[list[Example], list[Coverage]]:
+    def _shared_examples(self, offers: list["_Offer"]) -> tuple[list[ReplayedExample], list[Coverage]]:
         """Return the same examples on every rank, and what they stand in for."""
         own_rank = dist.get_rank() if has_ranks() else 0
         chosen = _choose(offers)

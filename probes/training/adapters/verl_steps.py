@@ -24,7 +24,7 @@ from ..loops.guard import LoopGuard
 from ..loops.step import AuditedBatch, LoopRun
 from ..packing_setup import SettingAdvice, Setup
 from .lookup import attributes_of
-from .replay import POLICY_GAPS, REFERENCE_GAP, Example, MicroBatch, ReplayedStep
+from .replay import POLICY_GAPS, REFERENCE_GAP, ReplayedExample, MicroBatch, ReplayedStep
 
 _RECORDED = ("use_remove_padding", "use_dynamic_bsz", "max_token_len_per_gpu", "micro_batch_size_per_gpu")
 _SWITCHES = ("use_remove_padding", "use_dynamic_bsz", "use_fused_kernels", "calculate_entropy")
@@ -181,7 +181,7 @@ class _Update:
                 columns[name] = value.tolist()
         return columns
 
-    def _examples(self, members: list[int]) -> list[Example]:
+    def _examples(self, members: list[int]) -> list[ReplayedExample]:
         examples = []
         for member in members:
             row = {name: column[member] for name, column in self._columns.items()}
@@ -189,16 +189,16 @@ class _Update:
             examples.append({"input_ids": row.pop("input_ids"), "row": row})
         return examples
 
-    def replay(self, examples: list[Example]) -> None:
+    def replay(self, examples: list[ReplayedExample]) -> None:
         loss_function = self._on_policy_loss if self.is_policy else self._loss_function
         with replaced(self._engine, scaler=None):  # A GradScaler overflows on purpose at first.
             self._engine.forward_backward_batch(self._batch(examples), loss_function, forward_only=False)
 
-    def replay_unpacked(self, examples: list[Example]) -> None:
+    def replay_unpacked(self, examples: list[ReplayedExample]) -> None:
         with _padding_kept():
             self.replay(examples)
 
-    def _batch(self, examples: list[Example]) -> Any:
+    def _batch(self, examples: list[ReplayedExample]) -> Any:
         rows = [_row(example) for example in examples]
         columns = {name: _column([row[name] for row in rows], self._data.get(name)) for name in rows[0]}
         shared = dict(self._shared)
@@ -219,7 +219,7 @@ class _Update:
         return self._loss_function(data=data, **arguments)
 
 
-def _row(example: Example) -> dict[str, Any]:
+def _row(example: ReplayedExample) -> dict[str, Any]:
     """Return an example's fields, with its present tokens in all that repeat them."""
     ids = example["input_ids"]
     row = example["row"] | {"input_ids": ids}
