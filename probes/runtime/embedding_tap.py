@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ..layout.layout import Layout
 from ..layout.ports import Port, ids_port
 from ..layout.sub_batch import running_sub_batch
-from .distributed.sharding import is_dtensor, whole
+from .distributed.sharding import is_dtensor, replicated_beside, whole
 
 _PLAIN = Port("", "token", (0, 1))
 
@@ -133,6 +133,7 @@ def perturbed(values: Tensor, draw: int, step: float) -> Tensor:
     """Move each value up or down by `step` of itself. The signs are drawn on the values' own device."""
     generator = torch.Generator(values.device).manual_seed(draw)
     signs = torch.randint(2, values.shape, generator=generator, device=values.device, dtype=torch.int8)
+    signs = replicated_beside(values, signs)
     return values + values * (2 * signs - 1).to(values.dtype) * step
 
 

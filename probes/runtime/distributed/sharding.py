@@ -128,6 +128,11 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
+def replicated_beside(other: Any, tensor: Tensor) -> Tensor:
+    """Return a tensor that is equal on every rank in a form that can be combined with `other`, a DTensor or not."""
+    return type(other).from_local(tensor, other.device_mesh, run_check=False) if is_dtensor(other) else tensor
+
+
 def own_attributes(model: nn.Module) -> dict[int, set[str]]:
     """Return the attributes that the library changes as it goes, and must find unchanged.
 
