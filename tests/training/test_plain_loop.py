@@ -257,3 +257,10 @@ def test_the_steps_of_a_compiled_function_are_named_as_unseen(watch):
     for _ in range(5):
         step()
     assert guard.report and "the steps whose model calls were not seen" in guard.report["train"].not_covered
+
+
+def test_the_models_own_error_reaches_the_script(watch):
+    model = GPT()
+    watch(model, sgd(model))
+    with pytest.raises(IndexError):
+        model(torch.tensor([[VOCABULARY]]))

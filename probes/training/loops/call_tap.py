@@ -155,7 +155,7 @@ class FirstStepTap(Recorder):
                     self._gradient_hooks.enter_context(tensor.register_hook(note_backward))
 
         self._with_gradients = [*self._with_gradients[1 - MOST_CALLS :], call]
-        self._hooks.enter_context(call.called.register_forward_hook(watch_outputs))
+        self._hooks.enter_context(call.called.register_forward_hook(watch_outputs, prepend=True))
 
     def _forgetting(self, zero_grad: Callable[..., None]) -> Callable[..., None]:
         """Wrap `zero_grad`. The calls whose gradients it drops, as after a warm-up or an overflow, are in no update."""
