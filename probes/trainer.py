@@ -1,4 +1,4 @@
-"""Audit a real trainer: run a config, a script or a framework's command to its first step, probe it, and stop.
+"""Audit a training run: run a config, a script or a framework's command to its first step, probe it, and stop.
 
 Or give the OUTPUT_DIR of a finished run, to check the settings that it saved.
 """

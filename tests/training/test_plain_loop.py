@@ -39,11 +39,6 @@ def own_loss(model, number):
     return model(*stream_batch(number))[1]
 
 
-def marked_loss(model, number):
-    ids, targets = stream_batch(number)
-    return model(ids, targets, positions_of(ids))[1]
-
-
 def train(model, optimizer, steps=1, loss=own_loss):
     for number in range(steps):
         loss(model, number).backward()

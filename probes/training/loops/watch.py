@@ -116,7 +116,10 @@ class LoopWatch(RunWatch):
 
     def _passes_quickly(self, step: LoopStep) -> bool:
         options = replace(self._options, quick=True, strict=False, diagnose=False, explain=False)
-        return not self._judge(step, options).status
+        start = time.perf_counter()
+        passes = not self._judge(step, options).status
+        self._spot_checks.expect(time.perf_counter() - start)
+        return passes
 
     def _count_probes(self) -> tuple[int, int]:
         return (self._first_counts.get("probed") or 0) + self._later_probes, self._later_probes
