@@ -196,7 +196,8 @@ def _rest_fsdp1(model: nn.Module) -> None:
         handle = module._handle
         if handle is not None:
             handle._training_state = type(handle._training_state).IDLE
-            _reshard(module, handle, True)  # Also where a gather was broken off, and left its buffer behind.
+            # Also where a gather was broken off, and left its buffer behind. One rank has nothing to free.
+            _reshard(module, handle, handle.uses_sharded_strategy)
             handle._ran_pre_backward_hook = False
             handle._needs_pre_backward_unshard = False
             handle._prefetched = False
