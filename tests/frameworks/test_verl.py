@@ -8,6 +8,7 @@ import probes
 from fixtures.stacks.data import write_all
 from fixtures.stacks.environment import reported, run, run_ranks
 from fixtures.stacks.verl import STEPS
+from probes.measures import THE_LOSS
 
 pytestmark = pytest.mark.frameworks
 PLUG_IN = {"VERL_USE_EXTERNAL_MODULES": "probes.plugins.verl_guard"}
@@ -25,6 +26,7 @@ SOUND = [
     (1, "actor-bfloat16-nested"),
     (1, "actor-coupled"),
     (2, "actor"),
+    (2, "sft-fsdp1"),
     (2, "ulysses"),
     (2, "ulysses-actor-coupled"),
 ]
@@ -100,8 +102,8 @@ def test_what_stands_in_and_what_is_left_out_are_named(outcome):
 
 
 def test_a_loss_that_couples_examples_is_covered_only_where_verl_can_run_it_unpacked(outcome):
-    assert outcome(1, "actor-coupled")[0]["coverage"].get("the loss") != "not-covered"
-    assert outcome(2, "ulysses-actor-coupled")[0]["coverage"]["the loss"] == "not-covered"
+    assert outcome(1, "actor-coupled")[0]["coverage"].get(THE_LOSS) != "not-covered"
+    assert outcome(2, "ulysses-actor-coupled")[0]["coverage"][THE_LOSS] == "not-covered"
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from ..loops.session import SESSION
 from ..loops.step import LoopRun
 from ..packing_setup import SettingAdvice, Setup
 from .lookup import attributes_of
-from .replay import POLICY_GAPS, REFERENCE_GAP, ReplayedExample, MicroBatch, ReplayedStep
+from .replay import POLICY_GAPS, REFERENCE_GAP, MicroBatch, ReplayedExample, ReplayedStep
 
 _RECORDED = ("packing_samples", "attn_implementation", "param_dtype", "zero_stage", "ring_attn_size")
 _LAST_TOKEN = "In OpenRLHF, the loss mask or the action mask must be 0 at each example's last token."

@@ -24,7 +24,7 @@ from ..loops.guard import LoopGuard
 from ..loops.step import AuditedBatch, LoopRun
 from ..packing_setup import SettingAdvice, Setup
 from .lookup import attributes_of
-from .replay import POLICY_GAPS, REFERENCE_GAP, ReplayedExample, MicroBatch, ReplayedStep
+from .replay import POLICY_GAPS, REFERENCE_GAP, MicroBatch, ReplayedExample, ReplayedStep
 
 _RECORDED = ("use_remove_padding", "use_dynamic_bsz", "max_token_len_per_gpu", "micro_batch_size_per_gpu")
 _SWITCHES = ("use_remove_padding", "use_dynamic_bsz", "use_fused_kernels", "calculate_entropy")
