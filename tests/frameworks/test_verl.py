@@ -24,6 +24,7 @@ SOUND = [
     (1, "sft-lfm2-padded"),
     (1, "actor"),
     (1, "actor-bfloat16-nested"),
+    (1, "actor-gspo"),
     (1, "actor-coupled"),
     (2, "actor"),
     (2, "sft-fsdp1"),

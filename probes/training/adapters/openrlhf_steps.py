@@ -24,7 +24,7 @@ from ..loops.session import SESSION
 from ..loops.step import LoopRun
 from ..packing_setup import SettingAdvice, Setup
 from .lookup import attributes_of
-from .replay import POLICY_GAPS, REFERENCE_GAP, MicroBatch, ReplayedExample, ReplayedStep
+from .replay import POLICY_COUNTS, POLICY_GAPS, REFERENCE_GAP, MicroBatch, ReplayedExample, ReplayedStep
 
 _RECORDED = ("packing_samples", "attn_implementation", "param_dtype", "zero_stage", "ring_attn_size")
 _LAST_TOKEN = "In OpenRLHF, the loss mask or the action mask must be 0 at each example's last token."
@@ -138,13 +138,13 @@ def _sft_micro_batch(actor: Any, batch: SftBatch) -> MicroBatch:
 
 
 def _actor_micro_batch(trainer: Any, experience: Any) -> MicroBatch:
-    from openrlhf.trainer.ppo_utils.experience import remove_padding_in_sequences, split_experience_batch
+    from openrlhf.trainer.ppo_utils.experience import split_experience_batch
 
     experience = copy.copy(experience)
     experience.info = {}  # The step adds its metrics to this.
 
     def read() -> list[ReplayedExample]:
-        rows = remove_padding_in_sequences(split_experience_batch(copy.copy(experience).to_device("cpu")))
+        rows = split_experience_batch(copy.copy(experience).to_device("cpu"))  # Their padding may hold a target.
         return [{"input_ids": row.sequences[row.attention_mask.bool()], "row": row} for row in rows]
 
     is_real = experience.attention_mask.bool()
@@ -216,17 +216,15 @@ def _replay_actor(
     trainer: Any, training_step: Original, kl_ctl: float, number: int, examples: list[ReplayedExample]
 ) -> None:
     from openrlhf.trainer.ppo_utils.experience import make_experience_batch
-    from openrlhf.utils.loss_utils import iter_grad_accum_global_norm
 
     actor = trainer.actor
     device = introspect.input_device(introspect.unwrap(actor.model))
     batches = [make_experience_batch([_sample(one) for one in group]) for group in _by_micro_batch(examples)]
     stand_in = _without_updates(trainer, len(batches))
-    normalised = iter_grad_accum_global_norm(batches, stand_in.strategy, len(batches), lambda one: one.action_mask)
-    for experience, counts in normalised:
+    for experience in batches:
         experience.to_device(device)
         with _engine_passed_by(actor), actor.register_forward_hook(partial(_put_on_policy, experience)):
-            training_step(stand_in, experience, kl_ctl, number, counts)
+            training_step(stand_in, experience, kl_ctl, number, dict(POLICY_COUNTS))
 
 
 def _sample(example: ReplayedExample) -> Any:

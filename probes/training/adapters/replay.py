@@ -27,7 +27,10 @@ from ..outside.judge import judge_outside
 MOST_EXAMPLES = 64
 #: A made-up reference policy is this far below the model, where every estimate of the KL has a smooth gradient.
 REFERENCE_GAP = 0.1
+#: One term of a policy's loss may be divided by the tokens and another by the examples. Fixed counts keep their mix.
+POLICY_COUNTS = {"batch_num_tokens": 1024, "global_batch_size": 16}
 POLICY_STAND_INS = {
+    "the step's counts of tokens and examples": "fixed ones, so that the loss's terms keep their proportions",
     "the advantages": "made-up ones near 1, since an advantage of 0 gives no gradient",
     "the old and the reference log-probabilities": "ones made from the model's own, so that no token is clipped",
 }

@@ -24,7 +24,7 @@ from ..loops.guard import LoopGuard
 from ..loops.step import AuditedBatch, LoopRun
 from ..packing_setup import SettingAdvice, Setup
 from .lookup import attributes_of
-from .replay import POLICY_GAPS, REFERENCE_GAP, MicroBatch, ReplayedExample, ReplayedStep
+from .replay import POLICY_COUNTS, POLICY_GAPS, REFERENCE_GAP, MicroBatch, ReplayedExample, ReplayedStep
 
 _RECORDED = ("use_remove_padding", "use_dynamic_bsz", "max_token_len_per_gpu", "micro_batch_size_per_gpu")
 _SWITCHES = ("use_remove_padding", "use_dynamic_bsz", "use_fused_kernels", "calculate_entropy")
@@ -210,6 +210,7 @@ class _Update:
         return tensordict_utils.get_tensordict(columns, shared)
 
     def _on_policy_loss(self, *, data: Any, **arguments: Any) -> Any:
+        tensordict_utils.assign_non_tensor(data, **POLICY_COUNTS)
         log_probs = arguments.get("model_output", {}).get("log_probs")
         if log_probs is not None:
             own = no_padding_2_padding(log_probs.values().detach(), data)
