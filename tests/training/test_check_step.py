@@ -126,6 +126,48 @@ class Counter(torch.nn.Module):
         return x * self.calls
 
 
+def test_a_reference_model_keeps_no_hook_of_ours():
+    model = tiny("llama")
+    reference = copy.deepcopy(model)
+
+    def step(examples):
+        with torch.no_grad():
+            flattened(reference)(examples)
+        return flattened(model)(examples)
+
+    assert probes.check_step(model, step, examples_of()).status == 0
+    assert not any(module._forward_hooks for module in reference.modules())
+
+
+def test_an_update_by_hand_changes_no_weight_or_is_reported():
+    model = Decoder()
+    before = copy.deepcopy(model.state_dict())
+    probes.check_step(model, partial(steps.updated_by_hand, model), examples_of())
+    assert all(torch.equal(before[name], weight) for name, weight in model.state_dict().items())
+
+    def decays(examples):
+        steps.flat()(model, examples).backward()
+        model.head.weight.data *= 0.99
+
+    with pytest.raises(probes.InputError, match="changed the model's weights"):
+        probes.check_step(model, decays, examples_of())
+
+
+@pytest.mark.parametrize("keeps_window", [True, False])
+def test_a_mask_that_drops_the_window_differs_though_it_does_so_alone_too(keeps_window):
+    model = probes.tiny_twin("mistral")
+    window = model.config.sliding_window
+
+    def step(examples):
+        row = row_of(examples)
+        mask = row["mask"].triu(1 - window) if keeps_window else row["mask"]
+        logits = model(row["input_ids"], mask[None], row["position_ids"], use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits[0], row["targets"][0])
+
+    result = probes.check_step(model, step, examples_of([5, window + 6, 7]), explain=False)
+    assert result.verdict == ("isolated" if keeps_window else "differs"), result
+
+
 def test_a_step_that_steps_an_optimizer_is_refused_before_it_does():
     model = Decoder()
     optimizer = torch.optim.SGD(model.parameters(), 1.0, weight_decay=1.0)

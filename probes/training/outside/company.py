@@ -6,6 +6,7 @@ another order. An example that gives the same at another place and among other n
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from ...runtime.rounding import BLIND, CLEAN, DIFFERENT
 from .comparing import Contrast, Contrasts
 from .pieces import Pieces
 from .stepper import REAL
-from .tables import Reading
+from .tables import Compared
 from .tap import FORWARD
 
 #: Up to this many groups each run alone. Past that, only the longest, and a few that get no gradient.
@@ -68,6 +69,17 @@ class Company:
             if self._lacks_a_split:
                 self._try(members, "in another order")
         return self._evidence()
+
+    @property
+    def is_always_placed_alike(self) -> bool:
+        """Whether the examples are padded or split, and no comparison has changed how."""
+        pairs = [
+            (self._pieces.placing(example), trial.contrast.pieces[1].placing(example))
+            for trial in self._trials
+            for example in np.flatnonzero(trial.contrast.comparable).tolist()
+        ]
+        placed = [(packed, other) for packed, other in pairs if packed is not None]
+        return self.unpacked is None and bool(placed) and all(packed == other for packed, other in placed)
 
     def _try(self, members: list[int], words: str, *, is_alone: bool = False) -> Contrast | None:
         if any(trial.contrast.above(DIFFERENT) for trial in self._trials):
@@ -153,16 +165,19 @@ class Company:
         for trial in self._trials:
             fault = self._fault(trial)
             if fault is not None:
-                return fault
+                return self._two_means(trial) or fault
         if not self._trials or not self._has_moved_a_follower():
             message = "No packed example could be compared with itself alone, or at another place in a row."
             reason = self._contrasts.failure
             fix = "Let the step take any of the examples, each shorter than a row; or pass unpacked=."
             failed = finding("solo-failed", f"{message} {reason}" if reason else message, fix=fix)
             return Evidence.from_findings("company", [failed])
-        findings = list(self._weight_findings())
+        findings = [*self._trained_padding(), *self._weight_findings()]
         coverage = list(self._coverage())
         unclear = [trial for trial in self._trials if trial.contrast.above(CLEAN)]
+        two_means = self._two_means(unclear[0]) if unclear else None
+        if two_means is not None:
+            return two_means
         if unclear:
             size = max(unclear[0].contrast.differences.sizes.values())
             message = f"Some example is {percent(size)} off what it is {unclear[0].words}: too much for rounding, "
@@ -173,6 +188,31 @@ class Company:
             return Evidence("company", "differs", findings, evidence.measures, coverage)
         return evidence
 
+    @cached_property
+    def _all_in_reverse(self) -> Contrast | None:
+        """The same examples at other places. Here no count over the batch, and no mean of its rewards, has changed."""
+        return self._contrasts.against(self._subject.in_reverse(self._subject.groups))
+
+    def _two_means(self, trial: _Trial) -> Evidence | None:
+        """Tell a loss whose terms are averaged over different counts. Its mix depends on the company, not on places."""
+        contrast = trial.contrast
+        packed = contrast.packed.tables
+        other = contrast.other.tables
+        compared = packed.seen["top"] & other.seen["top"]
+        trains_the_same = (packed.nonzero("top") == other.nonzero("top"))[compared].all()
+        is_in_the_loss = contrast.above(CLEAN) <= {"top", "gradient"} and "top" in contrast.above(CLEAN)
+        if contrast is self.unpacked or not is_in_the_loss or not trains_the_same:
+            return None
+        if self._all_in_reverse is None or self._all_in_reverse.above(CLEAN):
+            return None
+        message = (
+            f"No example depends on another's tokens or on its place, but some gradient is "
+            f"{percent(contrast.differences.sizes['top'])} off what it is {trial.words}. That is right for a loss with "
+            "several terms, each averaged over a count of its own."
+        )
+        unclear = finding("solo-unclear", message, fix="Pass unpacked=, the same step without packing.")
+        return Evidence.from_findings("company", [unclear])
+
     def _fault(self, trial: _Trial) -> Evidence | None:
         contrast = trial.contrast
         examples = self._subject.examples
@@ -180,7 +220,7 @@ class Company:
         if lost and trial.is_alone and "weight" not in contrast.ignored and contrast.other.tables.is_finite:
             message = f"Packed, no gradient reaches {numbered(lost)}; {trial.words}, one does."
             return Evidence("company", "differs", [finding("examples-lost", message)], Measures(lost=len(lost)))
-        order: tuple[Reading, ...] = ("hidden", "scored", "top", "gradient")
+        order: tuple[Compared, ...] = ("hidden", "scored", "top", "gradient")
         reading = next((name for name in order if name in contrast.above(DIFFERENT)), None)
         if reading is None:
             return None
@@ -213,6 +253,11 @@ class Company:
         """An example's share of the loss must not depend on the order, nor on which others share its micro-batch."""
         for trial in self._trials:
             weights = trial.contrast.weights
+            if weights and min(weights.values()) < 0 and self._turns_a_sign():
+                message = "With the same examples in another order, the gradient of some has the opposite sign."
+                fix = "Reorder each example's own values, such as advantages, together with its tokens."
+                yield finding("loss-weights", message, severity="error", fix=fix)
+                return
             is_reference = trial.contrast is self.unpacked
             is_dealt_out = trial.is_alone and not is_reference
             if is_dealt_out or not weights:
@@ -231,6 +276,18 @@ class Company:
                 yield finding(
                     "loss-weights", f"The loss weights every example {weights[most]:.4g} times as much as unpacked."
                 )
+
+    def _turns_a_sign(self) -> bool:
+        reverse = None if self.unpacked is not None else self._all_in_reverse
+        return reverse is not None and min(reverse.weights.values(), default=0) < 0
+
+    def _trained_padding(self) -> Iterator[Finding]:
+        """The step must train no more places outside the examples than the unpacked one does."""
+        if self.unpacked is not None:
+            more = self.unpacked.packed.trained_outside - self.unpacked.other.trained_outside
+            if more > 0:
+                message = f"The loss reads {more} place(s) outside the examples that the unpacked step leaves out."
+                yield finding("loss-on-padding", message, fix="Give padding no target, also just before an example.")
 
     def _add_weight_gradients(self, findings: list[Finding], coverage: list[Coverage]) -> None:
         """The weights' gradients must be a weighted sum of those of the parts. A kernel may get only those wrong."""

@@ -10,7 +10,7 @@ from ...runtime.rounding import CLEAN, DIFFERENT
 from .lineup import LayoutMoved, Lineup
 from .pieces import Pieces
 from .stepper import Arithmetic, UserStep
-from .tables import Differences, Reading, Sizes
+from .tables import Compared, Differences, Sizes
 
 #: The rounding floor of a float32 step is never lower than this, so a difference under it needs none measured.
 LEAST_FLOOR = 16 * torch.finfo(torch.float32).eps
@@ -22,7 +22,7 @@ class Contrast:
 
     packed: Lineup
     other: Lineup
-    ignored: frozenset[Reading]
+    ignored: frozenset[Compared]
     #: The floors that another lineup has shown in this arithmetic. A difference within those needs none measured.
     known_floors: Sizes = field(default_factory=dict)
 
@@ -82,10 +82,10 @@ class Contrast:
             return floors
         return {name: max(floor, LEAST_FLOOR) for name, floor in self.other.floors.items()}
 
-    def floor(self, reading: Reading) -> float:
+    def floor(self, reading: Compared) -> float:
         return self.floors[reading]
 
-    def above(self, floors: float) -> set[Reading]:
+    def above(self, floors: float) -> set[Compared]:
         """Return the readings that differ by more than so many rounding floors."""
         return {name for name, size in self.differences.sizes.items() if size > floors * self.floor(name)}
 
@@ -105,7 +105,7 @@ class Contrast:
 class Contrasts:
     """Makes the comparisons of one check, with dropout held still and in float32 at least, where the step runs so."""
 
-    def __init__(self, real: Lineup, ignored: frozenset[Reading], *, like: Contrast | None = None) -> None:
+    def __init__(self, real: Lineup, ignored: frozenset[Compared], *, like: Contrast | None = None) -> None:
         self.subject = real.subject
         self.ignored = ignored
         self._real = real

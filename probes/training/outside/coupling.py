@@ -11,7 +11,7 @@ from .crossing import crossing_evidence
 from .lineup import Lineup
 from .pieces import Pieces
 from .settling import Settled
-from .tables import BACKWARD, Reading
+from .tables import BACKWARD, Compared
 
 #: A gradient that passes the last hidden state by is a side loss, such as a router's, up to this share of the whole.
 _SIDE_LOSS = 0.5
@@ -22,7 +22,7 @@ _ON_PURPOSE = "If the loss couples examples on purpose, pass groups= or unpacked
 class Coupling:
     evidence: Evidence
     #: The readings that cannot be compared with those of an example alone.
-    ignored: frozenset[Reading] = frozenset()
+    ignored: frozenset[Compared] = frozenset()
 
 
 def explain_gradients(packed: Lineup, pieces: Pieces, swaps: Settled, *, hidden_has_context: bool) -> Coupling:

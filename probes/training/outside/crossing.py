@@ -10,7 +10,7 @@ from .lineup import Lineup, TaggedRun
 from .pieces import Pieces
 from .settling import ChangedRuns, Settled, TokenChange, settle
 from .subject import Subject
-from .tables import BACKWARD, Reading
+from .tables import BACKWARD, Compared
 from .tap import FORWARD
 
 
@@ -82,7 +82,7 @@ def _follow_their_ids(packed: Lineup, run: TaggedRun) -> bool:
 
 
 def crossing_evidence(
-    settled: Settled, reading: Reading, pieces: Pieces, code: str, fix: str | None = None
+    settled: Settled, reading: Compared, pieces: Pieces, code: str, fix: str | None = None
 ) -> Evidence:
     """Name the example that moved most, and one that it moves with. That takes a run for each halving."""
     lineup = settled.runs.lineup

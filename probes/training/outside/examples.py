@@ -36,6 +36,7 @@ class StepExamples:
         self.given = list(given)
         rows = [tokens_of(example, number) for number, example in enumerate(self.given)]
         self.count = len(rows)
+        self._vocabulary = vocabulary
         self.lengths = np.array([len(row) for row in rows])
         within_limits(tokens=int(self.lengths.sum()), examples=self.count)
         self.ids = np.concatenate(rows)
@@ -73,6 +74,22 @@ class StepExamples:
             steps = np.random.default_rng(abs(seed)).integers(1, len(self._pool), int(chosen.sum()))
             ids[chosen] = self._pool[(np.searchsorted(self._pool, ids[chosen]) + steps) % len(self._pool)]
         return ids
+
+    def shortened(self) -> tuple["StepExamples", np.ndarray]:
+        """Return the examples with some tokens before the last left out, and the tokens that are kept.
+
+        Whatever divides all the lengths still does, since a step may need lengths that the ranks divide.
+        """
+        unit = int(np.gcd.reduce(self.lengths))
+        if unit == self.lengths.max():
+            unit = unit // 4 if unit % 4 == 0 else 1
+        left_out = unit * (self.lengths // 3 // unit).clip(1)
+        left_out[self.lengths < left_out + 3] = 0
+        to_end = self.lengths[self.owner] - self.offset
+        is_kept = (to_end == 1) | (to_end > left_out[self.owner] + 1)
+        given = [_part_of(example, is_kept[self.span(number)]) for number, example in enumerate(self.given)]
+        special = np.unique(self.ids[~self.changeable]).tolist()
+        return StepExamples(given, special, self._vocabulary), np.flatnonzero(is_kept)
 
     def built(self, members: Sequence[int], ids: np.ndarray) -> list[Any]:
         """Return copies of these examples in the caller's own form, with their tokens taken from `ids`."""
@@ -170,6 +187,17 @@ def _like(given: Any, values: np.ndarray) -> Any:
         return values.astype(given.dtype).reshape(given.shape)
     nested = values.reshape(np.shape(given)).tolist()
     return tuple(nested) if isinstance(given, tuple) else nested
+
+
+def _part_of(value: Any, is_kept: np.ndarray) -> Any:
+    """Return some tokens of an example, in each of its fields that has a value for every token."""
+    if isinstance(value, Mapping):
+        return {name: _part_of(field, is_kept) for name, field in value.items()}
+    if isinstance(value, Tensor | np.ndarray) and value.shape[-1:] == is_kept.shape:
+        return value[..., np.flatnonzero(is_kept).tolist()]
+    if isinstance(value, list | tuple | range) and len(value) == len(is_kept):
+        return [item for item, kept in zip(value, is_kept, strict=True) if kept]
+    return value
 
 
 def _markers(rows: list[np.ndarray]) -> set[int]:

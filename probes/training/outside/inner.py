@@ -13,7 +13,9 @@ from ...checks.options import Options
 from ...codes import finding
 from ...diagnosis.step import Step, StepCall, all_ranks_together, judge_step
 from ...errors import InputError
+from ...layout.roles import with_role
 from ...results import Result
+from ...runtime import introspect
 from ...runtime.call import Call
 from ...runtime.distributed.collectives import by_itself
 from ...runtime.distributed.sharding import is_sharded
@@ -23,6 +25,7 @@ from ..recording import RecordedCall, Recorder, running_here
 from .lineup import Lineup
 from .pieces import Pieces
 from .placing import PlacedVisit
+from .subject import Subject
 
 #: The measures that speak of the step, where the others speak of the call that the figures show.
 _OF_THE_WHOLE_STEP = ("coverage", "stand_ins", "passes", "examples")
@@ -90,20 +93,42 @@ def with_inner_diagnosis(
     outer: Result, packed: Lineup, numbered_call: NumberedCall | None, setup: Setup | None
 ) -> Result:
     """Add what the inner probes make of the call, if they find a fault too. Every rank must call this."""
+    faulty = _inner_faults(packed, numbered_call, outer.name, setup)
+    if not faulty:
+        return _with_last_remedy(outer, setup)
+    named = outer.measures.get("fault", {}).get("example", 0) - 1
+    inner, numbers = min(faulty, key=lambda found: named not in found[1])
+    return _merged(outer, inner, numbers)
+
+
+def outgrows_a_window(subject: Subject) -> bool:
+    config = getattr(introspect.find_core(subject.stepper.model), "config", None)
+    sizes = introspect.thresholds(config).values()
+    return subject.stepper.peers.any(any(size < subject.examples.lengths.max() for size in sizes))
+
+
+def against_no_mask(sound: Result, packed: Lineup, numbered_call: NumberedCall | None, setup: Setup | None) -> Result:
+    """A mask of the step's own may replace the model's window, for an example alone too. The inner probes see that."""
+    if numbered_call is not None and not with_role(numbered_call[0].batch, "square-mask", numbered_call[0].layout):
+        numbered_call = None
+    for inner, numbers in _inner_faults(packed, numbered_call, sound.name, setup):
+        if inner.verdict == "differs":
+            return _merged(replace(sound, verdict="differs", findings=inner.findings[:1]), inner, numbers)
+    return sound
+
+
+def _inner_faults(
+    packed: Lineup, numbered_call: NumberedCall | None, name: str, setup: Setup | None
+) -> list[tuple[Result, list[int]]]:
     subject = packed.subject
     stepper = subject.stepper
     have_one = stepper.peers.gather(numbered_call is not None)
     own = None
     if numbered_call is not None and (all(have_one) or not is_sharded(stepper.model)):
         options = replace(subject.options, strict=False)
-        probe = partial(_probe, numbered_call[0], outer.name, options, setup)
-        own = (all_ranks_together(stepper.model, outer.name, probe), numbered_call[1])
-    faulty = [found for found in stepper.peers.gather(own) if found and found[0].verdict in ("leaks", "differs")]
-    if not faulty:
-        return _with_last_remedy(outer, setup)
-    named = outer.measures.get("fault", {}).get("example", 0) - 1
-    inner, numbers = min(faulty, key=lambda found: named not in found[1])
-    return _merged(outer, inner, numbers)
+        probe = partial(_probe, numbered_call[0], name, options, setup)
+        own = (all_ranks_together(stepper.model, name, probe), numbered_call[1])
+    return [found for found in stepper.peers.gather(own) if found and found[0].verdict in ("leaks", "differs")]
 
 
 def _probe(call: Call, name: str, options: Options, setup: Setup | None) -> Result:

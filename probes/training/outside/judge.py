@@ -15,17 +15,18 @@ from ...measures import THE_LOSS, Coverage, Measures, distinct, not_covered, pro
 from ...results import Result, Severity
 from ...runtime import introspect
 from ...runtime.build_layout import placeholder_ids
-from ...runtime.kernels import is_standing_in
+from ...runtime.kernels import is_standing_in, reference_kernel_entry
 from ..packing_setup import Setup
 from .company import Company
 from .comparing import Contrast, Contrasts
 from .coupling import Coupling, explain_gradients
 from .crossing import crossing_evidence, settle_swaps, swap_examples
 from .examples import Groups, StepExamples, parse_groups
-from .inner import NumberedCall, record_call, with_inner_diagnosis
+from .inner import NumberedCall, against_no_mask, outgrows_a_window, record_call, with_inner_diagnosis
 from .lineup import Lineup
-from .pieces import Pieces
+from .pieces import ADDED_TOKENS, Pieces
 from .settling import Settled
+from .shortened import compare_shortened
 from .stepper import Stepper, UserStep
 from .subject import Subject, Takes
 from .tables import BACKWARD
@@ -33,9 +34,6 @@ from .tap import FORWARD
 from .targets import read_targets
 from .twins import compare_twins
 from .windows import Windows, probe_windows
-
-#: A packer may add this many tokens of its own to each piece of an example, such as BOS and EOS.
-_ADDED_TOKENS = 2
 
 
 def judge_outside(
@@ -72,6 +70,8 @@ def judge_outside(
     result, numbered_call = stepper.guarded(trial.run)
     if result.verdict in ("leaks", "differs") and options.diagnose and trial.packed is not None:
         result = with_inner_diagnosis(result, trial.packed, numbered_call, setup)
+    elif result.verdict == "isolated" and trial.packed is not None and outgrows_a_window(subject):
+        result = against_no_mask(result, trial.packed, numbered_call, setup)
     return apply_strict(result) if options.strict else result
 
 
@@ -84,7 +84,7 @@ class _Trial:
         self._causal = subject.options.causal
 
     def run(self) -> tuple[Result, NumberedCall | None]:
-        """Return the result and, on a fault, the model call for the inner probes."""
+        """Return the result, and the model call for the inner probes if those are needed."""
         evidence: list[Evidence] = []
         try:
             for item in self._probes():
@@ -96,7 +96,8 @@ class _Trial:
         if self._pieces is not None:
             evidence.insert(0, self._pieces.evidence)
         result = self._result(evidence)
-        if result.verdict not in ("leaks", "differs") or not self._subject.options.diagnose:
+        is_diagnosed = result.verdict in ("leaks", "differs") and self._subject.options.diagnose
+        if not is_diagnosed and not (result.verdict == "isolated" and outgrows_a_window(self._subject)):
             return result, None
         assert self.packed is not None and self._pieces is not None
         return result, record_call(self.packed, self._pieces, result.measures.get("fault", {}), causal=self._causal)
@@ -136,7 +137,7 @@ class _Trial:
         if unpacked is None:
             coupling = explain_gradients(packed, pieces, swaps, hidden_has_context=windows.hidden_has_context)
         yield coupling.evidence
-        yield self._against_alone(packed, pieces, unpacked, coupling, windows)
+        yield from self._against_alone(packed, pieces, unpacked, coupling, windows, targets.are_next_tokens)
         yield self._reach(packed, pieces, windows, unpacked is not None, targets.are_next_tokens)
 
     def _non_finite(self) -> Evidence:
@@ -176,14 +177,24 @@ class _Trial:
         return contrast
 
     def _against_alone(
-        self, packed: Lineup, pieces: Pieces, unpacked: Contrast | None, coupling: Coupling, windows: Windows
-    ) -> Evidence:
+        self,
+        packed: Lineup,
+        pieces: Pieces,
+        unpacked: Contrast | None,
+        coupling: Coupling,
+        windows: Windows,
+        reads_targets: bool,
+    ) -> Iterator[Evidence]:
         subject = self._subject
         is_one_group = len(subject.groups) == 1 and unpacked is None
         contrasts = Contrasts(packed, frozenset(BACKWARD) if is_one_group else coupling.ignored, like=unpacked)
         if subject.takes == "as given" and unpacked is None:
-            return compare_twins(contrasts, pieces, is_causal=windows.is_causal)
-        return Company(contrasts, pieces, unpacked).run()
+            yield compare_twins(contrasts, pieces, is_causal=windows.is_causal)
+            return
+        company = Company(contrasts, pieces, unpacked)
+        yield company.run()
+        if company.is_always_placed_alike:
+            yield compare_shortened(contrasts, pieces, windows.steady, reads_targets=reads_targets)
 
     def _reach(
         self, packed: Lineup, pieces: Pieces, windows: Windows, has_unpacked: bool, reads_targets: bool
@@ -215,8 +226,8 @@ class _Trial:
         if fixed:
             coverage.append(not_covered(f"leaks from {numbered(fixed)}", "It holds only special tokens."))
         if _has_other_inputs(packed, pieces):
-            note = "The step also trains on tokens that are in no example's input_ids. Make each sequence an example."
-            coverage.append(not_covered("the step's other tokens", note))
+            note = "They get a gradient. If they are padding, mask them. Make a second text an example of its own."
+            coverage.append(not_covered("tokens that are in no example's input_ids", note))
         if subject.options.quick:
             coverage.append(not_covered("leaks between examples that are not neighbours", "Leave out quick."))
         return Evidence.from_findings("reach", findings, coverage=coverage)
@@ -230,8 +241,8 @@ class _Trial:
         backend = introspect.backend(introspect.find_core(stepper.model))
         coverage = [entry for item in evidence for entry in item.coverage]
         coverage.append(probed("the step", f"It was run {stepper.runs} times, and watched from outside."))
-        if is_standing_in(backend, stepper.device):
-            coverage.append(stand_in("the attention kernel", f"a reference kernel in place of {backend}"))
+        kernels = {str(backend)} if is_standing_in(backend, stepper.device) else stepper.kernels
+        coverage += map(reference_kernel_entry, sorted(kernels))
         if any(map(introspect.is_compiled, stepper.model.modules())):
             coverage.append(stand_in("the compiled model", "the model's Python code, not its compiled form"))
         measures = Measures(examples=self._subject.examples.count, backend=backend, modules=[])
@@ -249,4 +260,4 @@ def _has_other_inputs(packed: Lineup, pieces: Pieces) -> bool:
     with_gradient = zip(packed.placed, packed.entries_with_gradient(), strict=True)
     others = sum(int((is_live & (placed.tokens < 0)).sum()) for placed, is_live in with_gradient)
     own = sum(len(row) for row in pieces.rows if row[0].rank == packed.subject.stepper.peers.rank)
-    return packed.subject.stepper.peers.any(others > _ADDED_TOKENS * own + 1)
+    return packed.subject.stepper.peers.any(others > ADDED_TOKENS * own + 1)

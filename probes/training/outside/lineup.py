@@ -11,7 +11,7 @@ from ...errors import CannotProbe
 from .placing import PlacedVisit, Stretch, TagIndex, stretches_of
 from .stepper import REAL, Arithmetic, Observation, UserStep
 from .subject import Subject
-from .tables import Differences, Reading, Tables
+from .tables import Compared, Differences, Tables
 from .tap import CHANNELS, FORWARD, SKETCH, Visit
 
 #: Runs with other tokens that it takes to tag a lineup by itself.
@@ -160,7 +160,17 @@ class Lineup:
 
     def entries_with_gradient(self) -> list[np.ndarray]:
         gradients = [(visit.values("gradient"), visit.size) for visit, _ in self.visits_of(self.first)]
-        return [np.zeros(size, dtype=bool) if values is None else np.abs(values).sum(1) != 0 for values, size in gradients]
+        return [np.zeros(size, dtype=bool) if values is None else values.any(1) for values, size in gradients]
+
+    @property
+    def trained_outside(self) -> int:
+        """How many entries the loss reads that are no example's tokens, on all ranks."""
+        count = 0
+        for (visit, _), placed in zip(self.visits_of(self.first), self.placed, strict=True):
+            top = visit.values("top")
+            if top is not None and self.subject.trusts_hidden and self.subject.stepper.holds_the_loss:
+                count += int((top.any(1) & (placed.tokens < 0)).sum())
+        return sum(self._peers.gather(count))
 
     @cached_property
     def _watched(self) -> list[np.ndarray]:
@@ -207,7 +217,7 @@ class Lineup:
         return Differences.between(self.tables, self.tables_of(observation), self.subject.examples)
 
     @cached_property
-    def floors(self) -> dict[Reading, float]:
+    def floors(self) -> dict[Compared, float]:
         """How far each reading moves when the embeddings move by one rounding step."""
         nudged = self.observe(self.subject.examples.ids, nudged=True)
         least = self.subject.stepper.epsilon(self.arithmetic)

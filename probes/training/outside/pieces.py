@@ -13,6 +13,9 @@ from ...results import Finding
 from .lineup import Lineup
 from .placing import Stretch
 
+#: A packer may add this many tokens of its own to each piece of an example, such as BOS and EOS.
+ADDED_TOKENS = 2
+
 
 class Pieces:
     """An example is cut where it goes on in another row of the same rank, and split where it goes on on another rank.
@@ -104,6 +107,15 @@ class Pieces:
             holdings = [examples for examples in holdings if example not in examples] + [frozenset().union(*sharing)]
         return len(set(holdings))
 
+    def placing(self, example: int) -> tuple[int, ...] | None:
+        """Return the tokens at which the example is split, or the padding before it. None if it has neither."""
+        stretches = self.of(example)
+        if example in self.split:
+            return tuple(stretch.token for stretch in stretches)
+        if stretches and example not in self.followers and stretches[0].column > ADDED_TOKENS:
+            return (stretches[0].column,)
+        return None
+
     def ranks_of(self, tokens: np.ndarray) -> list[int]:
         """Return the ranks that hold any of these tokens."""
         stretches = (stretch for found in self.lineup.stretches.values() for stretch in found)
@@ -141,6 +153,12 @@ class Pieces:
         outcome = "differs" if self.lost or repeated else "clean"
         return Evidence("pieces", outcome, list(self._findings(repeated)), measures)  # type: ignore[arg-type]
 
+    @property
+    def _masks_tokens(self) -> bool:
+        """Whether the step hides tokens inside an example at random. Then one that is missing at an end was not cut."""
+        has_gaps = (len(stretches) > 1 and example not in self.cut for example, stretches in self._distinct.items())
+        return self.lineup.subject.stepper.draws and not self.split and any(has_gaps)
+
     def _repeated(self) -> list[int]:
         """Return the examples that are trained more often than the others."""
         entries = self.lineup.count_entries(self.lineup.entries_with_gradient())
@@ -157,7 +175,7 @@ class Pieces:
             yield finding("examples-lost", f"The step never gives the model {numbered(self.lost)}.")
         if repeated:
             yield finding("examples-repeated", f"The step trains {numbered(repeated)} more often than the others.")
-        if self.truncated:
+        if self.truncated and not self._masks_tokens:
             yield finding("examples-truncated", f"The model gets only a part of {numbered(self.truncated)}.")
         if self.cut:
             message = f"The packer cuts {numbered(self.cut)} at the end of a row, and goes on in another."

@@ -10,7 +10,7 @@ from ...errors import CannotProbe
 from ...runtime.rounding import BLIND, CLEAN, DIFFERENT
 from .lineup import Lineup
 from .stepper import Arithmetic, Observation
-from .tables import BACKWARD, Differences, Reading, Sizes, Tables
+from .tables import BACKWARD, Compared, Differences, Sizes, Tables
 
 _REPEAT_DIFFERS = "a repeated run differs"
 
@@ -50,15 +50,15 @@ class ChangedRuns:
         return cls(lineup, changes, differences)
 
     @property
-    def sizes(self) -> dict[Reading, float]:
+    def sizes(self) -> dict[Compared, float]:
         by_change = [moved.sizes for moved in self.differences]
         return {name: max(sizes[name] for sizes in by_change) for name in by_change[0]}
 
-    def above(self, floors: float) -> set[Reading]:
+    def above(self, floors: float) -> set[Compared]:
         """Return the readings that moved by more than so many rounding floors."""
         return {name for name, size in self.sizes.items() if size and size > floors * self.lineup.floors[name]}
 
-    def worst(self, reading: Reading) -> tuple[TokenChange, np.ndarray]:
+    def worst(self, reading: Compared) -> tuple[TokenChange, np.ndarray]:
         """Return the change that moved this reading most, and how far it moved each token."""
         pairs = [
             (change, moved.by_token[reading]) for change, moved in zip(self.changes, self.differences, strict=True)
@@ -71,8 +71,8 @@ class Settled:
     """The readings that moved, and those of which that cannot be told, with the runs that show it."""
 
     runs: ChangedRuns
-    moved: set[Reading] = field(default_factory=set)
-    unclear: set[Reading] = field(default_factory=set)
+    moved: set[Compared] = field(default_factory=set)
+    unclear: set[Compared] = field(default_factory=set)
     #: Why the runs do not agree to the last bit, where that is no fault.
     noise: str | None = None
     #: For each reading, a token has moved if it did by more than this.

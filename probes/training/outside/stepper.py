@@ -21,14 +21,14 @@ from ...runtime.lm_head import likely_head
 from ...runtime.precision import Widened, float32_epsilon, without_tf32
 from ...runtime.rng import FrozenRNG, Noise, watching_generators
 from ...runtime.state import accelerators, modes_kept, preserved, random_state_kept, replaced, with_own_leaves
+from ...runtime.torch_kernels import stand_ins_used
 from ..recording import running_here
 from .peers import Peers
 from .tap import StepTap, Visit
+from .weights import WeightGradients, fingerprint
 
 T = TypeVar("T")
 UserStep = Callable[[list[Any]], Any]
-#: The weights' gradients are kept as so many values for each of so many weights. More weights share the rows.
-_WEIGHT_SAMPLE = (512, 64)
 #: How long a rank on which the step failed waits for the others, in seconds, beside the step's own time.
 _PATIENCE = 60
 
@@ -77,6 +77,9 @@ class Stepper:
         #: Whether this rank's gradient at the last hidden state comes from the loss, and not from a later stage.
         self.holds_the_loss = True
         self.last_stage: nn.Module | None = None
+        #: The kernels of torch's for which a reference stood in.
+        self.kernels: set[str] = set()
+        self._rescales_weights = any(getattr(module, "max_norm", None) for module in model.modules())
         self._devices = accelerators(model)
         self._longest = 0.0
 
@@ -113,6 +116,8 @@ class Stepper:
         start = time.perf_counter()
         noise = Noise()
         error = None
+        gradients = WeightGradients(self.model, self.device)
+        weights = None if self.runs else fingerprint(self.model, self.device)
         with ExitStack() as stack:
             tap = StepTap(
                 self.model,
@@ -125,7 +130,9 @@ class Stepper:
                 keeps_vectors=keeps_vectors,
             )
             stack.enter_context(preserved(self.model))
+            stack.enter_context(gradients.sampling())
             stack.enter_context(_unsynchronised(self.model))
+            kernels = stack.enter_context(stand_ins_used())
             stack.enter_context(random_state_kept(self._devices, seed=self.seed))
             with tap.listening(), watching_generators(noise, self._devices), self._computing(arithmetic) as widened:
                 try:
@@ -139,7 +146,12 @@ class Stepper:
             self.peers.meet_after(error, _PATIENCE + 3 * self._longest)
             tap.finish()
             sharding.rest(self.model)
-        weight_grads = self._take_weight_grads()
+        weight_grads: np.ndarray | None = self.peers.summed(gradients.table())
+        if self.peers.any(not gives_gradients()):
+            weight_grads = None
+        if weights is not None and not self._rescales_weights:
+            self._require_same_weights(weights)
+        self.kernels |= kernels
         self.runs += 1
 
         failure = None if error is None else quote_without_data(error)
@@ -197,24 +209,9 @@ class Stepper:
                 stack.enter_context(preserved(module))
             yield
 
-    def _take_weight_grads(self) -> np.ndarray | None:
-        """Return a sample of the weights' gradients, and free those."""
-        rows, width = _WEIGHT_SAMPLE
-        numbers = []
-        samples = []
-        for number, parameter in enumerate(self.model.parameters()):
-            if parameter.grad is None or not parameter.requires_grad:
-                continue
-            values = sharding.local(parameter.grad).to_dense().flatten()
-            values = values[:: (len(values) // width) | 1][:width].float()
-            numbers.append(number % rows)
-            samples.append(nn.functional.pad(values, (0, width - len(values))).to(self.device))
-            parameter.grad = None
-        table = np.zeros(_WEIGHT_SAMPLE)
-        if samples:
-            np.add.at(table, numbers, torch.stack(samples).cpu().numpy())
-        self.peers.summed(table)
-        return None if self.peers.any(not gives_gradients()) else table
+    def _require_same_weights(self, before: Tensor) -> None:
+        if self.peers.any(not torch.equal(before, fingerprint(self.model, self.device))):
+            raise InputError("step has changed the model's weights. Load them again, and let it end with backward().")
 
 
 class _OptimizerStepped(BaseException):

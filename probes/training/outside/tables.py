@@ -10,9 +10,9 @@ from .examples import StepExamples
 from .tap import FORWARD, Channel
 
 #: What is compared: a channel, or the factor by which an example's whole gradient changed.
-Reading = Literal["hidden", "scored", "top", "gradient", "weight"]
-BACKWARD: tuple[Reading, ...] = ("top", "gradient", "weight")
-Sizes = Mapping[Reading, float]
+Compared = Literal["hidden", "scored", "top", "gradient", "weight"]
+BACKWARD: tuple[Compared, ...] = ("top", "gradient", "weight")
+Sizes = Mapping[Compared, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +42,12 @@ class Differences:
     Gradients are compared up to one factor for each example, which is in `factors`.
     """
 
-    by_token: Mapping[Reading, np.ndarray]
+    by_token: Mapping[Compared, np.ndarray]
     factors: np.ndarray
 
     @classmethod
     def between(cls, before: Tables, after: Tables, examples: StepExamples) -> "Differences":
-        by_token: dict[Reading, np.ndarray] = {}
+        by_token: dict[Compared, np.ndarray] = {}
         factors = np.ones(examples.count)
         has_factor = np.zeros(examples.count, dtype=bool)
         for channel, old in before.values.items():
@@ -74,9 +74,9 @@ class Differences:
         kept = {name: moved * (backward if name in BACKWARD else forward) for name, moved in self.by_token.items()}
         return Differences(kept, self.factors)
 
-    def without(self, *names: Reading) -> "Differences":
+    def without(self, *names: Compared) -> "Differences":
         return Differences({name: moved * (name not in names) for name, moved in self.by_token.items()}, self.factors)
 
     @property
-    def sizes(self) -> dict[Reading, float]:
+    def sizes(self) -> dict[Compared, float]:
         return {name: float(moved.max()) for name, moved in self.by_token.items()}

@@ -177,10 +177,10 @@ class StepTap:
 
     def _meet(self, module: nn.Module) -> None:
         """Take in a module that is no part of the model, such as a wrapper, a loss or a reference model."""
+        self.on_stranger(module)  # Before our hook is on it, or that would be kept as a part of its state.
         table = introspect.find_embedding(module)
         if table is not None and (table not in self._known or table in self._holders):
             self._watch_table(table, module)
-        self.on_stranger(module)
         self._known.update(module.modules())
 
     def _offer(self, tensor: Tensor | None) -> None:

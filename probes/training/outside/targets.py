@@ -74,16 +74,31 @@ def read_targets(packed: Lineup, pieces: Pieces) -> Targets:
     for visit in packed.first.visits:
         visit.hidden = None
         visit.top = None
-    return Targets(are_next_tokens, _evidence(misses, pieces))
+    evidence = _evidence(misses, pieces)
+    if are_next_tokens and _never_trains_the_end(packed):
+        message = "No example is trained on its last token, so the model does not learn to stop."
+        fix = "If that is EOS and also the pad token, mask padding by its place, and not by its id."
+        evidence.findings.append(finding("eos-labels-lost", message, severity="warning", fix=fix))
+    return Targets(are_next_tokens, evidence)
+
+
+def _never_trains_the_end(packed: Lineup) -> bool:
+    """Return whether all examples end in a special token that is no target, though the token before it is one."""
+    examples = packed.subject.examples
+    trained = packed.tables.nonzero("top")
+    ends = examples.ends[examples.lengths > 2]
+    ends = ends[trained[ends - 3] & packed.tables.seen["top"][ends - 2]]
+    is_lost = ~examples.changeable[ends - 1] & ~trained[ends - 2] & (examples.targets[ends - 2] != IGNORED)
+    return len(ends) > 1 and bool(is_lost.all())
 
 
 def _head(packed: Lineup) -> tuple[Tensor, Tensor | None] | None:
     """Return the weight and bias that score the next token. Without a head, the embedding may be tied to that job."""
     stepper = packed.subject.stepper
-    layer = stepper.last_stage or stepper.head or stepper.embedding
-    if not isinstance(getattr(layer, "weight", None), Tensor):
+    layers = (stepper.last_stage, stepper.head, stepper.embedding)
+    layer = next((layer for layer in layers if isinstance(getattr(layer, "weight", None), Tensor)), None)
+    if layer is None:
         return None
-    assert layer is not None
     if sharding.is_sharded(stepper.model):
         layer = sharding.whole_linear(stepper.model, layer)
     weight = layer.weight

@@ -22,6 +22,8 @@ class Windows:
     hidden_has_context: bool
     #: Whether no token was seen to read a later one.
     is_causal: bool
+    #: The tokens of which that holds.
+    steady: np.ndarray
     evidence: Evidence
 
 
@@ -33,9 +35,14 @@ def probe_windows(packed: Lineup, pieces: Pieces, *, trains_next_tokens: bool) -
         causal = introspect.declared_causal(introspect.find_core(subject.stepper.model))
     if not packed.tables.has_forward:
         gaps = [] if causal is False else [not_covered(_LATER_TOKENS, "No module shows the model's hidden states.")]
-        return Windows(False, False, Evidence.from_findings("windows", coverage=gaps))
+        return Windows(
+            False, False, np.zeros(len(examples.ids), dtype=bool), Evidence.from_findings("windows", coverage=gaps)
+        )
 
     draw = random.Random(int(subject.options.seed))
+    steady = np.full(len(examples.ids), causal is not False)
+    if causal is None and trains_next_tokens:  # A prompt that is not trained may be read both ways.
+        steady = packed.tables.nonzero("top")
     changes = []
     for is_last in (False, True) if pieces.split else (False,):
         window = np.zeros(len(examples.ids), dtype=bool)
@@ -43,15 +50,15 @@ def probe_windows(packed: Lineup, pieces: Pieces, *, trains_next_tokens: bool) -
             window[_window(pieces, example, draw, is_last=is_last)] = True
         ids = examples.swapped(window, draw.randrange(1 << 30))
         earlier = _running_count(ids != examples.ids, pieces) == 0
-        if causal is None and trains_next_tokens:  # A prompt that is not trained may be read both ways.
-            earlier &= packed.tables.nonzero("top")
-        changes.append(TokenChange(ids, earlier & (causal is not False), np.zeros_like(earlier)))
+        changes.append(TokenChange(ids, earlier & steady, np.zeros_like(earlier)))
     observations = [packed.observe(change.ids) for change in changes]
 
     by_token = packed.moved_in(observations[0]).by_token
     moved = (by_token["hidden"] + by_token["scored"]) > 0
     changed = changes[0].ids != examples.ids
     evidence = [_context_lost(packed, pieces, changed, moved)]
+    if pieces.split and not evidence[0].findings and (moved & ~changed).any():
+        evidence.append(_gradient_lost(packed, pieces))
     runs = ChangedRuns.of(packed, changes, observations)
     if causal or trains_next_tokens:
         evidence.append(_future(runs, pieces))
@@ -60,7 +67,7 @@ def probe_windows(packed: Lineup, pieces: Pieces, *, trains_next_tokens: bool) -
         evidence.append(Evidence.from_findings("windows", coverage=[not_covered(_LATER_TOKENS, note)]))
     gravest = max(reversed(evidence), key=lambda item: (len(item.findings), len(item.coverage)))
     is_causal = bool(causal) or (causal is None and not gravest.coverage)
-    return Windows(bool((moved & ~changed).any()), is_causal, gravest)
+    return Windows(bool((moved & ~changed).any()), is_causal, steady & is_causal, gravest)
 
 
 def _window(pieces: Pieces, example: int, draw: random.Random, *, is_last: bool) -> slice:
@@ -122,6 +129,32 @@ def _context_lost(packed: Lineup, pieces: Pieces, changed: np.ndarray, moved: np
 def _reads_context(packed: Lineup) -> bool:
     """Return whether any hidden state moves with the token before it. One that is taken too early does not."""
     examples = packed.subject.examples
-    every_other = examples.offset % 2 == 0
-    by_token = packed.moved_in(packed.observe(examples.swapped(every_other, 1))).by_token
-    return bool(((by_token["hidden"] + by_token["scored"]) * ~every_other).any())
+    some = examples.offset == 0  # A regular pattern might be just the tokens of one rank.
+    some |= np.random.default_rng(0).random(len(some)) < 0.5
+    by_token = packed.moved_in(packed.observe(examples.swapped(some, 1))).by_token
+    return bool(((by_token["hidden"] + by_token["scored"]) * ~some).any())
+
+
+def _gradient_lost(packed: Lineup, pieces: Pieces) -> Evidence:
+    """Stop the loss's gradient on one rank. Its tokens must still get one, from the later tokens that read them."""
+    examples = pieces.examples
+    peers = packed.subject.stepper.peers
+    is_trained = packed.tables.nonzero("top")
+    for example in pieces.split:
+        stretches = pieces.of(example)
+        for before, after in zip(stretches, stretches[1:], strict=False):
+            if before.rank == after.rank or not is_trained[after.token] or before.tokens.stop != after.token:
+                continue
+            stopped = packed.tables_of(packed.observe(examples.ids, stops_top=peers.rank == before.rank))
+            if stopped.nonzero("gradient")[before.tokens].any() or not stopped.nonzero("gradient")[after.token]:
+                return Evidence.from_findings("windows")
+            tokens = np.zeros(len(examples.ids), dtype=bool)
+            tokens[before.tokens] = True
+            message = (
+                f"Example {example + 1} ({pieces.where(example, tokens)}) is read by its later tokens on rank "
+                f"{after.rank}, but gets no gradient from them."
+            )
+            fix = "Exchange keys and values with a collective that has a backward pass, as torch.distributed.nn does."
+            lost = finding("gradients-differ", message, fix=fix)
+            return Evidence.from_findings("windows", [lost], measures=pieces.fault(example, tokens))
+    return Evidence.from_findings("windows")
