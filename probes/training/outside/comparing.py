@@ -75,7 +75,8 @@ class Contrast:
 
     @cached_property
     def floors(self) -> Sizes:
-        sizes = self.differences.sizes | {"weight": self.weight_spread}
+        sizes = self.differences.sizes
+        sizes["weight"] = self.weight_spread
         floors = {name: max(self.known_floors.get(name, 0.0), LEAST_FLOOR) for name in sizes}
         floors["weight"] = floors["gradient"]
         if all(size <= CLEAN * floors[name] for name, size in sizes.items()):

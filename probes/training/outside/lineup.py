@@ -160,7 +160,7 @@ class Lineup:
 
     def entries_with_gradient(self) -> list[np.ndarray]:
         gradients = [(visit.values("gradient"), visit.size) for visit, _ in self.visits_of(self.first)]
-        return [np.zeros(size, dtype=bool) if values is None else values.any(1) for values, size in gradients]
+        return [np.zeros(size, dtype=bool) if values is None else _nonzero(values) for values, size in gradients]
 
     @property
     def trained_outside(self) -> int:
@@ -169,7 +169,7 @@ class Lineup:
         for (visit, _), placed in zip(self.visits_of(self.first), self.placed, strict=True):
             top = visit.values("top")
             if top is not None and self.subject.trusts_hidden and self.subject.stepper.holds_the_loss:
-                count += int((top.any(1) & (placed.tokens < 0)).sum())
+                count += int((_nonzero(top) & (placed.tokens < 0)).sum())
         return sum(self._peers.gather(count))
 
     @cached_property
@@ -222,6 +222,10 @@ class Lineup:
         nudged = self.observe(self.subject.examples.ids, nudged=True)
         least = self.subject.stepper.epsilon(self.arithmetic)
         return {name: max(size, least) for name, size in self.moved_in(nudged).sizes.items()}
+
+
+def _nonzero(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values.any(1))
 
 
 def _add_rows(sums: np.ndarray, tokens: np.ndarray, values: np.ndarray) -> None:

@@ -5,7 +5,7 @@ rows under the model's own probabilities. So the gradient names the target, howe
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +78,8 @@ def read_targets(packed: Lineup, pieces: Pieces) -> Targets:
     if are_next_tokens and _never_trains_the_end(packed):
         message = "No example is trained on its last token, so the model does not learn to stop."
         fix = "If that is EOS and also the pad token, mask padding by its place, and not by its id."
-        evidence.findings.append(finding("eos-labels-lost", message, severity="warning", fix=fix))
+        lost = finding("eos-labels-lost", message, severity="warning", fix=fix)
+        evidence = replace(evidence, findings=[*evidence.findings, lost])
     return Targets(are_next_tokens, evidence)
 
 
