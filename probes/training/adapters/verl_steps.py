@@ -243,4 +243,5 @@ def _column(values: list[Any], like: Any) -> Any:
         return values
     if not like.is_nested:
         return torch.stack(values).to(like.device)
-    return tensordict_utils.nested_tensor_from_tensor_list(values, ragged_idx=like._ragged_idx).to(like.device)
+    ragged_axis = getattr(like, "_ragged_idx", like.ndim - 1)
+    return tensordict_utils.nested_tensor_from_tensor_list(values, ragged_idx=ragged_axis).to(like.device)
