@@ -23,6 +23,7 @@ _HOMES = {
     "audit_data": "studies.data_audit",
     "run_ab": "studies.ab.experiment",
     "pack": "layout.modes",
+    "Paths": "layout.paths",
     "MODES": "layout.mode_names",
     "load": "models.loading",
     "tiny_twin": "models.twins.tiny",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from .errors import RepairError as RepairError
     from .layout.mode_names import MODES as MODES
     from .layout.modes import pack as pack
+    from .layout.paths import Paths as Paths
     from .models.loading import load as load
     from .models.twins.tiny import tiny_twin as tiny_twin
     from .repair.remedy import Repair as Repair

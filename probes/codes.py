@@ -63,7 +63,11 @@ CODES = {
     "source-mask-wrong": ERROR,
     "decoder-unmasked": ERROR,
     "decoder-start-lost": ERROR,
+    "positions-not-depths": ERROR,
+    "no-tree-mask": ERROR,
     # Causes in the model.
+    "branch-loses-prefix": ERROR,
+    "counts-columns": ERROR,
     "state-carried-over": ERROR,
     "leak-without-gradient": ERROR,
     "boundaries-lost": ERROR,
@@ -84,6 +88,7 @@ CODES = {
     "mask-too-weak": ERROR,
     "mask-empty-rows": WARNING,
     "mask-hides-tokens": WARNING,
+    "mask-hides-prefix": WARNING,
     "offsets-disagree": WARNING,
     "seq-idx-disagrees": WARNING,
     "row-past-context": ERROR,
@@ -112,6 +117,7 @@ CODES = {
     "cannot-probe": NO_ANSWER,
     "row-is-split": NO_ANSWER,
     "boundaries-unknown": NO_ANSWER,
+    "looks-like-a-tree": NO_ANSWER,
     "not-judged": NO_ANSWER,
     "not-covered": NO_ANSWER,
     # What a verdict covers.

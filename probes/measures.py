@@ -69,6 +69,7 @@ class Measures(TypedDict, total=False):
     # The call.
     examples: int
     tokens: int
+    shared_tokens: int
     shape: list[int]
     lengths: list[list[int]]
     arguments: list[str]

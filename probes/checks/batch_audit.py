@@ -11,7 +11,9 @@ from torch import Tensor
 from ..codes import finding
 from ..layout.block_masks import BlockMaskReader, block_masks_in
 from ..layout.masks import BLOCKED, SquareMask
-from ..layout.roles import with_role
+from ..layout.pytrees import tensors_in
+from ..layout.roles import role, with_role
+from ..layout.tree_marks import AnyMask, counts_columns, hidden_ancestor
 from ..layout.unpack import offsets_inside
 from ..results import Finding
 from ..runtime import introspect
@@ -24,7 +26,7 @@ def audit_batch(call: Call) -> list[Finding]:
         *_padding_masks(call),
         *_square_masks(call),
         *_block_masks(call),
-        *_offsets(call),
+        *(_hidden_prefixes(call) if call.layout.is_tree else _offsets(call)),
         *_context(call),
     ]
 
@@ -63,7 +65,10 @@ def _positions(call: Call) -> Iterator[Finding]:
     example = layout.example_at(odd) + 1
     offset = int(layout.offset.flatten()[odd])
     given = int(positions.flatten()[odd])
-    if not offset:
+    if layout.is_tree:
+        column = layout.place(odd)[1]
+        message = f"Positions are not depths: column {column} is token {offset} of example {example}, and has {given}."
+    elif not offset:
         message = f"Positions do not restart at example {example}: it begins at {given}, and example 1 at {first}."
     elif given == first:
         message = f"Positions restart inside example {example}, at its token {offset + 1}."
@@ -151,6 +156,29 @@ def _blocking_values(call: Call, key: str, mask: SquareMask) -> Iterator[Finding
             f"{key} is -inf across {empty} whole row(s); their softmax is NaN on eager attention.",
             fix="Let each padding token see itself, or block with torch.finfo(dtype).min.",
         )
+
+
+def _hidden_prefixes(call: Call) -> Iterator[Finding]:
+    """Report a mask of a tree that hides an ancestor, or weighs it by its distance in columns."""
+    layout = call.layout
+    for key, value in call.batch.items():
+        tensors = [tensor for tensor in tensors_in(value).values() if role(key, tensor, layout) == "square-mask"]
+        masks: list[AnyMask] = [SquareMask(tensor, layout) for tensor in tensors]
+        masks += [BlockMaskReader(mask, layout) for mask in block_masks_in(value, layout)]
+        for mask in masks:
+            hidden = hidden_ancestor(mask, layout)
+            if hidden is not None:
+                query, ancestor = (layout.place(token)[1] for token in hidden)
+                message = (
+                    f"{key} hides a branch's own prefix: column {query} may not see its ancestor, column {ancestor}."
+                )
+                # An example alone gets that too, so no probe shows it.
+                is_inherited = isinstance(mask, BlockMaskReader)
+                yield finding("mask-hides-prefix", message, severity="error" if is_inherited else None)
+                return
+            if isinstance(mask, SquareMask) and counts_columns(mask, layout):
+                yield finding("mask-hides-prefix", f"{key} has a bias that counts in columns, and not along each path.")
+                return
 
 
 def _offsets(call: Call) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..layout.layout import Layout
 from ..layout.masks import SquareMask
 from ..layout.roles import with_role
+from ..layout.tree import TreeLayout
 from ..runtime import introspect
 from ..runtime.distributed.lockstep import largest_on_any_rank
 from ..runtime.runner import Runner
@@ -34,7 +35,23 @@ def cuts_for(runner: Runner, effort: Effort, future_cells: FutureCells) -> list[
     queries = largest_on_any_rank(future_cells.queries)  # Each rank may hold other heads.
     aimed = [prefixes_ending_at(layout, queries)] if queries.any() else []
     sizes = introspect.thresholds(call.config).values()
+    if isinstance(layout, TreeLayout):
+        return aimed + _cuts_in_a_tree(layout, effort.cuts, runner.seed)
     return aimed + choose_cuts(layout, effort.cuts, spare=effort.spare_cuts, sizes=sizes, seed=runner.seed)
+
+
+def _cuts_in_a_tree(layout: TreeLayout, passes: int, seed: int) -> list[Tensor]:
+    """Return prefixes that end at the first forks, inside the stretches before a fork, and inside the last branches.
+
+    A cut hides all that lies below it, so each kind needs passes of its own.
+    """
+    segments = layout.segments
+    is_inner = layout.context_of(layout.children > 1)
+    cuts = [prefixes_ending_at(layout, layout.children > 1)]
+    for number, kept in enumerate(choose_cuts(segments, max(passes, 2), spare=0, sizes=(), seed=seed)):
+        last_kept = kept & ~kept.roll(-1, 1) & ~segments.marked(segments.last_tokens)
+        cuts.append(prefixes_ending_at(layout, last_kept & (is_inner if number % 2 else ~is_inner)))
+    return [prefix for prefix in cuts if not torch.equal(prefix, layout.real)]
 
 
 def choose_cuts(layout: Layout, passes: int, *, spare: int, sizes: Iterable[int], seed: int) -> list[Tensor]:
@@ -119,6 +136,9 @@ class _Cuts:
 
 def prefixes_ending_at(layout: Layout, cells: Tensor) -> Tensor:
     """Return every example's tokens up to the first that `cells` marks in it; whole where it marks none."""
+    if layout.is_tree:
+        is_after_one = cells.flatten()[layout.parent] & (layout.parent >= 0)
+        return layout.real & ~layout.readers_of(is_after_one, causal=True)
     whole = layout.shape[1]
     cut = layout.per_example(torch.where(cells, layout.offset, whole), "amin")
     return layout.real & (layout.offset <= layout.per_token(cut))

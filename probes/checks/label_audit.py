@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..codes import finding
+from ..layout.layout import Layout
 from ..layout.roles import IGNORED
 from ..results import Finding
 from ..runtime.call import Call
@@ -33,7 +34,15 @@ def audit_labels(call: Call) -> Iterator[Finding]:
     ids = call.tokens.cpu()
     after_example = layout.real.roll(1, 1)
     crossing = int((counted & layout.real & (layout.offset == 0) & after_example).sum())
-    if crossing:
+    misplaced = _scored_from_a_neighbour(layout, labels, ids) if layout.is_tree else 0
+    if misplaced:
+        yield finding(
+            "labels-cross-boundary",
+            f"{misplaced} branch(es) have a label on their first token. A loss that shifts the row by one predicts it "
+            "from the branch before, and not from its parent.",
+            fix="Let each branch repeat the last shared token, with the label -100; or gather the scores by parent.",
+        )
+    elif crossing:
         yield finding(
             "labels-cross-boundary",
             f"{crossing} example(s) have a label on their first token, so the model is trained to predict "
@@ -58,6 +67,15 @@ def audit_labels(call: Call) -> Iterator[Finding]:
         )
 
 
+def _scored_from_a_neighbour(layout: Layout, labels: Tensor, ids: Tensor) -> int:
+    """Return how many branches have their own first token as the target of a column that is not their parent."""
+    parents = layout.parent.flatten()
+    count = 0
+    for token in (layout.starts & (layout.parent >= 0) & (labels == ids)).flatten().nonzero()[:, 0].tolist():
+        count += not (ids.flatten()[parents == token - 1] == ids.flatten()[token]).any()
+    return count
+
+
 def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
     """Check `num_items_in_batch`. Without `whole_step`, other batches may share it, so a larger count is fine."""
     labels = _own_targets(call)
@@ -65,7 +83,7 @@ def audit_token_count(call: Call, *, whole_step: bool) -> Iterator[Finding]:
     if labels is not None and claimed is not None:
         number = float(torch.as_tensor(claimed).flatten()[0])
         count = int((labels != IGNORED).sum())
-        within_examples = int(((labels != IGNORED) & (call.layout.offset > 0)).sum())
+        within_examples = int((((labels != IGNORED) & (call.layout.offset > 0)) * call.layout.paths_through).sum())
         if number != within_examples and (whole_step or number < within_examples):
             yield from token_count(
                 number, count, int((call.batch.get("labels", labels) != IGNORED).sum()), call.layout.count

@@ -59,7 +59,7 @@ def effort_for(call: Call, options: Options) -> Effort:
     layout = call.layout
     if options.quick:
         return Effort(neighbours(layout), neighbours(layout), cuts=1, spare_cuts=0, swap_cuts=0)
-    every = every_pair(layout)
+    every = every_pair(layout, strict=options.strict)
     cuts = max(1, min(_MOST_CUTS, _GRADIENT_PASSES - len(every.sets)))
     left = call.budget.passes - _OTHER_PASSES - len(every.sets) - cuts
     # What is left buys, in this order: one cut in swap, every pair in swap, every cut in swap, and more cuts.

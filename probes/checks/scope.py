@@ -96,7 +96,12 @@ def limits(state: ProbeState) -> Iterator[Evidence]:
     yield Evidence.from_findings(
         "limits", coverage=[probed("pairs of examples", f"Of {call.layout.pairs:,} ordered pairs, {pairs}.")]
     )
-    if not state.options.quick and not state.effort.swap.is_complete:
+    if call.layout.is_tree and not state.options.quick and not state.effort.swap.is_complete:
+        note = (
+            "Each example was compared with itself alone, which shows any that is more than rounding. Pass strict=True."
+        )
+        yield Evidence.from_findings("limits", coverage=[not_covered("faint leaks at the tree's deepest forks", note)])
+    elif not state.options.quick and not state.effort.swap.is_complete:
         message = (
             f"Swap covered {measures['swap_pairs']:,} of {call.layout.pairs:,} ordered pairs, among them all that are "
             f"up to {NEAR} places apart. For the rest, a leak with no gradient shows only if it is more than rounding."

@@ -17,8 +17,9 @@ from ..runtime.call import Call
 from .changes import one_example_a_row
 from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms
 from .media.fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, FOR_STATED_OWNERS, MEDIA_REPACKINGS
-from .model_causes import Cause, cause_in_model, kernel_packages, unknown
+from .model_causes import Cause, cause_in_model, kernel_packages, kinds_of, unknown
 from .repair_offer import RepairFinder
+from .tree_fixes import TREE_FIXES_FOR_OTHER_MODELS, TREE_FIXES_FOR_TRANSFORMERS, TREE_REPACKINGS, in_a_tree
 
 _IN_FOUR_ROWS = "On this model, follow the text's positions with the rows that get_rope_index gives for each example"
 _BATCH_COUPLED = Cause(
@@ -146,6 +147,8 @@ class _CauseSearch:
     def by_repacking(self) -> list[Finding]:
         """Try whole other ways to mark the boundaries. Failing those, the cause is in the model."""
         in_model = cause_in_model(self.state, self.location)
+        if self.call.layout.is_tree:
+            in_model = in_a_tree(in_model, self.state, kinds_of(self.location.modules))
         for name, fix in self.repackings.items():
             if not fix.applies(self.symptoms):
                 continue
@@ -168,14 +171,16 @@ class _CauseSearch:
         cause = _with_trials(in_model, {tried.name: tried.trial.verdict for tried in self.tried})
         carries_state = cause.code == "state-carried-over"
         refusals = [tried.trial.refusal for tried in self.tried]
-        kernels = _native_kernels(self.location.modules, refusals) if carries_state else []
+        has_kernels = carries_state and not call.layout.is_tree
+        kernels = _native_kernels(self.location.modules, refusals) if has_kernels else []
         if offer is not None:
             how = offer.how if carries_state else _meanwhile(cause, offer.how)
             mended = self._finding(replace(cause, how=how), "isolated")
             return [replace(mended, fix_key=offer.key), *kernels]
         if call.core is None or not call.layout.is_packed:
             return [self._finding(cause), *kernels]
-        unpacked = replace(cause, how=_meanwhile(cause, "Put one example in each row"))
+        whole = ", with its whole prefix" if call.layout.is_tree else ""
+        unpacked = replace(cause, how=_meanwhile(cause, f"Put one example in each row{whole}"))
         return [self._finding(unpacked, self._trial(one_example_a_row(call)).verdict), *kernels]
 
     def _try(self, name: str, fix: Fix) -> Verdict:
@@ -219,6 +224,10 @@ def _tables(call: Call) -> tuple[list[Fix], dict[str, Fix]]:
     """Return the small changes to try, and the whole other ways to mark the boundaries."""
     if call.has_source:
         return FOR_ENCODER_DECODERS, {}
+    if call.layout.is_tree:
+        return (
+            (TREE_FIXES_FOR_OTHER_MODELS, {}) if call.core is None else (TREE_FIXES_FOR_TRANSFORMERS, TREE_REPACKINGS)
+        )
     if call.core is None:
         return [*FOR_STATED_OWNERS, *FOR_OTHER_MODELS], {}
     return [*FOR_MEDIA, *FOR_TRANSFORMERS], REPACKINGS | MEDIA_REPACKINGS

@@ -73,9 +73,9 @@ def with_mask_for_each_kind_of_layer(call: Call, *, two_way: bool = False) -> Ca
     window = introspect.thresholds(call.config)["sliding_window"]
     # transformers counts the token itself in a causal window, and not in one that looks both ways.
     reach = window - 1 if call.causal else window
-    near = torch.ones(full.shape[-2:], dtype=torch.bool, device=full.device).triu_(-reach)
-    if not call.causal:
-        near.tril_(reach)
+    depth = positions(call.layout).to(full.device, torch.int32)
+    distance = (depth[:, :, None] - depth[:, None])[:, None]
+    near = (distance if call.causal else distance.abs()) <= reach
     sliding = full.masked_fill(~near, torch.finfo(full.dtype).min)
     return with_arguments(call, attention_mask={"full_attention": full, "sliding_attention": sliding})
 

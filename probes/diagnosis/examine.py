@@ -138,6 +138,9 @@ def _result(call: Call, name: str, evidence: list[Evidence]) -> Result:
     owners = {key: aux.owner for key, aux in layout.aux_inputs.items() if aux.is_content}
     if owners:
         measures["side_inputs"] = {key: (owner[owner >= 0].unique() + 1).tolist() for key, owner in owners.items()}
+    if layout.is_tree:
+        measures["tokens"] = int(layout.real.sum())
+        measures["shared_tokens"] = int((layout.paths_through > 1).sum())
     if call.source is not None:
         measures["source_lengths"] = Layout(call.source).row_lengths
     for item in evidence:

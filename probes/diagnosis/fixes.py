@@ -119,7 +119,7 @@ def has_sliding_layers(symptoms: Symptoms) -> bool:
     return "sliding_attention" in kinds and "sliding_window" in introspect.thresholds(symptoms.call.config)
 
 
-def _audited(code: str) -> Callable[[Symptoms], bool]:
+def audited(code: str) -> Callable[[Symptoms], bool]:
     return lambda symptoms: code in symptoms.audit
 
 
@@ -150,7 +150,7 @@ FOR_TRANSFORMERS = [
             code,
             "",
             "Use an additive mask: 0 inside each example, torch.finfo(dtype).min everywhere else",
-            _audited(code),
+            audited(code),
             changes.with_block_mask,
         )
         for code in ("mask-convention", "mask-too-weak", "mask-open-cells", "mask-empty-rows")
@@ -160,7 +160,7 @@ FOR_TRANSFORMERS = [
             code,
             "",
             "Build cu_seq_lens, max_length and seq_idx from the true lengths",
-            _audited(code),
+            audited(code),
             changes.with_offsets,
         )
         for code in ("offsets-disagree", "seq-idx-disagrees")
@@ -248,21 +248,21 @@ FOR_TRANSFORMERS = [
 #: Any other model has conventions of its own, which a fix must keep.
 FOR_OTHER_MODELS = [
     *(
-        Fix(code, "", "Block every cell between two examples", _audited(code), changes.with_closed_masks)
+        Fix(code, "", "Block every cell between two examples", audited(code), changes.with_closed_masks)
         for code in ("mask-open-cells", "mask-too-weak")
     ),
     Fix(
         "offsets-disagree",
         "",
         "Build the offsets, and the longest length, from the true lengths",
-        _audited("offsets-disagree"),
+        audited("offsets-disagree"),
         changes.with_own_offsets_rebuilt,
     ),
     Fix(
         "positions-run-on",
         _RUN_ON,
         "Restart {positions} at each example",
-        _audited("positions-disagree"),
+        audited("positions-disagree"),
         changes.with_own_positions_restarted,
     ),
     _OUTLIERS,

@@ -40,29 +40,29 @@ def cause_in_model(state: ProbeState, location: Location) -> Cause:
     """Return the cause of a fault that no batch removes, as far as the passes show it."""
     modules = location.modules
     if not state.leaks:
-        return _cause_of_difference(state, _kinds(modules))
+        return _cause_of_difference(state, kinds_of(modules))
     if location.mixers:
-        why = f"{_kinds(location.mixers)} mixes the {aux_input_names(state.layout)} of different examples."
+        why = f"{kinds_of(location.mixers)} mixes the {aux_input_names(state.layout)} of different examples."
         return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
     if _only_join_tower_and_text(state.call, modules):
         inputs = aux_input_names(state.layout)
-        why = f"{_kinds(modules)} hands an example what was made of another's {inputs}."
+        why = f"{kinds_of(modules)} hands an example what was made of another's {inputs}."
         return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
     violations = state.violations("gradient", "crossed", "future")
     if not violations:
-        why = f"{_kinds(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
+        why = f"{kinds_of(modules)} mixes tokens by a path with no gradient: detached, routed, or read from the ids."
         return Cause("leak-without-gradient", why, "Make that module stop at each boundary")
 
     attention = _Attention(state.runner, violations[0].conditions)
     unread = [module for module in modules if module not in attention.open and attention.may_attend_unseen(module)]
     others = [module for module in modules if module not in attention.open and module not in unread]
     if others:
-        why = f"{_kinds(others)} mixes tokens outside attention, where no mask reaches."
+        why = f"{kinds_of(others)} mixes tokens outside attention, where no mask reaches."
         return Cause(
             "state-carried-over", why, "Reset its state at each boundary, with kernels that take seq_idx or offsets"
         )
     if unread:
-        known = f"The leak is in {_kinds(unread)}, which may attend in a form that the probes cannot read."
+        known = f"The leak is in {kinds_of(unread)}, which may attend in a form that the probes cannot read."
         return unknown(known, "Check which tokens that module lets each token see")
     if not modules:
         return unknown("The leak is in none of the model's modules, so look at the code around them.")
@@ -71,7 +71,7 @@ def cause_in_model(state: ProbeState, location: Location) -> Cause:
         return Cause(
             "boundaries-lost", why, "Look for a wrapper or hook that drops or replaces their mask or positions"
         )
-    why = f"{_kinds(modules)} attends across the boundaries that it is given."
+    why = f"{kinds_of(modules)} attends across the boundaries that it is given."
     return Cause("attention-ignores-boundaries", why, "Check the mask that reaches it, or use another backend")
 
 
@@ -107,7 +107,7 @@ def aux_input_names(layout: Layout) -> str:
     )
 
 
-def _kinds(modules: list[nn.Module]) -> str:
+def kinds_of(modules: list[nn.Module]) -> str:
     return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "The model"
 
 

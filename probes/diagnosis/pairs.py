@@ -111,7 +111,7 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
 
     def measure(reader: int) -> None:
         by_token[reader] = runner.input_grad_norms(graph, layout.of([reader])).nan_to_num(0, 0)
-        drawn = layout.per_example(by_token[reader])
+        drawn = layout.shares_of(by_token[reader], reader)
         draws[reader] = drawn / drawn.sum().clamp(min=1e-300)
         shares[reader] = float(_without(draws[reader], reader).sum())
 
@@ -124,7 +124,7 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
     reader = max(shares, key=shares.__getitem__)
     source = int(_without(draws[reader], reader).argmax())
 
-    read = layout.of([source])
+    read = layout.of([source]) & ~layout.of([reader])
     own = layout.tokens[reader]
     profile = _moved_by(runner, read, runner.baseline(conditions)).flatten()[own]
     reading = own[int(profile.argmax())].view(1)
@@ -154,7 +154,9 @@ def _by_swap(runner: Runner, violation: Violation) -> Pairs:
     complete = layout.count <= MOST
     everyone = list(range(layout.count))
     sources = everyone if complete else {source, *_spread(everyone, _SAMPLE)}
-    moved = {example: _moved_by(runner, layout.of([example]), baseline, violation.floor) for example in sources}
+    swapped = {example: layout.only_of([example]) for example in sources}
+    swapped[source] = layout.readers_of(layout.marked(read), causal=False)
+    moved = {example: _moved_by(runner, tokens, baseline, violation.floor) for example, tokens in swapped.items()}
     matrix = torch.zeros(layout.count, layout.count, dtype=torch.double)
     for example, size in moved.items():
         matrix[:, example] = layout.per_example(size, "amax")
@@ -168,6 +170,8 @@ def _without(row: Tensor, example: int) -> Tensor:
 
 def _candidate_readers(plan: Plan, crossed: list[Violation]) -> list[int]:
     """Return the examples that may read some j: every pass that has them in and j out did reach j."""
+    if plan.layout.is_tree:
+        return list(range(plan.layout.count))
     reached = torch.zeros_like(plan.codes)
     for index, tokens in enumerate(plan.sets):
         for violation in crossed:
@@ -185,7 +189,8 @@ def _bisect(runner: Runner, graph: Pass, violation: Violation) -> int:
     examples = torch.tensor(layout.examples_at(violation.tokens))
     while len(examples) > 1:
         early, late = examples.tensor_split(2)
-        examples = late if runner.input_grad_norms(graph, layout.of(late.tolist()))[violation.size > 0].any() else early
+        senders = layout.of(late.tolist()) & violation.tokens
+        examples = late if runner.input_grad_norms(graph, senders)[violation.size > 0].any() else early
     return int(examples)
 
 

@@ -36,7 +36,7 @@ class RepairFinder:
 
     def offer_for(self, call: Call, options: Options) -> RepairOffer | None:
         """Try the repair on this call. Call inside `call.run_preserving_state`."""
-        if not call.layout.is_packed or call.replicas > 1 or call.has_source:
+        if not call.layout.is_packed or call.replicas > 1 or call.has_source or call.layout.is_tree:
             return None
         how = f"Call {CALL}"
         key: FixKey = "isolate"

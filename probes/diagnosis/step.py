@@ -21,12 +21,13 @@ from ..loss.result import LossResult
 from ..measures import stand_in
 from ..results import Result
 from ..runtime.call import FEW, Call
-from ..runtime.distributed.lockstep import current, from_every_rank, from_leader, in_step
+from ..runtime.distributed.lockstep import current, from_every_rank, from_leader, in_step, is_following
 from ..runtime.distributed.replicas import on_each_replica
 from ..runtime.distributed.sharding import is_sharded
 from ..runtime.last_hidden_state import up_to_last_hidden_state
 from .examine import SurveyCache, examine
 from .merge import CallResult, merge_results, worst_verdict
+from .mistaken_tree import as_tree, told_of_the_tree
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,23 @@ class Step:
 
 
 def judge_step(step: Step, options: Options, cache: SurveyCache | None = None) -> Result:
-    """Probe every call of the step and every loss that it trains on, and merge the results."""
+    """Probe every call of the step and every loss that it trains on, and merge the results.
+
+    Where flat lengths show a fault in a batch that looks like a tree, it is judged as that tree.
+    """
+    trees = [None if step_call.call is None else as_tree(step_call.call) for step_call in step.calls]
+    tree = next((call for call in trees if call is not None), None)
+    if tree is None or (current() is not None and not is_following()):
+        return _judge_step(step, options, cache)
+    flat = _judge_step(step, replace(options, diagnose=False, explain=False), None)
+    if flat.status != 1:
+        return flat
+    calls = [replace(old, call=new or old.call) for old, new in zip(step.calls, trees, strict=True)]
+    as_trees = replace(step, calls=calls, loss=None, expects_loss=step.expects_loss or step.loss is not None)
+    return told_of_the_tree(_judge_step(as_trees, options, None), tree.layout)
+
+
+def _judge_step(step: Step, options: Options, cache: SurveyCache | None) -> Result:
     results = _examine_calls(step, options, cache)
     if step.loss is not None and step.loss_was_rerun:
         add_gap(step.loss, worst_verdict(results))

@@ -131,11 +131,11 @@ class BlockMaskReader:
 
     def closed(self) -> BlockMask:
         """Return the mask with every cell between two examples blocked."""
-        owner = self.layout.owner.to(self.device)
         is_open = _with_tables(self.mask)
+        related = self.layout.allowed(causal=self.layout.is_tree).to(self.device)
 
         def inside(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return is_open(row, head, query, key) & (owner[row, query] == owner[row, key])
+            return is_open(row, head, query, key) & related[row, query, key]
 
         return _like(self.mask, inside, *self.layout.shape)
 

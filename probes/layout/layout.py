@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from .media.aux_inputs import AuxInput
+from .paths import Paths, as_lists
 
 MAX_TOKENS = 1 << 20
 MAX_EXAMPLES = 1 << 15
-Lengths = Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray
+Lengths = Sequence[int] | Sequence[Sequence[int]] | Tensor | np.ndarray | Paths
 
 
 class Layout:
@@ -22,7 +22,10 @@ class Layout:
 
     `owner[row, column]` is the example a token belongs to, from 0, or -1 for padding. A probe does not compare owners.
     It asks `may_read`, `context_of` or `readers_of`, which alone know that a token belongs to just one example.
+    In a `TreeLayout` it may belong to several.
     """
+
+    is_tree = False
 
     def __init__(
         self, owner: Tensor, aux_inputs: Mapping[str, AuxInput] | None = None, modality: Tensor | None = None
@@ -41,9 +44,13 @@ class Layout:
 
     @classmethod
     def parse(cls, lengths: Lengths, shape: Sequence[int]) -> "Layout":
-        """Read each row's example lengths, or a [rows, columns] tensor of example numbers."""
+        """Read each row's example lengths, a [rows, columns] tensor of example numbers, or `Paths`."""
         rows, columns = shape
         within_limits(tokens=rows * columns)
+        if isinstance(lengths, Paths):
+            from .tree import layout_of_paths
+
+            return layout_of_paths(lengths, shape)
         if isinstance(lengths, Tensor | np.ndarray) and lengths.ndim == 2:
             layout = cls(_renumber(torch.as_tensor(lengths).cpu(), rows, columns))
         else:
@@ -57,6 +64,24 @@ class Layout:
     def single(cls, length: int) -> "Layout":
         """Return the layout of one example that fills one row."""
         return cls(torch.zeros(1, length, dtype=torch.long))
+
+    @property
+    def as_lengths(self) -> Lengths:
+        """What `parse` would make this layout of."""
+        return self.owner
+
+    @cached_property
+    def parent(self) -> Tensor:
+        """The token before each in its example, as an index into the flattened batch; or -1."""
+        parent = torch.full((self.size,), -1)
+        for tokens in self.tokens:
+            parent[tokens[1:]] = tokens[:-1]
+        return parent.view(self.shape)
+
+    @cached_property
+    def paths_through(self) -> Tensor:
+        """How many examples each token belongs to."""
+        return self.real.long()
 
     @property
     def pairs(self) -> int:
@@ -113,6 +138,15 @@ class Layout:
     def of(self, examples: Iterable[int]) -> Tensor:
         """Return [rows, tokens] Booleans that are True at the tokens of these examples."""
         return torch.isin(self.owner, torch.tensor(list(examples), dtype=torch.long))
+
+    def only_of(self, examples: Iterable[int]) -> Tensor:
+        """Return the same, less any token that an example shares with another."""
+        return self.of(examples) & (self.paths_through == 1)
+
+    def shares_of(self, values: Tensor, reader: int) -> Tensor:
+        """Add up one value per token by example, with each token counted once: for `reader`, if it is one of its."""
+        owner = self.owner.masked_fill(self.of([reader]), reader)
+        return values.new_zeros(self.count).index_add(0, owner[self.real], values[self.real])
 
     def example_at(self, token: Tensor | int) -> int:
         """Return the example of one index into the flattened batch, or -1 for padding."""
@@ -224,17 +258,9 @@ def within_limits(*, tokens: int = 0, examples: int = 0) -> None:
         raise InputError(f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples.")
 
 
-def _as_lists(value: object) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, list | tuple | range):
-        return [_as_lists(item) for item in value]
-    return value
-
-
 def _rows_of(lengths: object) -> list[list[int]]:
     """Return the example lengths of each row, after checking them."""
-    rows = _as_lists(lengths)
+    rows = as_lists(lengths)
     if not isinstance(rows, list) or not rows:
         raise InputError(f"lengths must list each row's example lengths, like [[9, 6], [4]]; got {rows!r}.")
     if not all(isinstance(row, list) for row in rows):

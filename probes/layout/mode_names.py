@@ -12,3 +12,9 @@ MODES = {
     "bool-mask": "restarting position_ids, a Boolean 4D attention_mask, use_cache=False",
     "block-mask-only": "no position_ids, an additive 4D attention_mask, use_cache=False",
 }
+#: A prefix tree is no flat pack, so it is probed only when it is asked for.
+TREE = "tree"
+ALL_MODES = {
+    **MODES,
+    TREE: "shared prefixes once, depths as position_ids, an additive 4D attention_mask, use_cache=False",
+}

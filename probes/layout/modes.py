@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .layout import Layout
-from .mode_names import MODES
+from .layout import Layout, Lengths
+from .mode_names import ALL_MODES, TREE
+from .mode_names import MODES as MODES
+from .tree import tree_of
 
 Batch = dict[str, Any]
 VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -23,10 +25,16 @@ def pack(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     causal: bool = True,
-) -> tuple[Batch, list[int]]:
-    """Join tokenized examples into one row. Returns the `batch` and `lengths` that `check` takes."""
-    ids = torch.tensor([[token for example in examples for token in example]], device=device)
-    lengths = [len(example) for example in examples]
+) -> tuple[Batch, Any]:
+    """Join tokenized examples into one row. Returns the `batch` and `lengths` that `check` takes.
+
+    In the mode "tree", a prefix that examples share stands once, and the lengths are `Paths`.
+    """
+    row = [token for example in examples for token in example]
+    lengths: Lengths = [len(example) for example in examples]
+    if mode == TREE:
+        row, lengths = tree_of(examples)
+    ids = torch.tensor([row], device=device)
     extras = separation(mode, Layout.parse(lengths, ids.shape), dtype=dtype, device=device, causal=causal)
     return {"input_ids": ids, **extras}, lengths
 
@@ -41,14 +49,14 @@ def separation(
     two_way: bool = False,
 ) -> Batch:
     """Return what `mode` gives the model besides `input_ids`. With `two_way`, a mask is open inside each image."""
-    if mode not in MODES:
-        raise InputError(f"Unknown mode {mode!r}. Choose from: {', '.join(MODES)}.")
+    if mode not in ALL_MODES:
+        raise InputError(f"Unknown mode {mode!r}. Choose from: {', '.join(ALL_MODES)}.")
     extras: Batch = {"use_cache": mode == "position-ids-cached"}
     if mode not in ("naive", "block-mask-only"):
         extras["position_ids"] = positions(layout)
     if mode == "varlen":
         extras |= _varlen(layout)
-    elif mode in ("block-mask", "block-mask-only"):
+    elif mode in ("block-mask", "block-mask-only", TREE):
         extras["attention_mask"] = additive(layout.allowed(causal=causal, two_way=two_way), dtype)
     elif mode == "bool-mask":
         extras["attention_mask"] = layout.allowed(causal=causal, two_way=two_way)[:, None]

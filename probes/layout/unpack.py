@@ -103,9 +103,10 @@ def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[s
 
 def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Batch, Layout]:
     """Pack these examples of one row, in this order, marked in the way that the batch marks its own."""
+    new_layout = layout.repacked(examples)
     parts = [layout.tokens[example] for example in examples]
     packed = alone(batch, layout, parts[0]) if len(parts) == 1 else _arguments(batch, layout, parts)
-    return packed, layout.repacked(examples)
+    return packed, new_layout
 
 
 def _arguments(batch: Batch, layout: Layout, parts: list[Tensor]) -> Batch:
@@ -239,6 +240,13 @@ def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Ten
         value = value.contiguous().clone()
         for number, part in enumerate(parts, first):  # They are numbered afresh.
             value.view(-1)[part] = number
+    if layout.is_tree and port.unit == "example":
+        example = layout.examples_at(layout.marked(tokens))[0]
+        entries = value[port.tokens(layout) >= 0][example : example + 1]
+        return entries[None] if len(port.axes) == 2 else entries
+    if layout.is_tree and port.is_plain:
+        entries = value.flatten(0, len(port.axes) - 1)[tokens]
+        return entries[None] if len(port.axes) == 2 else entries
     if port.unit == "example":
         parts = [layout.last_tokens[layout.example_numbers(part[:1])] for part in parts]
     else:

@@ -74,7 +74,8 @@ def _next_token_direction(forward: ForwardRecord, alignment: Alignment, temperat
     if forward.hidden is None or forward.call.causal is False:
         return None
     hidden = forward.hidden.flatten(0, 1)[as_index(alignment.tokens)]
-    targets = forward.ids.flatten().roll(-1)[alignment.tokens]
+    following = torch.cat([alignment.tokens[1:], (alignment.tokens[-1:] + 1) % forward.ids.numel()])
+    targets = forward.ids.flatten()[following]
     return cross_entropy_grads(forward.call, hidden, targets, temperature)
 
 

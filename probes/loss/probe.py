@@ -1,19 +1,23 @@
 """The loss probe: is each example trained as it would be unpacked?"""
 
+from collections.abc import Mapping
+
 from ..codes import finding
 from ..errors import CannotProbe, quote
+from ..layout.align import Tokens
 from ..measures import SOURCE_LABELS, THE_LOSS, UNPACKED_LOSS, Coverage, not_covered, probed, stand_in
 from ..runtime.rounding import COARSEST, too_coarse
 from .against_unpacked import check_against_unpacked
 from .example_weights import is_a_plain_sum
 from .loss_mask import check_loss_mask
-from .objective import Objective
+from .objective import ExpectedLossMask, Objective
 from .reference import LossReference, UnpackedRuns
 from .rerun import LossRunner
 from .result import LossResult
 from .target_swaps import shifted_targets_that_cross
 from .token_grads import LossRun
 from .token_weights import count_trained_padding, summed_with_a_neighbour, trained_on_next_example
+from .tree_weights import check_tree
 
 
 def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: bool = False) -> LossResult:
@@ -29,8 +33,10 @@ def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: boo
             return LossResult(findings=[finding("non-finite", "The gradient of the loss holds NaN or infinity.")])
         if not run.roles_with_grad and run.is_packed:
             raise CannotProbe("It sends no gradient to any token of this batch.")
-        unpacked = UnpackedRuns(runner)
         result.run = run
+        if run.has_a_tree:
+            return _read_trees(result, run, objective.temperature, objective.expected_masks)
+        unpacked = UnpackedRuns(runner)
         result.unpacked = unpacked
         if run.is_packed and not quick:
             result.reference = unpacked.best
@@ -47,10 +53,22 @@ def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: boo
 def read_loss(run: LossRun) -> LossResult:
     """Check a loss from the gradients of its one real run, where it cannot be run again."""
     result = LossResult(run)
+    if run.has_a_tree:
+        return _read_trees(result, run, 1.0, {})
     _check_targets(result, run, temperature=1.0)
     _check_offsets(result, run, temperature=1.0)
     note = "Its gradient was read as it ran. It cannot be run again on the examples unpacked."
     result.coverage += [probed("the loss at the boundaries", note), not_covered(UNPACKED_LOSS, note)]
+    return result
+
+
+def _read_trees(
+    result: LossResult, run: LossRun, temperature: float, masks: Mapping[Tokens, ExpectedLossMask]
+) -> LossResult:
+    for forward in run.forwards:
+        if forward.hidden is None or forward.trained.any():
+            result.coverage += check_tree(result, forward, temperature, masks)
+    _check_padding(result, run, temperature)
     return result
 
 
@@ -75,6 +93,10 @@ def _run_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
 def _check_targets(result: LossResult, run: LossRun, temperature: float) -> None:
     """Report tokens that are trained on the next example, or on padding."""
     result.report_crossing(key for forward in run.forwards for key in trained_on_next_example(forward, temperature))
+    _check_padding(result, run, temperature)
+
+
+def _check_padding(result: LossResult, run: LossRun, temperature: float) -> None:
     padding = sum(count_trained_padding(forward, temperature) for forward in run.forwards)
     if padding:
         message = f"The loss trains {padding} padding token(s)."

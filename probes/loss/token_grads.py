@@ -159,6 +159,12 @@ class LossRun:
         return any(len(row) > 1 for forward in self.forwards for row in forward.rows)
 
     @property
+    def has_a_tree(self) -> bool:
+        """Whether examples share tokens in some model call."""
+        on_paths = sum(len(alignment.tokens) for forward in self.forwards for alignment in forward.alignments)
+        return on_paths > sum(int((~forward.padding).sum()) for forward in self.forwards)
+
+    @property
     def is_finite(self) -> bool:
         return all(grads.finite.all() for grads in self.grads.values())
 
@@ -222,5 +228,5 @@ def as_index(tokens: Tensor) -> Tensor | slice:
     """Return a slice where these rising indices have no gap. It copies nothing, and sends the device no index."""
     first = int(tokens[0])
     last = int(tokens[-1])
-    is_contiguous = last - first + 1 == len(tokens)
+    is_contiguous = last - first + 1 == len(tokens) and bool((tokens.diff() > 0).all())
     return slice(first, last + 1) if is_contiguous else tokens

@@ -50,6 +50,9 @@ def new_call(
     special = introspect.token_ids(config) | placeholders.keys() | set(getattr(tokenizer, "all_special_ids", ()))
     if causal is None:
         causal = True if has_decoder(batch) else introspect.declared_causal(core)
+    if layout.is_tree and causal is False:
+        raise InputError("Only a causal model's examples can share a prefix: in any other, it depends on what follows.")
+    causal = True if layout.is_tree else causal
     own_embedding = introspect.find_decoder_embedding(inner) if has_decoder(batch) else introspect.find_embedding(inner)
     return Call(
         model=inner,

@@ -82,11 +82,19 @@ def parse_layout(
             raise InputError("decoder_lengths is for an encoder-decoder, and the batch has no decoder_input_ids.")
         lengths = lengths if decoder_lengths is None else decoder_lengths
         layout = Layout.parse(lengths, shape)
-        return build_layout(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, layout))
+        whole = build_layout(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, layout))
+        if not layout.is_tree:
+            return whole
+        if any(aux.form != "shared" for aux in whole.aux_inputs.values()):
+            raise InputError(f"Examples that share tokens cannot have inputs such as {next(iter(whole.aux_inputs))}.")
+        layout.aux_inputs = whole.aux_inputs
+        return layout
     source = Layout.parse(lengths, encoder_shape)
     if decoder_lengths is None:
         decoder_lengths = _decoder_owner(batch, source, shape)
     layout = Layout.parse(decoder_lengths, shape)
+    if layout.is_tree or source.is_tree:
+        raise InputError("An encoder-decoder's examples cannot share tokens. Pass lengths, and not Paths.")
     if layout.examples_by_row != source.examples_by_row:
         raise InputError(
             f"lengths has {source.examples_by_row} examples in its rows, and decoder_lengths {layout.examples_by_row}. "

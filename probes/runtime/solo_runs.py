@@ -11,7 +11,8 @@ from ..layout.block_masks import BlockMaskReader, block_masks_in
 from ..layout.layout import Layout
 from ..layout.masks import SquareMask, stray_cut
 from ..layout.modes import SEPARATION_KEYS, Batch
-from ..layout.roles import IGNORED, role
+from ..layout.roles import IGNORED, role, with_role
+from ..layout.tree_marks import by_depth, counts_columns
 from ..layout.unpack import alone, packing_arguments
 from .media.unpacked_inputs import restored
 from .passes import Conditions, Pass
@@ -44,14 +45,18 @@ class SoloRuns:
             standard = frozenset(call.batch.keys() & _STANDARD)
         #: What a packer lost, and the example would have by itself.
         self.restored = restored(call)
-        self._packed_batch = call.batch | self.restored
+        self._packed_batch = call.batch | self.restored | _masks_by_depth(call.batch, call.layout)
         if "logits_to_keep" in arguments.unknown:  # Columns of the packed row.
             standard |= {"logits_to_keep"}
         self.left_out: frozenset[str] = frozenset()
         #: Those of `left_out` that the call insists on, and so gets as None.
         self._as_none: frozenset[str] = frozenset()
         self._leave_out(standard, lambda keys: True)
-        self._leave_out(arguments.marks - standard, lambda keys: call.causal is None or self._keeps_direction(keys))
+        if self.layout.is_tree:  # Whatever describes the tree, under any name, must go together.
+            self._leave_out((arguments.marks | arguments.unknown) - standard, self._keeps_direction)
+        self._leave_out(
+            arguments.marks - standard - self.left_out, lambda keys: call.causal is None or self._keeps_direction(keys)
+        )
         self._leave_out(arguments.masks - standard, self._keeps_direction)
         self._leave_out(arguments.positions - standard, self._counts_itself)
         for key in sorted(standard - self.left_out):  # A wrapper may need it only to hand it on.
@@ -61,7 +66,7 @@ class SoloRuns:
 
     def inherited_cut(self) -> tuple[str, int, int] | None:
         """Return a boundary inside an example that its solo run gets too, as (the mask's key, example, offset)."""
-        for key, value in self.runner.call.batch.items():
+        for key, value in self._packed_batch.items():
             if key in self.left_out:
                 continue
             masks: list[SquareMask | BlockMaskReader] = []
@@ -202,6 +207,18 @@ class SoloRuns:
                 batch["attention_mask"] = layout.real.long().to(call.tokens.device)
             output = self.runner.forward(batch, layout, conditions=self.conditions)
             yield from zip(examples, map(output.at, layout.tokens), strict=True)
+
+
+def _masks_by_depth(batch: Batch, layout: Layout) -> Batch:
+    """Return the masks of a tree that would hand a fault on to an example alone, as they would be without it."""
+    if not layout.is_tree:
+        return {}
+    evened = {}
+    for key, tensor in with_role(batch, "square-mask", layout).items():
+        mask = SquareMask(tensor, layout)
+        if counts_columns(mask, layout):
+            evened[key] = by_depth(mask, layout).view_as(tensor)
+    return evened
 
 
 def _padded_with_last(value: Tensor, width: int) -> Tensor:

@@ -94,7 +94,7 @@ class Capture:
             return placed
         if placed.recorded.model is not self.model:
             options = {"causal": options.get("causal")} if placed.call.causal is None else {}
-        call = placed.recorded.as_call(placed.call.layout.owner, **{"tokenizer": placed.call.tokenizer, **options})
+        call = placed.recorded.as_call(placed.call.layout.as_lengths, **{"tokenizer": placed.call.tokenizer, **options})
         return PlacedCall(placed.recorded, call, placed.on_trust)
 
 

@@ -57,7 +57,7 @@ def _reads_images_both_ways(runner: Runner) -> bool:
 def intended_mask(runner: Runner) -> dict[str, Any]:
     call = runner.call
     total = runner.call.layout.size
-    if not _reads_images_both_ways(runner):
+    if call.layout.modality.any() and not _reads_images_both_ways(runner):
         call = call.with_batch(call.batch, Layout(call.layout.owner))
     step = ceil(total / SIDE)
     tokens = torch.arange(total)

@@ -73,7 +73,8 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_a
     layout = runner.call.layout
 
     def scores(kept: Tensor) -> Tensor:
-        swapped = layout.of(example for example, is_kept in zip(examples, kept[0].tolist(), strict=True) if not is_kept)
+        chosen = [example for example, is_kept in zip(examples, kept[0].tolist(), strict=True) if not is_kept]
+        swapped = layout.only_of(chosen)
         if swapped.any():
             output = runner.forward(runner.swaps.batch(swapped), conditions=runner.quiet)
         else:
@@ -112,7 +113,7 @@ def token_attributions(runner: Runner, reader: int, source: int) -> Tensor:
         states = runner.ports[0].lay_out(raw.tensors[runner.ports[0].path], call.layout)
         return _example_losses(runner, states, [reader]).sum().expand(len(tokens)) / len(tokens)
 
-    swapped = runner.swaps.batch(call.layout.of([source]))[call.key]
+    swapped = runner.swaps.batch(call.layout.of([source]) & ~call.layout.of([reader]))[call.key]
     with runner.holding(runner.quiet):  # Around Captum's backward passes too.
         attributions = LayerIntegratedGradients(loss, call.embedding).attribute(
             call.tokens, swapped, n_steps=STEPS, internal_batch_size=len(swapped)

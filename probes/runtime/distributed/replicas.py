@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ...errors import CannotProbe
 from ...layout.layout import Layout
 from ...layout.pytrees import fingerprint
 from ..call import Call
@@ -29,7 +30,9 @@ def _in_turns(call: Call, work: Callable[[Call], T]) -> T:
 
     Equal batches are probed once.
     """
-    fingerprints = from_every_rank(fingerprint({**call.batch, " owner": call.layout.owner}))
+    fingerprints = from_every_rank(
+        fingerprint({**call.batch, " owner": call.layout.owner, " parent": call.layout.parent})
+    )
     results = {}
     for digest in dict.fromkeys(fingerprints):
         with following(fingerprints.index(digest)):
@@ -43,6 +46,8 @@ def _replica_calls(call: Call) -> list[Call]:
     owners = call.layout.owner.chunk(call.replicas)
     if len(owners) == 1:
         return [call]
+    if call.layout.is_tree:
+        raise CannotProbe("A tree cannot be followed through nn.DataParallel. Check the model inside it.")
     batches = _scattered(call.batch, call.replicas, len(owners))
     sources = [None] * len(owners) if call.source is None else call.source.chunk(call.replicas)
 

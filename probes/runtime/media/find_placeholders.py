@@ -25,7 +25,7 @@ def with_placeholders(call: Call) -> Call:
     if layout.modality.any() or call.has_source or call.tokens.is_floating_point() or is_sharded(call.model):
         return call
     loose = loose_inputs(call.batch, layout)
-    if not loose:
+    if not loose or layout.is_tree:
         return call
     groups = groups_of(call.batch, layout.shape)
     with suppress(Exception):  # The model may raise anything. The probes meet the same failure, and report it.
