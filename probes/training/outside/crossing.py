@@ -6,6 +6,7 @@ from ...checks.plans import separating_codes
 from ...codes import finding
 from ...errors import CannotProbe
 from ...evidence import Evidence, numbered, percent
+from ...measures import Measures
 from .lineup import Lineup, TaggedRun
 from .pieces import Pieces
 from .settling import ChangedRuns, Settled, TokenChange, settle
@@ -14,12 +15,15 @@ from .tables import BACKWARD, Compared
 from .tap import FORWARD
 
 
-def swap_examples(subject: Subject, packed: Lineup) -> tuple[Lineup, list[TokenChange], list[TaggedRun]]:
-    """Run the step with each set of examples swapped. That also places the tokens of the lineup that is returned."""
-    changes = [_change(subject, swapped, seed) for seed, swapped in enumerate(_swapped_sets(subject))]
+def between_examples(subject: Subject) -> list[TokenChange]:
+    return [_change(subject, swapped, seed) for seed, swapped in enumerate(_swapped_sets(subject))]
+
+
+def run_swaps(packed: Lineup, changes: list[TokenChange]) -> tuple[Lineup, list[TaggedRun]]:
+    """Run the step with each change. That also places the tokens of the lineup that is returned."""
     runs = [(change.ids, packed.observe(change.ids)) for change in changes]
     if not packed.has_same_shapes([observation for _, observation in runs]):  # A first run may also set things up.
-        packed = Lineup(subject, subject.everyone, keeps_vectors=True)
+        packed = Lineup(packed.subject, packed.members, keeps_vectors=True)
     _choose_hidden_states(packed, runs)
     packed.place(runs)
     if not packed.stretches:
@@ -27,11 +31,27 @@ def swap_examples(subject: Subject, packed: Lineup) -> tuple[Lineup, list[TokenC
             "The examples' tokens never reached the embedding. The step must pack the examples that it is given. "
             "If another module embeds them, pass that as embedding=."
         )
-    return packed, changes, runs
+    return packed, runs
 
 
 def settle_swaps(packed: Lineup, changes: list[TokenChange], runs: list[TaggedRun]) -> Settled:
     return settle(ChangedRuns.of(packed, changes, [observation for _, observation in runs]))
+
+
+def swap_remarks(swaps: Settled) -> Evidence:
+    sizes = swaps.runs.sizes
+    change = max(sizes[channel] for channel in FORWARD)
+    findings = []
+    if swaps.unclear - set(BACKWARD):
+        message = f"Changing one example moves others by {change:.1e}, which cannot be told from the step's noise."
+        findings.append(finding("swap-unclear", message))
+    elif swaps.noise and not swaps.moved:
+        message = (
+            f"The runs do not agree to the last bit, because {swaps.noise}. Changing one example moved the others "
+            f"by {max(sizes.values()):.1e}, which rounding explains. A leak could hide under that."
+        )
+        findings.append(finding("swap-noise", message))
+    return Evidence.from_findings("swap", findings, measures=Measures(swap_change=change))
 
 
 def _swapped_sets(subject: Subject) -> list[np.ndarray]:
@@ -59,6 +79,7 @@ def _change(subject: Subject, swapped: np.ndarray, seed: int) -> TokenChange:
 def _choose_hidden_states(packed: Lineup, runs: list[TaggedRun]) -> None:
     """Trust this rank's hidden states only if each changes with its own id. A model may reorder its tokens."""
     subject = packed.subject
+    subject.trusts_hidden = True
     is_later_stage = subject.stepper.last_stage is not None
     for rank in range(subject.stepper.peers.size) if is_later_stage else [None]:
         subject.ids_from = rank
@@ -107,25 +128,25 @@ def crossing_evidence(
     stage = _first_stage(lineup, np.where(examples.of(suspects), change.ids, examples.ids), reader)
     moved = by_one if by_one.max() > threshold else moved * own
     anywhere = np.max([differences.by_token[reading] for differences in settled.runs.differences], axis=0)
-    readers = np.unique(examples.owner[anywhere > threshold]).tolist()
+    readers = np.unique(examples.names[examples.owner[anywhere > threshold]]).tolist()
     if reading in BACKWARD:  # The factor that was fitted to the whole example has moved all its tokens a little.
         threshold = max(threshold, moved.max() / 2)
-    source = suspects[0]
+    source = pieces.number(suspects[0])
     tokens = moved > threshold
     what = "gradient moves" if reading in BACKWARD else "hidden states move"
     if reading == "scored":
         what = "hidden states in a pass without gradients move"
     message = (
-        f"Example {reader + 1} ({pieces.where(reader, tokens)}) depends on example {source + 1}: when that one's "
+        f"{pieces.named(reader, tokens)} depends on example {source}: when that one's "
         f"tokens change, its {what} by up to {percent(moved.max())}. It should be 0."
     )
     if readers[1:]:
         message += f" In all, {numbered(readers)} depend on others."
     if stage is not None:
         message += f" It first shows in the pipeline stage of rank {stage}."
-    measures = pieces.fault(reader, tokens, source=source + 1, trained=reading != "scored")
-    measures["worst_pair"] = [reader + 1, source + 1]
-    measures["leaking_pairs"] = [[reader + 1, source + 1]]
+    measures = pieces.fault(reader, tokens, source=source, trained=reading != "scored")
+    measures["worst_pair"] = [pieces.number(reader), source]
+    measures["leaking_pairs"] = [[pieces.number(reader), source]]
     measures["leaking_pairs_complete"] = False
     measures["swap_change"] = float(moved.max())
     return Evidence.from_findings("swap", [finding(code, message, fix=fix)], measures=measures)

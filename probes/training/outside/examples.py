@@ -36,7 +36,7 @@ class StepExamples:
         self.given = list(given)
         rows = [tokens_of(example, number) for number, example in enumerate(self.given)]
         self.count = len(rows)
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self.lengths = np.array([len(row) for row in rows])
         within_limits(tokens=int(self.lengths.sum()), examples=self.count)
         self.ids = np.concatenate(rows)
@@ -47,12 +47,16 @@ class StepExamples:
         #: Each token's example, and its place in that.
         self.owner = np.repeat(np.arange(self.count), self.lengths)
         self.offset = np.arange(len(self.ids)) - self.starts[self.owner]
+        #: How messages count them. That differs only where these are the branches of a tree.
+        self.names = np.arange(self.count)
+        self.depth = self.offset
         kept = set(special) | _markers(rows)
         self.changeable = ~np.isin(self.ids, list(kept))
-        self._pool = np.unique(self.ids[self.changeable])
-        if len(self._pool) < _SMALLEST_POOL:
-            self._pool = np.setdiff1d(np.arange(vocabulary or self.ids.max() + 1), list(kept))
-        if len(self._pool) < 2:
+        #: The ids that may be put in.
+        self.pool = np.unique(self.ids[self.changeable])
+        if len(self.pool) < _SMALLEST_POOL:
+            self.pool = np.setdiff1d(np.arange(vocabulary or self.ids.max() + 1), list(kept))
+        if len(self.pool) < 2:
             self.changeable[:] = False
 
     def span(self, example: int) -> slice:
@@ -71,8 +75,8 @@ class StepExamples:
         ids = self.ids.copy()
         chosen = tokens & self.changeable
         if chosen.any():
-            steps = np.random.default_rng(abs(seed)).integers(1, len(self._pool), int(chosen.sum()))
-            ids[chosen] = self._pool[(np.searchsorted(self._pool, ids[chosen]) + steps) % len(self._pool)]
+            steps = np.random.default_rng(abs(seed)).integers(1, len(self.pool), int(chosen.sum()))
+            ids[chosen] = self.pool[(np.searchsorted(self.pool, ids[chosen]) + steps) % len(self.pool)]
         return ids
 
     def shortened(self) -> tuple["StepExamples", np.ndarray]:
@@ -89,7 +93,7 @@ class StepExamples:
         is_kept = (to_end == 1) | (to_end > left_out[self.owner] + 1)
         given = [_part_of(example, is_kept[self.span(number)]) for number, example in enumerate(self.given)]
         special = np.unique(self.ids[~self.changeable]).tolist()
-        return StepExamples(given, special, self._vocabulary), np.flatnonzero(is_kept)
+        return StepExamples(given, special, self.vocabulary), np.flatnonzero(is_kept)
 
     def built(self, members: Sequence[int], ids: np.ndarray) -> list[Any]:
         """Return copies of these examples in the caller's own form, with their tokens taken from `ids`."""

@@ -1,6 +1,6 @@
 """Handing a fault to the inner probes, with the layout that was found, for its module, cause, fix and figures."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,9 @@ from ...checks.options import Options
 from ...codes import finding
 from ...diagnosis.step import Step, StepCall, all_ranks_together, judge_step
 from ...errors import InputError
+from ...layout.layout import Lengths
 from ...layout.roles import with_role
+from ...measures import not_covered
 from ...results import Result
 from ...runtime import introspect
 from ...runtime.call import Call
@@ -31,10 +33,12 @@ from .subject import Subject
 _OF_THE_WHOLE_STEP = ("coverage", "stand_ins", "passes", "examples")
 #: A call, and the caller's number of each of its examples, in reading order.
 NumberedCall = tuple[Call, list[int]]
+#: Takes a visit's places, its ids and the entries that get a gradient. Returns its paths, and the example of each.
+PathFinder = Callable[[PlacedVisit, np.ndarray, np.ndarray], tuple[Lengths, list[int]] | None]
 
 
 def record_call(
-    packed: Lineup, pieces: Pieces, fault: Mapping[str, Any], *, causal: bool | None
+    packed: Lineup, pieces: Pieces, fault: Mapping[str, Any], *, causal: bool | None, paths_in: PathFinder | None = None
 ) -> NumberedCall | None:
     """Run the step once more, and return this rank's packed call, by preference the one that showed the fault."""
     subject = packed.subject
@@ -43,27 +47,34 @@ def record_call(
         return None
     recorder = Recorder({"model": stepper.model})
     packed.observe(subject.examples.ids, watcher=recorder.listening())
-    candidates: list[tuple[bool, bool, int, RecordedCall, np.ndarray]] = []
+    candidates: list[tuple[bool, bool, int, RecordedCall, Lengths, list[int]]] = []
     visits = zip(packed.visits_of(packed.first), packed.placed, packed.entries_with_gradient(), strict=True)
     for (visit, ids), placed, is_live in visits:
         recorded = next((call for call in recorder.calls if _has_ids(call, ids, trained=visit.trained)), None)
-        if recorded is not None and placed.grid.shape == tuple(recorded.tokens.shape):
-            owner = _owner(packed, placed, is_live)
-            is_elsewhere = fault.get("example", 0) - 1 not in owner
+        if recorded is None or placed.grid.shape != tuple(recorded.tokens.shape):
+            continue
+        found = _examples_in(packed, placed, is_live) if paths_in is None else paths_in(placed, ids, is_live)
+        if found is not None:
+            is_elsewhere = fault.get("example", 0) - 1 not in found[1]
             is_other_kind = visit.trained != fault.get("trained", True)
-            candidates.append((is_elsewhere, is_other_kind, len(candidates), recorded, owner))
+            candidates.append((is_elsewhere, is_other_kind, len(candidates), recorded, *found))
     if not candidates:
         return None
-    *_, recorded, owner = min(candidates)
+    *_, recorded, lengths, numbers = min(candidates)
     examples = subject.examples
     options: dict[str, Any] = {"causal": causal}
     if recorded.model is stepper.model:
         options |= {"embedding": stepper.embedding, "keep_tokens": np.unique(examples.ids[~examples.changeable])}
     try:
-        call = recorded.as_call(torch.from_numpy(owner), **options)
+        return recorded.as_call(lengths, **options), numbers
     except InputError:
         return None
-    return call, owner.ravel()[call.layout.first_tokens.numpy()].tolist()
+
+
+def _examples_in(packed: Lineup, placed: PlacedVisit, is_live: np.ndarray) -> tuple[Tensor, list[int]]:
+    owner = _owner(packed, placed, is_live)
+    in_rows = [number for row in owner.tolist() for number in dict.fromkeys(row) if number >= 0]
+    return torch.from_numpy(owner), in_rows
 
 
 def _has_ids(recorded: RecordedCall, ids: np.ndarray, *, trained: bool) -> bool:
@@ -93,7 +104,8 @@ def with_inner_diagnosis(
     outer: Result, packed: Lineup, numbered_call: NumberedCall | None, setup: Setup | None
 ) -> Result:
     """Add what the inner probes make of the call, if they find a fault too. Every rank must call this."""
-    faulty = _inner_faults(packed, numbered_call, outer.name, setup)
+    results = _inner_results(packed, numbered_call, outer.name, setup)
+    faulty = [found for found in results if found[0].verdict in ("leaks", "differs")]
     if not faulty:
         return _with_last_remedy(outer, setup)
     named = outer.measures.get("fault", {}).get("example", 0) - 1
@@ -107,17 +119,28 @@ def outgrows_a_window(subject: Subject) -> bool:
     return subject.stepper.peers.any(any(size < subject.examples.lengths.max() for size in sizes))
 
 
-def against_no_mask(sound: Result, packed: Lineup, numbered_call: NumberedCall | None, setup: Setup | None) -> Result:
-    """A mask of the step's own may replace the model's window, for an example alone too. The inner probes see that."""
-    if numbered_call is not None and not with_role(numbered_call[0].batch, "square-mask", numbered_call[0].layout):
+def against_the_plain_model(
+    sound: Result, packed: Lineup, numbered_call: NumberedCall | None, setup: Setup | None, *, is_tree: bool
+) -> Result:
+    """Let the inner probes run each example with none of the step's marks, which it may have alone too.
+
+    A mask of the step's own may replace the model's window, and a tree of one path may still be marked as a tree.
+    """
+    call = None if numbered_call is None else numbered_call[0]
+    if call is not None and not is_tree and not with_role(call.batch, "square-mask", call.layout):
         numbered_call = None
-    for inner, numbers in _inner_faults(packed, numbered_call, sound.name, setup):
+    results = _inner_results(packed, numbered_call, sound.name, setup)
+    for inner, numbers in results:
         if inner.verdict == "differs":
             return _merged(replace(sound, verdict="differs", findings=inner.findings[:1]), inner, numbers)
+    if is_tree and (not results or any(inner.verdict != "isolated" for inner, _ in results)):
+        note = "The model could not be run on a path without the step's marks. Pass unpacked=."
+        gap = not_covered("faults that a tree of one path has too", note)
+        sound.measures["coverage"] = [*sound.measures["coverage"], gap]
     return sound
 
 
-def _inner_faults(
+def _inner_results(
     packed: Lineup, numbered_call: NumberedCall | None, name: str, setup: Setup | None
 ) -> list[tuple[Result, list[int]]]:
     subject = packed.subject
@@ -128,7 +151,7 @@ def _inner_faults(
         options = replace(subject.options, strict=False)
         probe = partial(_probe, numbered_call[0], name, options, setup)
         own = (all_ranks_together(stepper.model, name, probe), numbered_call[1])
-    return [found for found in stepper.peers.gather(own) if found and found[0].verdict in ("leaks", "differs")]
+    return [found for found in stepper.peers.gather(own) if found]
 
 
 def _probe(call: Call, name: str, options: Options, setup: Setup | None) -> Result:

@@ -20,18 +20,20 @@ from ..packing_setup import Setup
 from .company import Company
 from .comparing import Contrast, Contrasts
 from .coupling import Coupling, explain_gradients
-from .crossing import crossing_evidence, settle_swaps, swap_examples
+from .crossing import between_examples, crossing_evidence, run_swaps, settle_swaps, swap_remarks
 from .examples import Groups, StepExamples, parse_groups
-from .inner import NumberedCall, against_no_mask, outgrows_a_window, record_call, with_inner_diagnosis
-from .lineup import Lineup
+from .inner import NumberedCall, against_the_plain_model, outgrows_a_window, record_call, with_inner_diagnosis
+from .lineup import Lineup, TaggedRun
 from .pieces import ADDED_TOKENS, Pieces
-from .settling import Settled
+from .settling import TokenChange
 from .shortened import compare_shortened
 from .stepper import Stepper, UserStep
 from .subject import Subject, Takes
 from .tables import BACKWARD
 from .tap import FORWARD
 from .targets import read_targets
+from .trees.branches import feeds_prefixes_once, shared_lengths
+from .trees.probing import TreeTrial
 from .twins import compare_twins
 from .windows import Windows, probe_windows
 
@@ -70,8 +72,8 @@ def judge_outside(
     result, numbered_call = stepper.guarded(trial.run)
     if result.verdict in ("leaks", "differs") and options.diagnose and trial.packed is not None:
         result = with_inner_diagnosis(result, trial.packed, numbered_call, setup)
-    elif result.verdict == "isolated" and trial.packed is not None and outgrows_a_window(subject):
-        result = against_no_mask(result, trial.packed, numbered_call, setup)
+    elif trial.needs_the_plain_model(result) and trial.packed is not None:
+        result = against_the_plain_model(result, trial.packed, numbered_call, setup, is_tree=trial.tree is not None)
     return apply_strict(result) if options.strict else result
 
 
@@ -80,6 +82,7 @@ class _Trial:
         self._subject = subject
         self._name = name
         self.packed: Lineup | None = None
+        self.tree: TreeTrial | None = None
         self._pieces: Pieces | None = None
         self._causal = subject.options.causal
 
@@ -93,14 +96,21 @@ class _Trial:
                     break
         except CannotProbe as reason:
             evidence.append(Evidence.from_findings("step", [finding("cannot-probe", str(reason))]))
-        if self._pieces is not None:
+        if self._pieces is not None and self.tree is None:
             evidence.insert(0, self._pieces.evidence)
         result = self._result(evidence)
         is_diagnosed = result.verdict in ("leaks", "differs") and self._subject.options.diagnose
-        if not is_diagnosed and not (result.verdict == "isolated" and outgrows_a_window(self._subject)):
+        if not is_diagnosed and not self.needs_the_plain_model(result):
             return result, None
         assert self.packed is not None and self._pieces is not None
-        return result, record_call(self.packed, self._pieces, result.measures.get("fault", {}), causal=self._causal)
+        fault = result.measures.get("fault", {})
+        paths_in = None if self.tree is None else self.tree.paths_in
+        return result, record_call(self.packed, self._pieces, fault, causal=self._causal, paths_in=paths_in)
+
+    def needs_the_plain_model(self, result: Result) -> bool:
+        if result.verdict != "isolated" or self._subject.unpacked is not None:
+            return False
+        return self.tree is not None or outgrows_a_window(self._subject)
 
     def _probes(self) -> Iterator[Evidence]:
         subject = self._subject
@@ -111,17 +121,35 @@ class _Trial:
             return
         if not subject.examples.changeable.any():
             raise CannotProbe("The examples hold only special tokens, so none can be changed.")
-        self.packed, changes, runs = swap_examples(subject, first)
-        packed = self.packed
-        self._pieces = pieces = Pieces(packed)
-        if not packed.tables.is_finite:
+        changes = between_examples(subject)
+        runs: list[TaggedRun] = []
+        is_tree = feeds_prefixes_once(first)
+        try:
+            if not is_tree:
+                self.packed, runs = run_swaps(first, changes)
+                self._pieces = Pieces(self.packed)
+        except CannotProbe:  # The step may look for shared prefixes, which the swap has changed.
+            if not shared_lengths(subject.examples).any():
+                raise
+        if self.packed is None:
+            self.tree = TreeTrial(subject)
+            self.packed = self.tree.packed
+            self._pieces = self.tree.pieces
+        if not self.packed.tables.is_finite:
             yield self._non_finite()
-            return
+        elif self.tree is not None:
+            yield from self.tree.probes()
+        else:
+            yield from self._flat_probes(self.packed, changes, runs)
+
+    def _flat_probes(self, packed: Lineup, changes: list[TokenChange], runs: list[TaggedRun]) -> Iterator[Evidence]:
+        pieces = self._pieces
+        assert pieces is not None
         targets = read_targets(packed, pieces)
         if targets.are_next_tokens and self._causal is None:
             self._causal = True
         swaps = settle_swaps(packed, changes, runs)
-        del runs
+        runs.clear()
         leaking = next((channel for channel in FORWARD if channel in swaps.moved), None)
         if leaking is not None:
             yield crossing_evidence(swaps, leaking, pieces, "crosses-boundary")
@@ -130,7 +158,7 @@ class _Trial:
             return
         windows = probe_windows(packed, pieces, trains_next_tokens=targets.are_next_tokens)
         yield windows.evidence
-        yield self._swap_remarks(swaps)
+        yield swap_remarks(swaps)
 
         unpacked = self._unpacked(packed)
         coupling = Coupling(Evidence.from_findings("coupling"))
@@ -146,21 +174,6 @@ class _Trial:
             fix = "Leave the GradScaler out of the step: at first it overflows on purpose."
             return Evidence.from_findings("step", [finding("non-finite", message, severity="warning", fix=fix)])
         return Evidence.from_findings("step", [finding("non-finite", f"{message} Training on this step would too.")])
-
-    def _swap_remarks(self, swaps: Settled) -> Evidence:
-        sizes = swaps.runs.sizes
-        change = max(sizes[channel] for channel in FORWARD)
-        findings = []
-        if swaps.unclear - set(BACKWARD):
-            message = f"Changing one example moves others by {change:.1e}, which cannot be told from the step's noise."
-            findings.append(finding("swap-unclear", message))
-        elif swaps.noise and not swaps.moved:
-            message = (
-                f"The runs do not agree to the last bit, because {swaps.noise}. Changing one example moved the others "
-                f"by {max(sizes.values()):.1e}, which rounding explains. A leak could hide under that."
-            )
-            findings.append(finding("swap-noise", message))
-        return Evidence.from_findings("swap", findings, measures=Measures(swap_change=change))
 
     def _unpacked(self, packed: Lineup) -> Contrast | None:
         """Compare with the caller's unpacked step, if there is one."""

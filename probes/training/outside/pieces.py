@@ -124,17 +124,24 @@ class Pieces:
     def where(self, example: int, tokens: np.ndarray) -> str:
         """Name those of these tokens that are the example's, as in "tokens 0 to 5, on rank 1"."""
         own = tokens & self.examples.of([example])
-        offsets = self.examples.offset[own]
+        offsets = self.examples.depth[own]
         words = f"token {offsets[0]}" if len(offsets) == 1 else f"tokens {offsets[0]} to {offsets[-1]}"
         if self.lineup.subject.stepper.peers.size == 1:
             return words
         ranks = self.ranks_of(own)
         return f"{words}, on {'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"
 
+    def number(self, example: int) -> int:
+        return int(self.examples.names[example]) + 1
+
+    def named(self, example: int, tokens: np.ndarray) -> str:
+        return f"Example {self.number(example)} ({self.where(example, tokens)})"
+
     def fault(self, example: int, tokens: np.ndarray, **more: int) -> Measures:
         """Return the same for programs."""
         own = tokens & self.examples.of([example])
-        where = {"example": example + 1, "tokens": self.examples.offset[own].tolist(), "ranks": self.ranks_of(own)}
+        number = self.number(example)
+        where = {"example": number, "tokens": self.examples.depth[own].tolist(), "ranks": self.ranks_of(own)}
         return Measures(fault={**where, **more})
 
     @cached_property

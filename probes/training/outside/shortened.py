@@ -35,7 +35,7 @@ def compare_shortened(contrasts: Contrasts, pieces: Pieces, steady: np.ndarray, 
         tokens = apart > DIFFERENT * floor
         cause = "how it is split over the ranks" if pieces.split else "the padding before it"
         message = (
-            f"Example {example + 1} ({pieces.where(example, tokens)}) depends on {cause}: when it ends earlier, "
+            f"{pieces.named(example, tokens)} depends on {cause}: when it ends earlier, "
             f"its hidden states move by up to {percent(apart.max())}. They should not move."
         )
         fix = "Count positions from each example's first token, and mask the padding."

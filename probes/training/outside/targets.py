@@ -49,8 +49,8 @@ class Targets:
     evidence: Evidence
 
 
-def read_targets(packed: Lineup, pieces: Pieces) -> Targets:
-    """Check the targets at every edge. Every rank must call this."""
+def read_targets(packed: Lineup, pieces: Pieces, *, exempt: np.ndarray | None = None) -> Targets:
+    """Check the targets at every edge, except at the `exempt` tokens. Every rank must call this."""
     subject = packed.subject
     stepper = subject.stepper
     head = _head(packed)
@@ -68,7 +68,7 @@ def read_targets(packed: Lineup, pieces: Pieces) -> Targets:
         misses += [miss for reader in readers for miss in reader.wrong_targets()]
     by_rank = stepper.peers.gather((is_next_token, misses))
     are_next_tokens = any(flag for flag, _ in by_rank)
-    misses = [miss for _, of_rank in by_rank for miss in of_rank]
+    misses = [miss for _, of_rank in by_rank for miss in of_rank if exempt is None or not exempt[miss.token]]
     if are_next_tokens:
         misses += _dropped_targets(packed, pieces)
     for visit in packed.first.visits:
@@ -253,19 +253,22 @@ def _evidence(misses: list[_Miss], pieces: Pieces) -> Evidence:
         first = next(miss for miss in misses if miss.code == code and miss.token == tokens[0])
         example = int(examples.owner[first.token])
         marked = np.arange(len(examples.ids)) == first.token
-        message = f"Example {example + 1} ({pieces.where(example, marked)}) is trained {first.words}."
+        message = f"{pieces.named(example, marked)} is trained {first.words}."
         if tokens[1:]:
             message += f" It is the same at {len(tokens) - 1} more place(s)."
-        findings.append(finding(code, message, fix=_fix(code, is_split=bool(pieces.split))))
+        fix = _fix(code, is_split=bool(pieces.split), is_tree=examples.depth is not examples.offset)
+        findings.append(finding(code, message, fix=fix))
         measures = measures or pieces.fault(example, marked)
     return Evidence.from_findings("targets", findings, measures=measures)
 
 
-def _fix(code: str, *, is_split: bool) -> str:
+def _fix(code: str, *, is_split: bool, is_tree: bool) -> str:
     if code == "loss-on-padding":
         return "Give padding the label -100."
     if code == "loss-wrong-offsets":
         return "Pool or sum each example between its own offsets."
+    if is_tree:
+        return "Score each token from its parent, and not from its neighbour in the row."
     if code == "loss-trains-other-tokens" and is_split:
         return "Shift the targets on the whole row, and split them over the ranks after that."
     return "Shift the targets inside each example, and give its last token none."

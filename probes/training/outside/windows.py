@@ -61,7 +61,7 @@ def probe_windows(packed: Lineup, pieces: Pieces, *, trains_next_tokens: bool) -
         evidence.append(_gradient_lost(packed, pieces))
     runs = ChangedRuns.of(packed, changes, observations)
     if causal or trains_next_tokens:
-        evidence.append(_future(runs, pieces))
+        evidence.append(future_evidence(runs, pieces))
     elif runs.above(0):
         note = "Tokens of this model read later ones. If they must not, pass causal=True; if they may, causal=False."
         evidence.append(Evidence.from_findings("windows", coverage=[not_covered(_LATER_TOKENS, note)]))
@@ -88,14 +88,14 @@ def _running_count(tokens: np.ndarray, pieces: Pieces) -> np.ndarray:
     return counts - (counts - tokens)[examples.starts][examples.owner]
 
 
-def _future(runs: ChangedRuns, pieces: Pieces) -> Evidence:
+def future_evidence(runs: ChangedRuns, pieces: Pieces) -> Evidence:
     settled = settle(runs)
     for reading in sorted(settled.moved):
         _, moved = settled.runs.worst(reading)
         example = int(pieces.examples.owner[moved.argmax()])
         tokens = moved > settled.thresholds[reading]
         message = (
-            f"Tokens can see later tokens. When later ones change, example {example + 1} "
+            f"Tokens can see later tokens. When later ones change, example {pieces.number(example)} "
             f"({pieces.where(example, tokens)}) moves by up to {percent(float(moved.max()))}. It should not move."
         )
         measures = pieces.fault(example, tokens)
@@ -117,7 +117,7 @@ def _context_lost(packed: Lineup, pieces: Pieces, changed: np.ndarray, moved: np
                 tokens = np.zeros(len(examples.ids), dtype=bool)
                 tokens[after.tokens] = True
                 message = (
-                    f"Example {example + 1} ({pieces.where(example, tokens)}) cannot see its own earlier tokens, "
+                    f"{pieces.named(example, tokens)} cannot see its own earlier tokens, "
                     f"which are on rank {before.rank}."
                 )
                 fix = "Let attention reach across the ranks that share a row, or keep each example on one rank."
@@ -151,7 +151,7 @@ def _gradient_lost(packed: Lineup, pieces: Pieces) -> Evidence:
             tokens = np.zeros(len(examples.ids), dtype=bool)
             tokens[before.tokens] = True
             message = (
-                f"Example {example + 1} ({pieces.where(example, tokens)}) is read by its later tokens on rank "
+                f"{pieces.named(example, tokens)} is read by its later tokens on rank "
                 f"{after.rank}, but gets no gradient from them."
             )
             fix = "Exchange keys and values with a collective that has a backward pass, as torch.distributed.nn does."
