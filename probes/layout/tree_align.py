@@ -40,7 +40,8 @@ class TreeFinder:
         unused = list(range(len(self._nodes)))
         for row, kept in zip(ids.tolist(), real.tolist(), strict=True):
             tokens = [token if counts else None for token, counts in zip(row, kept, strict=True)]
-            placed = self._place(tokens, may_repeat=False) or self._place(tokens, may_repeat=True)
+            attempts = [self._place(tokens, may_repeat=may_repeat) for may_repeat in (False, True)]
+            placed = max(filter(None, attempts), key=lambda found: len(found[0]), default=None)
             if placed is None:
                 return None
             paths = self._paths(*placed, unused)

@@ -17,6 +17,7 @@ from fixtures.builders.models import tiny
 from fixtures.builders.own_loop import Decoder, examples_of, row_of, token_losses
 from fixtures.faults import steps
 from fixtures.faults.steps import STEP_CASES
+from fixtures.faults.tree_steps import TREE_STEP_CASES
 from probes.training.outside.examples import StepExamples
 from probes.training.outside.placing import TagIndex
 
@@ -31,13 +32,19 @@ def checked(case, **more):
     return probes.check_step(model, partial(case.step, model), case.examples(), **options)
 
 
-@pytest.mark.parametrize("name", STEP_CASES)
+@pytest.mark.parametrize("name", STEP_CASES | TREE_STEP_CASES)
 def test_each_step_gets_its_verdict(name):
-    case = STEP_CASES[name]
+    case = (STEP_CASES | TREE_STEP_CASES)[name]
     result = checked(case)
     assert result.verdict == case.verdict, result
     assert case.code in result.codes if case.code else result.status == 0, result
     assert case.code or name == "centred rewards" or all(item.severity == "info" for item in result.findings), result
+
+
+def test_a_fault_in_a_tree_gets_its_module_and_a_fix_that_keeps_the_prompt():
+    result = checked(TREE_STEP_CASES["tree, open"], diagnose=True, explain=False)
+    assert result.measures["modules"] == ["attention"]
+    assert [found.tried for found in result.findings if "ancestors" in (found.fix or "")] == ["isolated"]
 
 
 def test_a_fault_is_named_by_example_and_token():

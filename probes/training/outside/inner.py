@@ -131,7 +131,7 @@ def against_the_plain_model(
         numbered_call = None
     results = _inner_results(packed, numbered_call, sound.name, setup)
     for inner, numbers in results:
-        if inner.verdict == "differs":
+        if inner.verdict == "differs" and "reads-padding" not in inner.codes:  # That may be a token we missed.
             return _merged(replace(sound, verdict="differs", findings=inner.findings[:1]), inner, numbers)
     if is_tree and (not results or any(inner.verdict != "isolated" for inner, _ in results)):
         note = "The model could not be run on a path without the step's marks. Pass unpacked=."

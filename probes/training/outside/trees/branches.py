@@ -74,7 +74,9 @@ class Branches(StepExamples):
         for fork in self.forks:
             firsts = self.starts[fork]
             changed = firsts[ids[firsts] != self.ids[firsts]]
-            free = draw.permutation(np.setdiff1d(self.pool, self.ids[firsts]))[: len(changed)] if len(changed) else []
+            if not len(changed):
+                continue
+            free = draw.permutation(np.setdiff1d(self.pool, self.ids[firsts]))[: len(changed)]
             ids[changed] = self.ids[changed]
             ids[changed[: len(free)]] = free
         return ids
@@ -110,9 +112,10 @@ def feeds_prefixes_once(first: Lineup) -> bool:
     stepper = first.subject.stepper
     shared = shared_lengths(examples)
     wanted = np.unique(examples.ids[examples.offset < shared[examples.owner]])
-    visits = [visit for visit in first.first.visits if visit.ids is not None]
-    trained = [visit for visit in visits if visit.trained] or visits
-    fed = sum(stepper.peers.gather(sum(int(np.isin(visit.ids, wanted).sum()) for visit in trained)))
+    visits = first.visits_of(first.first) if stepper.last_stage is None else []
+    trained = [ids for visit, ids in visits if visit.trained] or [ids for _, ids in visits]
+    counts = [int(np.isin(ids, wanted).sum()) for ids in trained]
+    fed = stepper.peers.summed(np.array([sum(counts)]))[0]
     is_last = np.roll(examples.offset, -1) == 0
     if fed >= (np.isin(examples.ids, wanted) & ~is_last).sum():
         return False

@@ -63,7 +63,8 @@ def compare_parts(subject: Subject, contrasts: Contrasts, pieces: Pieces) -> Evi
         severity = "error" if subject.unpacked is not None else None
         message = f"The loss weights the examples otherwise than {comparison.parts[0][0].words}."
         findings.append(finding("loss-weights", message, severity=severity))  # type: ignore[arg-type]
-    evidence = Evidence.from_findings("parts", findings, coverage=comparison.coverage(subject))
+    coverage = comparison.coverage(subject)
+    evidence = Evidence.from_findings("parts", findings, measures=comparison.measures(), coverage=coverage)
     return replace(evidence, outcome="differs") if any(item.severity == "error" for item in findings) else evidence
 
 
@@ -199,6 +200,14 @@ class _Comparison:
         message = f"{self._pieces.named(branch, tokens)} {words} up to {percent(moved.max())} apart."
         measures: Measures = self._pieces.fault(branch, tokens)
         return Evidence.from_findings("parts", [finding(code, message, fix=fix)], measures=measures)
+
+    def measures(self) -> Measures:
+        sizes = [self._moved(lineup).sizes["hidden"] for _, lineup in self.lineups]
+        measures = Measures(solo_difference=max(sizes), solo_floor=self._limit("hidden", 1))
+        if self.parts and not self.has_uneven_weights:
+            measures["gradient_gap"] = float(self._off_the_sum("gradient").max())
+            measures["gradient_floor"] = self._limit("gradient", 1)
+        return measures
 
     def coverage(self, subject: Subject) -> Iterator[Coverage]:
         branches = self._branches

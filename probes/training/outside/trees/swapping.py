@@ -10,7 +10,7 @@ from .branches import Branches
 
 def between_branches(branches: Branches, subject: Subject) -> list[TokenChange]:
     """Return changes that separate every two branches of each fork. `subject` has the caller's examples."""
-    changes = []
+    changes: list[TokenChange] = []
     for level in range(int(branches.level.max()) + 1):
         forks = [fork for fork in branches.forks if branches.level[fork[0]] == level]
         members = np.concatenate(forks)
