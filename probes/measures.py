@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, TypedDict
 
 CoverageKey = Literal[
-    "loss", "unpacked-loss", "source-labels", "unpacked-gradients", "parameter-gradients", "end-of-forward", "output"
+    "loss",
+    "unpacked-loss",
+    "source-labels",
+    "unpacked-gradients",
+    "parameter-gradients",
+    "end-of-forward",
+    "output",
+    "loss-at-forks",
 ]
 
 
@@ -16,6 +23,7 @@ class KeyedPart(NamedTuple):
 
 
 THE_LOSS = KeyedPart("loss", "the loss")
+LOSS_AT_FORKS = KeyedPart("loss-at-forks", "the loss at the forks")
 UNPACKED_LOSS = KeyedPart("unpacked-loss", "the loss against unpacked")
 SOURCE_LABELS = KeyedPart("source-labels", "the source's labels")
 WEIGHT_GRADIENTS = KeyedPart("unpacked-gradients", "the weights' gradients against unpacked")

@@ -13,7 +13,7 @@ from ..measures import Coverage, Measures
 from ..results import Finding, Severity
 from ..runtime.call import Call
 from ..runtime.labels import end_tokens
-from .figure_data import loss_figure_data
+from .figure_data import TreeWeights, loss_figure_data
 from .reference import LossReference, UnpackedRuns
 from .token_grads import ExampleKey, LossRun, TokenMasks, last_token_mask
 
@@ -26,6 +26,7 @@ class LossResult:
     run: LossRun | None = None
     #: None where the loss cannot be run again.
     unpacked: UnpackedRuns | None = None
+    tree_weights: TreeWeights = field(default_factory=dict)
     #: What the packed run was compared with, if anything.
     reference: LossReference | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -152,7 +153,9 @@ class LossResult:
             if reference.kind in ("alone", "padded in parts") and reference.comparison.ratios:
                 scale = abs(median(reference.comparison.ratios.values()))
         temperature = 1.0 if self.unpacked is None else self.unpacked.objective.temperature
-        data = loss_figure_data(self.run, unpacked_run, scale, self.marked, temperature, quote=quote_tokens)
+        data = loss_figure_data(
+            self.run, unpacked_run, scale, self.marked, temperature, self.tree_weights, quote=quote_tokens
+        )
         if data is not None:
             data["unpacked"] = None if reference is None else reference.description
         return data

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from ..layout.align import Tokens
-from ..measures import THE_LOSS, UNPACKED_LOSS, Coverage, not_covered, probed
+from ..measures import LOSS_AT_FORKS, THE_LOSS, UNPACKED_LOSS, Coverage, not_covered, probed
 from ..runtime.labels import targets
+from .figure_data import PathWeights
 from .objective import ExpectedLossMask
 from .result import LossResult
 from .thresholds import ON_TARGET_COSINE, OTHER_WEIGHT, SAME_WEIGHT
@@ -30,10 +31,11 @@ def check_tree(
     result: LossResult, forward: ForwardRecord, temperature: float, masks: Mapping[Tokens, ExpectedLossMask]
 ) -> list[Coverage]:
     """Add the findings on one model call's tree, and return how far its loss is covered."""
-    weights = _EdgeWeights.read(forward, temperature)
+    weights = EdgeWeights.read(forward, temperature)
     if weights is None:
         note = "It is not made of next-token log-probabilities, so it cannot be read. Use probes.check_step."
         return [not_covered(THE_LOSS, note)]
+    result.tree_weights[id(forward)] = weights.along
     message = "The loss scores the first token of {examples} from its neighbour in the row, and not from its parent."
     result.report("loss-crosses-boundary", weights.scored_from_a_neighbour(), message, fix=_FROM_THE_PARENT)
     message = "The loss leaves out the first token after a fork in {examples}, and trains the next."
@@ -48,7 +50,7 @@ def check_tree(
     result.report_wrong_offsets(weights.with_anothers_weight())
     message = "The loss and the source disagree on whether to train {count} token(s) of {examples}."
     result.report("loss-trains-other-tokens", weights.unlike_source(masks), message)
-    coverage = [probed("the loss at the forks", "Each token's target and weight were read from its gradient.")]
+    coverage = [probed(LOSS_AT_FORKS, "Each token's target and weight were read from its gradient.")]
     if not weights.are_uniform:
         note = "The examples of a tree have different weights, and cannot be run unpacked here. Use probes.check_step."
         coverage.append(not_covered(UNPACKED_LOSS, note))
@@ -56,7 +58,7 @@ def check_tree(
 
 
 @dataclass
-class _EdgeWeights:
+class EdgeWeights:
     """How much the loss trains each token, from its parent. Tokens index the flattened batch."""
 
     forward: ForwardRecord
@@ -66,7 +68,7 @@ class _EdgeWeights:
     strays: list[int]
 
     @classmethod
-    def read(cls, forward: ForwardRecord, temperature: float) -> "_EdgeWeights | None":
+    def read(cls, forward: ForwardRecord, temperature: float) -> "EdgeWeights | None":
         if forward.hidden is None or forward.hidden_grad is None:
             return None
         ids = forward.ids.flatten().tolist()
@@ -122,6 +124,14 @@ class _EdgeWeights:
     def are_uniform(self) -> bool:
         weights = [weight for own in self._own for weight in own]
         return bool(weights) and all(_is_close(weight, weights[0]) for weight in weights)
+
+    def along(self, path: list[int]) -> PathWeights:
+        """Return what the figure shows of one example."""
+        weights = [self.weights.get(token) for token in path[1:]]
+        is_leaf = all(other[-1] == path[-1] for _, other in self._paths if path[-1] in other)
+        strays = set(self.strays)
+        weights.append(None if is_leaf or path[-1] in strays else 0.0)
+        return PathWeights(weights, [place for place, token in enumerate(path) if token in strays])
 
     def _marked(self, tokens: list[int], *, at_parent: bool = True) -> TokenMasks:
         """Mark, in every example that these tokens are in, the token from which each is predicted."""

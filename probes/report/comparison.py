@@ -10,8 +10,10 @@ from .text import headline
 
 #: The codes of the loss and its labels, beside those that begin with `loss-` or `labels-`.
 _OTHER_LOSS_CODES = ("eos-labels-lost", "token-count", "gradients-differ")
+_READ_AT_FORKS = ("loss-crosses-boundary", "loss-wrong-offsets", "loss-on-padding", "loss-unlike-source")
+_READ_UNDER_EVEN_WEIGHTS = ("loss-trains-other-tokens",)
 #: The measures whose change is listed.
-_WATCHED = ("separation", "arguments", "truncated", "split", "tokens_lost")
+_WATCHED = ("separation", "arguments", "shared_tokens", "truncated", "split", "tokens_lost")
 _WATCHED_IF_IN_BOTH = ("lost", "repeated", "examples_per_row")
 
 
@@ -109,6 +111,9 @@ def _loss_was_checked(code: str, result: Result) -> bool:
         if code == "loss-trains-other-tokens" and "source-labels" in states:
             return False  # The batch's own labels stood in for the source's.
         return "unpacked-loss" not in states
+    if states.get("loss-at-forks") == "probed" and code.startswith("loss-"):
+        # Whether a shared token weighs enough shows only where all examples weigh alike.
+        return code in _READ_AT_FORKS or (code in _READ_UNDER_EVEN_WEIGHTS and "unpacked-loss" not in states)
     needs_the_loss = code.startswith(("loss-", "gradients-"))
     arguments = result.measures.get("arguments", [])
     labels_were_audited = "labels" in arguments or "shift_labels" in arguments

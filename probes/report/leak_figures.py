@@ -21,15 +21,19 @@ from .style import (
     INK,
     OWN,
     OWN_SHADES,
+    SHARED,
     VERDICT_COLOURS,
     drawable,
     new_figure,
     styled,
 )
+from .tree_figures import branch_ticks, draw_tree, outline_tree, path_of
 from .wording import share
 
 #: A map's levels up to this one all get the lightest shade. It is a weight of 0.001.
 _LIGHTEST_LEVEL = 21
+#: How many labels fit along a map of a tree.
+_BRANCH_LABELS = 24
 
 
 def contrast(report: Report) -> list[Result]:
@@ -83,7 +87,8 @@ def lead_figure(report: Report) -> Figure:
     results = contrast(report)
     heights = [4.6] * len(results) + [0.4]
     with styled():
-        figure = new_figure(11, 4.6 * len(results) + 0.5)
+        has_tree = any("tree" in result.evidence for result in results)
+        figure = new_figure(12.5 if has_tree else 11, 4.6 * len(results) + 0.5)
         *panels, footer = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
         for panel, result in zip(panels, results, strict=True):
             _draw_result(panel, result)
@@ -95,6 +100,8 @@ def lead_figure(report: Report) -> Figure:
         ]
         if any("filled" in result.evidence for result in results):
             legend.append(Patch(fc=FILLED, label="image or audio tokens"))
+        if has_tree:
+            legend.append(Patch(fc=SHARED, ec=GREY, label="shared tokens"))
         footer.legend(handles=legend, loc="center", ncols=len(legend), fontsize=11)
     return figure
 
@@ -103,16 +110,19 @@ def _draw_result(panel: SubFigure, result: Result) -> None:
     evidence = result.evidence
     title = f"{result.verdict.upper()}   {drawable(result.name)}: {_claim(result)}"
     panel.suptitle(title, color=VERDICT_COLOURS[result.verdict], size=15, weight="bold", x=0.01, ha="left")
+    is_tree = "tree" in evidence
     mask, attention, influence = panel.subplots(1, 3)
     filled = evidence.get("filled", [])
-    title_pad = 13 if filled else None
+    title_pad = 13 if filled or is_tree else None
 
-    _draw_token_map(mask, evidence["intended"], evidence["owner"], shaded=False)
+    _draw_token_map(mask, evidence["intended"], evidence, shaded=False)
+    if is_tree:
+        _add_tree(mask, evidence, title_pad)
     mask.set_title("Intended mask", pad=title_pad)
     mark_filled(mask, filled, both_axes=True)
 
     if "attention" in evidence:
-        _draw_token_map(attention, evidence["attention"]["map"], evidence["owner"], shaded=True)
+        _draw_token_map(attention, evidence["attention"]["map"], evidence, shaded=True)
         attention.set_title(_attention_title(result), pad=title_pad)
         mark_filled(attention, filled, both_axes=True)
     else:
@@ -120,7 +130,17 @@ def _draw_result(panel: SubFigure, result: Result) -> None:
         attention.set_axis_off()
 
     _draw_influence(influence, evidence["influence"])
-    influence.set_title(f"Influence: change in {drawable(influence_quantity(evidence['influence']))} on a swap")
+    swap = "on a swap\nof an example's last branch" if is_tree else "on a swap"
+    influence.set_title(f"Influence: change in {drawable(influence_quantity(evidence['influence']))} {swap}")
+
+
+def _add_tree(mask: Axes, evidence: dict[str, Any], title_pad: float | None) -> None:
+    """Draw the tree on the left of a map, between its rows and their labels."""
+    tree = mask.inset_axes((-0.31, 0, 0.3, 1), ylim=mask.get_ylim(), ylabel=mask.get_ylabel())
+    tree.set_yticks(*branch_ticks(evidence["tree"], len(evidence["owner"]), _BRANCH_LABELS), size=9)
+    tree.set_title("Tree", pad=title_pad)
+    draw_tree(tree, evidence["tree"])
+    mask.set(yticks=[], ylabel="")
 
 
 def _claim(result: Result) -> str:
@@ -145,8 +165,8 @@ def _attention_title(result: Result) -> str:
     return "Attention: none crosses"
 
 
-def _draw_token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, shaded: bool) -> None:
-    """Draw a token-by-token map, with a square around each example. Unless `shaded`, all weights look alike."""
+def _draw_token_map(axes: Axes, stored: dict[str, Any], evidence: dict[str, Any], *, shaded: bool) -> None:
+    """Draw a token-by-token map, with an outline of what may be read. Unless `shaded`, all weights look alike."""
     cells = maps.from_json(stored)
     levels = (cells % maps.CROSSED).astype(float)
     is_crossed = cells > maps.CROSSED
@@ -159,19 +179,26 @@ def _draw_token_map(axes: Axes, stored: dict[str, Any], owner: list[int], *, sha
     side = len(cells) * stored["step"]
     axes.imshow(colours, extent=(0, side, side, 0), interpolation="nearest")
 
-    spans = spans_of(owner)
-    for _, start, end in spans:
-        length = end - start
-        axes.add_patch(Rectangle((start, start), length, length, fill=False, ec=INK, lw=boundary_width(spans)))
+    owner = evidence["owner"]
+    if "tree" in evidence:
+        outline_tree(axes, evidence["tree"])
+        _label_examples(axes, *branch_ticks(evidence["tree"], len(owner), _BRANCH_LABELS))
+        axes.tick_params(labelsize=9)
+        axes.tick_params("x", labelrotation=90)
+    else:
+        spans = spans_of(owner)
+        for _, start, end in spans:
+            length = end - start
+            axes.add_patch(Rectangle((start, start), length, length, fill=False, ec=INK, lw=boundary_width(spans)))
+        _label_examples(axes, *example_ticks(spans, most=9))
     crossed_cells = np.argwhere(is_crossed)
     if 0 < len(crossed_cells) <= 12:  # A lone cell is too small to notice.
         rows, columns = (crossed_cells.T + 0.5) * stored["step"]
         axes.scatter(columns, rows, s=160, facecolors="none", edgecolors=CROSSED, linewidths=2)
-    _label_examples(axes, *example_ticks(spans, most=9))
     axes.set(xlim=(0, len(owner)), ylim=(len(owner), 0))
 
 
-def _label_examples(axes: Axes, ticks: Sequence[float], examples: list[int]) -> None:
+def _label_examples(axes: Axes, ticks: Sequence[float], examples: Sequence[int | str]) -> None:
     labels = [str(example) for example in examples]
     axes.set_xticks(ticks, labels)
     axes.set_yticks(ticks, labels)
@@ -181,7 +208,7 @@ def _label_examples(axes: Axes, ticks: Sequence[float], examples: list[int]) -> 
 
 def _draw_influence(axes: Axes, influence: dict[str, Any]) -> None:
     matrix = np.array(influence["matrix"], dtype=float)
-    is_own = np.eye(len(matrix), dtype=bool)
+    is_own = np.array(influence.get("contains", np.eye(len(matrix))), dtype=bool)
     largest_crossing = np.abs(matrix[~is_own]).max(initial=1e-30)
     shade = np.abs(matrix) / largest_crossing * 0.5
     colours = np.where(is_own[..., None], OWN_SHADES(0.5), CROSSED_SHADES(shade))
@@ -194,7 +221,7 @@ def _draw_influence(axes: Axes, influence: dict[str, Any]) -> None:
             ink = GREY
         else:
             text = f"{value:+.2f}" if abs(value) >= 0.005 else f"{value:.0e}"
-            ink = "white" if row == column or shade[row, column] > 0.35 else INK
+            ink = "white" if is_own[row, column] or shade[row, column] > 0.35 else INK
         axes.text(column, row, text, ha="center", va="center", color=ink, size=font_size)
     _label_examples(axes, range(len(matrix)), influence["examples"])
 
@@ -208,7 +235,7 @@ def attention_figure(result: Result) -> Figure:
         by_head, by_layer, by_position = figure.subplots(1, 3, width_ratios=[1, 1.2, 1.5])
         _draw_by_head(figure, by_head, attention["layers"])
         _draw_by_layer(by_layer, attention["layers"], result.measures["attention_if_uniform"])
-        _draw_by_position(by_position, attention, result.evidence["owner"])
+        _draw_by_position(by_position, attention, result.evidence)
         for axis in (by_head.xaxis, by_head.yaxis, by_layer.xaxis):
             axis.get_major_locator().set_params(integer=True)
     return figure
@@ -235,11 +262,16 @@ def _draw_by_layer(axes: Axes, layers: list[dict[str, Any]], if_uniform: float) 
     axes.legend(loc="upper left", fontsize=9)
 
 
-def _draw_by_position(axes: Axes, attention: dict[str, Any], owner: list[int]) -> None:
+def _draw_by_position(axes: Axes, attention: dict[str, Any], evidence: dict[str, Any]) -> None:
     axes.plot(attention["by_token"], color=CROSSED, label="measured")
     axes.plot(attention["uniform_by_token"], color=INK, ls="--", lw=1, label="if uniform")
-    for _, start, _ in spans_of(owner)[1:40]:
+    branches = evidence.get("tree", [])
+    starts = [branch["start"] for branch in branches] or [start for _, start, _ in spans_of(evidence["owner"])]
+    for start in starts[1:40]:
         axes.axvline(start - 0.5, color=GREY, lw=0.6)
+    for index, branch in enumerate(branch for branch in branches if len(branch["examples"]) > 1):
+        label = None if index else "shared tokens"
+        axes.axvspan(branch["start"] - 0.5, branch["end"] - 0.5, ymax=0.03, color=SHARED, lw=0, zorder=0, label=label)
     axes.set(title="By position (grey: boundaries)", xlabel="token", ylim=(-0.02, 1.1))
     axes.legend(loc="upper left", fontsize=9)
 
@@ -253,11 +285,20 @@ def tokens_figure(result: Result) -> Figure:
     texts = evidence["tokens"]
     if set(texts) == {UNQUOTED}:
         texts = [f"column {index % evidence['width']}" for index in range(len(texts))]
-    source_texts = [text for text, owner in zip(texts, evidence["owner"], strict=True) if owner == source]
+    note = f"A ranking only: these sum to {values.sum():+.2g}"
+    if "tree" in evidence:
+        path = path_of(evidence["tree"], source)
+        is_foreign = ~np.isin(path, path_of(evidence["tree"], reader))
+        source_texts = [texts[token] for token in np.array(path)[is_foreign]]
+        values = values[is_foreign]
+        note += ". The tokens that the two share are left out."
+    else:
+        source_texts = [text for text, owner in zip(texts, evidence["owner"], strict=True) if owner == source]
+        examples = evidence["influence"]["examples"]
+        on_a_swap = -evidence["influence"]["matrix"][examples.index(reader)][examples.index(source)]
+        note += f"; a swap measures {on_a_swap:+.2g}."
     largest = np.sort(np.argsort(-np.abs(values))[:30])
     labels = [drawable(source_texts[index].strip(" "))[:20] for index in largest]
-    examples = evidence["influence"]["examples"]
-    on_a_swap = -evidence["influence"]["matrix"][examples.index(reader)][examples.index(source)]
     with styled():
         figure = new_figure(max(7, 0.33 * len(largest) + 1.5), 4)
         axes = figure.subplots()
@@ -265,6 +306,6 @@ def tokens_figure(result: Result) -> Figure:
         axes.set_xticks(range(len(largest)), labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
         axes.axhline(0, color=INK, lw=0.8)
         axes.set_ylabel("nats a token (below 0: it helps)")
-        axes.set_xlabel(f"A ranking only: these sum to {values.sum():+.2g}; a swap measures {on_a_swap:+.2g}.")
+        axes.set_xlabel(note)
         axes.set_title(f"{drawable(result.name)}: what example {source} adds to the loss of example {reader}")
     return figure

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ..results import Report, Result
-from .style import CROSSED, DIFFERS, GREY, INK, OWN, drawable, new_figure, styled
+from .style import CROSSED, DIFFERS, GREY, INK, OWN, SHARED, drawable, new_figure, styled
 
 #: With more tokens than this, their text does not fit under the bars.
 _LABELLED = 130
@@ -52,9 +52,11 @@ def loss_figure(result: Result) -> Figure:
             Patch(color=OWN, label="trained"),
             Patch(facecolor="white", edgecolor=GREY, label="no bar: exactly 0"),
         ]
+        if any("shared_by" in example for example in examples):
+            legend.append(Patch(facecolor=SHARED, edgecolor=GREY, label="shared: the bar is for all its examples"))
         if _has_wrong_tokens(result):
             legend.append(Patch(color=wrong_colour, label=wrong_label))
-        figure.legend(handles=legend, loc="outside lower center", ncols=3)
+        figure.legend(handles=legend, loc="outside lower center", ncols=len(legend))
         title = f"What the loss trains at each token, in {result.name}"
         if len(examples) != data["of"]:
             title += f" ({len(examples)} of {data['of']} examples)"
@@ -78,6 +80,11 @@ def _draw_bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong_colo
     axes.bar(places + 0.5, heights[places], width=0.85, color=colours)
     for place in marked:  # A token that is wrongly left out has no bar to colour.
         axes.axvspan(place, place + 1, color=wrong_colour, alpha=0.18, linewidth=0, zorder=0)
+    for example, start in zip(examples, edges, strict=False):
+        shared = sum(count > 1 for count in example.get("shared_by", []))
+        if shared:
+            axes.axvspan(start, start + shared, ymin=0.94, facecolor=SHARED, edgecolor=GREY, linewidth=0.5)
+            axes.set_ymargin(0.15)
     for edge in edges[1:-1]:
         axes.axvline(edge, color=INK, linewidth=1)
     axes.axhline(0, color=GREY, linewidth=0.6)

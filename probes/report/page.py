@@ -16,9 +16,10 @@ from .keys import influence_quantity
 from .leak_figures import contrast
 from .loss_figure import result_with_loss
 from .markdown import markdown
-from .style import CROSSED, FILLED, OWN, VERDICT_COLOURS
+from .style import CROSSED, FILLED, OWN, SHARED, VERDICT_COLOURS
 from .summary import summarize
 from .text import headline, printable
+from .tree_figures import outlines, placed
 from .wording import LETTERS
 
 _TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -48,7 +49,7 @@ def _explorer(record: Record) -> bytes | None:
         "maps": map_data,
         "first": [result.name for result in contrast(report)],
         "code": {"levels": maps.LEVELS, "crossed": maps.CROSSED, "perDecade": maps.PER_DECADE},
-        "colours": {"own": OWN, "crossed": CROSSED, "filled": FILLED},
+        "colours": {"own": OWN, "crossed": CROSSED, "filled": FILLED, "shared": SHARED},
     }
     return gzip.compress(to_json(data).encode(), 6, mtime=0)
 
@@ -56,6 +57,8 @@ def _explorer(record: Record) -> bytes | None:
 def _explorer_entry(result: Result, map_data: dict[str, str]) -> dict[str, Any]:
     evidence = _move_maps_out(result.evidence, map_data)
     evidence["influence"]["quantity"] = influence_quantity(result.evidence["influence"])
+    if "tree" in evidence:
+        evidence |= {"tree": placed(evidence["tree"]), "outlines": outlines(evidence["tree"])}
     return {
         "name": result.name,
         "verdict": result.verdict,
@@ -98,12 +101,14 @@ def page(record: Record, images: dict[str, bytes]) -> str:
     still_images = {name: image for name, image in images.items() if name != "loss.png"}
     if explorer:
         still_images = {name: image for name, image in images.items() if name == "watch.png"}
+    has_tree = any("tree" in evidence for evidence in record["evidence"].values()) if explorer else False
     return _TEMPLATES.get_template("page.html").render(
         summary=summarize(record),
         images=still_images,
         loss=_loss_section(record, images),
         samples=record.get("samples"),
         explorer=explorer,
+        shared_colour=SHARED if has_tree else None,
         plotly=_plotly() if explorer else None,
         markdown=markdown(record),
         environment=_environment_tables(record["environment"]),

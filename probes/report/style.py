@@ -19,6 +19,8 @@ GREY = "#8A8F98"
 INK = "#1B1F24"
 #: Marks the tokens that an image, a video or a clip fills.
 FILLED = "#009E73"
+#: Marks the tokens that several examples of a tree share.
+SHARED = "#F0E442"
 VERDICT_COLOURS = {
     "leaks": CROSSED,
     "isolated": OWN,

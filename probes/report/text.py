@@ -69,6 +69,9 @@ def all_clear(result: Result) -> str:
     """Say what a verdict of `isolated` has shown, and what it does not cover."""
     count = result.measures.get("examples", "packed")
     apart = f"The {count} examples do not affect each other"
+    shared = result.measures.get("shared_tokens")
+    if shared:
+        apart = f"The {count} examples share {shared:,} token(s), and do not otherwise affect each other"
     loss_was_compared = "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures
     if not is_packed(result):
         sentence = f"This is {NOT_PACKED}: no row was seen to hold two examples. The rows do not affect each other."
@@ -167,6 +170,8 @@ def _worst_tokens(result: Result) -> str:
     sentence = f"{_name_token(result, *tokens['reader'])} reads {_name_token(result, *tokens['source'])}"
     if "reach" in result.measures:
         sentence += f"; it reaches {result.measures['reach']} token(s) into the example"
+        if result.measures.get("shared_tokens"):
+            sentence += ", counted from the start of its prefix"
     return sentence
 
 

@@ -9,7 +9,9 @@ import torch
 
 import probes
 from fixtures.builders.models import batch_for, tiny, twin
+from fixtures.builders.trees import Tree, turns
 from fixtures.faults import planting
+from fixtures.faults.trees import causal, masked
 from probes.report.page import page as page_html
 
 pytestmark = pytest.mark.browser
@@ -261,3 +263,15 @@ def test_no_table_of_results_needs_a_sideways_scroll(open_page, kind):
         "all => all.map(td => td.getBoundingClientRect().right)"
     )
     assert max(rights) <= 390 and page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.slow
+def test_a_tree_names_its_shared_tokens_and_what_crossed(open_page, no_repair_search):
+    tree = Tree(turns())
+    result = probes.check(tiny(), masked(causal)(tree), probes.Paths(tree.paths), explain=True)
+    page = open_page(probes.Report({}, [result]))
+    for key, words in ((2, "shared by examples 1–7"), (8, "example 1")):
+        page.mouse.move(*pixel_of(page, "attention-0", key, 16))
+        assert words in tooltip(page) and ("across a boundary" in tooltip(page)) == (key == 8)
+    page.get_by_text("Zoom to the strongest leak").click()
+    assert drawn(page).locator("#text-0 .text p").count() == len(result.evidence["tree"])

@@ -13,6 +13,7 @@ from ...runtime.passes import Pass
 from ...runtime.runner import Runner
 from . import influence
 from .attention import attention_summary, intended_mask, rounded
+from .branches import branches_of, containing
 
 #: The most examples in the influence matrix; each costs a forward pass.
 SHOWN = 8
@@ -33,13 +34,15 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
     measures = figures.measures
     evidence |= {"owner": (layout.owner.flatten() + 1).tolist(), "width": layout.shape[1]}
     evidence |= {"tokens": _token_texts(call), "intended": intended_mask(runner)}
+    if layout.is_tree:
+        evidence["tree"] = branches_of(layout)
     attention = attention_summary(runner)
     if attention:
         evidence["attention"] = attention
         layers = attention["layers"]
         measures["attention_crossing"] = fmean(value for layer in layers for value in layer["crossing"])
         measures["attention_on_sinks"] = fmean(value for layer in layers for value in layer["sinks"])
-        measures["attention_if_uniform"] = sum(attention["uniform_by_token"]) / sum(layout.lengths)
+        measures["attention_if_uniform"] = sum(attention["uniform_by_token"]) / int(layout.real.sum())
 
     shown = _shown(call, worst)
     has_loss = influence.has_loss(runner, packed)
@@ -54,6 +57,8 @@ def gather_figures(runner: Runner, packed: Pass, worst: tuple[int, int] | None, 
             "quantity": "loss" if has_loss else "output",
             "unit": "nats a token" if has_loss else "output units",
         }
+        if layout.is_tree:
+            evidence["influence"]["contains"] = containing(layout, shown)
         if not has_loss:
             return figures
         compared = list(influence.against_solo(runner, runner.quietly(packed), shown))

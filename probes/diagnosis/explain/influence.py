@@ -12,6 +12,7 @@ from ...runtime import skip_logits
 from ...runtime.passes import Pass
 from ...runtime.runner import Runner
 from ...runtime.solo_runs import SoloRuns
+from .branches import last_branches
 
 #: Tokens whose logits exist at one time.
 CHUNK = 128
@@ -67,14 +68,15 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_a
     """Return, as [reader, source], the change in the reader's loss per token when the source is swapped.
 
     Without `by_loss`, the change is in a fixed random projection of the outputs. With `is_apart`, the swap probe has
-    measured every other cell as exactly 0, so one pass gives the whole diagonal.
+    measured every other cell as exactly 0, so one pass gives the whole diagonal. In a tree, a source's last branch is
+    swapped.
     """
     call = runner.call
     layout = runner.call.layout
 
     def scores(kept: Tensor) -> Tensor:
         chosen = [example for example, is_kept in zip(examples, kept[0].tolist(), strict=True) if not is_kept]
-        swapped = layout.only_of(chosen)
+        swapped = last_branches(layout, chosen)
         if swapped.any():
             output = runner.forward(runner.swaps.batch(swapped), conditions=runner.quiet)
         else:
@@ -88,7 +90,8 @@ def influence_matrix(runner: Runner, examples: list[int], *, by_loss: bool, is_a
         return layout.per_example(torch.stack(projections).sum(0), "mean")[examples][None].to(kept.device)
 
     every = torch.ones(1, len(examples), device=call.tokens.device)
-    if is_apart:
+    has_own_ends = bool((layout.paths_through.flatten()[layout.last_tokens[examples]] == 1).all())
+    if is_apart and has_own_ends:
         return torch.diag((scores(0 * every) - scores(every))[0]).cpu() + 0.0
     effect = FeatureAblation(scores).attribute(every)
     return -effect.reshape(len(examples), len(examples)).cpu() + 0.0

@@ -50,18 +50,23 @@ function namePlace({ owner, width }, first, last) {
 // A trainer's report holds no text unless that was asked for.
 const hasText = (result) => result.tokens.some((text) => text !== "·");
 
+function nameOwners(result, token) {
+  if (!result.owner[token]) return "padding";
+  return `${result.tree && isShared(branchAt(result, token)) ? "shared by examples" : "example"} ${labelAt(result, token)}`;
+}
+
 function nameTokens(result, start, count = 1) {
   const last = Math.min(start + count, result.owner.length) - 1;
-  const owners = [...new Set([result.owner[start], result.owner[last]])].map((e) => (e ? `example ${e}` : "padding"));
+  const owners = [...new Set([start, last].map((token) => nameOwners(result, token)))];
   if (!hasText(result)) return `${namePlace(result, start, last)} (${owners.join(" to ")})`;
   const text = visible(result.tokens.slice(start, last + 1).join(""));
   return `“${text.length > 60 ? `${text.slice(0, 60)}…` : text}” (${namePlace(result, start, last)}, ${owners.join(" to ")})`;
 }
 
 // Why attention from one token to another is forbidden.
-function nameFault({ owner }, query, key) {
-  if (!owner[key]) return "on padding";
-  return owner[query] === owner[key] ? "into the future" : "across a boundary";
+function nameFault(result, query, key) {
+  if (!result.owner[key]) return "on padding";
+  return onOnePath(result, query, key) ? "into the future" : "across a boundary";
 }
 
 // The number of each attention layer in the model. In a hybrid that is not its place among the attention layers.

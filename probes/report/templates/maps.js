@@ -16,7 +16,20 @@ function squareAround(result, { x, y }, wanted) {
   return { x: first(x), y: first(y), size };
 }
 
+// The branches of a tree, less any whose label would touch the one before.
+function branchTicks({ tree, owner }) {
+  const tickvals = [], ticktext = [];
+  for (const { start, end, label } of tree) {
+    const middle = (start + end - 1) / 2;
+    if (tickvals.length && middle - tickvals.at(-1) < owner.length / 22) continue;
+    tickvals.push(middle);
+    ticktext.push(label);
+  }
+  return { tickvals, ticktext };
+}
+
 function exampleTicks(result, first, size, most) {
+  if (result.tree) return branchTicks(result);
   const inView = spans(result.owner.slice(first, first + size));
   const wide = inView.filter(({ start, end }) => end - start >= size / most / 2);
   const named = wide.length > 1 && wide.length <= most ? wide : inView.filter((_, i) => i % Math.ceil(inView.length / most) === 0);
@@ -31,7 +44,7 @@ function tokenTicks(result, first, size, most) {
     const text = [...visible(result.tokens[token].replace(/^ +(?=.)/, "")).replaceAll(" ", "␣")];
     return every > 1 || !hasText(result) ? token % result.width : inert(text.length > 9 ? `${text.slice(0, 8).join("")}…` : text.join(""));
   };
-  return { tickvals, ticktext: tickvals.map((token) => `${name(token)} · ${result.owner[token] || "pad"}`) };
+  return { tickvals, ticktext: tickvals.map((token) => `${name(token)} · ${labelAt(result, token) || "pad"}`) };
 }
 
 function axesFor(result, square, pixels) {
@@ -39,7 +52,7 @@ function axesFor(result, square, pixels) {
   for (const [axis, role] of [["x", "being read"], ["y", "reading"]]) {
     const first = square[axis], ends = [first - 0.5, first + size - 0.5];
     const ticks = isWhole ? exampleTicks(result, first, size, 10) : tokenTicks(result, first, size, Math.max(17, (pixels - 110) / 13));
-    const given = { ...ticks, range: axis === "x" ? ends : ends.reverse(), tickangle: axis === "x" && !isWhole ? -90 : 0,
+    const given = { ...ticks, range: axis === "x" ? ends : ends.reverse(), tickangle: axis === "x" && (result.tree || !isWhole) ? -90 : 0,
       "title.text": isWhole ? `example ${role}` : `token ${role} · its example` };
     for (const [key, value] of Object.entries(given)) changes[`${axis}axis.${key}`] = value;
   }
@@ -54,17 +67,21 @@ function markTraces(marks) {
 }
 
 async function drawMap(parent, result, { cells, side, step }, marks, shade) {
-  const blocks = spans(result.owner), height = squareHeight(parent), whole = wholeOf(result);
-  const outline = (corners) => blocks.flatMap((s) => [...corners.map((end) => (end ? s.end : s.start) - 0.5), null]);
+  const blocks = blocksOf(result), height = squareHeight(parent), whole = wholeOf(result);
+  // Each is [left, right, top, bottom].
+  const rectangles = result.outlines ?? blocks.map(({ start, end }) => [start, end, start, end]);
+  const outline = (corners) => rectangles.flatMap((edges) => [...corners.map((edge) => edges[edge] - 0.5), null]);
   const signed = (cell) => (cell ? (cell > data.code.crossed ? 1 : -1) * shade(cell % data.code.crossed) : null);
   const z = range(side).map((row) => Array.from(cells.subarray(row * side, (row + 1) * side), signed));
   const ticks = exampleTicks(result, 0, whole.size, 10), ends = [-0.5, whole.size - 0.5];
+  const layout = { height, shapes: filledBars(result, ["x", "y"]),
+    ...squareAxes({ range: ends, ...ticks }, { range: [...ends].reverse(), ...ticks }) };
   return plot(parent, [
     heatmap(z, { x0: (step - 1) / 2, y0: (step - 1) / 2, dx: step, dy: step }),
-    { x: outline([0, 1, 1, 0, 0]), y: outline([0, 0, 1, 1, 0]), mode: "lines", line: { color: INK, width: blocks.length > 16 ? 0.5 : 1.5 } },
+    { x: outline([0, 1, 1, 0, 0]), y: outline([2, 2, 3, 3, 2]), mode: "lines", line: { color: INK, width: blocks.length > 16 ? 0.5 : 1.5 } },
     ...markTraces(marks),
-  ], { height, shapes: filledBars(result, ["x", "y"]),
-    ...squareAxes({ range: ends, ...ticks }, { range: [...ends].reverse(), ...ticks }) });
+    ...(result.tree ? treeTraces(result) : []),
+  ], result.tree ? withTree(result, layout) : layout);
 }
 
 // The nearest of `marks` that a point is on. The ring comes first, however many cells it covers.
@@ -82,7 +99,8 @@ const namePair = (result, { x, y, size }) => `${nameTokens(result, y, size)}\nre
 // A shrunken cell may hold several kinds of pair, and then the map does not say which of them leaked.
 function faultOf(result, { x, y, size }) {
   const owners = (first) => new Set(result.owner.slice(first, first + size));
-  if (owners(x).size === 1 && owners(y).size === 1) return nameFault(result, y, x);
+  const isOneBlock = (first) => owners(first).size === 1 && labelAt(result, first) === labelAt(result, Math.min(first + size, result.owner.length) - 1);
+  if (isOneBlock(x) && isOneBlock(y)) return nameFault(result, y, x);
   return result.attention.layers.some((layer) => layer.future.some(Boolean)) || owners(x).has(0) ? "where none should be" : "across a boundary";
 }
 
@@ -172,6 +190,7 @@ async function attentionMap(parent, result, map, view, page) {
   button(parent, "Zoom in", () => zoomBy(0.5));
   button(parent, "Show all", () => page.zoom(null));
   if (marks.length) sayRing(parent, result, map);
+  if (result.tree) say(parent, "On the left is the tree, with each branch beside its rows. The outlines are what a branch may read: itself and its ancestors.");
   if (result.filled) say(parent, "Green bars mark image or audio tokens.");
   if (map.step > 1) say(parent, `Each cell is the largest of ${map.step} × ${map.step} tokens; a leak always wins.`);
   if (marks.length > 1 && (isSparse || map.step > 1)) say(parent, `${isSparse ? "Dots" : "In a zoom, dots"} mark other strong leaks at their exact tokens.`);

@@ -1,18 +1,19 @@
 // The examples as text, shaded by what moves one of them.
 
 // Each way to shade a result. A token whose value is null was not measured.
-function shadings({ gradient_by_token: gradients = {}, attributions, owner }) {
+function shadings(result) {
+  const { gradient_by_token: gradients = {}, attributions, owner } = result;
   const found = Object.entries(gradients).map(([reader, values]) => ({
     key: `gradient-${reader}`, name: `example ${reader} (gradient)`, reader: +reader, values,
     note: `Darker: more of example ${reader}'s gradient lands on the token. Blue and orange each have their own scale.`,
     describe: (value) => (value ? `${percent(value)} of example ${reader}'s gradient` : "exactly 0"),
   }));
   if (attributions) {
-    const { reader, source } = attributions, left = [...attributions.values];
+    const { reader, source } = attributions, values = owner.map(() => null);
+    pathOf(result, source).forEach((token, index) => (values[token] = belongsTo(result, token, reader) ? null : attributions.values[index]));
     found.push({
-      key: "loss", name: `example ${reader}'s loss (integrated gradients)`, reader,
-      values: owner.map((example) => (example === source ? left.shift() : null)),
-      note: `Only the tokens of example ${source} were measured. Those in grey italics were not, and may matter as much.`,
+      key: "loss", name: `example ${reader}'s loss (integrated gradients)`, reader, values,
+      note: `Only the tokens of example ${source}${result.tree ? ` that example ${reader} does not share` : ""} were measured. Those in grey italics were not, and may matter as much.`,
       describe: (value) => (value === null ? `not measured: only example ${source} was`
         : `adds an estimated ${value} nats a token to example ${reader}'s loss, against another token in its place`),
     });
@@ -23,12 +24,15 @@ function shadings({ gradient_by_token: gradients = {}, attributions, owner }) {
 // Returns each token's element, as {token, word}.
 function writeExamples(parent, result, shading) {
   const { reader, values = [] } = shading ?? {}, words = [];
-  const largest = (own) => values.reduce((most, v, t) => ((result.owner[t] === reader) === own ? Math.max(most, Math.abs(v)) : most), 0);
+  const isReaders = new Set(pathOf(result, reader));
+  const largest = (own) => values.reduce((most, v, t) => (isReaders.has(t) === own ? Math.max(most, Math.abs(v)) : most), 0);
   const ownScale = largest(true), otherScale = largest(false);
   parent.replaceChildren();
-  for (const { example, start, end } of spans(result.owner)) {
-    const paragraph = element("p", parent), [colour, scale] = example === reader ? [OWN, ownScale] : [CROSSED, otherScale];
-    element("b", paragraph, `${example}  `);
+  for (const { label, start, end, level, examples } of blocksOf(result)) {
+    const paragraph = element("p", parent), [colour, scale] = isReaders.has(start) ? [OWN, ownScale] : [CROSSED, otherScale];
+    const name = element("b", paragraph, `${label}  `);
+    if (level) paragraph.style.marginLeft = `${Math.min(level, 10)}em`;
+    if (examples?.length > 1) name.style.background = SHARED;
     for (let token = start; token < end; token++) {
       const value = values[token], word = element("span", paragraph, visible(result.tokens[token]), value === null ? "unmeasured" : "");
       if (value) word.style.background = colour + Math.round(30 + 150 * Math.abs(value) / scale).toString(16);

@@ -29,13 +29,15 @@ async function attentionView(box, result, view, page) {
 }
 
 async function influenceView(box, result) {
-  const { examples, matrix, unit, quantity } = result.influence, places = range(examples.length);
-  const largest = Math.max(1e-30, ...matrix.flatMap((row, i) => row.filter((_, j) => i !== j).map(Math.abs)));
-  const z = matrix.map((row, i) => row.map((v, j) => (!v ? null : i === j ? -0.5 : 0.02 + 0.48 * Math.abs(v) / largest)));
+  const { examples, matrix, unit, quantity, contains } = result.influence, places = range(examples.length);
+  const isOwn = (reader, source) => (contains ? contains[reader][source] : reader === source);
+  const largest = Math.max(1e-30, ...matrix.flatMap((row, i) => row.filter((_, j) => !isOwn(i, j)).map(Math.abs)));
+  const z = matrix.map((row, i) => row.map((v, j) => (!v ? null : isOwn(i, j) ? -0.5 : 0.02 + 0.48 * Math.abs(v) / largest)));
   const label = (v) => (!v ? "0" : Math.abs(v) < 0.005 ? v.toExponential(0) : (v > 0 ? "+" : "") + v.toFixed(2));
   const ticks = { tickvals: places, ticktext: examples.map((example) => inert(String(example))) }, ends = [-0.5, examples.length - 0.5];
-  const count = new Set(result.owner.filter(Boolean)).size;
+  const count = new Set(result.tree?.flatMap((branch) => branch.examples) ?? result.owner.filter(Boolean)).size;
   say(box, `The change in each reader's ${quantity}, in ${unit}, when one example's tokens are swapped for others.`
+    + (result.tree ? " Only its last branch is swapped. A reader whose path holds that branch should move, and is blue." : "")
     + (count > examples.length ? ` This was measured for ${examples.length} of the ${count} examples.` : ""));
   const node = await plot(box, [heatmap(z)], {
     height: squareHeight(box), ...squareAxes({ ...ticks, range: ends }, { ...ticks, range: [...ends].reverse() }),
@@ -102,7 +104,8 @@ function sayNothingToDraw(box, result, what) {
 
 async function distanceView(box, result) {
   const rowOf = (token) => Math.floor(token / result.width), traces = [];
-  const blocks = spans(result.owner).filter((span, i, all) => i && rowOf(all[i - 1].start) === rowOf(span.start));
+  const followsAnother = (block, i, all) => i && rowOf(all[i - 1].start) === rowOf(block.start) && block.parent !== i - 1;
+  const blocks = blocksOf(result).filter(followsAnother), boundary = result.tree ? "fork" : "boundary";
   if (result.attention && blocks.length) {
     const longest = Math.max(...blocks.map((span) => span.end - span.start));
     const at = (values) => range(longest).map((d) => mean(blocks.filter((s) => s.start + d < s.end).map((s) => values[s.start + d])));
@@ -111,17 +114,19 @@ async function distanceView(box, result) {
   }
   if (result.reach) {
     const [reader, source] = result.worst_pair ?? result.measures.worst_pair;
-    traces.push({ name: inert(`output of ${reader} moved by ${source}`), y: result.reach, line: { color: DARK, dash: "dot" } });
+    const shared = pathOf(result, reader).filter((token) => belongsTo(result, token, source)).length;
+    const y = result.reach.slice(shared);
+    if (y.length) traces.push({ name: inert(`output of ${reader} moved by ${source}`), y, line: { color: DARK, dash: "dot" } });
   }
   if (!traces.length) return sayNothingToDraw(box, result, "leak by distance");
-  if (result.attention && blocks.length) say(box, "Attention is the mean over all heads, and over the examples that follow another in their row.");
+  if (result.attention && blocks.length) say(box, `Attention is the mean over all heads, and over the ${result.tree ? "branches" : "examples"} that follow another in their row.`);
   const columns = Math.max(...traces.map((trace) => trace.y.length));
   const tickvals = range(columns).filter((x) => x % Math.ceil(columns / 8) === 0);
   const node = await plot(box, traces.map((trace) => ({ mode: trace.y.length > 1 ? "lines" : "markers", ...trace })), { showlegend: true,
-    xaxis: { title: "tokens past the boundary", tickvals, ticktext: tickvals.map((x) => String(x + 1)) },
+    xaxis: { title: `tokens past the ${boundary}`, tickvals, ticktext: tickvals.map((x) => String(x + 1)) },
     yaxis: { title: "share", rangemode: "tozero", tickformat: ".2~p" } });
   makeReadable(node, { label: "The leak by distance", columns,
-    describe: ({ x }) => [`${x + 1} past the boundary`, ...traces.filter(({ y }) => x < y.length).map(({ name, y }) => `${name}: ${percent(y[x])}`)].join("\n") });
+    describe: ({ x }) => [`${x + 1} past the ${boundary}`, ...traces.filter(({ y }) => x < y.length).map(({ name, y }) => `${name}: ${percent(y[x])}`)].join("\n") });
 }
 
 const VIEWS = {
