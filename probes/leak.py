@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import cli
-from .layout.mode_names import MODES
+from .layout.mode_names import ALL_MODES, MODES, TREE
 from .results import Record, Report
 
 if TYPE_CHECKING:
@@ -16,14 +17,22 @@ if TYPE_CHECKING:
     from .dataset.source import Source
 
 
+@dataclass
+class _Rows:
+    """The examples of the flat modes, and those of the tree."""
+
+    flat: list[list[int]] | None = None
+    tree: list[list[int]] | None = None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.new_parser("leak", __doc__)
     cli.add_model(parser)
-    modes = "; ".join(f"{name} ({meaning})" for name, meaning in MODES.items())
+    modes = "; ".join(f"{name} ({meaning})" for name, meaning in ALL_MODES.items())
     parser.add_argument(
-        "--mode", action="append", choices=MODES, metavar="M", help=f"repeatable (default: all): {modes}"
+        "--mode", action="append", choices=ALL_MODES, metavar="M", help=f"repeatable (default: all but tree): {modes}"
     )
-    parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row")
+    parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row; a tree has its own")
     parser.add_argument("--length", type=cli.at_least(4), metavar="T", help="tokens in the row")
     parser.add_argument("--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type")
     parser.add_argument("--text-only", action="store_true", help="give an image-text model no pictures")
@@ -41,13 +50,14 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     from .studies.survey import survey
 
     data = cli.data_source(args) if args.data else None
-    model, tokenizer, examples = _prepare(args, data)
     modes = list(dict.fromkeys(args.mode or MODES))
+    model, tokenizer, rows = _prepare(args, data, modes)
     with VerdictBar(modes, cli.progress) as bar:
         report = survey(
             model,
             tokenizer,
-            examples=examples,
+            examples=rows.flat,
+            tree_examples=rows.tree,
             modes=modes,
             quick=args.quick,
             strict=args.strict,
@@ -65,7 +75,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
 
 
 def _with_images(args: argparse.Namespace) -> bool:
-    return not args.text_only and not args.data
+    return not args.text_only and not args.data and args.mode != [TREE]
 
 
 def _status_of_best_mode(report: Report) -> int:
@@ -77,12 +87,15 @@ def _status_of_best_mode(report: Report) -> int:
     return report.status
 
 
-def _prepare(args: argparse.Namespace, data: "Source | None") -> "tuple[nn.Module, Tokenizer | None, list[list[int]]]":
+def _prepare(
+    args: argparse.Namespace, data: "Source | None", modes: list[str]
+) -> "tuple[nn.Module, Tokenizer | None, _Rows]":
     """Return the model, the tokenizer and the examples. Bad input is refused before the weights are fetched."""
+    from .layout.tree import tree_of
     from .models import loading, model_files
     from .models.twins import tiny
     from .runtime import memory
-    from .studies.survey import choose_examples
+    from .studies.survey import choose_examples, choose_tree
 
     trust = {"trust_remote_code": args.trust_remote_code}
     device = loading.choose_device(args.device)
@@ -98,9 +111,16 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> "tuple[nn.Modul
         make_twin = tiny.twin_with_any_images if _with_images(args) else tiny.tiny_twin
         model = make_twin(args.model, device=device, context=args.length, **options, **trust)
         config = model.config
-    examples = choose_examples(config, tokenizer, data=data, examples=args.examples, length=args.length, seed=args.seed)
+    choice = {"data": data, "length": args.length, "seed": args.seed}
+    rows = _Rows()
+    tokens = 0
+    if TREE in modes:
+        rows.tree = choose_tree(config, tokenizer, **choice)
+        tokens = len(tree_of(rows.tree)[0])
+    if modes != [TREE]:
+        rows.flat = choose_examples(config, tokenizer, examples=args.examples, **choice)
+        tokens = max(tokens, sum(map(len, rows.flat)))
 
-    tokens = sum(map(len, examples))
     backend = model.config._attn_implementation if model else args.attn
     needed = memory.activation_bytes(config, tokens, backend, dtype)
     is_eager = backend == "eager"
@@ -112,7 +132,7 @@ def _prepare(args: argparse.Namespace, data: "Source | None") -> "tuple[nn.Modul
     if model is None:
         load_options = {"attn": args.attn, "dtype": args.dtype, "device": args.device, "images": _with_images(args)}
         model, tokenizer = loading.load(args.model, **load_options, **trust)
-    return model, tokenizer, examples
+    return model, tokenizer, rows
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ Severity = Literal["error", "warning", "info"]
 Verdict = Literal["leaks", "differs", "unsupported", "inconclusive", "isolated"]
 #: Where several verdicts apply, the first of these stands.
 VERDICTS: tuple[Verdict, ...] = ("leaks", "differs", "unsupported", "inconclusive", "isolated")
-#: `probes.isolate` on the batch as it is, or together with restarting positions.
-FixKey = Literal["isolate", "positions-and-isolate"]
+#: `probes.isolate` on the batch as it is, or together with restarting positions; or giving up a tree's sharing.
+FixKey = Literal["isolate", "positions-and-isolate", "unpack"]
 
 
 class Record(dict[str, Any]):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, cycle
+from itertools import chain, count, cycle, islice
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
@@ -28,6 +28,15 @@ _FILLER = (
     "The loop ends when the counter reaches zero.",
     "Her goal in the final minute sent the match to extra time, and the crowd stayed to the end.",
 )
+#: The branches of the crafted tree, each as (its parent, its length). A second tree shares the row.
+#:
+#:     0 - 1              8 - 9
+#:       - 2 - 3            - 10
+#:           - 4 - 5
+#:               - 6
+#:       - 7
+_BRANCHES = ((None, 10), (0, 11), (0, 5), (2, 2), (2, 6), (4, 3), (4, 9), (0, 1), (None, 4), (8, 3), (8, 4))
+TREE_TOKENS = sum(length for _, length in _BRANCHES)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,30 @@ def random_examples(lengths: Sequence[int], vocabulary: int, special: set[int], 
     rng = random.Random(seed)
     for length in cycle(lengths):
         yield rng.choices(ordinary, k=length)
+
+
+def crafted_tree(supply: Iterator[list[int]], length: int, *, window: int = 0) -> list[list[int]]:
+    """Cut the supply's tokens into examples that make a tree of `length` tokens, with forks below forks.
+
+    The first prompt is made long enough that a `window` ends inside its answers, as far as `length` allows.
+    """
+    if length < TREE_TOKENS:
+        raise InputError(f"The crafted tree needs {TREE_TOKENS} tokens or more, and has room for {length}.")
+    room = max(length - window, TREE_TOKENS)
+    sizes = [size * room // TREE_TOKENS for _, size in _BRANCHES]
+    sizes[0] += length - sum(sizes)
+    pool = list(islice(chain.from_iterable(supply), 2 * length))
+    if len(set(pool)) < len(_BRANCHES):
+        raise InputError("The data holds too few different tokens for a tree. Give more, or leave out --data.")
+    tokens = cycle(pool)
+    paths: dict[int | None, list[int]] = {None: []}
+    openings = set[tuple[int | None, int]]()
+    for branch, ((parent, _), size) in enumerate(zip(_BRANCHES, sizes, strict=True)):
+        first = next(token for token in tokens if (parent, token) not in openings)
+        openings.add((parent, first))
+        paths[branch] = [*paths[parent], first, *islice(tokens, size - 1)]
+    parents = {parent for parent, _ in _BRANCHES}
+    return [path for branch, path in paths.items() if branch not in parents]
 
 
 def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | None) -> list[list[int]]:

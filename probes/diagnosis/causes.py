@@ -181,7 +181,8 @@ class _CauseSearch:
             return [self._finding(cause), *kernels]
         whole = ", with its whole prefix" if call.layout.is_tree else ""
         unpacked = replace(cause, how=_meanwhile(cause, f"Put one example in each row{whole}"))
-        return [self._finding(unpacked, self._trial(one_example_a_row(call)).verdict), *kernels]
+        advice = self._finding(unpacked, self._trial(one_example_a_row(call)).verdict)
+        return [replace(advice, fix_key="unpack") if call.layout.is_tree else advice, *kernels]
 
     def _try(self, name: str, fix: Fix) -> Verdict:
         trial = self._trial(fix.apply(self.call))

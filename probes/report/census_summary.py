@@ -2,6 +2,7 @@
 
 import re
 
+from ..layout.mode_names import TREE
 from ..results import Record, Report, Result
 from .verdict_summary import has_images
 from .wording import Summary, setting_of
@@ -47,8 +48,11 @@ def census_summary(record: Record) -> Summary:
         isolated_count += "isolated" in verdicts
 
     conclusion = f"Judged {judged_count} of {len(types)} model types; {isolated_count} have a mode that is isolated."
+    if TREE in modes:
+        exact = sum(results[TREE].verdict == "isolated" for results in types.values())
+        conclusion += f" Under a plain tree mask, {exact} can be tree-packed."
     image_text_types = record["environment"].get("image_text_types")
-    if image_text_types:
+    if image_text_types and modes != [TREE]:
         with_images = sum(_was_judged_with_images(types[name]) for name in image_text_types)
         conclusion += (
             f" Of the {len(image_text_types)} image-text types, {with_images} were judged with pictures in the pack."

@@ -1,8 +1,9 @@
 """The summary of a survey's modes, or of a trainer's phases."""
 
 from collections import Counter
+from dataclasses import replace
 
-from ..layout.mode_names import MODES
+from ..layout.mode_names import ALL_MODES, MODES, TREE
 from ..results import Record, Report, Result
 from .recipes import collator_code, trainer_setting
 from .text import cause, gaps, is_weighted_otherwise, lines, modules_at_fault, printable, reach, verdict_words
@@ -25,7 +26,7 @@ _ABOUT_THE_SURVEY = ("stand-in", "quick", "crafted-batch")
 
 def verdict_summary(record: Record) -> Summary:
     report = Report.from_dict(record)
-    is_survey = all(result.name in MODES for result in report)
+    is_survey = all(result.name in ALL_MODES for result in report)
     has_loss_change = any(result.measures.get("loss_change") is not None for result in report)
 
     columns = ["Mode" if is_survey else "Batch", "Verdict", "Leak"]
@@ -49,7 +50,7 @@ def verdict_summary(record: Record) -> Summary:
         row = [result.name, result.verdict, _leak_size(result)]
         if has_loss_change:
             row.append(_loss_change(result))
-        inputs = MODES[result.name] if is_survey else ", ".join(result.measures.get("arguments", []))
+        inputs = ALL_MODES[result.name] if is_survey else ", ".join(result.measures.get("arguments", []))
         row.append(result.measures.get("separation", inputs))
         rows.append(row)
         if result.status or not is_survey:
@@ -70,7 +71,12 @@ def verdict_summary(record: Record) -> Summary:
     )
     if is_survey:
         summary.finding = _count_of_modes(report)
-        _advise(summary, report)
+        flat = [result for result in report if result.name != TREE]
+        if flat:
+            _advise(summary, replace(report, results=flat))
+        if len(flat) < len(report.results):
+            advice = _advice_on_trees(report[TREE])
+            summary.conclusion = f"{summary.conclusion} {advice}" if flat else advice
     for finding in report.results[0].findings:
         if finding.code in ("other-versions", "versions-unknown"):  # The last lines must not read as the run's verdict.
             summary.conclusion += f" {finding.message}"
@@ -227,6 +233,20 @@ def _advise(summary: Summary, report: Report) -> None:
         summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."
     if any(map(has_images, report)) and any(result.status for result in report):
         summary.conclusion += " That is for a row with images. If you train on text alone, run again with --text-only."
+
+
+def _advice_on_trees(result: Result) -> str:
+    """Say whether the model can be tree-packed, and with what."""
+    batch = ALL_MODES[TREE]
+    if not result.status:
+        return f"This model can be tree-packed: {batch}. {gaps(result)}".strip()
+    fixes = [finding.fix for finding in result.findings if finding.fix and finding.tried == "isolated"]
+    only_unpacks = any(finding.fix_key == "unpack" for finding in result.findings)
+    if fixes and not only_unpacks:
+        return f"This model can be tree-packed, but not with the plain batch ({batch}). Change this: {' '.join(fixes)}"
+    if result.verdict == "inconclusive":
+        return f"Whether this model can be tree-packed is not known. {gaps(result)}".strip()
+    return "Do not tree-pack this model: nothing that was tried makes a tree exact. Give each example its whole prefix."
 
 
 def _dtype(report: Report) -> str:

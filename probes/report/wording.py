@@ -61,9 +61,12 @@ def setting_of(environment: dict[str, Any]) -> str:
     layout = environment.get("layout")
     if layout:
         parts.append(f"{sum(map(len, layout))} examples in {sum(map(sum, layout)):,} tokens")
+    tree = environment.get("tree")
+    if tree:
+        parts.append(f"a tree of {tree['examples']} examples in {tree['tokens']:,} tokens")
     parts += [str(environment[key]) for key in ("backend", "dtype", "device") if environment.get(key)]
     libraries = ["transformers", "torch"]
-    if "layout" not in environment:
+    if "layout" not in environment and not tree:
         libraries += ["trl", "llamafactory", "ms-swift", "axolotl"]
     versions = environment.get("versions", {})
     parts += [f"{name} {versions[name]}" for name in libraries if name in versions]

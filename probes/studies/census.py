@@ -15,7 +15,7 @@ from torch import nn
 
 from ..codes import finding
 from ..errors import InputError, RepairError, quote
-from ..layout.mode_names import MODES
+from ..layout.mode_names import ALL_MODES
 from ..measures import Measures
 from ..models.loading import environment
 from ..models.twins.tiny import twin_with_any_images
@@ -68,7 +68,7 @@ def _try_repair(twin: nn.Module, before: Verdict) -> dict[str, Any]:
 def _brief(measures: Measures) -> Measures:
     """Keep only the measures that are not the same for all. A census holds nearly two thousand results."""
     brief = cast(Measures, {key: value for key, value in measures.items() if key in _KEPT_MEASURES})
-    brief["coverage"] = [entry for entry in measures["coverage"] if entry["state"] != "probed"]
+    brief["coverage"] = [entry for entry in measures.get("coverage", []) if entry["state"] != "probed"]
     return brief
 
 
@@ -87,7 +87,7 @@ class _Worker:
 
 def take_census(
     model_types: Sequence[str] = (),
-    modes: Sequence[str] = tuple(MODES),
+    modes: Sequence[str] = tuple(ALL_MODES),
     *,
     jobs: int = 2,
     timeout: float = 400,

@@ -9,6 +9,7 @@ from torch import nn
 from ..codes import finding
 from ..diagnosis.media.changes import with_mrope
 from ..evidence import Evidence
+from ..layout.mode_names import TREE
 from ..layout.modes import Batch, pack
 from ..measures import not_covered
 from ..models.media.image_examples import ImageExamples, NoImageFormat, image_examples_for, on_model, takes_images
@@ -49,7 +50,8 @@ class SurveyRow:
     def call(self, mode: str) -> Call:
         """Pack the examples under one mode."""
         is_encoder_decoder = self.core.config.is_encoder_decoder
-        batch, lengths = self._pack(self.examples, mode, causal=not is_encoder_decoder and self._is_causal)
+        is_causal = mode == TREE or (not is_encoder_decoder and self._is_causal)
+        batch, lengths = self._pack(self.examples, mode, causal=is_causal)
         if self._images is not None:
             image_inputs = self._images.arguments(batch["input_ids"].cpu(), lengths, self._image_counts)
             batch |= on_model(image_inputs, self.core)
