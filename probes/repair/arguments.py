@@ -15,7 +15,8 @@ from ..layout.modes import SEPARATION_KEYS, VARLEN_KEYS, Batch, separation
 from ..layout.roles import token_key
 from ..runtime import introspect
 from ..runtime.kernels import is_flash
-from .boundaries import Spans, has_image_grids
+from .boundaries import has_image_grids
+from .spans import Spans, TreeSpans
 
 #: A mode of packing, or "none" for a backbone that gets each example as a row.
 MarkForm = Literal["position-ids", "varlen", "block-mask", "none"]
@@ -28,18 +29,24 @@ class BoundaryMarks:
     form: MarkForm = "position-ids"
     first_position: int = 0
     causal: bool | None = None
+    #: Whether they are a prefix tree's: depths as positions, and a mask of each token's ancestors.
+    for_trees: bool = False
 
     def rewrite(self, module: nn.Module, batch: Batch, spans: Spans) -> Batch:
         """Return the batch for the backbone `module`, with these marks in place of its own."""
         hides_token_types = self.form == "block-mask" and "token_type_ids" in batch
-        if has_media(batch) and (self.form == "none" or hides_token_types):
+        if has_media(batch) and (self.form == "none" or self.for_trees or hides_token_types):
             raise RepairError(
                 "This model's repair cannot keep images or audio apart. Put one example in each row, and pass no "
                 "position_ids and no 4D mask."
             )
-        layout = Layout(spans.owner())
+        layout = spans.layout()
         device = batch[token_key(batch)].device
-        positions = _restarted_positions(module, batch, layout, device)
+        if isinstance(spans, TreeSpans):
+            _require_own_window(module, spans)
+            positions = layout.offset.to(device, copy=True)
+        else:
+            positions = _restarted_positions(module, batch, layout, device)
         batch = {key: value for key, value in batch.items() if key not in SEPARATION_KEYS}
         batch["use_cache"] = False
         if self.form == "none":
@@ -48,7 +55,10 @@ class BoundaryMarks:
                 batch["position_ids"] = positions
             return batch
         batch["position_ids"] = positions + self.first_position
-        if self.form == "block-mask":
+        if self.for_trees:
+            if self.form == "block-mask":
+                batch["attention_mask"] = _tree_masks(layout, module, device)
+        elif self.form == "block-mask":
             batch["attention_mask"] = block_mask(layout, module, device, causal=bool(self.causal))
         elif self.form == "varlen" or is_flash(introspect.backend(introspect.find_core(module))):
             # Flash attention reads positions only in a batch of one row.
@@ -102,6 +112,43 @@ def block_mask(layout: Layout, module: nn.Module, device: torch.device, *, causa
     readable.diagonal(dim1=1, dim2=2).fill_(True)
     mask = torch.full(readable.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
     return mask.masked_fill_(readable, 0)[:, None]
+
+
+def _config(module: nn.Module) -> Any:
+    return getattr(introspect.find_core(module), "config", None)
+
+
+def _tree_masks(layout: Layout, module: nn.Module, device: torch.device) -> Tensor | dict[str, Tensor]:
+    """Build the mask of each token's ancestors, with the model's windows and chunks counted along the path."""
+    full = block_mask(layout, module, device, causal=True)
+    config = _config(module)
+    limits = {name: size for name, size in introspect.thresholds(config).items() if size < max(layout.lengths)}
+    depth = layout.offset.to(device, torch.int32)
+    queries = depth[:, None, :, None]
+    keys = depth[:, None, None]
+    closed = {}
+    if "sliding_window" in limits:
+        closed["sliding_attention"] = queries - keys >= limits["sliding_window"]
+    if "attention_chunk_size" in limits:
+        chunk = limits["attention_chunk_size"]
+        closed["chunked_attention"] = queries // chunk != keys // chunk
+    masks = {kind: full.masked_fill(cells, torch.finfo(full.dtype).min) for kind, cells in closed.items()}
+    kinds = introspect.setting(config, "layer_types") or ()
+    if masks.keys().isdisjoint(kinds):
+        return masks.get("sliding_attention", full)
+    return {"full_attention": full, **masks}
+
+
+def _require_own_window(module: nn.Module, spans: TreeSpans) -> None:
+    """Raise if the batch's mask has a window that the model does not have on every layer. The repair would drop it."""
+    config = _config(module)
+    has_full_layers = "full_attention" in (introspect.setting(config, "layer_types") or ())
+    own = None if has_full_layers else introspect.thresholds(config).get("sliding_window")
+    if spans.window not in (None, own):
+        raise RepairError(
+            f"attention_mask gives the tree a window of {spans.window} tokens, which is not the model's own, and the "
+            "repair cannot keep that. Let each token see all its ancestors: the repair adds the model's windows."
+        )
 
 
 class BoundForward:

@@ -143,10 +143,13 @@ def _picked(parts: Sequence[Tensor], index: Tensor) -> Tensor:
 def _block_diagonal(parts: Sequence[Tensor], groups: RowGroups) -> Tensor:
     rows, width = groups.spans.shape
     whole = parts[0].new_zeros(rows, width, width, parts[0].shape[1])
-    for part, tokens, real in zip(parts, groups.tokens, groups.real, strict=True):
+    places = torch.arange(len(groups.gather_index), device=groups.gather_index.device)
+    is_kept = (groups.scatter_index[groups.gather_index] == places).split([tokens.numel() for tokens in groups.tokens])
+    for part, tokens, real, kept in zip(parts, groups.tokens, groups.real, is_kept, strict=True):
         tokens = tokens.to(part.device)
         real = real.to(part.device)
-        cells = part.movedim(1, -1) * (real[:, :, None] & real[:, None])[..., None]
+        queries = kept.view_as(real).to(part.device)
+        cells = part.movedim(1, -1) * (queries[:, :, None] & real[:, None])[..., None]
         place = (tokens[:, :1, None] // width, tokens[:, :, None] % width, tokens[:, None] % width)
         whole.index_put_(place, cells, accumulate=True)
     return whole.movedim(-1, 1)

@@ -1,8 +1,10 @@
-"""Reading where the examples are from a batch's own marks. An example ends wherever any of them says so."""
+"""Reading where the examples are from a batch's own marks. An example ends wherever any of them says so.
+
+A prefix tree is read from its mask, and refused without one.
+"""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,31 +17,11 @@ from ..layout.masks import BLOCKED
 from ..layout.modes import Batch
 from ..layout.pytrees import is_cache, tensors_in
 from ..layout.roles import has_tokens, named_role, token_key
+from .spans import Spans, TreeSpans
+from .tree_reading import read_tree, refuse_a_tree_of_positions
 
 #: The arguments in which models without a cache object carry state from one step of generation to the next.
 _STATE = re.compile(r"(^|_)(past|cache|state|mems)$|^past_")
-
-
-@dataclass(frozen=True)
-class Spans:
-    """The examples of a batch, in reading order. Small and hashable, so that many can be remembered."""
-
-    shape: tuple[int, int]
-    #: Indices into the flattened batch.
-    starts: tuple[int, ...]
-    lengths: tuple[int, ...]
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether any row holds several examples."""
-        return len({start // self.shape[1] for start in self.starts}) < len(self.starts)
-
-    def owner(self) -> Tensor:
-        """Return [rows, tokens] example numbers, with -1 for padding."""
-        owner = np.full(self.shape[0] * self.shape[1], -1)
-        for number, (start, length) in enumerate(zip(self.starts, self.lengths, strict=True)):
-            owner[start : start + length] = number
-        return torch.from_numpy(owner.reshape(self.shape))
 
 
 def shape_of(batch: Batch) -> tuple[int, int] | None:
@@ -70,24 +52,57 @@ def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
         return None
 
     hidden_token = _hidden_inside_an_example(real, starts)
+    has_other_pattern = has_square_mask(batch) and not _only_marks_examples(mask, _spans(real, by_mask), causal)
+    tree = _tree(batch, mask, cells, real) if has_other_pattern and causal is not False else None
     if caches or batch.get("past_key_values") is not None:
         obstacle = "A packed batch cannot use a cache, which would join its examples. Leave the cache out."
+    elif tree is not None:
+        return tree
     elif hidden_token is not None:
         row, column = divmod(hidden_token, shape[1])
         obstacle = (
             f"attention_mask hides a token inside an example, at row {row}, column {column}. In a packed batch it may "
             "only mark padding between examples. If it is built from the pad id, and that is also EOS, leave it out."
         )
-    elif has_square_mask(batch) and not _only_marks_examples(mask, _spans(real, by_mask), causal):
+    elif has_other_pattern:
         obstacle = (
             "attention_mask says more than where the examples are, and the repair cannot keep that. "
-            "Pass restarting position_ids in its place, or remove the repair."
+            "Pass restarting position_ids in its place, or for a tree a mask of each token's ancestors with no bias, "
+            "or remove the repair."
         )
     else:
+        if spans.is_packed and causal is not False:
+            _refuse_an_unmarked_tree(batch, real, by_mask)
         return spans
     if spans.is_packed:
         raise RepairError(obstacle)
     return None
+
+
+def _positions(batch: Batch, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Return the batch's positions as [axes, rows × columns], if it has any."""
+    for key, value in batch.items():
+        if isinstance(value, Tensor) and named_role(key) == "positions" and value.shape[-1:] == shape[1:]:
+            return position_axes(_on_host(value.float()), shape)
+    return None
+
+
+def _tree(batch: Batch, mask: object, cells: Tensor | None, real: np.ndarray) -> TreeSpans | None:
+    """Return the tree that the mask describes, if it does, and adds no bias."""
+    rows, width = real.shape
+    square = _square(mask, (rows, width))
+    if square is None or cells is None or not real.any() or (cells & (square != square.max())).any():
+        return None
+    return read_tree(cells, real, _positions(batch, real.shape))
+
+
+def _refuse_an_unmarked_tree(batch: Batch, real: np.ndarray, by_mask: np.ndarray) -> None:
+    """Raise if only positions start an example, and they might as well start a branch."""
+    positions = _positions(batch, real.shape)
+    if positions is None or (positions != positions[0]).any():  # An image's positions fall back too.
+        return
+    others = {key: value for key, value in batch.items() if named_role(key) != "positions"}
+    refuse_a_tree_of_positions(positions[0], real, by_mask | _marked_starts(others, real))
 
 
 def _hidden_inside_an_example(real: np.ndarray, starts: np.ndarray) -> int | None:

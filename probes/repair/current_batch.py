@@ -17,7 +17,7 @@ import torch
 from ..errors import RepairError
 from ..layout.pytrees import tensors_in
 from ..runtime.skip_logits import Unbuilt
-from .boundaries import Spans
+from .spans import Spans
 
 #: So many of the latest forward passes can still be recomputed.
 _REMEMBERED = 2048

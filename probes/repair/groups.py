@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .boundaries import Spans
+from .spans import Spans
 
 #: One call an example; rows of like length, padded on the right; or all of them in one call.
 Grouping = Literal["singly", "by length", "all at once"]
@@ -40,6 +40,7 @@ class RowGroups:
     #: All groups' `tokens`, end to end.
     gather_index: Tensor
     #: For each token of the batch, its place in `gather_index`. Padding has the place after the last.
+    #: A token that several paths share has the place of one of its copies.
     scatter_index: Tensor
     #: For each row of the batch, the place of its first example among all groups' rows, or the place after the last.
     first_examples: Tensor
@@ -61,7 +62,7 @@ def groups_of(spans: Spans, grouping: Grouping, device: torch.device) -> RowGrou
     real = []
     for examples in members:
         columns = np.arange(lengths[examples].max())
-        tokens.append(starts[examples, None] + np.minimum(columns, lengths[examples, None] - 1))
+        tokens.append(spans.tokens(examples, np.minimum(columns, lengths[examples, None] - 1)))
         real.append(columns < lengths[examples, None])
     gather_index = np.concatenate([group.ravel() for group in tokens])
     is_real = np.concatenate([group.ravel() for group in real])

@@ -17,10 +17,11 @@ from torch import nn
 from ..errors import RepairError
 from ..layout.modes import Batch
 from .arguments import BoundaryMarks, BoundForward, for_the_head
-from .boundaries import Spans, read_spans, shape_of
+from .boundaries import read_spans, shape_of
 from .current_batch import BatchScope, CurrentBatch, current_batch, current_spans
 from .per_example import Arguments, PerExample
 from .rope import reset_dynamic_rope
+from .spans import Spans, TreeSpans
 from .trusted_batches import TrustedBatches
 from .wrappers import passed_on, with_outer_marks
 
@@ -29,20 +30,47 @@ _numbers = count()
 
 
 @dataclass(frozen=True)
+class Part:
+    """How a module is run on a flat pack, and on a tree. None where it takes the batch as it is."""
+
+    flat: PerExample | None
+    tree: PerExample | None
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What an entry point does with one kind of batch."""
+
+    #: What it hands on, if it is the backbone or part of it.
+    marks: BoundaryMarks | None
+    #: How it is run, if the whole backbone goes an example at a time.
+    per_example: PerExample | None
+    #: By setting, the lengths past which no trial confirmed the remedy.
+    limits: dict[str, int]
+
+
+@dataclass(frozen=True)
 class EntryPoint:
     """A module by which a batch may enter the model. The first to see it reads its boundaries."""
 
     causal: bool | None
     is_transformers: bool
-    #: What it hands on, if it is the backbone or part of it.
-    marks: BoundaryMarks | None
-    #: How it is run, if the whole backbone goes an example at a time.
-    per_example: PerExample | None
+    flat: Handover
+    #: None where no remedy makes a tree exact.
+    tree: Handover | None
     #: How its repaired parts are run, by their paths.
-    parts: dict[str, PerExample]
+    parts: dict[str, Part]
     trust: TrustedBatches
-    #: By setting, the lengths past which no trial confirmed the remedy.
-    limits: dict[str, int]
+
+    def handover(self, spans: Spans) -> Handover:
+        if not isinstance(spans, TreeSpans):
+            return self.flat
+        if self.tree is None:
+            raise RepairError(
+                "The batch is a prefix tree, and no remedy made a tree exact on this model. "
+                "Give each example its whole prefix, in a flat pack."
+            )
+        return self.tree
 
 
 class Patch:
@@ -50,7 +78,7 @@ class Patch:
 
     __name__ = "forward"
 
-    def __init__(self, module: nn.Module, job: EntryPoint | PerExample) -> None:
+    def __init__(self, module: nn.Module, job: EntryPoint | Part) -> None:
         self.__self__ = module
         self.job = job
         self._own_forward = vars(module).get("forward")
@@ -103,29 +131,32 @@ class Patch:
         job = self.job
         if patch_of(module) is not self:  # It was taken off, and lives on in another library's wrapper.
             return None, self.inner, arguments
-        if isinstance(job, PerExample):
+        if isinstance(job, Part):
             spans = current_spans()
-            if spans is None:
+            per_example = job.tree if isinstance(spans, TreeSpans) else job.flat
+            if spans is None or per_example is None:
                 return None, self.inner, arguments
-            return None, _run_per_example, ((job, module, self.inner, spans, arguments), {})
+            return None, _run_per_example, ((per_example, module, self.inner, spans, arguments), {})
 
         bound = BoundForward(self.inner, *arguments)
         batch = bound.batch
         current = _read(module, job, batch)
         if current.spans is None or current.is_handed_over:
             return BatchScope(current), self.inner, bound.arguments(batch)
-        _require_within(job.limits, current.spans)
+        handover = job.handover(current.spans)
+        _require_within(handover.limits, current.spans)
         _renew_patches(module, job)
-        if job.marks is None:
+        if handover.marks is None:
             if job.is_transformers:
                 batch = for_the_head(batch)
             return BatchScope(current), self.inner, bound.arguments(batch)
-        arguments = bound.arguments(job.marks.rewrite(module, batch, current.spans))
+        arguments = bound.arguments(handover.marks.rewrite(module, batch, current.spans))
         scope = BatchScope(replace(current, is_handed_over=True))
-        if job.per_example is None:
+        per_example = handover.per_example
+        if per_example is None:
             return scope, self.inner, arguments
-        options = {"masks_padding": job.per_example.pads and not job.causal}
-        return scope, _run_per_example, ((job.per_example, module, self.inner, current.spans, arguments), options)
+        options = {"masks_padding": per_example.pads and not job.causal}
+        return scope, _run_per_example, ((per_example, module, self.inner, current.spans, arguments), options)
 
 
 _run_per_example = torch.compiler.disable(PerExample.run)
@@ -196,7 +227,7 @@ def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def apply_patch(module: nn.Module, job: EntryPoint | PerExample) -> None:
+def apply_patch(module: nn.Module, job: EntryPoint | Part) -> None:
     patch = Patch(module, job)
     vars(module)["forward"] = patch
     vars(module)[_ATTRIBUTE] = patch

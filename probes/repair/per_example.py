@@ -19,11 +19,11 @@ from ..layout.sub_batch import SubBatch, running_sub_batch
 from ..runtime.distributed import sharding
 from ..runtime.state import replaced
 from .axes import Axes, cut, guess_axes, join
-from .boundaries import Spans
 from .current_batch import UNPACKED, BatchScope
 from .groups import Grouping, RowGroups, groups_of
 from .module_shapes import ModuleShapes, items_of
 from .rope import reset_dynamic_rope
+from .spans import Spans
 
 #: A chunked scan pads every row to whole chunks, and gives the same result with chunks of any size.
 SHORT_CHUNK = 64

@@ -10,7 +10,7 @@ from ..runtime.call import Call
 from .arguments import BoundaryMarks
 from .axes import Axes
 from .module_shapes import ModuleShapes, trace_shapes
-from .patches import EntryPoint, apply_patch, remove_patch
+from .patches import EntryPoint, Handover, Part, apply_patch, remove_patch
 from .per_example import PerExample
 from .trusted_batches import TrustedBatches
 
@@ -30,6 +30,8 @@ class Remedy:
     trust: TrustedBatches = TrustedBatches()
     #: By setting, the lengths past which no trial confirmed it.
     limits: dict[str, int] = field(default_factory=dict)
+    #: The remedy for prefix trees, if one was confirmed.
+    for_trees: "Remedy | None" = None
 
     @property
     def is_unpacking(self) -> bool:
@@ -83,24 +85,33 @@ class Site:
         """Patch the model with `remedy`, in place of any earlier repair."""
         from transformers import PreTrainedModel
 
-        def per_example(module: nn.Module) -> PerExample:
-            return PerExample(remedy.pads, remedy.short_chunks, self._shapes_of(module), self.stored_by(module))
+        tree = remedy if remedy.marks.for_trees else remedy.for_trees
+        in_backbone = set(self.backbone.modules())
+
+        def per_example(module: nn.Module, how: Remedy) -> PerExample:
+            return PerExample(how.pads, how.short_chunks, self._shapes_of(module), self.stored_by(module))
+
+        def as_a_part(module: nn.Module, how: Remedy | None) -> PerExample | None:
+            return per_example(module, how) if how is not None and module in how.per_example else None
+
+        def handover(module: nn.Module, how: Remedy) -> Handover:
+            if module not in in_backbone:
+                return Handover(None, None, how.limits)
+            return Handover(how.marks, per_example(module, how) if how.level == "backbone" else None, how.limits)
 
         remove_from(self.model)
-        jobs = {module: per_example(module) for module in remedy.per_example.keys() - self.entries}
+        changed = {*remedy.per_example, *(tree.per_example if tree else ())}.difference(self.entries)
+        jobs = {module: Part(as_a_part(module, remedy), as_a_part(module, tree)) for module in changed}
         for module, job in jobs.items():
             apply_patch(module, job)
-        in_backbone = set(self.backbone.modules())
         for module in self.entries:
-            runs_unpacked = remedy.level == "backbone" and module in in_backbone
             entry = EntryPoint(
                 causal=self.causal,
                 is_transformers=isinstance(module, PreTrainedModel),
-                marks=remedy.marks if module in in_backbone else None,
-                per_example=per_example(module) if runs_unpacked else None,
+                flat=handover(module, remedy),
+                tree=handover(module, tree) if tree else None,
                 parts={path: jobs[part] for path, part in module.named_modules() if part in jobs},
                 trust=remedy.trust,
-                limits=remedy.limits,
             )
             apply_patch(module, entry)
 
@@ -119,6 +130,8 @@ class Repair:
     modules: dict[str, str]
     #: What the remedy was not tried on. `probes.check` on a batch of yours can tell.
     not_tried: tuple[str, ...] = ()
+    #: The remedy for a prefix tree. None where none was confirmed, so that a tree is refused.
+    tree_remedy: RemedyLevel | None = None
 
     def remove(self) -> None:
         """Leave the model as it was before."""

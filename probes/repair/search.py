@@ -21,7 +21,7 @@ from ..runtime.kernels import is_flash
 from .arguments import BoundaryMarks
 from .per_example import long_scans
 from .remedy import RUNS_UNPACKED, Remedy, RemedyLevel, Repair, Site
-from .trial_batches import ROW_LIMITS, limits_not_passed, switches_not_passed, token_batch
+from .trial_batches import ROW_LIMITS, limits_not_passed, limits_out_of_reach, switches_not_passed, token_batch
 from .trials import RemedyTrials, TrialResult
 from .trusted_batches import BatchStyle, MaskKind, PaddingSide, PositionKind, TrustedBatches
 
@@ -74,6 +74,7 @@ def repair_model(model: nn.Module, *, causal: bool | None = None, embedding: nn.
     remedy = replace(remedy, trust=search.trust(remedy))
     if not remedy.is_unpacking and not search.twin_confirmed:
         remedy = replace(remedy, limits=switches_not_passed(call.config))
+    remedy = replace(remedy, for_trees=search.for_trees(remedy))
     search.site.apply(remedy)
     return _described(remedy, search, call)
 
@@ -92,7 +93,8 @@ def _described(remedy: Remedy, search: "Search", call: Call) -> Repair:
         not_tried.append("images or audio")
     if limits_not_passed(call.config) and not remedy.is_unpacking and not search.twin_confirmed:
         not_tried.append("examples longer than the model's windows")
-    return Repair(call.model, remedy.level, modules, tuple(not_tried))
+    tree_remedy = remedy.for_trees.level if remedy.for_trees else None
+    return Repair(call.model, remedy.level, modules, tuple(not_tried), tree_remedy)
 
 
 def _call_of(model: nn.Module, causal: bool | None, embedding: nn.Module | str | None = None) -> Call:
@@ -127,6 +129,25 @@ class Search:
             last = list(self._failures.values())[-1].reason
             raise RepairError(f"No remedy was confirmed, and the model is as it was. Tried: {tried}. {last}") from None
 
+    def for_trees(self, flat: Remedy) -> Remedy | None:
+        """Return the lightest remedy that makes a prefix tree exact, if any, given the one for flat packs."""
+        if self.call.causal is False:
+            return None
+        if flat.level == "backbone" and self.call.causal:  # A path is then an example like any other.
+            return replace(flat, marks=replace(flat.marks, for_trees=True))
+        search = copy.copy(self)
+        search._failures = {}
+        # A model of one's own may have lacked only the mask, which a tree brings.
+        is_guilty_anyway = self.call.core is not None and flat.level != "backbone"
+        search._faulty = dict(self._faulty) if is_guilty_anyway and flat.per_example else {}
+        try:
+            remedy = next(search._confirmed_on_trees(replace(flat.marks, causal=True, for_trees=True)), None)
+        except CannotProbe:
+            return None
+        if remedy is None or remedy.is_unpacking or search.twin_confirmed:
+            return remedy
+        return replace(remedy, limits=limits_out_of_reach(self.call.config))
+
     def trust(self, remedy: Remedy) -> TrustedBatches:
         """Find the styles of batch, with one example a row, that the model computes right without `remedy`."""
         config = self.call.config
@@ -158,9 +179,26 @@ class Search:
                 yield remedy
         yield from self._on_parts("modules", self._part_of_layer, plain)
         yield from self._on_parts("layers", self._layer, plain)
+        yield from self._on_the_backbone(plain)
+
+    def _confirmed_on_trees(self, marks: BoundaryMarks) -> Iterator[Remedy]:
+        """Do the same for trees. Flash attention takes no mask of ancestors, and a model with no attention may not."""
+        if not is_flash(self.call.backend):
+            masked = replace(marks, form="block-mask")
+            remedy = Remedy("arguments", masked)
+            if not self._faulty and self._confirms(remedy, locating=True):
+                yield remedy
+            yield from self._on_parts("modules", self._part_of_layer, masked)
+            if any(result.verdict == "unsupported" for result in self._failures.values()):
+                yield from self._on_parts("modules", self._part_of_layer, replace(marks, form="position-ids"))
+            else:
+                yield from self._on_parts("layers", self._layer, masked)
+        yield from self._on_the_backbone(marks)
+
+    def _on_the_backbone(self, marks: BoundaryMarks) -> Iterator[Remedy]:
         if not self._trials.backbone_makes_the_loss:
             per_example = {self.site.backbone: f"No lighter remedy keeps the examples apart. {RUNS_UNPACKED}"}
-            whole = Remedy("backbone", replace(plain, form="none"), per_example)
+            whole = Remedy("backbone", replace(marks, form="none"), per_example)
             yield from filter(self._confirms, self._variants(whole))
 
     def _other_marks(self, plain: BoundaryMarks) -> Iterator[BoundaryMarks]:

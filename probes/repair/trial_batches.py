@@ -2,15 +2,18 @@
 
 import inspect
 import random
+from itertools import count
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from ..dataset.crafted import random_examples
+from ..dataset.crafted import TREE_TOKENS, crafted_tree, random_examples
 from ..errors import RepairError
 from ..layout.layout import Layout
 from ..layout.modes import Batch, positions
+from ..layout.paths import Paths
+from ..layout.tree import tree_of
 from ..models.twins import shrink_config
 from ..runtime import introspect
 from ..runtime.introspect import input_device
@@ -34,6 +37,9 @@ _LONGEST_WINDOW = 512
 #: A top-k breaks ties by the length of its row. Many tokens of so few ids are sure to hold some.
 _FEW_IDS = 12
 _SHIFT = 3
+_SHORT_TREE = [[0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 7, 8], [0, 1, 2, 7, 9, 10, 11]]
+#: A window ends this far into the crafted tree, whose longest path has 30 tokens.
+_TREE_PAST_A_WINDOW = 16
 
 
 def token_batch(model: nn.Module, lengths: list[list[int]], *, packed: bool = True) -> tuple[Batch, Layout]:
@@ -57,6 +63,29 @@ def long_row(model: nn.Module) -> tuple[Batch, Layout]:
     lengths += [size - 1 for name, size in _windows_in_reach(config).items() if name.endswith("position_embeddings")]
     layout = Layout.parse(lengths, (1, sum(lengths)))
     return _batch(model, _repeating_ids(model, sum(lengths)), layout, packed=True), layout
+
+
+def short_tree(model: nn.Module) -> tuple[Batch, Layout]:
+    """Build one row that holds a small tree."""
+    return _tree_batch(model, Paths(_SHORT_TREE))
+
+
+def long_trees(model: nn.Module) -> tuple[Batch, Layout]:
+    """Build a row of deep trees that passes any window in reach, and a padded row with a small tree."""
+    window = max(_windows_in_reach(_config(model)).values(), default=0)
+    prompt = max(window - _TREE_PAST_A_WINDOW, 0)
+    _, deep = tree_of(crafted_tree(([token] for token in count()), prompt + TREE_TOKENS, window=prompt))
+    return _tree_batch(model, Paths([list(deep), _SHORT_TREE]))
+
+
+def _tree_batch(model: nn.Module, paths: Paths) -> tuple[Batch, Layout]:
+    width = 1 + max(column for row in paths.rows for path in row for column in path)
+    layout = Layout.parse(paths, (len(paths.rows), width))
+    batch = _batch(model, _ordinary_ids(model, layout.size), layout, packed=True)
+    device = input_device(model)
+    mask = block_mask(layout, model, device, causal=True)
+    batch["attention_mask"] = mask.masked_fill(~layout.real[:, None, None].to(device), torch.finfo(mask.dtype).min)
+    return batch, layout
 
 
 def one_example_rows(model: nn.Module, style: BatchStyle, marks: BoundaryMarks) -> tuple[Batch, Layout]:
@@ -87,7 +116,7 @@ def one_example_rows(model: nn.Module, style: BatchStyle, marks: BoundaryMarks) 
 
 def limits_not_passed(config: "PretrainedConfig | None") -> bool:
     """Return whether the model behaves differently past some length that the trials stay under."""
-    return bool(_limits_out_of_reach(config))
+    return bool(limits_out_of_reach(config))
 
 
 def switches_not_passed(config: "PretrainedConfig | None") -> dict[str, int]:
@@ -95,10 +124,11 @@ def switches_not_passed(config: "PretrainedConfig | None") -> dict[str, int]:
 
     Past them, an example may depend on its row.
     """
-    return {name: size for name, size in _limits_out_of_reach(config).items() if name not in _SLIDING}
+    return {name: size for name, size in limits_out_of_reach(config).items() if name not in _SLIDING}
 
 
-def _limits_out_of_reach(config: "PretrainedConfig | None") -> dict[str, int]:
+def limits_out_of_reach(config: "PretrainedConfig | None") -> dict[str, int]:
+    """Return the lengths past which the model behaves differently, and that the trials stay under."""
     passed = {*_windows_in_reach(config), *introspect.SCAN_CHUNKS}
     limits = {name: size for name, size in introspect.thresholds(config).items() if name not in passed}
     return limits | {name: introspect.setting(config, name) for name in ROW_LIMITS if introspect.setting(config, name)}
@@ -122,18 +152,18 @@ def _vocabulary(model: nn.Module) -> int:
     return introspect.vocabulary_size(embedding, _config(model)) or shrink_config.VOCABULARY
 
 
-def _ordinary_ids(model: nn.Module, count: int) -> list[int]:
-    return next(random_examples([count], _vocabulary(model), introspect.token_ids(_config(model)), seed=0))
+def _ordinary_ids(model: nn.Module, size: int) -> list[int]:
+    return next(random_examples([size], _vocabulary(model), introspect.token_ids(_config(model)), seed=0))
 
 
-def _repeating_ids(model: nn.Module, count: int) -> list[int]:
+def _repeating_ids(model: nn.Module, size: int) -> list[int]:
     """Draw from a few ordinary ids and the special ones."""
     config = _config(model)
     special = introspect.token_ids(config, r"^(bos|eos|mask|sep|cls)_token_id$")
     special = special - introspect.token_ids(config, "^pad_")
     pool = _ordinary_ids(model, _FEW_IDS)
     pool += sorted(token for token in special if 0 <= token < _vocabulary(model))
-    return random.Random(0).choices(pool, k=count)
+    return random.Random(0).choices(pool, k=size)
 
 
 def _batch(model: nn.Module, ids: list[int], layout: Layout, packed: bool) -> Batch:

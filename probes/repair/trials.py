@@ -25,7 +25,7 @@ from ..runtime.runner import fresh
 from ..runtime.skip_logits import LogitsNeeded
 from .module_shapes import ODD_SHAPE
 from .remedy import Remedy, Site, remove_from
-from .trial_batches import ONE_ROW, PADDED_ROWS, long_row, one_example_rows, token_batch
+from .trial_batches import ONE_ROW, PADDED_ROWS, long_row, long_trees, one_example_rows, short_tree, token_batch
 from .trusted_batches import BatchStyle
 
 
@@ -149,6 +149,13 @@ class RemedyTrials:
         evaluating = _with_mode(self.call.state, training=False)
         training = call.state if call.model.training else _with_mode(call.state, training=True)
         every_probe = partial(run_probes, options=Options(), stop_early=True)
+        if remedy.marks.for_trees:
+            call = replace(call, causal=True)
+            # In a transformers model, the modules that leak however faintly are known from the flat trials.
+            on_the_short = every_probe if call.core is None else run_solo_alone
+            yield replace(call.with_batch(*short_tree(call.model)), state=training), on_the_short
+            yield replace(call.with_batch(*long_trees(call.model)), state=evaluating), run_solo_alone
+            return
         yield replace(call.with_batch(*token_batch(call.model, ONE_ROW)), state=training), every_probe
         yield replace(call.with_batch(*token_batch(call.model, PADDED_ROWS)), state=evaluating), every_probe
         if not remedy.is_unpacking:

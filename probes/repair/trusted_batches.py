@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..layout.modes import Batch
-from .boundaries import Spans, comes_from_a_packer, first_positions, has_image_grids
+from .boundaries import comes_from_a_packer, first_positions, has_image_grids
+from .spans import Spans
 
 MaskKind = Literal["flat", "boolean", "additive"]
 #: "own" positions start where the model starts to count by itself.

@@ -14,7 +14,8 @@ from ..errors import RepairError
 from ..layout.modes import SEPARATION_KEYS, Batch
 from ..layout.roles import has_tokens, token_key
 from ..runtime.forward_args import named_arguments
-from .boundaries import Spans, has_cache, has_square_mask, read_spans, shape_of
+from .boundaries import has_cache, has_square_mask, read_spans, shape_of
+from .spans import Spans
 from .trusted_batches import TrustedBatches
 
 _MODULE_CALL = nn.Module.__call__.__code__
