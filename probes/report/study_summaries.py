@@ -18,6 +18,8 @@ _STRATEGY_COLUMNS = [
     ("Tokens lost", "tokens_lost", ","),
     ("Nothing to train", "untrained", ","),
 ]
+#: Prefix trees are named in the conclusion if they save this share of the tokens.
+_WORTH_SHARING = 0.1
 _ARM_COLUMNS = ["Arm", "Verdict", "Train loss", "Held-out", "Minus unpacked", "Over seeds", "Tokens/s", "Peak GiB"]
 
 
@@ -34,17 +36,41 @@ def data_summary(record: Record) -> Summary:
         "Nothing to train: no token with a label is kept. All of a chat has labels, unless --assistant-only-loss.",
         "wrapped keeps no boundaries for the model to use. Check any strategy with probes.trainer.",
     ]
+    sharing = record.get("sharing")
+    if sharing:
+        notes.append(_sharing_note(sharing, record["length"]))
     for finding in record["findings"]:
         notes.append(f"{finding['severity'].upper()}: {finding['message']} {finding['fix'] or ''}")
     advice = record["recommended"]
+    conclusion = f"Use {advice['strategy']} at length {advice['length']}: {advice['why']}."
     return Summary(
         title=f"Is packing worth it on {environment.get('data', 'this data')}?",
         setting=f"{record['examples']:,} examples, {record['tokens']:,} tokens, {setting_of(environment)}",
         columns=[title for title, _, _ in _STRATEGY_COLUMNS],
         rows=rows,
-        conclusion=f"Use {advice['strategy']} at length {advice['length']}: {advice['why']}.",
+        conclusion=conclusion + _advice_on_sharing(sharing),
         notes=notes,
     )
+
+
+def _sharing_note(sharing: dict[str, int], length: int) -> str:
+    def saved(key: str) -> str:
+        return f"{sharing[key]:,} ({sharing[key] / sharing['tokens']:.1%})"
+
+    return (
+        f"Prefix trees: of {sharing['tokens']:,} tokens, sharing saves {saved('saved_within_records')} within the "
+        f"data's own rows, such as preference pairs, and {saved('saved_in_full_rows')} in rows of {length:,} that are "
+        "filled in the data's order."
+    )
+
+
+def _advice_on_sharing(sharing: dict[str, int] | None) -> str:
+    if not sharing:
+        return ""
+    saved = sharing["saved_in_full_rows"] / sharing["tokens"]
+    if saved < _WORTH_SHARING:
+        return ""
+    return f" Prefix trees would save {saved:.0%} of the tokens; probes.leak --mode tree tells if the model takes them."
 
 
 def ab_summary(record: Record) -> Summary:

@@ -1,9 +1,10 @@
-"""Is packing worth it on this data? It needs the examples' lengths and nothing else."""
+"""Is packing worth it on this data? It keeps the examples' lengths, and counts what they share as they pass."""
 
 import time
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from math import ceil, log2
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from ..codes import finding
 from ..dataset import strategies
 from ..dataset.examples import MAX_TOKENS
 from ..dataset.formats.histograms import is_histogram, read_histogram
+from ..dataset.sharing import SharingCount
 from ..dataset.source import Source, read_examples
 from ..errors import InputError, require
 from ..models import loading, model_files
@@ -42,6 +44,8 @@ class DatasetLengths:
     #: The exact histogram, which may describe more examples than `sizes` holds.
     values: np.ndarray
     counts: np.ndarray
+    #: What prefix trees would save. A histogram cannot tell.
+    sharing: SharingCount | None = None
 
     @property
     def scale(self) -> float:
@@ -67,14 +71,17 @@ def audit_data(
     source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
     config = model_files.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
     tokenizer = model_files.load_tokenizer(model, trust_remote_code=trust_remote_code)
-    lengths = _read_lengths(source, tokenizer, progress)
+    lengths = _read_lengths(source, tokenizer, length, progress)
     context = introspect.context_length(config)
     environment = loading.environment(data=source.name, context=context) | {"model": model}
     environment["read"] = [source.account.record()]
-    return new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
+    record = new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
+    if lengths.sharing is not None:
+        record["sharing"] = lengths.sharing.entry()
+    return record
 
 
-def _read_lengths(source: Source, tokenizer: "Tokenizer", progress: Progress) -> DatasetLengths:
+def _read_lengths(source: Source, tokenizer: "Tokenizer", limit: int, progress: Progress) -> DatasetLengths:
     if is_histogram(source.first_row(), source.formats()):
         if source.assistant_only_loss:
             raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
@@ -82,16 +89,19 @@ def _read_lengths(source: Source, tokenizer: "Tokenizer", progress: Progress) ->
     sizes = array("i")
     prompts = array("i")
     last_progress = time.monotonic()
-    for example in read_examples(source, tokenizer):
-        if len(sizes) >= MAX_EXAMPLES:
-            raise InputError(f"{example.place}: past the limit of {MAX_EXAMPLES:,} examples.")
-        sizes.append(len(example.ids))
-        prompts.append(example.first_target)
+    sharing = SharingCount(limit)
+    for place, of_row in groupby(read_examples(source, tokenizer), key=lambda example: example.place):
+        examples = list(of_row)
+        if len(sizes) + len(examples) > MAX_EXAMPLES:
+            raise InputError(f"{place}: past the limit of {MAX_EXAMPLES:,} examples.")
+        sizes.extend(len(example.ids) for example in examples)
+        prompts.extend(example.first_target for example in examples)
+        sharing.add([example.ids for example in examples])
         if time.monotonic() - last_progress > _PROGRESS_INTERVAL:
             progress(f"read {len(sizes):,} examples")
             last_progress = time.monotonic()
     values, counts = np.unique(sizes, return_counts=True)
-    return DatasetLengths(np.array(sizes), np.array(prompts), values, counts)
+    return DatasetLengths(np.array(sizes), np.array(prompts), values, counts, sharing)
 
 
 def _from_histogram(source: Source) -> DatasetLengths:
