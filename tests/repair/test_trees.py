@@ -7,6 +7,7 @@ from functools import cache, partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
 
 import probes
 from fixtures.builders.models import tiny, twin
@@ -126,6 +127,22 @@ def test_a_mask_with_the_models_own_window_is_taken():
     model, plain, _ = repaired(tiny("mistral", sliding_window=5))
     tree = Tree(turns())
     assert_exact(model, plain, [tree], masked(lambda tree: tree.near(5, tree.depths))(tree))
+
+
+def test_a_block_mask_marks_a_tree_too():
+    model, plain, _ = hybrid()
+    tree = Tree(answers())
+    width = tree.ids.shape[1]
+    mask = create_block_mask(lambda row, head, query, key: tree.ancestors[query, key], 1, 1, width, width, "cpu")
+    assert_exact(model, plain, [tree], sound(tree) | {"attention_mask": mask})
+
+
+@pytest.mark.long
+def test_under_flash_attention_the_backbone_runs_along_each_path():
+    model = probes.tiny_twin("llama", attn="flash_attention_2")
+    assert probes.isolate(model).tree_remedy == "backbone"
+    tree = Tree(turns())
+    assert probes.check(model, sound(tree), probes.Paths(tree.paths)).verdict == "isolated"
 
 
 @pytest.mark.long
