@@ -74,8 +74,8 @@ def long(*values):
     [
         (partial(TreeModel, mixer="recurrence"), "modules"),
         pytest.param(partial(TreeModel, alibi="columns"), "modules", marks=pytest.mark.slow),
-        pytest.param(partial(TreeModel, window="columns"), "modules", marks=pytest.mark.slow),
-        pytest.param(partial(twin, "mistral"), "arguments", marks=pytest.mark.slow),
+        long(partial(TreeModel, window="columns"), "modules"),
+        long(partial(twin, "mistral"), "arguments"),
         *(long(partial(twin, name), "arguments") for name in ("llama", "gemma2", "gpt_oss")),
         *(long(partial(twin, name), "modules") for name in ("qwen3_5_text", "bamba", "jamba", "mamba2", "mpt")),
         long(partial(twin, "bloom"), "backbone"),

@@ -62,7 +62,7 @@ def test_failures_do_not_stop_the_rest():
 def test_command(tmp_path, capsys):
     assert command.main(["gpt2", "vit", "--out", str(tmp_path), "--json"]) == 0
     results = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)["results"]}
-    assert len(results) == 18 and results["gpt2/block-mask-only"]["verdict"] == "differs"
+    assert len(results) == 20 and results["gpt2/block-mask-only"]["verdict"] == "differs"
     assert results["gpt2/position-ids"]["measures"]["repaired"] == {
         "verdict": "isolated",
         "remedy": "nothing",
