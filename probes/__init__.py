@@ -15,6 +15,7 @@ _HOMES = {
     "check_trainer": "training.hf.trainer_check",
     "PackingGuard": "training.guard",
     "PackingError": "training.guard_verdict",
+    "without_vllm": "training.hf.no_vllm",
     "capture": "training.capture",
     "check_step": "training.outside.check_step",
     "check_collator": "studies.collators",
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from .training.capture import capture as capture
     from .training.guard import PackingGuard as PackingGuard
     from .training.guard_verdict import PackingError as PackingError
+    from .training.hf.no_vllm import without_vllm as without_vllm
     from .training.hf.trainer_check import check_trainer as check_trainer
     from .training.outside.check_step import check_step as check_step
 

@@ -65,6 +65,7 @@ CODES = {
     "decoder-start-lost": ERROR,
     "positions-not-depths": ERROR,
     "no-tree-mask": ERROR,
+    "tree-keys-wrong": ERROR,
     # Causes in the model.
     "branch-loses-prefix": ERROR,
     "counts-columns": ERROR,

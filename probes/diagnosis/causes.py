@@ -12,6 +12,7 @@ from ..checks.loop import run_probes
 from ..checks.probe import ProbeState
 from ..codes import finding
 from ..layout.pytrees import fingerprint
+from ..layout.trl_tree import has_chains
 from ..results import Finding, Verdict
 from ..runtime.call import Call
 from .changes import one_example_a_row
@@ -19,7 +20,13 @@ from .fixes import FOR_OTHER_MODELS, FOR_TRANSFORMERS, REPACKINGS, Fix, Symptoms
 from .media.fixes import FOR_ENCODER_DECODERS, FOR_MEDIA, FOR_STATED_OWNERS, MEDIA_REPACKINGS
 from .model_causes import Cause, cause_in_model, kernel_packages, kinds_of, unknown
 from .repair_offer import RepairFinder
-from .tree_fixes import TREE_FIXES_FOR_OTHER_MODELS, TREE_FIXES_FOR_TRANSFORMERS, TREE_REPACKINGS, in_a_tree
+from .tree_fixes import (
+    FIXES_FOR_CHAINS,
+    TREE_FIXES_FOR_OTHER_MODELS,
+    TREE_FIXES_FOR_TRANSFORMERS,
+    TREE_REPACKINGS,
+    in_a_tree,
+)
 
 _IN_FOUR_ROWS = "On this model, follow the text's positions with the rows that get_rope_index gives for each example"
 _BATCH_COUPLED = Cause(
@@ -225,6 +232,8 @@ def _tables(call: Call) -> tuple[list[Fix], dict[str, Fix]]:
     """Return the small changes to try, and the whole other ways to mark the boundaries."""
     if call.has_source:
         return FOR_ENCODER_DECODERS, {}
+    if has_chains(call.batch):
+        return FIXES_FOR_CHAINS, {}
     if call.layout.is_tree:
         return (
             (TREE_FIXES_FOR_OTHER_MODELS, {}) if call.core is None else (TREE_FIXES_FOR_TRANSFORMERS, TREE_REPACKINGS)

@@ -8,6 +8,7 @@ from ..evidence import numbered
 from ..layout.masks import SquareMask
 from ..layout.roles import with_role
 from ..layout.tree_marks import by_depth
+from ..layout.trl_tree import has_wrong_chains, true_chains
 from ..runtime import introspect
 from ..runtime.call import Call
 from ..runtime.rounding import DIFFERENT
@@ -47,6 +48,14 @@ _WINDOW = (
     'A model with two kinds of layer takes a dict of two masks, "full_attention" and "sliding_attention"'
 )
 
+_DEPTHS_AS_POSITIONS = Fix(
+    "positions-not-depths",
+    _DEPTHS,
+    "Pass each token's depth as its position_ids",
+    lambda s: not positions_restart(s.call),
+    changes.restarted,
+)
+
 TREE_FIXES_FOR_TRANSFORMERS = [
     Fix(
         "mask-hides-prefix",
@@ -56,16 +65,22 @@ TREE_FIXES_FOR_TRANSFORMERS = [
         _with_window_by_depth,
     ),
     *(Fix(code, "", f"Use {_TREE_MASK}", audited(code), changes.with_block_mask) for code in _MASK_CODES),
-    Fix(
-        "positions-not-depths",
-        _DEPTHS,
-        "Pass each token's depth as its position_ids",
-        lambda s: not positions_restart(s.call),
-        changes.restarted,
-    ),
+    _DEPTHS_AS_POSITIONS,
     Fix(
         "mask-erases-window", ERASES_WINDOW, _WINDOW, lambda s: s.lost_window and _has_window(s), _with_window_by_depth
     ),
+]
+
+#: TRL's attention reads no mask, so no other way of packing reaches it.
+FIXES_FOR_CHAINS = [
+    Fix(
+        "tree-keys-wrong",
+        "tree_kv_index gives a branch other keys than those on its path.",
+        "For each chain, list its ancestors and then its own tokens, as TRL's TreeRow.pack does",
+        lambda s: has_wrong_chains(s.call.batch, s.call.layout),
+        lambda call: changes.with_arguments(call, **true_chains(call.batch, call.layout)),
+    ),
+    _DEPTHS_AS_POSITIONS,
 ]
 
 TREE_FIXES_FOR_OTHER_MODELS = [

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .layout import Layout
+from .trl_tree import describes_the_tree
 
 #: What a tensor has one entry for. "real token" leaves the padding out.
 Unit = Literal["token", "real token", "example", "row"]
@@ -196,7 +197,7 @@ def output_port(
 
 def input_port(path: str, tensor: Tensor, layout: Layout) -> Port:
     """Return the port of an argument. Inputs put rows first, and a float [tokens, width] may be a table to look up."""
-    if path in layout.aux_inputs:
+    if path in layout.aux_inputs or describes_the_tree(path):
         return Port(path)
     for port in readings(tensor.shape, layout, path=path, extras=[-1]):
         flat_marks = port.is_plain and tensor.ndim == 1

@@ -12,6 +12,7 @@ from ..errors import InputError
 from .layout import Layout
 from .modes import Batch
 from .ports import is_square
+from .trl_tree import describes_the_tree
 
 #: The label of a token that the loss leaves out.
 IGNORED = -100
@@ -28,6 +29,7 @@ Role = Literal[
     "last-tokens",
     "ends",
     "switch",
+    "tree",
     "labels",
     "square-mask",
     "padding-mask",
@@ -35,7 +37,7 @@ Role = Literal[
 ]
 
 #: The roles of arguments that tell a model only that its batch is packed, and where.
-PACKING_ROLES = ("offsets", "longest", "lengths", "switch")
+PACKING_ROLES = ("offsets", "longest", "lengths", "switch", "tree")
 
 _BY_NAME: dict[Role, str] = {
     "positions": r"(^|_)pos(ition)?s?(_ids?)?$",
@@ -73,6 +75,8 @@ def role(key: str, value: Any, layout: Layout) -> Role | None:
 
 
 def named_role(key: str) -> Role | None:
+    if describes_the_tree(key):
+        return "tree"
     return next((name for name, pattern in _BY_NAME.items() if re.search(pattern, key)), None)
 
 

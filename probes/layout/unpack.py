@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ..errors import CannotProbe
 from .block_masks import BlockMaskReader, block_masks_in, is_block_mask, is_over_tokens
 from .layout import Layout
 from .mark_objects import fields_of, with_fields
@@ -16,6 +17,7 @@ from .masks import SquareMask
 from .modes import Batch
 from .ports import input_port
 from .roles import PACKING_ROLES, named_role, role, token_key
+from .trl_tree import tree_keys
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[s
 
     The keys in `without` are left out. Other arguments that describe the boundaries are rebuilt.
     """
-    kept = {key: value for key, value in batch.items() if key not in without}
+    left_out = {*without, *tree_keys(batch)}
+    kept = {key: value for key, value in batch.items() if key not in left_out}
     single = _arguments(kept, layout, [tokens])
     if not _runs_on(batch[token_key(batch)], layout):  # Positions that run on are plain to see under any name.
         for key in single:
@@ -103,6 +106,8 @@ def alone(batch: Batch, layout: Layout, tokens: Tensor, *, without: Collection[s
 
 def repacked(batch: Batch, layout: Layout, examples: Sequence[int]) -> tuple[Batch, Layout]:
     """Pack these examples of one row, in this order, marked in the way that the batch marks its own."""
+    if len(examples) > 1 and tree_keys(batch):
+        raise CannotProbe("The examples of a tree cannot be packed again.")
     new_layout = layout.repacked(examples)
     parts = [layout.tokens[example] for example in examples]
     packed = alone(batch, layout, parts[0]) if len(parts) == 1 else _arguments(batch, layout, parts)

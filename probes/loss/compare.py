@@ -8,6 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from .compare_paths import compare_paths
 from .thresholds import SMALL_GRADIENT
 from .token_grads import ExampleKey, LossRun, TokenMasks, norms_and_dots, to_host
 
@@ -59,6 +60,8 @@ def spread(ratios: Collection[float]) -> float:
 
 def compare(first: LossRun, second: LossRun, *, bypass: bool = False) -> GradComparison:
     """Compare the gradients at the last hidden state, or with `bypass` those that go round it."""
+    if first.has_a_tree or second.has_a_tree:
+        return _compare_trees(first, second, bypass)
     comparison = GradComparison()
     pairs = _shared_gradients(first, second, bypass)
     trained_roles = {forward.role for forward in first.forwards if forward.grad_enabled}
@@ -92,6 +95,19 @@ def compare(first: LossRun, second: LossRun, *, bypass: bool = False) -> GradCom
 
     for key, norms in zip(scales, to_host(residual_norms), strict=True):
         comparison.residuals[key] = norms / scales[key]
+    return comparison
+
+
+def _compare_trees(first: LossRun, second: LossRun, bypass: bool) -> GradComparison:
+    comparison = GradComparison()
+    trained_roles = {forward.role for forward in first.forwards if forward.grad_enabled}
+    for role in dict.fromkeys(forward.role for forward in first.forwards):
+        if role in trained_roles or role in first.roles_with_grad & second.roles_with_grad:
+            of_role = compare_paths(first.forwards, second.forwards, role, bypass=bypass)
+            ratios = comparison.ratios if role in trained_roles else comparison.frozen_ratios
+            ratios.update(of_role.ratios)
+            comparison.residuals.update(of_role.residuals)
+            comparison.extra_last_tokens += of_role.extra_last_tokens
     return comparison
 
 

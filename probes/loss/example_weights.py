@@ -32,7 +32,7 @@ def check_weights(result: LossResult, unpacked: UnpackedRuns, reference: LossRef
 
     rows = sum(len(forward.rows) for forward in forwards)
     typical_ratio = median(ratios.values())
-    if reference.kind == "alone":
+    if reference.kind == "alone" and not runner.objective.on_rollouts:
         scale = _scale_against_alone(unpacked, typical_ratio, len(order), rows)
         if scale is None and _is_a_token_mean(runner, ratios):
             message = "The loss is one mean over the pack's tokens, so each example weighs as many tokens as it trains."
@@ -107,6 +107,8 @@ def _scale_against_batch(
     runner: LossRunner, reference: LossReference, ratio: float, examples: int, rows: int
 ) -> float | None:
     """Return the factor that packing puts on the whole loss, where it is shown to be another than 1."""
+    if runner.objective.on_rollouts:
+        return None if _is_near(runner, ratio, 1) else ratio
     batches = len(runner.objective.batches)
     if _is_near(runner, ratio, 1, batches, 1 / batches):  # A trainer may or may not divide by the number of batches.
         return None

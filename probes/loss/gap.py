@@ -111,6 +111,9 @@ def _measure_gap(unpacked: UnpackedRuns, reference: LossReference, *, has_uneven
     elif _can_pad(runner, reference, is_costly=is_costly):
         padded = [unpacked.stack(pool) for pool in unpacked.pools(groups)]
         other = _rescaled_for_accumulation(runner.run_uncut(padded), packed, len(batches))
+    elif objective.on_rollouts:
+        other = runner.run_uncut(unpacked.collate(groups))
+        is_pieced = True  # Rounding may clip a token on one side only, so a gap is no proof of a fault.
     elif objective.trains:
         excess = _excess_weights(reference) if has_uneven_weights else {}
         other = _sum_of_own_steps(unpacked, groups, packed, excess)

@@ -49,6 +49,13 @@ def check_loss_mask(result: LossResult, objective: Objective) -> None:
     result.report("loss-trains-other-tokens", cleared, message, fix=_CARRY_THE_LABELS)
 
 
+def check_unpacked_mask(result: LossResult, objective: Objective, unpacked: LossRun) -> None:
+    """Report the tokens that a tree's examples train alone too, though the source does not."""
+    message = "The loss trains {count} token(s) of {examples} that the source does not."
+    extra = _mismatches_by_kind(objective, unpacked)["labels"].extra
+    result.report("loss-trains-other-tokens", extra, message, fix=_CARRY_THE_LABELS)
+
+
 def _check_labels(result: LossResult, objective: Objective, run: LossRun, mismatch: MaskMismatch) -> None:
     """Report where the loss departs from the source's own labels. A loss may skip labelled tokens on purpose."""
     if not mismatch.tokens:

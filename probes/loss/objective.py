@@ -59,6 +59,14 @@ class Objective:
     temperature: float = 1.0
     #: Whether the loss is trained on. In evaluation no parameter gets a gradient.
     trains: bool = True
+    #: Whether it is a policy loss that clips tokens, and divides by the tokens of all the step's batches. It has no
+    #: padded form: an example with a batch to itself is unpacked, and weighs as much as it does in the pack.
+    on_rollouts: bool = False
+
+    @property
+    def can_unpack_a_tree(self) -> bool:
+        """Whether the unpacked side is made from outside the batch. A path cut from a tree has no labels of its own."""
+        return self.from_source or self.stock is not None or self.group is not None
 
 
 def returned_loss(output: object, batch: Batch) -> Tensor | None:

@@ -9,7 +9,7 @@ from ..measures import SOURCE_LABELS, THE_LOSS, UNPACKED_LOSS, Coverage, not_cov
 from ..runtime.rounding import COARSEST, too_coarse
 from .against_unpacked import check_against_unpacked
 from .example_weights import is_a_plain_sum
-from .loss_mask import check_loss_mask
+from .loss_mask import check_loss_mask, check_unpacked_mask
 from .objective import ExpectedLossMask, Objective
 from .reference import LossReference, UnpackedRuns
 from .rerun import LossRunner
@@ -17,7 +17,7 @@ from .result import LossResult
 from .target_swaps import shifted_targets_that_cross
 from .token_grads import LossRun
 from .token_weights import count_trained_padding, summed_with_a_neighbour, trained_on_next_example
-from .tree_weights import check_tree
+from .tree_weights import check_tree, keep_weights_for_figure, report_shared_tokens
 
 
 def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: bool = False) -> LossResult:
@@ -34,13 +34,16 @@ def probe_loss(objective: Objective, seed: int, *, quick: bool, past_detach: boo
         if not run.roles_with_grad and run.is_packed:
             raise CannotProbe("It sends no gradient to any token of this batch.")
         result.run = run
-        if run.has_a_tree:
+        if run.has_a_tree and not objective.can_unpack_a_tree:
             return _read_trees(result, run, objective.temperature, objective.expected_masks)
         unpacked = UnpackedRuns(runner)
         result.unpacked = unpacked
         if run.is_packed and not quick:
             result.reference = unpacked.best
-        _run_checks(result, unpacked)
+        if run.has_a_tree:
+            _run_tree_checks(result, unpacked)
+        else:
+            _run_checks(result, unpacked)
         result.coverage += _coverage(result, unpacked, quick=quick)
     except Exception as error:  # The user's loss may raise anything.
         cause = str(error) if isinstance(error, CannotProbe) else quote(error)
@@ -63,13 +66,32 @@ def read_loss(run: LossRun) -> LossResult:
 
 
 def _read_trees(
-    result: LossResult, run: LossRun, temperature: float, masks: Mapping[Tokens, ExpectedLossMask]
+    result: LossResult, run: LossRun, temperature: float, masks: Mapping[Tokens, ExpectedLossMask], clips: bool = False
 ) -> LossResult:
     for forward in run.forwards:
         if forward.hidden is None or forward.trained.any():
-            result.coverage += check_tree(result, forward, temperature, masks)
+            result.coverage += check_tree(result, forward, temperature, masks, clips=clips)
     _check_padding(result, run, temperature)
     return result
+
+
+def _run_tree_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
+    """Compare a tree with its examples unpacked. Where that does not clear it, read the targets at its forks."""
+    objective = unpacked.objective
+    run = unpacked.runner.packed
+    reference = result.reference
+    if reference is None or not reference.clears(run):
+        _read_trees(result, run, objective.temperature, objective.expected_masks, objective.on_rollouts)
+    else:
+        for forward in (forward for forward in run.forwards if forward.role == run.forwards[0].role):
+            keep_weights_for_figure(result, forward, objective.temperature)
+    if reference is None:
+        return
+    if not reference.run.has_a_tree and not result.has_error:
+        report_shared_tokens(result, run, reference.wrong)
+    check_against_unpacked(result, unpacked, reference)
+    if not reference.run.is_packed and reference.kind != "stock":
+        check_unpacked_mask(result, objective, reference.run)
 
 
 def _run_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
@@ -85,9 +107,12 @@ def _run_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
         result.report_crossing(shifted_targets_that_cross(runner))
     if reference is not None:
         check_against_unpacked(result, unpacked, reference)
-    if not is_cleared:
+    if not is_cleared and not objective.on_rollouts:
         _check_offsets(result, run, objective.temperature)
-    check_loss_mask(result, objective)
+    if not objective.on_rollouts:
+        check_loss_mask(result, objective)
+    elif reference is not None:
+        check_unpacked_mask(result, objective, reference.run)
 
 
 def _check_targets(result: LossResult, run: LossRun, temperature: float) -> None:

@@ -123,6 +123,8 @@ class UnpackedRuns:
         """One example per row, in one batch or, where that would take too much memory, in several."""
         if self.objective.group == "pair":  # Stacking pairs would mix the chosen rows with the rejected ones.
             return None
+        if self.objective.on_rollouts:
+            return None
         try:
             pools = self.pools(self._single_units)
             parts = [part for pool in pools for part in self._split_to_fit(pool)]

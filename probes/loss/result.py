@@ -145,7 +145,7 @@ class LossResult:
         """Return the record's data for the figure of each token's weight."""
         if self.run is None:
             return None
-        reference = self.shown_reference
+        reference = None if self.run.has_a_tree else self.shown_reference  # A shared token's bar is a sum.
         unpacked_run = None
         scale = 1.0
         if reference is not None:

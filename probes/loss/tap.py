@@ -7,7 +7,7 @@ only in what the loss does with them, whatever the dropout and rounding below.
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..layout.align import Alignment, Tokens, Tracker, examples_of, owner_of, un
 from ..layout.layout import Layout
 from ..layout.modes import Batch
 from ..layout.roles import token_key
+from ..layout.tree_align import TreeFinder
 from ..runtime import introspect
 from ..runtime.call import Call
 from ..runtime.embedding_tap import EmbeddingTap, perturbed
@@ -62,13 +63,18 @@ def ids_of(batch: Batch) -> Tensor:
 
 
 class ExampleLocator:
-    """Locates the examples in each batch that a loss passes to a model: by a recorded call, or else by `Tracker`."""
+    """Locates the examples in each batch that a loss passes to a model: by a recorded call, or else by their tokens."""
 
     def __init__(self, calls: list[Call], other_examples: list[Tokens]) -> None:
         self._calls = calls
         examples = [alignment.example for call in calls for alignment in examples_of(ids_of(call.batch), call.layout)]
         fillers = {calls[0].pad_id}.union(*(call.special for call in calls))
-        self._tracker = Tracker([*examples, *other_examples], fillers)
+        self._examples = [*examples, *other_examples]
+        self._tracker = Tracker(self._examples, fillers)
+
+    @cached_property
+    def _tree_finder(self) -> TreeFinder:
+        return TreeFinder(self._examples, {self._calls[0].pad_id})
 
     def locate(self, batch: Batch, ids: Tensor) -> list[Alignment]:
         real = unmasked(batch, ids)
@@ -79,6 +85,9 @@ class ExampleLocator:
         alignments = self._tracker.find(ids, real)
         if alignments:
             return alignments
+        tree = self._tree_finder.layout_in(batch, ids, holds_all=False)
+        if tree is not None and tree.is_tree:
+            return examples_of(ids, tree)
         if not same_shape:
             raise CannotProbe("The loss passes the model tokens that are not its examples'.")
         # The loss added noise to the tokens. Later batches may hold the same noisy examples.

@@ -158,7 +158,7 @@ class LossRun:
     def is_packed(self) -> bool:
         return any(len(row) > 1 for forward in self.forwards for row in forward.rows)
 
-    @property
+    @cached_property
     def has_a_tree(self) -> bool:
         """Whether examples share tokens in some model call."""
         on_paths = sum(len(alignment.tokens) for forward in self.forwards for alignment in forward.alignments)

@@ -19,7 +19,7 @@ from .figure_data import PathWeights
 from .objective import ExpectedLossMask
 from .result import LossResult
 from .thresholds import ON_TARGET_COSINE, OTHER_WEIGHT, SAME_WEIGHT
-from .token_grads import ExampleKey, ForwardRecord, TokenMasks
+from .token_grads import ExampleKey, ForwardRecord, LossRun, TokenMasks
 from .token_weights import TokenWeights, cross_entropy_grads
 
 #: The loss is made of log-probabilities if this share of the trained tokens are explained by their children's.
@@ -28,9 +28,17 @@ _FROM_THE_PARENT = "Score each token from its parent's hidden state, or let each
 
 
 def check_tree(
-    result: LossResult, forward: ForwardRecord, temperature: float, masks: Mapping[Tokens, ExpectedLossMask]
+    result: LossResult,
+    forward: ForwardRecord,
+    temperature: float,
+    masks: Mapping[Tokens, ExpectedLossMask],
+    *,
+    clips: bool = False,
 ) -> list[Coverage]:
-    """Add the findings on one model call's tree, and return how far its loss is covered."""
+    """Add the findings on one model call's tree, and return how far its loss is covered.
+
+    Of a loss that `clips` tokens, only the targets can be judged.
+    """
     weights = EdgeWeights.read(forward, temperature)
     if weights is None:
         note = "It is not made of next-token log-probabilities, so it cannot be read. Use probes.check_step."
@@ -38,6 +46,8 @@ def check_tree(
     result.tree_weights[id(forward)] = weights.along
     message = "The loss scores the first token of {examples} from its neighbour in the row, and not from its parent."
     result.report("loss-crosses-boundary", weights.scored_from_a_neighbour(), message, fix=_FROM_THE_PARENT)
+    if clips:
+        return [probed(LOSS_AT_FORKS, "Each token's target was read from its gradient.")]
     message = "The loss leaves out the first token after a fork in {examples}, and trains the next."
     is_as_labelled = targets(forward.call) is not None and not masks
     code = "loss-unlike-source" if is_as_labelled else "loss-trains-other-tokens"
@@ -51,10 +61,31 @@ def check_tree(
     message = "The loss and the source disagree on whether to train {count} token(s) of {examples}."
     result.report("loss-trains-other-tokens", weights.unlike_source(masks), message)
     coverage = [probed(LOSS_AT_FORKS, "Each token's target and weight were read from its gradient.")]
-    if not weights.are_uniform:
+    if not weights.are_uniform and result.unpacked is None:
         note = "The examples of a tree have different weights, and cannot be run unpacked here. Use probes.check_step."
         coverage.append(not_covered(UNPACKED_LOSS, note))
     return coverage
+
+
+def keep_weights_for_figure(result: LossResult, forward: ForwardRecord, temperature: float) -> None:
+    weights = EdgeWeights.read(forward, temperature)
+    if weights is not None:
+        result.tree_weights[id(forward)] = weights.along
+
+
+def report_shared_tokens(result: LossResult, run: LossRun, wrong: TokenMasks) -> None:
+    """Report the tokens that differ from unpacked, if all of them are shared."""
+    shared = {}
+    for forward in run.forwards:
+        holders = torch.bincount(torch.cat([alignment.tokens for alignment in forward.alignments]))
+        for key, alignment in forward.examples:
+            shared[key] = torch.zeros(len(key.example), dtype=torch.bool)
+            shared[key][alignment.span] = holders[alignment.tokens] > 1
+            shared[key][1:] |= shared[key][:-1].clone()  # A branch may repeat the last token that it shares.
+    if not any((mask & ~shared[key]).any() for key, mask in wrong.items()):
+        message = "Shared tokens do not get the sum of their examples' gradients: {count} token(s) of {examples}."
+        fix = "Train a shared token once for each example, with its weight, and a branch's first token from its parent."
+        result.report("loss-trains-other-tokens", wrong, message, fix=fix)
 
 
 @dataclass

@@ -82,7 +82,9 @@ def parse_layout(
             raise InputError("decoder_lengths is for an encoder-decoder, and the batch has no decoder_input_ids.")
         lengths = lengths if decoder_lengths is None else decoder_lengths
         layout = Layout.parse(lengths, shape)
-        whole = build_layout(batch, layout.owner, placeholders, read_owners(owners, batch, lengths, layout))
+        # In a tree, an example that is another's prefix owns no token, and its number would be a gap.
+        owner = Layout.parse(layout.owner, shape).owner if layout.is_tree else layout.owner
+        whole = build_layout(batch, owner, placeholders, read_owners(owners, batch, lengths, layout))
         if not layout.is_tree:
             return whole
         if any(aux.form != "shared" for aux in whole.aux_inputs.values()):

@@ -35,6 +35,7 @@ from .state import (
     random_state_kept,
     with_own_leaves,
 )
+from .tree_attention import ordinary_attention_if_alone
 
 T = TypeVar("T")
 Forward = Callable[[Any, Batch], Any]
@@ -212,7 +213,7 @@ class Call:
 
     def invoke(self, batch: Batch) -> Any:
         """Run the model on a batch. This is the one place that calls the user's forward."""
-        with whole_rows_only(), checked_launches():
+        with whole_rows_only(), checked_launches(), ordinary_attention_if_alone(self.core, batch):
             return self.forward(self.model, batch) if self.forward else self.model(**batch)
 
     def run_preserving_state(self, work: Callable[[], T], *, trainable: bool = False) -> T:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..measures import Coverage, stand_in
 from . import reference_attention as reference
+from . import tree_attention
 from .index_checks import unchecked
 from .state import entries_kept, replaced
 from .torch_kernels import torch_kernels_replaced
@@ -28,14 +29,14 @@ def is_flash(backend: str | None) -> bool:
 
 
 def has_reference(backend: str | None) -> bool:
-    return backend == "flex_attention" or is_flash(backend)
+    return backend in ("flex_attention", tree_attention.BACKEND) or is_flash(backend)
 
 
 def needs_reference(backend: str | None, device: torch.device) -> bool:
     """Return whether `backend` has no real kernel with a backward pass here."""
     from transformers import utils
 
-    if backend == "flex_attention":
+    if backend in ("flex_attention", tree_attention.BACKEND):
         return device.type in ("cpu", "mps")
     if backend == "flash_attention_2" and device.type == "cuda":
         flash = import_module("transformers.modeling_flash_attention_utils")
@@ -82,6 +83,8 @@ def reference_kernels(
         patches: _Patches = []
         if needs_stand_in and is_flash(backend):
             patches = _flash_patches(partial(reference.flash_varlen, _in_pieces=in_pieces))
+        elif needs_stand_in and backend == tree_attention.BACKEND:
+            patches = tree_attention.reference_patches()
         elif needs_stand_in:
             patches = _flex_patches(reference.flex)
         elif is_compiled_kernel(backend, device):

@@ -93,11 +93,17 @@ def flash_varlen(
     Tokens that it would skip come out as zeros.
     """
     query_segments = _segments(cu_seqlens_q, q, max_seqlen_q, -1)
+    options = (0.0, softmax_scale, causal, window_size, softcap, s_aux)
+    if causal and len(cu_seqlens_q) == len(cu_seqlens_k) and not torch.equal(cu_seqlens_q, cu_seqlens_k):
+        # The last query of each segment stands at its last key.
+        output = q.new_zeros(*q.shape[:2], v.shape[-1])
+        for queries, keys in zip(_slices(cu_seqlens_q), _slices(cu_seqlens_k), strict=True):
+            output[queries] = flash_dense(q[None, queries], k[None, keys], v[None, keys], *options)[0]
+        return output * (query_segments >= 0)[:, None, None]
     key_segments = _segments(cu_seqlens_k, k, None, -2)
     pieces = [slice(None)]
     if _in_pieces and len(q) == len(k) > _PIECE and torch.equal(cu_seqlens_q, cu_seqlens_k):
         pieces = [slice(start, end) for start, end in pairwise(_edges(cu_seqlens_q.tolist(), len(q)))]
-    options = (0.0, softmax_scale, causal, window_size, softcap, s_aux)
     outputs = []
     for piece in pieces:
         same_segment = query_segments[piece, None] == key_segments[piece]
@@ -154,6 +160,10 @@ def _segments(offsets: Tensor, states: Tensor, longest: int | None, outside: int
     if longest is not None:
         skipped |= tokens - offsets[segment - 1] >= longest
     return segment.masked_fill(skipped, outside)
+
+
+def _slices(offsets: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise(offsets.tolist())]
 
 
 def _edges(offsets: list[int], size: int) -> list[int]:

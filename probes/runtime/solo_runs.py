@@ -13,6 +13,7 @@ from ..layout.masks import SquareMask, stray_cut
 from ..layout.modes import SEPARATION_KEYS, Batch
 from ..layout.roles import IGNORED, role, with_role
 from ..layout.tree_marks import by_depth, counts_columns
+from ..layout.trl_tree import tree_keys
 from ..layout.unpack import alone, packing_arguments
 from .media.unpacked_inputs import restored
 from .passes import Conditions, Pass
@@ -42,7 +43,7 @@ class SoloRuns:
         # transformers builds these for itself, whatever they held.
         standard: frozenset[str] = frozenset()
         if call.core is not None:
-            standard = frozenset(call.batch.keys() & _STANDARD)
+            standard = frozenset(call.batch.keys() & _STANDARD) | tree_keys(call.batch)
         #: What a packer lost, and the example would have by itself.
         self.restored = restored(call)
         self._packed_batch = call.batch | self.restored | _masks_by_depth(call.batch, call.layout)

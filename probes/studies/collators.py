@@ -15,7 +15,10 @@ from ..codes import CODES
 from ..diagnosis.check import check, check_call
 from ..errors import InputError
 from ..layout.align import unmasked
+from ..layout.layout import Lengths
 from ..layout.media.placeholders import has_media, medium_of
+from ..layout.paths import Paths
+from ..layout.tree_align import TreeFinder
 from ..loss.tap import ids_of
 from ..models.twins.tiny import LENGTHS, tiny_twin
 from ..results import IsolationError, Result
@@ -123,22 +126,22 @@ def _check_collator(
     device = input_device(model)
     batch = {**forward, **collated}
     batch = {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
-    owner = _find_owner(batch, example_ids)
+    lengths = _find_lengths(batch, example_ids, lambda: next(collated_alone(collator, examples)))
     if has_media(batch) or _has_media_inputs(examples):
-        result = _check_with_media(model, batch, owner, examples, collator, options)
+        result = _check_with_media(model, batch, lengths, examples, collator, options)
     else:
-        result = check(model, batch, owner, **options)
+        result = check(model, batch, lengths, **options)
     if max(map(len, result.measures["lengths"])) < 2:
         raise IsolationError("The collator put one example in each row, so this test cannot fail.", result)
     if not result.status:
-        result.measures["control"] = _run_control(model, batch, owner, result, options)
+        result.measures["control"] = _run_control(model, batch, lengths, result, options)
     return result
 
 
 def _check_with_media(
     model: nn.Module,
     batch: dict[str, Any],
-    owner: Tensor,
+    lengths: Lengths,
     examples: list[CollatorInput],
     collator: Collator,
     options: dict[str, Any],
@@ -147,13 +150,15 @@ def _check_with_media(
     probe_options = Options(**{key: value for key, value in options.items() if key in _HOW_TO_PROBE})
     call_options = {key: value for key, value in options.items() if key not in _HOW_TO_PROBE}
     name = call_options.pop("name", "batch")
-    call = with_placeholders(new_call(model, batch, owner, **call_options))
+    call = with_placeholders(new_call(model, batch, lengths, **call_options))
     call, media_evidence = with_true_owners(call, examples, collated_alone(collator, examples))
     return check_call(model, call, name, probe_options, [media_evidence])
 
 
-def _find_owner(batch: dict[str, Any], example_ids: list[list[int]]) -> Tensor:
-    """Return each token's example.
+def _find_lengths(
+    batch: dict[str, Any], example_ids: list[list[int]], singles: Callable[[], list[dict[str, Any]]]
+) -> Lengths:
+    """Return each token's example, or the examples' paths. `singles` collates each example by itself.
 
     Any token that no example holds was added by the collator: to open an example, to close one, or to pad.
     """
@@ -165,21 +170,39 @@ def _find_owner(batch: dict[str, Any], example_ids: list[list[int]]) -> Tensor:
     bos = added & row_starts
     pad = (added | example_ends) & row_ends
     provenance = Provenance(list(map(tuple, example_ids)), len(example_ids), added, pad, added | pad | bos)
-    owner = provenance.owner_in(batch)
-    if owner is None:
+    lengths = provenance.lengths_in(batch)
+    if lengths is None or isinstance(lengths, Paths):
+        with_added = [ids_of(single)[unmasked(single, ids_of(single))].tolist() for single in singles()]
+        trees = (TreeFinder(known, pad).layout_in(batch, ids, holds_all=True) for known in (with_added, example_ids))
+        lengths = next((tree.as_lengths for tree in trees if tree is not None), lengths)
+    if lengths is None:
         raise InputError("The batch is not made of the examples' tokens, so their boundaries cannot be found.")
-    return owner
+    return lengths
 
 
-def _run_control(model: nn.Module, batch: dict[str, Any], owner: Tensor, real: Result, options: dict[str, Any]) -> str:
-    """Judge the same batch with its longest example cut in two. Nothing marks that boundary, so it must leak."""
+def _cut_in_two(lengths: Lengths) -> Lengths:
+    """Return the same examples, with the end of the longest as an example of its own."""
+    if isinstance(lengths, Paths):
+        rows = list(lengths.rows)
+        row = max(range(len(rows)), key=lambda row: max(map(len, rows[row]), default=0))
+        leaf = max(rows[row], key=len)[-1]
+        rows[row] = [path[:-1] if path[-1] == leaf else path for path in rows[row]] + [[leaf]]
+        return Paths(rows)
+    owner = torch.as_tensor(lengths)
     longest = torch.bincount(owner[owner >= 0]).argmax()
     places = (owner.flatten() == longest).nonzero()[:, 0]
     second_half = places[len(places) // 2 :]
     cut_owner = owner.clone()
     cut_owner.view(-1)[second_half] = owner.max() + 1
+    return cut_owner
+
+
+def _run_control(
+    model: nn.Module, batch: dict[str, Any], lengths: Lengths, real: Result, options: dict[str, Any]
+) -> str:
+    """Judge the same batch with its longest example cut in two. Nothing marks that boundary, so it must leak."""
     control_options: dict[str, Any] = {**options, "diagnose": False}
-    control = check(model, batch, cut_owner, **control_options)
+    control = check(model, batch, _cut_in_two(lengths), **control_options)
     if "crosses-boundary" not in control.codes:
         message = (
             f"The control gave {control.verdict}: a boundary that nothing marks must leak, or this test cannot fail."

@@ -48,9 +48,9 @@ def place(
 def _place_call(recorded: RecordedCall, recorder: Recorder, provenance: Provenance, tokenizer: Any) -> PlacedCall:
     if has_decoder(recorded.batch):  # Its targets alone do not say where its sources end.
         return PlacedCall(recorded, None)
-    owner = provenance.owner_in(recorded.batch)
-    if owner is not None:
-        return PlacedCall(recorded, recorded.as_call(owner, tokenizer=tokenizer))
+    lengths = provenance.lengths_in(recorded.batch)
+    if lengths is not None:
+        return PlacedCall(recorded, recorded.as_call(lengths, tokenizer=tokenizer))
     rows_in_step = sum(len(other.tokens) for other in recorder.calls if other.model is recorded.model)
     owner = provenance.claimed_owner(recorded.batch, rows_in_step)
     return PlacedCall(recorded, None if owner is None else recorded.as_call(owner), on_trust=True)

@@ -15,9 +15,11 @@ from ..results import Report, Result
 from ..runtime.distributed.lockstep import from_every_rank
 from .adapters.lookup import callers_variables
 from .audit import PhaseAudit, failed_audit
+from .batches import SampledBatch
 from .guard_record import GuardRecord, logs_of
 from .guard_verdict import GuardVerdict, PackingError
 from .hf.callbacks import wait_for_the_others
+from .hf.rollout_loop import trains_on_rollouts
 from .hf.run_taps import RunTaps
 from .hf.trainer_check import TrainerCheck
 from .hf.trainer_state import models_of
@@ -92,6 +94,9 @@ class PackingGuard(TrainerCallback):
         self._taps: RunTaps | None = None
         #: Until the first step begins, how the models stood when they were checked.
         self._checked: tuple[ModelChanges, object] | None = None
+        #: Whether the check waits for the first step's rollouts, and those batches once they have come.
+        self._waits_for_rollouts = False
+        self._first_rollouts: list[SampledBatch] = []
 
     @property
     def report(self) -> Report | None:
@@ -133,7 +138,9 @@ class PackingGuard(TrainerCallback):
         self._watch = None
         self._checked = None
         if not wait_for_the_others(self, trainer.callback_handler):
-            self._check_before_the_run(trainer, args)
+            self._waits_for_rollouts = self.source is None and trains_on_rollouts(trainer)
+            if not self._waits_for_rollouts:
+                self._check_before_the_run(trainer, args)
             self._taps = RunTaps(trainer, self._note_call)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -141,11 +148,16 @@ class PackingGuard(TrainerCallback):
         if taps is None:
             return
         with taps.paused():
+            batches = taps.take_batches()
+            if self._waits_for_rollouts:
+                self._waits_for_rollouts = False
+                self._first_rollouts = [batch for _, batch in batches]
+                self._check_before_the_run(calling_trainer(), args)
             if self._checked is not None:
                 self._begin_watch(args, state.global_step + 1)
             self._log()
             if self._watch is not None:
-                self._act_on(self._watch.before_step(state.global_step + 1, taps.take_batches()), state)
+                self._act_on(self._watch.before_step(state.global_step + 1, batches), state)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._taps is not None and self._watch is not None:
@@ -166,7 +178,10 @@ class PackingGuard(TrainerCallback):
     def _check_before_the_run(self, trainer: Any, args: Any) -> None:
         """Check the trainer. A failure of the check itself gives `inconclusive`."""
         try:
-            check = TrainerCheck(trainer, self.source, self.options, audit_all=self.audit_all, is_watched=True)
+            fetched = self._first_rollouts
+            check = TrainerCheck(
+                trainer, self.source, self.options, audit_all=self.audit_all, is_watched=True, fetched=fetched
+            )
             report = check_trainer_and_repair(check) if self.repair else check.run()
             self._audits = check.audits
         except Exception as error:

@@ -1,12 +1,13 @@
 """`Phase`: training, or evaluation on one dataset."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..layout.layout import Layout
 from .packing_setup import Setup
 from .provenance.columns import LOSS_COLUMNS
 
@@ -36,5 +37,9 @@ class Phase:
     other_datasets: Sequence[Any] = ()
     #: Takes a batch apart into model calls, where it is not the arguments of one. Each comes with its example numbers.
     calls_in: Callable[[Any], list[tuple[Mapping[str, Any], np.ndarray]]] | None = None
+    #: Whether each row that the collator gets is one example, and each batch is a tree of them.
+    packs_trees: bool = False
+    #: Yields the doubts about a batch, given its layout, that only this loop can raise.
+    own_doubts: Callable[[Any, Layout], Iterable[str]] | None = None
     seed: int = 0
     device: torch.device = torch.device("cpu")

@@ -17,6 +17,7 @@ from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import CannotProbe
 from ..evidence import Evidence
 from ..layout.roles import with_role
+from ..layout.trl_tree import has_chains
 from ..measures import not_covered, stand_in
 from ..results import Result
 from ..runtime import introspect
@@ -30,7 +31,7 @@ from .batches import SampledBatch
 from .calls import PlacedCall, left_out, place, step_calls, with_direction
 from .epoch.kinds import Trait
 from .epoch.reading import call_traits
-from .epoch.spans import ExampleSpans
+from .epoch.spans import spans_of
 from .label_counts import LabelCounts, audit_step_labels, count_labels
 from .loop import TrainingLoop
 from .media.encoder_decoder import encoder_decoder_call, has_source_and_target, rest_of_step
@@ -167,7 +168,7 @@ class Window:
             if recorded.module is not introspect.unwrap(model):
                 continue
             call = placed_call.call
-            spans = None if call is None or ids is None else ExampleSpans.of(ids.numpy(), call.layout.owner.numpy())
+            spans = None if call is None or ids is None else spans_of(ids.numpy(), call.layout.as_lengths)
             self.call_traits.update(call_traits(recorded.batch, spans, self.facts, self.batches[0].inputs))
 
     def _judge(self, step: RecordedStep, main: RecordedCall, counts: LabelCounts) -> Result:
@@ -292,8 +293,10 @@ def _separation(call: Call) -> str:
     """Say in plain words how this batch tells the model of its boundaries."""
     if not call.layout.is_packed:
         return "one example a row"
+    positions = "depths as positions" if call.layout.is_tree else "positions that restart at each example"
     marks = {
-        "positions that restart at each example": positions_restart(call),
+        positions: positions_restart(call),
+        "the keys of each branch": has_chains(call.batch),
         "offsets for varlen kernels": with_role(call.batch, "offsets", call.layout),
         "a 4D mask": with_role(call.batch, "square-mask", call.layout),
     }

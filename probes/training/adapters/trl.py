@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..launch.import_hooks import skipped
 from ..packing_setup import LARGEST_READ, STREAMED, DatasetKind, FoundSource, Setup
 from .lookup import stream_steps
 
@@ -34,7 +35,18 @@ def command(config: str) -> list[str]:
 
 
 def dry_run_hooks(output: Path, *, tiny: bool) -> dict[str, Callable[..., Any]]:
-    return {"trl.trainer.sft_trainer:SFTTrainer._prepare_dataset": remembered}
+    return {
+        "trl.trainer.sft_trainer:SFTTrainer._prepare_dataset": remembered,
+        "trl.trainer.async_grpo_trainer:AsyncGRPOTrainer.__init__": _built_without_vllm,
+        "trl.trainer.async_grpo_trainer:_TrainBeginCallback.on_train_begin": skipped,
+    }
+
+
+def _built_without_vllm(build: Any, /, *args: Any, **kwargs: Any) -> None:
+    from ..hf.no_vllm import without_vllm
+
+    with without_vllm():
+        build(*args, **kwargs)
 
 
 def remembered(prepare: Any, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

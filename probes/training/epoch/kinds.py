@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .spans import ExampleSpans
+from .spans import ExampleSpans, PathSpans
 
 #: A doubt that only some batches raise is probed in this many, before it counts as harmless.
 PROBES_OF_A_DOUBT = 3
@@ -48,7 +48,7 @@ def past(setting: str) -> str:
 def shape_phrases(spans: ExampleSpans, thresholds: Mapping[str, int]) -> Iterator[str]:
     """Yield how the examples lie in the batch. `thresholds` are the lengths past which the model behaves otherwise."""
     rows = "several rows" if len(spans.ids) > 1 else "one row"
-    if sum(spans.lengths) == spans.ids.size:
+    if spans.real.all():
         yield f"{rows} and no padding"
     else:
         yield f"{rows} and padding"
@@ -61,12 +61,26 @@ def shape_phrases(spans: ExampleSpans, thresholds: Mapping[str, int]) -> Iterato
         yield "a row of one example"
     if 1 in spans.lengths:
         yield "an example of one token"
+    if isinstance(spans, PathSpans):
+        yield from _tree_phrases(spans)
     longest = max(spans.lengths)
     for setting, size in thresholds.items():
         if longest > size:
             yield past(setting)
         elif spans.width > size:
             yield f"a row longer than {setting}"
+
+
+def _tree_phrases(spans: PathSpans) -> Iterator[str]:
+    layout = spans.layout
+    yield "examples that share a prefix"
+    if len(set(spans.starts)) > len(spans.ids):
+        yield "several trees in a row"
+    if (layout.paths_through.flatten()[layout.last_tokens] > 1).any():
+        yield "an example that is another's prefix or twin"
+    forks = layout.parent[layout.starts & (layout.parent >= 0)].unique()
+    if len(forks) > len(set(spans.starts)):
+        yield "a fork below a fork"
 
 
 def end_phrases(spans: ExampleSpans, ends: set[int]) -> Iterator[str]:

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from ...layout.layout import Layout
 from ...layout.roles import IGNORED
+from ...layout.trl_tree import has_chains, has_wrong_chains
 from ..batches import SampledBatch
 from ..provenance.basis import SOURCE, Basis
-from ..provenance.batch_examples import batch_owner
+from ..provenance.batch_examples import batch_lengths
 from ..provenance.columns import answers_in, ids_in
 from ..provenance.facts import DatasetFacts
 from .kinds import Trait, end_phrases, form_of, shape_phrases
 from .labels import changed_labels, label_doubts, source_doubts, targets_in
 from .marks import mark_doubts, marks_in
-from .spans import ExampleSpans
+from .spans import ExampleSpans, PathSpans, spans_of
+from .tree_doubts import tree_label_doubts, tree_mark_doubts
 
 #: The trait of a packed batch in which the audit finds nothing to compare with the true boundaries.
 UNMARKED = "no mark of its boundaries that the audit can read"
@@ -70,8 +73,8 @@ def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
     ids = ids_in(inputs)
     if ids is None or facts.phase.generates:
         return _unread(batch)
-    owner, basis = batch_owner(inputs, batch, facts)
-    spans = ExampleSpans.of(ids.numpy(), owner.numpy())
+    lengths, basis = batch_lengths(inputs, batch, facts)
+    spans = spans_of(ids.numpy(), lengths)
     is_of_answers = any(answers_in(row) and "input_ids" not in row for row in batch.features[:1])
     if is_of_answers:
         basis = Basis()
@@ -79,22 +82,26 @@ def _read(batch: SampledBatch, facts: DatasetFacts) -> Reading:
     source = facts.source
     if source is not None and source.whole and basis.origins - {SOURCE}:
         doubts.append(_UNLIKE_SOURCE)
+    if facts.phase.own_doubts is not None:
+        doubts += facts.phase.own_doubts(batch, _layout_of(spans))
     targets = targets_in(inputs, spans) if facts.causal else None
-    if targets is not None:
+    if isinstance(spans, PathSpans):
+        doubts += tree_label_doubts(inputs, spans, batch)
+    elif targets is not None:
         trained = targets != IGNORED
         doubts += source_doubts(trained, spans, batch, facts)
         if not doubts and not (trained & spans.inside).any():  # It has no loss, and so no gradient to probe.
             return Reading(batch, frozenset(), spans, basis)
     form = form_of(inputs)
     marks = list(marks_in(inputs, spans))
-    doubts += _doubts(marks, targets, spans, causal=facts.causal)
+    doubts += _doubts(inputs, marks, targets, spans, causal=facts.causal)
     phrases = list(shape_phrases(spans, facts.thresholds))
     if spans.is_packed and not marks:
         phrases += [UNMARKED, *end_phrases(spans, facts.hints.ends)]
     traits = {Trait.of_form(form)}
     traits.update(Trait(phrase, (form, spans.is_packed)) for phrase in phrases)
     traits.update(Trait(doubt, form, is_doubt=True) for doubt in doubts)
-    return Reading(batch, frozenset(traits), spans, basis, is_of_answers)
+    return Reading(batch, frozenset(traits), spans, basis, is_of_answers or facts.phase.packs_trees)
 
 
 def call_traits(
@@ -115,14 +122,30 @@ def argument_doubts(arguments: Mapping[str, Any], spans: ExampleSpans, *, causal
     targets = targets_in(arguments, spans) if causal else None
     doubts: list[str] = []
     with suppress(Exception):  # A call may hold anything under a familiar name.
-        doubts += _doubts(list(marks_in(arguments, spans)), targets, spans, causal=causal)
+        doubts += _doubts(arguments, list(marks_in(arguments, spans)), targets, spans, causal=causal)
+        if isinstance(spans, PathSpans):
+            doubts += tree_label_doubts(arguments, spans, None)
     return doubts
 
 
+def _layout_of(spans: ExampleSpans) -> Layout:
+    return spans.layout if isinstance(spans, PathSpans) else Layout.parse(spans.as_lengths, spans.ids.shape)
+
+
 def _doubts(
-    marks: list[tuple[str, Any]], targets: np.ndarray | None, spans: ExampleSpans, *, causal: bool
+    inputs: Mapping[str, Any],
+    marks: list[tuple[str, Any]],
+    targets: np.ndarray | None,
+    spans: ExampleSpans,
+    *,
+    causal: bool,
 ) -> Iterator[str]:
     """Yield the doubts that need no source."""
+    if has_chains(inputs) and has_wrong_chains(inputs, _layout_of(spans)):
+        yield "a tree_kv_index that does not follow its paths"
+    if isinstance(spans, PathSpans):
+        yield from tree_mark_doubts(marks, spans.layout)
+        return
     yield from mark_doubts(marks, spans, causal=causal)
     if targets is not None:
         yield from label_doubts(targets, spans)

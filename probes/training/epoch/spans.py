@@ -1,10 +1,13 @@
-"""Where the examples lie in a batch, in NumPy. This runs on every batch, so it builds no `Layout`."""
+"""Where the examples lie in a batch, in NumPy. This runs on every batch, so only a tree builds a `Layout`."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
+from ...layout.layout import Layout, Lengths
+from ...layout.paths import Paths
 from ...layout.token_search import WIDTH, as_key
 
 
@@ -33,6 +36,10 @@ class ExampleSpans:
         real = flat >= 0
         is_example = real[firsts]
         return cls(ids, owner, firsts[is_example].tolist(), edges[1:][is_example].tolist(), real, offset)
+
+    @property
+    def as_lengths(self) -> Lengths:
+        return torch.from_numpy(self.owner)
 
     @property
     def width(self) -> int:
@@ -69,3 +76,33 @@ class ExampleSpans:
         """Each run's tokens, as a key."""
         key = as_key(self.ids)
         return [key[start * WIDTH : end * WIDTH] for start, end in zip(self.starts, self.ends, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class PathSpans(ExampleSpans):
+    """The examples of a tree. `starts` and `ends` are those of the paths, and `offset` is each token's depth."""
+
+    layout: Layout
+
+    @property
+    def as_lengths(self) -> Lengths:
+        return self.layout.as_lengths
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return self.layout.lengths
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return [as_key(self.ids.ravel()[tokens.numpy()]) for tokens in self.layout.tokens]
+
+
+def spans_of(ids: np.ndarray, lengths: Lengths) -> ExampleSpans:
+    """Return the spans for [rows, tokens] example numbers, or for `Paths`."""
+    if not isinstance(lengths, Paths):
+        return ExampleSpans.of(ids, np.asarray(lengths))
+    layout = Layout.parse(lengths, ids.shape)
+    starts = layout.first_tokens.tolist()
+    ends = (layout.last_tokens + 1).tolist()
+    real = layout.real.flatten().numpy()
+    return PathSpans(ids, layout.owner.numpy(), starts, ends, real, layout.offset.flatten().numpy(), layout)

@@ -152,7 +152,7 @@ class Sweep:
         rows = [row for row in reading.batch.row_tokens if row]
         totals.audited += 1
         totals.examples += len(spans.starts)
-        totals.rows += len(reading.batch.given) or len(spans.ids)
+        totals.rows += len(spans.ids) if self._facts.phase.packs_trees else len(reading.batch.given) or len(spans.ids)
         totals.most_examples = max(totals.most_examples, len(spans.starts))
         totals.most_tokens = max(totals.most_tokens, spans.ids.size)
         totals.longest_row = max(totals.longest_row, max(map(len, rows), default=spans.width))

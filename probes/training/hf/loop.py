@@ -112,9 +112,9 @@ class TrainerLoop(TrainingLoop):
         self, batches: list[SampledBatch], facts: DatasetFacts, options: Options, leader: int
     ) -> Result:
         layouts = [batch_layout(batch, facts)[0] for batch in batches]
-        owners = [layout.owner for layout in layouts if layout is not None]
+        owners = [layout.owner for layout in layouts if layout is not None and not layout.is_tree]
         if any(from_every_rank(len(owners) < len(batches))):
-            raise SplitRow("and the batch holds no input_ids whose examples are known")
+            raise SplitRow("and the batch holds no input_ids whose examples are known and share no token")
         result = judge_in_place(
             introspect.unwrap(self.trainer.model),
             partial(run_whole_step, self.trainer, training=self.training),

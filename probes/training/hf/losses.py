@@ -76,13 +76,13 @@ def _objectives(
     """Yield the step taken apart by its rows of data; and then, if possible, by slicing its first batch."""
     objective = Objective(
         calls,
-        partial(_whole_steps, trainer, step, training),
+        partial(whole_steps, trainer, step, training),
         [batch.inputs for batch in provenance.window],
         units=[[]],
         collate=partial(_collate_pieces, trainer, provenance.window[0].collator),
         group=declared_group(trainer),
         examples=provenance.examples,
-        expected_masks=_merge_masks(provenance.wanted),
+        expected_masks=merge_masks(provenance.wanted),
         trains=training,
     )
     if provenance.generated:
@@ -112,7 +112,7 @@ def _reaches_model_unchanged(batch: object, call: Call) -> bool:
     return isinstance(ids, Tensor) and torch.equal(ids.cpu(), call.tokens.cpu())
 
 
-def _merge_masks(masks: Iterable[tuple[Tokens, ExpectedLossMask | None]]) -> dict[Tokens, ExpectedLossMask]:
+def merge_masks(masks: Iterable[tuple[Tokens, ExpectedLossMask | None]]) -> dict[Tokens, ExpectedLossMask]:
     """Return one mask per example. One that occurs twice is trained wherever either copy is."""
     merged: dict[Tokens, ExpectedLossMask] = {}
     for example, mask in masks:
@@ -158,7 +158,7 @@ def _select_rows(inputs: Mapping[str, Any], row_count: int, rows: list[int]) -> 
     return selected
 
 
-def _whole_steps(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[BatchLoss]:
+def whole_steps(trainer: Any, step: RecordedStep, training: bool, batches: list[Any]) -> list[BatchLoss]:
     """Return `training_step` or `prediction_step` on each batch."""
     batches = [copied(batch) for batch in batches]
     num_items_in_batch = None

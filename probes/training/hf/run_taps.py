@@ -15,6 +15,8 @@ from ...runtime.forward_args import is_forward_of_tokens, named_arguments, sprea
 from ...runtime.state import replaced
 from ..batches import SampledBatch
 from .collator_tap import Inbox
+from .rollout_loop import trains_on_rollouts
+from .rollout_packing import RolloutInbox
 from .sampling import inner_loader
 from .steps import has_sharding_dataloader
 
@@ -39,7 +41,9 @@ class RunTaps:
         self.sees_calls = not is_compiled and trainer.args.n_gpu <= 1
         loader = inner_loader(trainer.callback_handler.train_dataloader)
         ahead = 0 if loader is None else loader.num_workers * ((loader.prefetch_factor or 0) + 1)
-        self._inbox = Inbox(size=trainer.args.gradient_accumulation_steps + ahead + _SPARE)
+        self._inbox: Inbox | RolloutInbox = Inbox(size=trainer.args.gradient_accumulation_steps + ahead + _SPARE)
+        if trains_on_rollouts(trainer):
+            self._inbox = RolloutInbox()
         self._on_loader = ExitStack()
         if loader is not None:
             self._on_loader.enter_context(replaced(loader, collate_fn=self._inbox.tap(loader.collate_fn)))

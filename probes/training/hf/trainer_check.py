@@ -1,6 +1,6 @@
 """`check_trainer`: does this trainer, at this version, keep examples apart?"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ from ...runtime.introspect import input_device
 from ..adapters import adapter_for, sentence_transformers
 from ..adapters.lookup import attributes_of
 from ..audit import PhaseAudit, failed_audit
+from ..batches import SampledBatch
 from ..provenance.doubts import has_doubt_about_data
 from .loop import TrainerLoop
+from .rollout_loop import RolloutLoop, trains_on_rollouts
 from .sentence_loop import SentenceLoop
 
 #: The only arguments that go into a record. Others may hold credentials.
@@ -40,6 +42,7 @@ SETTINGS = (
     "fp16",
     "torch_compile",
     "use_liger_kernel",
+    "token_budget",
     "world_size",
 )
 
@@ -67,7 +70,8 @@ def check_trainer(
 
     Args:
         source: the examples before packing, where the trainer no longer has them: a dataset (preference
-            data too), a list of token lists or of texts, or {"train": ..., "eval": ...}.
+            data too), a list of token lists or of texts, or {"train": ..., "eval": ...}. For AsyncGRPOTrainer,
+            the rollouts to check its step on.
         quick: test neighbours only, and do not run the loss on the examples unpacked.
         strict: audit every batch, and give `inconclusive` if any part of the run is not covered.
         explain: also gather attention maps and influence. The report then quotes the examples.
@@ -80,10 +84,20 @@ def check_trainer(
 
 
 class TrainerCheck:
-    """The check of all of a trainer's phases. With `is_watched`, a guard goes on to audit each training batch."""
+    """The check of all of a trainer's phases. With `is_watched`, a guard goes on to audit each training batch.
+
+    `fetched` are the batches that a running trainer has made of its own rollouts, for where there is no `source`.
+    """
 
     def __init__(
-        self, trainer: Any, source: Any, options: Options, *, audit_all: bool = False, is_watched: bool = False
+        self,
+        trainer: Any,
+        source: Any,
+        options: Options,
+        *,
+        audit_all: bool = False,
+        is_watched: bool = False,
+        fetched: Sequence[SampledBatch] = (),
     ) -> None:
         if not hasattr(trainer, "training_step") or not hasattr(trainer, "accelerator"):
             raise InputError(f"check_trainer takes a transformers or TRL trainer, not {type(trainer).__name__}.")
@@ -97,6 +111,10 @@ class TrainerCheck:
         evaluated = trainer.eval_dataset
         self._eval_datasets = evaluated if isinstance(evaluated, dict) else {"eval": evaluated}
         _check_sources(self._sources, ["train", *self._eval_datasets])
+        self._rollout_loop = None
+        if trains_on_rollouts(trainer):
+            self._rollout_loop = RolloutLoop(trainer, self._sources.get("train"), fetched)
+            self._sources = {**self._sources, "train": None}
         #: The audits of the last run that came to an end on every rank.
         self.audits: list[PhaseAudit] = []
 
@@ -109,7 +127,8 @@ class TrainerCheck:
             of_phase = []
             for name, dataset in datasets.items():
                 if dataset is not None:
-                    of_phase += self._audit_on_every_rank(loop_class(trainer, name, dataset, training=training))
+                    loop = self._rollout_loop or loop_class(trainer, name, dataset, training=training)
+                    of_phase += self._audit_on_every_rank(loop)
             if of_phase:
                 results.append(_worst_of(of_phase))
         _compare_phases(results)

@@ -135,7 +135,10 @@ def _restore_on_exit(value: Any, stack: ExitStack) -> list[Any]:
         stack.callback(value.extend, items)
         stack.callback(value.clear)
         return items
-    if type(value) is Tensor and value.numel() <= LARGEST_COPIED and not value.is_inference():
+    if type(value) is set:
+        stack.callback(value.update, set(value))
+        stack.callback(value.clear)
+    elif type(value) is Tensor and value.numel() <= LARGEST_COPIED and not value.is_inference():
         stack.callback(value.data.copy_, value.detach().clone())
     elif type(value) in (torch.Generator, np.random.RandomState):
         stack.callback(value.set_state, value.get_state())

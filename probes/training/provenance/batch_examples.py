@@ -10,14 +10,48 @@ from torch import Tensor
 from ...errors import CannotProbe
 from ...layout.align import find_rows
 from ...layout.boundary_marks import example_starts
-from ...layout.layout import Layout
+from ...layout.layout import Layout, Lengths
 from ...layout.modes import Batch
+from ...layout.tree_align import TreeFinder
 from ..batches import SampledBatch
-from .basis import CLAIMS, EOS, Basis
-from .columns import answers_in
+from .basis import CLAIMS, EOS, SOURCE, Basis
+from .columns import answers_in, ids_in
 from .dataset_rows import example_lengths, has_untrained_turns, lengths_in_source, owner_from_lengths, row_owner
 from .facts import DatasetFacts
 from .padding import has_square_mask, is_among, marked_span, padding_of, with_added_tokens, with_openers
+
+
+def batch_lengths(inputs: Batch, batch: SampledBatch, facts: DatasetFacts) -> tuple[Lengths, Basis]:
+    """Return `Paths` where the rows of `batch` share tokens in `inputs`, and otherwise what `batch_owner` does."""
+    ids = ids_in(inputs)
+    if ids is not None and facts.phase.packs_trees:
+        layout = TreeFinder(batch.row_tokens).layout_in(inputs, ids, holds_all=True)
+        if layout is None:
+            raise CannotProbe("The rollouts could not be found in their batch. Use probes.check, and pass the Paths.")
+        return layout.as_lengths, Basis.of(SOURCE)
+    tree = None if ids is None or not facts.causal else _tree_of_rows(inputs, ids, batch, facts)
+    return tree or batch_owner(inputs, batch, facts)
+
+
+def _tree_of_rows(inputs: Batch, ids: Tensor, batch: SampledBatch, facts: DatasetFacts) -> tuple[Lengths, Basis] | None:
+    """Return the paths of the rows' examples, if the batch is too short to hold them apart, and is a tree of them."""
+    spans = batch.row_spans if inputs is batch.inputs else None
+    if spans is not None and not _has_other_text(ids, spans, facts):
+        return None
+    examples: list[list[int]] = []
+    for row, tokens in zip(batch.features, batch.row_tokens, strict=True):
+        examples += [tokens] if tokens else [list(example) for example, _ in answers_in(row)]
+    cut = [example[: facts.phase.setup.limit] for example in examples]
+    size = int((~padding_of(inputs, ids, facts.hints.pad)).sum())
+    for candidates in [examples] if cut == examples else [examples, cut]:
+        if sum(map(len, candidates)) <= size:
+            return None
+        layout = TreeFinder(candidates, facts.hints.pad).layout_in(inputs, ids, holds_all=True)
+        if layout is not None and layout.is_tree:
+            owners = [row_owner(row, facts) for row in batch.features if "input_ids" in row]
+            basis = reduce(or_, (basis for _, basis in owners), Basis())
+            return layout.as_lengths, basis | Basis(is_ambiguous=any(owner.max() > 0 for owner, _ in owners))
+    return None
 
 
 def batch_owner(inputs: Batch, batch: SampledBatch, facts: DatasetFacts) -> tuple[Tensor, Basis]:
@@ -56,8 +90,8 @@ def batch_layout(batch: SampledBatch, facts: DatasetFacts) -> tuple[Layout | Non
     if any(answers_in(row) and "input_ids" not in row for row in batch.features[:1]):
         return None, Basis()
     try:
-        owner, basis = batch_owner(batch.inputs, batch, facts)
-        return Layout.parse(owner, owner.shape), basis
+        lengths, basis = batch_lengths(batch.inputs, batch, facts)
+        return Layout.parse(lengths, batch.inputs["input_ids"].shape), basis
     except Exception:  # A batch may be any object. If the step's own cannot be read, that is reported.
         return None, Basis()
 

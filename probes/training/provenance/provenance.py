@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...layout.align import Tokens, Tracker, examples_of, owner_of, unmasked
-from ...layout.layout import Layout
+from ...layout.layout import Layout, Lengths
 from ...layout.modes import Batch
 from ...layout.roles import token_key, with_role
+from ...layout.tree_align import TreeFinder
 from ...loss.tap import ids_of
 from ...runtime import introspect
 from ...runtime.call import Call
@@ -34,9 +35,9 @@ class Provenance:
     pad: set[int]
     #: The ids that may stand between examples without belonging to one.
     fillers: set[int]
-    #: The first batch's ids, and the example of each. None where it has no `input_ids`.
+    #: The first batch's ids, and where its examples are. None where it has no `input_ids`.
     ids: Tensor | None = None
-    owner: Tensor | None = None
+    lengths: Lengths | None = None
     basis: Basis = Basis()
 
     # What it takes to run the step's loss on the examples unpacked.
@@ -55,26 +56,33 @@ class Provenance:
         layout = call.layout
         pad = introspect.token_ids(call.config, "^pad_token_id$") | set(ids[~layout.real].tolist())
         examples = [alignment.example for alignment in examples_of(ids, layout)]
-        return cls(examples, layout.count, end_tokens(call), pad, pad | call.special, ids, layout.owner)
+        return cls(examples, layout.count, end_tokens(call), pad, pad | call.special, ids, layout.as_lengths)
 
     @cached_property
     def _tracker(self) -> Tracker:
         return Tracker(self.examples, self.fillers)
 
-    def owner_in(self, batch: Batch) -> Tensor | None:
-        """Return [rows, tokens] example numbers, with -1 for padding. None if the tokens are not the examples'."""
+    @cached_property
+    def _tree_finder(self) -> TreeFinder:
+        return TreeFinder(self.examples, self.pad)
+
+    def lengths_in(self, batch: Batch) -> Lengths | None:
+        """Return example numbers, or `Paths` where examples share tokens. None if the tokens are not the examples'."""
         ids = ids_of(batch)
         unchanged = self.ids == ids if self.ids is not None and self.ids.shape == ids.shape else None
         if unchanged is not None and unchanged.all():
-            return self.owner
+            return self.lengths
         alignments = self._tracker.find(ids, unmasked(batch, ids))
         if alignments:
             return with_added_tokens(owner_of(alignments, ids.shape), batch, ids, self.eos, self.pad)
+        tree = self._tree_finder.layout_in(batch, ids, holds_all=False)
+        if tree is not None and tree.is_tree:
+            return tree.as_lengths
         if unchanged is None:
             return None
         is_embedded = batch[token_key(batch)].is_floating_point()
         has_few_replaced = unchanged.float().mean() > 0.5
-        return self.owner if is_embedded or has_few_replaced else None
+        return self.lengths if is_embedded or has_few_replaced else None
 
     def claimed_owner(self, batch: Batch, rows_in_step: int) -> Tensor | None:
         """Return example numbers from the batch's own rows and positions, where those are believable.
@@ -84,10 +92,11 @@ class Provenance:
         ids = ids_of(batch)
         real = ~padding_of(batch, ids, self.pad)
         starts = torch.zeros_like(real)
-        for positions in with_role(batch, "positions", Layout(torch.zeros_like(ids))).values():
+        whole_rows = Layout(torch.zeros_like(ids))
+        for positions in with_role(batch, "positions", whole_rows).values():
             starts |= restarts(positions, real)
-        if starts.any():  # Answers that share one prompt restart their positions too, and are meant to read it.
-            is_believable = not self._tracker.opens(ids, real)
-        else:
-            is_believable = rows_in_step >= self.count and bool(real.any())
+        is_marked = bool(starts.any() or with_role(batch, "square-mask", whole_rows))
+        if is_marked and self._tracker.opens(ids, real):  # It may be a tree whose branches could not be placed.
+            return None
+        is_believable = starts.any() or (rows_in_step >= self.count and real.any())
         return starts.cumsum(1).masked_fill(~real, -1) if is_believable else None

@@ -10,7 +10,7 @@ from ...layout.modes import Batch
 from ..batches import SampledBatch
 from ..recording import RecordedStep
 from .basis import ROWS, SOURCE, Basis
-from .batch_examples import batch_owner
+from .batch_examples import batch_lengths
 from .columns import DatasetRow, LabelledExample, answers_in, expected_loss_mask, ids_in, tokens_in, unpadded_rows
 from .dataset_rows import lengths_in_source
 from .facts import DatasetFacts
@@ -50,6 +50,8 @@ def _without_examples(facts: DatasetFacts) -> Provenance:
 
 def _of_batch(batch: SampledBatch, model_inputs: Batch | None, facts: DatasetFacts) -> Provenance:
     """Return the provenance of one batch. `model_inputs` are what the step made of it, if it was run."""
+    if facts.phase.packs_trees:
+        return _of_tokens(batch.inputs, batch, facts)
     rows = [packed_row(feature, group, facts) for feature, group in batch.grouped]
     has_ids = ids_in(batch.inputs) is not None
     padded_rows = [] if has_ids else list(unpadded_rows(batch.inputs))
@@ -72,10 +74,11 @@ def _of_batch(batch: SampledBatch, model_inputs: Batch | None, facts: DatasetFac
 
 
 def _of_tokens(inputs: Batch, batch: SampledBatch, facts: DatasetFacts) -> Provenance:
-    owner, basis = batch_owner(inputs, batch, facts)
+    lengths, basis = batch_lengths(inputs, batch, facts)
     ids = inputs["input_ids"].cpu()
-    examples = [alignment.example for alignment in examples_of(ids, Layout.parse(owner, owner.shape))]
-    return replace(_without_examples(facts), examples=examples, count=len(examples), ids=ids, owner=owner, basis=basis)
+    examples = [alignment.example for alignment in examples_of(ids, Layout.parse(lengths, ids.shape))]
+    provenance = replace(_without_examples(facts), examples=examples, count=len(examples))
+    return replace(provenance, ids=ids, lengths=lengths, basis=basis)
 
 
 def _of_padded_rows(rows: Sequence[DatasetRow], facts: DatasetFacts) -> Provenance:

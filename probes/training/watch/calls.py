@@ -12,7 +12,7 @@ from ...layout.token_search import tokens_of
 from ...runtime.distributed.sharding import local
 from ..epoch.kinds import Trait
 from ..epoch.reading import Reading, call_traits
-from ..epoch.spans import ExampleSpans
+from ..epoch.spans import ExampleSpans, spans_of
 from ..provenance.columns import ids_in
 from ..provenance.facts import DatasetFacts
 from ..provenance.provenance import Provenance
@@ -99,10 +99,10 @@ class LiveCall:
             hints.pad,
             fillers,
             torch.from_numpy(own.ids),
-            torch.from_numpy(own.owner),
+            own.as_lengths,
         )
-        owner = provenance.owner_in(self._on_host)
-        return None if owner is None else ExampleSpans.of(ids.numpy(), owner.numpy())
+        lengths = provenance.lengths_in(self._on_host)
+        return None if lengths is None else spans_of(ids.numpy(), lengths)
 
     @cached_property
     def traits(self) -> frozenset[Trait]:

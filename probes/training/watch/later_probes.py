@@ -120,7 +120,8 @@ class LaterProbes:
         model = audit.loop.models()["model"]
         tokenizer = audit.facts.phase.tokenizer
         with audit.set_up(), running_here([model]):
-            probed = build_call.new_call(model, call.arguments, spans.owner, causal=options.causal, tokenizer=tokenizer)
+            lengths = spans.as_lengths
+            probed = build_call.new_call(model, call.arguments, lengths, causal=options.causal, tokenizer=tokenizer)
             result = judge_step(Step("train", [StepCall(with_placeholders(probed))]), options)
         return result if result.status else None
 
