@@ -169,6 +169,9 @@ class _CauseSearch:
 
     def _where_no_batch_helps(self, in_model: Cause) -> list[Finding]:
         call = self.call
+        if has_chains(call.batch):
+            how = "Train this model with GRPOTrainer, since AsyncGRPOTrainer always packs trees"
+            return [self._finding(replace(in_model, how=how))]
         offer = self.trials.repair.offer_for(call, self.state.options)
         for tried in self.tried:
             if self.state.leaks and tried.trial.nothing_crosses and offer is None:

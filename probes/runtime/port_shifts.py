@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..layout.ports import Port
-from ..layout.roles import with_role
+from ..layout.roles import IGNORED, with_role
 from .passes import RawPass
 from .runner import Runner
 
@@ -32,11 +32,19 @@ def _measured(sensitivity: "_Sensitivity", port: Port, tensor: Tensor) -> Port:
         return port
     # Log-probabilities and losses have one sign. Any other full-length output that reads ahead is at fault.
     like_scores = port.width(tensor.shape) == 1 and not ((tensor > 0).any() and (tensor < 0).any())
-    if port.extra < 0 or like_scores:
+    if port.extra < 0 or (like_scores and not _scores_shift_labels(sensitivity.runner, port, tensor)):
         as_scores = _as_scores(sensitivity, port)
         if as_scores is not None:
             return as_scores
     return _with_shift(sensitivity, port) if port.extra else port
+
+
+def _scores_shift_labels(runner: Runner, port: Port, tensor: Tensor) -> bool:
+    """Return whether it is 0 just where `shift_labels` are ignored. Each entry then stands at its own token."""
+    labels = runner.call.batch.get("shift_labels")
+    if not isinstance(labels, Tensor) or not port.is_plain or labels.numel() != tensor.numel():
+        return False
+    return torch.equal(port.view(tensor).flatten().cpu() == 0, labels.flatten().cpu() == IGNORED)
 
 
 class _Sensitivity:

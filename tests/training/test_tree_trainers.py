@@ -89,6 +89,7 @@ def test_a_fault_in_trls_row_is_found(fault):
             {"model_type": "gemma2", "attn": "eager", "attn_logit_softcapping": 0.5, "head_dim": 12},
             {"gradient_checkpointing": True},
         ),
+        ({"model_type": "gemma4_text"}, {}),
         ({}, {"bf16": True, "temperature": 0.7}),
         ({}, {"score_centering": True, "token_budget": None}),
         ({}, {"token_budget": 24, "gradient_accumulation_steps": 3}),
@@ -96,7 +97,9 @@ def test_a_fault_in_trls_row_is_found(fault):
     ],
 )
 def test_other_sound_set_ups(model, settings):
-    trainer = built.async_grpo_trainer(tiny(num_hidden_layers=2, **model), **settings)
+    is_twin = list(model) == ["model_type"]
+    model = probes.tiny_twin(model["model_type"]) if is_twin else tiny(num_hidden_layers=2, **model)
+    trainer = built.async_grpo_trainer(model, **settings)
     result = probes.check_trainer(trainer, source=built.rollouts())["train"]
     assert result.status == 0 and not [item for item in result.findings if item.severity != "info"], result
     assert trainer.model.config._attn_implementation == "tree_fa3"
