@@ -1,4 +1,4 @@
-"""Probing fewer examples, when a pass over the whole batch runs out of memory."""
+"""A batch that does not fit in memory: refusing it at once, or probing fewer of its examples."""
 
 import gc
 from collections.abc import Callable
@@ -8,7 +8,33 @@ from ..codes import finding
 from ..evidence import Evidence
 from ..layout.layout import Layout
 from ..measures import Measures, not_covered
+from ..runtime import introspect
 from ..runtime.call import FEW, Call
+from ..runtime.memory import refuse_if_too_large
+from .batch_audit import given_positions
+
+_DENSE_BACKENDS = ("sdpa", "eager", "flex_attention")
+#: A Boolean, and its copy as a half-precision number. No model needs less.
+_BYTES_A_CELL = 3
+
+
+def refuse_a_mask_that_cannot_fit(call: Call) -> None:
+    """Raise `InputError` where the model would build a mask of every token by every token, and that cannot fit.
+
+    A CPU does not refuse such memory. It swaps for minutes, or kills the process.
+    """
+    rows, width = call.layout.shape
+    has_attention = introspect.setting(call.config, "num_attention_heads")
+    if call.tokens.device.type != "cpu" or not has_attention or call.backend not in _DENSE_BACKENDS:
+        return
+    positions = given_positions(call)
+    restarts = positions is not None and bool((positions.diff() != 1).any())
+    if call.backend == "sdpa" and (not restarts or call.asks_for_cache):
+        return
+    needed = rows * width**2 * _BYTES_A_CELL
+    what = f"The attention mask of {rows} row(s) of {width:,} tokens under {call.backend}"
+    advice = 'Use attn="flash_attention_2", which builds no mask and is stood in for on a CPU; or check a shorter row.'
+    refuse_if_too_large(needed, call.tokens.device, what, advice)
 
 
 def is_oom(evidence: Evidence) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..checks.label_audit import audit_token_count
+from ..checks.oom_fallback import refuse_a_mask_that_cannot_fit
 from ..checks.options import Options
 from ..errors import InputError
 from ..evidence import Evidence
@@ -73,6 +74,7 @@ def check(
         owners=owners,
         decoder_lengths=decoder_lengths,
     )
+    refuse_a_mask_that_cannot_fit(model_call)
     return check_call(model, with_placeholders(model_call), name, options)
 
 

@@ -130,7 +130,7 @@ class _Attention:
         self.open = set[nn.Module]()
         self._watcher = WatchAttention(call, self._note)
         # Fused kernels never show their mask, so the reference kernel takes their arguments.
-        with reference_kernels(call.backend, call.tokens.device, force=True):
+        with reference_kernels(call.backend, call.tokens.device, force=True, shows_maps=True):
             runner.raw_pass(conditions=conditions, graph=True, watchers=[self._watcher])
 
     def _note(self, attention: AttentionCall) -> None:

@@ -94,7 +94,7 @@ def _measure_gap(unpacked: UnpackedRuns, reference: LossReference, *, has_uneven
     """Run the step uncut, packed and unpacked. None where no factors line the two sides up."""
     runner = unpacked.runner
     objective = runner.objective
-    is_costly = objective.calls[0].is_large
+    is_costly = objective.calls[0].is_large or (objective.is_costly and reference.kind == "padded in parts")
     groups = reference.groups
     batches = objective.batches
     if is_costly:

@@ -24,6 +24,8 @@ BatchLoss = Callable[[BackwardFunction], Tensor]
 StepFunction = Callable[[list[Any]], list[BatchLoss]]
 #: The examples that must meet in a loss: each stands alone, or a chosen and a rejected one share a dataset row.
 LossGroup = Literal["example", "pair"]
+#: With more logits than this, a few times as many are a burden, however small the model is.
+_MOST_LOGITS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,16 @@ class Objective:
     def can_unpack_a_tree(self) -> bool:
         """Whether the unpacked side is made from outside the batch. A path cut from a tree has no labels of its own."""
         return self.from_source or self.stock is not None or self.group is not None
+
+    @property
+    def has_large_logits(self) -> bool:
+        call = self.calls[0]
+        return call.layout.size * getattr(call.embedding, "num_embeddings", 0) > _MOST_LOGITS
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether no padded batch may be larger than the packed one."""
+        return self.calls[0].is_large or self.has_large_logits
 
 
 def returned_loss(output: object, batch: Batch) -> Tensor | None:

@@ -206,7 +206,7 @@ class UnpackedRuns:
         """Split these by length, where one padded batch would take too much memory."""
         call = self.objective.calls[0]
         budget = call.layout.size
-        if not call.is_large:
+        if not self.objective.is_costly:
             budget *= _PADDING_ALLOWED * len(self.objective.batches)
         if len(singles) * max(map(_length, singles)) <= budget:
             return [singles]

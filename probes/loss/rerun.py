@@ -160,6 +160,7 @@ class LossRunner:
             if not any(is_compiled_kernel(call.backend, call.tokens.device) for call in calls):
                 stack.enter_context(FrozenRNG(self._rng_level))
             stack.enter_context(checked_launches())
+            stack.enter_context(calls[0].skipping_blocked_cells())
             tap = LossTap(calls, self._locator, options)
             loss = batch_loss(partial(self._run_backward, tap, parameters))
         run.loss += float(whole(loss).detach().sum())

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -28,6 +28,7 @@ from .distributed.sharding import whole_size
 from .index_checks import checked_launches
 from .kernels import reference_kernels
 from .model_state import ModelState
+from .skip_zeros import skipping_blocked_cells
 from .state import (
     accelerators,
     modes_kept,
@@ -213,8 +214,14 @@ class Call:
 
     def invoke(self, batch: Batch) -> Any:
         """Run the model on a batch. This is the one place that calls the user's forward."""
-        with whole_rows_only(), checked_launches(), ordinary_attention_if_alone(self.core, batch):
+        attention = ordinary_attention_if_alone(self.core, batch)
+        with attention, whole_rows_only(), checked_launches(), self.skipping_blocked_cells():
             return self.forward(self.model, batch) if self.forward else self.model(**batch)
+
+    def skipping_blocked_cells(self) -> AbstractContextManager[Any]:
+        if self.backend not in ("sdpa", None):
+            return nullcontext()
+        return skipping_blocked_cells(self.tokens.device, self.layout.shape[1])
 
     def run_preserving_state(self, work: Callable[[], T], *, trainable: bool = False) -> T:
         """Do `work` with the model as it stood for this call, and leave everything as found."""

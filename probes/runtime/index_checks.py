@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _get_current_dispatch_mode_stack
 
 from .state import replaced
 
@@ -40,9 +40,10 @@ def checked_launches() -> Iterator[None]:
 def _may_reach_a_device() -> bool:
     """Return whether an operation could run elsewhere than on the CPU, whose kernels raise by themselves.
 
-    A dispatch mode may send it anywhere. Checking costs a small model a fifth of its forward pass.
+    A dispatch mode that is not ours may send it anywhere. Checking costs a small model a fifth of its forward pass.
     """
-    return torch.accelerator.is_available() or _get_current_dispatch_mode() is not None
+    modes = [mode for mode in _get_current_dispatch_mode_stack() if not getattr(mode, "keeps_the_device", False)]
+    return torch.accelerator.is_available() or bool(modes)
 
 
 @contextmanager

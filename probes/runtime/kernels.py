@@ -20,6 +20,8 @@ from .index_checks import unchecked
 from .state import entries_kept, replaced
 from .torch_kernels import torch_kernels_replaced
 
+#: The longest row whose whole attention map a reference kernel builds, to be looked at.
+_LARGEST_MAP = 8192
 #: Modules of transformers, each with the attributes to set on it.
 _Patches = list[tuple[Any, dict[str, Any]]]
 
@@ -69,9 +71,9 @@ def is_compiled_kernel(backend: str | None, device: torch.device) -> bool:
 
 @contextmanager
 def reference_kernels(
-    backend: str | None, device: torch.device, *, force: bool = False, in_pieces: bool = False
+    backend: str | None, device: torch.device, *, force: bool = False, shows_maps: bool = False
 ) -> Iterator[None]:
-    """Put reference kernels under `backend` if it needs them. `in_pieces` is faster, and shows no whole map.
+    """Put reference kernels under `backend` if it needs them. With `shows_maps`, they attend to a row at once.
 
     Whatever the backend, a model may call torch's own kernels itself.
     """
@@ -82,7 +84,7 @@ def reference_kernels(
         needs_stand_in = is_unknown or needs_reference(backend, device) or (force and has_reference(backend))
         patches: _Patches = []
         if needs_stand_in and is_flash(backend):
-            patches = _flash_patches(partial(reference.flash_varlen, _in_pieces=in_pieces))
+            patches = _flash_patches(_LARGEST_MAP if shows_maps else reference.WHOLE)
         elif needs_stand_in and backend == tree_attention.BACKEND:
             patches = tree_attention.reference_patches()
         elif needs_stand_in:
@@ -117,19 +119,21 @@ def set_backend(model: Any, backend: str) -> None:
             module.config._attn_implementation = backend
 
 
-def _flash_patches(varlen: Callable[..., Tensor]) -> _Patches:
+def _flash_patches(whole: int) -> _Patches:
+    dense = partial(reference.flash_dense, _whole=whole)
+    varlen = partial(reference.flash_varlen, _whole=whole)
     flash = import_module("transformers.modeling_flash_attention_utils")
     names: dict[str, Any]
     if hasattr(flash, "_lazy_imports"):
         cached = [name for name in vars(flash) if name.startswith("_") and name.endswith("_fn")]
-        leaves: list[Any] = [reference.flash_dense, varlen, reference.pad, reference.unpad]
+        leaves: list[Any] = [dense, varlen, reference.pad, reference.unpad]
         if "_flash_with_kvcache_fn" in cached:
             leaves.insert(2, None)
         names = dict.fromkeys([*cached, "_loaded_implementation"])
         names["_lazy_imports"] = lambda *_, **__: tuple(leaves)
     else:
         names = {"_flash_supports_window_size": True, "index_first_axis": lambda x, rows: x[rows]}
-        names |= dict.fromkeys(("flash_attn_func", "flash_attn_2_func"), reference.flash_dense)
+        names |= dict.fromkeys(("flash_attn_func", "flash_attn_2_func"), dense)
         names |= dict.fromkeys(("flash_attn_varlen_func", "flash_attn_2_varlen_func"), varlen)
         names |= dict.fromkeys(("pad_input", "pad_input_fa2"), reference.pad)
         names |= dict.fromkeys(("unpad_input", "unpad_input_fa2"), reference.unpad)

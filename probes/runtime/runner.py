@@ -28,7 +28,7 @@ from .passes import AS_CALLED, Conditions, Pass, Perturbation, RawPass, relative
 from .precision import HALF, Widened, exact, float32_epsilon, without_tf32
 from .rng import MIDDLE, FrozenRNG, Noise
 from .skip_logits import Unbuilt, skip_head
-from .sparse_backward import SkipZeros, worthwhile
+from .skip_zeros import SkipZeros, worthwhile
 from .state import LARGEST_COPIED, preserved, random_state_kept
 from .swaps import Swaps
 
@@ -123,7 +123,7 @@ class Runner:
     def _enter(self, stack: ExitStack, conditions: Conditions, *, backward: bool = False) -> None:
         call = self.call
         if conditions.reference:
-            stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True, in_pieces=True))
+            stack.enter_context(reference_kernels(call.backend, call.tokens.device, force=True))
             stack.enter_context(float_products(call.model))
         if conditions.dtype:
             shown_as = self.dtype if conditions.hides_dtype else None
@@ -266,6 +266,8 @@ class Runner:
             self._enter(stack, conditions, backward=True)  # Checkpointing makes the forward pass again.
             if skip_zeros and worthwhile(leaf) and current() is None:
                 stack.enter_context(SkipZeros())
+            else:
+                stack.enter_context(self.call.skipping_blocked_cells())
             self.backward.run_and_watch(outputs, sent, [*leaves, *also])
         gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
         return exact(gradient).abs().sum(-1).cpu().double() + at_tokens(graph.aux_inputs, weights.shape)

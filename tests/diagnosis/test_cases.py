@@ -2,7 +2,7 @@ import pytest
 
 import probes
 from fixtures.faults.table import CLEAN, FAULTS, stock_identity
-from probes.runtime import sparse_backward
+from probes.runtime import skip_zeros
 
 
 def run(case, fault, **options):
@@ -72,7 +72,7 @@ def assert_diagnosed(case, result):
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
 @pytest.mark.sampled(5, rest="long")
 def test_no_fault_is_lost_by_skipping_zeros(case, monkeypatch):
-    monkeypatch.setattr(sparse_backward, "_WORTHWHILE", 0)
+    monkeypatch.setattr(skip_zeros, "_WORTHWHILE", 0)
     assert run(case, True, diagnose=False).verdict == case.verdict
 
 

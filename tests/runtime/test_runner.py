@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import probes
 from fixtures.builders.models import LENGTHS, batch_for, tiny
-from probes.runtime import sparse_backward
+from probes.runtime import skip_zeros
 from probes.runtime.build_call import new_call
 from probes.runtime.outputs import open_call
 from probes.runtime.rng import HIGH, LOW, FrozenRNG
@@ -31,7 +31,7 @@ def test_skipping_zeros_changes_no_gradient(lengths, stray, empty_row, data):
         graph, _ = open_call(runner := Runner(call, 0))
         return runner.input_grad_norms(graph, tokens), runner.input_grad_norms(graph, tokens, skip_zeros=False)
 
-    with patch.multiple(sparse_backward, _WORTHWHILE=0, _QUERIES=3):
+    with patch.multiple(skip_zeros, _WORTHWHILE=0, _QUERIES=3):
         torch.testing.assert_close(*call.run_preserving_state(both), rtol=1e-3, atol=0)
 
 

@@ -46,7 +46,7 @@ def _reads_images_both_ways(runner: Runner) -> bool:
     def note(attention: AttentionCall) -> None:
         ahead.extend(bool(cells.triu(queries.start + 1).any()) for queries, cells in attention.open_cells())
 
-    with suppress(Exception), reference_kernels(call.backend, call.tokens.device, force=True):
+    with suppress(Exception), reference_kernels(call.backend, call.tokens.device, force=True, shows_maps=True):
         solo = SoloRuns(runner, runner.quiet)
         example = with_blocks[0]
         single = call.with_batch(solo.batch(example), layout.repacked([example]))
@@ -154,7 +154,7 @@ def attention_summary(runner: Runner) -> dict[str, Any] | None:
     call = runner.call
     summary = _Summary(runner.call)
     # Fused flash and flex kernels never show their softmax, so their maps come from the reference kernel.
-    with reference_kernels(call.backend, call.tokens.device, force=True):
+    with reference_kernels(call.backend, call.tokens.device, force=True, shows_maps=True):
         runner.raw_pass(conditions=runner.quiet, watchers=[WatchAttention(call, summary)])
     if not summary.layers:
         return None

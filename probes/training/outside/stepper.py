@@ -191,7 +191,7 @@ class Stepper:
                 stack.enter_context(FrozenRNG())
             if arithmetic.dtype is not None:
                 backend = introspect.backend(introspect.find_core(self.model))
-                stack.enter_context(reference_kernels(backend, self.device, force=True, in_pieces=True))
+                stack.enter_context(reference_kernels(backend, self.device, force=True))
                 stack.enter_context(without_tf32())
                 widened = Widened(self.model, self.device, arithmetic.dtype, None)
                 stack.enter_context(widened.inside_modules(self.model))
