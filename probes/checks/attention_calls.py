@@ -169,10 +169,11 @@ class FutureCells:
 
     def add(self, open_cells: Iterator[tuple[slice, Tensor]], tokens: Tensor) -> None:
         layout = self.layout
+        sees_ahead = []
         for queries, cells in open_cells:
             readers = tokens[:, queries]
             own = layout.may_read(readers, tokens, causal=False, device=cells.device)
             past = layout.may_read(readers, tokens, causal=True, device=cells.device)
-            sees_ahead = (cells & own & ~past).any(-1).cpu()
-            self.queries.view(-1)[layout.last_visible(readers)[sees_ahead]] = True
+            sees_ahead.append((cells & own & ~past).any(-1))
+        self.queries.view(-1)[layout.last_visible(tokens)[torch.cat(sees_ahead, 1).cpu()]] = True
         self.queries &= self.layout.real

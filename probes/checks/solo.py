@@ -1,5 +1,6 @@
 """The solo probe: is each example computed as it would be by itself?"""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -227,9 +228,11 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
     floor = floor_of(typical, by_itself(typical), range(1, 3))
     if layout.count > _MOST_ONE_AT_A_TIME and solo.can_stack:
         with suppress(Exception):  # Whatever is left runs one at a time, and fails there if it must.
-            for example, output in solo.stacked():
-                if output.is_finite():
-                    differences.setdefault(example, difference(example, output))
+            for examples, tokens, output in solo.stacked():
+                by_row = runner.output_diff(packed.in_rows(tokens), output, by_row=True).amax(1).tolist()
+                for example, size in zip(examples, by_row, strict=True):
+                    if math.isfinite(size):
+                        differences.setdefault(example, size)
     for example in by_length:
         if example not in differences:
             by_itself(example)

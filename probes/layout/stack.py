@@ -135,12 +135,12 @@ def _stacked_masks(masks: list[Tensor]) -> Tensor:
 
 def _ignore_index(name: str, singles: Sequence[Batch], key: str) -> int:
     """Return what these targets hold where they name no token: -100, or whatever else this model ignores."""
+    alike = [(single[name], single[key]) for single in singles if single[name].shape == single[key].shape]
     others = []
-    for single in singles:
-        targets = single[name]
-        ids = single[key]
-        if targets.shape == ids.shape:
-            others += targets[(targets != ids) & (targets != ids.roll(-1, 1))].tolist()
+    if alike:
+        targets = torch.cat([targets.flatten() for targets, _ in alike])
+        names_no_token = [((targets != ids) & (targets != ids.roll(-1, 1))).flatten() for targets, ids in alike]
+        others = targets[torch.cat(names_no_token)].tolist()
     if others and (min(others) < 0 or len(set(others)) == 1):
         return min(others)
     return IGNORED

@@ -14,6 +14,7 @@ from .block_masks import BlockMaskReader, block_masks_in, is_block_mask, is_over
 from .layout import Layout
 from .mark_objects import fields_of, with_fields
 from .masks import SquareMask
+from .memo import once_a_tensor
 from .modes import Batch
 from .ports import input_port
 from .roles import PACKING_ROLES, named_role, role, token_key
@@ -145,12 +146,22 @@ def _runs_on(value: Any, layout: Layout) -> bool:
     """Return whether it holds one whole number per token, each 1 more than the last along the whole row."""
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64) or layout.shape[1] < 3:
         return False
-    return tuple(value.shape) == layout.shape and bool((value.diff() == 1).all())
+    return tuple(value.shape) == layout.shape and _counts_up(value)
+
+
+@once_a_tensor
+def _counts_up(value: Tensor) -> bool:
+    return bool((value.diff() == 1).all())
+
+
+@once_a_tensor
+def _lowest(positions: Tensor) -> Tensor:
+    return positions.min()
 
 
 def _ramp(positions: Tensor, size: int) -> Tensor:
     """Return `size` positions that count up from the lowest of `positions`, for one row."""
-    ramp = torch.arange(size, device=positions.device, dtype=positions.dtype) + positions.min()
+    ramp = torch.arange(size, device=positions.device, dtype=positions.dtype) + _lowest(positions)
     return ramp.expand(*positions.shape[:-2], 1, -1) if positions.ndim > 1 else ramp
 
 
@@ -249,8 +260,8 @@ def _tensor(key: str, value: Tensor, layout: Layout, parts: list[Tensor]) -> Ten
         example = layout.examples_at(layout.marked(tokens))[0]
         entries = value[port.tokens(layout) >= 0][example : example + 1]
         return entries[None] if len(port.axes) == 2 else entries
-    if layout.is_tree and port.is_plain:
-        entries = value.flatten(0, len(port.axes) - 1)[tokens]
+    if port.is_plain:
+        entries = port.view(value).flatten(0, len(port.axes) - 1)[tokens]
         return entries[None] if len(port.axes) == 2 else entries
     if port.unit == "example":
         parts = [layout.last_tokens[layout.example_numbers(part[:1])] for part in parts]

@@ -1,5 +1,6 @@
 """One forward call of a model: all that is needed to make it again."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -26,7 +27,7 @@ from .distributed.collectives import whole_rows_only
 from .distributed.lockstep import in_step, largest_on_any_rank, require_alike
 from .distributed.sharding import whole_size
 from .index_checks import checked_launches
-from .kernels import reference_kernels
+from .kernels import has_reference, reference_kernels
 from .model_state import ModelState
 from .skip_zeros import skipping_blocked_cells
 from .state import (
@@ -40,9 +41,8 @@ from .tree_attention import ordinary_attention_if_alone
 
 T = TypeVar("T")
 Forward = Callable[[Any, Batch], Any]
-#: What attention costs a token for each other token of its row, in parameters. It is about 2 × layers × width
-#: for a tiny model; a real model's own parameters outweigh it.
-_ATTENTION_COST = 200
+#: What each pair of tokens in a row costs at the least, in multiplications, however small the model is.
+_LEAST_FOR_A_CELL = 200
 #: Past this length the tensors of a few more passes are a burden, whatever the model.
 _LONG_ROW = 4096
 #: How many examples stand for a costly batch.
@@ -170,8 +170,13 @@ class Call:
 
     @cached_property
     def budget(self) -> Budget:
-        work = self.layout.size * (self.size + _ATTENTION_COST * self.layout.shape[1])
-        return Budget.of(work, self.tokens.device)
+        layout = self.layout
+        sizes = [introspect.setting(self.config, name) for name in ("num_hidden_layers", "hidden_size")]
+        a_cell = 2 * math.prod(size if isinstance(size, int) else 0 for size in sizes)
+        all_cells = layout.size * layout.shape[1]
+        cells = sum(length**2 for length in layout.lengths) if has_reference(self.backend) else all_cells
+        attention = max(a_cell * cells, _LEAST_FOR_A_CELL * all_cells)
+        return Budget.of(layout.size * self.size + attention, self.tokens.device)
 
     @property
     def is_large(self) -> bool:

@@ -109,6 +109,8 @@ class EmbeddingTap:
             index = sub_batch.tokens
             tokens = tokens.flatten()[index.to(tokens.device)]
             layout = Layout(torch.arange(len(index))[:, None].expand(index.shape))
+        elif ids is tokens:
+            return _EmbeddingCall(_PLAIN, layout)
         port = ids_port(ids, tokens, layout)
         return None if port is None else _EmbeddingCall(port, layout, index)
 

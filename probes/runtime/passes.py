@@ -86,6 +86,11 @@ class Pass:
         owned = [mask.flatten(0, 1)[tokens][None] for mask in self.owned]
         return Pass(values, owned, self.conditions)
 
+    def in_rows(self, tokens: Tensor) -> "Pass":
+        """Return these [rows, columns] tokens, which index the flattened batch."""
+        values = [value.flatten(0, 1)[tokens] for value in self.values]
+        return Pass(values, [mask.flatten()[tokens] for mask in self.owned], self.conditions)
+
     def has_entries(self, layout: Layout) -> Tensor:
         """Return, for each example, whether any output is its own. One of a single token has no next token to score."""
         return layout.per_example(torch.stack(self.owned).any(0).long()) > 0
@@ -97,7 +102,7 @@ class Pass:
         return not largest_on_any_rank(torch.stack(non_finite)).any()
 
 
-def relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
+def relative_change(new: Tensor, old: Tensor, owned: Tensor, *, by_row: bool = False) -> Tensor:
     """Return how far each token's entry moved, relative to its size, as [rows, tokens]."""
     norms = []
     for after, before in zip(new.detach().split(_CHUNK, 1), old.detach().split(_CHUNK, 1), strict=True):
@@ -106,6 +111,6 @@ def relative_change(new: Tensor, old: Tensor, owned: Tensor) -> Tensor:
         norms.append(torch.stack([part.norm(dim=-1) for part in (after - before, after, before)]))
     distance, new_size, old_size = torch.cat(norms, 2).cpu().double().masked_fill(~owned, 0)
     # An entry of one number can be near 0 by chance, so none counts as smaller than is typical.
-    nonzero = old_size[old_size > 0]
-    typical = float(nonzero.median()) if len(nonzero) else 1e-300
-    return distance / torch.maximum(new_size, old_size).clamp(min=typical)
+    nonzero = old_size.masked_fill(~(old_size > 0), torch.nan)
+    typical = nonzero.nanmedian(1, keepdim=True).values if by_row else nonzero.nanmedian()
+    return distance / torch.maximum(new_size, old_size).clamp(min=typical.nan_to_num(1e-300))

@@ -206,7 +206,7 @@ class Runner:
         values = []
         for port in self.ports:
             value = port.lay_out(raw.tensors[port.path], layout)
-            if value.numel() and value.detach().amin() < _FORBIDDEN:
+            if port.path not in raw.unbuilt and value.numel() and value.detach().amin() < _FORBIDDEN:
                 value = value.masked_fill(value < _FORBIDDEN, 0)
             values.append(value)
         graph = None
@@ -272,14 +272,16 @@ class Runner:
         gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
         return exact(gradient).abs().sum(-1).cpu().double() + at_tokens(graph.aux_inputs, weights.shape)
 
-    def output_diff(self, new: Pass, old: Pass) -> Tensor:
+    def output_diff(self, new: Pass, old: Pass, *, by_row: bool = False) -> Tensor:
         """Return how far each token's outputs moved, relative to their size. Exactly 0 where they are bit-identical.
 
         An entry that scores a later token counts at that token, since it is meant to move with it.
+        With `by_row`, each row is measured as if it were the only one.
         """
         largest = torch.zeros(new.owned[0].shape, dtype=torch.double)
         for index, port in enumerate(self.ports):
-            moved = relative_change(new.values[index], old.values[index], new.owned[index] & old.owned[index])
+            owned = new.owned[index] & old.owned[index]
+            moved = relative_change(new.values[index], old.values[index], owned, by_row=by_row)
             largest = torch.maximum(largest, moved.flatten().roll(port.ahead).view_as(moved))
         return largest_on_any_rank(largest)
 

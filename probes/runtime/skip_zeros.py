@@ -48,7 +48,6 @@ class SkipZeros(TorchDispatchMode):
     """Runs masked attention only on its open cells, and matrix products only on the rows that hold anything."""
 
     supports_higher_order_operators = True
-    keeps_the_device = True
 
     def __init__(self, *, in_products: bool = True) -> None:
         super().__init__()
@@ -94,9 +93,12 @@ def _open_keys(mask: Tensor) -> list[Tensor]:
     known_view, blocks = _OPEN_KEYS.get(mask.untyped_storage(), (None, []))
     if known_view != view:
         blocks = []
-        for cells in mask.split(_QUERIES, -2):
-            cells = cells.flatten(0, -2)
-            is_closed = cells.amax(0) < cells.amax(1).amin() - _BLOCKED  # NaN counts as open.
+        for number, cells in enumerate(mask.split(_QUERIES, -2)):
+            own = cells.diagonal(number * _QUERIES, -2, -1)
+            # A query's own cell is most often its best, and is far cheaper to read.
+            is_open = own.shape[-1] == cells.shape[-2] and own.min() > -_BLOCKED
+            least_best = own.min() if is_open else cells.amax(-1).min()
+            is_closed = cells.flatten(0, -2).amax(0) < least_best - _BLOCKED  # NaN counts as open.
             blocks.append((~is_closed).nonzero()[:, 0])
         _OPEN_KEYS[mask.untyped_storage()] = (view, blocks)
     return blocks

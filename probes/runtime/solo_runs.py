@@ -188,8 +188,8 @@ class SoloRuns:
         has_aux_inputs = bool(call.layout.aux_inputs or self.restored)
         return call.core is not None and not self.rebuilt and not has_aux_inputs and only_labels and by_token
 
-    def stacked(self) -> Iterator[tuple[int, Pass]]:
-        """Yield every example's outputs, from one pass for each half-octave of lengths."""
+    def stacked(self) -> Iterator[tuple[list[int], Tensor, Pass]]:
+        """Yield the examples of each half-octave of lengths, their tokens as padded rows, and their outputs so."""
         call = self.runner.call
         lengths = self.layout.lengths
         order = sorted(range(len(lengths)), key=lengths.__getitem__)
@@ -207,7 +207,8 @@ class SoloRuns:
             if not call.causal:
                 batch["attention_mask"] = layout.real.long().to(call.tokens.device)
             output = self.runner.forward(batch, layout, conditions=self.conditions)
-            yield from zip(examples, map(output.at, layout.tokens), strict=True)
+            tokens = torch.cat([_padded_with_last(self.layout.tokens[example][None], width) for example in examples])
+            yield examples, tokens, output
 
 
 def _masks_by_depth(batch: Batch, layout: Layout) -> Batch:

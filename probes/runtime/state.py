@@ -4,7 +4,6 @@ import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Set
 from contextlib import ExitStack, contextmanager
-from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -111,15 +110,20 @@ def refill(live: list[Any] | deque[Any], items: list[Any]) -> None:
 
 
 def _changed(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """Return the tensors that no longer equal their copies. This waits for the device once, not once for each."""
+    """Return the tensors that may no longer equal their copies. On an accelerator, copying is faster than asking."""
     dense = [(now, before) for now, before in copies if now.layout == torch.strided]
     resized = [(now, before) for now, before in dense if now.shape != before.shape or now.dtype != before.dtype]
     alike = [(now, before) for now, before in dense if now.shape == before.shape and now.dtype == before.dtype]
-    if not alike:
-        return resized
-    device = alike[0][0].device
-    differs = [(now.detach() != before.to(now.device)).any().to(device) for now, before in alike]
-    return resized + list(compress(alike, torch.stack(differs).tolist()))
+    return resized + [(now, before) for now, before in alike if _is_plain_and_far(now) or _differs(now, before)]
+
+
+def _is_plain_and_far(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.is_contiguous() and not tensor.is_inference()
+    return is_plain and tensor.device != torch.device("cpu")
+
+
+def _differs(now: Tensor, before: Tensor) -> bool:
+    return not torch.equal(now.detach(), before.to(now.device))
 
 
 def modes_kept() -> ExitStack:
