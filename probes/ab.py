@@ -52,7 +52,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
         raise InputError(f"--learning-rate must be between 0 and 1, not {rate}.")
     if args.device == "auto":
         raise InputError("The A/B trains on one device. Name it with --device.")
-    cli.progress(f"loading {args.model}")
+    cli.begin(f"loading {args.model}")
     cli.quiet_libraries()
     from .models.loading import load
     from .studies.ab.experiment import run_ab
@@ -65,7 +65,11 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     names = ("seeds", "config", "steps", "batch_size", "length", "example_length", "held_out", "lora", "repair")
     options = {name: getattr(args, name) for name in names}
     folder = args.out / "arms"
-    record = run_ab(model, tokenizer, source, learning_rate=rate, folder=folder, progress=cli.progress, **options)
+    try:
+        record = run_ab(model, tokenizer, source, learning_rate=rate, folder=folder, progress=cli.progress, **options)
+    except KeyboardInterrupt:
+        cli.progress(f"the arms that are finished are kept in {folder}; the same command goes on from there")
+        raise
     return record, 0
 
 

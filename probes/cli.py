@@ -6,15 +6,19 @@ import io
 import os
 import re
 import shlex
+import signal
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, out_of_memory, quote
+from .progress import current_listener, listening, show_stages
+from .report.progress import Display
 from .report.text import printable
 from .results import Record
 
@@ -31,6 +35,8 @@ _COLUMNS = {
     "chosen": "preferred answer",
     "rejected": "other answer",
 }
+#: The exit status after Ctrl-C.
+INTERRUPTED = 130
 _STARTED = time.monotonic()
 _BACKENDS = ("sdpa", "eager", "flash_attention_2", "flex_attention")
 
@@ -181,7 +187,13 @@ def data_source(args: argparse.Namespace) -> "Source":
 
 def progress(message: str) -> None:
     """Print a line on standard error, behind the seconds since the start."""
-    print(f"[{time.monotonic() - _STARTED:4.0f} s] {printable(message)}", file=sys.stderr, flush=True)
+    display = current_listener()
+    (display if isinstance(display, Display) else Display(started=_STARTED)).say(message)
+
+
+def begin(stage: str) -> None:
+    """Show a stage that has no agenda, such as loading."""
+    show_stages([stage], None)
 
 
 def quiet_libraries() -> None:
@@ -205,7 +217,7 @@ def guarded(work: Callable[[], int]) -> int:
         return work()
     except KeyboardInterrupt:
         message = "interrupted"
-        status = 130
+        status = INTERRUPTED
     except InputError as error:
         message = str(error)
         status = 2
@@ -231,23 +243,50 @@ def run(
     argv = sys.argv[1:] if argv is None else list(argv)
     args = parser.parse_args(argv)
 
-    def work_and_report() -> int:
-        from .report.files import check_writable, write_report
-        from .report.terminal import show
+    return guarded(lambda: _work_and_report(work, args, f"{parser.prog} {shlex.join(argv)}"))
 
-        args.out = args.out.absolute()  # A user's script may change directory.
-        check_writable(args.out)
-        with redirect_stdout(sys.stderr):
+
+def _work_and_report(
+    work: Callable[[argparse.Namespace], tuple[Record, int]], args: argparse.Namespace, command: str
+) -> int:
+    from .report.files import check_writable, write_report
+    from .report.terminal import show
+
+    args.out = args.out.absolute()  # A user's script may change directory.
+    check_writable(args.out)
+    with redirect_stdout(sys.stderr), _interrupted_by_kill(), Display(started=_STARTED) as display, listening(display):
+        try:
             record, status = work(args)
-            is_first_rank = int(os.environ.get("RANK", 0)) == 0
-            if not is_first_rank:
-                return status
-            record["environment"].setdefault("command", f"{parser.prog} {shlex.join(argv)}")
-            write_report(record, args.out)
-        if args.json:
-            print((args.out / "report.json").read_text(encoding="utf-8"))
-        else:
-            show(record, args.out)
-        return status
+        except KeyboardInterrupt:
+            so_far = display.so_far()
+            if so_far is None:
+                raise
+            record = so_far
+            status = INTERRUPTED
+        if int(os.environ.get("RANK", 0)) != 0:
+            return status
+        display.stop_bar()
+        begin("interrupted; writing what was found" if status == INTERRUPTED else "writing the report")
+        record["environment"].setdefault("command", command)
+        write_report(record, args.out)
+    if args.json:
+        print((args.out / "report.json").read_text(encoding="utf-8"))
+    else:
+        show(record, args.out)
+    return status
 
-    return guarded(work_and_report)
+
+@contextmanager
+def _interrupted_by_kill() -> Iterator[None]:
+    """Take a plain `kill`, which is how a scheduler or CI ends a job, as Ctrl-C."""
+    own = os.getpid()
+
+    def interrupt(number: int, _: object) -> None:
+        if os.getpid() == own:
+            raise KeyboardInterrupt
+        os._exit(128 + number)  # A forked worker.
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
+        yield

@@ -120,6 +120,7 @@ CODES = {
     "boundaries-unknown": NO_ANSWER,
     "looks-like-a-tree": NO_ANSWER,
     "not-judged": NO_ANSWER,
+    "interrupted": NO_ANSWER,
     "not-covered": NO_ANSWER,
     # What a verdict covers.
     "under-threshold": WARNING,

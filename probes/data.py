@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    cli.progress(f"reading {args.data}")
+    cli.begin(f"opening {args.data}")
     cli.quiet_libraries()
     from .studies.data_audit import audit_data
 

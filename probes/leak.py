@@ -44,29 +44,27 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
-    cli.progress(f"loading {args.model}")
+    cli.begin(f"loading {args.model}")
     cli.quiet_libraries()
-    from .report.progress import VerdictBar
     from .studies.survey import survey
 
     data = cli.data_source(args) if args.data else None
     modes = list(dict.fromkeys(args.mode or MODES))
     model, tokenizer, rows = _prepare(args, data, modes)
-    with VerdictBar(modes, cli.progress) as bar:
-        report = survey(
-            model,
-            tokenizer,
-            examples=rows.flat,
-            tree_examples=rows.tree,
-            modes=modes,
-            quick=args.quick,
-            strict=args.strict,
-            explain=not args.no_figures,
-            seed=args.seed,
-            images=_with_images(args),
-            progress=bar.status,
-            on_verdict=bar.verdict,
-        )
+    width = max(map(len, modes))
+    report = survey(
+        model,
+        tokenizer,
+        examples=rows.flat,
+        tree_examples=rows.tree,
+        modes=modes,
+        quick=args.quick,
+        strict=args.strict,
+        explain=not args.no_figures,
+        seed=args.seed,
+        images=_with_images(args),
+        on_verdict=lambda mode, verdict: cli.progress(f"{mode:<{width}}  {verdict}"),
+    )
     report.environment |= {"model": args.model, "data": args.data}
     if data is not None:
         report.environment["read"] = [data.account.record()]

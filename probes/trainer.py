@@ -8,11 +8,13 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from . import cli
 from .errors import InputError
+from .progress import Agenda
 from .report.quoting import without_text
 from .results import Record, Report
 from .training.finished.folder import ARGUMENTS, read_run
@@ -24,6 +26,8 @@ from .training.launch.programs import refusal
 
 _OF_A_FINISHED_RUN = ("base_model", "attn", "collator", "ran_with", "trust_remote_code")
 _PINNED = ("trl", "transformers", "peft", "torch")
+#: Takes what to report if the command is interrupted.
+_Keep = Callable[[Report], None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -88,19 +92,29 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
     if args.audit_all:
         options["audit_all"] = True
-    if _is_finished_run(words):
-        report = _check_finished_run(args, Path(words[0]), options)
-    else:
-        report = _check_command(args, words, options)
+    with Agenda({}) as agenda:
+
+        def keep(report: Report) -> None:
+            agenda.keep(lambda: _record(replace(report, environment=report.environment | {"interrupted": True}), args))
+
+        agenda.keep(lambda: None)  # Only what has been through `_record` may be written.
+        if _is_finished_run(words):
+            report = _check_finished_run(args, Path(words[0]), options, keep)
+        else:
+            report = _check_command(args, words, options, keep)
+    return _record(report, args), report.status
+
+
+def _record(report: Report, args: argparse.Namespace) -> Record:
     if args.no_figures:
         for result in report:
             result.evidence.clear()
     if not args.quote:
         report = without_text(report)
-    return report.to_dict(), report.status
+    return report.to_dict()
 
 
-def _check_command(args: argparse.Namespace, words: list[str], options: dict[str, bool]) -> Report:
+def _check_command(args: argparse.Namespace, words: list[str], options: dict[str, bool], keep: _Keep) -> Report:
     from .training.launch.launcher import dry_run
 
     argv = config_command(args.config) if args.config else command_line(words)
@@ -114,14 +128,17 @@ def _check_command(args: argparse.Namespace, words: list[str], options: dict[str
     config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args), tokenizer=tokenizer)
     program = words[:2] if args.module else words[:1]
     name = args.config or program[-1]
-    cli.progress(f"starting {name}")
-    report = dry_run(argv, name, config)
-    if words:
-        report.environment["command"] = _command_for_record(args, program, has_arguments=words != program)
-    return report
+
+    def with_command(report: Report) -> Report:
+        if words:
+            report.environment["command"] = _command_for_record(args, program, has_arguments=words != program)
+        return report
+
+    cli.begin(f"running {name} up to its first step")
+    return with_command(dry_run(argv, name, config, lambda so_far: keep(with_command(so_far))))
 
 
-def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str, bool]) -> Report:
+def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str, bool], keep: _Keep) -> Report:
     run = read_run(path)
     folder = path if path.is_dir() else path.parent
     if args.out.resolve().is_relative_to(folder.resolve()):
@@ -150,7 +167,8 @@ def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str,
     if sources:
         report.environment["read"] = [source.account.record() | {"phase": phase} for phase, source in sources.items()]
     if args.base_model:
-        add_symptoms(report["train"], run, facts, cli.progress)
+        keep(report)
+        add_symptoms(report["train"], run, facts, cli.begin)
     return report
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ..evidence import Evidence
 from ..measures import Measures
+from ..progress import Agenda
 from ..runtime.call import Call
 from ..runtime.outputs import open_call
 from ..runtime.runner import Runner
@@ -67,17 +68,18 @@ def _skipping_logits_if_possible(call: Call, seed: int, work: Callable[[Runner],
 def _run_table(call: Call, options: Options, *, stop_early: bool, graph_fits: bool) -> ProbeState:
     def run_all(runner: Runner) -> ProbeState:
         state = ProbeState(runner, options, effort_for(call, options), stop_early, graph_fits)
-        for probe in PROBES:
-            if stop_early and state.leaks:
-                break
-            if options.quick and probe.skipped_by_quick:
-                continue
-            if not probe.applies(state):
-                continue
-            _attempt(probe, state)
-            if probe.retry_on_fewer and is_oom(state.evidence[-1]):
-                state.out_of_memory.add(probe.name)
-                state.evidence[-1] = _retry_on_fewer(probe, state)
+        probes = [probe for probe in PROBES if not (options.quick and probe.skipped_by_quick)]
+        with Agenda({probe.stage: probe.share for probe in probes}) as agenda:
+            for probe in probes:
+                if stop_early and state.leaks:
+                    break
+                if not probe.applies(state):
+                    continue
+                agenda.begin(probe.stage)
+                _attempt(probe, state)
+                if probe.retry_on_fewer and is_oom(state.evidence[-1]):
+                    state.out_of_memory.add(probe.name)
+                    state.evidence[-1] = _retry_on_fewer(probe, state)
         return state
 
     return _skipping_logits_if_possible(call, int(options.seed), run_all)

@@ -87,6 +87,9 @@ class Probe:
     run: Callable[[ProbeState], Iterator[Evidence]]
     #: Whether it has anything to add, given the evidence so far.
     applies: Callable[[ProbeState], bool]
+    #: What a command says while it runs, and about how many forward passes' time it takes.
+    stage: str
+    share: float
     #: Whether `isolated` needs its evidence to be clean.
     required: bool = False
     #: What the quick check says it has skipped. None if the probe is part of the quick check.

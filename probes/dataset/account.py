@@ -1,8 +1,10 @@
 """What was read of a dataset, and what was not."""
 
+import os
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 #: A record names this many files or columns of each kind.
@@ -18,6 +20,8 @@ class Account:
     split: str | None = None
     other_splits: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    #: The same files as they are opened. No record holds these.
+    paths: list[Path] = field(default_factory=list)
     #: The files of a folder that were not read.
     files_unread: list[str] = field(default_factory=list)
     #: The columns that were read, in the order they were met.
@@ -36,6 +40,19 @@ class Account:
     warnings: Counter[str] = field(default_factory=Counter)
     #: Whether the reading went on to the last row.
     whole: bool = False
+
+    def share_read(self) -> float:
+        """Return how much of the local files has been read, by where the open one stands. 0 where that is not known."""
+        import psutil
+
+        sizes = {os.path.realpath(path): os.path.getsize(path) for path in self.paths}
+        positions = {file.path: getattr(file, "position", 0) for file in psutil.Process().open_files()}
+        before = 0
+        for path, size in sizes.items():
+            if path in positions:
+                return (before + positions[path]) / max(sum(sizes.values()), 1)
+            before += size
+        return 0.0
 
     def took_split(self, split: str, splits: Collection[str]) -> None:
         self.split = split

@@ -1,9 +1,9 @@
 """The examples of a probe batch: crafted text, real data, or random ids for a model with no tokenizer."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, cycle, islice
+from itertools import chain, count, cycle, islice, takewhile
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
@@ -21,6 +21,10 @@ _TEXTS = (
     "Seven times eight is 56.",
     f"{QUESTION}{ANSWER}.",
 )
+_FACT_AND_QUESTION = (0, 3)
+#: A long example goes this many tokens past a window, and has at least so many.
+_PAST_A_WINDOW = 16
+_SHORTEST_LONG = 32
 _FILLER = (
     "The night train to the coast waits here for ten minutes while the crew changes.",
     "A violin has four strings, tuned in fifths.",
@@ -116,6 +120,46 @@ def fill_row(supply: Iterator[list[int]], examples: int | None, length: int | No
     if length < 2 * len(row):
         raise InputError(f"{len(row)} examples do not fit in {length} tokens. Raise --length, or lower --examples.")
     return _cut_to_fit(row, length)
+
+
+def fill_with_long_examples(
+    supply: Iterator[list[int]], examples: int | None, length: int, windows: Iterable[int]
+) -> list[list[int]]:
+    """Fill a row from an endless supply of short examples, and make some of them long.
+
+    The longest has a quarter of the row, or passes the widest of the model's `windows` that fits. Each of the next has
+    half as much. With a number of `examples`, they share out the rest of the row.
+    """
+    row = fill_row(supply, examples or len(_TEXTS), None)
+    room = length - sum(map(len, row))
+    if room < 0:
+        return fill_row(iter(row), examples, length)
+    longest = max([length // 4, *(size + _PAST_A_WINDOW for size in windows if size + _PAST_A_WINDOW <= room)])
+    if examples:
+        free = [index for index in range(examples) if index not in _FACT_AND_QUESTION] or [0]
+        first = min(room, max(longest, room // len(free)))
+        for rank, index in enumerate(free):
+            extra = room // (len(free) - rank) if rank else first
+            row[index] = _lengthened(row[index], len(row[index]) + extra, supply)
+            room -= extra
+        return row
+    halves = takewhile(lambda size: size >= _SHORTEST_LONG, (longest >> times for times in count()))
+    # The rest of a long row holds examples of middling length, between short ones.
+    for size in chain(halves, cycle([0, length // 64])):
+        if room < 2:
+            break
+        ids = next(supply)
+        ids = _lengthened(ids, min(max(size, len(ids)), room), supply)
+        row.append(ids)
+        room -= len(ids)
+    row[1] = _lengthened(row[1], len(row[1]) + room, supply)
+    return row
+
+
+def _lengthened(ids: list[int], size: int, supply: Iterator[list[int]]) -> list[int]:
+    """Return the example at this size, with its last token kept. More tokens come from inside further examples."""
+    inner = chain.from_iterable(other[1:-1] for other in supply)
+    return [*islice(chain(ids[:-1], inner), size - 1), ids[-1]]
 
 
 def _cut_to_fit(row: list[list[int]], length: int) -> list[list[int]]:

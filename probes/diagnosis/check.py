@@ -1,6 +1,7 @@
 """`check` and `assert_isolated`: from a model and a batch to a result."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from ..results import IsolationError, Result, warn_of_gaps
 from ..runtime.build_call import new_call
 from ..runtime.call import Call, Forward
 from ..runtime.media.find_placeholders import with_placeholders
+from .speeding import sped_up
 from .step import Step, StepCall, all_ranks_together, judge_step
 
 
@@ -81,7 +83,8 @@ def check(
 def check_call(model: nn.Module, call: Call, name: str, options: Options, known: Sequence[Evidence] = ()) -> Result:
     token_count = Evidence.from_findings("audit", audit_token_count(call, whole_step=True))
     step = Step(name, [StepCall(call)], known=[*known, token_count])
-    result = all_ranks_together(model, name, lambda: judge_step(step, options))
+    judge = partial(all_ranks_together, model, name, partial(judge_step, step, options))
+    result = sped_up(judge, [model], call.layout.size)
     warn_of_gaps([result])
     return result
 

@@ -18,6 +18,7 @@ from ..evidence import Evidence
 from ..layout.layout import Layout
 from ..layout.pytrees import fingerprint
 from ..measures import Measures, distinct, stand_in_notes
+from ..progress import Agenda, found
 from ..results import Finding, Result, Severity, Verdict
 from ..runtime.call import Call
 from ..runtime.distributed.replicas import on_each_replica
@@ -25,6 +26,8 @@ from ..runtime.skip_logits import LogitsNeeded
 from .causes import Trial, Trials, find_causes, with_fix_for_refusal
 from .explain.figures import Figures, attributions, gather_figures
 from .pairs import Pairs, find_pairs
+
+_FIGURES = "gathering the figures"
 
 
 @dataclass
@@ -60,7 +63,8 @@ def examine(
 
     def examine_replica(replica: Call) -> Result:
         own_cache = cache if call.replicas == 1 else SurveyCache()
-        return replica.run_preserving_state(lambda: _examine(replica, name, options, known, own_cache))
+        with Agenda({"": 1, _FIGURES: 0.5 if options.explain else 0}) as agenda:
+            return replica.run_preserving_state(lambda: _examine(replica, name, options, known, own_cache, agenda))
 
     try:
         return _worst_replica(on_each_replica(call, examine_replica))
@@ -87,7 +91,10 @@ def _worst_replica(results: list[Result]) -> Result:
     return worst
 
 
-def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence], cache: SurveyCache) -> Result:
+def _examine(
+    call: Call, name: str, options: Options, known: Sequence[Evidence], cache: SurveyCache, agenda: Agenda
+) -> Result:
+    agenda.begin("")
     audit = _audit(call)
     state = run_probes(call, options)
     cache.trials.by_batch[fingerprint(call.batch)] = Trial.of(state)
@@ -98,9 +105,13 @@ def _examine(call: Call, name: str, options: Options, known: Sequence[Evidence],
     result.measures.update(state.measures)
     result.measures["dtype"] = str(state.runner.dtype).removeprefix("torch.")
     cache.on_result(result)
+    if options.diagnose and result.verdict in ("leaks", "differs"):
+        found(result, is_explained=False)
+        agenda.begin("finding the cause and trying fixes", 1.5)
     try:
         pairs = _diagnose(result, state, audit, cache) if options.diagnose else None
         if options.explain and state.packed and decide(state.evidence) in ("leaks", "differs", "isolated"):
+            agenda.begin(_FIGURES)
             _add_figures(result, state, pairs, cache)
     except (Exception, LogitsNeeded) as error:  # The user's model may raise anything.
         message = f"The verdict stands, but its explanation is incomplete. {quote(error)}"

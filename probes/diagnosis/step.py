@@ -19,6 +19,7 @@ from ..loss.objective import objective_of
 from ..loss.probe import probe_loss
 from ..loss.result import LossResult
 from ..measures import stand_in
+from ..progress import Agenda
 from ..results import Result
 from ..runtime.call import FEW, Call
 from ..runtime.distributed.lockstep import current, from_every_rank, from_leader, in_step, is_following
@@ -86,10 +87,14 @@ def judge_step(step: Step, options: Options, cache: SurveyCache | None = None) -
 
 
 def _judge_step(step: Step, options: Options, cache: SurveyCache | None) -> Result:
-    results = _examine_calls(step, options, cache)
-    if step.loss is not None and step.loss_was_rerun:
-        add_gap(step.loss, worst_verdict(results))
-    losses = _losses(step, results, options)
+    returns_loss = any(step_call.trains_returned_loss for step_call in step.calls)
+    with Agenda({"": 1, "probing the loss": 0.3 if returns_loss else 0}) as agenda:
+        agenda.begin("")
+        results = _examine_calls(step, options, cache)
+        if step.loss is not None and step.loss_was_rerun:
+            add_gap(step.loss, worst_verdict(results))
+        agenda.begin("probing the loss")
+        losses = _losses(step, results, options)
     known = [*step.known, *(loss.evidence for loss in losses[1:])]
     if step.expects_loss and not losses:
         known.append(Evidence.from_findings("step", coverage=[LOSS_NOT_COVERED]))

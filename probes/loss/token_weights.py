@@ -54,7 +54,7 @@ def cross_entropy_grads(call: Call, hidden: Tensor, targets: Tensor, temperature
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             states = states.detach().to(device).requires_grad_()
             scores = logits(head, call.config, states) / temperature
-            labels = labels.to(scores.device).long().clamp(0, scores.shape[-1] - 1)
+            labels = labels.to(scores.device).long().clamp(min=0) % scores.shape[-1]
             loss = torch.nn.functional.cross_entropy(scores, labels, reduction="sum")
             (grad,) = torch.autograd.grad(loss, states)
             grads.append(grad.to(hidden.device).float())

@@ -15,6 +15,8 @@ def summarize(record: Record) -> Summary:
     """Return the summary of any kind of record, with the user's text made safe to print."""
     build_summary = _BY_KIND.get(record.get("kind", "leak"), verdict_summary)
     summary = build_summary(record)
+    if record["environment"].get("interrupted"):
+        summary.conclusion = f"The run was interrupted, so this is only what it had found. {summary.conclusion}"
     summary.title = printable(summary.title)
     summary.setting = printable(summary.setting)
     summary.conclusion = printable(summary.conclusion)

@@ -170,7 +170,7 @@ def find_embedding(model: nn.Module) -> nn.Module | None:
 
 def vocabulary_size(embedding: nn.Module | None, config: Any) -> int | None:
     """Return how many ids can be embedded: the smaller of the table and of what the config says, if either is known."""
-    sizes = (getattr(embedding, "num_embeddings", None), setting(config, "vocab_size"))
+    sizes = (getattr(embedding, "num_embeddings", None), setting(config, "probes_embedded_ids", "vocab_size"))
     return min(filter(None, sizes), default=None)
 
 

@@ -41,7 +41,7 @@ def activation_bytes(config: Any, tokens: int, backend: str | None, dtype: torch
     if not isinstance(inner, int):
         inner = 4 * hidden
     attention_maps = 2 * heads if backend in ("eager", "flex_attention") else 1
-    if "flash" in (backend or "") and torch.cuda.is_available():
+    if "flash" in (backend or ""):
         attention_maps = 0
     return layers * tokens * (10 * hidden + 3 * inner + attention_maps * tokens) * dtype.itemsize
 

@@ -1,10 +1,12 @@
 """Tiny twins of many model types, each in a process of its own so that one failure stops no other."""
 
 import multiprocessing
+import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -19,6 +21,7 @@ from ..layout.mode_names import ALL_MODES
 from ..measures import Measures
 from ..models.loading import environment
 from ..models.twins.tiny import twin_with_any_images
+from ..progress import Agenda
 from ..repair.search import repair_model
 from ..results import Report, Result, Verdict
 from .survey import survey
@@ -100,7 +103,18 @@ def take_census(
     waiting = list(model_types)
     workers: list[_Worker] = []
     results_by_type: dict[str, list[Result]] = {}
-    try:
+
+    def report(**notes: bool) -> Report:
+        results = [result for model_type in model_types for result in results_by_type.get(model_type, ())]
+        with_images = sorted(set(results_by_type) & set(image_text_types()))
+        settings = environment(dtype="float32", device="cpu", seed=0, tiny=True, image_text_types=with_images)
+        return Report(settings | notes, results, "census")
+
+    with ExitStack() as stack:
+        stack.callback(_kill_all, workers)
+        agenda = stack.enter_context(Agenda({}))
+        agenda.keep(lambda: report(interrupted=True).to_dict() if results_by_type else None)
+        agenda.begin(f"probing {len(model_types)} model type(s)", 1)
         while waiting or workers:
             while waiting and len(workers) < jobs:
                 workers.append(_start_worker(judge, waiting.pop(0), modes, timeout))
@@ -120,13 +134,13 @@ def take_census(
                     outcome = [Result(f"{worker.model_type}/{mode}", "inconclusive", [failure]) for mode in modes]
                 results_by_type[worker.model_type] = outcome
                 progress(f"{worker.model_type} ({len(results_by_type)} of {len(model_types)})")
-    finally:
-        for worker in workers:
-            worker.process.kill()
-    results = [result for model_type in model_types for result in results_by_type[model_type]]
-    with_images = sorted(set(model_types) & set(image_text_types()))
-    settings = environment(dtype="float32", device="cpu", seed=0, tiny=True, image_text_types=with_images)
-    return Report(settings, results, "census")
+                agenda.advance(len(results_by_type) / len(model_types))
+    return report()
+
+
+def _kill_all(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.process.kill()
 
 
 def _start_worker(judge: TypeJudge, model_type: str, modes: Sequence[str], timeout: float) -> _Worker:
@@ -147,6 +161,7 @@ def _run_worker(judge: TypeJudge, model_type: str, modes: Sequence[str], pipe: C
     """Judge one type, and send its results or the reason why there are none."""
     import transformers
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The command kills it.
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from math import ceil, log2
@@ -13,12 +13,13 @@ import torch
 
 from ..codes import finding
 from ..dataset import strategies
-from ..dataset.examples import MAX_TOKENS
+from ..dataset.examples import MAX_TOKENS, Example
 from ..dataset.formats.histograms import is_histogram, read_histogram
 from ..dataset.sharing import SharingCount
 from ..dataset.source import Source, read_examples
 from ..errors import InputError, require
 from ..models import loading, model_files
+from ..progress import Agenda
 from ..results import Finding, Record, new_record
 from ..runtime import introspect, memory
 
@@ -29,6 +30,11 @@ MAX_LENGTH = MAX_TOKENS
 MAX_EXAMPLES = 50_000_000
 #: Seconds between two words of progress while the data is read.
 _PROGRESS_INTERVAL = 15
+_ADVANCE_INTERVAL = 2
+_READING = "reading the examples"
+_PACKING = "packing them"
+#: An interrupted audit reports on no more than the first so many examples, so that it ends soon.
+_WHEN_INTERRUPTED = 20_000
 #: A histogram of more examples than this is packed as a sample with the same proportions.
 SAMPLE = 200_000
 #: Below this gain over padding each batch to its longest example, packing is not advised.
@@ -46,6 +52,11 @@ class DatasetLengths:
     counts: np.ndarray
     #: What prefix trees would save. A histogram cannot tell.
     sharing: SharingCount | None = None
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], prompts: Sequence[int], sharing: SharingCount | None = None) -> "DatasetLengths":
+        values, counts = np.unique(sizes, return_counts=True)
+        return cls(np.array(sizes), np.array(prompts), values, counts, sharing)
 
     @property
     def scale(self) -> float:
@@ -71,41 +82,65 @@ def audit_data(
     source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
     config = model_files.load_config(model, trust_remote_code=trust_remote_code, allow_type=False)
     tokenizer = model_files.load_tokenizer(model, trust_remote_code=trust_remote_code)
-    lengths = _read_lengths(source, tokenizer, length, progress)
     context = introspect.context_length(config)
-    environment = loading.environment(data=source.name, context=context) | {"model": model}
-    environment["read"] = [source.account.record()]
-    record = new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
-    if lengths.sharing is not None:
-        record["sharing"] = lengths.sharing.entry()
-    return record
 
+    def record_of(lengths: DatasetLengths, **notes: bool) -> Record:
+        environment = loading.environment(data=source.name, context=context) | {"model": model, **notes}
+        environment["read"] = [source.account.record()]
+        record = new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
+        if lengths.sharing is not None:
+            record["sharing"] = lengths.sharing.entry()
+        return record
 
-def _read_lengths(source: Source, tokenizer: "Tokenizer", limit: int, progress: Progress) -> DatasetLengths:
-    if is_histogram(source.first_row(), source.formats()):
-        if source.assistant_only_loss:
-            raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
-        return _from_histogram(source)
     sizes = array("i")
     prompts = array("i")
+
+    def so_far() -> Record | None:
+        count = min(len(sizes), len(prompts), _WHEN_INTERRUPTED)
+        return record_of(DatasetLengths.of(sizes[:count], prompts[:count]), interrupted=True) if count else None
+
+    with Agenda({_READING: 4, _PACKING: 1}) as agenda:
+        agenda.keep(so_far)
+        agenda.begin(_READING)
+        if is_histogram(source.first_row(), source.formats()):
+            lengths = _from_histogram(source)
+        else:
+            sharing = SharingCount(length)
+            for examples in _rows_of_examples(source, tokenizer, progress, agenda):
+                sizes.extend(len(example.ids) for example in examples)
+                prompts.extend(example.first_target for example in examples)
+                sharing.add([example.ids for example in examples])
+            lengths = DatasetLengths.of(sizes, prompts, sharing)
+        agenda.begin(_PACKING)
+        return record_of(lengths)
+
+
+def _rows_of_examples(
+    source: Source, tokenizer: "Tokenizer", progress: Progress, agenda: Agenda
+) -> Iterator[list[Example]]:
+    """Yield the examples of each row of the data, and tell how far the reading is."""
+    count = 0
     last_progress = time.monotonic()
-    sharing = SharingCount(limit)
+    last_advance = last_progress
     for place, of_row in groupby(read_examples(source, tokenizer), key=lambda example: example.place):
         examples = list(of_row)
-        if len(sizes) + len(examples) > MAX_EXAMPLES:
+        count += len(examples)
+        if count > MAX_EXAMPLES:
             raise InputError(f"{place}: past the limit of {MAX_EXAMPLES:,} examples.")
-        sizes.extend(len(example.ids) for example in examples)
-        prompts.extend(example.first_target for example in examples)
-        sharing.add([example.ids for example in examples])
-        if time.monotonic() - last_progress > _PROGRESS_INTERVAL:
-            progress(f"read {len(sizes):,} examples")
-            last_progress = time.monotonic()
-    values, counts = np.unique(sizes, return_counts=True)
-    return DatasetLengths(np.array(sizes), np.array(prompts), values, counts, sharing)
+        yield examples
+        now = time.monotonic()
+        if now - last_advance > _ADVANCE_INTERVAL:
+            agenda.advance(source.account.share_read())
+            last_advance = now
+        if now - last_progress > _PROGRESS_INTERVAL:
+            progress(f"read {count:,} examples")
+            last_progress = now
 
 
 def _from_histogram(source: Source) -> DatasetLengths:
     """Read a histogram, and draw from it a shuffled sample with the same proportions."""
+    if source.assistant_only_loss:
+        raise InputError("--assistant-only-loss needs chats, and a histogram holds only lengths. Drop the flag.")
     histogram = read_histogram(source.rows(), source.account)
     values, counts = np.array(sorted(histogram.items()), dtype=np.int64).T
     sampled_share = min(1, SAMPLE / counts.sum())

@@ -15,6 +15,7 @@ from ..dataset import crafted
 from ..dataset.examples import within_vocabulary
 from ..dataset.source import Source, read_examples
 from ..diagnosis.examine import SurveyCache
+from ..diagnosis.speeding import sped_up
 from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import InputError, require_flags
 from ..layout.layout import MAX_TOKENS, within_limits
@@ -22,6 +23,7 @@ from ..layout.mode_names import MODES, TREE
 from ..layout.tree import tree_of
 from ..models.loading import environment
 from ..models.twins import shrink_config, tiny
+from ..progress import Agenda, found
 from ..results import Report, Result, Verdict, warn_of_gaps
 from ..runtime import introspect
 from .survey_row import SurveyRow
@@ -55,7 +57,10 @@ def choose_examples(
         examples = DATA_EXAMPLES
         length = min(DATA_LENGTH, context or DATA_LENGTH)
     supply = _supply(config, tokenizer, data, seed)
-    row = crafted.fill_row(supply, examples or (None if length else len(tiny.LENGTHS)), length)
+    if data is None and length:
+        row = crafted.fill_with_long_examples(supply, examples, length, introspect.thresholds(config).values())
+    else:
+        row = crafted.fill_row(supply, examples or (None if length else len(tiny.LENGTHS)), length)
     _refuse_past_context(sum(map(len, row)), context)
     within_limits(tokens=sum(map(len, row)), examples=len(row))
     return row
@@ -131,34 +136,49 @@ def survey(
     fact = tokenizer and not core.config.is_encoder_decoder and crafted.planted_fact(tokenizer, examples)
     row = SurveyRow(model, tokenizer, examples, images=images and modes != [TREE])
 
-    def announce(result: Result) -> None:
-        on_verdict(result.name, apply_strict(result).verdict if strict else result.verdict)
-
-    cache = SurveyCache(on_result=announce)
-    results: dict[str, Result] = {}
-    # The likely fixes go first, so that trying them later costs nothing.
-    for mode in sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask")):
-        progress(f"probing {mode} ({len(results) + 1} of {len(modes)})")
-        own_row = tree if tree is not None and mode == TREE else row
-        if mode == TREE and (core.config.is_encoder_decoder or introspect.declared_causal(core) is False):
-            results[mode] = Result(mode, "unsupported", [finding("model-refused", _NOT_CAUSAL)])
-            announce(results[mode])
-            continue
-        call = own_row.call(mode)
-        # The report shows token attributions for the first mode that has a leak.
-        earlier = [results[name] for name in modes[: modes.index(mode)] if name in results]
-        has_attributions = any("attributions" in result.evidence for result in earlier)
-        asked = replace(options, attributes=not has_attributions)
-        step = Step(mode, [StepCall(call, known=list(own_row.remarks(call)), trains_returned_loss=False)])
-        results[mode] = judge_step(step, asked, cache)
-        if fact and mode != TREE:
-            _add_planted_fact(results[mode], fact, len(row.examples[fact.example]) - len(examples[fact.example]))
-    warn_of_gaps(results.values())
     batches: dict[str, Any] = {}
     if modes != [TREE]:
         batches["layout"] = [[len(example) for example in row.examples]]
     if tree is not None:
         batches["tree"] = {"examples": len(tree.examples), "tokens": len(tree_of(tree.examples)[0])}
+
+    def announce(result: Result) -> None:
+        result = apply_strict(result) if strict else result
+        on_verdict(result.name, result.verdict)
+        if not result.status:
+            found(result)
+
+    cache = SurveyCache(on_result=announce)
+    results: dict[str, Result] = {}
+
+    def judge(mode: str) -> Result:
+        if mode == TREE and (core.config.is_encoder_decoder or introspect.declared_causal(core) is False):
+            refusal = Result(mode, "unsupported", [finding("model-refused", _NOT_CAUSAL)])
+            announce(refusal)
+            return refusal
+        own_row = tree if tree is not None and mode == TREE else row
+        call = own_row.call(mode)
+        # The report shows token attributions for the first mode that has a leak.
+        earlier = [results[name] for name in modes[: modes.index(mode)] if name in results]
+        has_attributions = any("attributions" in result.evidence for result in earlier)
+        step = Step(mode, [StepCall(call, known=list(own_row.remarks(call)), trains_returned_loss=False)])
+        asked = replace(options, attributes=not has_attributions)
+        result = sped_up(lambda: judge_step(step, asked, cache), [model], call.layout.size)
+        if fact and mode != TREE:
+            _add_planted_fact(result, fact, len(row.examples[fact.example]) - len(examples[fact.example]))
+        return result
+
+    # The likely fixes go first, so that trying them later costs nothing.
+    order = sorted(modes, key=lambda mode: mode not in ("position-ids", "varlen", "block-mask"))
+    stages = {mode: f"probing {mode} ({number} of {len(modes)})" for number, mode in enumerate(order, 1)}
+    with Agenda(dict.fromkeys(stages.values(), 1)) as agenda:
+        agenda.keep_results("leak", lambda: environment(model, seed=seed, **batches), modes)
+        for mode, stage in stages.items():
+            progress(stage)
+            agenda.begin(stage)
+            results[mode] = judge(mode)
+            found(results[mode])
+    warn_of_gaps(results.values())
     return Report(environment(model, seed=seed, **batches), [results[mode] for mode in modes])
 
 

@@ -15,6 +15,7 @@ from ..codes import finding
 from ..diagnosis.merge import with_evidence
 from ..errors import CannotProbe, quote_without_data
 from ..evidence import Evidence
+from ..progress import Agenda
 from ..results import Result
 from ..runtime.distributed.lockstep import from_every_rank, in_step
 from .batches import Epoch
@@ -34,6 +35,8 @@ from .window import Window
 _MOST_PROBES = 12
 #: Counting the examples in a dataset's rows may take this many times as long as the audit.
 _COUNTING_TIME = 3
+_FIRST_BATCH = "the first batch"
+_OTHER_BATCHES = "batches of other kinds"
 
 
 class PhaseAudit:
@@ -70,15 +73,18 @@ class PhaseAudit:
 
     def run(self) -> Result | None:
         """Return the verdict. It is None where the model is sharded, and this rank's batches got no turn."""
-        with self.set_up():
+        with self.set_up(), Agenda({_FIRST_BATCH: 1, _OTHER_BATCHES: 0.3}) as agenda:
+            agenda.begin("reading the source")
             with gather(self.loop, self._source, causal=self.options.causal) as (epoch, self.facts, notes):
                 seconds = self._seconds(epoch)
+                agenda.begin("auditing the batches" if seconds is None else f"auditing batches for up to {seconds:g} s")
                 sweep = Sweep(self.facts)
                 sweep.read(epoch, seconds)
             totals = Totals.of_all(from_every_rank(sweep.totals))
-            result = self._probe_kinds(sweep, totals)
+            result = self._probe_kinds(sweep, totals, agenda)
             if self.loop.is_judged_from_outside:
                 self._note_shared_batches(sweep)
+            agenda.begin("counting the examples")
             data = count_examples_of(sweep, totals, self.facts, seconds and seconds * _COUNTING_TIME)
         if result is None or "separation" not in result.measures:  # The step could not be run.
             return result
@@ -100,7 +106,7 @@ class PhaseAudit:
         must_cover_all = self.options.strict and not self._is_watched and has_an_end
         return None if self._audit_all or must_cover_all else SECONDS
 
-    def _probe_kinds(self, sweep: Sweep, totals: Totals) -> Result | None:
+    def _probe_kinds(self, sweep: Sweep, totals: Totals, agenda: Agenda) -> Result | None:
         """Probe the most telling update in full, and then a batch for each trait that it lacks."""
         phrases = {trait.phrase for trait in totals.traits}
         is_known = totals.is_whole_run and totals.audited == totals.drawn
@@ -111,11 +117,13 @@ class PhaseAudit:
         self.first = window[0]
         basis = reduce(or_, from_every_rank(sweep.basis))
 
+        agenda.begin(_FIRST_BATCH)
         first = self._probe(window, self.options, basis=basis)
         self.probed.usual |= {trait for trait in self.probed.counts if trait not in totals.traits}
         statuses = _statuses(first)
         if 1 in statuses:
             return None if first is None else _placed(first, self.first, totals, others_passed=False)
+        agenda.begin(_OTHER_BATCHES)
         candidates = [reading for reading in sweep.kept if reading is not self.first]
         failure = self.probe_new_traits(candidates, only_doubts=3 in statuses)
         if failure is None or (first is not None and worst_first(first) <= worst_first(failure[0])):

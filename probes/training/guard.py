@@ -177,19 +177,20 @@ class PackingGuard(TrainerCallback):
 
     def _check_before_the_run(self, trainer: Any, args: Any) -> None:
         """Check the trainer. A failure of the check itself gives `inconclusive`."""
+        record = GuardRecord(Path(args.output_dir, "probes"), writes=args.process_index == 0)
         try:
             fetched = self._first_rollouts
             check = TrainerCheck(
                 trainer, self.source, self.options, audit_all=self.audit_all, is_watched=True, fetched=fetched
             )
-            report = check_trainer_and_repair(check) if self.repair else check.run()
+            with record.showing_progress():
+                report = check_trainer_and_repair(check) if self.repair else check.run()
             self._audits = check.audits
         except Exception as error:
             if isinstance(error, InputError) and not self.warn:
                 raise
             report = Report({}, [failed_audit("train", error)], "trainer")
             self._audits = []
-        record = GuardRecord(Path(args.output_dir, "probes"), writes=args.process_index == 0)
         self._verdict = GuardVerdict(report, record, warn=self.warn, strict=self.options.strict)
         changes = ModelChanges(models_of(trainer))
         self._checked = (changes, changes.setup())

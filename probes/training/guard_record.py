@@ -3,10 +3,14 @@
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..progress import listening
 from ..report.files import update_report, write_report
+from ..report.progress import Display
 from ..report.quoting import without_text
 from ..report.text import gaps, printable, reach_sentence, verdict_words
 from ..results import Report, Result
@@ -30,6 +34,25 @@ class GuardRecord:
     @property
     def is_stale(self) -> bool:
         return self.writes and time.perf_counter() >= self._next_data
+
+    @contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        """Show the stages of a check, on the first process. If it is interrupted, tell and write what it found."""
+        if not self.writes:
+            yield
+            return
+        with Display(prefix="probes: ") as display, listening(display):
+            try:
+                yield
+            except KeyboardInterrupt:
+                display.stop_bar()
+                so_far = display.so_far()
+                if so_far is not None:
+                    report = without_text(Report.from_dict(so_far))
+                    self.write_verdict(report)
+                    for result in report:
+                        print_result(result)
+                raise
 
     def write_verdict(self, report: Report) -> None:
         """Write all of a report whose verdict is new."""

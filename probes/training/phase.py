@@ -41,5 +41,7 @@ class Phase:
     packs_trees: bool = False
     #: Yields the doubts about a batch, given its layout, that only this loop can raise.
     own_doubts: Callable[[Any, Layout], Iterable[str]] | None = None
+    #: Whether the step turns autocast on.
+    autocasts: bool = False
     seed: int = 0
     device: torch.device = torch.device("cpu")

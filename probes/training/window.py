@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil
 from typing import TypeVar
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from ..checks.batch_audit import given_positions, positions_restart
 from ..checks.loop import differs_from_solo
 from ..checks.options import Options
 from ..checks.replay import check_replay
 from ..diagnosis.merge import with_evidence
+from ..diagnosis.speeding import sped_up
 from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import CannotProbe
 from ..evidence import Evidence
+from ..layout.pytrees import tensors_in
 from ..layout.roles import with_role
 from ..layout.trl_tree import has_chains
 from ..measures import not_covered, stand_in
+from ..progress import Agenda
 from ..results import Result
 from ..runtime import introspect
 from ..runtime.call import Call
@@ -48,6 +52,8 @@ from .recording import RecordedCall, RecordedStep, running_here
 T = TypeVar("T")
 #: The loss is probed on up to this many of the batches that an optimizer step accumulates.
 _MOST_BATCHES = 4
+_STEP = "running the step"
+_LOSS = "probing the loss"
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,18 @@ class Window:
     options: Options
     #: The traits of the trained model's calls, once the step has been judged.
     call_traits: set[Trait] = field(default_factory=set)
+    agenda: Agenda = field(default_factory=lambda: Agenda({_STEP: 0.4, _LOSS: 2, "": 4}))
 
     def judge(self, leader: int | None = None) -> Result | None:
         """Return the verdict on this rank's batches. Where the model is sharded, see `_in_turns`."""
+        phase = self.facts.phase
+        models = list(self.loop.models().values())
+        tokens = max((tensor.numel() for tensor in _token_ids_in(self.batches[0].inputs)), default=0)
+        tokens = max(from_every_rank(tokens))  # All ranks must run the same model.
+        judge = partial(self._judge_either_way, leader)
+        return sped_up(judge, models, tokens, autocasts=phase.autocasts, narrows_twins=not phase.generates)
+
+    def _judge_either_way(self, leader: int | None) -> Result | None:
         if not self.loop.is_judged_from_outside:
             own = None
             failure = None
@@ -131,6 +146,7 @@ class Window:
         models = nn.ModuleList(self.loop.models().values())
 
         def record_and_work() -> T:
+            self.agenda.begin(_STEP)
             step = self.loop.run_step([batch.inputs for batch in self.batches])
             main = _main_call(step, models[0])
             _require_whole_rows(main, self.batches[0])
@@ -138,7 +154,8 @@ class Window:
                 return work(step, main)
 
         trainable = {name for name, parameter in models.named_parameters() if parameter.requires_grad}
-        return with_own_leaves(models, record_and_work, trainable=trainable)
+        with self.agenda:
+            return with_own_leaves(models, record_and_work, trainable=trainable)
 
     def _judge_own(self) -> Result:
         counts = count_labels(self.batches, self.facts)
@@ -189,6 +206,7 @@ class Window:
         packed = any(other.call is not None and other.call.layout.is_packed for other in placed)
         may_pack = packed or (self.facts.packs and not _has_a_row_per_example(self.facts))
         options, of_boundaries = self._weigh_boundaries(basis, packed=packed, may_pack=may_pack)
+        self.agenda.begin(_LOSS)
         loss = self.loop.judge_loss(step, placed, call, provenance, options) if step.has_loss else None
         known = [
             of_boundaries,
@@ -200,6 +218,7 @@ class Window:
             *_before_the_loss(step, placed, generated=provenance.generated),
         ]
         calls = step_calls(placed)
+        self.agenda.begin("")
         result = judge_step(Step(self.name, calls, known, loss=loss, loss_was_rerun=True), options)
 
         with call.state.applied():
@@ -248,6 +267,10 @@ class Window:
         counts = {batch: count_examples(batch, batch_layout(batch, self.facts)[0]) for batch in self.batches}
         others.sort(key=lambda batch: -abs(counts[batch] - counts[first]))
         return [first, *others[: _MOST_BATCHES - 1]]
+
+
+def _token_ids_in(inputs: object) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(inputs).values() if tensor.ndim == 2 and not tensor.is_floating_point()]
 
 
 def _main_call(step: RecordedStep, model: nn.Module) -> RecordedCall:

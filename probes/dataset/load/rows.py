@@ -25,6 +25,7 @@ def read_rows(request: LoadRequest, account: Account) -> Iterator[PlacedRow]:
         return _normalize(hub_rows(request, account), account)
     if request.config:
         raise InputError(f"{request.name} has no configs: only a dataset card declares them. Drop --dataset-config.")
+    account.paths = files
     raw_rows = chain.from_iterable(file_rows(path, request, account) for path in files)
     return _select_split(_normalize(raw_rows, account), files, request, account)
 

@@ -23,6 +23,7 @@ from ...dataset.source import Source, read_examples
 from ...diagnosis.check import check
 from ...errors import InputError, require
 from ...models.loading import environment
+from ...progress import Agenda
 from ...repair.search import repair_model
 from ...report.reading_notes import read_notes
 from ...results import Record, new_record
@@ -36,6 +37,8 @@ from .scoring import ArmScores
 #: The most examples that are read, beyond those that the steps use.
 POOL = 10_000
 _ISOLATING = ("position-ids", "varlen", "block-mask")
+#: About this much of an arm's time is training, and the rest is scoring.
+_TRAINING_SHARE = 0.7
 
 
 def run_ab(
@@ -96,6 +99,7 @@ class Experiment:
         self.tokenizer = tokenizer
         self.config = config
         self.progress = progress
+        self._agenda = Agenda({})
         cut = [replace(example, ids=example.ids[: settings.example_length]) for example in examples]
         usable = [example for example in cut if len(example.ids) > example.first_target]
         self.counts = {
@@ -135,7 +139,11 @@ class Experiment:
         finished = seeds * len(names) - len(missing)
         if finished:
             self.progress(f"resuming: {finished} arm(s) are finished")
-        with reference_kernels(introspect.backend(self.model), self.model.device):
+        stages = {(name, seed): f"seed {seed + 1}, {name}" for name, seed in missing}
+        self._agenda = Agenda(dict.fromkeys(stages.values(), 1))
+        with reference_kernels(introspect.backend(self.model), self.model.device), self._agenda:
+            self._agenda.keep(lambda: None)  # The checks on the way are no part of its record.
+            self._agenda.begin("scoring the model as it is")
             if missing:
                 self.progress(f"{len(missing)} arm(s) to train; expect about {self._estimate_minutes(missing)} min")
             start = self._load_or_compute("start", 0, self._start)
@@ -144,12 +152,20 @@ class Experiment:
             runs: dict[str, list[ArmScores]] = {name: [] for name in names}
             for seed in range(seeds):
                 for name in names:
+                    if (name, seed) in stages:
+                        self._agenda.begin(stages[name, seed])
                     train_arm = partial(self._train_arm, name, seed, start)
                     runs[name].append(self._load_or_compute(name, seed, train_arm))
+                self._agenda.keep(partial(self._record, runs, seed + 1, start, interrupted=True))
+        return self._record(runs, seeds, start)
+
+    def _record(self, runs: dict[str, list[ArmScores]], seeds: int, start: ArmScores, **notes: bool) -> Record:
+        """Return the record of the first so many seeds."""
+        runs = {name: arm_runs[:seeds] for name, arm_runs in runs.items()}
         return new_record(
             "ab",
-            self.environment | {"settings": asdict(self.settings), "seeds": seeds},
-            arms=[scoring.compare(name, runs[name], runs["unpacked"]) for name in names],
+            self.environment | {"settings": asdict(self.settings), "seeds": seeds, **notes},
+            arms=[scoring.compare(name, runs[name], runs["unpacked"]) for name in runs],
             examples=self.counts | {"training": len(self.training), "held_out": len(self.held_out)},
             start_loss=fmean(start["losses"]),
             samples=_side_by_side(runs),
@@ -273,6 +289,7 @@ class Experiment:
             batch_tokens = [count_tokens(step) for step in steps]
 
         def after_step(step: int) -> None:
+            self._agenda.advance(_TRAINING_SHARE * step / settings.steps)
             if step % max(1, settings.steps // 3) == 0:
                 self.progress(f"seed {seed + 1}, {name}: step {step} of {settings.steps}")
             if step in (settings.steps // 2, settings.steps):

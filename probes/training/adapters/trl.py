@@ -102,7 +102,7 @@ def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | 
 
 def _prepared_unpacked(trainer: Any, raw: Any) -> FoundSource:
     """Tokenize the raw dataset as the trainer did, but neither packed nor cut."""
-    from ..hf.trl_preparation import prepare
+    from ..hf.trl_preparation import prepare_unpacked
 
     columns = set(next(iter(raw)))
     kind: DatasetKind = "texts"
@@ -110,7 +110,7 @@ def _prepared_unpacked(trainer: Any, raw: Any) -> FoundSource:
         kind = "tokens"
     elif columns & _STRUCTURED:
         kind = "examples"
-    rows = prepare(trainer, raw, packing=False, cut=False)
+    rows = prepare_unpacked(trainer, raw)
     if hasattr(rows, "__len__"):
         return FoundSource(kind, rows, whole=True)
     return _start_of(kind, rows)

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from ...measures import not_covered, probed
 from ...runtime.distributed.lockstep import from_every_rank
 from ..provenance.dataset_rows import row_owner
 from ..provenance.facts import DatasetFacts
-from ..provenance.source import SourceExamples, framework_examples, is_table
+from ..provenance.source import SourceExamples, framework_examples
+from ..provenance.tables import claimed_pieces, is_table
 from .accounting import DataAccount
 from .ledger import Ledger, fates_of, without_added_tokens
 from .overflow import overflow_findings
@@ -114,30 +116,51 @@ def _ledger_of_all_ranks(pieces: Counter[bytes], source: SourceExamples | None, 
 
 
 def _pieces_in_time(dataset: Any, facts: DatasetFacts, seconds: float | None) -> Counter[bytes] | None:
-    start = time.perf_counter()
+    """Count the pieces in the dataset's rows. Return None as soon as it is clear that this would take too long."""
     pieces: Counter[bytes] = Counter()
-    for piece in _pieces_of(dataset, facts):
-        pieces[piece] += 1
-        if seconds is not None and time.perf_counter() - start > seconds:
+    if is_table(dataset) and facts.source is not None:
+        pieces, dataset = _plain_pieces(dataset, facts.source, facts)
+    start = time.perf_counter()
+    for rows_done, of_row in enumerate(_pieces_by_row(dataset, facts), 1):
+        pieces.update(of_row)
+        spent = time.perf_counter() - start
+        if seconds is not None and spent > seconds / 10 and spent * len(dataset) / rows_done > seconds:
             return None
     return pieces
 
 
-def _pieces_of(dataset: Any, facts: DatasetFacts) -> Iterator[bytes]:
+def _plain_pieces(table: Any, source: SourceExamples, facts: DatasetFacts) -> tuple[Counter[bytes], Any]:
+    """Count the rows that hold whole source examples just where they claim to. Also return the other rows."""
+    copies = source.index.copies
+
+    def is_example(piece: bytes) -> bool:
+        if not piece or piece in copies:
+            return bool(piece)
+        return any(key in copies for _, key in without_added_tokens(piece, facts.hints))
+
+    pieces = []
+    others = []
+    for number, claimed in enumerate(claimed_pieces(table)):
+        if all(map(is_example, claimed)):
+            pieces += claimed
+        else:
+            others.append(number)
+    return Counter(pieces), table.select(others, keep_in_memory=True, new_fingerprint="probes")
+
+
+def _pieces_by_row(dataset: Any, facts: DatasetFacts) -> Iterator[list[bytes]]:
     if is_table(dataset):
         dataset = dataset.select_columns([name for name in _ROW_COLUMNS if name in dataset.column_names])
         dataset = dataset.with_format("numpy")
     for row in dataset:
         ids = np.asarray(row["input_ids"]).reshape(1, -1)
-        if ids.size:
-            owner, _ = row_owner(row, facts)
-            yield from ExampleSpans.of(ids, owner).pieces
+        yield ExampleSpans.of(ids, row_owner(row, facts)[0]).pieces if ids.size else []
 
 
 def _held_out(facts: DatasetFacts) -> set[bytes]:
     """Return the examples of the loop's other datasets. One source may have been divided among them."""
     examples: set[bytes] = set()
     for dataset in filter(_is_in_memory, facts.phase.other_datasets):
-        for piece in _pieces_of(dataset, facts):
+        for piece in chain.from_iterable(_pieces_by_row(dataset, facts)):
             examples.update(key for _, key in without_added_tokens(piece, facts.hints))
     return examples

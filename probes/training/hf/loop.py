@@ -83,6 +83,7 @@ class TrainerLoop(TrainingLoop):
             ranks_per_batch=trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1,
             other_datasets=[dataset for dataset in datasets if dataset is not self.dataset],
             seed=args.seed,
+            autocasts=bool(args.bf16 or args.fp16),
             device=args.device,
         )
 

@@ -10,6 +10,7 @@ from ...checks.options import Options
 from ...codes import finding
 from ...errors import CannotProbe, InputError, require_flags
 from ...models.loading import environment
+from ...progress import Agenda, found
 from ...results import Report, Result, warn_of_gaps
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.distributed.sharding import is_sharded
@@ -123,14 +124,19 @@ class TrainerCheck:
         self.audits = []
         loop_class = SentenceLoop if adapter_for(trainer) is sentence_transformers else TrainerLoop
         results = []
-        for training, datasets in ((True, {"train": trainer.train_dataset}), (False, self._eval_datasets)):
-            of_phase = []
-            for name, dataset in datasets.items():
-                if dataset is not None:
-                    loop = self._rollout_loop or loop_class(trainer, name, dataset, training=training)
+        phases = {"train": {"train": trainer.train_dataset}, "eval": self._eval_datasets}
+        phases = {phase: _present(datasets) for phase, datasets in phases.items() if _present(datasets)}
+        with Agenda({f"checking {name}": 1 for datasets in phases.values() for name in datasets}) as agenda:
+            agenda.keep_results("trainer", lambda: _environment(trainer), list(phases))
+            for phase, datasets in phases.items():
+                of_phase = []
+                for name, dataset in datasets.items():
+                    agenda.begin(f"checking {name}")
+                    loop = self._rollout_loop or loop_class(trainer, name, dataset, training=phase == "train")
                     of_phase += self._audit_on_every_rank(loop)
-            if of_phase:
-                results.append(_worst_of(of_phase))
+                if of_phase:
+                    results.append(_worst_of(of_phase))
+                    found(results[-1])
         _compare_phases(results)
         if trainer.eval_dataset is None:
             for name in self._sources.keys() - {"train"}:
@@ -154,6 +160,10 @@ class TrainerCheck:
         if not any(failed for _, failed in by_rank):
             self.audits.append(audit)
         return [_RankResult(loop.name, rank, result) for rank, (result, _) in enumerate(by_rank) if result is not None]
+
+
+def _present(datasets: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: dataset for name, dataset in datasets.items() if dataset is not None}
 
 
 def _check_sources(sources: Mapping[str, object], dataset_names: list[str]) -> None:

@@ -13,6 +13,10 @@ from accelerate import PartialState
 from ...dataset.load import no_progress_bars
 from ...runtime.state import replaced
 from ..provenance.columns import is_tokenized
+from ..provenance.tables import is_table, labelled_like
+
+_MANY_ROWS = 10_000
+_SAMPLE = 500
 
 
 def prepares_text(trainer: Any) -> bool:
@@ -22,10 +26,11 @@ def prepares_text(trainer: Any) -> bool:
 
 
 def prepare(trainer: Any, dataset: Any, *, packing: bool, cut: bool = True) -> Any:
-    """Run the trainer's own preparation, on this rank alone. Without `cut`, no example is truncated."""
+    """Run the trainer's own preparation, on this rank alone. Without `cut`, no example is truncated or moved."""
     args = copy.copy(trainer.args)
     args.dataset_num_proc = None
     if not cut:
+        args.shuffle_dataset = False
         args.max_length = None
         args.max_seq_length = None
     text_options = [packing, getattr(trainer, "_formatting_func", None)] if prepares_text(trainer) else []
@@ -59,4 +64,17 @@ def prepare_source(trainer: Any, rows: Any) -> Any:
     if not isinstance(rows, datasets.Dataset):
         columns = dict.fromkeys(name for row in rows for name in row)  # `from_list` goes by the first row's.
         rows = datasets.Dataset.from_list([columns | row for row in rows])
+    return prepare_unpacked(trainer, rows)
+
+
+def prepare_unpacked(trainer: Any, rows: Any) -> Any:
+    """Return the rows as the trainer prepares them, but neither packed nor cut.
+
+    It labels tokenized rows one by one. Where its way shows in the first rows, many are labelled so at once.
+    """
+    if is_table(rows) and len(rows) > _MANY_ROWS:
+        sample = prepare(trainer, rows.select(range(_SAMPLE)), packing=False, cut=False)
+        labelled = labelled_like(rows, sample) if len(sample) == _SAMPLE else None
+        if labelled is not None:
+            return labelled
     return prepare(trainer, rows, packing=False, cut=False)

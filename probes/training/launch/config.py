@@ -44,10 +44,14 @@ class LaunchConfig:
         self.path(name).write_text(text, encoding="utf-8", errors="surrogateescape")
         self.path(name).replace(self.path(kind, name))
 
-    def messages(self, kind: str) -> list[str]:
+    def messages(self, kind: str, *, remove: bool = False) -> list[str]:
         """Return the messages of this kind, oldest first."""
-        files = sorted(self.path(kind).iterdir())
-        return [file.read_text(encoding="utf-8", errors="surrogateescape") for file in files]
+        texts = []
+        for file in sorted(self.path(kind).iterdir()):
+            texts.append(file.read_text(encoding="utf-8", errors="surrogateescape"))
+            if remove:
+                file.unlink()
+        return texts
 
     def is_enforced(self) -> bool:
         """Return whether the kernel holds the run's changes to files for the supervisor to answer."""

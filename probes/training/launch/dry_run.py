@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...errors import InputError, quote
+from ...progress import SoFar, listening
 from .config import LaunchConfig
 from .import_hooks import Original
 
@@ -31,13 +32,33 @@ _NOT_IN_A_TWIN = {
 }
 
 
+class _Messenger:
+    """A `Listener` that posts the first rank's news for the command. An interrupted run is killed without a word."""
+
+    def __init__(self, config: LaunchConfig) -> None:
+        self._config = config
+        self._is_first_rank = int(os.environ.get("RANK", 0)) == 0
+
+    def show(self, stages: Sequence[str], seconds_left: float | None) -> None:
+        if self._is_first_rank:
+            self._config.post("news", json.dumps({"stages": stages, "seconds_left": seconds_left}))
+
+    def keep(self, so_far: SoFar) -> None:
+        from ...report.files import to_json
+
+        record = so_far() if self._is_first_rank else None
+        if record is not None:
+            self._config.post("news", json.dumps({"so_far": json.loads(to_json(record))}))
+
+
 def end_with(config: LaunchConfig, check: Callable[[], "Report"]) -> NoReturn:
     """End the run with the report of this check, or with why there is none. Every rank must call this."""
     from ...report.files import to_json
     from ...runtime.distributed.lockstep import from_every_rank
 
     try:
-        report = check()
+        with listening(_Messenger(config)):
+            report = check()
         from_every_rank(None)  # The first answer ends every rank.
     except InputError as error:
         config.end(error=str(error))

@@ -12,12 +12,16 @@ from dataclasses import asdict
 from typing import IO, Any
 
 from ...errors import InputError
+from ...progress import show_stages
 from ...results import Report
 from .config import LaunchConfig
 
 
-def dry_run(argv: Sequence[str], name: str, config: LaunchConfig) -> Report:
-    """Run `argv` until any of its processes is about to make its first update, and check that."""
+def dry_run(argv: Sequence[str], name: str, config: LaunchConfig, keep: Callable[[Report], None]) -> Report:
+    """Run `argv` until any of its processes is about to make its first update, and check that.
+
+    `keep` gets the report as it stands, each time that something is found.
+    """
     theirs, ours = os.pipe()
     start = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__package__}.supervisor import main; main()"
     with open(theirs, "rb"), open(ours, "wb") as lifeline, _interrupted_later(lifeline.close):
@@ -31,7 +35,7 @@ def dry_run(argv: Sequence[str], name: str, config: LaunchConfig) -> Report:
         relay = threading.Thread(target=_relay, args=(supervisor.stderr,), daemon=True)
         relay.start()
         with supervisor.stdout:
-            ending = supervisor.stdout.read()
+            ending = _follow(supervisor.stdout, keep)
         supervisor.wait()
         if not ending:
             with suppress(ProcessLookupError, PermissionError):
@@ -39,7 +43,22 @@ def dry_run(argv: Sequence[str], name: str, config: LaunchConfig) -> Report:
         relay.join(1)
     if not ending:
         raise RuntimeError(f"The process that watches {name} ended with status {supervisor.returncode}, and no answer.")
-    return _answer(name, json.loads(ending))
+    return _answer(name, ending)
+
+
+def _follow(lines: IO[bytes], keep: Callable[[Report], None]) -> dict[str, Any] | None:
+    """Pass on the news that the supervisor prints, and return how the run ended."""
+    for line in lines:
+        if not line.endswith(b"\n"):  # It was killed as it wrote.
+            break
+        news = json.loads(line)
+        if "ending" in news:
+            return news["ending"]
+        if "so_far" in news:
+            keep(Report.from_dict(news["so_far"]))
+        else:
+            show_stages(news["stages"], news["seconds_left"])
+    return None
 
 
 @contextmanager

@@ -137,7 +137,6 @@ def _check_first_step(
     original(handler, *args, **kwargs)  # The run's own callbacks go first, since they may change the model.
     handler.on_epoch_begin(*args, **kwargs)
     handler.on_step_begin(*args, **kwargs)
-    print("probes: probing the first step", file=sys.stderr, flush=True)
     warnings.simplefilter("ignore")  # Their warnings about packing mislead either way, and bury the answer.
     transformers.logging.set_verbosity_error()
 

@@ -28,7 +28,7 @@ from .publishing import offline_settings
 from .syscalls import SyscallListener, hold_calls
 
 _MESSAGES = ("outcomes", "failures", "refusals")
-_FOLDERS = ("output", "temp", "made", "replaced", "copies", "caches", "processes", *_MESSAGES)
+_FOLDERS = ("output", "temp", "made", "replaced", "copies", "caches", "processes", "news", *_MESSAGES)
 #: A process that was started in the background has this many seconds to make itself known.
 _GRACE = 1.0
 _PR_SET_PDEATHSIG = 1
@@ -59,7 +59,7 @@ class Lifeline:
 
 
 def main() -> None:
-    """Take the lifeline, the config and the command line from the arguments, and print what came of the run."""
+    """Take the lifeline, the config and the command line from the arguments, and print the run's news and its end."""
     descriptor, encoded, *argv = sys.argv[1:]
     lifeline = Lifeline(int(descriptor))
     if not _lock_working_folder(lifeline):
@@ -71,8 +71,12 @@ def main() -> None:
         config.path("supervisor").write_text(str(os.getpid()))
         ending = _run(argv, config, lifeline)
         ending |= {kind: config.messages(kind) for kind in _MESSAGES}
+    _tell_command(json.dumps({"ending": ending}))
+
+
+def _tell_command(line: str) -> None:
     with suppress(BrokenPipeError):
-        print(json.dumps(ending), flush=True)
+        print(line, flush=True)
 
 
 def _say(message: str) -> None:
@@ -150,6 +154,8 @@ def _wait(process: psutil.Popen, started: set[psutil.Process], config: LaunchCon
     last_alive = time.monotonic()
     while True:
         is_over = not lifeline.holds() or any(config.path("outcomes").iterdir())
+        for news in config.messages("news", remove=True):
+            _tell_command(news)
         for pid in set(config.messages("processes")) - known_pids:
             known_pids.add(pid)
             with suppress(psutil.Error):

@@ -1,6 +1,5 @@
 """The trainer command's stand-in for the guard: it judges the first step, and ends the run with the record."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +24,6 @@ class FirstStepCheck(LoopGuard):
         self._changed_unseen = changed_unseen
 
     def _begin(self, step: LoopStep) -> None:
-        print("probes: probing the first step", file=sys.stderr, flush=True)
         warnings.simplefilter("ignore")
         dry_run.end_with(self._config, lambda: self._whole_report(step))
 

@@ -16,6 +16,7 @@ from ...errors import InputError, require_flags, require_share
 from ...evidence import Evidence
 from ...measures import stand_in
 from ...models.loading import environment
+from ...progress import Agenda
 from ...results import Report, Result
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.distributed.sharding import has_ranks
@@ -132,11 +133,12 @@ class LoopGuard:
     def _begin(self, step: LoopStep) -> None:
         settings = self.settings
         start = time.perf_counter()
-        report = self._first_report(step)
-        seconds = time.perf_counter() - start
         output_dir = settings.output_dir or self.run.output_dir
         folder = Path(_FOLDER) if output_dir is None else Path(output_dir, "probes")
         record = GuardRecord(folder.absolute(), writes=not has_ranks() or dist.get_rank() == 0)
+        with record.showing_progress():
+            report = self._first_report(step)
+        seconds = time.perf_counter() - start
         first = report["train"]
         self._watch = LoopWatch(
             self.run.models, self._judge_later, settings.options, settings.budget, self._step, first
@@ -160,15 +162,18 @@ class LoopGuard:
 
     def _check(self, step: LoopStep) -> Report:
         run = self.run
-        result = self._judge(step, self.settings.options)
+        packing = {"stack": run.stack, **run.setup.settings}
+        recorded = environment(run.models.get("model"), packages=run.packages, packing=packing)
+        with Agenda({}) as agenda:
+            agenda.keep_results("trainer", lambda: recorded, ["train"])
+            agenda.begin("checking the first step", 1)
+            result = self._judge(step, self.settings.options)
         audited = sum(from_every_rank(sum(batch.spans is not None for batch in step.batches)))
         probed = result.measures.pop("batches", {}).get("probed") or audited
         if "coverage" in result.measures and "cannot-probe" not in result.codes:  # The step could be run.
             result.measures["batches"] = {"audited": audited, "probed": probed, "total": run.total_batches}
         stand_ins = [stand_in(part, used) for part, used in run.setup.stand_ins.items()]
         result = with_evidence(result, [Evidence.from_findings("stack", coverage=stand_ins)])
-        packing = {"stack": run.stack, **run.setup.settings}
-        recorded = environment(run.models.get("model"), packages=run.packages, packing=packing)
         if self.settings.accounts:
             recorded["read"] = list(self.settings.accounts)
         return Report(recorded, [result], "trainer")

@@ -6,12 +6,14 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
+from ... import progress
 from ...checks.decide import apply_strict, verdict_shown
 from ...checks.options import Options
 from ...codes import CODES, finding
 from ...errors import CannotProbe, InputError
 from ...evidence import Evidence, numbered
 from ...measures import THE_LOSS, Coverage, Measures, distinct, not_covered, probed, stand_in, stand_in_notes
+from ...progress import Agenda
 from ...results import Result, Severity
 from ...runtime import introspect
 from ...runtime.build_layout import placeholder_ids
@@ -36,6 +38,12 @@ from .trees.branches import feeds_prefixes_once, shared_lengths
 from .trees.probing import TreeTrial
 from .twins import compare_twins
 from .windows import Windows, probe_windows
+
+_STEP = "running the step"
+_SWAPS = "swapping tokens"
+_ALONE = "running the examples in other company"
+#: With about how many steps each takes.
+_STAGES = {_STEP: 1, _SWAPS: 8, _ALONE: 3}
 
 
 def judge_outside(
@@ -68,18 +76,24 @@ def judge_outside(
     subject = Subject(
         stepper, step, given, options, parse_groups(groups, given.count), groups is not None, unpacked, takes
     )
-    trial = _Trial(subject, name)
-    result, numbered_call = stepper.guarded(trial.run)
-    if result.verdict in ("leaks", "differs") and options.diagnose and trial.packed is not None:
-        result = with_inner_diagnosis(result, trial.packed, numbered_call, setup)
-    elif trial.needs_the_plain_model(result) and trial.packed is not None:
-        result = against_the_plain_model(result, trial.packed, numbered_call, setup, is_tree=trial.tree is not None)
+    with Agenda(_STAGES) as agenda:
+        trial = _Trial(subject, name, agenda)
+        result, numbered_call = stepper.guarded(trial.run)
+        if result.verdict in ("leaks", "differs") and options.diagnose and trial.packed is not None:
+            progress.found(result, is_explained=False)
+            agenda.begin("finding the cause and trying fixes", 10)
+            result = with_inner_diagnosis(result, trial.packed, numbered_call, setup)
+        elif trial.needs_the_plain_model(result) and trial.packed is not None:
+            agenda.begin("comparing with the plain model", 2)
+            is_tree = trial.tree is not None
+            result = against_the_plain_model(result, trial.packed, numbered_call, setup, is_tree=is_tree)
     return apply_strict(result) if options.strict else result
 
 
 class _Trial:
-    def __init__(self, subject: Subject, name: str) -> None:
+    def __init__(self, subject: Subject, name: str, agenda: Agenda) -> None:
         self._subject = subject
+        self._agenda = agenda
         self._name = name
         self.packed: Lineup | None = None
         self.tree: TreeTrial | None = None
@@ -114,6 +128,7 @@ class _Trial:
 
     def _probes(self) -> Iterator[Evidence]:
         subject = self._subject
+        self._agenda.begin(_STEP)
         first = Lineup(subject, subject.everyone, keeps_vectors=True)
         if first.first.failure:
             message = f"The step failed on the examples as they were given. {first.first.failure}"
@@ -121,6 +136,7 @@ class _Trial:
             return
         if not subject.examples.changeable.any():
             raise CannotProbe("The examples hold only special tokens, so none can be changed.")
+        self._agenda.begin(_SWAPS)
         changes = between_examples(subject)
         runs: list[TaggedRun] = []
         is_tree = feeds_prefixes_once(first)
@@ -160,6 +176,7 @@ class _Trial:
         yield windows.evidence
         yield swap_remarks(swaps)
 
+        self._agenda.begin(_ALONE)
         unpacked = self._unpacked(packed)
         coupling = Coupling(Evidence.from_findings("coupling"))
         if unpacked is None:

@@ -10,6 +10,7 @@ from ...dataset.formats.columns import Fields
 from ...dataset.formats.tokens import BOUNDARY_COLUMNS, pieces_of, without_padding
 from ...layout.media.placeholders import medium_of
 from .columns import DatasetRow, per_token
+from .tables import marks_one_example_a_row
 
 
 def unpacked(rows: Any, pad: int | None) -> Any:
@@ -19,6 +20,8 @@ def unpacked(rows: Any, pad: int | None) -> Any:
     if isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":  # A format may hide columns.
         names = [name for name in BOUNDARY_COLUMNS if name in rows.column_names]
         if not names or "input_ids" not in rows.column_names:
+            return rows
+        if all(marks_one_example_a_row(rows, name) for name in names):
             return rows
         all_columns = rows.with_format(None)
         marks_only = rows.select_columns(["input_ids", *names]).with_format("numpy")

@@ -7,7 +7,6 @@ from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow.compute
 
 from ...dataset.source import Source, examples_in
 from ...layout.align import ExampleIndex, Tokens
@@ -15,6 +14,7 @@ from ...layout.roles import IGNORED
 from ..packing_setup import STREAMED, DatasetKind, FoundSource
 from .columns import LOSS_COLUMNS, DatasetRow, answers_in, flat_list, is_tokenized, per_token
 from .packed_sources import unpacked
+from .tables import flat_column, is_flat, is_table
 
 #: Equal examples may have unequal labels. This many are looked at.
 _MOST_PLACES = 64
@@ -102,20 +102,10 @@ class SourceExamples:
         return [self._rows[self._row_numbers[number]] for number in self.index.example_at(places).tolist()]
 
 
-def is_table(rows: object) -> bool:
-    """Return whether the rows are tokenized, and can be read from Arrow a column at a time."""
-    if not isinstance(rows, datasets.Dataset) or rows.format["type"] == "custom":
-        return False
-    feature = rows.features.get("input_ids")
-    return isinstance(getattr(feature, "feature", None), datasets.Value)
-
-
 def _flat_column(rows: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the entries of a column end to end, and how many each row has."""
-    if is_table(rows) and isinstance(getattr(rows.features.get(name), "feature", None), datasets.Value):
-        column = rows.select_columns(name).with_format("arrow")[:][name]
-        lengths = pyarrow.compute.list_value_length(column).fill_null(0)
-        return pyarrow.compute.list_flatten(column).to_numpy(), lengths.to_numpy()
+    if is_table(rows) and is_flat(rows, name):
+        return flat_column(rows, name)
     lists = [flat_list(row.get(name)) for row in rows]
     return np.fromiter(chain.from_iterable(lists), np.int32), np.array([len(values) for values in lists])
 

@@ -1,0 +1,102 @@
+"""A twin that scores only a few hundred classes, for batches whose logits would fill a CPU's memory.
+
+The logits of 32,768 tokens over a vocabulary of 128,000 take 16 GiB, however small the model is. Here the twin still
+embeds every id, and the batch stays as it is. The loss is the user's own: where it looks a target up among the
+classes, the target wraps round.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...measures import Coverage, stand_in
+from ...runtime import introspect
+from ...runtime.distributed.sharding import is_sharded
+from ...runtime.state import replaced
+
+#: A prime, so that no other axis is likely to have this size.
+CLASSES = 509
+_MOST_LOGITS = 1 << 26
+#: For operations that take an axis and then indices along it, and for those that take targets: where the scores are.
+_ALONG_AN_AXIS = {"gather", "scatter", "scatter_", "scatter_add", "scatter_add_"}
+_SCORES_AT = {"nll_loss_forward": 0, "nll_loss2d_forward": 0, "nll_loss_backward": 1, "nll_loss2d_backward": 1}
+_SUBSCRIPTS = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+@contextmanager
+def narrow_heads(models: Iterable[nn.Module], tokens: int) -> Iterator[list[Coverage]]:
+    """Narrow the heads for the block, if all these models are twins with too many logits. Give what stands in."""
+    cores = [introspect.find_core(model) for model in models]
+    sizes = {_vocabulary_of_twin(core) for core in cores}
+    size = sizes.pop() if len(sizes) == 1 else 0
+    if size <= CLASSES or tokens * size <= _MOST_LOGITS:
+        yield []
+        return
+    with ExitStack() as stack:
+        for module in dict.fromkeys(module for core in cores if core is not None for module in core.modules()):
+            _narrow(module, size, stack)
+        stack.enter_context(_WrappedTargets())
+        used = f"a head of {CLASSES} classes, round which the targets wrap"
+        yield [stand_in(f"the twin's {size:,} logits for each token", used)]
+
+
+def _vocabulary_of_twin(core: Any) -> int:
+    """Return the width of a twin's head, or 0 for any other model."""
+    head = introspect.part(core, "get_output_embeddings") if hasattr(core, "probes_stand_ins") else None
+    if not isinstance(head, nn.Linear) or not head.weight.is_cpu or is_sharded(core):
+        return 0
+    return head.out_features
+
+
+def _narrow(module: nn.Module, size: int, stack: ExitStack) -> None:
+    if isinstance(module, nn.Linear) and module.out_features == size:
+        parameters = {name: _first_classes(parameter) for name, parameter in module._parameters.items()}
+        stack.enter_context(replaced(module, _parameters=parameters, out_features=CLASSES))
+    for holder in (module, vars(module).get("config")):
+        if holder is not None and vars(holder).get("vocab_size") == size:
+            stack.enter_context(replaced(holder, vocab_size=CLASSES, probes_embedded_ids=size))
+
+
+def _first_classes(parameter: nn.Parameter | None) -> nn.Parameter | None:
+    return None if parameter is None else nn.Parameter(parameter.detach()[:CLASSES], parameter.requires_grad)
+
+
+class _WrappedTargets(TorchDispatchMode):
+    """Takes each index into an axis of `CLASSES` entries modulo that size. Negative ones, such as -100, stay."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = func.__name__.partition(".")[0]
+        given = list(args)
+        if name in _ALONG_AN_AXIS and args[0].ndim and args[0].shape[args[1]] == CLASSES:
+            given[2] = _wrapped(args[2])
+        elif name in _SCORES_AT:
+            scores = args[_SCORES_AT[name]]
+            ignored = args[_SCORES_AT[name] + 4]
+            if scores.shape[min(1, scores.ndim - 1)] == CLASSES:
+                targets = args[_SCORES_AT[name] + 1]
+                given[_SCORES_AT[name] + 1] = _wrapped_targets(targets, ignored)
+        elif name in _SUBSCRIPTS and len(args[1]) == args[0].ndim and args[0].shape[-1] == CLASSES:
+            *others, last = args[1]
+            given[1] = [*others, _wrapped(last) if last is not None and last.dtype == torch.long else last]
+        return func(*given, **(kwargs or {}))
+
+
+def _wrapped(indices: Tensor) -> Tensor:
+    return torch.where(indices < 0, indices, indices % CLASSES)
+
+
+def _wrapped_targets(targets: Tensor, ignored: int) -> Tensor:
+    """Wrap the targets. Those that the loss ignores stay, and no other may land on them."""
+    wrapped = _wrapped(targets)
+    wrapped = torch.where(wrapped == ignored, (ignored + 1) % CLASSES, wrapped)
+    return torch.where(targets == ignored, targets, wrapped)
