@@ -7,15 +7,21 @@ import argparse
 import ctypes
 import gc
 import random
+import tempfile
 import time
 import warnings
 from itertools import pairwise
 from pathlib import Path
 
+import datasets
+import numpy as np
+import pyarrow
 import torch
 import transformers
+import trl
 
 import probes
+from fixtures.builders.models import byte_tokenizer
 from probes.runtime.kernels import reference_kernels
 
 from .cost import row
@@ -80,6 +86,47 @@ def vocabulary():
     return check_against_step(model, random_ids([end - start for start, end in pairwise(cuts)], 250_000))
 
 
+def sft_trainer(folder, model, data, evaluated=None, **settings):
+    settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "logging_strategy": "no"}
+    args = trl.SFTConfig(folder, packing=True, disable_tqdm=True, gradient_checkpointing=False, **settings)
+    trainer = trl.SFTTrainer(model, args, train_dataset=data, eval_dataset=evaluated, processing_class=byte_tokenizer())
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def trainer(steps=6):
+    """Return the time and memory of checking training and evaluation, in optimizer steps."""
+    sizes = {"hidden_size": 192, "intermediate_size": 416, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
+    lengths = random.Random(0).choices(range(20, 200), k=400)
+    data = datasets.Dataset.from_dict({"input_ids": random_ids(lengths)})
+    evaluated = data.select(range(80))
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_steps": steps}
+        assert probes.check_trainer(sft_trainer(folder, model, evaluated, max_length=32), quick=True)  # Imports.
+        packing = sft_trainer(folder, model, data, evaluated, max_length=512, **settings)
+        check = cost(lambda: probes.check_trainer(packing, source={"train": data, "eval": evaluated}))
+        training = cost(packing.train)
+    return check[0] * steps / training[0], check[1] / training[1]
+
+
+def large_source(count):
+    """Return the seconds that check_trainer takes on a tiny twin, with a source of so many rows."""
+    draw = np.random.default_rng(0)
+    edges = np.append(0, draw.integers(30, 70, count).cumsum())
+    columns = {"input_ids": draw.integers(10, 200, edges[-1]), "attention_mask": np.ones(edges[-1], np.int8)}
+    table = pyarrow.table({name: pyarrow.ListArray.from_arrays(edges, values) for name, values in columns.items()})
+    data = datasets.Dataset(table, fingerprint="source")
+    with tempfile.TemporaryDirectory() as folder:
+        args = transformers.TrainingArguments(folder, per_device_train_batch_size=4, use_cpu=True, report_to="none")
+        collator = transformers.DataCollatorWithFlattening()
+        flattening = transformers.Trainer(probes.tiny_twin("llama"), args, collator, data)
+        start = time.perf_counter()
+        result = probes.check_trainer(flattening, source=data)["train"]
+    assert result and result.measures["lost"] == 0, result
+    return time.perf_counter() - start
+
+
 def refusal():
     """Return the seconds until a row that cannot fit is refused."""
     model = probes.tiny_twin("llama", context=131_072)
@@ -98,20 +145,25 @@ JOBS = {
     "flash": ("Flash, 640 examples in 20,480 tokens", flash, 20, 1.5),
     "flash-tenfold": ("Flash, 6,400 examples in 204,800 tokens", lambda: flash(6400), "", 1.5),
     "vocabulary": ("A vocabulary of 250,000, and 8 uneven examples", vocabulary, "", 1.5),
+    "trainer": ("check_trainer, training and evaluation, 1.6M parameters", trainer, 8, ""),
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)} and refusal; by default all")
-    names = parser.parse_args().jobs or [*JOBS, "refusal"]
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}, source and refusal; by default all")
+    names = parser.parse_args().jobs or [*JOBS, "source", "refusal"]
     torch.set_num_threads(1)
+    datasets.disable_progress_bars()
     warnings.simplefilter("ignore", probes.CoverageWarning)
     transformers.logging.set_verbosity_error()
     print("| | Time, in steps | Target | Peak memory, in steps | Target |\n|---|---|---|---|---|")
     for title, job, time_target, memory_target in (JOBS[name] for name in names if name in JOBS):
         seconds, memory = job()
         print(f"| {title} | {seconds:.1f} | {time_target} | {memory:.2f} | {memory_target} |", flush=True)
+    if "source" in names:
+        few, many = map(large_source, (100_000, 1_000_000))
+        print(f"\nA source of a million rows: {many:.0f} s, which is {many / few:.1f} times that of 100,000.")
     if "refusal" in names:
         print(f"\n131,072 tokens under sdpa: {refusal()}")
 

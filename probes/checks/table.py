@@ -39,28 +39,28 @@ def _all_is_clean(state: ProbeState) -> bool:
 
 
 PROBES = (
-    Probe("outputs", outputs.run, _always, "the first pass", 1.5, required=True, locate=outputs.locate),
+    Probe("outputs", outputs.run, _always, "the first pass", 1, required=True, locate=outputs.locate),
     Probe(
         "gradient",
         gradient.run,
         _has_outputs,
         "following gradients",
-        6,
+        7,
         required=True,
         retry_on_fewer=True,
         locate=gradient.locate,
     ),
-    Probe("swap", swap.run, _has_finite_outputs, "swapping tokens", 4, required=True, locate=swap.locate),
+    Probe("swap", swap.run, _has_finite_outputs, "swapping tokens", 3, required=True, locate=swap.locate),
     Probe("choices", random_choices.run, _nothing_leaks, "trying random choices", 0),
     Probe("inputs", inputs.run, _nothing_leaks, "dividing the inputs", 0, required=True),
-    Probe("solo", solo.run, _inputs_are_divided, "running each example alone", 3, required=True, locate=solo.locate),
+    Probe("solo", solo.run, _inputs_are_divided, "running each example alone", 2, required=True, locate=solo.locate),
     Probe("swap", swap.run_on_every_pair, _swap_may_explain_solo, "swapping every pair", 0),
     Probe(
         "parameters",
         parameters.run,
         _all_is_clean,
         "comparing the weights' gradients",
-        2,
+        1,
         skipped_by_quick="parameter gradients",
         retry_on_fewer=True,
     ),

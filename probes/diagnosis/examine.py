@@ -63,7 +63,7 @@ def examine(
 
     def examine_replica(replica: Call) -> Result:
         own_cache = cache if call.replicas == 1 else SurveyCache()
-        with Agenda({"": 1, _FIGURES: 0.5 if options.explain else 0}) as agenda:
+        with Agenda({"": 1, _FIGURES: 0.2 if options.explain else 0}) as agenda:
             return replica.run_preserving_state(lambda: _examine(replica, name, options, known, own_cache, agenda))
 
     try:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from ..codes import finding
 from ..evidence import Evidence
 from ..measures import Coverage
 from ..models.twins.narrow_head import narrow_heads
@@ -43,4 +44,5 @@ def sped_up(
         coverage += products.coverage()
     if result is None or not coverage:
         return result
-    return with_evidence(result, [Evidence.from_findings("speed", coverage=coverage)])
+    findings = [finding("stand-in", f"Probed with {entry['note']}.") for entry in coverage]
+    return with_evidence(result, [Evidence.from_findings("speed", findings, coverage=coverage)])

@@ -87,7 +87,7 @@ def judge_step(step: Step, options: Options, cache: SurveyCache | None = None) -
 
 
 def _judge_step(step: Step, options: Options, cache: SurveyCache | None) -> Result:
-    returns_loss = any(step_call.trains_returned_loss for step_call in step.calls)
+    returns_loss = step.loss is None and any(step_call.trains_returned_loss for step_call in step.calls)
     with Agenda({"": 1, "probing the loss": 0.3 if returns_loss else 0}) as agenda:
         agenda.begin("")
         results = _examine_calls(step, options, cache)

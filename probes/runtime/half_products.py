@@ -54,10 +54,8 @@ class HalfProducts(TorchDispatchMode):
     def coverage(self) -> list[Coverage]:
         """Name what has been replaced."""
         names = sorted(str(dtype).removeprefix("torch.") for dtype in self._replaced)
-        return [
-            stand_in(f"this CPU's slow {name} matrix products", f"float32 products, rounded to {name}")
-            for name in names
-        ]
+        used = "float32 matrix products that are rounded to {0}, since this CPU's own {0} ones are slow"
+        return [stand_in(f"{name} matrix products", used.format(name)) for name in names]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -75,15 +75,19 @@ class SkipZeros(TorchDispatchMode):
             _, query, key, _, output, lse, _, causal = args
             if not causal and _can_skip(query, key, kwargs, (output, lse)):
                 return _attention_backward(func, args, kwargs)
+            if kwargs.get("attn_mask") is None and _is_long(query.shape[2]) and _are_finite(output, lse):
+                return _unmasked_backward(func, args, kwargs)
         return func(*args, **kwargs)
 
 
 def _can_skip(query: Tensor, key: Tensor, kwargs: dict[str, Any], values: tuple[Tensor, ...]) -> bool:
-    """0 × NaN is NaN, and training would meet it, so attention over any such value is run whole."""
     mask = kwargs.get("attn_mask")
-    if mask is None or mask.shape[-2:] != (query.shape[2], key.shape[2]):
-        return False
-    return all(bool(tensor.sum().isfinite()) for tensor in values)
+    return mask is not None and mask.shape[-2:] == (query.shape[2], key.shape[2]) and _are_finite(*values)
+
+
+def _are_finite(*tensors: Tensor) -> bool:
+    """0 × NaN is NaN, and training would meet it, so attention over any such value is run whole."""
+    return all(bool(tensor.sum().isfinite()) for tensor in tensors)
 
 
 def _open_keys(mask: Tensor) -> list[Tensor]:
@@ -156,4 +160,19 @@ def _attention_backward(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, An
         )
         for total, places, part in zip(totals, (queries, keys, keys), parts, strict=True):
             total.index_add_(2, places, part)
+    return tuple(totals)
+
+
+def _unmasked_backward(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """Run the backward pass row by row, each as far as its last query that has any gradient."""
+    gradient, query, key, value, output, lse, dropout, causal = args
+    totals = [torch.zeros_like(tensor) for tensor in (query, key, value)]
+    for row in _nonzero_along(gradient, (1, 2, 3)).tolist():
+        stop = int(_nonzero_along(gradient[row], (0, 2))[-1]) + 1
+        queries = (slice(row, row + 1), slice(None), slice(stop))
+        keys = queries if causal else queries[:1]
+        inputs = (gradient[queries], query[queries], key[keys], value[keys], output[queries], lse[queries])
+        parts = kernel(*inputs, dropout, causal, **kwargs)
+        for total, places, part in zip(totals, (queries, keys, keys), parts, strict=True):
+            total[places] = part
     return tuple(totals)

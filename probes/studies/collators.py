@@ -174,7 +174,8 @@ def _find_lengths(
     if lengths is None or isinstance(lengths, Paths):
         with_added = [ids_of(single)[unmasked(single, ids_of(single))].tolist() for single in singles()]
         trees = (TreeFinder(known, pad).layout_in(batch, ids, holds_all=True) for known in (with_added, example_ids))
-        lengths = next((tree.as_lengths for tree in trees if tree is not None), lengths)
+        fitting = (tree for tree in trees if tree is not None and (tree.is_tree or lengths is not None))
+        lengths = next((tree.as_lengths for tree in fitting), lengths)
     if lengths is None:
         raise InputError("The batch is not made of the examples' tokens, so their boundaries cannot be found.")
     return lengths

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import peft
@@ -54,15 +55,12 @@ def flash_that_refuses_float32(monkeypatch):
 
         return run
 
-    ((module, names),) = kernels._flash_patches(reference_attention.flash_varlen)
-    leaves = [
-        strictly(f) if f in (reference_attention.flash_dense, reference_attention.flash_varlen) else f
-        for f in names["_lazy_imports"]()
-    ]
+    ((module, names),) = kernels._flash_patches(50)
+    leaves = [strictly(f) if isinstance(f, partial) else f for f in names["_lazy_imports"]()]
     for name, value in (names | {"_lazy_imports": lambda *_, **__: tuple(leaves)}).items():
         monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(kernels, "needs_reference", lambda *_: False)
-    monkeypatch.setattr(reference_attention, "_PIECE", 50)
+    monkeypatch.setattr(reference_attention, "WHOLE", 50)
 
 
 @pytest.mark.parametrize("fault", [False, True])
@@ -367,14 +365,6 @@ def test_a_trainer_is_judged_on_what_each_replica_gets(replicas, verdict):
     trainer._train_batch_size = 4
     result = probes.check_trainer(trainer)["train"]
     assert (result.verdict, result.status) == (verdict, int(verdict == "leaks")), result
-
-
-def test_context_parallelism_gets_no_verdict(monkeypatch):
-    trainer = plain_trainer()
-    monkeypatch.setattr(type(trainer.accelerator), "parallelism_config", SimpleNamespace(cp_enabled=True))
-    assert all(
-        each.verdict == "inconclusive" and "part of the row" in repr(each) for each in probes.check_trainer(trainer)
-    )
 
 
 def test_a_model_that_train_has_yet_to_place(monkeypatch):

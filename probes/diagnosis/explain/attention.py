@@ -60,12 +60,15 @@ def intended_mask(runner: Runner) -> dict[str, Any]:
     if call.layout.modality.any() and not _reads_images_both_ways(runner):
         call = call.with_batch(call.batch, Layout(call.layout.owner))
     step = ceil(total / SIDE)
-    tokens = torch.arange(total)
+    layout = call.layout
+    # Of tokens that follow each other in one example and one cell, the last reads the most and the first is read most.
+    is_first = torch.arange(total) % step == 0
+    is_first[1:] |= (layout.owner.flatten().diff() != 0) | (layout.offset.flatten().diff() != layout.real.flatten()[1:])
+    keys = is_first.nonzero()[:, 0]
     pooled = torch.zeros(ceil(total / step), ceil(total / step))
-    for queries in tokens.split(512):
-        other, future = forbidden_cells(call, queries, tokens)
-        allowed = ~(other | future) & call.layout.real.flatten()[queries, None]
-        pool_into(pooled, allowed.float(), queries, tokens, step)
+    for queries in is_first.roll(-1).nonzero()[:, 0].split(512):
+        allowed = layout.may_read(queries, keys, causal=bool(call.causal))
+        pool_into(pooled, allowed.float(), queries, keys, step)
     return maps.to_json(encode(pooled, torch.zeros_like(pooled)), step)
 
 

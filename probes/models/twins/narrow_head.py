@@ -40,8 +40,8 @@ def narrow_heads(models: Iterable[nn.Module], tokens: int) -> Iterator[list[Cove
         for module in dict.fromkeys(module for core in cores if core is not None for module in core.modules()):
             _narrow(module, size, stack)
         stack.enter_context(_WrappedTargets())
-        used = f"a head of {CLASSES} classes, round which the targets wrap"
-        yield [stand_in(f"the twin's {size:,} logits for each token", used)]
+        used = f"{CLASSES} logits a token in place of {size:,}, and each target modulo {CLASSES}, to save memory"
+        yield [stand_in("the twin's head", used)]
 
 
 def _vocabulary_of_twin(core: Any) -> int:
