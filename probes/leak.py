@@ -7,14 +7,24 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import cli
-from .layout.mode_names import ALL_MODES, MODES, TREE
+from .errors import InputError
+from .layout.mode_names import ALL_MODES, MODES, TREE, WITH_A_4D_MASK
 from .results import Record, Report
 
 if TYPE_CHECKING:
     from torch import nn
+    from transformers import PreTrainedModel
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
     from .dataset.source import Source
+
+_FLASH = "flash_attention_2"
+#: Under sdpa the model builds a mask of every token by every token. Past this many, that is a gigabyte a layer.
+_LONGEST_UNDER_SDPA = 16_384
+_LESS_MEMORY = {
+    "eager": "Lower --length, or use --attn sdpa, which needs far less.",
+    "sdpa": f"Lower --length, or use --attn {_FLASH} and a --mode that has no 4D mask.",
+}
 
 
 @dataclass
@@ -109,6 +119,9 @@ def _prepare(
         make_twin = tiny.twin_with_any_images if _with_images(args) else tiny.tiny_twin
         model = make_twin(args.model, device=device, context=args.length, **options, **trust)
         config = model.config
+        is_too_long = device.type == "cpu" and (args.length or 0) > _LONGEST_UNDER_SDPA
+        if is_too_long and args.attn is None and set(modes).isdisjoint(WITH_A_4D_MASK):
+            _switch_to_flash(model, args.length)
     choice = {"data": data, "length": args.length, "seed": args.seed}
     rows = _Rows()
     tokens = 0
@@ -121,16 +134,32 @@ def _prepare(
 
     backend = model.config._attn_implementation if model else args.attn
     needed = memory.activation_bytes(config, tokens, backend, dtype)
-    is_eager = backend == "eager"
-    advice = "Lower --length, or use --attn sdpa, which needs far less." if is_eager else "Lower --length."
+    if not set(modes).isdisjoint(WITH_A_4D_MASK):
+        needed += tokens**2 * (dtype.itemsize + 2)
+    advice = _LESS_MEMORY.get(backend or "sdpa", "Lower --length, or name a --mode that has no 4D mask.")
     memory.refuse_if_too_large(needed, device, f"Probing {tokens:,} tokens under {backend or 'sdpa'}", advice)
     if needed > 2 * memory.GIB:
-        extra = "; eager keeps every attention map, and sdpa needs far less" if is_eager else ""
-        cli.progress(f"{tokens:,} tokens will take about {needed / memory.GIB:.1f} GiB{extra}")
+        cli.progress(f"{tokens:,} tokens will take about {needed / memory.GIB:.1f} GiB. For less: {advice}")
     if model is None:
         load_options = {"attn": args.attn, "dtype": args.dtype, "device": args.device, "images": _with_images(args)}
         model, tokenizer = loading.load(args.model, **load_options, **trust)
     return model, tokenizer, rows
+
+
+def _switch_to_flash(twin: "PreTrainedModel", length: int) -> None:
+    """Give a twin flash attention if it supports that, and say so now and in each result."""
+    from .models.loading import check_backend
+    from .runtime.kernels import set_backend
+
+    own = twin.config._attn_implementation
+    try:
+        check_backend(twin, _FLASH)
+    except InputError:
+        return
+    set_backend(twin, _FLASH)
+    used = f"{_FLASH}, since {own} takes minutes for {length:,} tokens on a CPU (--attn {own} probes that)"
+    twin.probes_stand_ins.append(used)
+    cli.progress(f"using {used}")
 
 
 if __name__ == "__main__":

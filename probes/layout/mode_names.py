@@ -14,6 +14,8 @@ MODES = {
 }
 #: A prefix tree is no flat pack, so it is probed only when it is asked for.
 TREE = "tree"
+#: These hand the model a mask of every token by every token.
+WITH_A_4D_MASK = ("block-mask", "bool-mask", "block-mask-only", TREE)
 ALL_MODES = {
     **MODES,
     TREE: "shared prefixes once, depths as position_ids, an additive 4D attention_mask, use_cache=False",

@@ -70,7 +70,7 @@ def assert_diagnosed(case, result):
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
-@pytest.mark.sampled(5, rest="long")
+@pytest.mark.sampled(11, rest="long")
 def test_no_fault_is_lost_by_skipping_zeros(case, monkeypatch):
     monkeypatch.setattr(skip_zeros, "_WORTHWHILE", 0)
     assert run(case, True, diagnose=False).verdict == case.verdict
@@ -83,7 +83,7 @@ def clean_results():
 
 
 @pytest.mark.parametrize("case", FAULTS + CLEAN, ids=lambda case: case.name)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3, rest="long")
 def test_clean_case_raises_no_alarm(case, clean_results):
     setup = case.build(False)
     key = stock_identity(setup) or case.name

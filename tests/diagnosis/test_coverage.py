@@ -138,6 +138,7 @@ def test_a_partial_swap_says_so_and_strict_completes_it(costly):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sampled(3, rest="long")
 def test_a_partial_swap_finds_a_faint_read_six_examples_back(seed, costly):
     model = planting.after_mlp(tiny(), hidden_cases.six_back(1e-5))
     assert probes.check(model, batch_for(lengths=[7] * 40), [7] * 40, diagnose=False, seed=seed).codes == [

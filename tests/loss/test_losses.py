@@ -72,7 +72,7 @@ def test_clean_twin(case):
 @every_loss
 @pytest.mark.parametrize("fault", [False, True])
 @pytest.mark.parametrize("how", ["bfloat16 with dropout", "costly"])
-@pytest.mark.sampled(7, rest="long")
+@pytest.mark.sampled(13, rest="long")
 def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch):
     if how == "costly":
         monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
@@ -84,6 +84,7 @@ def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch
 
 
 @pytest.mark.parametrize("fault", [None, "below", "above"])
+@pytest.mark.sampled(2, rest="long")
 def test_a_costly_call_with_a_fused_head(fault, monkeypatch):
     monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
     trainer = sft_trainer(packing=True)
@@ -247,6 +248,7 @@ def test_a_balance_loss_over_the_row(fault):
 
 
 @pytest.mark.parametrize("costly", [False, True])
+@pytest.mark.sampled(2, rest="long")
 def test_a_stock_balance_loss_is_no_warning(costly, monkeypatch):
     if costly:
         monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)

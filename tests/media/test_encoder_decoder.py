@@ -178,6 +178,7 @@ def test_a_trainer_that_pads(fault, smoothing):
 
 
 @pytest.mark.parametrize("fault", [None, "mask", "order", "one source"])
+@pytest.mark.sampled(2, rest="long")
 def test_a_trainer_that_packs(fault):
     pack = Translations.of((6, 6, 6))
 

@@ -52,6 +52,7 @@ def test_a_correct_pack_with_no_image_or_several_is_isolated_and_trained_as_alon
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(2, rest="long")
 def test_an_example_that_gets_anothers_image(family):
     pack = Pack.of(family, ONE_EACH)
     key = "input_features" if "audio" in family else "pixel_values"

@@ -19,7 +19,7 @@ from probes.runtime.kernels import reference_kernels
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(3, rest="long")
+@pytest.mark.sampled(7, rest="long")
 def test_the_lightest_remedy(name):
     repair = repair_of(name)
     assert repair.remedy == MODELS[name][1] and bool(repair.modules) == (name != "llama")

@@ -78,7 +78,7 @@ def one_example_a_row(draw):
 @pytest.mark.parametrize(
     "name, rows", [*((name, layouts) for name in MODELS), *((name, one_example_a_row) for name in ALL_MODELS)]
 )
-@pytest.mark.sampled(5, rest="long")
+@pytest.mark.sampled(11, rest="long")
 def test_any_layout_in_any_form(name, rows):
     plain, repaired = pair(name)
 
@@ -99,6 +99,7 @@ def test_each_form_of_marks(name, way):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "llama"])
+@pytest.mark.sampled(3, rest="long")
 def test_the_brute_force_sees_the_fault_and_the_probes_see_the_repair(name):
     plain, repaired = pair(name)
     assert min(gaps(plain, copy.deepcopy(plain), batch_for(), LENGTHS)) > 100 * ROUNDING

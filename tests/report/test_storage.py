@@ -63,6 +63,7 @@ def test_thirty_layers_of_nine_heads_take_a_third_of_their_size_and_lose_nothing
     assert probes.Report.from_dict(resorted).to_dict() == record
 
 
+@pytest.mark.long
 def test_every_head_keeps_its_strongest_leak(large):
     weights = torch.cat(
         like_smollm2("eager")(**batch_for("naive", LENGTHS), output_attentions=True).attentions

@@ -161,7 +161,7 @@ def with_lora():
     ],
     ids=["leaking", "block mask", "flash in bfloat16", "dropout", "LoRA"],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2, rest="long")
 def test_a_check_finds_the_same_on_the_device(build, mode):
     model = build()
     batch = labelled(mode, dtype=model.dtype)
@@ -181,6 +181,7 @@ def test_a_check_finds_the_same_on_the_device(build, mode):
     ],
     ids=["SFT", "DPO", "a faulty loss"],
 )
+@pytest.mark.sampled(2, rest="long")
 def test_a_trainers_check_finds_the_same_on_the_device(build):
     wanted = probes.check_trainer(build())["train"]
     with far_device() as traffic, trainers_on_far_device():
@@ -192,6 +193,7 @@ def test_a_trainers_check_finds_the_same_on_the_device(build):
 
 
 @pytest.mark.parametrize("name", ["lfm2", "mpt", "openai-gpt", "bloom"])
+@pytest.mark.sampled(4, rest="long")
 def test_a_repaired_model_keeps_its_tensors_on_the_device(name):
     rows = [[9, 1, 20], [6, 5]]
     model = pair(name)[1]

@@ -25,7 +25,7 @@ WINDOWED = ("isolated", "differs")
         ("roberta", ("differs", "differs")),
     ],
 )
-@pytest.mark.sampled(4, rest="long")
+@pytest.mark.sampled(9, rest="long")
 def test_architectures(model_type, expected):
     results = judge_type(model_type, ["position-ids", "block-mask"])
     assert tuple(result.verdict for result in results) == expected
@@ -41,6 +41,7 @@ def test_an_image_text_type_is_judged_with_pictures():
     assert "sees-future" in result.codes and result.measures["side_inputs"] == {"pixel_values": [1, 3, 4]}
 
 
+@pytest.mark.long
 def test_a_twin_keeps_a_kind_of_layer_that_comes_late(tmp_path):
     kinds = ["full_attention"] * 9 + ["conv"] + ["full_attention"] * 6
     transformers.AutoConfig.for_model("lfm2", num_hidden_layers=16, layer_types=kinds).save_pretrained(tmp_path)
@@ -59,6 +60,7 @@ def test_failures_do_not_stop_the_rest():
         assert reason in result.findings[0].message
 
 
+@pytest.mark.long
 def test_command(tmp_path, capsys):
     assert command.main(["gpt2", "vit", "--out", str(tmp_path), "--json"]) == 0
     results = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)["results"]}

@@ -356,6 +356,7 @@ def test_two_checks_in_one_folder_take_turns(project, tmp_path):
     assert not (project / "prepared").exists()
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_neither_trains_nor_saves(dry_run):
     script = """
         import torch

@@ -89,6 +89,7 @@ def on_texts(texts, *, chunks=None, cut=None):
 
 @pytest.mark.parametrize("form", ["{}<|end_of_text|>", "{}<|next|>", "<s>{}", "{}"])
 @pytest.mark.parametrize("chunks", [64, None])
+@pytest.mark.sampled(2, rest="long")
 def test_joined_rows_are_never_called_unpacked(form, chunks):
     texts = [form.format(text) for text in sentences()]
     trainer = on_texts(

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 
 @pytest.mark.parametrize(
     "prefixes",
-    ["ulysses zigzag each even experts packed", pytest.param("more", marks=pytest.mark.long)],
+    [
+        "ulysses zigzag",
+        *(pytest.param(names, marks=pytest.mark.long) for names in ("each even experts packed", "more")),
+    ],
 )
 def test_check_step_on_two_ranks(prefixes, tmp_path):
     first, second = on_two_ranks("fixtures.workers.split_rows", tmp_path, *prefixes.split())
@@ -22,8 +25,9 @@ def test_check_step_on_two_ranks(prefixes, tmp_path):
             seen = first[name]
             assert seen["verdict"] == verdict and seen["as found"], seen["text"]
             assert code in seen["codes"] if code else not seen["gaps"], seen["text"]
-    if "packed" in prefixes:
+    if "ulysses" in prefixes:
         assert first["ulysses, rolled"]["fault"] == {"example": 3, "tokens": [5], "ranks": [0]}
+    elif "packed" in prefixes:
         for name, (_, verdict) in PACKED_CASES.items():
             assert [seen["verdict"] for seen in first[name]] == [verdict, verdict], first[name]
     else:

@@ -20,7 +20,7 @@ VERSIONS = (trl.__version__, transformers.__version__)
 
 @pytest.mark.skipif(VERSIONS not in trainer_table.PAIRS, reason="the table has no column for these versions")
 @pytest.mark.parametrize("name, backend, cells", trainer_table.TABLE)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7, rest="long")
 def test_the_published_table(name, backend, cells):
     assert trainer_table.measure(name, backend)[0] == cells[trainer_table.PAIRS.index(VERSIONS)]
 
@@ -255,7 +255,7 @@ def noisy():
     ],
     ids=["neftune", "lora", "streamed", "collator"],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7, rest="long")
 def test_training_afterwards_is_bit_for_bit_the_same(build):
     outcomes = []
     for how in ("nothing", "check", "guard"):

@@ -102,7 +102,8 @@ def flattening_trainer(model=None, **settings):
 
 
 @pytest.mark.parametrize("change", [cache_on, hook_that_mixes, forward_that_mixes])
-@pytest.mark.sampled(3)
+@pytest.mark.slow
+@pytest.mark.sampled(3, rest="long")
 def test_a_callback_that_changes_the_model_midway(change):
     trainer = flattening_trainer()
     guarded(trainer, after_step(3, change), budget=0)
