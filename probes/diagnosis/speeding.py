@@ -35,7 +35,7 @@ def sped_up(
     coverage: list[Coverage] = []
     with ExitStack() as stack:
         if narrows_twins:
-            coverage += stack.enter_context(narrow_heads(models, tokens))
+            coverage = stack.enter_context(narrow_heads(models, tokens))
         products = HalfProducts.if_worthwhile(models, tokens, autocasts=autocasts or torch.is_autocast_enabled("cpu"))
         if products is not None:
             stack.enter_context(products)
@@ -44,5 +44,7 @@ def sped_up(
         coverage += products.coverage()
     if result is None or not coverage:
         return result
-    findings = [finding("stand-in", f"Probed with {entry['note']}.") for entry in coverage]
+    findings = [
+        finding("stand-in", f"Probed with {entry['note']}.") for entry in coverage if entry["state"] == "stand-in"
+    ]
     return with_evidence(result, [Evidence.from_findings("speed", findings, coverage=coverage)])

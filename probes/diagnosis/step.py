@@ -28,7 +28,7 @@ from ..runtime.distributed.sharding import is_sharded
 from ..runtime.last_hidden_state import up_to_last_hidden_state
 from .examine import SurveyCache, examine
 from .merge import CallResult, merge_results, worst_verdict
-from .mistaken_tree import as_tree, told_of_the_tree
+from .mistaken_tree import as_tree, is_cut_at_forks, told_of_lost_prefixes, told_of_the_tree
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,9 @@ def judge_step(step: Step, options: Options, cache: SurveyCache | None = None) -
     if tree is None or (current() is not None and not is_following()):
         return _judge_step(step, options, cache)
     flat = _judge_step(step, replace(options, diagnose=False, explain=False), None)
+    pairs = zip(step.calls, trees, strict=True)
+    if flat.status != 1 and any(old.call and new and is_cut_at_forks(old.call, new.layout) for old, new in pairs):
+        return told_of_lost_prefixes(flat, tree.layout)
     if flat.status != 1:
         return flat
     calls = [replace(old, call=new or old.call) for old, new in zip(step.calls, trees, strict=True)]

@@ -269,7 +269,7 @@ def _rows_of(lengths: object) -> list[list[int]]:
         if type(length) is not int or length < 1:
             raise InputError(
                 f"lengths holds {length!r}; each length must be a whole number of 1 or more. "
-                "To give example numbers instead, pass a tensor."
+                "To give example numbers instead, pass a tensor; for each example's columns, probes.Paths."
             )
     return rows
 

@@ -8,11 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .align import unmasked
 from .layout import Layout
 from .paths import Paths
+from .tree_marks import first_mask_in, parents_by_mask
 from .trl_tree import depths_by_chains
 
 _ROOT = 0
@@ -84,24 +86,35 @@ class TreeFinder:
         """
         marks = (batch.get("position_ids"), depths_by_chains(batch))
         depths = [mark for mark in marks if isinstance(mark, Tensor) and mark.shape == ids.shape]
-        found = self.find(ids, unmasked(dict(batch), ids), depths, leaves_only=not holds_all)
+        rows = Layout(torch.zeros_like(ids))
+        mask = first_mask_in(batch, rows)
+        parents = None if mask is None else parents_by_mask(mask, rows).cpu()
+        found = self.find(ids, unmasked(dict(batch), ids), depths, parents, leaves_only=not holds_all)
         if found is None or (holds_all and len(found[1]) < len(self._nodes)):
             return None
         return Layout.parse(found[0], ids.shape)
 
     def find(
-        self, ids: Tensor, real: Tensor, depths: Sequence[Tensor] = (), *, leaves_only: bool = False
+        self,
+        ids: Tensor,
+        real: Tensor,
+        depths: Sequence[Tensor] = (),
+        parents: Tensor | None = None,
+        *,
+        leaves_only: bool = False,
     ) -> tuple[Paths, list[int]] | None:
         """Return the paths, and the example of each. None if the `real` tokens are not made of the examples.
 
-        Where the tokens can be read in several ways, the first of these `depths` that fits one of them decides.
+        Where the tokens can be read in several ways, these `parents` decide if they spell the examples, and otherwise
+        the first of these `depths` that fits.
         """
         rows: list[_Row] = []
         for row_ids, kept in zip(ids.tolist(), real.tolist(), strict=True):
             rows.append([token if counts else None for token, counts in zip(row_ids, kept, strict=True)])
         placed_rows = []
         for number, row in enumerate(rows):
-            placed = self._best_reading(row, [hint[number].tolist() for hint in depths])
+            placed = None if parents is None else self._by_parents(row, parents[number].tolist())
+            placed = placed or self._best_reading(row, [hint[number].tolist() for hint in depths])
             if placed is None:
                 return None
             placed_rows.append(placed)
@@ -118,6 +131,29 @@ class TreeFinder:
             paths.append([path for path, _ in own])
             numbers += [example for _, example in own]
         return (Paths(paths), numbers) if numbers else None
+
+    def _by_parents(self, row: _Row, parents: list[int]) -> _Placed | None:
+        """Return the reading in which each token hangs from its parent, in whatever order the branches stand.
+
+        What leads to no example's end must be padding: fillers, or one id at the row's ends.
+        """
+        nodes = {-1: _ROOT}
+        for column, (token, parent) in enumerate(zip(row, parents, strict=True)):
+            if parent in nodes and token in self._children[nodes[parent]]:
+                nodes[column] = self._children[nodes[parent]][token]  # type: ignore[index]
+        ends = {column for column, node in nodes.items() if node in self._ending}
+        kept: set[int] = set()
+        for column in reversed(nodes):
+            if column >= 0 and (column in ends or column in kept):
+                kept.update((column, parents[column]))
+        kept.discard(-1)
+        padding = {token for column, token in enumerate(row) if column not in kept} - {None, *self._fillers}
+        if not kept or len(padding) > 1 or not padding <= {row[0], row[-1]}:
+            return None
+        placed = _Placed()
+        for column in sorted(kept):
+            placed.add(column, nodes[column], parents[column])
+        return placed
 
     def _best_reading(self, row: _Row, hints: list[list[int]]) -> _Placed | None:
         """Return the reading that places the most tokens, of those in which every branch ends as an example does."""

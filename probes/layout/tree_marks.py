@@ -1,19 +1,32 @@
 """What a batch's own positions and mask say of a tree: whether it looks like one, and whether all paths are alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .block_masks import BlockMaskReader
+from .block_masks import BlockMaskReader, block_masks_in
 from .layout import Layout
 from .masks import SquareMask, stray_cut
 from .paths import Paths
+from .pytrees import tensors_in
+from .roles import role
 from .tree import layout_of_paths, paths_of
 
 #: With no mask to agree, positions mark a tree only if so many tokens are shared. Fewer may be a miscount.
 _LEAST_SHARED = 3
 AnyMask = SquareMask | BlockMaskReader
+
+
+def first_mask_in(batch: Mapping[str, Any], layout: Layout) -> AnyMask | None:
+    """Return the batch's first mask of every token by every token, if it has one."""
+    masks: list[AnyMask] = []
+    for key, value in batch.items():
+        masks += [BlockMaskReader(mask, layout) for mask in block_masks_in(value, layout)]
+        tensors = tensors_in(value).values()
+        masks += [SquareMask(tensor, layout) for tensor in tensors if role(key, tensor, layout) == "square-mask"]
+    return next(iter(masks), None)
 
 
 def suggested_paths(layout: Layout, positions: Tensor | None, mask: AnyMask | None) -> Paths | None:
@@ -22,7 +35,9 @@ def suggested_paths(layout: Layout, positions: Tensor | None, mask: AnyMask | No
     if mask is None:
         parent = by_positions
     else:
-        parent = _parents_by_mask(mask, layout)
+        parent = parents_by_mask(mask, layout)
+        if positions is not None and _are_depths(positions, parent, layout):
+            by_positions = parent  # Depths alone give the parents only where each branch stands in one piece.
         agrees = by_positions is not None and torch.equal(by_positions[layout.real], parent[layout.real])
         if positions is not None and not agrees and not bool((positions.diff() == 1).all()):
             parent = by_positions  # The positions may be a tree's under a mask that is none.
@@ -41,6 +56,12 @@ def suggested_paths(layout: Layout, positions: Tensor | None, mask: AnyMask | No
     )
     has_both = is_described and by_positions is not None and torch.equal(by_positions[real], parent[real])
     return paths if has_both or (shared >= _LEAST_SHARED and (is_described or mask is None)) else None
+
+
+def _are_depths(positions: Tensor, parent: Tensor, layout: Layout) -> bool:
+    """Return whether each token that has a parent stands one position after it, and each other at 0."""
+    expected = torch.where(parent >= 0, positions.gather(1, parent.clamp(min=0)) + 1, 0)
+    return torch.equal(positions[layout.real], expected[layout.real])
 
 
 def _with_ancestors(real: Tensor, parent: Tensor) -> Tensor:
@@ -66,7 +87,7 @@ def _parents_by_depth(positions: Tensor, layout: Layout) -> Tensor:
     return torch.tensor(rows)
 
 
-def _parents_by_mask(mask: AnyMask, layout: Layout) -> Tensor:
+def parents_by_mask(mask: AnyMask, layout: Layout) -> Tensor:
     """Return the last earlier column that each token may see, or -1."""
     columns = torch.arange(layout.shape[1])
     parts = []

@@ -35,13 +35,16 @@ class MaskMismatch:
         return tokens
 
 
-def check_loss_mask(result: LossResult, objective: Objective) -> None:
-    """Add a finding wherever the loss trains other tokens than the source does."""
-    run = result.run
-    assert run is not None
+def check_loss_mask(result: LossResult, objective: Objective, run: LossRun) -> None:
+    """Add a finding wherever the loss trains other tokens than the source does.
+
+    `run` is the result's own, or for a tree that of its examples unpacked.
+    """
+    assert result.run is not None
+    is_packed = result.run.is_packed
     mismatches = _mismatches_by_kind(objective, run)
-    _check_labels(result, objective, run, mismatches["labels"])
-    if not run.is_packed:
+    _check_labels(result, objective, run, mismatches["labels"], is_packed=is_packed)
+    if not is_packed:
         return
     _check_answers(result, objective, mismatches["answer"].tokens)
     cleared = _cleared_at_inner_eos(mismatches["everything"].missing, end_tokens(run.forwards[0].call))
@@ -50,13 +53,15 @@ def check_loss_mask(result: LossResult, objective: Objective) -> None:
 
 
 def check_unpacked_mask(result: LossResult, objective: Objective, unpacked: LossRun) -> None:
-    """Report the tokens that a tree's examples train alone too, though the source does not."""
+    """Report the tokens that rollouts train alone too, though the source does not. Their loss may clip any other."""
     message = "The loss trains {count} token(s) of {examples} that the source does not."
     extra = _mismatches_by_kind(objective, unpacked)["labels"].extra
     result.report("loss-trains-other-tokens", extra, message, fix=_CARRY_THE_LABELS)
 
 
-def _check_labels(result: LossResult, objective: Objective, run: LossRun, mismatch: MaskMismatch) -> None:
+def _check_labels(
+    result: LossResult, objective: Objective, run: LossRun, mismatch: MaskMismatch, *, is_packed: bool
+) -> None:
     """Report where the loss departs from the source's own labels. A loss may skip labelled tokens on purpose."""
     if not mismatch.tokens:
         return
@@ -68,7 +73,7 @@ def _check_labels(result: LossResult, objective: Objective, run: LossRun, mismat
     message = "The loss and the source's labels disagree on whether to train {count} token(s) of {examples}."
     if not is_fault:
         result.report("loss-unlike-source", mismatch.tokens, message, severity="info")
-    elif run.is_packed:
+    elif is_packed:
         result.report("loss-trains-other-tokens", mismatch.tokens, message, fix=_CARRY_THE_LABELS)
     else:
         result.report("loss-unlike-source", mismatch.tokens, message)

@@ -90,8 +90,12 @@ def _run_tree_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
     if not reference.run.has_a_tree and not result.has_error:
         report_shared_tokens(result, run, reference.wrong)
     check_against_unpacked(result, unpacked, reference)
-    if not reference.run.is_packed and reference.kind != "stock":
+    if reference.run.is_packed or reference.kind == "stock":
+        return
+    if objective.on_rollouts:
         check_unpacked_mask(result, objective, reference.run)
+    else:
+        check_loss_mask(result, objective, reference.run)
 
 
 def _run_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
@@ -110,7 +114,7 @@ def _run_checks(result: LossResult, unpacked: UnpackedRuns) -> None:
     if not is_cleared and not objective.on_rollouts:
         _check_offsets(result, run, objective.temperature)
     if not objective.on_rollouts:
-        check_loss_mask(result, objective)
+        check_loss_mask(result, objective, run)
     elif reference is not None:
         check_unpacked_mask(result, objective, reference.run)
 

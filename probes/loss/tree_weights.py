@@ -118,6 +118,8 @@ class EdgeWeights:
 
         weights = {child: 0.0 for of_parent in children.values() for child in of_parent}
         strays = []
+        #: Children of one token that have one id, and so only a weight together.
+        alike: dict[tuple[int, ...], float] = {}
         for token, (by_target, is_explained) in fits.items():
             largest = max(map(abs, by_target))
             can_tell = is_explained and 2 * len(by_target) <= forward.hidden.shape[-1]
@@ -130,6 +132,11 @@ class EdgeWeights:
                     weights[child] = by_target[own_targets[token].index(ids[child])]
                 else:
                     del weights[child]
+                    if can_tell:
+                        alike[tuple(sorted(twins))] = by_target[own_targets[token].index(ids[child])]
+        for twins_of_one_id, total in alike.items():
+            following = [sum(weights.get(token, 0.0) for token in children[twin]) for twin in twins_of_one_id]
+            weights |= dict(zip(twins_of_one_id, _dealt_out(total, following), strict=False))
         return cls(forward, weights, strays)
 
     @cached_property
@@ -231,6 +238,17 @@ class EdgeWeights:
             unlike = [token for token in own if bool(self.weights[token]) != self._trains(number, token, masks)]
             wrong += unlike if len(unlike) == 1 else [token for token in unlike if self.weights[token]]
         return self._marked(wrong)
+
+
+def _dealt_out(total: float, following: list[float]) -> list[float]:
+    """Return each twin's weight, if their `total` is that of the tokens `following` all of them, or all but one."""
+    slack = SAME_WEIGHT * max(map(abs, following))
+    if abs(total - sum(following)) <= slack:
+        return following
+    for left_out, weight in enumerate(following):
+        if abs(total + weight - sum(following)) <= slack:
+            return [*following[:left_out], 0.0, *following[left_out + 1 :]]
+    return []
 
 
 def _fitted(

@@ -20,6 +20,7 @@ _aten = torch.ops.aten
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _PRODUCTS = {
     _aten.mm.default,
+    _aten.mm.out,
     _aten.addmm.default,
     _aten.bmm.default,
     _aten.baddbmm.default,
@@ -63,6 +64,8 @@ class HalfProducts(TorchDispatchMode):
             return func(*args, **kwargs)
         dtype = args[0].dtype
         self._replaced.add(dtype)
+        if func is _aten.mm.out:
+            return kwargs["out"].resize_(len(args[0]), args[1].shape[1]).copy_(args[0].float() @ args[1].float())
         args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
         outputs = func(*args, **kwargs)
         if func is _ATTENTION:

@@ -42,8 +42,8 @@ def _may_reach_a_device() -> bool:
 
     A dispatch mode that is not ours may send it anywhere. Checking costs a small model a fifth of its forward pass.
     """
-    modes = [mode for mode in _get_current_dispatch_mode_stack() if not type(mode).__module__.startswith(__package__)]
-    return torch.accelerator.is_available() or bool(modes)
+    packages = {type(mode).__module__.partition(".")[0] for mode in _get_current_dispatch_mode_stack()}
+    return torch.accelerator.is_available() or bool(packages - {__name__.partition(".")[0]})
 
 
 @contextmanager

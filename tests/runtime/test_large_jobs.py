@@ -80,9 +80,8 @@ def test_a_trainer_with_a_narrow_head(fault, monkeypatch):
     trainer = plain_trainer(model, datasets.Dataset.from_list(rows), collate)
     trainer.eval_dataset = None
     result = probes.check_trainer(trainer)["train"]
-    assert result.verdict == ("leaks" if fault else "isolated") and ("loss-crosses-boundary" in result.codes) == bool(
-        fault
-    )
+    assert result.verdict == ("leaks" if fault else "isolated"), result
+    assert ("loss-crosses-boundary" in result.codes) == bool(fault)
     assert fault or not result.not_covered
     assert any("modulo 509" in note for note in result.measures["stand_ins"])
     assert model.lm_head.weight is model.model.embed_tokens.weight and model.config.vocab_size == 3000

@@ -5,15 +5,16 @@ embeds every id, and the batch stays as it is. The loss is the user's own: where
 classes, the target wraps round.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...measures import Coverage, stand_in
+from ...measures import Coverage, not_covered, stand_in
 from ...runtime import introspect
 from ...runtime.distributed.sharding import is_sharded
 from ...runtime.state import replaced
@@ -29,19 +30,29 @@ _SUBSCRIPTS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 @contextmanager
 def narrow_heads(models: Iterable[nn.Module], tokens: int) -> Iterator[list[Coverage]]:
-    """Narrow the heads for the block, if all these models are twins with too many logits. Give what stands in."""
-    cores = [introspect.find_core(model) for model in models]
+    """Narrow the heads for the block, if all these models are twins with too many logits.
+
+    It gives the coverage, which is complete once the block has ended.
+    """
+    cores: list[Any] = [introspect.find_core(model) for model in models]
     sizes = {_vocabulary_of_twin(core) for core in cores}
     size = sizes.pop() if len(sizes) == 1 else 0
-    if size <= CLASSES or tokens * size <= _MOST_LOGITS:
+    if size <= CLASSES or tokens * size <= _MOST_LOGITS or torch.accelerator.is_available():
         yield []
         return
+    used = f"{CLASSES} logits a token in place of {size:,}, and each target modulo {CLASSES}, to save memory"
+    coverage = [stand_in("the twin's head", used)]
+    targets = _WrappedTargets()
     with ExitStack() as stack:
-        for module in dict.fromkeys(module for core in cores if core is not None for module in core.modules()):
+        for module in dict.fromkeys(module for core in cores for module in core.modules()):
             _narrow(module, size, stack)
-        stack.enter_context(_WrappedTargets())
-        used = f"{CLASSES} logits a token in place of {size:,}, and each target modulo {CLASSES}, to save memory"
-        yield [stand_in("the twin's head", used)]
+        for core in dict.fromkeys(cores):
+            stack.enter_context(replaced(core, forward=targets.in_labels_of(core.forward)))
+        stack.enter_context(targets)
+        yield coverage
+    if not targets.were_seen:
+        note = "The loss does not look them up in a way that a narrow head can follow. Check shorter rows, or on a GPU."
+        coverage.append(not_covered("which token each position is trained on", note))
 
 
 def _vocabulary_of_twin(core: Any) -> int:
@@ -70,33 +81,49 @@ class _WrappedTargets(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()
+        #: Whether any target has been past the classes. If none has, the loss finds its targets in some other way.
+        self.were_seen = False
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def in_labels_of(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the forward with its labels wrapped. A fused loss compares them with ranges, and looks none up."""
+
+        @wraps(forward)
+        def with_wrapped_labels(*args: Any, **kwargs: Any) -> Any:
+            for name in ("labels", "shift_labels"):
+                if isinstance(kwargs.get(name), Tensor) and not kwargs[name].is_floating_point():
+                    kwargs[name] = self._wrapped(kwargs[name])
+            return forward(*args, **kwargs)
+
+        return with_wrapped_labels
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = func.__name__.partition(".")[0]
         given = list(args)
         if name in _ALONG_AN_AXIS and args[0].ndim and args[0].shape[args[1]] == CLASSES:
-            given[2] = _wrapped(args[2])
+            given[2] = self._wrapped(args[2])
         elif name in _SCORES_AT:
             scores = args[_SCORES_AT[name]]
             ignored = args[_SCORES_AT[name] + 4]
             if scores.shape[min(1, scores.ndim - 1)] == CLASSES:
                 targets = args[_SCORES_AT[name] + 1]
-                given[_SCORES_AT[name] + 1] = _wrapped_targets(targets, ignored)
+                given[_SCORES_AT[name] + 1] = self._wrapped_targets(targets, ignored)
         elif name in _SUBSCRIPTS and len(args[1]) == args[0].ndim and args[0].shape[-1] == CLASSES:
             *others, last = args[1]
-            given[1] = [*others, _wrapped(last) if last is not None and last.dtype == torch.long else last]
+            given[1] = [*others, self._wrapped(last) if last is not None and last.dtype == torch.long else last]
         return func(*given, **(kwargs or {}))
 
+    def _wrapped(self, indices: Tensor) -> Tensor:
+        self.were_seen |= bool((indices >= CLASSES).any())
+        return torch.where(indices < 0, indices, indices % CLASSES)
 
-def _wrapped(indices: Tensor) -> Tensor:
-    return torch.where(indices < 0, indices, indices % CLASSES)
-
-
-def _wrapped_targets(targets: Tensor, ignored: int) -> Tensor:
-    """Wrap the targets. Those that the loss ignores stay, and no other may land on them."""
-    wrapped = _wrapped(targets)
-    wrapped = torch.where(wrapped == ignored, (ignored + 1) % CLASSES, wrapped)
-    return torch.where(targets == ignored, targets, wrapped)
+    def _wrapped_targets(self, targets: Tensor, ignored: int) -> Tensor:
+        """Wrap the targets. Those that the loss ignores stay, and no other may land on them."""
+        wrapped = self._wrapped(targets)
+        wrapped = torch.where(wrapped == ignored, (ignored + 1) % CLASSES, wrapped)
+        return torch.where(targets == ignored, targets, wrapped)

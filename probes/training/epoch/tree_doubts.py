@@ -40,16 +40,19 @@ def _mask_doubts(mask: SquareMask, layout: Layout) -> set[str]:
 def tree_label_doubts(inputs: Mapping[str, Any], spans: PathSpans, batch: SampledBatch | None) -> Iterator[str]:
     """Yield what is wrong with the labels, in themselves and beside those of the `batch`'s rows."""
     layout = spans.layout
+    ids = torch.from_numpy(spans.ids).flatten()
+    trainers = None if batch is None else _trained_by_rows(batch, ids, layout)
+    if trainers is not None and (trainers[layout.parent.flatten() >= 0] > 1).any():
+        yield "a token that several examples train"
     targets = _target_at_each_token(inputs, layout)
     if targets is None:
         return
-    ids = torch.from_numpy(spans.ids).flatten()
     parents = layout.parent.flatten()
     is_scored = (parents >= 0) & (targets[parents] == ids)
     has_scored_child = layout.marked(parents[is_scored]).flatten()
     if ((targets != IGNORED) & ~has_scored_child).any():
         yield "a label that is scored from another token than its parent"
-    wanted = None if batch is None else _trained_by_rows(batch, ids, layout)
+    wanted = None if trainers is None else trainers > 0
     if wanted is not None and (is_scored & ~wanted).any():
         yield "labels on tokens that the source does not train"
     if wanted is not None and (wanted & ~is_scored & (parents >= 0)).any():
@@ -68,13 +71,13 @@ def _target_at_each_token(inputs: Mapping[str, Any], layout: Layout) -> Tensor |
 
 
 def _trained_by_rows(batch: SampledBatch, ids: Tensor, layout: Layout) -> Tensor | None:
-    """Return True at the tokens that some row trains. None if the rows do not say."""
+    """Return how many rows train each token. None if the rows do not say."""
     paths = {tuple(ids[tokens].tolist()): tokens for tokens in layout.tokens}
-    wanted = torch.zeros(layout.size, dtype=torch.bool)
+    wanted = torch.zeros(layout.size, dtype=torch.long)
     for row, example in zip(batch.features, batch.row_tokens, strict=True):
         name = next((name for name in LOSS_COLUMNS if row.get(name) is not None), None)
         path = paths.get(tuple(example))
         if name is None or path is None:
             return None
-        wanted[path[torch.tensor(flat_list(row[name])) != (IGNORED if name == "labels" else 0)]] = True
+        wanted[path[torch.tensor(flat_list(row[name])) != (IGNORED if name == "labels" else 0)]] += 1
     return wanted if batch.features else None

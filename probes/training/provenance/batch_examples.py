@@ -43,8 +43,9 @@ def _tree_of_rows(inputs: Batch, ids: Tensor, batch: SampledBatch, facts: Datase
         examples += [tokens] if tokens else [list(example) for example, _ in answers_in(row)]
     cut = [example[: facts.phase.setup.limit] for example in examples]
     size = int((~padding_of(inputs, ids, facts.hints.pad)).sum())
+    is_masked = has_square_mask(inputs, ids.shape[1])  # It may hide padding of any id.
     for candidates in [examples] if cut == examples else [examples, cut]:
-        if sum(map(len, candidates)) <= size:
+        if sum(map(len, candidates)) <= size and not is_masked:
             return None
         layout = TreeFinder(candidates, facts.hints.pad).layout_in(inputs, ids, holds_all=True)
         if layout is not None and layout.is_tree:
