@@ -99,7 +99,8 @@ def _report_wrong_tokens(
     reweighted = {}
     for key, cosine in zip(wrong, to_host(cosines), strict=True):
         reweighted[key] = wrong[key] & (cosine.abs() > PARALLEL_COSINE)
-    result.report_wrong_offsets(reweighted)
+    if not (runner.packed.has_a_tree and result.has_error):  # A target that a fork lacks changes a shared weight too.
+        result.report_wrong_offsets(reweighted)
 
     message = "The loss trains {count} token(s) of {examples} otherwise than it does unpacked."
     fix = "Check that the labels, masks and offsets of each example move with it into the pack."

@@ -158,6 +158,12 @@ def test_flat_lengths_on_a_tree_are_named_and_get_no_fix_that_parts_it(faulty, p
     assert all("ancestors" in found.fix for found in result.findings if found.tried)
 
 
+def test_flat_lengths_that_cut_answers_from_their_prompt_get_no_pass():
+    tree = Tree(answers())
+    result = probes.check(tiny(), {"input_ids": tree.ids, "position_ids": tree.depths, "use_cache": False}, [11, 4, 6])
+    assert result.verdict == "inconclusive" and result.codes[0] == "looks-like-a-tree", result
+
+
 @pytest.mark.parametrize(
     "paths, words",
     [

@@ -103,8 +103,8 @@ def test_what_stands_in_and_what_is_left_out_are_named(outcome):
 
 
 def test_a_loss_that_couples_examples_is_covered_only_where_verl_can_run_it_unpacked(outcome):
-    assert outcome(1, "actor-coupled")[0]["coverage"].get(THE_LOSS) != "not-covered"
-    assert outcome(2, "ulysses-actor-coupled")[0]["coverage"][THE_LOSS] == "not-covered"
+    assert outcome(1, "actor-coupled")[0]["coverage"].get(THE_LOSS.phrase) != "not-covered"
+    assert outcome(2, "ulysses-actor-coupled")[0]["coverage"][THE_LOSS.phrase] == "not-covered"
 
 
 @pytest.mark.parametrize(

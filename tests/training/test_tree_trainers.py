@@ -264,6 +264,62 @@ def test_a_plain_trainer_with_a_tree_collator(fault):
     assert result.verdict == {None: "isolated", "neighbour": "leaks", "once": "differs"}[fault], result
 
 
+def labelled_answers(seed, shared=()):
+    rows = [[*example[:6], *shared, *example[6:]] for example in answers(seed=seed)]
+    return [{"input_ids": row, "labels": [-100] * 6 + row[6:]} for row in rows]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "fault, verdict", [(None, "isolated"), ("first token", "differs"), ("once, in a later batch", "differs")]
+)
+def test_a_breadth_first_tree_with_padding_of_any_id(fault, verdict):
+    def collate(rows):
+        tree = Tree(rows)
+        order = tree.depths[0].argsort(stable=True)
+        place = order.argsort()
+        first = 6 + (fault == "first token")
+        terms = [(path[depth - 1], path[depth]) for path in tree.paths for depth in range(first, len(path))]
+        terms = sorted(set(terms)) if fault else terms
+        allowed = torch.block_diag(tree.ancestors[order][:, order], torch.eye(20, dtype=torch.bool))
+        return {
+            "input_ids": torch.nn.functional.pad(tree.ids[:, order], (0, 20), value=9),
+            "position_ids": torch.nn.functional.pad(tree.depths[:, order], (0, 20)),
+            "attention_mask": additive(allowed),
+            "terms": place[torch.tensor(terms)],
+        }
+
+    class OnTerms(transformers.Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            parents, children = inputs.pop("terms").T
+            logits = model(**inputs, use_cache=False).logits[0, parents]
+            return torch.nn.functional.cross_entropy(logits, inputs["input_ids"][0, children])
+
+    data = labelled_answers(0) + labelled_answers(20, shared=(31, 32))
+    trainer = plain_trainer(data=data, collator=collate, kind=OnTerms, per_device_train_batch_size=3)
+    trainer.eval_dataset = None
+    result = probes.check_trainer(trainer, source=data)["train"]
+    assert (result.verdict, result.status) == (verdict, int(bool(fault))), result
+
+
+@pytest.mark.parametrize("first", [6, 7])
+def test_a_step_that_never_trains_a_branchs_first_token_is_told_so(first):
+    def step(examples):
+        tree = Tree(examples)
+        terms = [(path[depth - 1], path[depth]) for path in tree.paths for depth in range(first, len(path))]
+        parents, children = torch.tensor(terms).T
+        return torch.nn.functional.cross_entropy(
+            model(**tree_collator(examples)).logits[0, parents], tree.ids[0, children]
+        )
+
+    model = tiny(num_hidden_layers=1)
+    result = probes.check_step(model, step, labelled_answers(0))
+    assert ("loss-unlike-source" in result.codes) == bool(result.not_covered) == (first == 7), result
+
+
 @pytest.mark.parametrize("leaks", [False, True])
 @pytest.mark.sampled(2, rest="long")
 def test_capture_follows_paths_into_other_calls(leaks):

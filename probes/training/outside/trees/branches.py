@@ -14,10 +14,14 @@ from ..stepper import UserStep
 
 
 class Branches(StepExamples):
-    """A branch ends where the examples part, or where one of them ends. A shared token stands here once."""
+    """A branch ends where the examples part, or where one of them ends. A shared token stands here once.
 
-    def __init__(self, whole: StepExamples) -> None:
+    With `keeps_order`, changed branches still sort as they did, for a step that orders them by their tokens.
+    """
+
+    def __init__(self, whole: StepExamples, *, keeps_order: bool = False) -> None:
         self.whole = whole
+        self._keeps_order = keeps_order
         row, paths = tree_of([whole.ids[whole.span(example)].tolist() for example in range(whole.count)])
         nodes = np.concatenate([np.array(path) for path in paths])
         through = np.bincount(nodes)
@@ -30,6 +34,8 @@ class Branches(StepExamples):
         self.pool = whole.pool
         self.depth = np.zeros(len(row), dtype=np.int64)
         self.depth[nodes] = whole.offset
+        #: Whether some example's labels train each token on its next.
+        self.is_labelled = np.bincount(nodes, whole.targets >= 0) > 0
         #: Each branch's parent, or -1; and how many examples it is in.
         self.parent = np.where(parents[firsts] < 0, -1, self.owner[parents[firsts]])
         self.shares = through[firsts]
@@ -76,10 +82,28 @@ class Branches(StepExamples):
             changed = firsts[ids[firsts] != self.ids[firsts]]
             if not len(changed):
                 continue
-            free = draw.permutation(np.setdiff1d(self.pool, self.ids[firsts]))[: len(changed)]
             ids[changed] = self.ids[changed]
+            if self._keeps_order:
+                ids[changed] = [draw.choice(self._alike_in_order(token, firsts) or [ids[token]]) for token in changed]
+                continue
+            free = draw.permutation(np.setdiff1d(self.pool, self.ids[firsts]))[: len(changed)]
             ids[changed[: len(free)]] = free
         return ids
+
+    def _alike_in_order(self, token: int, firsts: np.ndarray) -> list[int]:
+        """Return the other ids that are nearer to this first token's than to any of its siblings'."""
+        distances = np.abs(self.pool[:, None] - self.ids[firsts])
+        own = np.abs(self.pool - self.ids[token])
+        is_nearest = (distances <= own[:, None]).sum(1) == 1
+        return self.pool[is_nearest & (own > 0)].tolist()
+
+    @property
+    def with_a_fixed_first_token(self) -> list[int]:
+        """The branches whose first token cannot be changed without changing their order."""
+        if not self._keeps_order:
+            return []
+        in_forks = [(branch, self.starts[fork]) for fork in self.forks for branch in fork]
+        return [branch for branch, firsts in in_forks if not self._alike_in_order(self.starts[branch], firsts)]
 
     def step_on(self, step: UserStep, examples: list[int]) -> UserStep:
         """Return a step that takes the branches of these examples, and hands `step` the examples."""

@@ -31,7 +31,14 @@ from .swapping import between_branches, within_branches
 class TreeTrial:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._branches = branches = Branches(subject.examples)
+        try:
+            self._swap(Branches(subject.examples))
+        except CannotProbe:  # The step may sort the branches by their tokens.
+            self._swap(Branches(subject.examples, keeps_order=True))
+
+    def _swap(self, branches: Branches) -> None:
+        subject = self._subject
+        self._branches = branches
         step = branches.step_on(subject.step, subject.everyone)
         groups = [[branch] for branch in range(branches.count)]
         of_branches = replace(subject, step=step, examples=branches, groups=groups, takes="as given")
@@ -56,6 +63,8 @@ class TreeTrial:
         if leaking is not None:
             yield crossing_evidence(swaps, leaking, pieces, "crosses-boundary")
         yield targets.evidence
+        if targets.are_next_tokens:
+            yield self._untrained_forks(has_children)
         later = within_branches(branches, int(subject.options.seed))
         if later:
             yield future_evidence(ChangedRuns.of(packed, later), pieces)
@@ -68,9 +77,25 @@ class TreeTrial:
         if subject.options.quick:
             gap = not_covered("leaks between branches that are not neighbours", "Leave out quick.")
             yield Evidence.from_findings("reach", coverage=[gap])
+        fixed = branches.examples_with(branches.with_a_fixed_first_token)
+        if fixed:
+            note = "The step sorts its branches, and no other id would keep that one's place. Pass other examples."
+            gap = not_covered(f"leaks from the first token of a branch in {numbered(fixed)}", note)
+            yield Evidence.from_findings("reach", coverage=[gap])
         if not packed.is_live.any():
             message = "No gradient reaches the embedding. The step must call backward(), or return its loss."
             yield Evidence.from_findings("reach", [finding("dead-gradient", message)])
+
+    def _untrained_forks(self, has_children: np.ndarray) -> Evidence:
+        """Warn if the labelled tokens that get no gradient are all at forks. The step may treat one example so too."""
+        tables = self.packed.tables
+        is_untrained = self._branches.is_labelled & tables.seen["top"] & ~tables.nonzero("top")
+        if not is_untrained.any() or (is_untrained & ~has_children).any():
+            return Evidence.from_findings("forks")
+        message = f"At {is_untrained.sum()} fork(s), no branch is trained on its first token, though the labels say so."
+        fix = "Score each branch's first token from its parent. To compare the whole loss, pass unpacked=."
+        gap = not_covered("the first token of each branch", message)
+        return Evidence.from_findings("forks", [finding("loss-unlike-source", message, fix=fix)], coverage=[gap])
 
     def _account(self) -> Evidence:
         branches = self._branches
