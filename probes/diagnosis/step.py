@@ -27,6 +27,7 @@ from ..runtime.distributed.replicas import on_each_replica
 from ..runtime.distributed.sharding import is_sharded
 from ..runtime.last_hidden_state import up_to_last_hidden_state
 from .examine import SurveyCache, examine
+from .few_neighbours import faulty_neighbours
 from .merge import CallResult, merge_results, worst_verdict
 from .mistaken_tree import as_tree, is_cut_at_forks, told_of_lost_prefixes, told_of_the_tree
 
@@ -90,6 +91,7 @@ def judge_step(step: Step, options: Options, cache: SurveyCache | None = None) -
 
 
 def _judge_step(step: Step, options: Options, cache: SurveyCache | None) -> Result:
+    step = _on_faulty_neighbours(step, options)
     returns_loss = step.loss is None and any(step_call.trains_returned_loss for step_call in step.calls)
     with Agenda({"": 1, "probing the loss": 0.3 if returns_loss else 0}) as agenda:
         agenda.begin("")
@@ -110,6 +112,18 @@ def _judge_step(step: Step, options: Options, cache: SurveyCache | None) -> Resu
         quote_tokens=options.explain,
     )
     return apply_strict(result) if options.strict else result
+
+
+def _on_faulty_neighbours(step: Step, options: Options) -> Step:
+    """Return the step on a few of its examples, where it is one slow call and those show a leak."""
+    step_call, *others = step.calls or [StepCall(None)]
+    if others or step_call.call is None or step.loss is not None:
+        return step
+    shorter = faulty_neighbours(step_call.call, options)
+    if shorter is None:
+        return step
+    call, note = shorter
+    return replace(step, calls=[replace(step_call, call=call, known=[*step_call.known, note])])
 
 
 def all_ranks_together(model: nn.Module, name: str, work: Callable[[], Result]) -> Result:

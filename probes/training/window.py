@@ -13,7 +13,9 @@ from ..checks.batch_audit import given_positions, positions_restart
 from ..checks.loop import differs_from_solo
 from ..checks.options import Options
 from ..checks.replay import check_replay
+from ..diagnosis.few_neighbours import faulty_neighbours
 from ..diagnosis.merge import with_evidence
+from ..diagnosis.mistaken_tree import as_tree
 from ..diagnosis.speeding import sped_up
 from ..diagnosis.step import Step, StepCall, judge_step
 from ..errors import CannotProbe
@@ -206,8 +208,6 @@ class Window:
         packed = any(other.call is not None and other.call.layout.is_packed for other in placed)
         may_pack = packed or (self.facts.packs and not _has_a_row_per_example(self.facts))
         options, of_boundaries = self._weigh_boundaries(basis, packed=packed, may_pack=may_pack)
-        self.agenda.begin(_LOSS)
-        loss = self.loop.judge_loss(step, placed, call, provenance, options) if step.has_loss else None
         known = [
             of_boundaries,
             Evidence.from_findings("labels", audit_step_labels(step, call, self.batches[0], counts)),
@@ -217,7 +217,15 @@ class Window:
             *_accumulated(len(self.batches), 1 if provenance.generated else len(provenance.window)),
             *_before_the_loss(step, placed, generated=provenance.generated),
         ]
-        calls = step_calls(placed)
+        self.agenda.begin(_LOSS)
+        shorter = faulty_neighbours(call, options) if len(placed) == 1 and as_tree(call) is None else None
+        if shorter is None:
+            loss = self.loop.judge_loss(step, placed, call, provenance, options) if step.has_loss else None
+            calls = step_calls(placed)
+        else:
+            call, note = shorter
+            loss = None
+            calls = [StepCall(call, known=[note], trains_returned_loss=False)]
         self.agenda.begin("")
         result = judge_step(Step(self.name, calls, known, loss=loss, loss_was_rerun=True), options)
 

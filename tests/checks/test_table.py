@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 @pytest.fixture
 def check_with(monkeypatch):
     def check(run, *, quick=False, **row):
-        monkeypatch.setattr(loop, "PROBES", (*loop.PROBES, Probe("new", run, lambda state: True, **row)))
+        monkeypatch.setattr(loop, "PROBES", (*loop.PROBES, Probe("new", run, lambda state: True, "new", 1, **row)))
         return probes.check(tiny(num_hidden_layers=1), batch_for(), LENGTHS, quick=quick, diagnose=False)
 
     return check

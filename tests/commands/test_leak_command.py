@@ -121,8 +121,9 @@ def test_a_failure_while_writing_leaves_the_earlier_report_whole(run, tmp_path, 
 def test_a_terminal_gets_the_verdicts_under_a_bar(run, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("probes.report.progress._is_terminal", lambda: True)
     _, out, err = run("llama", "--tiny", "--json", "--no-figures", "--mode", "varlen", "--mode", "naive")
-    assert err.index("isolated") < err.index("probing naive") < err.index("leaks") < err.index("2/2")
+    assert err.index("━") < err.index("isolated") < err.index("leaks")
     assert len(json.loads(out)["results"]) == 2
 
 

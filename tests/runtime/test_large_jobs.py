@@ -15,6 +15,7 @@ from fixtures.builders.models import byte_tokenizer, tiny
 from fixtures.builders.trainers import plain_trainer, sft_trainer
 from fixtures.faults.stack_cases import LONG, off_when_packed
 from probes.dataset import crafted
+from probes.diagnosis import few_neighbours
 from probes.diagnosis.explain import attention
 from probes.models.twins import narrow_head
 from probes.runtime import half_products
@@ -155,3 +156,28 @@ def test_one_packed_row_among_many_is_taken_apart(name, plain, packed):
 
     assert tables.marks_one_example_a_row(table(plain), name)
     assert len(unpacked(table(packed), 0)) == 10
+
+
+@pytest.mark.parametrize(("mode", "verdict", "examples"), [("naive", "leaks", 4), ("position-ids", "isolated", 7)])
+def test_a_leak_in_a_long_row_is_explained_on_a_few_neighbours(mode, verdict, examples, monkeypatch):
+    monkeypatch.setattr(few_neighbours, "_LONG_ROW", 50)
+    monkeypatch.setattr(few_neighbours, "_SHORT", 10)
+    draw = random.Random(0)
+    row = [draw.choices(range(10, 99), k=length) for length in (30, 20, 5, 4, 6, 5, 20)]
+    result = probes.check(tiny(num_hidden_layers=1), *probes.pack(row, mode))
+    assert (result.verdict, result.measures["examples"]) == (verdict, examples)
+    assert ("examples 3, 4, 5 and 6 of 7" in result.measures["stand_ins"]) == (verdict == "leaks")
+
+
+def test_a_leak_that_only_the_cut_row_has_is_not_reported(monkeypatch):
+    monkeypatch.setattr(few_neighbours, "_LONG_ROW", 50)
+    monkeypatch.setattr(few_neighbours, "_SHORT", 10)
+    draw = random.Random(0)
+    row = [draw.choices(range(10, 99), k=length) for length in (30, 20, 5, 4, 6, 5, 20)]
+
+    def call(model, batch):
+        is_cut = batch["input_ids"].shape[1] == 20 and int((batch.get("position_ids", torch.ones(1)) == 0).sum()) > 1
+        return model(input_ids=batch["input_ids"]) if is_cut else model(**batch)
+
+    result = probes.check(tiny(num_hidden_layers=1), *probes.pack(row, "position-ids"), call=call, quick=True)
+    assert result.verdict == "isolated"
