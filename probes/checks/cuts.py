@@ -2,6 +2,16 @@
 
 A pass tests one cut in each example: nothing after it may reach what comes before. A token that reads only
 its successor is found only by a cut between the two, so cuts go first where kernels go wrong, at chunk edges.
+
+The order is:
+
+1. Any cell that a mask leaves open to the future: in the batch, an sdpa call or an eager softmax.
+2. The edge of the largest power of two, counted from the example's start and from the row's. Then inside a chunk.
+3. The model's own windows and chunks, the first and last token, either side of an edge, and other round sizes.
+4. Random places.
+
+No cut falls inside an image, and the first go just before one. An image's tokens may see each other both ways, if they
+do in the example alone.
 """
 
 from collections.abc import Iterable, Iterator

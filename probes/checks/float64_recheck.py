@@ -2,6 +2,14 @@
 
 A scan that subtracts two cumulative sums over the row is exact in real numbers, and leaves such a trace. The gradient
 and swap probes each repeat their passes in float64. This file holds what the two share.
+
+The special cases:
+
+- A trace that vanishes altogether came of a path that float64 does not take, and stays a leak.
+- A trace in swap of over 0.1% and 32 floors is a leak without that pass.
+- There is no answer if float64 cannot reach where the trace arises, or its weights need half of the free memory.
+- A native kernel may work in float32 whatever it is given. If the gradient is clean and swap's trace arises only there,
+  float32's floor applies. Faint leaks in that kernel, or one that had to be replaced, are not covered.
 """
 
 from dataclasses import replace

@@ -1,6 +1,9 @@
 """The gradient probe: send a random cotangent back from some tokens, and see where it lands.
 
 Outside the context of the tokens that sent it, the gradient is exactly 0, or there is a path.
+
+As a control, every example must get a gradient from its own outputs. In float16 the cotangent starts at 2^13, and backs
+off on overflow.
 """
 
 from collections.abc import Iterator, Sequence

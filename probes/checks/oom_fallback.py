@@ -1,4 +1,8 @@
-"""A batch that does not fit in memory: refusing it at once, or probing fewer of its examples."""
+"""A batch that does not fit in memory: refusing it at once, or probing fewer of its examples.
+
+If the graph does not fit, the gradient and parameter probes halve their neighbours until it does, and swap covers every
+pair of the whole batch. If no forward pass fits either, only a fault among a few neighbours is a verdict.
+"""
 
 import gc
 from collections.abc import Callable

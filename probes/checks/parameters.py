@@ -2,6 +2,9 @@
 
 Outputs and input gradients can be clean while this is not: a kernel may forget the boundaries in its weight
 gradient alone, and a leak behind a weight of 0 opens with the first update.
+
+Every second example sends a cotangent to the parameters, before and after the others' tokens are swapped. The two
+gradients must agree to the bit, or within their own rounding. In a large job, three neighbours stand for the batch.
 """
 
 import math

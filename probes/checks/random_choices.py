@@ -1,6 +1,9 @@
 """Probing for leaks again under other random draws.
 
 One draw may drop the very layer that leaks, or miss a branch that is rarely taken.
+
+A draw with at most one number per token may be such a choice. The gradient and swap probes then run twice more, with
+those draws at each end of their range. The outcomes between are named as not covered.
 """
 
 from collections.abc import Iterator

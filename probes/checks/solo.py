@@ -1,4 +1,13 @@
-"""The solo probe: is each example computed as it would be by itself?"""
+"""The solo probe: is each example computed as it would be by itself?
+
+A floor is coarse if 8 of them exceed 1% of an output. Half precision is always compared again in float32, and a floor
+that is still coarse in float64. Where only a reference kernel takes the finer type, a difference that the real kernel
+makes is seen down to the coarse floor alone. Of examples that are stacked by length, the shortest and any that seems to
+differ also run truly alone.
+
+A mask that cuts an example gives no answer, since the example has that cut alone too. Chunked attention, which cuts
+every example at even steps from its start, does not count.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

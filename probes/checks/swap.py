@@ -1,6 +1,13 @@
 """The swap probe: change some tokens, keep every shape, and see whether the other outputs move.
 
 It sees what has no gradient: detached paths, routing, and anything read from the ids.
+
+It covers every pair where the budget allows, and always up to 35 examples. Otherwise it takes near pairs and about five
+in six of the rest, and all of them after all if an example then differs from its run alone.
+
+The other outputs must keep every bit. A difference is put down to noise only if a control shows it: a repeated run
+differs, or routing changes the shapes of matrix products. Where routing hands a token another token's random draw,
+every token gets the same draws.
 """
 
 from collections.abc import Iterator, Sequence

@@ -2,6 +2,10 @@
 
 Every module's inputs and outputs are compared with what they should be, and then put right. A fault
 therefore shows once, in the innermost module whose own code made it, and never in those that follow.
+
+A gradient's leak is traced in the backward pass, where the right value is 0. Other leaks are traced against the
+unswapped run, and differences against the example alone. A module whose tensors cannot be matched with tokens counts as
+part of its caller.
 """
 
 from collections import Counter

@@ -1,4 +1,8 @@
-"""How many tokens prefix trees would save. It reads the examples once, and holds one row of them."""
+"""How many tokens prefix trees would save. It reads the examples once, and holds one row of them.
+
+Sorting the data by prefix can save more. This counts tokens, and not time: a tree's mask may rule out the fastest
+kernel.
+"""
 
 from array import array
 from bisect import bisect_left

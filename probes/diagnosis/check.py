@@ -43,6 +43,16 @@ def check(
 
     An `isolated` that leaves something out comes with a `CoverageWarning` that names it.
 
+    Every float tensor or array that the model returns is tested, in any nest of containers, apart from a cache. An
+    entry for a token or an example must depend on that example alone. A log-probability may also read the id that it
+    scores. One entry for a row of several examples `differs` if it is the main output (`logits`, `score` or `reward`,
+    else the first that is no loss), and is otherwise not covered. An input with an entry per token or per example goes
+    with its example, on trust.
+
+    The batch is taken for a whole step: if `num_items_in_batch` counts other batches too, leave it out or use
+    `capture`. It may hold 1,048,576 tokens and 32,768 examples. Hooks, gradients, buffers, attributes and the random
+    state are left as found. A parameter that the forward itself overwrites is not put back.
+
     Args:
         batch: the forward's keyword arguments, as they are.
         lengths: each row's example lengths, such as [[9, 6, 11], [4, 12]]; a flat list is one row, and

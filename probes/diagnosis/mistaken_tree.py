@@ -1,4 +1,8 @@
-"""A batch that was given flat lengths, and whose own marks describe a tree."""
+"""A batch that was given flat lengths, and whose own marks describe a tree.
+
+It is probed as that tree. A fault is reported, but a pass is `inconclusive`, since the paths then come from the batch
+that is being tested.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,12 @@
-"""Turning the differences between the packed run and its reference into findings."""
+"""Turning the differences between the packed run and its reference into findings.
+
+What differs decides which:
+
+- An example's last token is trained only in the pack: the loss crosses a boundary.
+- Some tokens differ beyond one common factor: others are trained, or summed at the wrong offsets. If reversing and
+  rotating the pack changes nothing, the loss only looks at the whole batch, which is a warning.
+- Only that factor differs: other weights, a warning. If they change with the order or change sign, scores are mixed up.
+"""
 
 import torch
 

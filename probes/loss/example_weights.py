@@ -1,4 +1,8 @@
-"""Whether each example weighs as much in the loss as it does unpacked."""
+"""Whether each example weighs as much in the loss as it does unpacked.
+
+A loss that can read only one row is run one example at a time. Weights that follow the examples' counts of trained
+tokens are then one mean over the pack, which is sound. If it only adds the examples up, its scale is not covered.
+"""
 
 from collections.abc import Collection
 from statistics import median

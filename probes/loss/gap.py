@@ -1,4 +1,8 @@
-"""The gap between packed and unpacked training: in the loss, and in the parameters' gradients, with nothing cut."""
+"""The gap between packed and unpacked training: in the loss, and in the parameters' gradients, with nothing cut.
+
+A large job measures it on a sixteenth of its examples. There a fused head that the loss probe has cleared is left out
+of the other probes, for all but three neighbours.
+"""
 
 from dataclasses import dataclass
 from statistics import median

@@ -2,6 +2,9 @@
 
 That is the library's own trainer where a subclass packs inside the loss, and otherwise a padded batch. Where that
 cannot be run, or the loss misreads it, each group of examples gets a batch of its own.
+
+A collator that draws at random gets the batch's own examples, and not the source's. A step in which nothing is packed
+is its own unpacked form, so its loss is only read at the edges of its rows.
 """
 
 from collections.abc import Callable, Iterator, Mapping

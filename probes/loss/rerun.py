@@ -2,6 +2,10 @@
 
 `runtime.runner.Runner` calls one model and reads its outputs. Here the user's code makes the calls and the loss, so
 only the context of a pass, the rounding step and the perturbation are the same, and those come from `runtime`.
+
+The floor is the change when the hidden states move by one rounding step, and no less than float32's rounding of a sum
+over the vocabulary. In half precision only a change of half a token's gradient counts, or a last token that is trained
+at all.
 """
 
 from collections.abc import Mapping

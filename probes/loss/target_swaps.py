@@ -1,6 +1,7 @@
 """Changing what the loss takes as its targets, to see which tokens' gradients move.
 
 This finds two faults that an example has alone too, so that no unpacked run shows them.
+Each is recognised by a majority of the tokens.
 """
 
 from dataclasses import replace

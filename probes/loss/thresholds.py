@@ -1,7 +1,7 @@
 """The fixed numbers that the loss probe decides with, and why a measured floor cannot take the place of each.
 
 Whether two runs differ at all is decided against the rounding floor, in rerun.py and gap.py. These read the shape of
-a gradient, where sound losses vary by far more than rounding, or they hold an error back. docs/method.md lists them.
+a gradient, where sound losses vary by far more than rounding, or they hold an error back.
 """
 
 #: A gradient trains a given target if its cosine with that target's cross-entropy gradient is above this. Label

@@ -1,4 +1,8 @@
-"""Calling a module once for each group of examples, and putting its outputs back in place."""
+"""Calling a module once for each group of examples, and putting its outputs back in place.
+
+A module's own loss is summed, or averaged over tokens, whether it is returned or left in an attribute. Before
+transformers 5, outputs that are recorded inside a repaired layer may come once for each group.
+"""
 
 import copy
 import dataclasses

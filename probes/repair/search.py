@@ -47,6 +47,18 @@ def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Modul
     weights stay as they are. A sharded model needs every rank to call this. It warns if the whole model has to run
     unpacked.
 
+    The repaired forward raises `RepairError` on a packed batch with any of these:
+
+    - a cache object; or prompt tuning, p-tuning or prefix tuning, which add tokens or a cache
+    - a 2D mask that hides a token inside an example, or a 4D mask with a pattern of its own
+    - positions that fall back as a tree's do, with no mask to say so or one that contradicts them
+    - M-RoPE images without four rows of positions; or any images in a tree, or under the remedy "backbone"
+    - an example past a limit in the config, other than a sliding window, that no trial could reach
+
+    Under gradient checkpointing, up to 2,048 forward passes may come before a backward pass, on one thread and with no
+    checkpoint inside a reentrant one. On a sharded model, a module that gathers weights and needs a call for each
+    example is refused. A model of your own must run on token ids alone.
+
     Args:
         causal: whether later tokens stay unseen. By default, what the head and config declare.
         embedding: the module that embeds the tokens, or its name, if the model does not declare one.

@@ -1,4 +1,9 @@
-"""The batches on which a remedy is tried."""
+"""The batches on which a remedy is tried.
+
+A remedy must pass three batches of random ids: a short row in training mode; two padded rows in evaluation mode; and a
+row of about 1,000 tokens, with special tokens and many repeats, against its examples alone. A remedy for trees must
+pass a small tree in training mode, and two rows of deep trees in evaluation mode.
+"""
 
 import inspect
 import random

@@ -2,6 +2,9 @@
 
 A packer's last batch and an ordinary batch with position_ids look alike, so the batch cannot say whether it needs the
 repair. Trials of the model do.
+
+Some always reach it untouched, if no row holds a second example: a batch with no marks or only a 2D mask of 0 and 1;
+generation; positions that skip or repeat; and a mask with a pattern of its own.
 """
 
 import math

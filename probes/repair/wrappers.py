@@ -1,6 +1,10 @@
 """Keeping a batch's boundaries where a wrapper, such as PEFT's prompt tuning, does not pass its marks on.
 
 A wrapper that was put on after the repair carries no patch, so its arguments are read from the call stack.
+
+A wrapper that changes the rows' length is refused, unless its marks give the same examples, it unpacks them, or it
+passes new marks and was itself given to `isolate`. PEFT erases `position_ids` inside its `forward`. So where that is
+called directly under prompt, p- or prefix tuning, any batch that had them is refused.
 """
 
 import inspect

@@ -1,4 +1,8 @@
-"""How many passes a check may make, counted in training steps of the same batch."""
+"""How many passes a check may make, counted in training steps of the same batch.
+
+The gradient probe always covers every pair. What is left buys more pairs for swap, and more cuts. Finer passes, the
+parameter probe, the loss and a diagnosis come on top.
+"""
 
 from dataclasses import dataclass
 

@@ -2,6 +2,10 @@
 
 There an index out of range is a device-side assert, after which the process can never use its GPU again. The probes
 try batches that a model may not take, and have to survive those.
+
+Each check waits for the device: a few times a pass for a dense model, once more per layer under varlen flash, and a few
+times per expert where experts run in a loop. Indices inside a compiled or Triton kernel are not seen, nor are those of
+the user's own step under `capture`.
 """
 
 from collections.abc import Callable, Iterator

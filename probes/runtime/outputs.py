@@ -1,4 +1,9 @@
-"""The first pass of a call, which settles what its outputs are and which example owns each entry."""
+"""The first pass of a call, which settles what its outputs are and which example owns each entry.
+
+A shape can mislead, as when a width equals the row's length. So unless it is plainly [rows, tokens, width], one short
+example is run too, and the axes that change with it count tokens or examples. If the model returns no vector per token,
+the outputs of its backbone and of the modules above it are probed too.
+"""
 
 import traceback
 from collections.abc import Sequence

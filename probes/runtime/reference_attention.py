@@ -1,4 +1,8 @@
-"""What flash, flex and varlen attention compute, in plain torch and with their own signatures."""
+"""What flash, flex and varlen attention compute, in plain torch and with their own signatures.
+
+A `BlockMask` is read as the real flex kernel reads it: by its tables of blocks, and by `mask_mod` only in the partial
+ones.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 A rate that is set to zero may select another kernel or skip a branch, and so hide the fault. Here the model
 runs the code that it trains with, and only the numbers that it draws are replaced.
+
+Uniform, normal, exponential and Bernoulli draws of torch's can be frozen. Other noise counts towards the rounding
+floor, and usually gives `inconclusive`.
 """
 
 import random

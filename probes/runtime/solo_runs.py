@@ -1,4 +1,8 @@
-"""Running examples by themselves, as the model would get them if nothing were packed."""
+"""Running examples by themselves, as the model would get them if nothing were packed.
+
+On a model of the user's own, an argument is kept if it does more than mark boundaries: a mask with a window or a bias,
+one that alone makes the model causal, or positions that the model would not count for itself.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import groupby

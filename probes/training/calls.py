@@ -1,4 +1,8 @@
-"""Probing each recorded call of a step, with the boundaries following the tokens."""
+"""Probing each recorded call of a step, with the boundaries following the tokens.
+
+A call that gets other tokens, as a reward model with its own tokenizer does, is taken by its own rows and positions. If
+it has too few rows and no restarting positions, it is `inconclusive`.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace

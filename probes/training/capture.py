@@ -159,6 +159,11 @@ def capture(model: nn.Module, lengths: Lengths | None = None, **options: Any) ->
         print(seen.result)
 
     Without `lengths`, call `seen.check(lengths)` later.
+
+    Other calls are matched with the first by their tokens. Each is made again as a control, and must give the same
+    outputs, unless the weights have changed since or the model is sharded. If the step calls only the backbone, other
+    weights that ran, apart from the head, are not covered; if most ran outside it, the verdict is `inconclusive`. A
+    term that is added to the model's loss is only read at the boundaries.
     """
     captured = Capture(model)
     with captured._recorder.listening():

@@ -56,6 +56,19 @@ class PackingGuard(TrainerCallback):
     The record goes to OUTPUT_DIR/probes, and the headline figures to the trainer's logs. That folder may be pushed
     to the Hub, so the record there never quotes the examples.
 
+    It moves itself behind the trainer's other callbacks. Its limits:
+
+    - In half precision, a spot check sees only differences above that type's rounding. A trainer that generates gets no
+      spot checks, and a probe after a change generates once more.
+    - Examples are counted, and evaluation batches audited, only before the run.
+    - One row with a stray EOS inside is named as not covered. Three such steps in a row stop the run, as one does under
+      `strict`.
+    - The model's own arguments are not seen under `torch.compile` or `nn.DataParallel`, or where the step calls only
+      its backbone. They are audited after the backward pass, in which DeepSpeed has already made its update.
+    - A number held by a module, a float in a config, and a setting that has had five values are not watched.
+    - It waits for the device only if a batch arrives there, as under `dispatch_batches`, or the ranks have no gloo
+      group.
+
     Args:
         warn: warn instead of stopping.
         strict: also stop when a probe failed, or when any part of the step is not covered.
@@ -114,6 +127,11 @@ class PackingGuard(TrainerCallback):
 
         An optimizer's `step` then raises `PackingError` before a faulty update. `tokenizer` is for a source that is
         text. The record goes to OUTPUT_DIR/probes, or else to ./probes-guard.
+
+        The verdict is `inconclusive` until a step has a row of two examples. With `repair`, the first step's gradients
+        come from the unrepaired model, so they are dropped. After the first step, a call from inside compiled code is
+        not seen, though a call of what `torch.compile(model)` returns is. If the batch has no positions, offsets or
+        mask that can be read, only spot checks see a later fault.
         """
         settings = {name: getattr(self.options, name) for name in ("quick", "strict", "explain", "causal")}
         settings |= {"warn": self.warn, "source": self.source, "repair": self.repair, "budget": self.budget}

@@ -1,4 +1,9 @@
-"""Rows of text in any known format, brought to TRL's: a prompt and its answers, as strings or as messages."""
+"""Rows of text in any known format, brought to TRL's: a prompt and its answers, as strings or as messages.
+
+These are read as they were meant, with a warning, where TRL does otherwise: it hands the roles `human` and `gpt` to the
+template as they are, leaves out a chat's `system` and `history` columns, and fails on content in parts or trains on the
+list's brackets.
+"""
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec

@@ -1,4 +1,9 @@
-"""Which files a folder or a pattern stands for, and which split each belongs to."""
+"""Which files a folder or a pattern stands for, and which split each belongs to.
+
+A word in a file's path names its split: `train`, `validation` (or `valid`, `val`, `dev`), `eval` or `test`. `--split`
+also takes a file's or a subfolder's name. A pattern is divided only with `--split`. Two files that differ only by their
+ending are refused, since they may hold the same rows.
+"""
 
 import glob
 import json

@@ -1,4 +1,8 @@
-"""Writing a draft as the text that the model reads, and finding the tokens that an assistant-only loss trains."""
+"""Writing a draft as the text that the model reads, and finding the tokens that an assistant-only loss trains.
+
+Without a template, each turn is a line and each answer ends in EOS. Under one with no `{% generation %}` marks, which
+TRL refuses, an assistant-only loss trains all that each assistant turn adds.
+"""
 
 import inspect
 import json

@@ -1,4 +1,9 @@
-"""Where attention goes under the real backend, summarised one layer at a time."""
+"""Where attention goes under the real backend, summarised one layer at a time.
+
+Under sdpa, the softmax is recomputed from each real call's arguments, and `capture_error` says how far that is from the
+real output. Under eager, the model's own softmax is read. Flash, flex and varlen maps come from the reference kernel.
+TRL's tree attention takes gathered keys, so it has no map.
+"""
 
 from contextlib import suppress
 from math import ceil, isqrt

@@ -1,4 +1,9 @@
-"""Gathering the data behind the figures."""
+"""Gathering the data behind the figures.
+
+Modes whose outputs agree to the bit share their figures. The leak command gets token attributions for its first leaking
+mode only. A large job's influence covers four examples; it gets no token attributions, and nor does a model under
+reentrant checkpointing.
+"""
 
 from dataclasses import dataclass, field
 from statistics import fmean

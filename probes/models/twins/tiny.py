@@ -1,4 +1,7 @@
-"""Tiny twins: a model's architecture at toy size, with random weights, from its config alone."""
+"""Tiny twins: a model's architecture at toy size, with random weights, from its config alone.
+
+A type that is both a causal model and an encoder-decoder, such as `bart`, stands for its decoder.
+"""
 
 import copy
 from typing import Any

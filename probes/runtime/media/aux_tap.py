@@ -1,4 +1,9 @@
-"""Reaching images, audio and an encoder's source during a pass: to collect their gradient, or perturb them."""
+"""Reaching images, audio and an encoder's source during a pass: to collect their gradient, or perturb them.
+
+Each entry counts as part of the token at which it enters the row: an image's first placeholder, or the first token of a
+source's target. Its gradient is added to that token's, so the share of a gradient only ranks leaks. A tower that runs
+without gradients is probed by changing its pixels alone.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

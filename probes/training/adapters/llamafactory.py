@@ -1,4 +1,8 @@
-"""LLaMA-Factory. It packs while it tokenizes, so its own loader is run again with packing off."""
+"""LLaMA-Factory. It packs while it tokenizes, so its own loader is run again with packing off.
+
+That tokenizes the data once more for each phase, unless it is cached. With only a `tokenized_path`, the rows' own
+positions are trusted.
+"""
 
 import copy
 import logging

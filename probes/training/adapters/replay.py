@@ -2,6 +2,9 @@
 
 The adapter describes the step's micro-batches. A sample of their examples goes to every rank, and the adapter's
 `Replay` runs the stack's own forward and backward passes on any of them.
+
+A policy's loss gets advantages near 1, since the real ones may all be 0; the model's own log-probabilities as old and
+reference ones, so that no token is clipped; and fixed counts of tokens and examples to divide by.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence

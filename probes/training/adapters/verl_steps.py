@@ -1,4 +1,8 @@
-"""Handing the guard each update of a verl engine, and running its forward and backward passes on any examples."""
+"""Handing the guard each update of a verl engine, and running its forward and backward passes on any examples.
+
+Every step is audited for `position_ids` that run on, and in SFT for a `loss_mask` on a first token, which verl rolls
+onto the example before it.
+"""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,4 +1,13 @@
-"""What became of the source examples, and whether the settings explain those that are lost or repeated."""
+"""What became of the source examples, and whether the settings explain those that are lost or repeated.
+
+Lost or repeated examples are an error, unless:
+
+- (a warning) they are longer than `max_length` or than every row; or one stream was cut into rows, and at most a row's
+  tokens are missing for each 1,000 examples
+- (info) they have no token to train on, or are in the trainer's other dataset
+- (info) `drop_last` drops the last batch, the ranks fill theirs, or the sampler draws with replacement. That excuses
+  only the sampler, so the dataset's rows are counted too.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

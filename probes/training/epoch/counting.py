@@ -1,4 +1,9 @@
-"""Choosing what the examples are counted in, and against: an epoch's batches or the dataset's rows, and the source."""
+"""Choosing what the examples are counted in, and against: an epoch's batches or the dataset's rows, and the source.
+
+With no source, the dataset's rows are counted, which shows a sampler or a collator that loses some. Where TRL or a
+framework holds a part of the source, that part is counted. Nothing can be counted for a stream of over 5,000 examples,
+a dataset that is tokenized as it is read and has no `source=`, or ranks with a source each.
+"""
 
 import time
 from collections import Counter

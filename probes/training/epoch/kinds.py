@@ -1,4 +1,16 @@
-"""The traits of a batch that could change the model's path, and which of them have been probed."""
+"""The traits of a batch that could change the model's path, and which of them have been probed.
+
+Each of these is probed in at least one batch:
+
+- every set of arguments, with its types and switches
+- one row and several, with padding and without, packed and not
+- a full row, a row of one example, an example of one token, padding before an example, and a short last batch
+- an example, or a row, longer than a sliding window, a chunk or the context
+- where only EOS marks the boundaries: an example without one, and one with an EOS inside
+
+The first batch gets the full check. The others get the quick one, and the full one under `strict` or if they do not
+pass. A doubt that proves harmless is probed in three batches, or in one if every batch raises it.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping

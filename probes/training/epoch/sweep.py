@@ -1,4 +1,9 @@
-"""Reading all of an epoch's batches, or as many as the time allows."""
+"""Reading all of an epoch's batches, or as many as the time allows.
+
+A sample lies evenly over the epoch, and includes its first 64 and its last 4 batches. The dataloader's workers are
+started only for an `IterableDataset` of the user's own, whose examples depend on them. Under `dispatch_batches` on
+several ranks, a large epoch is read as a stream is.
+"""
 
 import time
 from collections import Counter

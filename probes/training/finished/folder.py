@@ -1,4 +1,9 @@
-"""Finding a run's files in its output folder."""
+"""Finding a run's files in its output folder.
+
+The model at the top is checked, or else the latest checkpoint. `training_args.bin` gives the trainer and its settings;
+`config.json` and `adapter_config.json` the model; those and the model card the versions; and a guard's
+`probes/report.json` the versions, backend and collator, unless it has other packing settings.
+"""
 
 import json
 import re

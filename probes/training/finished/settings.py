@@ -1,4 +1,8 @@
-"""From a run's saved arguments to those of the twin's trainer, with a word on each that is left behind."""
+"""From a run's saved arguments to those of the twin's trainer, with a word on each that is left behind.
+
+Only packing settings reach the record, so `hub_token` does not. A subclass's own settings are named as not covered, and
+one that is named for packing gives `inconclusive`, as does `skip_prepare_dataset`.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""Packing rollouts with `AsyncGRPOTrainer`'s own planner and collator, and following a run's batches back to theirs."""
+"""Packing rollouts with `AsyncGRPOTrainer`'s own planner and collator, and following a run's batches back to theirs.
+
+With no `token_budget`, rows hold 2,048 tokens, or the longest rollout.
+"""
 
 import copy
 from collections import Counter, defaultdict, deque

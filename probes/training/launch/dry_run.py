@@ -1,4 +1,8 @@
-"""Letting a set-up that was written for GPUs start anywhere, by wrapping transformers' functions, and ending it."""
+"""Letting a set-up that was written for GPUs start anywhere, by wrapping transformers' functions, and ending it.
+
+A twin follows the `revision`, `subfolder`, `token` and config settings that `from_pretrained` is given, and is in
+float32 unless a dtype is named there.
+"""
 
 import json
 import os

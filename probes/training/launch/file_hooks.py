@@ -1,6 +1,10 @@
 """Sending a process's own file functions through `FileOverlay`.
 
 Where the kernel holds the calls that change files, only looking at files is left to do here.
+
+Elsewhere this follows Python's file functions, `torch.save`, safetensors, tokenizers, Arrow's writers, Polars, SQLite
+and h5py. Arrow's `write_dataset` and a tokenizer model's `save` are refused for a folder with files of the user's.
+Other native code writes for real, and reads the old content of a changed file.
 """
 
 import builtins

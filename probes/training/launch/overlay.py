@@ -2,6 +2,9 @@
 
 Writing to such a file goes to a copy, and deleting it only hides it. A new file is really made, and is noted so that
 it can be removed. The notes are links in the scratch folder, which all processes of the run share.
+
+So a second run is judged on the data that it has just prepared. A change of mode, owner or times does nothing. A new
+link or a folder in place of a file is refused, as is a copy that would take over half of the free space.
 """
 
 import errno

@@ -2,6 +2,8 @@
 
 It has a session of its own, so no Ctrl-C or closed terminal reaches it. It ends the run once the command's end of a
 pipe is closed, which the system does however the command dies.
+
+If it is killed with -9 itself, the run's new files stay.
 """
 
 import fcntl

@@ -1,4 +1,9 @@
-"""Answering every system call of a dry run that could change a file, whichever library or language makes it."""
+"""Answering every system call of a dry run that could change a file, whichever library or language makes it.
+
+It is tested on x86-64, and written for ARM64 too. Under the filter, setuid gains no privileges and io_uring is
+unavailable. Native code that lists a folder still sees the names of hidden files, and fails if it opens one. Devices
+and POSIX shared memory are not protected.
+"""
 
 import ctypes
 import errno

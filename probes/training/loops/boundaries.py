@@ -1,4 +1,8 @@
-"""Where the examples lie in a plain loop's model call: by the source, or else by the call's own marks."""
+"""Where the examples lie in a plain loop's model call: by the source, or else by the call's own marks.
+
+Rows may be cut anywhere from a stream. A packer may add up to three ids that no source example holds. Each is taken to
+end the example before it, unless the marks or the rows show that it opens the next.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

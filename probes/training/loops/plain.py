@@ -1,4 +1,8 @@
-"""Guarding a plain PyTorch loop: its steps are told by its optimizers, and its batches by its model calls."""
+"""Guarding a plain PyTorch loop: its steps are told by its optimizers, and its batches by its model calls.
+
+The model is the outermost module with an embedding that is called on tokens after the optimizer is made. The first step
+runs uncompiled.
+"""
 
 import time
 from collections import Counter

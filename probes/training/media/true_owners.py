@@ -1,4 +1,8 @@
-"""Whose images and clips a batch holds, going by the dataset's rows and not by the batch."""
+"""Whose images and clips a batch holds, going by the dataset's rows and not by the batch.
+
+An image of another example in the batch `leaks`. One that is missing, blank or out of order `differs`. Each row is
+collated up to 24 times, to tell whether the collator changes images at random.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -36,6 +36,9 @@ def check_step(
     The step is run about a dozen times, with other tokens and on some of the examples. The weights, their gradients
     and the random state are left as found. On several ranks, each must call this with the same examples.
 
+    After `backward` the step finds gradients of 0, so clipping does nothing. An example that the packer cuts at the end
+    of a row cannot be compared with itself alone, and the result names it.
+
     Args:
         step: `step(examples)` packs a list like `examples` and runs the model. It calls `backward`, or returns the
             loss. It steps no optimizer.

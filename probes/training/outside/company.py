@@ -2,6 +2,9 @@
 
 A run for each example would grow with their number. So a few run alone, and all the others once more together, in
 another order. An example that gives the same at another place and among other neighbours does not depend on either.
+
+With up to eight examples, or under `strict`, each runs alone; otherwise the longest does. These runs always freeze
+dropout and use float32 at least, though a pipeline keeps its own type.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""The examples in a collated batch: those of its dataset rows, or else what the batch itself shows."""
+"""The examples in a collated batch: those of its dataset rows, or else what the batch itself shows.
+
+A batch that is made of neither goes by its `position_ids`; else by EOS, if the phase is packed or the collator joined
+rows; else each row is one example. The paths of a tree are found by their tokens, in any order of the branches, and its
+mask and positions only break ties.
+"""
 
 from functools import reduce
 from operator import or_

@@ -1,4 +1,8 @@
-"""Drawing a phase's batches, together with the best source there is for their examples."""
+"""Drawing a phase's batches, together with the best source there is for their examples.
+
+The source is the first of: `source=`; the framework's own; what a TRL trainer was built from, which the command
+records; the first 5,000 examples of a stream before TRL's packing; and what `hf/heap_scan.py` finds.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,14 @@
-"""What the tokens of a dataset's rows suggest about where examples end, where no source says."""
+"""What the tokens of a dataset's rows suggest about where examples end, where no source says.
+
+A row that came from no `source=`, chat or prompt may have been joined from several examples. Its marks are EOS, any
+end-of-text token, a second BOS, or a special token that closes every row. It is taken as:
+
+- one example, if it has no mark inside. But rows of tokens that are all equally long are in doubt, unless all open with
+  BOS, with the same tokens or with an untrained prompt.
+- one chat, if it has no label up to its first EOS, or has the chat template's shape and one opening
+- several, cut at the marks, if all rows are equally long and end anywhere
+- in doubt otherwise, until the user passes `source=`
+"""
 
 import re
 from collections.abc import Sequence
