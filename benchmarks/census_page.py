@@ -54,7 +54,7 @@ def table(rows):
     modes = ", ".join(f"{number} `{mode}`" for number, mode in zip(numbers, ALL_MODES, strict=True))
     lines = [
         "",
-        f"- {judged} of {len(rows)} model types get a verdict on a flat pack, and {packable} are isolated in some mode.",
+        f"- {judged} of {len(rows)} model types get a verdict on a flat pack, and {packable} have an isolated mode.",
         f"- {leaking} leak under `position-ids`. After `probes.isolate`, {repaired} are isolated under it.",
         f"- {image_text.count('yes')} of the {len(image_text)} image-text types were tested with images in the pack.",
         f"- On a tree, {trees.count('I')} are isolated, {trees.count('D')} differ and {trees.count('L')} leak.",

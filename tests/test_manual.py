@@ -109,5 +109,5 @@ def test_the_census_page_is_written_from_a_record(tmp_path, monkeypatch):
 
     text = page.read_text()
     assert text.startswith("Kept.") and "Replaced" not in text
-    assert "1 of 1 model types get a verdict on a flat pack, and 0 are" in text
+    assert "1 of 1 model types get a verdict on a flat pack, and 0 have" in text
     assert text.endswith(f"| hybrid | no |{' L |' * 10} backbone (U) | block-mask: `layers.*.conv` |\n")
