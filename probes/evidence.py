@@ -12,6 +12,11 @@ from .results import Finding
 from .runtime.passes import Conditions
 
 Fault = Literal["crossed", "future", "padding", "non-finite", "differs"]
+_PROBES_IN_WORDS = {
+    "gradient": "the input-gradient test",
+    "swap": "the token-swapping test",
+    "solo": "the comparison with each example alone",
+}
 
 
 @dataclass(frozen=True)
@@ -62,5 +67,6 @@ def numbered(examples: Sequence[int]) -> str:
     return f"example {names[0]}" if len(names) == 1 else f"examples {', '.join(names[:-1])} and {names[-1]}"
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.01 else f"{share:.1e}"
+def probe_in_words(probe: str) -> str:
+    """Return what a message calls a probe."""
+    return _PROBES_IN_WORDS.get(probe, f"the {probe} test")

@@ -73,6 +73,16 @@ def stand_in_notes(coverage: Iterable[Coverage]) -> list[str]:
     return [entry["note"] for entry in coverage if entry["state"] == "stand-in"]
 
 
+def percent(share: float) -> str:
+    """Write a share as "59%", or with its first digit that is not 0, as in "0.003%"."""
+    if not 0 < share < 0.01:
+        return f"{share:.0%}"
+    if share < 1e-8:
+        return f"{100 * share:.0e}%"
+    decimals = -int(f"{100 * share:.0e}".partition("e")[2])
+    return f"{share:.{decimals}%}"
+
+
 class Measures(TypedDict, total=False):
     # The call.
     examples: int
@@ -83,6 +93,7 @@ class Measures(TypedDict, total=False):
     arguments: list[str]
     backend: str | None
     dtype: str
+    autocast: str
     training: bool
     causal: bool | None
     returns_loss: bool

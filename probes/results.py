@@ -113,6 +113,13 @@ class Report:
     results: list[Result]
     kind: str = "leak"
 
+    def __post_init__(self) -> None:
+        # Autocast is on only around the model's calls, so only the results have seen it.
+        for result in self.results:
+            if "autocast" in result.measures:
+                self.environment = self.environment | {"autocast": result.measures["autocast"]}
+                break
+
     def __getitem__(self, name: str) -> Result:
         for result in self.results:
             if result.name == name:
@@ -171,11 +178,13 @@ class Report:
         return self.to_dict().figures()
 
     def __repr__(self) -> str:
-        from .report.text import describe
+        from .report.text import describe, printable
+        from .report.wording import packing_setting
 
         if self.kind == "census":
             return repr(self.to_dict())
-        return "\n\n".join(describe(result) for result in self.results)
+        blocks = [printable(packing_setting(self.environment)), *map(describe, self.results)]
+        return "\n\n".join(filter(None, blocks))
 
     def _repr_html_(self) -> str:
         return self.to_dict()._repr_html_()
@@ -195,7 +204,7 @@ def warn_of_gaps(results: Iterable[Result]) -> None:
 
     parts = dict.fromkeys(part for result in results if not result.status for part in result.not_covered)
     if parts:
-        message = printable(f"Isolated as far as was probed. Not covered: {'; '.join(parts)}.")
+        message = printable(f"No leak was found in what was checked. Not covered: {'; '.join(parts)}.")
         warnings.warn(message, CoverageWarning, stacklevel=_levels_to_caller())
 
 

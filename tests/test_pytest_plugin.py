@@ -94,7 +94,7 @@ def test_a_test_that_cannot_fail_fails(packing_probe):
     [
         (flattening, {"accept": ["mask-hides"]}, "no finding 'mask-hides'"),
         (flattening, {"examples": [[5, 6], [7]]}, "input_ids"),
-        (flattening, {"attn": "eager"}, "attn is for a twin"),
+        (flattening, {"attn": "eager"}, "attn is only for a model that probes builds"),
         (lambda examples: {"input_ids": joined(examples)["input_ids"].flip(1)}, {}, "not made of the examples"),
         (lambda examples: examples, {}, "returned list"),
     ],

@@ -67,13 +67,22 @@ def _positions(call: Call) -> Iterator[Finding]:
     given = int(positions.flatten()[odd])
     if layout.is_tree:
         column = layout.place(odd)[1]
-        message = f"Positions are not depths: column {column} is token {offset} of example {example}, and has {given}."
+        message = (
+            f"position_ids are not depths in the tree: token {column} has position {given}. It should be {offset}, "
+            f"its depth in example {example}."
+        )
     elif not offset:
-        message = f"Positions do not restart at example {example}: it begins at {given}, and example 1 at {first}."
+        message = f"position_ids do not restart at example {example}: it begins at {given}, and example 1 at {first}."
     elif given == first:
-        message = f"Positions restart inside example {example}, at its token {offset + 1}."
+        message = (
+            f"position_ids restart inside example {example}, after its first {offset} token(s). They should count on "
+            "to its end."
+        )
     else:
-        message = f"Positions jump to {given} inside example {example}, at its token {offset + 1}."
+        message = (
+            f"position_ids jump to {given} inside example {example}, after its first {offset} token(s). They should "
+            "rise by 1."
+        )
     yield finding("positions-disagree", message)
 
 
@@ -83,7 +92,10 @@ def _padding_masks(call: Call) -> Iterator[Finding]:
         kept = mask.cpu() != 0
         hidden = int((real & ~kept).sum())
         if hidden and not torch.equal(kept, ~real) and key == "attention_mask":
-            yield finding("mask-hides-tokens", f"{key} is 0 at {hidden} token(s) of real examples.")
+            yield finding(
+                "mask-hides-tokens",
+                f"{key} is 0 at {hidden} token(s) of real examples. It should be 0 only at padding.",
+            )
 
 
 def _square_masks(call: Call) -> Iterator[Finding]:
@@ -129,8 +141,8 @@ def _open_cells(call: Call, key: str, mask: SquareMask | BlockMaskReader) -> Ite
         row, query, column = min(firsts)
         yield finding(
             "mask-open-cells",
-            f"{key} leaves {count:,} cell(s) open that should be blocked; in row {row}, "
-            f"column {query} may see column {column}.",
+            f"{key} leaves {count:,} cell(s) open that should be blocked: in row {row}, token {query} can see token "
+            f"{column}.",
         )
 
 
@@ -169,15 +181,17 @@ def _hidden_prefixes(call: Call) -> Iterator[Finding]:
             hidden = hidden_ancestor(mask, layout)
             if hidden is not None:
                 query, ancestor = (layout.place(token)[1] for token in hidden)
-                message = (
-                    f"{key} hides a branch's own prefix: column {query} may not see its ancestor, column {ancestor}."
-                )
+                message = f"{key} hides a branch's own prefix: token {query} cannot see its ancestor, token {ancestor}."
                 # An example alone gets that too, so no probe shows it.
                 is_inherited = isinstance(mask, BlockMaskReader)
                 yield finding("mask-hides-prefix", message, severity="error" if is_inherited else None)
                 return
             if isinstance(mask, SquareMask) and counts_columns(mask, layout):
-                yield finding("mask-hides-prefix", f"{key} has a bias that counts in columns, and not along each path.")
+                yield finding(
+                    "mask-hides-prefix",
+                    f"{key} has a bias that measures distance along the row. In a tree it should measure along each "
+                    "path.",
+                )
                 return
 
 

@@ -36,7 +36,10 @@ def apply_strict(result: Result) -> Result:
     """Turn an `isolated` that leaves something out into `inconclusive`."""
     if result.verdict != "isolated" or not result.not_covered:
         return result
-    message = f"Nothing crossed, but strict asks for the whole step. Not covered: {'; '.join(result.not_covered)}."
+    message = (
+        "No leak was found, but strict mode needs the whole step to be checked. Not covered: "
+        f"{'; '.join(result.not_covered)}."
+    )
     return replace(result, verdict="inconclusive", findings=[finding("not-covered", message), *result.findings])
 
 

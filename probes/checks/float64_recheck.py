@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..codes import finding
-from ..evidence import Evidence
+from ..evidence import Evidence, probe_in_words
 from ..measures import not_covered, stand_in
 from ..runtime.distributed.lockstep import largest_on_any_rank
 from ..runtime.kernels import has_reference
@@ -54,10 +54,10 @@ def float64_graph_fits(runner: Runner) -> bool:
 def as_unclear(evidence: Evidence, trace: float, reason: str) -> Evidence:
     """Report a faint trace that float64 could not judge."""
     message = (
-        f"The {evidence.probe} probe saw {trace:.0e} of a value cross a boundary. That may be rounding or a faint "
-        f"leak. Only float64 can tell, and {reason}."
+        f"In {probe_in_words(evidence.probe)}, a relative change of {trace:.0e} crossed a boundary. That may be "
+        f"rounding or a faint leak. Only float64 can tell, and {reason}."
     )
-    fix = "Check the same batch on the model's twin: pass --tiny, or use probes.tiny_twin."
+    fix = "Check the same batch on a small random copy of the architecture: pass --tiny, or use probes.tiny_twin."
     unclear = finding("crossing-unclear", message, fix=fix)
     return Evidence.from_findings(evidence.probe, [unclear], measures=evidence.measures)
 
@@ -66,8 +66,8 @@ def as_rounding(runner: Runner, evidence: Evidence, finer: Pass, trace: float, l
     """Add to the clean `evidence` of the `finer` pass that a trace of the real one shrank to `left`."""
     size = f"to {left:.0e}" if left else "until it no longer reaches the outputs"
     message = (
-        f"The {evidence.probe} probe saw {trace:.0e} of a value cross a boundary. That is rounding: "
-        f"in float64 it shrinks {size}."
+        f"In {probe_in_words(evidence.probe)}, a relative change of {trace:.0e} crossed a boundary. That is "
+        f"rounding, and no leak: in float64 it shrinks {size}."
     )
     is_large = trace > FAINT and not runner.half
     findings = [earlier for earlier in evidence.findings if earlier.code != "swap-noise"]
@@ -77,11 +77,12 @@ def as_rounding(runner: Runner, evidence: Evidence, finer: Pass, trace: float, l
     refusing = sorted(kind.__name__ for kind in finer.conditions.in_float32)
     if refusing:
         precision += f", with {', '.join(refusing)} in float32"
-    coverage = [*evidence.coverage, stand_in(f"the {evidence.probe} probe's precision", precision)]
+    coverage = [*evidence.coverage, stand_in(f"the precision of {probe_in_words(evidence.probe)}", precision)]
     backend = runner.call.backend
     if finer.conditions.reference and has_reference(backend):
         note = (
-            f"The trace of {trace:.0e} was cleared on the reference kernel, and a leak of that size would go with it."
+            f"A relative change of {trace:.0e} went away in float64 on the reference kernel. A leak of that size in "
+            "your own kernel would too."
         )
         coverage.append(not_covered(f"faint leaks made by the {backend} kernel itself", note))
     return replace(evidence, findings=findings, coverage=coverage)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..codes import finding
 from ..errors import quote
-from ..evidence import Evidence, Fault, Violation, numbered, percent
-from ..measures import Measures
+from ..evidence import Evidence, Fault, Violation, numbered
+from ..measures import Measures, percent
 from ..results import Finding
 from ..runtime.passes import Pass
 from ..runtime.rounding import CLEAN
@@ -131,8 +131,15 @@ class _BackwardPasses:
         findings = list(self._findings())
         measures = Measures(gradient_pairs=plan.pairs(dead), future_cuts=cuts_made, gradient_stray=self.stray)
         if dead and not findings:
-            hint = " If it is the wrong one, give probes.check embedding=." if len(dead) == layout.count else ""
-            message = f"No gradient reaches the embedding of {numbered(dead)} from its own outputs.{hint}"
+            hint = (
+                (" If the wrong module was taken for the embedding, give probes.check embedding=.")
+                if len(dead) == layout.count
+                else ""
+            )
+            message = (
+                f"The outputs of {numbered(dead)} send no gradient to their own input embeddings, so gradients cannot "
+                f"show a leak.{hint}"
+            )
             findings.append(finding("dead-gradient", message))
         if not dead and not self._saw("crossed") and not self._saw("non-finite"):
             measures["gradient_share"] = 0.0
@@ -185,11 +192,13 @@ class _BackwardPasses:
 
     def _findings(self) -> Iterator[Finding]:
         if self._saw("crossed"):
-            yield finding("crosses-boundary", "Some example's outputs depend on another's tokens.")
+            yield finding(
+                "crosses-boundary", "An example's outputs depend on another example's tokens. They should not."
+            )
         if self._saw("future"):
-            size = f"{percent(self.future_share)} of the gradient lands past the cut"
-            yield finding("sees-future", f"Tokens of a causal model depend on later tokens: {size}.")
+            size = f"{percent(self.future_share)} of the earlier tokens' input gradient is on them"
+            yield finding("sees-future", f"Tokens can see later tokens: {size}. In a causal model it should be 0.")
         if self._saw("padding") and not self._saw("crossed") and not self._saw("future"):
-            yield finding("reads-padding", "Some example's outputs depend on padding tokens.")
+            yield finding("reads-padding", "An example's outputs depend on padding tokens. They should not.")
         if self._saw("non-finite"):
             yield finding("non-finite", "The gradients hold NaN or infinity. Training on this batch would too.")

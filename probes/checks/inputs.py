@@ -38,13 +38,15 @@ def run(state: ProbeState) -> Iterator[Evidence]:
         if key in call.layout.aux_inputs:
             coverage.append(_aux_input_coverage(state, key))
         elif key in state.runner.swaps.others:
-            coverage.append(probed(name, "Changed for some examples, while the others were watched."))
+            coverage.append(probed(name, "It was changed for some examples, to see whether the others' outputs move."))
         elif kind == "labels":
             coverage.append(LOSS_NOT_COVERED)
         elif kind or key == "attention_mask" or key in marks or block_masks_in(value, call.layout):
             coverage.append(probed(name, "It marks the boundaries, and was passed as it is."))
         elif all(port.has_owners for port in ports):
-            coverage.append(probed(name, "Each example's part was taken on trust, and went into its solo run."))
+            coverage.append(
+                probed(name, "Each example's part was taken on trust, and was used when that example ran alone.")
+            )
         else:
             reached, note = _reach(state, key)
             coverage.append(not_covered(name, note))
@@ -60,9 +62,9 @@ def _aux_input_coverage(state: ProbeState, key: str) -> Coverage:
     name = f"input {key}"
     aux = state.layout.aux_inputs[key]
     if aux.form == "shared":
-        return probed(name, "Every example may read all of it, as owners= says, and got it in its solo run.")
+        return probed(name, "Every example may read all of it, as owners= says, and got it when it ran alone.")
     if not aux.is_content:
-        return probed(name, "It describes another input, and each example's part went into its solo run.")
+        return probed(name, "It describes another input. Each example's part was used when that example ran alone.")
     moved = _examples_moved_by(state, state.runner.swaps.aux_inputs(state.layout.real, [key]))
     unmoved = sorted(set(aux.owner[aux.owner >= 0].tolist()) - set(moved))
     if unmoved:
@@ -73,7 +75,7 @@ def _aux_input_coverage(state: ProbeState, key: str) -> Coverage:
         how = "by the placeholders"
     else:
         how = "by their place"
-    return probed(name, f"Its entries have owners {how}, and were changed with their tokens.")
+    return probed(name, f"Its entries were assigned to examples {how}, and were changed with their tokens.")
 
 
 def _examples_moved_by(state: ProbeState, batch: Batch) -> list[int]:

@@ -61,9 +61,9 @@ def audit_labels(call: Call) -> Iterator[Finding]:
     if ends.any() and not (eos & counted & layout.real).any():
         yield finding(
             "eos-labels-lost",
-            f"All {int(ends.sum())} EOS token(s) that end a trained stretch have the label -100, so the model "
-            "never learns to stop. This happens when pad equals EOS and padding is masked by its id.",
-            fix="Use a pad token other than EOS, or mask padding by its place.",
+            f"All {int(ends.sum())} EOS token(s) that end a trained span have the label -100, so the model never "
+            "learns to stop. This happens when pad equals EOS and padding is masked by its id.",
+            fix="Use a pad token other than EOS, or mask padding by its position in the row, not by its id.",
         )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..codes import finding
-from ..evidence import Evidence
+from ..evidence import Evidence, probe_in_words
 from ..layout.layout import Layout
 from ..measures import Measures, not_covered
 from ..runtime import introspect
@@ -37,7 +37,10 @@ def refuse_a_mask_that_cannot_fit(call: Call) -> None:
         return
     needed = rows * width**2 * _BYTES_A_CELL
     what = f"The attention mask of {rows} row(s) of {width:,} tokens under {call.backend}"
-    advice = 'Use attn="flash_attention_2", which builds no mask and is stood in for on a CPU; or check a shorter row.'
+    advice = (
+        'Use attn="flash_attention_2", which builds no mask (on a CPU, a reference kernel runs in its place); or '
+        "check a shorter row."
+    )
     refuse_if_too_large(needed, call.tokens.device, what, advice)
 
 
@@ -68,7 +71,8 @@ def _smaller_counts(layout: Layout) -> list[int]:
 
 def with_fewer_noted(evidence: Evidence, count: int) -> Evidence:
     """Add to the evidence that it speaks for only `count` examples."""
-    message = f"The whole batch did not fit in memory, so the {evidence.probe} probe took {count} neighbours."
-    gap = not_covered(f"the whole batch in the {evidence.probe} probe", message)
+    test = probe_in_words(evidence.probe)
+    message = f"The whole batch did not fit in memory, so {test} ran on {count} neighbouring examples."
+    gap = not_covered(f"the whole batch in {test}", message)
     findings = [*evidence.findings, finding("smaller-pass", message)]
     return replace(evidence, findings=findings, coverage=[*evidence.coverage, gap])

@@ -20,8 +20,8 @@ from .cuts import cuts_for
 from .probe import ProbeState
 from .tracing import makers_of_nan
 
-LOSS_NOT_COVERED = not_covered(THE_LOSS, "It is worked out elsewhere, so only its labels are audited.")
-_RETURN_TOKENS = "Give probes.check a call= that returns one vector a token."
+LOSS_NOT_COVERED = not_covered(THE_LOSS, "It is computed outside the model, so only the labels were checked.")
+_RETURN_TOKENS = "Give probes.check a call= that returns one vector per token."
 
 
 def run(state: ProbeState) -> Iterator[Evidence]:
@@ -39,7 +39,7 @@ def run(state: ProbeState) -> Iterator[Evidence]:
     if not runner.ports:
         return
     if runner.noise.drawn and is_compiled_kernel(call.backend, call.tokens.device):
-        note = f"a reference kernel in the passes that hold dropout still, which compiled {call.backend} refuses"
+        note = f"a reference kernel where dropout had to be frozen, which compiled {call.backend} does not allow"
         yield Evidence.from_findings("set-up", coverage=[stand_in(f"the {call.backend} kernel", note)])
     state.with_graph = first_pass if state.graph_fits else None
     state.packed = first_pass.detached()
@@ -73,14 +73,14 @@ def _account_for(runner: Runner, outputs: list[Output], *, pooled_elsewhere: boo
         message = "The model returns nothing for each token or example. Give probes.check a call= that does."
         findings.append(finding("no-token-output", message))
     if runner.watched:
-        coverage.append(probed("the backbone and the modules above it", "The model itself returns too little."))
+        coverage.append(probed("the backbone and the modules above it", "The model itself returns nothing per token."))
         has_own_code = call.model is not call.core and not hasattr(call.model, "peft_config")
         if has_own_code and not any(output.port.has_owners for output in outputs):
-            message = "The model returns nothing for each token, so what its own forward does last was not probed."
+            message = "The model returns nothing per token, so the last steps of its own forward were not probed."
             findings.append(finding("head-not-probed", message, fix=_RETURN_TOKENS))
             coverage.append(not_covered(END_OF_FORWARD, message))
     if runner.unbuilt:
-        used = "its input in place of the logits, as it is linear and nothing mixes them"
+        used = "the head's input in place of the logits, since the head is linear and nothing after it mixes tokens"
         coverage.append(stand_in("the head", used))
     measures = Measures(returns_loss=LOSS_NOT_COVERED in coverage)
     return Evidence.from_findings("outputs", findings, measures=measures, coverage=coverage)
@@ -113,7 +113,9 @@ def _coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     if not port.has_owners and not port.path.startswith("["):
         name = re.sub(r"\[\d+\]", "[*]", name)  # One line for a list with a tensor for each layer.
     if output.of_aux_inputs:
-        yield probed(name.partition(".")[0], "It is made before the tokens come in, and probed where they read it.")
+        yield probed(
+            name.partition(".")[0], "It is computed before the tokens come in, and was probed where they read it."
+        )
     elif port.ahead:
         yield probed(name, "Each entry scores a later token, whose id it may read.")
         if output.scores_across:
@@ -122,7 +124,10 @@ def _coverage(output: Output, loss: str | None) -> Iterator[Coverage]:
     elif port.has_owners:
         yield probed(name, f"One entry for each {port.unit}.")
         if output.may_see_ahead:
-            note = "It is short of the row, and its entries read later tokens. That is right if it lacks the first."
+            note = (
+                "It is shorter than the row, and its entries depend on later tokens. That is right if it leaves out "
+                "the first token."
+            )
             yield not_covered(f"whether {name} sees the next token", note)
     elif port.path == loss:
         yield LOSS_NOT_COVERED

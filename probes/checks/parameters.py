@@ -17,7 +17,7 @@ from torch import Tensor
 from ..codes import finding
 from ..evidence import Evidence
 from ..layout.modes import Batch
-from ..measures import PARAMETER_GRADIENTS, Measures, not_covered, probed
+from ..measures import PARAMETER_GRADIENTS, Measures, not_covered, percent, probed
 from ..runtime.call import FEW
 from ..runtime.distributed.lockstep import gives_gradients
 from ..runtime.param_grads import distances, sampled_gradients, whole_norm
@@ -47,7 +47,7 @@ def probe_parameters(runner: Runner) -> Evidence:
         )
     if call.is_large:
         with suppress(Exception):  # The model may refuse a batch that it did not collate.
-            return _probe(runner.on(call.on_few_examples()), f"for {FEW} neighbours packed by themselves")
+            return _probe(runner.on(call.on_few_examples()), f"for {FEW} neighbouring examples packed by themselves")
     return _probe(runner, "for every second example")
 
 
@@ -60,7 +60,10 @@ def _probe(runner: Runner, scope: str) -> Evidence:
     moved = distances(before, _gradients(runner, runner.swaps.batch(others), senders))
     if not math.isfinite(whole_norm(before)):
         return Evidence.from_findings(
-            "parameters", coverage=[not_covered(PARAMETER_GRADIENTS, "They hold NaN or infinity with the noise held.")]
+            "parameters",
+            coverage=[
+                not_covered(PARAMETER_GRADIENTS, "They hold NaN or infinity when dropout and other noise are frozen.")
+            ],
         )
     crossed: list[str] = []
     resolution = 0.0
@@ -76,13 +79,13 @@ def _probe(runner: Runner, scope: str) -> Evidence:
             "parameters", measures=measures, coverage=[too_coarse(PARAMETER_GRADIENTS, resolution)]
         )
     if not crossed:
-        note = f"They do not move, {scope}, when the others' tokens are swapped."
+        note = f"They do not change, {scope}, when the other examples' tokens are swapped."
         return Evidence.from_findings("parameters", measures=measures, coverage=[probed(PARAMETER_GRADIENTS, note)])
     owners = [call.model.get_submodule(name.rpartition(".")[0]) for name in crossed]
     measures["modules"] = list(dict.fromkeys(call.names[owner] for owner in owners))
     message = (
-        f"The outputs are kept apart, but what one example teaches {crossed[0]} moves by {moved[crossed[0]]:.1e} "
-        "of its size when its neighbours' tokens change."
+        f"The outputs are kept apart, but one example's gradient for {crossed[0]} changes by "
+        f"{percent(moved[crossed[0]])} when its neighbours' tokens change. It should not change."
     )
     fix = "Apply the boundaries in that module's weight gradient too, and in any path behind a weight of 0."
     fault = finding("parameter-gradient-crosses", message, module=measures["modules"][0], fix=fix)

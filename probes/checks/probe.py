@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..codes import finding
 from ..errors import CannotProbe, out_of_memory, quote
-from ..evidence import Evidence, Fault, Violation
+from ..evidence import Evidence, Fault, Violation, probe_in_words
 from ..layout.layout import Layout
 from ..measures import Measures
 from ..runtime.call import Call
@@ -109,5 +109,5 @@ def failure(probe: str, error: Exception) -> Evidence:
     elif out_of_memory(error):
         reason = finding("out-of-memory", "The probes ran out of memory. Use shorter rows, or fewer in the batch.")
     else:
-        reason = finding("probe-failed", f"The {probe} probe could not finish. {quote(error)}")
+        reason = finding("probe-failed", f"Could not finish {probe_in_words(probe)}. {quote(error)}")
     return Evidence.from_findings(probe, [reason])

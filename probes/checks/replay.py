@@ -88,7 +88,7 @@ def check_replay(call: Call, start: Start, real: dict[str, Tensor]) -> Evidence:
             path = _first_unequal(call, replayed, real)
             if path is None:
                 return Evidence.from_findings(
-                    "replay", coverage=[probed("the captured call", "Made again, it gave the same.")]
+                    "replay", coverage=[probed("the captured call", "Repeating it gave the same outputs.")]
                 )
             if _first_unequal(call, again(), replayed) is None:
                 return _differs(f"gives another {path or 'output'}")
@@ -104,7 +104,7 @@ def check_replay(call: Call, start: Start, real: dict[str, Tensor]) -> Evidence:
 
 
 def _differs(how: str) -> Evidence:
-    message = f"Made again, the captured call {how}, so the probes would not see what ran."
+    message = f"When repeated, the captured call {how}, so the probes would not test what really ran."
     fix = "Check while the hooks, patches and settings of the call are still in place."
     return Evidence.from_findings("replay", [finding("replay-differs", message, fix=fix)])
 

@@ -16,9 +16,9 @@ from .probe import ProbeState
 from .table import PROBES
 
 QUICK_SKIPS = [
-    "gradient and swap for examples an even number of places apart",
-    "swap for future leaks",
-    "all but one cut of each example",
+    "leaks between examples that are an even number of places apart",
+    "swapping tokens to see whether earlier ones depend on them",
+    "seeing later tokens, except at one point in each example",
     *(probe.skipped_by_quick for probe in PROBES if probe.skipped_by_quick),
 ]
 
@@ -29,7 +29,7 @@ def set_up(call: Call, options: Options) -> Iterator[Evidence]:
     remarks = [finding("stand-in", f"Probed with {entry['note']}.") for entry in stand_ins]
     yield Evidence.from_findings("set-up", remarks, coverage=stand_ins)
     if call.layout.count < 2 and not options.known_unpacked:
-        yield _noted("one-example", "The batch holds one example, so nothing could have crossed.")
+        yield _noted("one-example", "The batch holds one example, so nothing could have leaked.")
     if introspect.setting(call.config, "output_router_logits") or call.batch.get("output_router_logits"):
         message = "An auxiliary routing loss is taken over the whole batch. It couples examples, packed or not."
         yield _noted("auxiliary-loss", message)
@@ -92,7 +92,7 @@ def limits(state: ProbeState) -> Iterator[Evidence]:
     """Yield how far the passes reached, on a call in which they found nothing."""
     call = state.call
     measures = state.measures
-    pairs = f"{measures['gradient_pairs']:,} by gradient and {measures['swap_pairs']:,} by swap"
+    pairs = f"{measures['gradient_pairs']:,} by input gradient and {measures['swap_pairs']:,} by swapping tokens"
     yield Evidence.from_findings(
         "limits", coverage=[probed("pairs of examples", f"Of {call.layout.pairs:,} ordered pairs, {pairs}.")]
     )
@@ -103,8 +103,9 @@ def limits(state: ProbeState) -> Iterator[Evidence]:
         yield Evidence.from_findings("limits", coverage=[not_covered("faint leaks at the tree's deepest forks", note)])
     elif not state.options.quick and not state.effort.swap.is_complete:
         message = (
-            f"Swap covered {measures['swap_pairs']:,} of {call.layout.pairs:,} ordered pairs, among them all that are "
-            f"up to {NEAR} places apart. For the rest, a leak with no gradient shows only if it is more than rounding."
+            f"Swapping tokens covered {measures['swap_pairs']:,} of {call.layout.pairs:,} ordered pairs of examples, "
+            f"among them all that are up to {NEAR} places apart. For the rest, a leak with no gradient shows only if "
+            "it is larger than rounding."
         )
         gap = not_covered("faint leaks with no gradient between some distant examples", message)
         fix = "Pass strict=True, or on the command line --strict."
@@ -114,10 +115,10 @@ def limits(state: ProbeState) -> Iterator[Evidence]:
             coverage=[gap],
         )
     if call.causal is None:
-        message = "The model does not say whether it is causal, so future leaks were not sought."
+        message = "The model does not say whether it is causal, so it was not checked for tokens that see later tokens."
         fix = "Give probes.check, check_trainer or PackingGuard causal=True or causal=False."
         reason = finding("causality-undeclared", message, fix=fix)
-        yield Evidence.from_findings("limits", [reason], coverage=[not_covered("leaks of the future", message)])
+        yield Evidence.from_findings("limits", [reason], coverage=[not_covered("seeing later tokens", message)])
     elif call.causal:
         yield Evidence.from_findings("limits", coverage=[_future(call, measures.get("future_cuts", []))])
     longest = max(call.layout.lengths)
@@ -132,4 +133,4 @@ def _future(call: Call, cuts: list[list[int]]) -> Coverage:
     lengths = call.layout.lengths
     tested = {(example, cut) for one_pass in cuts for example, cut in enumerate(one_pass) if cut < lengths[example]}
     places = sum(lengths) - len(lengths)
-    return probed("leaks of the future", f"Cut at {len(tested):,} of {places:,} places, chunk edges first.")
+    return probed("seeing later tokens", f"Tested at {len(tested):,} of {places:,} tokens, the edges of chunks first.")

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..codes import finding
 from ..errors import out_of_memory, quote
 from ..evidence import Evidence, Violation
-from ..measures import Coverage, Measures, not_covered, probed, stand_in
+from ..measures import Coverage, Measures, not_covered, percent, probed, stand_in
 from ..results import Finding
 from ..runtime.passes import Conditions, Pass
 from ..runtime.refine import finer_dtypes, finer_note, refine
@@ -97,16 +97,19 @@ def compare_with_solo(runner: Runner, packed: Pass) -> Evidence:
     except Exception as error:  # The model may refuse a single example with any exception.
         if out_of_memory(error):
             raise
-        failed = finding("solo-failed", f"An example could not be run by itself. {quote(error)}")
+        failed = finding("solo-failed", f"An example could not be run alone. {quote(error)}")
         return Evidence.from_findings("solo", [failed])
     finest = _finest(runner, real)
 
     findings = list[Finding]()
     coverage = list[Coverage]()
     if finest is not real:
-        used = f"{finer_note(runner, finest.solo.conditions)}, for a second, finer solo comparison"
+        used = (
+            f"{finer_note(runner, finest.solo.conditions)}, for a second, more precise comparison with each example "
+            "alone"
+        )
         if finest.solo.conditions.reference:
-            used += f". The real kernels were compared down to {real.floor * CLEAN:.0%} of an output"
+            used += f". With your own kernels, outputs were compared to within {real.floor * CLEAN:.0%}"
         coverage.append(stand_in("half precision" if runner.half else "float32", used))
         findings.append(finding("stand-in", f"Probed with {used}."))
     coverage += _stand_ins(runner, finest.solo)
@@ -115,11 +118,18 @@ def compare_with_solo(runner: Runner, packed: Pass) -> Evidence:
     if fault is not None:
         findings.append(fault)
     elif finest.is_coarse:
-        message = f"No finer float type lowers the noise, so solo misses changes under {finest.resolution:.1%}."
+        message = (
+            f"Rounding or noise hides differences under {finest.resolution:.1%} between packed and alone, and no more "
+            "precise dtype lowers that."
+        )
         findings.append(finding("solo-coarse", message))
-        coverage.append(not_covered("small differences from solo", message))
+        coverage.append(not_covered("small differences from an example alone", message))
     else:
-        coverage.append(probed("each example against its solo run", f"Down to {finest.resolution:.0e} of an output."))
+        coverage.append(
+            probed(
+                "each example against itself alone", f"Outputs were compared to within {percent(finest.resolution)}."
+            )
+        )
 
     violations = []
     if finest.ratio > DIFFERENT and not finest.solo.undivided:
@@ -137,13 +147,16 @@ def exceeds_rounding(runner: Runner, packed: Pass) -> bool:
 
 def _stand_ins(runner: Runner, solo: SoloRuns) -> Iterator[Coverage]:
     if runner.noise.drawn:
-        yield stand_in("random draws in solo", "fixed values in their place, since unequal shapes draw unequally")
+        yield stand_in(
+            "random draws when each example runs alone",
+            "fixed values in place of random draws, since tensors of other shapes would draw other numbers",
+        )
     if solo.rebuilt:
-        used = f"{', '.join(solo.rebuilt)} rebuilt for one example, since the model cannot do without"
+        used = f"{', '.join(solo.rebuilt)} rebuilt for one example, since the model needs it"
         yield stand_in("the unpacked call", used)
     if solo.restored:
-        used = f"{', '.join(solo.restored)} as each example has it when it is prepared by itself"
-        yield stand_in("the solo runs' arguments", used)
+        used = f"{', '.join(solo.restored)} as each example has it when it is prepared alone"
+        yield stand_in("the arguments of each example alone", used)
 
 
 def _compare_without_noise(runner: Runner, packed: Pass) -> _Comparison:
@@ -176,31 +189,44 @@ def _finest(runner: Runner, real: _Comparison) -> _Comparison:
 
 def _fault_or_doubt(comparison: _Comparison) -> Finding | None:
     size = (
-        f"Packed and alone, the outputs of example {comparison.example + 1} differ by {comparison.difference:.1e} of "
-        f"their size: {comparison.ratio:,.1f} times the rounding floor."
+        f"The outputs of example {comparison.example + 1} are {percent(comparison.difference)} apart, packed and "
+        f"alone. They should match: rounding moves them by only {percent(comparison.floor)}."
     )
     if not comparison.floor:
-        return finding("no-floor", "Nudging the embeddings moved nothing, so there is no floor.")
+        return finding(
+            "no-floor",
+            "A tiny change to the input embeddings moved no output, so the size of rounding could not be measured.",
+        )
     if comparison.ratio > CLEAN and comparison.solo.undivided:
-        why = f"But {', '.join(comparison.solo.undivided)} went into the solo run whole, and may describe the pack."
-        fix = "Give probes.check owners= to say whose each entry is, or a call= that builds it from position_ids."
+        why = (
+            f"But each example alone was given all of {', '.join(comparison.solo.undivided)}, which may describe the "
+            "whole pack."
+        )
+        fix = (
+            "Give probes.check owners= to say which example each entry belongs to, or a call= that builds it from "
+            "position_ids."
+        )
         return finding("input-without-owner", f"{size} {why}", fix=fix)
     if comparison.ratio > DIFFERENT:
         return finding("differs-from-solo", size)
     if comparison.difference > comparison.resolution:
-        return finding("solo-unclear", f"{size} That is too much for rounding, too little for proof.")
+        return finding("solo-unclear", f"{size} That is too much for rounding, but too little to be sure of a fault.")
     if comparison.resolution > BLIND:
         message = (
             f"Rounding or noise moves the outputs by {comparison.floor:.0%}, which would hide a real difference, and "
-            "no finer float type lowers that."
+            "no more precise dtype lowers that."
         )
-        return finding("no-floor", message, fix="Check the same model in float32, or its twin with --tiny.")
+        return finding(
+            "no-floor",
+            message,
+            fix="Check the same model in float32, or a small random copy of its architecture with --tiny.",
+        )
     cut = comparison.solo.inherited_cut()
     if cut is not None:
         key, example, offset = cut
         message = (
-            f"{key} has a boundary inside example {example + 1}, before its token {offset + 1}. The example's solo run "
-            "gets that from the pack, and so cannot show whether it belongs there."
+            f"{key} has a boundary inside example {example + 1}, after its first {offset} token(s). Run alone, the "
+            "example gets the same boundary, so the comparison cannot show whether it belongs there."
         )
         fix = "Build the mask from the true lengths. If the boundary is meant, pass a call= that builds the mask."
         return finding("mask-cuts-example", message, fix=fix)

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..codes import finding
 from ..errors import out_of_memory, quote
 from ..evidence import Evidence, Violation, numbered
-from ..measures import Coverage, Measures, not_covered, stand_in
+from ..measures import Coverage, Measures, not_covered, percent, stand_in
 from ..results import Finding
 from ..runtime.int8 import int8_states
 from ..runtime.passes import Pass
@@ -146,10 +146,13 @@ def _measure(
     findings = list[Finding]()
     coverage = list[Coverage]()
     if dead or len(all_special) == layout.count:
-        message = f"Swapping tokens does not move the outputs of {numbered(dead or all_special)}."
+        message = (
+            f"Swapping the tokens of {numbered(dead or all_special)} does not change their own outputs, so it could "
+            "not show a leak either."
+        )
         findings.append(finding("dead-swap", message))
     elif all_special:
-        message = f"Only special tokens make up {numbered(all_special)}, so swap could not change them."
+        message = f"There are only special tokens in {numbered(all_special)}, and those are never swapped for others."
         findings.append(finding("swap-skipped", message))
         coverage.append(not_covered(f"leaks with no gradient from {numbered(all_special)}", message))
     if swaps.noise:
@@ -157,10 +160,10 @@ def _measure(
         findings += _noise_findings(swaps, floor)
     conditions = swaps.baseline.conditions
     if conditions.reference and not known_noise:
-        coverage.append(stand_in("the kernels in swap", finer_note(runner, conditions)))
+        coverage.append(stand_in("the kernels used while swapping tokens", finer_note(runner, conditions)))
     if conditions.rng_level != baseline.conditions.rng_level:
-        used = "the same draws for every token, since equal seeds drew unequally"
-        coverage.append(stand_in("random draws in swap", used))
+        used = "the same random draws for every token, since the same seed did not give the same draws"
+        coverage.append(stand_in("random draws while swapping tokens", used))
     return Evidence.from_findings("swap", findings, measures=measures, coverage=coverage)
 
 
@@ -237,18 +240,22 @@ def _violations(runner: Runner, swaps: _Round, whole_examples: int, floor: float
 
 def _finding(violation: Violation) -> Finding:
     if violation.fault == "crossed":
-        return finding("crosses-boundary", "Some example's outputs depend on another's tokens.")
-    return finding("sees-future", "Tokens of a causal model depend on later tokens, by a path with no gradient.")
+        return finding("crosses-boundary", "An example's outputs depend on another example's tokens. They should not.")
+    return finding(
+        "sees-future", "Tokens can see later tokens, by a path with no gradient. In a causal model they should not."
+    )
 
 
 def _noise_findings(swaps: _Round, floor: float) -> Iterator[Finding]:
     message = (
-        f"Swap is not bit-exact here, because {swaps.noise}. Neighbours moved an output by {swaps.largest:.1e}, "
-        f"against a rounding floor of {floor:.1e}; a leak with no gradient could hide under that."
+        f"Swapping an example's tokens moved another's outputs by {percent(swaps.largest)}, because {swaps.noise}. "
+        f"Rounding alone moves them by {percent(floor)}, so a leak with no gradient could hide under that."
     )
     yield finding("swap-noise", message)
     if swaps.largest > CLEAN * floor or floor > BLIND:
-        yield finding("swap-unclear", "The noise in swap is too large to tell from a leak.")
+        yield finding(
+            "swap-unclear", "Outputs vary too much between runs for swapping tokens to tell a leak from noise."
+        )
 
 
 def _noise(runner: Runner, baseline: Pass, tokens: Tensor) -> str | None:
@@ -320,7 +327,10 @@ def _in_float64(runner: Runner, real: Pass, leak: Evidence, plan: Plan, cuts: li
         return evidence
     if coarser.outcome != "clean" or not blamed <= runner.native:
         return None
-    note = f"Its kernel cannot be made finer, and neighbours move its outputs by {left:.0e}, as rounding would."
+    note = (
+        f"Its kernel cannot run in a more precise dtype, and neighbours move its outputs by {percent(left)}, as "
+        "rounding would."
+    )
     gap = not_covered(f"faint leaks with no gradient in {names}", note)
     return replace(coarser, coverage=[*coarser.coverage, gap])
 

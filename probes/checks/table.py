@@ -44,7 +44,7 @@ PROBES = (
         "gradient",
         gradient.run,
         _has_outputs,
-        "following gradients",
+        "tracing input gradients",
         7,
         required=True,
         retry_on_fewer=True,
@@ -52,7 +52,7 @@ PROBES = (
     ),
     Probe("swap", swap.run, _has_finite_outputs, "swapping tokens", 3, required=True, locate=swap.locate),
     Probe("choices", random_choices.run, _nothing_leaks, "trying random choices", 0),
-    Probe("inputs", inputs.run, _nothing_leaks, "dividing the inputs", 0, required=True),
+    Probe("inputs", inputs.run, _nothing_leaks, "assigning the other inputs to examples", 0, required=True),
     Probe("solo", solo.run, _inputs_are_divided, "running each example alone", 2, required=True, locate=solo.locate),
     Probe("swap", swap.run_on_every_pair, _swap_may_explain_solo, "swapping every pair", 0),
     Probe(

@@ -33,7 +33,8 @@ _BATCH_COUPLED = Cause(
     "batch-coupled",
     "Packing did not cause this: with one example in each row it leaks too. Each token depends on the whole "
     "batch, by a path with no gradient, as under one scale for a tensor or an expert's capacity.",
-    "No other batch helps. Make that step go by each token: a scale for each, or experts that drop none",
+    "No other batch helps. Make that step depend on each token alone: use a scale per token, or experts that drop no "
+    "tokens",
 )
 
 
@@ -74,7 +75,7 @@ def with_fix_for_refusal(refusal: Finding, state: ProbeState, trials: Trials) ->
     offer = trials.repair.offer_for(state.call, state.options)
     if offer is None:
         return [refusal]
-    mended = replace(refusal, fix=f"{offer.how}.  Tried: isolated.", tried="isolated", fix_key=offer.key)
+    mended = replace(refusal, fix=f"{offer.how}. Tried on this batch: isolated.", tried="isolated", fix_key=offer.key)
     return [mended, *_native_kernels([], [refusal.message])]
 
 
@@ -146,7 +147,9 @@ class _CauseSearch:
         if not joins_rows:
             return []
         if has_gradient:
-            first = self._finding_for_fix(partial_fixes[0], "leaks", ". That leaves only what also joins separate rows")
+            first = self._finding_for_fix(
+                partial_fixes[0], "leaks", ". What remains is a leak that separate rows have too"
+            )
         else:
             first = self._finding(replace(cause_in_model(self.state, self.location), how=None))
         return [first, self._finding(_BATCH_COUPLED)]
@@ -226,7 +229,7 @@ class _CauseSearch:
             modules = self.location.mixers
         fix = None
         if cause.how:
-            fix = f"{cause.how}.  Tried: {verdict}." if verdict else f"{cause.how}."
+            fix = f"{cause.how}. Tried on this batch: {verdict}." if verdict else f"{cause.how}."
         module = self.call.names[modules[0]] if modules else None
         return finding(cause.code, cause.why, module=module, fix=fix, tried=verdict)
 
@@ -250,7 +253,7 @@ def _native_kernels(modules: list[nn.Module], refusals: list[str]) -> list[Findi
     packages = kernel_packages(modules, refusals)
     if not packages:
         return []
-    fix = f"Install {packages}, and pass seq_idx and offsets as `varlen` does (not tried)."
+    fix = f"Install {packages}, and pass seq_idx, cu_seq_lens_q/k and max_length_q/k (not tried)."
     return [finding("native-kernel", "On a GPU, this model has kernels that can stop at a boundary.", fix=fix)]
 
 
@@ -265,5 +268,5 @@ def _with_trials(cause: Cause, verdicts: dict[str, Verdict]) -> Cause:
     if unanswered:
         cause = unknown(f"Another batch may fix it: there was no answer for {', '.join(unanswered)}.")
     if failed:
-        cause = replace(cause, why=f"{cause.why} These did not fix it: {', '.join(failed)}.")
+        cause = replace(cause, why=f"{cause.why} These ways of packing did not fix it: {', '.join(failed)}.")
     return cause

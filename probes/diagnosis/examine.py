@@ -80,7 +80,7 @@ def _worst_replica(results: list[Result]) -> Result:
     worst = min(results, key=worst_first)
     if len(results) == 1:
         return worst
-    message = f"DataParallel deals the rows to {len(results)} replicas. This is replica {results.index(worst)}."
+    message = f"DataParallel splits the rows among {len(results)} replicas. This is replica {results.index(worst)}."
     worst.findings.append(finding("worst-of-several", message))
     named = {entry["part"] for entry in worst.measures["coverage"] if entry["state"] != "probed"}
     for result in results:
@@ -104,6 +104,8 @@ def _examine(
     result = _result(call, name, evidence)
     result.measures.update(state.measures)
     result.measures["dtype"] = str(state.runner.dtype).removeprefix("torch.")
+    if call.state.autocast is not None:
+        result.measures["autocast"] = str(call.state.autocast).removeprefix("torch.")
     cache.on_result(result)
     if options.diagnose and result.verdict in ("leaks", "differs"):
         found(result, is_explained=False)
@@ -124,7 +126,9 @@ def _audit(call: Call) -> Evidence:
     try:
         findings = [*audit_batch(call), *audit_labels(call)]
     except Exception as error:  # A batch may hold anything under a familiar name.
-        findings = [finding("probe-failed", f"The batch audit could not finish. {quote(error)}")]
+        findings = [
+            finding("probe-failed", f"The batch's masks, positions and labels could not be checked. {quote(error)}")
+        ]
     return Evidence.from_findings("audit", findings)
 
 

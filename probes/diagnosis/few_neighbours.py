@@ -43,8 +43,8 @@ def faulty_neighbours(call: Call, options: Options) -> tuple[Call, Evidence] | N
     used = f"{numbered(examples)} of {layout.count}"
     renumbered = f" They are numbered 1 to {len(examples)} here." if examples[0] else ""
     message = (
-        f"The whole batch differs from its examples alone. To save time, the rest is from {used}, packed by "
-        f"themselves.{renumbered} Check again after the fix."
+        "In the whole batch, outputs differ from each example alone. To save time, the rest of this result is from "
+        f"{used}, packed by themselves.{renumbered} Check again after the fix."
     )
     coverage = [stand_in("the whole batch", used)]
     return few, Evidence.from_findings("neighbours", [finding("smaller-pass", message)], coverage=coverage)

@@ -125,9 +125,9 @@ def audited(code: str) -> Callable[[Symptoms], bool]:
 
 _POSITION_IDS = "Pass position_ids that restart at each example, no attention_mask, and use_cache=False"
 _BLOCK_MASK = "Pass restarting position_ids and an additive 4D mask that is block-diagonal"
-_RUN_ON = "Positions do not start afresh, from the same number, at each example."
+_RUN_ON = "position_ids do not restart, from the same number, at each example."
 ERASES_WINDOW = "A 4D mask replaces the model's own, and with it the {window}."
-_IGNORED = "The model does not act rightly on boundaries given in this form."
+_IGNORED = "The model does not keep to boundaries that are given in this form."
 _TWO_MASKS = (
     "Pass restarting position_ids, and as attention_mask a dict of two block-diagonal 4D masks: "
     '"full_attention", and "sliding_attention", which also keeps to the window'
@@ -167,7 +167,7 @@ FOR_TRANSFORMERS = [
     ),
     Fix(
         "no-boundaries",
-        "Nothing that this backend reads marks where an example ends. EOS is a token like any other.",
+        "Nothing that this attention backend reads marks where an example ends. An EOS token does not stop attention.",
         _POSITION_IDS,
         lambda s: s.is_unmarked,
         _as_position_ids,

@@ -45,7 +45,11 @@ def told_of_lost_prefixes(flat: Result, tree: Layout) -> Result:
 
 
 def _pass_the_paths(tree: Layout) -> str:
-    shown = repr(tree.as_lengths) if sum(tree.lengths) <= _MOST_COLUMNS_SHOWN else "Paths([columns of each example])"
+    shown = (
+        repr(tree.as_lengths)
+        if sum(tree.lengths) <= _MOST_COLUMNS_SHOWN
+        else ("Paths([token numbers of each example])")
+    )
     return f"Pass probes.{shown} in place of the lengths, built from your own examples."
 
 

@@ -43,10 +43,14 @@ def cause_in_model(state: ProbeState, location: Location) -> Cause:
         return _cause_of_difference(state, kinds_of(modules))
     if location.mixers:
         why = f"{kinds_of(location.mixers)} mixes the {aux_input_names(state.layout)} of different examples."
-        return Cause("side-inputs-mixed", why, "Make that module keep each example's apart, or give it one at a time")
+        return Cause(
+            "side-inputs-mixed",
+            why,
+            "Make that module keep the examples' inputs apart, or give it one example at a time",
+        )
     if _only_join_tower_and_text(state.call, modules):
         inputs = aux_input_names(state.layout)
-        why = f"{kinds_of(modules)} hands an example what was made of another's {inputs}."
+        why = f"{kinds_of(modules)} hands an example features that come from another example's {inputs}."
         return Cause("side-inputs-mixed", why, "Look for what reorders or repeats them between the tower and the text")
     violations = state.violations("gradient", "crossed", "future")
     if not violations:
@@ -96,7 +100,10 @@ def _cause_of_difference(state: ProbeState, kinds: str) -> Cause:
     if runner.output_diff(given, solo.output(example)).max() > DIFFERENT * violation.floor:
         why = f"Given {', '.join(sorted(solo.left_out))}, {kinds} computes even a single example differently."
         return Cause("packed-path-differs", why, "Make its packed path compute what its plain path does")
-    why = f"{kinds} computes an example differently in a row: by its place, the row's length or special tokens."
+    why = (
+        f"{kinds} gives an example different outputs packed than alone. They depend on its place in the row, the "
+        "row's length or its neighbours' special tokens."
+    )
     return Cause("depends-on-row", why, "Make that module count from each example's start")
 
 

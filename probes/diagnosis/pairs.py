@@ -9,9 +9,9 @@ from torch import Tensor
 from ..checks.plans import Plan
 from ..checks.probe import ProbeState
 from ..checks.swap import worst_of
-from ..evidence import Violation, numbered, percent
+from ..evidence import Violation, numbered
 from ..layout.layout import Layout
-from ..measures import Measures
+from ..measures import Measures, percent
 from ..runtime.passes import Pass
 from ..runtime.rounding import DIFFERENT
 from ..runtime.runner import Runner
@@ -46,10 +46,10 @@ class Pairs:
 
     def sentence(self) -> str:
         sources = numbered([source for reader, source in self.leaking if reader == self.reader] or [self.source])
-        size = f"swapping their tokens moves its outputs by up to {percent(float(self.profile.max()))}"
+        size = f"swapping their tokens changes its outputs by up to {percent(float(self.profile.max()))}"
         if self.share is not None:
-            size = f"{percent(self.share)} of its gradient lands there"
-        return f"Example {self.reader + 1} reads {sources}: {size}."
+            size = f"{percent(self.share)} of its input gradient is on their tokens"
+        return f"Example {self.reader + 1} depends on {sources}: {size}. It should be 0."
 
     def measures(self, layout: Layout) -> Measures:
         measures = Measures(

@@ -162,7 +162,7 @@ def _examine_call(step: Step, step_call: StepCall, options: Options, cache: Surv
     options = replace(options, pooled_elsewhere=step.loss is not None and step.loss.pools_hidden_states(call))
     if not step_call.has_logits and _can_skip_fused_head(call, step.loss, options):
         call = up_to_last_hidden_state(call)
-        used = f"the loss probe on the whole batch, and the other probes on {FEW} neighbours"
+        used = f"the loss checked on the whole batch, and all else on {FEW} neighbouring examples"
         known.append(Evidence.from_findings("outputs", coverage=[stand_in("the fused head", used)]))
     return examine(call, step.name, options, known=known, cache=cache)
 

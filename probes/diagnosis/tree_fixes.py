@@ -44,8 +44,8 @@ def _with_masks_by_depth(call: Call) -> Call:
 
 
 _WINDOW = (
-    "Count the window in positions, and not in columns: close a cell where the two positions are that far apart. "
-    'A model with two kinds of layer takes a dict of two masks, "full_attention" and "sliding_attention"'
+    "Count the window in positions, not along the row: block a cell where the two positions are that far apart. A "
+    'model with two kinds of layer takes a dict of two masks, "full_attention" and "sliding_attention"'
 )
 
 _DEPTHS_AS_POSITIONS = Fix(
@@ -91,7 +91,7 @@ TREE_FIXES_FOR_OTHER_MODELS = [
     Fix(
         "mask-hides-prefix",
         "",
-        "Let each token see its ancestors, and count any window or bias along the path, and not in columns",
+        "Let each token see its ancestors, and count any window or bias along the path, not along the row",
         audited("mask-hides-prefix"),
         _with_masks_by_depth,
     ),
@@ -105,7 +105,8 @@ TREE_FIXES_FOR_OTHER_MODELS = [
 ]
 
 _NO_TREE = (
-    "Nothing that this backend reads says where each branch hangs. Positions and offsets can mark only a flat pack."
+    "Nothing that this attention backend reads says which prefix each branch continues. position_ids and cu_seq_lens "
+    "can mark only a flat pack."
 )
 TREE_REPACKINGS = {
     "a tree mask": Fix(
@@ -135,11 +136,14 @@ def in_a_tree(cause: Cause, state: ProbeState, kinds: str) -> Cause:
     blind, seeing = _branches_by_sight(state)
     if blind and not seeing:
         why = (
-            f"In {kinds}, the branch of {numbered(blind)} cannot see its prefix. Either it is taken for an example "
-            "of its own, or a window counts in columns."
+            f"In {kinds}, the branch of {numbered(blind)} cannot see its prefix. Either it is taken for an example of "
+            "its own, or a window counts along the row, not along the path."
         )
         return Cause("branch-loses-prefix", why, "Hand that module the tree, and let each branch read its ancestors")
-    why = f"{kinds} counts in columns, as a sliding window or ALiBi may. To it, a branch is far from its own prefix."
+    why = (
+        f"{kinds} measures distance along the row, as a sliding window or ALiBi may. To it, a branch is far from its "
+        "own prefix."
+    )
     return Cause("counts-columns", why, "Make that module measure distance by the positions")
 
 

@@ -253,9 +253,9 @@ class Layout:
 def within_limits(*, tokens: int = 0, examples: int = 0) -> None:
     """Raise `InputError` if a batch has too many tokens or examples."""
     if tokens > MAX_TOKENS:
-        raise InputError(f"{tokens:,} tokens are past the limit of {MAX_TOKENS:,} a batch. Lower --length.")
+        raise InputError(f"{tokens:,} tokens are past the limit of {MAX_TOKENS:,} per batch. Lower --length.")
     if examples > MAX_EXAMPLES:
-        raise InputError(f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} a batch. Lower --examples.")
+        raise InputError(f"{examples:,} examples are past the limit of {MAX_EXAMPLES:,} per batch. Lower --examples.")
 
 
 def _rows_of(lengths: object) -> list[list[int]]:
@@ -268,8 +268,8 @@ def _rows_of(lengths: object) -> list[list[int]]:
     for length in chain.from_iterable(rows):
         if type(length) is not int or length < 1:
             raise InputError(
-                f"lengths holds {length!r}; each length must be a whole number of 1 or more. "
-                "To give example numbers instead, pass a tensor; for each example's columns, probes.Paths."
+                f"lengths holds {length!r}; each length must be a whole number of 1 or more. To give example numbers "
+                "instead, pass a tensor; for each example's token numbers in the row, probes.Paths."
             )
     return rows
 
@@ -292,7 +292,7 @@ def _renumber(numbers: Tensor, rows: int, columns: int) -> Tensor:
     """Number examples in reading order. The same number in two rows is two examples."""
     if tuple(numbers.shape) != (rows, columns):
         raise InputError(
-            f"A 2D lengths tensor holds one example number a token, so it must have the batch's shape "
+            "A 2D lengths tensor holds one example number per token, so it must have the batch's shape "
             f"{[rows, columns]}, not {list(numbers.shape)}. To give lengths, pass lists."
         )
     if numbers.is_floating_point() or numbers.dtype == torch.bool or int(numbers.min()) < -1:

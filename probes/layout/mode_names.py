@@ -2,9 +2,9 @@
 
 #: What the model gets besides `input_ids`. What is left out matters as much as what is passed, so each says both.
 MODES = {
-    "naive": "nothing: examples joined by EOS",
+    "naive": "examples joined by EOS, no position_ids, no attention_mask",
     "position-ids": "restarting position_ids, no attention_mask, use_cache=False",
-    "varlen": "restarting position_ids, offsets, seq_idx, no attention_mask, use_cache=False",
+    "varlen": "restarting position_ids, cu_seq_lens, seq_idx, no attention_mask, use_cache=False",
     "block-mask": "restarting position_ids, an additive 4D attention_mask, use_cache=False",
     "position-ids-cached": "restarting position_ids, no attention_mask, use_cache=True",
     "position-ids-masked": "restarting position_ids, an all-ones 2D attention_mask, use_cache=False",

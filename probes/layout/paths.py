@@ -5,7 +5,10 @@ from typing import Any
 
 from ..errors import InputError
 
-_FORM = "Paths takes each example's columns, like [[0, 1, 2, 3], [0, 1, 4, 5]]; for several rows, one such list a row"
+_FORM = (
+    "Paths takes each example's token numbers in its row, like [[0, 1, 2, 3], [0, 1, 4, 5]]; for several rows, one "
+    "such list per row"
+)
 
 
 class Paths:
@@ -26,7 +29,7 @@ class Paths:
         self.rows: list[list[list[int]]] = [given] if is_one_row else given
         for path in (path for row in self.rows for path in row):
             if not isinstance(path, list) or not path or not all(type(c) is int and c >= 0 for c in path):
-                raise InputError(f"{_FORM}. Each path needs one or more columns, counted from 0.")
+                raise InputError(f"{_FORM}. Each path needs one or more token numbers, counted from 0.")
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the paths of a single row, or else the rows, as they are given."""

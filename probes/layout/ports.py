@@ -126,7 +126,7 @@ class Port:
         elif count == 1:  # The model squeezed its only entry.
             entries = tensor.reshape(1, -1)
         else:
-            raise ValueError(f"{self.path} has shape {list(tensor.shape)}, which is not one entry a {self.unit}")
+            raise ValueError(f"{self.path} has shape {list(tensor.shape)}, which is not one entry per {self.unit}")
         if not self.is_plain:
             index = self.tokens(layout).flatten().to(tensor.device)
             grid = entries.new_zeros(layout.size, entries.shape[1])

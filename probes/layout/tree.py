@@ -39,14 +39,14 @@ def layout_of_paths(paths: Paths, shape: Sequence[int]) -> Layout:
     for row, of_row in enumerate(paths.rows):
         for path in of_row:
             if max(path) >= width:
-                raise InputError(f"Paths names column {max(path)} in row {row}, which has {width} tokens.")
+                raise InputError(f"Paths names token {max(path)} in row {row}, which has {width} tokens.")
             own = np.array(path) + row * width
             before = np.append(-1, own[:-1])
             conflicts = np.flatnonzero((parent[own] != _UNSET) & (parent[own] != before))
             if len(conflicts) or len(set(path)) < len(path):
                 column = path[conflicts[0]] if len(conflicts) else max(path, key=path.count)
                 raise InputError(
-                    f"Paths reaches column {column} of row {row} in two ways. Examples can share only a prefix."
+                    f"Paths reaches token {column} of row {row} in two ways. Examples can share only a prefix."
                 )
             parent[own] = before
             tokens.append(torch.from_numpy(own))

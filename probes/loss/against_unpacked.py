@@ -72,8 +72,10 @@ def _check_bypass_term(result: LossResult, unpacked: UnpackedRuns) -> None:
         note = f"{term} is taken over the whole batch. It couples the examples of an unpacked batch too."
         result.coverage.append(probed("the auxiliary loss", note))
     else:
-        message = f"{term} is taken over the whole row: what it teaches an example depends on the others."
-        result.findings.append(finding("loss-couples-examples", message, fix="Take it for each example."))
+        message = f"{term} is taken over the whole row, so each example's gradient depends on the others."
+        result.findings.append(
+            finding("loss-couples-examples", message, fix="Compute that term for each example separately.")
+        )
 
 
 def _couples_rows(unpacked: UnpackedRuns, alone: LossReference) -> bool:
@@ -93,8 +95,8 @@ def _report_wrong_tokens(
     wrong = reference.wrong
     if same_in_any_order and not _is_a_slip_of_the_mask(runner, reference):
         message = (
-            "What the loss teaches {count} token(s) of {examples} depends on the rest of the batch, in any order. "
-            "That may be meant, as when it picks the hardest tokens, or each of two terms takes its own mean."
+            "The gradient at {count} token(s) of {examples} depends on the rest of the batch, whatever its order. "
+            "That may be meant, as when the loss picks the hardest tokens, or each of two terms takes its own mean."
         )
         result.report("loss-couples-examples", wrong, message)
         return
@@ -110,7 +112,10 @@ def _report_wrong_tokens(
     if not (runner.packed.has_a_tree and result.has_error):  # A target that a fork lacks changes a shared weight too.
         result.report_wrong_offsets(reweighted)
 
-    message = "The loss trains {count} token(s) of {examples} otherwise than it does unpacked."
+    message = (
+        "At {count} token(s) of {examples}, the loss gives a different gradient packed than unpacked. They should "
+        "match."
+    )
     fix = "Check that the labels, masks and offsets of each example move with it into the pack."
     result.report("loss-trains-other-tokens", wrong, message, fix=fix)
 
@@ -139,12 +144,14 @@ def _check_pairing(result: LossResult, unpacked: UnpackedRuns, reference: LossRe
         keys += reference.comparison.opposite_signs
     if unpacked.stock is not None and not unpacked.stock.wrong:
         keys += unpacked.stock.comparison.opposite_signs
-    message = "The loss pushes {examples} the other way than it does unpacked, so it has mixed up their scores."
+    message = (
+        "Packed, the gradient of {examples} has the opposite sign to unpacked, so the loss has mixed up their scores."
+    )
     fix = "Put the scores back in the batch's order before pairing them."
     result.report("loss-wrong-offsets", runner.packed.trained_tokens(keys), message, fix=fix)
 
     if reference.kind == "alone" and not result.has_error:
-        message = "The loss holds {count} token(s) of {examples} against a teacher's output for another token."
+        message = "The loss compares {count} token(s) of {examples} with the teacher's output for another token."
         fix = "Unpack the teacher's outputs at the same offsets as the student's."
         result.report("loss-wrong-offsets", misaligned_with_teacher(runner), message, fix=fix)
 

@@ -39,7 +39,10 @@ def check_weights(result: LossResult, unpacked: UnpackedRuns, reference: LossRef
     if reference.kind == "alone" and not runner.objective.on_rollouts:
         scale = _scale_against_alone(unpacked, typical_ratio, len(order), rows)
         if scale is None and _is_a_token_mean(runner, ratios):
-            message = "The loss is one mean over the pack's tokens, so each example weighs as many tokens as it trains."
+            message = (
+                "The loss is one mean over the pack's tokens, so each example is weighted by its number of trained "
+                "tokens."
+            )
             return finding("loss-token-mean", message)
         ratios = {key: ratio / (abs(typical_ratio) or 1) for key, ratio in ratios.items()}
     else:
@@ -52,9 +55,9 @@ def check_weights(result: LossResult, unpacked: UnpackedRuns, reference: LossRef
         least = min(ratios, key=ratios.__getitem__)
         most = max(ratios, key=ratios.__getitem__)
         message = (
-            f"The loss weights the examples otherwise than {reference.description}: "
-            f"from {ratios[least]:.4g} times as much (example {order.index(least) + 1}) "
-            f"to {ratios[most]:.4g} times (example {order.index(most) + 1})."
+            f"The loss weights the examples differently than {reference.description}: from {ratios[least]:.4g} times "
+            f"as much (example {order.index(least) + 1}) to {ratios[most]:.4g} times (example "
+            f"{order.index(most) + 1})."
         )
         normalisation = _name_normalisation(run, ratios)
         if normalisation:

@@ -9,7 +9,7 @@ from statistics import median
 
 from ..codes import finding
 from ..errors import out_of_memory, quote
-from ..measures import WEIGHT_GRADIENTS, Coverage, not_covered
+from ..measures import WEIGHT_GRADIENTS, Coverage, not_covered, percent
 from ..results import Finding, Verdict
 from ..runtime.param_grads import distances, whole_norm
 from ..runtime.rounding import CLEAN, COARSEST, DIFFERENT, too_coarse
@@ -25,13 +25,13 @@ from .token_grads import LossRun
 #: Where passes are costly, the comparison takes the first examples, up to this share of the batch.
 _SHARE_WHEN_COSTLY = 1 / 16
 #: What can explain a gap, by the verdict on the model calls and by the code of a finding on the loss.
-_CAUSES_BY_VERDICT = {"leaks": "the leak", "differs": "examples that compute differently"}
+_CAUSES_BY_VERDICT = {"leaks": "the leak", "differs": "outputs that differ from each example alone"}
 _CAUSES_BY_CODE = {
     "loss-crosses-boundary": "labels across boundaries",
     "loss-wrong-offsets": "sums at the wrong offsets",
     "loss-trains-other-tokens": "other tokens being trained",
     "loss-on-padding": "labels on padding",
-    "loss-weights": "the other weights",
+    "loss-weights": "the different weighting of examples",
     "loss-couples-examples": "a term that is taken over several examples",
 }
 
@@ -210,36 +210,40 @@ def _check_detached_heads(result: LossResult, runner: LossRunner) -> None:
 
 
 def _gap_finding(gap: LossGap, result: LossResult, calls_verdict: Verdict) -> Finding:
-    """Return the finding that states the gap, and what it comes of."""
+    """Return the finding that states the gap, and what it comes from."""
     assert result.run is not None and result.unpacked is not None
-    message = f"The loss is {gap.packed_loss:.4f} packed and {gap.unpacked_loss:.4f} unpacked"
+    losses = f"The loss is {gap.packed_loss:.4f} packed and {gap.unpacked_loss:.4f} unpacked"
     if gap.examples:
-        message += f" on the first {gap.examples} examples"
-    compared = "the parameter gradients" if gap.parameter else "the two"
-    message += f", and {compared} differ by {gap.size:.1e} of their size, beside a rounding floor of {gap.floor:.1e}"
+        losses += f" on the first {gap.examples} examples"
+    compared = "Gradients" if gap.parameter else "Losses"
+    against = "unpacked training" if gap.parameter else "those of the examples unpacked"
+    size = f"({percent(gap.size)} apart; rounding explains up to {percent(gap.resolution)})"
     if gap.is_rounding and gap.resolution > COARSEST:
-        return finding("loss-gap", f"{message}. Under so high a floor, the comparison shows nothing.")
+        return finding(
+            "loss-gap", f"Rounding is too large to compare {compared.lower()} with {against} {size}. {losses}."
+        )
     if gap.is_rounding:
-        return finding("loss-gap", f"{message}: rounding.")
+        return finding("loss-gap", f"{compared} match {against} {size}. {losses}.")
 
+    message = f"{compared} differ from {against} {size}. {losses}"
     causes = [cause for verdict, cause in _CAUSES_BY_VERDICT.items() if verdict == calls_verdict]
     causes += [cause for code, cause in _CAUSES_BY_CODE.items() if code in result.codes]
     largest = f" It is largest at {gap.parameter}." if gap.parameter and result.run.has_bypass_term else ""
     if causes:
-        return finding("loss-gap", f"{message}. That comes of {' and '.join(causes)}.{largest}")
+        return finding("loss-gap", f"{message}. The difference comes from {' and '.join(causes)}.{largest}")
     if result.run.has_bypass_term:
         why = "One term does not pass through the last hidden state, and its weight beside the others is not judged."
         return finding("loss-gap", f"{message}. {why}{largest}")
     if not gap.is_real:
-        return finding("loss-gap", f"{message}. That is too much for rounding, too little for proof.")
+        return finding("loss-gap", f"{message}. The difference is too small to be sure of a fault.")
     if _blames_backward(gap, result.shown_reference):
         culprit = "the backward pass"
         if len(result.unpacked.objective.batches) > 1:
             culprit += ", or the model's call on a later batch,"
         why = f"The outputs and the loss agree, so {culprit} differs when packed, most at {gap.parameter}."
         return finding("gradients-differ", f"{message}. {why}")
-    where = f", most at {gap.parameter}" if gap.parameter else ""
-    return finding("loss-gap", f"{message}. That is more than rounding{where}.", severity="warning")
+    where = f", which is largest at {gap.parameter}" if gap.parameter else ""
+    return finding("loss-gap", f"{message}. Nothing that was found explains the difference{where}.", severity="warning")
 
 
 def _blames_backward(gap: LossGap, reference: LossReference | None) -> bool:
@@ -259,6 +263,6 @@ def _gap_coverage(gap: LossGap, result: LossResult) -> list[Coverage]:
         return [too_coarse(part, gap.resolution)]
     is_explained = bool(_CAUSES_BY_CODE.keys() & result.codes) or result.run.has_bypass_term
     if gap.parameter and not gap.is_rounding and not is_explained:
-        note = f"They differ by {gap.size:.1e} of their size: too much for rounding, too little for proof."
+        note = f"They are {percent(gap.size)} apart: too much for rounding, but too little to be sure of a fault."
         return [not_covered(WEIGHT_GRADIENTS, note)]
     return []

@@ -48,13 +48,13 @@ def check_loss_mask(result: LossResult, objective: Objective, run: LossRun) -> N
         return
     _check_answers(result, objective, mismatches["answer"].tokens)
     cleared = _cleared_at_inner_eos(mismatches["everything"].missing, end_tokens(run.forwards[0].call))
-    message = "The loss is cleared at each EOS, also inside an example: {count} token(s) of {examples}."
+    message = "The loss is masked at every EOS, also inside an example: {count} token(s) of {examples} are not trained."
     result.report("loss-trains-other-tokens", cleared, message, fix=_CARRY_THE_LABELS)
 
 
 def check_unpacked_mask(result: LossResult, objective: Objective, unpacked: LossRun) -> None:
     """Report the tokens that rollouts train alone too, though the source does not. Their loss may clip any other."""
-    message = "The loss trains {count} token(s) of {examples} that the source does not."
+    message = "The loss trains {count} token(s) of {examples} that the source examples leave untrained."
     extra = _mismatches_by_kind(objective, unpacked)["labels"].extra
     result.report("loss-trains-other-tokens", extra, message, fix=_CARRY_THE_LABELS)
 
@@ -89,7 +89,12 @@ def _check_answers(result: LossResult, objective: Objective, tokens: TokenMasks)
         return
     if _is_off_by_one(objective, tokens):
         message = "The loss is one token off at the edges of the answers: {count} token(s) of {examples}."
-        result.report("loss-trains-other-tokens", tokens, message, fix="Shift the mask and the offsets as the targets.")
+        result.report(
+            "loss-trains-other-tokens",
+            tokens,
+            message,
+            fix="Shift the loss mask and the offsets in the same way as the labels.",
+        )
 
 
 def _is_off_by_one(objective: Objective, tokens: TokenMasks) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ..codes import finding
 from ..errors import CannotProbe, quote
 from ..layout.align import Tokens
-from ..measures import SOURCE_LABELS, THE_LOSS, UNPACKED_LOSS, Coverage, not_covered, probed, stand_in
+from ..measures import SOURCE_LABELS, THE_LOSS, UNPACKED_LOSS, Coverage, not_covered, percent, probed, stand_in
 from ..runtime.rounding import COARSEST, too_coarse
 from .against_unpacked import check_against_unpacked
 from .example_weights import is_a_plain_sum
@@ -143,7 +143,7 @@ def _coverage(result: LossResult, unpacked: UnpackedRuns, *, quick: bool) -> lis
     if quick:
         return [
             probed("the loss at the boundaries", "No example is trained on the next one."),
-            not_covered(THE_LOSS, "The quick check does not run it on the examples unpacked."),
+            not_covered(THE_LOSS, "The quick check does not compare it with the examples unpacked."),
         ]
     if result.reference is None:
         return _coverage_by_reordering(unpacked)
@@ -153,15 +153,18 @@ def _coverage(result: LossResult, unpacked: UnpackedRuns, *, quick: bool) -> lis
 def _coverage_by_reference(result: LossResult, unpacked: UnpackedRuns, reference: LossReference) -> list[Coverage]:
     resolution = unpacked.runner.resolution
     note = f"Each token's gradient was compared with the examples {reference.description}"
-    coverage = [probed(THE_LOSS, f"{note}, down to {resolution:.0e} of it.")]
+    coverage = [probed(THE_LOSS, f"{note}, to within {percent(resolution)}.")]
     if resolution > COARSEST:
         coverage.append(too_coarse("each token's gradient against unpacked", resolution))
     if not result.findings:
         if reference.kind == "alone" and is_a_plain_sum(unpacked, reference):
-            note = "It adds the examples up. That may be meant, or come of dividing by the number of rows."
+            note = (
+                "It sums over the examples, where a mean is usual. That may be meant, or come from dividing by the "
+                "number of rows."
+            )
             coverage.append(not_covered("the scale of the loss", note))
         if unpacked.departs_from_stock:
-            note = "It teaches these examples otherwise than the library's own trainer does, packed or not."
+            note = "Its gradient differs from that of the library's own trainer, packed or not."
             coverage.append(not_covered("whether the loss is meant to differ from the stock trainer's", note))
     if not unpacked.objective.from_source:
         coverage.append(stand_in(SOURCE_LABELS, "the batch's own labels for each example alone"))
@@ -170,7 +173,7 @@ def _coverage_by_reference(result: LossResult, unpacked: UnpackedRuns, reference
 
 def _coverage_by_reordering(unpacked: UnpackedRuns) -> list[Coverage]:
     """Show that a loss which cannot be run unpacked does not depend on the order of the pack, or else raise."""
-    why = "It teaches nothing then" if unpacked.failure is None else f"It fails then ({quote(unpacked.failure)})"
+    why = "It gives no gradient then" if unpacked.failure is None else f"It fails then ({quote(unpacked.failure)})"
     reordered = unpacked.reordered()
     if reordered is None or not unpacked.matches(reordered):
         raise CannotProbe(f"It has to be run on the examples unpacked. {why}.")

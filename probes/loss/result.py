@@ -98,14 +98,14 @@ class LossResult:
 
     def report_crossing(self, keys: Iterable[ExampleKey]) -> None:
         """Report that these examples' last tokens are trained on the next example."""
-        message = "The loss trains the end of {examples} on the example that follows."
-        fix = "Leave out every target that lies in another example, in each head of the loss."
+        message = "The loss trains the last token of {examples} to predict the example that follows."
+        fix = "Mask every target that lies in another example (label -100), in each term of the loss."
         self.report("loss-crosses-boundary", {key: last_token_mask(key) for key in keys}, message, fix=fix)
 
     def report_wrong_offsets(self, tokens: TokenMasks) -> None:
         """Report that these tokens are summed with another example."""
         message = "The loss sums at the wrong offsets: {count} token(s) of {examples} get another example's weight."
-        fix = "Split the sums where the shifted targets change example."
+        fix = "Take each example's sum between its own boundaries, after the labels are shifted."
         self.report("loss-wrong-offsets", tokens, message, fix=fix)
 
     def clears_head_of(self, call: Call) -> bool:

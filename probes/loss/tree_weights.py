@@ -55,7 +55,9 @@ def check_tree(
     message = (
         "A token that several examples share is trained once, and not once for each: {count} token(s) of {examples}."
     )
-    fix = "Weigh each shared token's loss by the number of examples that train it, and count it so in the mean."
+    fix = (
+        "Weight each shared token's loss by the number of examples that train it, and count it that often in the mean."
+    )
     result.report("loss-trains-other-tokens", weights.trained_once(masks), message, fix=fix)
     result.report_wrong_offsets(weights.with_anothers_weight())
     message = "The loss and the source disagree on whether to train {count} token(s) of {examples}."

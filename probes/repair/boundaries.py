@@ -61,7 +61,7 @@ def read_spans(batch: Batch, causal: bool | None) -> Spans | None:
     elif hidden_token is not None:
         row, column = divmod(hidden_token, shape[1])
         obstacle = (
-            f"attention_mask hides a token inside an example, at row {row}, column {column}. In a packed batch it may "
+            f"attention_mask hides a token inside an example, at row {row}, token {column}. In a packed batch it may "
             "only mark padding between examples. If it is built from the pad id, and that is also EOS, leave it out."
         )
     elif has_other_pattern:

@@ -67,8 +67,8 @@ class EntryPoint:
             return self.flat
         if self.tree is None:
             raise RepairError(
-                "The batch is a prefix tree, and no remedy made a tree exact on this model. "
-                "Give each example its whole prefix, in a flat pack."
+                "The batch is a prefix tree, and no repair made a tree exact on this model. Give each example its "
+                "whole prefix, in a flat pack."
             )
         return self.tree
 

@@ -146,7 +146,10 @@ class Repair:
     def _changes(self) -> list[str]:
         """Return a line for each change. Modules that differ only by their layer's number share one."""
         if not self.modules:
-            return ["No module was changed: restarting positions are enough, and other marks are turned into those."]
+            return [
+                "No module was changed: position_ids that restart are enough, and masks or offsets are turned into "
+                "those."
+            ]
         alike: dict[tuple[str, str], list[str]] = {}
         for name, why in self.modules.items():
             pattern = re.sub(r"(?<=\.)\d+\b", "*", name)

@@ -29,7 +29,7 @@ from .trusted_batches import BatchStyle, MaskKind, PaddingSide, PositionKind, Tr
 _MOST_ROUNDS = 4
 _FAULT_WORDING = {
     "leaks": "carries information across a boundary",
-    "differs": "computes an example differently in a row",
+    "differs": "gives an example different outputs packed than alone",
     "unsupported": "refuses a packed row",
 }
 _HARDEST_PADDING_FIRST: tuple[PaddingSide, ...] = ("before", "after", "none")
@@ -68,7 +68,7 @@ def isolate(model: nn.Module, *, causal: bool | None = None, embedding: nn.Modul
     """
     repair = repair_model(model, causal=causal, embedding=embedding)
     if repair.remedy == "backbone":
-        warnings.warn(f"probes.isolate found no lighter remedy for this model. {RUNS_UNPACKED}", stacklevel=2)
+        warnings.warn(f"probes.isolate found no faster repair for this model. {RUNS_UNPACKED}", stacklevel=2)
     return repair
 
 
@@ -78,7 +78,9 @@ def repair_model(model: nn.Module, *, causal: bool | None = None, embedding: nn.
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     call = _call_of(model, causal, embedding)
     if getattr(call.config, "is_encoder_decoder", False) and introspect.part(call.core, "get_decoder") is not None:
-        raise RepairError("isolate takes no encoder-decoder. probes.check names the masks that one needs.")
+        raise RepairError(
+            "probes.isolate cannot repair an encoder-decoder. probes.check names the masks that one needs."
+        )
     if call.replicas > 1:
         raise RepairError("nn.DataParallel's replicas cannot carry a repair. Launch with torchrun, or use one GPU.")
     search = Search(call)
@@ -139,7 +141,9 @@ class Search:
         except StopIteration:
             tried = ", ".join(f"{level} gives {result.verdict}" for level, result in self._failures.items())
             last = list(self._failures.values())[-1].reason
-            raise RepairError(f"No remedy was confirmed, and the model is as it was. Tried: {tried}. {last}") from None
+            raise RepairError(
+                f"No repair was shown to work, and the model is unchanged. Tried: {tried}. {last}"
+            ) from None
 
     def for_trees(self, flat: Remedy) -> Remedy | None:
         """Return the lightest remedy that makes a prefix tree exact, if any, given the one for flat packs."""
@@ -209,7 +213,7 @@ class Search:
 
     def _on_the_backbone(self, marks: BoundaryMarks) -> Iterator[Remedy]:
         if not self._trials.backbone_makes_the_loss:
-            per_example = {self.site.backbone: f"No lighter remedy keeps the examples apart. {RUNS_UNPACKED}"}
+            per_example = {self.site.backbone: f"No faster repair keeps the examples apart. {RUNS_UNPACKED}"}
             whole = Remedy("backbone", replace(marks, form="none"), per_example)
             yield from filter(self._confirms, self._variants(whole))
 
@@ -259,7 +263,7 @@ class Search:
         for module, fault in self._faulty.items():
             part = around(module)
             subject = "It" if part is module else f"Its {type(module).__name__}"
-            reasons.setdefault(part, f"{subject} {fault}, so it gets each example as a row.")
+            reasons.setdefault(part, f"{subject} {fault}, so it now runs on each example separately.")
         nested = {inner for part in reasons for inner in part.modules() if inner is not part}
         return {part: reason for part, reason in reasons.items() if part not in nested}
 

@@ -63,7 +63,7 @@ def refuse_a_tree_of_positions(positions: np.ndarray, real: np.ndarray, parted: 
         if not is_parted[place] and depths[place] > root:
             row, column = divmod(int(tokens[place]), real.shape[1])
             raise RepairError(
-                f"At row {row}, column {column}, position_ids fall back to {depths[place]:g}, as in a prefix tree. "
+                f"At row {row}, token {column}, position_ids fall back to {depths[place]:g}, as in a prefix tree. "
                 f"Read as a new example, that branch would lose its prefix. {_TREE_MARKS}. If the examples share "
                 "nothing, start each one's positions at the same number."
             )

@@ -23,7 +23,7 @@ from .spans import Spans
 from .trusted_batches import TrustedBatches
 
 _MODULE_CALL = nn.Module.__call__.__code__
-_UNPACK = "Give it one example a row, or use an adapter that adds no tokens, such as LoRA."
+_UNPACK = "Give it one example per row, or use an adapter that adds no tokens, such as LoRA."
 
 
 def with_outer_marks(spans: Spans | None, batch: Batch, causal: bool | None, trust: TrustedBatches) -> Spans | None:
@@ -69,8 +69,9 @@ def passed_on(wrapper: str, outer: Spans, inner: Spans | None, batch: Batch) -> 
 def _require_same_lengths(wrapper: str, outer: Spans, inner: Spans) -> None:
     if sorted(inner.lengths) != sorted(outer.lengths):
         raise RepairError(
-            f"{wrapper} changed the batch's shape from {list(outer.shape)} to {list(inner.shape)}, and its marks no "
-            f"longer give the same examples. {_UNPACK} If the new marks are right, call probes.isolate on the wrapper."
+            f"{wrapper} changed the batch's shape from {list(outer.shape)} to {list(inner.shape)}, and its positions "
+            f"and masks no longer give the same examples. {_UNPACK} If the new ones are right, call probes.isolate on "
+            "the wrapper."
         )
 
 

@@ -55,7 +55,7 @@ def census_summary(record: Record) -> Summary:
     if image_text_types and modes != [TREE]:
         with_images = sum(_was_judged_with_images(types[name]) for name in image_text_types)
         conclusion += (
-            f" Of the {len(image_text_types)} image-text types, {with_images} were judged with pictures in the pack."
+            f" Of the {len(image_text_types)} image-text types, {with_images} were judged with images in the pack."
         )
     columns = ["Model type", *modes]
     verdict_columns = list(range(1, len(columns)))
@@ -72,7 +72,7 @@ def census_summary(record: Record) -> Summary:
         columns=[*columns, "Where"],
         rows=rows,
         conclusion=conclusion,
-        notes=["Each verdict is for a tiny random twin of the type's default config."],
+        notes=["Each verdict is for a small random copy of the architecture, from its default config."],
         verdict_columns=verdict_columns,
         unwrapped_columns=unwrapped_columns,
     )

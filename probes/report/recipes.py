@@ -34,15 +34,26 @@ _MARKS = {
     "bool-mask": [_POSITIONS, _NUMBERS, _ALLOWED, 'batch["attention_mask"] = allowed'],
     "block-mask-only": [_NUMBERS, _ALLOWED, _ADDITIVE],
 }
-_SETTINGS = {
-    "position-ids": (
-        'In TRL, set SFTConfig(packing=True, packing_strategy="bfd"). In a transformers Trainer, set '
-        "data_collator=DataCollatorWithFlattening() and model.config.use_cache = False."
-    ),
-    "varlen": (
-        "In a transformers Trainer, set data_collator=DataCollatorWithFlattening(return_flash_attn_kwargs=True, "
-        "return_seq_idx=True) and model.config.use_cache = False."
-    ),
+#: Each mode as the call that the model gets. `CALLS_KEY` explains the names.
+CALLS = {
+    "naive": "model(ids)",
+    "position-ids": "model(ids, position_ids=pos)",
+    "varlen": "model(ids, position_ids=pos, cu_seq_lens_q=..., seq_idx=...)",
+    "block-mask": "model(ids, position_ids=pos, attention_mask=additive_4d)",
+    "position-ids-cached": "model(ids, position_ids=pos, use_cache=True)",
+    "position-ids-masked": "model(ids, position_ids=pos, attention_mask=ones_2d)",
+    "segment-mask": "model(ids, position_ids=pos, attention_mask=example_ids_2d)",
+    "bool-mask": "model(ids, position_ids=pos, attention_mask=bool_4d)",
+    "block-mask-only": "model(ids, attention_mask=additive_4d)",
+    "tree": "model(ids, position_ids=depths, attention_mask=ancestors_4d)",
+}
+CALLS_KEY = (
+    "Call: ids is all examples in one row, pos restarts at each example, a 4D mask blocks attention between examples, "
+    'and use_cache=False unless shown. In TRL, packing_strategy="wrapped" is the mode naive.'
+)
+_FLATTENING = {
+    "position-ids": "data_collator=DataCollatorWithFlattening()",
+    "varlen": "data_collator=DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)",
 }
 _CONFIRM = "Versions differ, so confirm it with python -m probes.trainer before your training command."
 
@@ -61,10 +72,28 @@ def collator_code(result: Result, dtype: str) -> str:
 
 
 def trainer_setting(result: Result) -> str:
-    """Say how to get this result's mode from a trainer."""
+    """Return the trainer's setting that gives this result's mode, in words that complete "Use ..."."""
     if result.measures.get("side_inputs"):
         arguments = ", ".join(result.measures.get("arguments", []))
-        return f"In a trainer, use a data_collator that returns one row with just {arguments} and labels. {_CONFIRM}"
-    if result.name in _SETTINGS and result.measures.get("causal"):
-        return f"{_SETTINGS[result.name]} {_CONFIRM}"
-    return f"No stock collator makes this batch. In a transformers Trainer, set data_collator=collate. {_CONFIRM}"
+        return f"a data_collator that returns one row with just {arguments} and labels"
+    if not _has_stock_collator(result):
+        return "a data_collator of your own, such as this report's collate (no stock one makes this batch)"
+    if result.name == "position-ids":
+        return 'packing=True, packing_strategy="bfd" in TRL\'s SFTConfig'
+    return _in_a_trainer(result.name)
+
+
+def next_steps(result: Result) -> str:
+    """Give any other setting for this result's mode, and say how to confirm it."""
+    if result.name == "position-ids" and _has_stock_collator(result):
+        return f"Without TRL, use {_in_a_trainer(result.name)}. {_CONFIRM}"
+    return _CONFIRM
+
+
+def _has_stock_collator(result: Result) -> bool:
+    is_causal_text = bool(result.measures.get("causal")) and not result.measures.get("side_inputs")
+    return is_causal_text and result.name in _FLATTENING
+
+
+def _in_a_trainer(mode: str) -> str:
+    return f"{_FLATTENING[mode]} and model.config.use_cache = False in a transformers Trainer"

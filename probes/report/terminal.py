@@ -34,7 +34,7 @@ def show(record: Record, folder: Path | None = None) -> None:
     for note in summary.notes:
         console.print(Text(note))
     if summary.code:
-        console.print(Text("\nA collator that packs in the advised way:", "bold"))
+        console.print(Text("\nA collator that packs as advised below:", "bold"))
         console.print(Text(f"{summary.code}\n"), soft_wrap=True)
     if folder is not None:
         if folder.absolute().is_relative_to(Path.cwd()):

@@ -76,11 +76,13 @@ def all_clear(result: Result) -> str:
     if not is_packed(result):
         sentence = f"This is {NOT_PACKED}: no row was seen to hold two examples. The rows do not affect each other."
     elif is_weighted_otherwise(result):
-        sentence = f"{apart}, and each computes as it does alone. The loss does not weigh them as it would unpacked."
+        sentence = (
+            f"{apart}, and each gives the same outputs as alone. But the loss weights them differently than unpacked."
+        )
     elif loss_was_compared and not is_not_covered(result, "unpacked-gradients"):
-        sentence = f"{apart}, and each computes and is trained as it is alone."
+        sentence = f"{apart}, and each gives the same outputs and gradients as alone."
     else:
-        sentence = f"{apart}, and each computes as it does alone."
+        sentence = f"{apart}, and each gives the same outputs as alone."
     return " ".join(filter(None, [sentence, reach_sentence(result), gaps(result)]))
 
 
@@ -167,16 +169,17 @@ def _with_code(finding: Finding) -> str:
 
 def _worst_tokens(result: Result) -> str:
     tokens = result.measures["worst_tokens"]
-    sentence = f"{_name_token(result, *tokens['reader'])} reads {_name_token(result, *tokens['source'])}"
+    sentence = f"{_name_token(result, *tokens['reader'])} depends on {_name_token(result, *tokens['source'])}"
+    sentence += ", counted from 0 in the row"
     if "reach" in result.measures:
-        sentence += f"; it reaches {result.measures['reach']} token(s) into the example"
+        sentence += f"; the leak reaches {result.measures['reach']} token(s) into the example"
         if result.measures.get("shared_tokens"):
-            sentence += ", counted from the start of its prefix"
+            sentence += ", including its prefix"
     return sentence
 
 
 def _name_token(result: Result, row: int, column: int) -> str:
-    place = f"row {row}, column {column}" if result.measures["shape"][0] > 1 else f"column {column}"
+    place = f"token {column} of row {row}" if result.measures["shape"][0] > 1 else f"token {column}"
     texts = result.evidence.get("tokens")
     text = texts[row * result.evidence["width"] + column] if texts else UNQUOTED
     return place if text == UNQUOTED else f'{place} ("{text.strip(" ")}")'

@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import replace
 
 from ..layout.mode_names import ALL_MODES, MODES, TREE
+from ..measures import percent
 from ..results import Record, Report, Result
-from .recipes import collator_code, trainer_setting
+from .recipes import CALLS, CALLS_KEY, collator_code, next_steps, trainer_setting
 from .text import cause, gaps, is_weighted_otherwise, lines, modules_at_fault, printable, reach, verdict_words
-from .wording import CoverageRow, Summary, setting_of, share
+from .wording import CoverageRow, Summary, inputs_in_words, packing_setting, setting_of
 
 #: What is said of one mode, and of several, in the order in which it is said.
 _STATE_PHRASES = {
@@ -19,9 +20,16 @@ _STATE_PHRASES = {
     "isolated": ("is isolated", "are isolated"),
 }
 #: The states of coverage with their labels, what was left out first.
-_COVERAGE_LABELS = {"not-covered": "not covered", "stand-in": "stand-in", "probed": "probed"}
+_COVERAGE_LABELS = {"not-covered": "not covered", "stand-in": "substitute", "probed": "probed"}
 #: Findings on how a survey was run, which are noted whatever the verdict.
 _ABOUT_THE_SURVEY = ("stand-in", "quick", "crafted-batch")
+_ABOUT_THE_LEAK = (
+    "Leak: the share of the worst example's input gradient that is on other examples' tokens. It should be 0."
+)
+_ABOUT_THE_LOSS = (
+    "Loss per token: packed against alone, for the example that changes most. It should be the same. Lower is a "
+    "symptom, not a gain: the example copies from its neighbours."
+)
 
 
 def verdict_summary(record: Record) -> Summary:
@@ -32,12 +40,14 @@ def verdict_summary(record: Record) -> Summary:
     columns = ["Mode" if is_survey else "Batch", "Verdict", "Leak"]
     notes = []
     if has_loss_change:
-        columns.append("Loss change")
-        notes.append("Loss change: packed minus alone, in nats a token, for the example that moves most.")
-    columns.append("What the model gets")
+        columns.append("Loss per token")
+    columns.append("Call" if is_survey else "Inputs")
     if any(result.measures.get("gradient_share") for result in report):
-        notes.append("Leak: how much of the worst example's gradient lands on other examples.")
+        notes.append(_ABOUT_THE_LEAK)
+    if has_loss_change:
+        notes.append(_ABOUT_THE_LOSS)
     if is_survey:
+        notes.append(CALLS_KEY)
         notes += _survey_remarks(report)
     notes += _shared_diagnosis_notes(report)
     if is_survey:
@@ -50,8 +60,7 @@ def verdict_summary(record: Record) -> Summary:
         row = [result.name, result.verdict, _leak_size(result)]
         if has_loss_change:
             row.append(_loss_change(result))
-        inputs = ALL_MODES[result.name] if is_survey else ", ".join(result.measures.get("arguments", []))
-        row.append(result.measures.get("separation", inputs))
+        row.append(CALLS[result.name] if is_survey else _inputs(result))
         rows.append(row)
         if result.status or not is_survey:
             details.append((printable(result.name), lines(result, notes=not is_survey)))
@@ -62,6 +71,7 @@ def verdict_summary(record: Record) -> Summary:
         setting=setting_of(report.environment),
         columns=columns,
         rows=rows,
+        finding=printable(packing_setting(report.environment)),
         conclusion=_overall(report),
         details=details,
         notes=list(dict.fromkeys(notes)),
@@ -89,6 +99,12 @@ def has_images(result: Result) -> bool:
     return any(name != "input_ids" for name in result.measures.get("side_inputs", {}))
 
 
+def _inputs(result: Result) -> str:
+    if "separation" in result.measures:
+        return inputs_in_words(result.measures["separation"])
+    return ", ".join(result.measures.get("arguments", []))
+
+
 def _leak_size(result: Result) -> str:
     measures = result.measures
     if result.verdict in ("isolated", "differs"):
@@ -96,19 +112,23 @@ def _leak_size(result: Result) -> str:
     if result.verdict != "leaks":
         return ""
     if measures.get("gradient_share"):
-        return f"{share(measures['gradient_share'])} of gradient"
+        return f"{percent(measures['gradient_share'])} of input gradient"
     if "crosses-boundary" not in result.codes and "sees-future" not in result.codes:
         return "in a weight's gradient" if "parameter-gradient-crosses" in result.codes else "in the loss"
     if measures.get("swap_change"):
-        return f"{share(measures['swap_change'])} of output"
-    return "the future"
+        return f"outputs change by {percent(measures['swap_change'])}"
+    return "sees later tokens"
 
 
 def _loss_change(result: Result) -> str:
     change = result.measures.get("loss_change")
     if change is None:
         return ""
-    return f"{change:+.3f}" if abs(change) >= 5e-4 else "0.000"
+    size = abs(change)
+    if size < 5e-4:
+        return "same as alone"
+    amount = f"{size:.1f}" if size >= 1 else f"{size:.2g}"
+    return f"{amount} {'lower' if change < 0 else 'higher'} than alone"
 
 
 def _survey_remarks(report: Report) -> list[str]:
@@ -151,9 +171,9 @@ def _planted_fact_notes(report: Report) -> list[str]:
     name = "naive" if "naive" in facts else next(iter(facts))
     fact = facts[name]
     return [
-        f'Planted fact: example 1 gives a password. In a later example, after EOS, "{fact["question"]}" is '
-        f'followed by "{fact["answer"]}" with probability {share(fact["packed"])} under {name}, '
-        f"and {share(fact['alone'])} alone."
+        f'Password test: example 1 states a password. In a later example, "{fact["question"]}" is '
+        f'followed by "{fact["answer"]}" with probability {percent(fact["packed"])} in the mode {name}, '
+        f"and {percent(fact['alone'])} alone. The two should be equal."
     ]
 
 
@@ -217,17 +237,19 @@ def _advise(summary: Summary, report: Report) -> None:
     if passing:
         best = passing[0]
         backend = best.measures.get("backend")
-        under = f', under attn_implementation="{backend}"' if backend else ""
-        advice = f"Use {best.name}: all examples in one row, with {MODES[best.name]}{under}."
+        under = f', with attn_implementation="{backend}"' if backend else ""
+        advice = f"Use {trainer_setting(best)}{under}. That is the mode {best.name}: {MODES[best.name]}."
         summary.conclusion = f"{advice} {gaps(best)}".strip()
-        summary.how = printable(trainer_setting(best))
+        summary.how = next_steps(best)
         summary.code = collator_code(best, _dtype(report))
     elif held_back:
         first = held_back[0]
-        summary.conclusion = f"Nothing crosses under {first.name}, but --strict asks for more. {gaps(first)}"
+        summary.conclusion = (
+            f"No leak was found in the mode {first.name}, but --strict needs all to be checked. {gaps(first)}"
+        )
     elif tried_fixes:
         mode = "position-ids" if "position-ids" in tried_fixes else next(iter(tried_fixes))
-        start = f"Start from {mode} ({MODES[mode]}), and make this change:"
+        start = f"Start from {MODES[mode]} (the mode {mode}), and make this change:"
         summary.conclusion = f"No mode probed here is isolated. {start} {tried_fixes[mode]}"
     else:
         summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."
@@ -274,5 +296,5 @@ def _state(result: Result) -> str:
     if result.verdict == "isolated" and errors:
         return f"isolated, but with {', '.join(errors)}"
     if not result.status and is_weighted_otherwise(result):
-        return "isolated, but weighted otherwise than unpacked"
+        return "isolated, but weighted differently than unpacked"
     return verdict_words(result)

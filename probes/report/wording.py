@@ -1,10 +1,37 @@
 """The shape of a summary, and the phrases that every kind of record shares."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..measures import percent
+
 #: A census has a column for each mode, which fits only in letters.
 LETTERS = {"isolated": "I", "leaks": "L", "differs": "D", "unsupported": "U", "inconclusive": "?"}
+#: The phrases of `measures["separation"]`, which records are compared by, as the model's own arguments.
+_INPUTS_BY_PHRASE = {
+    "one example a row": "one example per row",
+    "no mark of the boundaries": "no position_ids",
+    "positions that restart at each example": "position_ids that restart at each example",
+    "positions that do not follow the examples": "position_ids that do not follow the examples",
+    "depths as positions": "depths in the tree as position_ids",
+    "the keys of each branch": "tree_kv_index",
+    "offsets for varlen kernels": "cu_seq_lens",
+    "a 4D mask": "a 4D attention_mask",
+    "a 2D mask": "a 2D attention_mask",
+    "cache on": "use_cache=True",
+    "cache off": "use_cache=False",
+}
+#: The settings by which trainers and frameworks turn packing on.
+_PACKING_SWITCHES = (
+    "packing",
+    "neat_packing",
+    "sample_packing",
+    "padding_free",
+    "batch_flattening",
+    "use_remove_padding",
+    "packing_samples",
+)
 
 
 @dataclass
@@ -48,11 +75,25 @@ class Summary:
 
 def share(value: float | None) -> str:
     """Format a fraction, with an exact zero told apart from a small one."""
-    if value is None:
-        return ""
-    if value == 0:
-        return "0%"
-    return f"{value:.0%}" if value >= 0.01 else f"{value:.1e}"
+    return "" if value is None else percent(value)
+
+
+def inputs_in_words(separation: str) -> str:
+    """Name the model's inputs that a result's `measures["separation"]` stands for."""
+    phrases = re.split(", | and ", separation)
+    return ", ".join(_INPUTS_BY_PHRASE.get(phrase, phrase) for phrase in phrases)
+
+
+def packing_setting(environment: dict[str, Any]) -> str:
+    """Quote the user's own packing settings, or else name their collator. Empty where a record has neither."""
+    settings = environment.get("packing") or {}
+    quoted = [f"{name}=True" for name in _PACKING_SWITCHES if settings.get(name)]
+    if settings.get("packing") and settings.get("packing_strategy"):
+        quoted.insert(1, f'packing_strategy="{settings["packing_strategy"]}"')
+    if not quoted and settings.get("collator"):
+        quoted = [f"{name}=False" for name in _PACKING_SWITCHES if settings.get(name) is False]
+        quoted.append(f"data_collator={settings['collator']}")
+    return f"Your settings: {', '.join(quoted)}." if quoted else ""
 
 
 def setting_of(environment: dict[str, Any]) -> str:
@@ -64,7 +105,11 @@ def setting_of(environment: dict[str, Any]) -> str:
     tree = environment.get("tree")
     if tree:
         parts.append(f"a tree of {tree['examples']} examples in {tree['tokens']:,} tokens")
-    parts += [str(environment[key]) for key in ("backend", "dtype", "device") if environment.get(key)]
+    parts += [str(environment[key]) for key in ("backend", "dtype") if environment.get(key)]
+    if environment.get("autocast"):
+        parts.append(f"autocast to {environment['autocast']}")
+    if environment.get("device"):
+        parts.append(str(environment["device"]))
     libraries = ["transformers", "torch"]
     if "layout" not in environment and not tree:
         libraries += ["trl", "llamafactory", "ms-swift", "axolotl"]

@@ -202,7 +202,7 @@ def _raise_if_refused(call: Call) -> None:
             raise
         if any(frame.filename == reference_attention.__file__ for frame in traceback.extract_tb(error.__traceback__)):
             kernel = call.backend if kernels.has_reference(call.backend) else "torch's own"
-            reason = f"The reference kernel that stands in for {kernel} cannot run this batch. {quote(error)}"
+            reason = f"The reference kernel that runs in place of {kernel} cannot run this batch. {quote(error)}"
             raise CannotProbe(reason) from error
         raise BatchRefused(quote(error)) from error
 

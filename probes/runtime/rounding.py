@@ -65,5 +65,5 @@ def jump(runner: Runner, reference: Pass, batch: Batch, layout: Layout, floor: f
 
 def too_coarse(part: str | KeyedPart, resolution: float) -> Coverage:
     """Return the coverage of a comparison of gradients that would take a change of `resolution` for rounding."""
-    note = f"Rounding moves them so far that a change of {resolution:.0%} would pass. Check once in float32."
+    note = f"Rounding is so large here that a difference of {resolution:.0%} would go unseen. Check once in float32."
     return not_covered(part, note)

@@ -86,7 +86,7 @@ def check_collator(
     if not callable(collator):
         raise InputError(f"collator must be callable, not {type(collator).__name__}.")
     if isinstance(model, nn.Module) and attn is not None:
-        raise InputError("attn is for a twin. A model of your own keeps its backend.")
+        raise InputError("attn is only for a model that probes builds. A model of your own keeps its backend.")
     examples = made_up_examples() if examples is None else list(examples)
     all_have_ids = all(isinstance(example, Mapping) and "input_ids" in example for example in examples)
     if len(examples) < 2 or not all_have_ids:

@@ -86,7 +86,7 @@ class SurveyRow:
             yield Evidence.from_findings("row", coverage=[not_covered("images", self._why_no_images)])
         elif self._images is not None:
             notes.append(
-                f"The row holds {sum(self._image_counts)} drawn pictures, of {self._images.count} token(s) each."
+                f"The row holds {sum(self._image_counts)} generated images, of {self._images.count} token(s) each."
             )
         if getattr(call.batch.get("position_ids"), "ndim", 0) == 3:
             rows = len(call.batch["position_ids"])
@@ -96,7 +96,7 @@ class SurveyRow:
             )
         if call.has_source:
             notes.append(
-                "The decoder gets the same marks, as decoder_*, and targets as long as their sources. With other "
-                "lengths, cross-attention needs a mask of its own."
+                "The decoder gets the same positions and mask, as decoder_*, and targets as long as their sources. "
+                "With other lengths, cross-attention needs a mask of its own."
             )
         yield Evidence.from_findings("row", [finding("crafted-batch", note) for note in notes])

@@ -52,10 +52,10 @@ def in_own_settings(result: Result, setup: Setup, judge_again: Callable[[], Resu
     lead = lead or errors[0]
     advised = lead
     if lead.fix_key == "isolate":
-        advised = replace(lead, fix=f"{_TO_KEEP_PACKING}.  Tried: isolated.")
+        advised = replace(lead, fix=f"{_TO_KEEP_PACKING}. Tried on this batch: isolated.")
     for remedy in setup.remedies:
         if remedy.applied is None:
-            advised = replace(advised, fix=f"{advised.fix or ''}  {remedy.how}.  Not tried.".strip())
+            advised = replace(advised, fix=f"{advised.fix or ''} {remedy.how}. Not tried.".strip())
             break
         with remedy.applied():
             helps = bool(judge_again())
@@ -77,9 +77,9 @@ def _first_that_works(call: Call, remedies: list[SettingAdvice], options: Option
 
 
 def _with_remedy(cause: Finding, remedy: SettingAdvice, verdict: Verdict) -> Finding:
-    fix = f"{remedy.how}.  Tried on this batch: {verdict}."
+    fix = f"{remedy.how}. Tried on this batch: {verdict}."
     if remedy.mode is None and cause.fix_key == "isolate":
-        return replace(cause, fix=f"{fix}  {_TO_KEEP_PACKING}.  Tried: isolated.")
+        return replace(cause, fix=f"{fix} {_TO_KEEP_PACKING}. Tried on this batch: isolated.")
     return replace(cause, fix=fix, tried=verdict)
 
 

@@ -16,6 +16,7 @@ from ..diagnosis.merge import with_evidence
 from ..errors import CannotProbe, quote_without_data
 from ..evidence import Evidence
 from ..progress import Agenda
+from ..report.wording import inputs_in_words
 from ..results import Result
 from ..runtime.distributed.lockstep import from_every_rank, in_step
 from .batches import Epoch
@@ -89,7 +90,7 @@ class PhaseAudit:
         if result is None or "separation" not in result.measures:  # The step could not be run.
             return result
         reach = reach_of(result, totals, self.probed, self.probes, self.facts, self._is_watched)
-        separation = finding("separation", f"The model gets {result.measures['separation']}.")
+        separation = finding("separation", f"Inputs: {inputs_in_words(result.measures['separation'])}.")
         remarks = Evidence.from_findings("source", [*notes, separation])
         result = with_evidence(result, [*self._remarks, data, reach, remarks])
         return apply_strict(result) if self.options.strict else result

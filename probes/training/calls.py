@@ -119,7 +119,7 @@ def _name(number: int, recorded: RecordedCall) -> str:
 def left_out(recorder: Recorder) -> Iterator[Evidence]:
     """Yield what ran in the step and is in none of its recorded calls."""
     if recorder.generated:
-        note = "It takes one prompt a row, and only what is done with its tokens is probed."
+        note = "It takes one prompt per row, and only what is done with its tokens is probed."
         yield Evidence.from_findings("step", coverage=[not_covered("generation", note)])
     names = list(dict.fromkeys(name for call in recorder.calls for name in call.made_by))
     if names:
@@ -128,7 +128,9 @@ def left_out(recorder: Recorder) -> Iterator[Evidence]:
         yield Evidence.from_findings("step", coverage=[not_covered("what makes the model's inputs", note)])
     yield from _outside_the_calls(recorder)
     if recorder.dropped:
-        note = f"{recorder.dropped} more were like {MOST_ALIKE} that were probed, in model, state and arguments."
+        note = (
+            f"{recorder.dropped} more calls had the same model, state and arguments as {MOST_ALIKE} that were probed."
+        )
         yield Evidence.from_findings("step", coverage=[not_covered("repeated model calls", note)])
 
 

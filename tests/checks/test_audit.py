@@ -18,7 +18,7 @@ def test_open_cells_are_counted_however_the_mask_is_sliced(mode, cells, monkeypa
     for query, key in ((22, 23), (37, 2), (39, 16)):
         batch["attention_mask"][0, 0, query, key] = mode == "bool-mask"
     (finding,) = audit_batch(new_call(tiny(), batch, LENGTHS))
-    assert "3 cell(s)" in finding.message and "column 22 may see column 23" in finding.message
+    assert "3 cell(s)" in finding.message and "token 22 can see token 23" in finding.message
 
 
 class LargestNewTensor(TorchDispatchMode):
@@ -47,7 +47,11 @@ def test_a_large_mask_is_never_copied(stray):
 
 @pytest.mark.parametrize(
     "column, position, message",
-    [(9, 9, "do not restart at example 2"), (21, 0, "restart inside example 3, at its token 7"), (3, 8, "jump to 8")],
+    [
+        (9, 9, "do not restart at example 2"),
+        (21, 0, "restart inside example 3, after its first 6 token(s)"),
+        (3, 8, "jump to 8"),
+    ],
 )
 def test_wrong_positions_are_put_in_plain_words(column, position, message):
     batch = batch_for()

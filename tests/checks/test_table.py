@@ -46,4 +46,4 @@ def test_one_that_runs_out_of_memory_gets_fewer_examples(check_with):
         yield Evidence("new", "clean")
 
     result = check_with(needs_memory, retry_on_fewer=True)
-    assert (result.verdict, result.not_covered) == ("isolated", ["the whole batch in the new probe"])
+    assert (result.verdict, result.not_covered) == ("isolated", ["the whole batch in the new test"])

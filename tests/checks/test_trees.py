@@ -168,8 +168,8 @@ def test_flat_lengths_that_cut_answers_from_their_prompt_get_no_pass():
     "paths, words",
     [
         ([], "columns"),
-        ([[0, 1], []], "one or more columns"),
-        ([[0, 99]], "column 99"),
+        ([[0, 1], []], "one or more token numbers"),
+        ([[0, 99]], "token 99"),
         ([[0, 1, 2], [0, 3, 2]], "in two ways"),
         ([[[0, 1]], [[0, 1]]], "2 row"),
     ],

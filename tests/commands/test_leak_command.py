@@ -27,9 +27,9 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
     record = json.loads((tmp_path / "out/report.json").read_text())
     assert (status, record["schema"], len(record["results"])) == (0, 1, 9)
     assert {"versions", "revision", "backend", "dtype", "device", "seed", "layout"} <= set(record["environment"])
-    (advice,) = (line for line in out.splitlines() if line.startswith("Use position-ids"))
+    (advice,) = (line for line in out.splitlines() if line.startswith("Use packing=True"))
     assert "no attention_mask" in advice and "use_cache=False" in advice
-    assert "SFTConfig(packing=True" in out.splitlines()[-1] and "9 of 9" in err
+    assert "DataCollatorWithFlattening()" in out.splitlines()[-1] and "9 of 9" in err
     told = [line.split()[-2:] for line in err.splitlines() if line.endswith(("leaks", "isolated"))]
     assert sorted(told) == sorted([result["name"], result["verdict"]] for result in record["results"])
     written = {path.name for path in (tmp_path / "out").iterdir()}

@@ -50,7 +50,7 @@ def test_only_rows_that_hold_several_examples_are_taken_apart(form):
         "position_ids": [0, 1, 0, 0, 1, 0, 1],
     }
     assert [row["labels"] for row in unpacked(form([packed]), 1)] == [[0, 1], [2], [3, 4]]
-    with pytest.raises(ValueError, match="whose each picture"):
+    with pytest.raises(ValueError, match="which example each image"):
         unpacked(form([packed | {"pixel_values": [[0.5]]}]), 1)
 
 

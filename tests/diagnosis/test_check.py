@@ -193,7 +193,7 @@ def test_a_refusal_is_quoted():
 
 def test_assert_isolated():
     assert probes.assert_isolated(MODEL, batch_for(), LENGTHS).verdict == "isolated"
-    with pytest.raises(AssertionError, match="(?s)LEAKS.*self_attn.*Tried: isolated"):
+    with pytest.raises(AssertionError, match="(?s)LEAKS.*self_attn.*Tried on this batch: isolated"):
         probes.assert_isolated(MODEL, batch_for("naive"), LENGTHS)
     batch = batch_for()
     with pytest.raises(AssertionError, match="labels-cross-boundary"):

@@ -46,7 +46,7 @@ GAPS = {
         lambda m, h, ids, at: (h, (h * (at > 0)[..., None])[:, 1:])
     )(False),
     "input grid": lambda: Setup(tiny(), batch_for() | {"grid": torch.ones(7, 3, dtype=torch.long)}),
-    "leaks of the future": undeclared,
+    "seeing later tokens": undeclared,
     "examples longer than sliding_window": lambda: Setup(tiny("mistral", sliding_window=64)),
     "what the quick check skips": lambda: Setup(tiny(), options={"quick": True}),
     "the model's other random choices": lambda: hidden_cases.noisy(lambda h: h * random.choice([1, 2]))(False),
@@ -78,7 +78,7 @@ def test_a_call_that_is_covered_whole_passes_strict_in_silence(mode):
         result = probes.assert_isolated(tiny(attention_dropout=0.1).train(), batch_for(mode), LENGTHS, strict=True)
     tensors = [f"input {key}" for key, value in batch_for(mode).items() if torch.is_tensor(value)]
     assert {states(result)[part] for part in [*tensors, "output logits"]} == {"probed"}
-    assert states(result)["the head"] == states(result)["random draws in solo"] == "stand-in"
+    assert states(result)["the head"] == states(result)["random draws when each example runs alone"] == "stand-in"
 
 
 def test_strict_never_softens_a_leak():

@@ -54,4 +54,4 @@ def test_a_sound_loss_is_the_same_unpacked(case, answers):
 def test_a_late_offset_is_found_inside_packed_seq_params(answers):
     answer = answers["an offset late"]["capture"]
     assert "packed_seq_params.cu_seqlens_q" in answer["text"]
-    assert "Tried: isolated" in answer["text"]
+    assert "Tried on this batch: isolated" in answer["text"]

@@ -26,7 +26,7 @@ SOUND = [
 ]
 #: Also the finding, the updates that are made before the stop, and words of the fix.
 FAULTY = [
-    (1, "sft-lfm2", "state-carried-over", 0, "Leave out --ds.packing_samples.  Tried on this batch: isolated."),
+    (1, "sft-lfm2", "state-carried-over", 0, "Leave out --ds.packing_samples. Tried on this batch: isolated."),
     (1, "actor-lfm2", "state-carried-over", 0, "probes.isolate"),
     (1, "sft-targets-cross", "loss-crosses-boundary", 0, "must be 0 at each example's last token"),
     (1, "actor-targets-cross-later", "loss-crosses-boundary", 1, "must be 0 at each example's last token"),

@@ -33,7 +33,7 @@ SOUND = [
 ]
 #: Also the finding, the updates that are made before the stop, and words of the fix.
 FAULTY = [
-    (1, "sft-lfm2", "state-carried-over", 0, "Set model.use_remove_padding=False.  Tried on this batch: isolated."),
+    (1, "sft-lfm2", "state-carried-over", 0, "Set model.use_remove_padding=False. Tried on this batch: isolated."),
     (1, "actor-lfm2", "state-carried-over", 0, "actor_rollout_ref.model.use_remove_padding=False"),
     (1, "sft-targets-cross", "loss-crosses-boundary", 0, "a loss_mask of 0"),
     (1, "actor-positions-later", "crosses-boundary", 1, "use_remove_padding=False"),

@@ -58,7 +58,7 @@ def test_planted_fault(case):
     assert gap_to_oracle(case, True) > 1e-2
     result = faulty_report(case.name)["train"]
     assert case.code in alarms(result) and result.status == (case.code != WEIGHTS), result
-    assert ": rounding." not in repr(result)
+    assert "match unpacked training" not in repr(result)
 
 
 @every_loss
@@ -244,7 +244,7 @@ def test_a_balance_loss_over_the_row(fault):
     model = tiny("mixtral", num_hidden_layers=2, num_local_experts=4, use_cache=False)
     result = probes.check_trainer(losses.Loss("", "", loss).build(fault, model))["train"]
     assert (result.status, alarms(result)) == (0, ["loss-couples-examples"] * fault), result
-    assert not fault or ("layers.1.mlp.gate" in repr(result) and ": rounding." not in repr(result))
+    assert not fault or ("layers.1.mlp.gate" in repr(result) and "match unpacked training" not in repr(result))
 
 
 @pytest.mark.parametrize("costly", [False, True])
@@ -255,7 +255,7 @@ def test_a_stock_balance_loss_is_no_warning(costly, monkeypatch):
     model = tiny("mixtral", num_hidden_layers=2, num_local_experts=4)
     result = probes.check_trainer(sft_trainer(model, packing=True), strict=True)["train"]
     assert (result.status, alarms(result)) == (0, []), result
-    assert "auxiliary-loss" in result.codes and "does not weigh" not in repr(result)
+    assert "auxiliary-loss" in result.codes and "weights them differently" not in repr(result)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -263,7 +263,11 @@ def test_a_mean_over_tokens_that_reads_one_row_is_no_warning(accumulation):
     case = BY_NAME["a mean over tokens that counts them twice"]
     trainer = case.build(False, per_device_train_batch_size=4 // accumulation, gradient_accumulation_steps=accumulation)
     result = probes.check_trainer(trainer)["train"]
-    assert not alarms(result) and "loss-token-mean" in result.codes and "is trained as it is alone" in repr(result)
+    assert (
+        not alarms(result)
+        and "loss-token-mean" in result.codes
+        and "same outputs and gradients as alone" in repr(result)
+    )
 
 
 @pytest.mark.parametrize("column", ["labels", "assistant_masks", "completion_mask"])
@@ -354,7 +358,11 @@ def test_gradients_under_a_very_high_floor_are_not_covered(gain, is_covered):
     result = probes.check(model, flatten(losses.texts()) | {"use_cache": False}, [9, 6, 12, 5])
     assert result.verdict == "isolated" and (result.measures["gradient_floor"] < 0.06) == is_covered, result
     assert (WEIGHT_GRADIENTS.phrase not in result.not_covered) == is_covered
-    assert ("is trained as it is alone" in repr(result)) == (": rounding." in repr(result)) == is_covered
+    assert (
+        ("same outputs and gradients as alone" in repr(result))
+        == ("match unpacked training" in repr(result))
+        == is_covered
+    )
 
 
 def test_a_loss_that_picks_the_hardest_tokens_is_no_error():
@@ -430,7 +438,10 @@ def test_any_one_label_across_a_boundary_is_found(lengths, data):
     example = data.draw(st.integers(1, len(lengths) - 1))
     labels[0, sum(lengths[:example])] = batch["input_ids"][0, sum(lengths[:example])]
     result = probes.check(model, batch | {"labels": labels}, lengths)
-    assert result.findings[0].message == f"The loss trains the end of example {example} on the example that follows."
+    assert (
+        result.findings[0].message
+        == f"The loss trains the last token of example {example} to predict the example that follows."
+    )
 
 
 @pytest.mark.parametrize("fault", [False, True])

@@ -241,9 +241,9 @@ def test_groups_trade_padding_against_calls():
 @pytest.mark.parametrize(
     "mode, verdict, fix",
     [
-        ("position-ids", "leaks", "Call probes.isolate(model).  Tried: isolated."),
-        ("varlen", "unsupported", "Call probes.isolate(model).  Tried: isolated."),
-        ("naive", "leaks", "restart at each example, and call probes.isolate(model).  Tried: isolated."),
+        ("position-ids", "leaks", "Call probes.isolate(model). Tried on this batch: isolated."),
+        ("varlen", "unsupported", "Call probes.isolate(model). Tried on this batch: isolated."),
+        ("naive", "leaks", "restart at each example, and call probes.isolate(model). Tried on this batch: isolated."),
     ],
 )
 @pytest.mark.sampled(3)
@@ -258,7 +258,7 @@ def test_the_offer_names_the_mask_that_its_trial_dropped():
     batch = batch_for("naive")
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     result = probes.check(hybrid(), batch, LENGTHS)
-    assert "in place of attention_mask, and call probes.isolate(model).  Tried: isolated." in repr(result)
+    assert "in place of attention_mask, and call probes.isolate(model). Tried on this batch: isolated." in repr(result)
 
 
 def test_it_is_not_offered_where_a_batch_helps_or_it_does_not():

@@ -155,7 +155,7 @@ def with_prefix():
 @pytest.mark.parametrize(
     "more, message",
     [
-        ({"attention_mask": (torch.arange(40) != 3).long()[None]}, "inside an example, at row 0, column 3"),
+        ({"attention_mask": (torch.arange(40) != 3).long()[None]}, "inside an example, at row 0, token 3"),
         (with_prefix(), "says more than where the examples are"),
         ({"attention_mask": batch_for("block-mask")["attention_mask"] - torch.arange(40.0)}, "says more than"),
         ({"past_key_values": transformers.DynamicCache()}, "cannot use a cache"),

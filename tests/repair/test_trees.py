@@ -68,7 +68,7 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-@pytest.mark.filterwarnings("ignore:probes.isolate found no lighter")
+@pytest.mark.filterwarnings("ignore:probes.isolate found no faster")
 @pytest.mark.parametrize(
     "build, level",
     [
@@ -160,7 +160,7 @@ def test_with_no_remedy_for_trees_a_tree_is_refused(monkeypatch):
     model, _, repair = repaired(TreeModel())
     assert repair.tree_remedy is None
     tree = Tree(answers())
-    with pytest.raises(probes.RepairError, match="no remedy made a tree exact"):
+    with pytest.raises(probes.RepairError, match="no repair made a tree exact"):
         model(tree.ids, tree.depths, additive(tree.ancestors))
 
 

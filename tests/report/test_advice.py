@@ -33,7 +33,8 @@ def test_the_headline_is_complete_and_its_code_and_setting_are_isolated_in_a_tra
     report = probes.survey(tiny(), examples=EXAMPLES, modes=["position-ids", "position-ids-masked"], explain=False)
     summary = summarize(report.to_dict())
     assert all(words in summary.conclusion for words in ("position_ids", "no attention_mask", "use_cache=False"))
-    assert "DataCollatorWithFlattening()" in summary.how and "packing=True" in summary.how
+    assert "DataCollatorWithFlattening()" in summary.how
+    assert summary.conclusion.startswith('Use packing=True, packing_strategy="bfd"')
     assert summary.code in repr(report.to_dict()) and "def collate" in report._repr_html_()
     for collator in (collator_in(summary.code), transformers.DataCollatorWithFlattening()):
         assert probes.check_trainer(plain_trainer(collator=collator), strict=True).status == 0
@@ -43,8 +44,7 @@ def test_a_fix_says_which_mode_it_starts_from():
     report = probes.survey(tiny(), examples=EXAMPLES, modes=["position-ids-masked"], explain=False)
     conclusion = summarize(report.to_dict()).conclusion
     assert (
-        "Start from position-ids-masked (restarting position_ids" in conclusion
-        and "Remove attention_mask" in conclusion
+        "(the mode position-ids-masked), and make this change" in conclusion and "Remove attention_mask" in conclusion
     )
 
 

@@ -44,7 +44,7 @@ def test_the_all_clear_claims_no_gradients_that_were_not_compared(keyed):
     gap = part("unpacked-gradients", "the weights' gradients against unpacked", "not-covered", keyed=keyed)
     for coverage in ([], [gap]):
         result = probes.Result("train", "isolated", measures={"gradient_gap": 0.0, "coverage": coverage})
-        assert ("is trained as it is alone" in headline(result)) == (not coverage)
+        assert ("same outputs and gradients as alone" in headline(result)) == (not coverage)
 
 
 def test_a_real_check_gives_the_keys_that_a_report_asks_for():

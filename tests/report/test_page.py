@@ -208,7 +208,7 @@ def test_the_address_holds_the_view_and_is_never_markup(open_page, report, hosti
 @pytest.mark.slow
 def test_a_phone_reads_cells_by_tap_and_by_keys_and_scrolls_over_maps(open_page, report):
     page, evidence = open_page(report, "#show=naive", PHONE), report["naive"].evidence
-    assert page.inner_text(".conclusion").startswith("2 of 3 modes leak; 1 is isolated.\nUse varlen")
+    assert page.inner_text(".conclusion").startswith("2 of 3 modes leak; 1 is isolated.\nUse data_collator=")
     page.tap(".modules summary >> nth=0")
     assert re.findall(r"layers\.(\d)", page.inner_text(".modules >> nth=0")) == ["0", "1", "2"]
 

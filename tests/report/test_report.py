@@ -49,7 +49,12 @@ def test_tokens_stay_text_in_the_terminal_and_the_figures(report, hostile, capsy
 def test_results_display_themselves_in_notebooks(report):
     for shown in (report, report["naive"]):
         html = shown._repr_html_()
-        assert "Tried: isolated" in html and "image/png" in html and "<script" not in html and len(html) < 200_000
+        assert (
+            "Tried on this batch: isolated" in html
+            and "image/png" in html
+            and "<script" not in html
+            and len(html) < 200_000
+        )
 
 
 def test_the_docs_have_a_line_for_every_code():

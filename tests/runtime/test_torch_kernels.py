@@ -57,7 +57,7 @@ def test_a_dense_mask_with_a_boundary_inside_an_example_is_not_cleared(lengths, 
     document = own.example_numbers(lengths)
     result = check(attend, (document[:, None, :, None] == document[:, None, None]).tril())
     assert result.verdict == verdict
-    assert ("boundary inside example 5, before its token 6" in str(result)) == (lengths is SPLIT)
+    assert ("boundary inside example 5, after its first 5 token(s)" in str(result)) == (lengths is SPLIT)
 
 
 @pytest.mark.slow

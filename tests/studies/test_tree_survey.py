@@ -34,7 +34,7 @@ def test_a_tree_is_probed_only_when_asked_for():
     assert "tree" not in probes.MODES
     report = probes.survey(tiny(), modes=["position-ids", "tree"], explain=False)
     assert report.status == 0 and report["tree"].measures["shared_tokens"]
-    assert "Use position-ids" in conclusion(report) and "can be tree-packed: " in conclusion(report)
+    assert "the mode position-ids" in conclusion(report) and "can be tree-packed: " in conclusion(report)
 
 
 def test_a_windowed_model_is_told_its_mask():

@@ -63,7 +63,7 @@ def test_llamafactory_gets_a_fix_in_its_own_words_and_is_told_of_a_fallback():
     reporter.data_args = SimpleNamespace(packing=True, neat_packing=False, dataset=None, eval_dataset=None)
     report = probes.check_trainer(trainer, source=EXAMPLES, quick=True)
     findings = {each.code: each for each in report["train"].findings}
-    assert findings["mask-hides-positions"].fix == "Set neat_packing: true.  Tried on this batch: isolated."
+    assert findings["mask-hides-positions"].fix == "Set neat_packing: true. Tried on this batch: isolated."
     assert "ask for flash_attention_2, but the model runs sdpa" in findings["backend-fallback"].message
     assert report.environment["packing"]["neat_packing"] is False
 

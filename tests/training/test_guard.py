@@ -72,7 +72,7 @@ def test_a_pass_about_nothing_says_so_first(capsys):
     trainer.add_callback(guard)
     trainer.train()
     assert f"probes, train: {NOT_PACKED}." in capsys.readouterr().err
-    assert NOT_PACKED in repr(guard.report).splitlines()[1] and "source=" in repr(guard.report)
+    assert NOT_PACKED in repr(guard.report["train"]).splitlines()[1] and "source=" in repr(guard.report)
     assert f"train: {NOT_PACKED}." in repr(guard.report.to_dict())
     one_a_row = probes.check(tiny(), {"input_ids": torch.randint(20, 250, (2, 7))}, [[7], [7]])
     assert NOT_PACKED in repr(one_a_row).splitlines()[1]

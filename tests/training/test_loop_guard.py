@@ -60,7 +60,7 @@ def test_a_new_kind_of_batch_and_a_changed_model_are_probed_and_the_fix_is_tried
     with pytest.raises(probes.PackingError, match="before the update of step 5") as stopped:
         guard.before_update(CheckedStep(model, [4, 5]))
     assert "model.leaks became True" in str(stopped.value)
-    assert "Set leaks=False.  Tried on this batch: isolated." in str(stopped.value)
+    assert "Set leaks=False. Tried on this batch: isolated." in str(stopped.value)
     record = probes.read_record(tmp_path / "probes")
     assert record["results"][0]["verdict"] == "leaks"
     assert record["environment"]["packing"] == {"stack": "toy", "rows": 1}

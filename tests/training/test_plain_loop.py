@@ -68,7 +68,7 @@ def test_a_sound_loop_trains_to_the_same_bits_and_every_step_is_audited(watch):
 
 @pytest.mark.parametrize(
     ("fault", "code"),
-    [({"masks": False}, "LEAKS"), ({"ignores_crossing_targets": False}, "loss trains the end")],
+    [({"masks": False}, "LEAKS"), ({"ignores_crossing_targets": False}, "loss trains the last token")],
 )
 def test_a_fault_stops_the_first_update(watch, fault, code):
     model = GPT(**fault)

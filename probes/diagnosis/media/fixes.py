@@ -103,7 +103,7 @@ FOR_STATED_OWNERS = [
     MISPLACED,
     Fix(
         "source-unmasked",
-        "The mask of cross-attention is open to the entries of other examples.",
+        "The cross-attention mask lets an example see the entries of other examples.",
         "Keep each example to its own entries in that mask",
         lambda s: s.crosses and any(aux.form == "cross" for aux in s.call.layout.aux_inputs.values()),
         changes.with_cross_masks,
@@ -172,7 +172,7 @@ FOR_MEDIA = [
     ),
 ]
 
-_NOT_ACTED_ON = "The model does not act rightly on boundaries and images given in this form."
+_NOT_ACTED_ON = "The model does not keep to boundaries and images that are given in this form."
 MEDIA_REPACKINGS = {
     "a mask that is open inside images": Fix("boundaries-ignored", _NOT_ACTED_ON, _TWO_WAY, _has_blocks, _two_way),
     "such a mask for each kind of layer": Fix(
@@ -184,7 +184,7 @@ MEDIA_REPACKINGS = {
     ),
 }
 
-_SOURCE_OPEN = "The encoder, or cross-attention, is open to the sources of other examples."
+_SOURCE_OPEN = "The encoder, or cross-attention, can see the source sequences of other examples."
 
 
 def _has_one_source_mask(symptoms: Symptoms) -> bool:
@@ -226,7 +226,7 @@ FOR_ENCODER_DECODERS = [
     ),
     Fix(
         "decoder-unmasked",
-        "The decoder's own attention is open to other examples, or to later tokens.",
+        "The decoder's self-attention can see other examples, or later tokens.",
         "Pass as decoder_attention_mask an additive 4D mask that is block-diagonal and causal",
         lambda s: s.leaks,
         changes.with_decoder_masked,

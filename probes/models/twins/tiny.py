@@ -50,7 +50,7 @@ def tiny_twin(
     is_default = isinstance(source, str) and is_model_type(source)
     config = load_config(source, trust_remote_code=trust_remote_code) if isinstance(source, str) else source
     adapter = find_adapter(source) if isinstance(source, str) and not is_default else None
-    stand_ins = [f"a tiny random twin of {config.model_type}, not its real weights"]
+    stand_ins = [f"a small random copy of the {config.model_type} architecture, not its real weights"]
     own_context = context_length(config)
     if context and own_context and context > own_context and setting(config, "rope_parameters", "rope_theta"):
         config = copy.deepcopy(config)

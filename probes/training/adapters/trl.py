@@ -70,7 +70,7 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     dataset_options = getattr(args, "dataset_kwargs", None) or {}
     if dataset_options.get("skip_prepare_dataset"):
         packs = False
-    hint = "In TRL, that is packing_strategy='bfd' in a recent version; check again after changing it."
+    hint = 'In TRL, set packing_strategy="bfd" (it needs a recent version), and check again.'
     return Setup(packs, limit=max_length(args), hints={"no-boundaries": hint} if packs else {})
 
 

@@ -51,7 +51,7 @@ def count_examples_of(sweep: Sweep, totals: Totals, facts: DatasetFacts, seconds
         account = DataAccount(fates, source, facts, totals, of_rows=not has_source, in_batches=in_batches)
         findings = list(account.findings(lambda: _held_out(facts)))
         where = "batches" if in_batches else "rows of the dataset"
-        note = f"Every source example was sought in the {where}."
+        note = f"Every source example was looked for in the {where}."
         if not has_source:
             findings += overflow_findings(facts)
             note = "The dataset's rows were counted. To count the examples before packing, pass source=."

@@ -47,14 +47,17 @@ def _of_traits(totals: Totals, seen: Probed) -> Iterator[Coverage]:
     if unseen:
         yield not_covered("some kinds of batch", f"No batch was probed that has {'; or '.join(unseen)}.")
     else:
-        note = "One of each was probed. After the first, the quick check is made unless the audit has a doubt."
+        note = (
+            "One of each was probed. After the first, each got the quick check, unless its masks, positions or "
+            "labels looked wrong."
+        )
         yield probed("each kind of batch", note)
     for trait, count in totals.traits.items():
         others = count - seen.counts[trait]
         if others <= 0 or not seen.counts[trait]:
             continue
         if trait.phrase == UNMARKED:
-            note = f"They have {UNMARKED}. To have it audit them, put position_ids in the batch."
+            note = f"They have {UNMARKED}. To have them checked, put position_ids in the batch."
             yield not_covered("the boundaries in the batches that were not probed", note)
         elif trait.is_doubt:
             note = f"That did no harm in the {seen.counts[trait]} that were probed. {others:,} more have it."

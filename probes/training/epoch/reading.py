@@ -22,7 +22,7 @@ from .spans import ExampleSpans, PathSpans, spans_of
 from .tree_doubts import tree_label_doubts, tree_mark_doubts
 
 #: The trait of a packed batch in which the audit finds nothing to compare with the true boundaries.
-UNMARKED = "no mark of its boundaries that the audit can read"
+UNMARKED = "no position_ids, offsets or mask that show its boundaries"
 _UNLIKE_SOURCE = "tokens that are not the source's"
 
 

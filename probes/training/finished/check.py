@@ -76,7 +76,7 @@ def _check_backends(rebuild: Rebuild, options: Mapping[str, bool], progress: Cal
     backends = [attn] if attn else list(filter(rebuild.supports, _USUAL_BACKENDS))
     reports = {}
     for backend in backends:
-        progress(f"probing a twin of {rebuild.run.saved} under {backend}")
+        progress(f"probing a small random copy of {rebuild.run.saved} under {backend}")
         with tempfile.TemporaryDirectory(prefix="probes-") as output_dir:
             trainer = rebuild.trainer(backend, output_dir)
             reports[backend] = check_trainer(trainer, source=rebuild.source(trainer), **options)

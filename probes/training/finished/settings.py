@@ -126,7 +126,7 @@ def settings_doubts(run: FinishedRun, kind: StockTrainer, *, same_versions: bool
         yield finding("run-not-recorded", message, fix=CHECK_THE_SCRIPT)
     parallel = getattr(values.get("parallelism_config"), "state", None)
     if isinstance(parallel, dict) and any(parallel.get(size) not in (None, 1) for size in ("cp_size", "sp_size")):
-        message = "The run split each row over several ranks, which a twin on one process does not."
+        message = "The run split each row over several ranks, which this check, on one process, does not."
         yield finding("cannot-probe", message)
 
 

@@ -45,7 +45,7 @@ def given_samples(source: object, tokenizer: Any, vocabulary: int | None, *, cen
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{place} cannot be read. {FORMS}") from error
         if len(mask) != len(ids) or not any(mask[1:]):
-            raise InputError(f"{place} needs a completion_mask with one entry a token, which trains one or more.")
+            raise InputError(f"{place} needs a completion_mask with one entry per token, at least one of them 1.")
         if not all(isinstance(token, Integral) and 0 <= token < (vocabulary or np.inf) for token in ids):
             raise InputError(f"{place} holds a token id that the model does not have.")
         if not np.isfinite(advantage):

@@ -11,6 +11,7 @@ from ...codes import finding
 from ...errors import CannotProbe, InputError, require_flags
 from ...models.loading import environment
 from ...progress import Agenda, found
+from ...report.wording import inputs_in_words
 from ...results import Report, Result, warn_of_gaps
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.distributed.sharding import is_sharded
@@ -225,7 +226,7 @@ def _compare_phases(results: list[Result]) -> None:
     in_training = training.measures.get("separation")
     in_evaluation = evaluation.measures.get("separation")
     if in_training and in_evaluation and in_training != in_evaluation:
-        difference = f"Training gets {in_training}; evaluation gets {in_evaluation}."
+        difference = f"Training gets {inputs_in_words(in_training)}; evaluation gets {inputs_in_words(in_evaluation)}."
         message = f"Evaluation is packed differently from training. {difference}"
         harmless = training.verdict == evaluation.verdict == "isolated"
         evaluation.findings.append(finding("eval-packed-differently", message, severity="info" if harmless else None))

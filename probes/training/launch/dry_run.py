@@ -165,7 +165,7 @@ def loaded_twin(original: Original, cls: Any, pretrained_model_name_or_path: Any
     from ...models.twins.tiny import tiny_twin, twin_with_any_images
 
     if not cls.can_generate():
-        raise InputError(f"No twin can stand in for {cls.__name__}. Leave out --tiny.")
+        raise InputError(f"--tiny cannot build a small random copy of {cls.__name__}. Leave it out.")
     trust = bool(options.get("trust_remote_code")) or "transformers_modules" in cls.__module__
     name = str(pretrained_model_name_or_path)
     config = _config(name, options, trust_remote_code=trust)

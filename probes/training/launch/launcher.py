@@ -108,7 +108,7 @@ def _answer(name: str, ending: dict[str, Any]) -> Report:
     elif refusals:
         reason = refusals[-1]
     elif status < 0:
-        reason = "It was killed, perhaps for want of memory. Try --tiny."
+        reason = "It was killed, perhaps because it ran out of memory. Try --tiny."
     else:
         reason = f"Its exit status was {status}."
     missed = [path for path in ending["deleted"] if os.path.basename(path) in reason]

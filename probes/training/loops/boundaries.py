@@ -40,8 +40,8 @@ _NEEDS_TOKENIZER = (
     "or give each example as input_ids."
 )
 PASS_THE_SOURCE = (
-    "Pass the examples before packing as source=, or on the command line as --source FILE: one a row, as input_ids, "
-    "or as text with --tokenizer NAME."
+    "Pass the examples before packing as source=, or on the command line as --source FILE: one per row, as "
+    "input_ids, or as text with --tokenizer NAME."
 )
 
 
@@ -112,7 +112,7 @@ class CallBoundaries:
             index = self._without_last_tokens
             owner = self._aligned(index, ids, real, starts)
         if owner is None:
-            fix = "The source must hold every example, one a row, with the very tokens that the loop packs."
+            fix = "The source must hold every example, one per row, with exactly the tokens that the loop packs."
             return NoExamples("The model's tokens are not those of the source's examples.", fix)
         spans = ExampleSpans.of(ids, owner)
         has_whole_example = spans.is_packed or (not self._saw_packed and self._has_whole_example(index, spans))
@@ -203,7 +203,9 @@ class CallBoundaries:
         spans = ExampleSpans.of(ids, np.where(real, starts.cumsum(1), -1))
         spans = self._without_padding(spans, batch.get("labels"))
         if not self._has_looked and not spans.is_packed:
-            return NoExamples("By the call's own marks each row is one example, but it may be several that run on.")
+            return NoExamples(
+                "By the call's own positions and mask each row is one example, but it may be several that were joined."
+            )
         flat = ids.ravel()
         if not self._has_looked:
             self._has_looked = True
@@ -212,7 +214,9 @@ class CallBoundaries:
             example = flat[start:end].tolist()
             has_end_inside = not self._own_end.isdisjoint(example[1:-2]) or len(self._hints.cut(example)) > 1
             if has_end_inside and not self._chats.is_one_chat(example):
-                return NoExamples("What the call's own marks give as one example has an EOS or a like token inside.")
+                return NoExamples(
+                    "What the call's own positions and mask give as one example has an EOS or a similar token inside."
+                )
         return FoundExamples(spans, CLAIMS)
 
     def _without_padding(self, spans: ExampleSpans, labels: object) -> ExampleSpans:
@@ -243,7 +247,7 @@ def unjudged(found: Sequence[FoundExamples | NoExamples], options: Options) -> R
         return Result("train", "inconclusive", [finding("boundaries-unknown", unknown.reason, fix=unknown.fix)])
     if any(can_tells) or options.known_unpacked:
         return None
-    message = "No row of the first step holds two examples, so nothing could have crossed."
+    message = "No row of the first step holds two examples, so nothing could have leaked."
     fix = "Check on examples that are short enough to share a row. The guard probes the first step that has such a row."
     return Result("train", "inconclusive", [finding("one-example", message, fix=fix)], Measures(coverage=[]))
 
@@ -268,7 +272,7 @@ def weigh_origins(origins: list[str]) -> Evidence:
         return Evidence.from_findings("boundaries", measures=measures)
     message = f"The boundaries come from {CLAIMS}, not from separate source examples."
     trusted = finding("boundaries-trusted", message, fix=PASS_THE_SOURCE)
-    gap = not_covered("the true boundaries", "The batch's own marks were taken on trust.")
+    gap = not_covered("the true boundaries", "The batch's own positions and mask were taken on trust.")
     return Evidence.from_findings("boundaries", [trusted], measures=measures, coverage=[gap])
 
 

@@ -141,7 +141,7 @@ class PlainLoop:
         has_loss_outside = any(call.recorded is not None and not call.recorded.own_loss_is_trained for call in trained)
         guard.before_update(TappedStep(self._plain, calls, tap), number)
         if has_loss_outside:
-            note = "It is worked out outside the model, and only the first step's backward pass was read."
+            note = "It is computed outside the model, and only the first step's backward pass was read."
             self._gaps_of_later_steps["the loss after the first step"] = note
         if len(trained) < len(calls):
             self._gaps_of_later_steps["the calls without gradient after the first step"] = "No hook follows them."
@@ -166,7 +166,9 @@ class PlainLoop:
             guard.note_gap("some model calls", f"Only the first {MOST_CALLS} of a step are audited.")
         step = TappedStep(self._plain, calls)
         if _is_unmarked(calls[0], step):
-            note = "The model's call has no mark of them that the audit can read. Spot checks probe some."
+            note = (
+                "The model's call has no position_ids, offsets or mask that show them. Spot checks probe some batches."
+            )
             guard.note_gap("the boundaries in the batches that were not probed", note)
         guard.charge(time.perf_counter() - start)
         guard.before_update(step, number)

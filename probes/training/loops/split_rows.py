@@ -63,7 +63,7 @@ def judge_split_rows(model: nn.Module, calls: list[TappedCall], boundaries: Call
     if len(calls) > 1:
         coverage.append(stand_in("the accumulated batches", f"the first of the step's {len(calls)} model calls"))
     note = "On rows that are split over ranks only their shapes are audited. Spot checks probe some."
-    coverage.append(not_covered("the marks of the batches that were not probed", note))
+    coverage.append(not_covered("the positions and masks of the batches that were not probed", note))
     reach = Evidence.from_findings("step", measures=Measures(batches={"probed": 1}), coverage=coverage)
     return with_evidence(result, [reach, weigh_origins([CLAIMS if index is None else SOURCE])])
 

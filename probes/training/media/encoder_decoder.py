@@ -101,7 +101,7 @@ def _check_pairing(call: Call, labels: Tensor | None, rows: list[DatasetRow]) ->
         fault = finding("crosses-boundary", message, fix="Keep each target with its own source.")
         return Evidence.from_findings("step", [fault])
     if are_all_found:
-        coverage = probed(_PAIRING, "Each pair was held against the dataset's rows.")
+        coverage = probed(_PAIRING, "Each pair was compared with the dataset's rows.")
     else:
         coverage = not_covered(_PAIRING, "The dataset holds them in another form.")
     return Evidence.from_findings("step", coverage=[coverage])

@@ -90,7 +90,7 @@ def with_true_owners(
         if different is not None:
             match = match_media(call, [*first, *different, *chain.from_iterable(draws)], once=False)
             if match is None or not _is_mixed_up(call, match):
-                note = "The collator changes them at random, so they cannot be held against the dataset's."
+                note = "The collator changes them at random, so they cannot be compared with the dataset's."
                 return call, _left_out(note)
     return _conclude(call, match, "what the collator makes of its row alone")
 
@@ -121,7 +121,7 @@ def _conclude(call: Call, match: MediaMatch, reference: str) -> tuple[Call, Evid
         return call, Evidence.from_findings("media", [finding("input-unlike-source", message, fix=fix)])
     if match.mismatches:
         return call, _left_out("The collator gives them other shapes in a batch, so they cannot be compared.")
-    return call, Evidence.from_findings("media", coverage=[probed(_PART, f"Each was held against {reference}.")])
+    return call, Evidence.from_findings("media", coverage=[probed(_PART, f"Each was compared with {reference}.")])
 
 
 def _left_out(note: str) -> Evidence:

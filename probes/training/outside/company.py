@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from ...codes import finding
-from ...evidence import Evidence, numbered, percent
+from ...evidence import Evidence, numbered
 from ...loss.thresholds import BACKWARD_FAULT
-from ...measures import WEIGHT_GRADIENTS, Coverage, Measures, not_covered, stand_in
+from ...measures import WEIGHT_GRADIENTS, Coverage, Measures, not_covered, percent, stand_in
 from ...results import Finding
 from ...runtime.rounding import BLIND, CLEAN, DIFFERENT
 from .comparing import Contrast, Contrasts
@@ -183,8 +183,8 @@ class Company:
             return two_means
         if unclear:
             size = max(unclear[0].contrast.differences.sizes.values())
-            message = f"Some example is {percent(size)} off what it is {unclear[0].words}: too much for rounding, "
-            findings.append(finding("solo-unclear", f"{message}and too little to be sure of."))
+            message = f"An example is {percent(size)} away from what it is {unclear[0].words}: too much for rounding, "
+            findings.append(finding("solo-unclear", f"{message}but too little to be sure of a fault."))
         self._add_weight_gradients(findings, coverage)
         evidence = Evidence.from_findings("company", findings, measures=self._measures(), coverage=coverage)
         if any(item.severity == "error" for item in findings):
@@ -209,9 +209,9 @@ class Company:
         if self._all_in_reverse is None or self._all_in_reverse.above(CLEAN):
             return None
         message = (
-            f"No example depends on another's tokens or on its place, but some gradient is "
-            f"{percent(contrast.differences.sizes['top'])} off what it is {trial.words}. That is right for a loss with "
-            "several terms, each averaged over a count of its own."
+            "No example depends on another's tokens or on its place, but some gradient is "
+            f"{percent(contrast.differences.sizes['top'])} away from what it is {trial.words}. That is right for a "
+            "loss with several terms, each averaged over a count of its own."
         )
         unclear = finding("solo-unclear", message, fix="Pass unpacked=, the same step without packing.")
         return Evidence.from_findings("company", [unclear])
@@ -245,7 +245,7 @@ class Company:
                     "the loss reads other tokens of it" if packed_trains[others].any() else "the loss leaves that out"
                 )
         where = self._pieces.where(example, tokens)
-        message = f"Example {example + 1} ({where}) {what} otherwise than it is {trial.words}: {size}."
+        message = f"Example {example + 1} ({where}) {what} differently than it is {trial.words}: {size}."
         differing = np.unique(examples.owner[moved > DIFFERENT * contrast.floor(reading)]).tolist()
         if differing[1:]:
             message += f" In all, {numbered(differing)} differ."
@@ -269,8 +269,8 @@ class Company:
             most = max(weights, key=weights.__getitem__)
             if trial.contrast.has_uneven_weights:
                 message = (
-                    f"The loss weights the examples otherwise than {trial.words}: example {most + 1} counts "
-                    f"{weights[most] / weights[least]:.4g} times as much, beside example {least + 1}."
+                    f"The loss weights the examples differently than {trial.words}: relative to example {least + 1}, "
+                    f"example {most + 1} counts {weights[most] / weights[least]:.4g} times as much."
                 )
                 fix = "Unless that is meant, divide each micro-batch's sum by one count for the whole step."
                 yield finding("loss-weights", message, severity="error" if is_reference else None, fix=fix)
@@ -289,7 +289,7 @@ class Company:
         if self.unpacked is not None:
             more = self.unpacked.packed.trained_outside - self.unpacked.other.trained_outside
             if more > 0:
-                message = f"The loss reads {more} place(s) outside the examples that the unpacked step leaves out."
+                message = f"The loss reads {more} token(s) outside the examples that the unpacked step leaves out."
                 yield finding("loss-on-padding", message, fix="Give padding no target, also just before an example.")
 
     def _add_weight_gradients(self, findings: list[Finding], coverage: list[Coverage]) -> None:
@@ -324,7 +324,9 @@ class Company:
         ):
             names = [name for name, _ in stepper.model.named_parameters()]
             name = names[gaps.argmax()] if gaps.argmax() < len(names) <= len(gaps) else "some weight"
-            message = f"Every token gets the right gradient, but that of {name} is {percent(gaps.max())} off."
+            message = (
+                f"Every token gets the right gradient, but that of {name} is {percent(gaps.max())} away from unpacked."
+            )
             findings.append(finding("gradients-differ", message))
 
     def _coverage(self) -> Iterator[Coverage]:
@@ -354,9 +356,9 @@ class Company:
             note = f"A difference of {CLEAN * coarsest:.0%} would pass for rounding. Check once in float32."
             yield not_covered("small differences from an example alone", note)
         if packed.arithmetic.dtype is not None:
-            yield stand_in("the float type", "float32 arithmetic in the comparison with each example alone")
+            yield stand_in("the dtype", "float32 arithmetic in the comparison with each example alone")
         if packed.arithmetic.frozen_rng:
-            yield stand_in("random draws", "dropout held still in the comparison with each example alone")
+            yield stand_in("random draws", "dropout frozen in the comparison with each example alone")
 
     def _measures(self) -> Measures:
         contrasts = [trial.contrast for trial in self._trials]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ...codes import finding
-from ...evidence import Evidence, percent
-from ...measures import not_covered
+from ...evidence import Evidence
+from ...measures import not_covered, percent
 from ...runtime.rounding import DIFFERENT
 from .comparing import Contrasts
 from .crossing import crossing_evidence
@@ -36,7 +36,10 @@ def explain_gradients(packed: Lineup, pieces: Pieces, swaps: Settled, *, hidden_
         return _side_loss(side_share)
     reading = next((name for name in BACKWARD if name in swaps.moved), None)
     if reading is None:
-        message = "Changing one example moves another's gradient by too much for rounding, and too little for proof."
+        message = (
+            "Changing one example moves another's gradient by too much for rounding, but too little to be sure of a "
+            "fault."
+        )
         return Coupling(Evidence.from_findings("coupling", [finding("swap-unclear", message)]), frozenset(BACKWARD))
 
     is_in_the_model = not hidden_has_context or (moved == {"gradient"} and side_share == 0)
@@ -64,7 +67,10 @@ def _side_loss_share(packed: Lineup) -> float | None:
 
 
 def _side_loss(share: float) -> Coupling:
-    message = f"A side loss, such as a router's balance, gives {percent(share)} of the gradient, and couples examples."
+    message = (
+        f"An auxiliary loss, such as a router's balance loss, gives {percent(share)} of the gradient, and makes "
+        "examples depend on each other."
+    )
     gap = not_covered("the side loss, and the backward pass beside it", "Check once with its coefficient at 0.")
     evidence = Evidence.from_findings("coupling", [finding("auxiliary-loss", message)], coverage=[gap])
     return Coupling(evidence, frozenset({"gradient"}))

@@ -5,8 +5,8 @@ import numpy as np
 from ...checks.plans import separating_codes
 from ...codes import finding
 from ...errors import CannotProbe
-from ...evidence import Evidence, numbered, percent
-from ...measures import Measures
+from ...evidence import Evidence, numbered
+from ...measures import Measures, percent
 from .lineup import Lineup, TaggedRun
 from .pieces import Pieces
 from .settling import ChangedRuns, Settled, TokenChange, settle
@@ -43,12 +43,15 @@ def swap_remarks(swaps: Settled) -> Evidence:
     change = max(sizes[channel] for channel in FORWARD)
     findings = []
     if swaps.unclear - set(BACKWARD):
-        message = f"Changing one example moves others by {change:.1e}, which cannot be told from the step's noise."
+        message = (
+            f"Changing one example moves others by {percent(change)}, which cannot be told from the step's run-to-run "
+            "noise."
+        )
         findings.append(finding("swap-unclear", message))
     elif swaps.noise and not swaps.moved:
         message = (
-            f"The runs do not agree to the last bit, because {swaps.noise}. Changing one example moved the others "
-            f"by {max(sizes.values()):.1e}, which rounding explains. A leak could hide under that."
+            f"The runs do not agree to the last bit, because {swaps.noise}. Changing one example moved the others by "
+            f"{percent(max(sizes.values()))}, which rounding explains. A leak could hide under that."
         )
         findings.append(finding("swap-noise", message))
     return Evidence.from_findings("swap", findings, measures=Measures(swap_change=change))

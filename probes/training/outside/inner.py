@@ -134,7 +134,7 @@ def against_the_plain_model(
         if inner.verdict == "differs" and "reads-padding" not in inner.codes:  # That may be a token we missed.
             return _merged(replace(sound, verdict="differs", findings=inner.findings[:1]), inner, numbers)
     if is_tree and (not results or any(inner.verdict != "isolated" for inner, _ in results)):
-        note = "The model could not be run on a path without the step's marks. Pass unpacked=."
+        note = "The model could not be run on a path without the step's positions and mask. Pass unpacked=."
         gap = not_covered("faults that a tree of one path has too", note)
         sound.measures["coverage"] = [*sound.measures["coverage"], gap]
     return sound

@@ -41,7 +41,7 @@ from .windows import Windows, probe_windows
 
 _STEP = "running the step"
 _SWAPS = "swapping tokens"
-_ALONE = "running the examples in other company"
+_ALONE = "running the examples with other neighbours"
 #: With about how many steps each takes.
 _STAGES = {_STEP: 1, _SWAPS: 8, _ALONE: 3}
 
@@ -236,7 +236,7 @@ class _Trial:
         coverage: list[Coverage] = []
         untrained = [example for example in subject.everyone if not packed.is_live[example]]
         if examples.count == 1:
-            findings.append(finding("one-example", "There is only one example, so nothing can cross. Pass several."))
+            findings.append(finding("one-example", "There is only one example, so nothing can leak. Pass several."))
         elif len(untrained) == examples.count and subject.takes != "as given":
             message = "No gradient reaches the embedding. The step must call backward(), or return its loss."
             findings.append(finding("dead-gradient", message))
@@ -259,7 +259,7 @@ class _Trial:
             note = "They get a gradient. If they are padding, mask them. Make a second text an example of its own."
             coverage.append(not_covered("tokens that are in no example's input_ids", note))
         if subject.options.quick:
-            coverage.append(not_covered("leaks between examples that are not neighbours", "Leave out quick."))
+            coverage.append(not_covered("leaks between examples that are not neighbours", "Leave out quick=True."))
         return Evidence.from_findings("reach", findings, coverage=coverage)
 
     def _result(self, evidence: list[Evidence]) -> Result:

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...codes import finding
-from ...evidence import Evidence, percent
-from ...measures import not_covered
+from ...evidence import Evidence
+from ...measures import not_covered, percent
 from ...runtime.rounding import CLEAN, DIFFERENT
 from .comparing import LEAST_FLOOR, Contrasts
 from .lineup import LayoutMoved, Lineup

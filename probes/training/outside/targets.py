@@ -77,7 +77,7 @@ def read_targets(packed: Lineup, pieces: Pieces, *, exempt: np.ndarray | None = 
     evidence = _evidence(misses, pieces)
     if are_next_tokens and _never_trains_the_end(packed):
         message = "No example is trained on its last token, so the model does not learn to stop."
-        fix = "If that is EOS and also the pad token, mask padding by its place, and not by its id."
+        fix = "If that is EOS and also the pad token, mask padding by its position in the row, not by its id."
         lost = finding("eos-labels-lost", message, severity="warning", fix=fix)
         evidence = replace(evidence, findings=[*evidence.findings, lost])
     return Targets(are_next_tokens, evidence)
@@ -255,7 +255,7 @@ def _evidence(misses: list[_Miss], pieces: Pieces) -> Evidence:
         marked = np.arange(len(examples.ids)) == first.token
         message = f"{pieces.named(example, marked)} is trained {first.words}."
         if tokens[1:]:
-            message += f" It is the same at {len(tokens) - 1} more place(s)."
+            message += f" It is the same at {len(tokens) - 1} more token(s)."
         fix = _fix(code, is_split=bool(pieces.split), is_tree=examples.depth is not examples.offset)
         findings.append(finding(code, message, fix=fix))
         measures = measures or pieces.fault(example, marked)

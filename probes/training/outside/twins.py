@@ -6,8 +6,8 @@ In a causal model that shows whether a token depends on its place in the row, or
 import numpy as np
 
 from ...codes import finding
-from ...evidence import Evidence, percent
-from ...measures import not_covered, stand_in
+from ...evidence import Evidence
+from ...measures import not_covered, percent, stand_in
 from ...runtime.rounding import CLEAN, DIFFERENT
 from .company import NONE_SPLIT, SAME_EVERYWHERE
 from .comparing import LEAST_FLOOR, Contrasts
@@ -34,7 +34,7 @@ def compare_twins(contrasts: Contrasts, pieces: Pieces, *, is_causal: bool) -> E
         example = int(examples.owner[apart.argmax()])
         tokens = apart > DIFFERENT * floor
         message = (
-            f"Given the same tokens, example {example + 1} ({pieces.where(example, tokens)}) is computed otherwise "
+            f"Given the same tokens, example {example + 1} ({pieces.where(example, tokens)}) is computed differently "
             f"than example {longest + 1}: their hidden states are up to {percent(apart.max())} apart."
         )
         differs = finding("differs-from-solo", message)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...codes import finding
-from ...evidence import Evidence, percent
-from ...measures import not_covered
+from ...evidence import Evidence
+from ...measures import not_covered, percent
 from ...runtime import introspect
 from .lineup import Lineup
 from .pieces import Pieces

@@ -8,12 +8,12 @@ from .basis import ROWS, SOURCE, Basis
 from .facts import DatasetFacts
 
 COMPLETE_THE_SOURCE = (
-    "The source must hold every example that the trainer is given, one a row. Give them as input_ids if they were "
+    "The source must hold every example that the trainer is given, one per row. Give them as input_ids if they were "
     "not tokenized with the tokenizer's own template."
 )
 _AMBIGUOUS = (
-    "A row may hold several examples, and nothing shows where they end: it has EOS or a like mark inside, the rows "
-    "look like equal pieces of one stream, or the collator dropped or changed some."
+    "A row may hold several examples, and nothing shows where they end: it has EOS or a similar token inside, the "
+    "rows look like equal pieces of one stream, or the collator dropped or changed some."
 )
 
 
@@ -39,7 +39,7 @@ def boundary_findings(basis: Basis, facts: DatasetFacts, *, packed: bool, known_
         message = "The trainer packs, but nothing shows two examples in any row that was drawn."
         yield finding("boundaries-unknown", message, fix=fix)
     elif not packed:
-        message = "The trainer packs, but each row that was drawn holds one example, so nothing could have crossed."
+        message = "The trainer packs, but each row that was drawn holds one example, so nothing could have leaked."
         yield finding("one-example", message, fix="Check the trainer on examples that are short enough to share a row.")
 
     fallbacks = sorted(basis.origins - {SOURCE})

@@ -45,7 +45,7 @@ def _pieces(row: DatasetRow, pad: int | None) -> list[np.ndarray]:
 def _examples_in(row: DatasetRow, pad: int | None) -> Iterator[DatasetRow]:
     """Yield a row for each example, with its share of every per-token column."""
     if any(medium_of(name) and value is not None for name, value in row.items()):
-        raise ValueError("its rows are packed already, and nothing says whose each picture or clip is")
+        raise ValueError("its rows are packed already, and nothing says which example each image or clip belongs to")
     ids = np.asarray(row["input_ids"]).flatten().tolist()
     columns = {name: per_token(value, len(ids)) for name, value in row.items() if name not in BOUNDARY_COLUMNS}
     columns["input_ids"] = ids

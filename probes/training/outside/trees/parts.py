@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from ....codes import finding
-from ....evidence import Evidence, percent
-from ....measures import Coverage, Measures, not_covered, stand_in
+from ....evidence import Evidence
+from ....measures import Coverage, Measures, not_covered, percent, stand_in
 from ....runtime.rounding import CLEAN, DIFFERENT
 from ..comparing import LEAST_FLOOR, Contrasts
 from ..lineup import LayoutMoved, Lineup
@@ -57,11 +57,14 @@ def compare_parts(subject: Subject, contrasts: Contrasts, pieces: Pieces) -> Evi
         return fault
     findings = []
     if comparison.fault(CLEAN):
-        message = "Some path differs from itself alone by too much for rounding, and by too little to be sure of."
+        message = (
+            "An example of the tree differs from itself alone by too much for rounding, but too little to be sure of "
+            "a fault."
+        )
         findings.append(finding("solo-unclear", message, fix=_PASS_UNPACKED))
     if comparison.has_uneven_weights:
         severity = "error" if subject.unpacked is not None else None
-        message = f"The loss weights the examples otherwise than {comparison.parts[0][0].words}."
+        message = f"The loss weights the examples differently than {comparison.parts[0][0].words}."
         findings.append(finding("loss-weights", message, severity=severity))  # type: ignore[arg-type]
     coverage = comparison.coverage(subject)
     evidence = Evidence.from_findings("parts", findings, measures=comparison.measures(), coverage=coverage)
@@ -132,13 +135,13 @@ class _Comparison:
             for channel in FORWARD:
                 moved = self._moved(lineup).by_token[channel]
                 if moved.max() > self._limit(channel, floors):
-                    words = f"is computed otherwise than it is {run.words}: its hidden states are"
+                    words = f"is computed differently than it is {run.words}: its hidden states are"
                     return self._evidence("differs-from-solo", words, moved)
         for run, lineup in self.parts:
             for channel in self._channels:
                 moved = self._moved(lineup).by_token[channel] * self._own(lineup)[self._branches.owner]
                 if moved.max() > self._limit(channel, floors):
-                    words = f"is trained otherwise than it is {run.words}: its gradients are"
+                    words = f"is trained differently than it is {run.words}: its gradients are"
                     return self._evidence("gradients-differ", words, moved)
         for channel in self._channels if self.parts and not self.has_uneven_weights else ():
             moved = self._off_the_sum(channel)
@@ -189,7 +192,7 @@ class _Comparison:
             return self._evidence("examples-lost", "is trained only in the tree, or only without it: that is", moved)
         if channel == "top":
             words = "shares tokens that are not trained once for each example: their gradient and the examples' sum are"
-            fix = "Score each token from its parent, and weigh it by the number of examples that train it."
+            fix = "Score each token from its parent, and weight it by the number of examples that train it."
             return self._evidence("loss-trains-other-tokens", words, moved, fix)
         words = "has a prefix that does not get the gradients of all its branches: its gradient and their sum are"
         return self._evidence("gradients-differ", words, moved, "Keep the prefix's keys and values in the graph.")
@@ -219,6 +222,6 @@ class _Comparison:
         elif subject.unpacked is None and is_unsplit.any():
             yield not_covered(SHARED_WEIGHTS, f"A group shares them, and cannot be run in parts. {_PASS_UNPACKED}")
         if self.packed.arithmetic.dtype is not None:
-            yield stand_in("the float type", "a finer type in the comparison of the tree with its parts")
+            yield stand_in("the dtype", "a more precise dtype in the comparison of the tree with its parts")
         if self.packed.arithmetic.frozen_rng:
-            yield stand_in("random draws", "dropout held still in the comparison of the tree with its parts")
+            yield stand_in("random draws", "dropout frozen in the comparison of the tree with its parts")

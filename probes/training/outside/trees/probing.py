@@ -75,7 +75,7 @@ class TreeTrial:
         yield coupling.evidence
         yield compare_parts(subject, Contrasts(packed, coupling.ignored), pieces)
         if subject.options.quick:
-            gap = not_covered("leaks between branches that are not neighbours", "Leave out quick.")
+            gap = not_covered("leaks between branches that are not neighbours", "Leave out quick=True.")
             yield Evidence.from_findings("reach", coverage=[gap])
         fixed = branches.examples_with(branches.with_a_fixed_first_token)
         if fixed:
