@@ -55,6 +55,7 @@ def test_a_lower_loss_reads_as_a_symptom():
 
 
 @pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
 def test_autocast_is_named_where_it_is_on(enabled):
     model = probes.tiny_twin("llama")
     with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
