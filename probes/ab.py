@@ -9,20 +9,20 @@ from .errors import InputError
 from .results import Record
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.new_parser("ab", __doc__)
+def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
+    parser = cli.new_parser("ab", __doc__, prefix)
     cli.add_model(parser)
-    for flag, lowest, default, meaning in (
-        ("--steps", 1, 15, "updates in each arm"),
-        ("--seeds", 1, 1, "runs of each arm, in other orders"),
-        ("--batch-size", 2, 8, "examples in a step"),
-        ("--held-out", 2, 40, "examples to score, at most a third of the data"),
-        ("--example-length", 2, 256, "longer examples are cut"),
-        ("--length", 4, 2048, "tokens in a packed row, at most the context"),
+    for flag, number, default, meaning in (
+        ("--steps", cli.at_least(1), 15, "updates in each training run"),
+        ("--seeds", cli.at_least(1), 1, "how often to repeat each run, with the data in another order"),
+        ("--batch-size", cli.at_least(2), 8, "examples per step"),
+        ("--held-out", cli.at_least(2), 40, "examples to score, at most a third of the data"),
+        ("--example-length", cli.token_count(2), 256, "the tokens at which an example is cut off"),
+        ("--length", cli.token_count(4), 2048, "tokens in a packed row, at most the model's context"),
     ):
         parser.add_argument(
             flag,
-            type=cli.at_least(lowest),
+            type=number,
             default=default,
             metavar="N",
             help=f"{meaning} (default: {default})",
@@ -37,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="train LoRA adapters",
     )
     parser.add_argument("--learning-rate", type=float, metavar="LR", help="default: 2e-5, or 2e-4 with --lora")
-    parser.add_argument("--config", metavar="YAML", help="a TRL config, for one more arm")
-    parser.add_argument("--repair", action="store_true", help="add an arm that is packed, with probes.isolate")
+    parser.add_argument("--config", metavar="YAML", help="also train with this TRL config's packing")
+    parser.add_argument("--repair", action="store_true", help="also train packed, repaired by probes.isolate")
     cli.add_data(parser, required=True)
     cli.add_loss(parser)
     return cli.run(parser, _work, argv)
@@ -68,7 +68,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
     try:
         record = run_ab(model, tokenizer, source, learning_rate=rate, folder=folder, progress=cli.progress, **options)
     except KeyboardInterrupt:
-        cli.progress(f"the arms that are finished are kept in {folder}; the same command goes on from there")
+        cli.progress(f"the runs that are finished are kept in {folder}; the same command goes on from there")
         raise
     return record, 0
 

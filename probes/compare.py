@@ -1,36 +1,42 @@
-"""Name what changed between two records. Fails if a verdict got worse, or a new error appeared."""
+"""Name what changed between two saved reports. Fails if a verdict got worse, or a new error appeared."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 
 from . import cli
 from .errors import InputError, quote
-from .report.comparison import compare_records
+from .report.comparison import compare_records, lasting_faults
 from .report.text import printable
 from .results import read_record
 
 _ENDINGS = {0: "Nothing got worse.", 1: "A result got worse.", 3: "A result no longer has an answer."}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.new_parser("compare", __doc__, writes=False)
-    parser.add_argument("old", metavar="OLD.json")
-    parser.add_argument("new", metavar="NEW.json")
-    args = parser.parse_args(argv)
+def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
+    parser = cli.new_parser("compare", __doc__, prefix, writes=False)
+    parser.epilog = "Exit status: 0 nothing got worse; 1 something did; 2 bad input; 3 a result lost its answer."
+    parser.add_argument("old", metavar="OLD.json", help="the earlier report.json, its folder, or what --json printed")
+    parser.add_argument("new", metavar="NEW.json", help="the later one")
+    return cli.answer(parser, _work, argv)
 
-    def work() -> int:
-        old = read_record(args.old)
-        new = read_record(args.new)
-        try:
-            lines, status = compare_records(old, new)
-        except (LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{args.old} or {args.new} is damaged, and cannot be compared. {quote(error)}") from error
-        for line in lines:
+
+def _work(args: argparse.Namespace) -> cli.Reply:
+    old = read_record(args.old)
+    new = read_record(args.new)
+    try:
+        changes, status = compare_records(old, new)
+        lasting = lasting_faults(old, new)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{args.old} or {args.new} is damaged, and cannot be compared. {quote(error)}") from error
+    ending = _ENDINGS[status] if changes else "Nothing changed."
+    headline = " ".join([ending, *lasting])
+
+    def show() -> None:
+        for line in (*changes, headline):
             print(printable(line))
-        print(_ENDINGS[status] if lines else "Nothing changed.")
-        return status
 
-    return cli.guarded(work)
+    return cli.Reply(status, headline, {"changes": changes}, show)
 
 
 if __name__ == "__main__":

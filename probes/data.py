@@ -8,12 +8,13 @@ from . import cli
 from .results import Record
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.new_parser("data", __doc__)
+def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
+    parser = cli.new_parser("data", __doc__, prefix)
     cli.add_model(parser, weights=False)
-    parser.add_argument("--length", type=cli.at_least(2), required=True, metavar="T", help="tokens in a row")
+    length_help = "the length of a packed row, as 2048 or 2k"
+    parser.add_argument("--length", type=cli.token_count(2), required=True, metavar="TOKENS", help=length_help)
     parser.add_argument(
-        "--batch-size", type=cli.at_least(1), default=8, metavar="N", help="of the unpacked run (default: 8)"
+        "--batch-size", type=cli.at_least(1), default=8, metavar="N", help="examples per unpacked batch (default: 8)"
     )
     cli.add_data(parser, required=True)
     cli.add_loss(parser)

@@ -1,6 +1,8 @@
 """The errors that the toolkit raises, and how it quotes other people's."""
 
+import difflib
 import re
+from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
@@ -28,6 +30,17 @@ def require_flags(**flags: object) -> None:
     for name, value in flags.items():
         if getattr(value, "ndim", 0) or value not in (None, True, False):
             raise InputError(f"{name} must be True or False, not {value!r}.")
+
+
+def did_you_mean(word: str, names: Iterable[str], count: int = 3) -> str:
+    """Return a question that offers the names closest to a mistyped word, or "" if none is close."""
+    by_letters = {_letters(name): name for name in names}
+    close = [f"`{by_letters[key]}`" for key in difflib.get_close_matches(_letters(word), by_letters, count, 0.7)]
+    return f"Did you mean {' or '.join(close)}?" if close else ""
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def quote(error: BaseException, limit: int = 300) -> str:

@@ -35,20 +35,21 @@ class _Rows:
     tree: list[list[int]] | None = None
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.new_parser("leak", __doc__)
+def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
+    parser = cli.new_parser("leak", __doc__, prefix)
     cli.add_model(parser)
     modes = "; ".join(f"{name} ({meaning})" for name, meaning in ALL_MODES.items())
-    parser.add_argument(
-        "--mode", action="append", choices=ALL_MODES, metavar="M", help=f"repeatable (default: all but tree): {modes}"
-    )
-    parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help="examples in the row; a tree has its own")
-    parser.add_argument("--length", type=cli.at_least(4), metavar="T", help="tokens in the row")
-    parser.add_argument("--tiny", action="store_true", help="probe a small random twin; MODEL may be a model type")
-    parser.add_argument("--text-only", action="store_true", help="give an image-text model no pictures")
+    mode_help = f"a way of packing to check; may be repeated (default: all but tree). What the model gets: {modes}"
+    parser.add_argument("--mode", action="append", type=cli.mode_name, help=mode_help)
+    examples_help = "how many examples to pack into the row (not for --mode tree)"
+    parser.add_argument("--examples", type=cli.at_least(2), metavar="N", help=examples_help)
+    parser.add_argument("--length", type=cli.token_count(4), metavar="TOKENS", help="the row's length, as 8192 or 8k")
+    tiny_help = "check a small random copy of the architecture, with no weights to fetch; MODEL may be a type, as llama"
+    parser.add_argument("--tiny", action="store_true", help=tiny_help)
+    parser.add_argument("--text-only", action="store_true", help="give an image-text model no images")
     cli.add_effort(parser)
-    parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
-    parser.add_argument("--seed", type=cli.at_least(0), default=0)
+    parser.add_argument("--no-figures", action="store_true", help="draw no maps of attention and influence")
+    parser.add_argument("--seed", type=cli.at_least(0), default=0, help="for the random examples and weights")
     cli.add_data(parser, required=False)
     return cli.run(parser, _work, argv)
 

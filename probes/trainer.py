@@ -1,11 +1,10 @@
-"""Audit a training run: run a config, a script or a framework's command to its first step, probe it, and stop.
+"""Run your training script or config up to its first step, check that step for leaks, and stop before any update.
 
 Or give the OUTPUT_DIR of a finished run, to check the settings that it saved.
 """
 
 import argparse
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import cli
+from .cli.parser import CommandParser
 from .errors import InputError
 from .progress import Agenda
 from .report.quoting import without_text
@@ -25,33 +25,35 @@ from .training.launch.config import LaunchConfig
 from .training.launch.programs import refusal
 
 _OF_A_FINISHED_RUN = ("base_model", "attn", "collator", "ran_with", "trust_remote_code")
+#: Our flags that are most often typed after the script, where they are passed on to it.
+_OFTEN_MISPLACED = ("--tiny", "--quick", "--strict", "--json", "--source", "--out", "--no-figures")
 _PINNED = ("trl", "transformers", "peft", "torch")
 #: Takes what to report if the command is interrupted.
 _Keep = Callable[[Report], None]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.new_parser("trainer", __doc__)
+def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
+    parser = cli.new_parser("trainer", __doc__, prefix)
     parser.add_argument("--config", metavar="YAML", help="a config for TRL, LLaMA-Factory, ms-swift or Axolotl")
-    parser.add_argument("--tiny", action="store_true", help="put a small random twin in place of the model")
+    parser.add_argument("--tiny", action="store_true", help="use a small random copy of the model's architecture")
     cli.add_effort(parser)
-    parser.add_argument("--audit-all", action="store_true", help="audit every batch of an epoch, however long it takes")
-    parser.add_argument("--no-figures", action="store_true", help="skip attention maps and influence")
-    parser.add_argument("--quote", action="store_true", help="show the examples' text in the figures and the record")
+    parser.add_argument("--audit-all", action="store_true", help="read every batch of an epoch, however long it takes")
+    parser.add_argument("--no-figures", action="store_true", help="draw no maps of attention and influence")
+    parser.add_argument("--quote", action="store_true", help="show the examples' text in the report")
     cli.add_training_command(parser)
-    group = parser.add_argument_group("for a finished run, whose OUTPUT_DIR is given in place of COMMAND")
-    group.add_argument("--base-model", metavar="MODEL", help="the model that it started from, to compare symptoms with")
-    group.add_argument("--attn", type=cli.backend_name, help="its attention backend (default: probe the usual ones)")
+    group = parser.add_argument_group("for a finished run, whose OUTPUT_DIR is given in place of SCRIPT")
+    group.add_argument("--base-model", metavar="MODEL", help="the model that it started from, to look for harm done")
+    group.add_argument("--attn", type=cli.backend_name, help="its attn_implementation (default: try the usual ones)")
     group.add_argument("--collator", choices=[FLATTENING], help="the collator that its script passed")
     group.add_argument(
         "--ran-with",
         type=_pin,
         action="append",
         metavar="NAME==VERSION",
-        help="a version that the folder does not record; may be repeated",
+        help="a library's version that the folder does not record; may be repeated",
     )
     group.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-    return cli.run(parser, _work, _flags_first(parser, sys.argv[1:] if argv is None else list(argv)))
+    return cli.run(parser, _work, argv, _read)
 
 
 def _pin(text: str) -> tuple[str, str]:
@@ -71,23 +73,26 @@ def _is_finished_run(words: Sequence[str]) -> bool:
     return path.name == ARGUMENTS and os.path.isfile(path)
 
 
-def _flags_first(parser: argparse.ArgumentParser, argv: list[str]) -> list[str]:
-    """Move the flags that follow a run's folder before it. After a script, they would be the script's."""
-    words = parser.parse_args(argv).script
+def _read(parser: CommandParser, argv: list[str]) -> argparse.Namespace:
+    """Parse the words. Flags that follow a run's folder are ours; after a script, they are the script's."""
+    args = parser.read(argv)
+    words = args.script
     if not _is_finished_run(words):
-        return argv
+        if words and args.module is None and cli.training_command(args):
+            command_line(cli.training_command(args))  # What cannot be run has no flags, so a --json after it is ours.
+        return args
     folder, *flags = words
-    argv = [*argv[: -len(words)], *flags, folder]
-    if parser.parse_args(argv).script != [folder]:
+    args = parser.read([*argv[: -len(words)], *flags, folder])
+    if args.script != [folder]:
         parser.error(f"{folder} is taken as a finished run, so only flags may follow it")
-    return argv
+    return args
 
 
 def _work(args: argparse.Namespace) -> tuple[Record, int]:
     words = cli.training_command(args)
     if bool(args.config) == bool(words):
         raise InputError(
-            "Pass either --config sft.yaml, or a training script or command with its arguments, or a run's output_dir."
+            "Give one thing to check: a training script with its arguments, --config sft.yaml, or a run's output_dir."
         )
     options = {"quick": args.quick, "strict": args.strict, "explain": not args.no_figures}
     if args.audit_all:
@@ -120,22 +125,22 @@ def _check_command(args: argparse.Namespace, words: list[str], options: dict[str
     argv = config_command(args.config) if args.config else command_line(words)
     for name in _OF_A_FINISHED_RUN:
         if getattr(args, name):
-            raise InputError(f"--{name.replace('_', '-')} is for a finished run's folder. A command sets that itself.")
+            raise InputError(f"--{name.replace('_', '-')} is only for a finished run. Set that in your script.")
     reason = refusal(argv)
     if reason:
         raise InputError(reason)
     tokenizer = cli.source_tokenizer(args)
     config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args), tokenizer=tokenizer)
-    program = words[:2] if args.module else words[:1]
-    name = args.config or program[-1]
-
-    def with_command(report: Report) -> Report:
-        if words:
-            report.environment["command"] = _command_for_record(args, program, has_arguments=words != program)
-        return report
-
+    name = args.config or words[1 if args.module else 0]
     cli.begin(f"running {name} up to its first step")
-    return with_command(dry_run(argv, name, config, lambda so_far: keep(with_command(so_far))))
+    try:
+        return dry_run(argv, name, config, keep)
+    except InputError as error:
+        misplaced = [word for word in words if word in _OFTEN_MISPLACED]
+        if not misplaced:
+            raise
+        hint = f"{misplaced[0]} was passed on to {name}. If it was meant for probes, put it before {name}."
+        raise InputError(f"{error} {hint}") from error
 
 
 def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str, bool], keep: _Keep) -> Report:
@@ -170,15 +175,6 @@ def _check_finished_run(args: argparse.Namespace, path: Path, options: dict[str,
         keep(report)
         add_symptoms(report["train"], run, facts, cli.begin)
     return report
-
-
-def _command_for_record(args: argparse.Namespace, program: list[str], *, has_arguments: bool) -> str:
-    """Return the command without the script's arguments, which may hold credentials."""
-    words = [f"--{flag.replace('_', '-')}" for flag in ("tiny", "quick", "strict", "audit_all") if getattr(args, flag)]
-    words += program
-    if has_arguments:
-        words.append("ARGS...")
-    return f"python -m probes.trainer {shlex.join(words)}"
 
 
 if __name__ == "__main__":

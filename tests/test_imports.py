@@ -14,7 +14,8 @@ PACKAGE = Path(probes.__file__).parent
 COMMANDS = ["leak", "trainer", "data", "ab", "census", "compare", "render", "guard"]
 FOLDERS = ["plugins", "studies", "training", "report", "diagnosis", "repair", "checks", "loss", "evidence"]
 FOLDERS += ["models", "runtime", "dataset", "layout"]
-ORDER = ["__init__", *COMMANDS, "pytest_plugin", "cli", *FOLDERS, "progress", "codes", "results", "measures", "errors"]
+ORDER = ["__init__", "__main__", *COMMANDS, "pytest_plugin", "cli", *FOLDERS]
+ORDER += ["progress", "codes", "results", "measures", "errors"]
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 
 

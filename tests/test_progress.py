@@ -185,4 +185,4 @@ trainer.train()
     assert command.returncode == 130 and "secret" not in out
     assert [result["verdict"] for result in record["results"]] == ["isolated", "inconclusive"]
     with_text = probes.check_trainer(plain_trainer(), explain=True)["train"].evidence["tokens"]
-    assert record["evidence"]["train"].get("tokens") != with_text
+    assert probes.read_record(record["report"])["evidence"]["train"].get("tokens") != with_text

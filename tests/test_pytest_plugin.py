@@ -8,6 +8,9 @@ import transformers
 
 import probes
 from fixtures.builders.models import EOS, byte_tokenizer, tiny
+from fixtures.builders.own_loop import Decoder, examples_of, mean_loss, row_of
+from fixtures.builders.trainers import plain_trainer
+from fixtures.faults.steps import no_mask
 
 flattening = transformers.DataCollatorWithFlattening()
 
@@ -102,6 +105,35 @@ def test_a_test_that_cannot_fail_fails(packing_probe):
 def test_bad_input(packing_probe, collator, options, message):
     with pytest.raises(probes.InputError, match=message):
         packing_probe.assert_isolated(collator, tiny(), **options)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
+def test_a_trainer(packing_probe, no_repair_search):
+    report = packing_probe.assert_isolated(plain_trainer(), quick=True)
+    assert [result.name for result in report] == ["train", "eval"]
+    with pytest.raises(AssertionError, match="Not accepted: .*mask-hides-positions"):
+        packing_probe.assert_isolated(plain_trainer(collator=with_mask), quick=True)
+    unpacked = plain_trainer(collator=transformers.DataCollatorForLanguageModeling(byte_tokenizer(), mlm=False))
+    with pytest.raises(AssertionError, match="this test cannot fail"):
+        packing_probe.assert_isolated(unpacked, quick=True)
+
+
+@pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
+def test_a_step(packing_probe):
+    model = Decoder()
+
+    def sound(examples):
+        return mean_loss(model, row_of(examples))
+
+    def leaking(examples):
+        return mean_loss(model, no_mask(row_of(examples)))
+
+    assert packing_probe.assert_isolated(model, sound, examples_of()).verdict == "isolated"
+    with pytest.raises(AssertionError, match="Not accepted: crosses-boundary"):
+        packing_probe.assert_isolated(model, step=leaking, examples=examples_of(), diagnose=False)
+    with pytest.raises(probes.InputError, match="model, step, examples"):
+        packing_probe.assert_isolated(sound, model, examples_of())
 
 
 def test_the_plugin_loads_by_itself_and_without_torch(tmp_path):

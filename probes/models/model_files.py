@@ -9,12 +9,17 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, out_of_memory, quote
+from ..errors import InputError, did_you_mean, out_of_memory, quote
 
 #: The options of `from_pretrained` that say which files to read.
 WHERE = ("revision", "subfolder", "cache_dir", "token", "local_files_only")
 #: The Hub's cache keeps each commit of a model in a folder of its own.
 _SNAPSHOT = re.compile(r"(?:^|/)models--[^/]+/snapshots/([0-9a-f]{40})(?:/|$)")
+_GGUF = (
+    "GGUF is a format for inference, and is not what gets trained. "
+    "Pass the model that it was converted from: its name on the Hub, or a folder with its config.json."
+)
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -50,15 +55,48 @@ def _reason(name: str, error: Exception) -> str:
         return "it does not fit in memory. Try --tiny, or --device auto."
     if "trust_remote_code" in text:
         return "it ships its own code. If you trust that code, pass --trust-remote-code."
+    if "GatedRepo" in text:
+        return (
+            f"it is gated. Ask for access at https://huggingface.co/{name}, and then run `hf auth login` or set "
+            "HF_TOKEN. Without access, the leak command can check its model type, such as llama, with --tiny."
+        )
+    if _is_gguf(name):
+        return _GGUF
+    if Path(name).is_file() and name.endswith(_WEIGHTS_SUFFIXES):
+        return "it is one file of weights. Pass the folder that holds it and its config.json."
     if Path(name).exists():
         return quote(error)
-    if "GatedRepo" in text:
-        return "it is gated. Ask for access and run `hf auth login`, or pass its model type with --tiny."
     if any(word in text for word in ("RepositoryNotFound", "HFValidation", "403", "404")):
-        return "there is no such folder, and the Hub has no such model that you may read. Check the spelling."
-    if any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
-        return "the Hub cannot be reached, and the model is not in the cache. Connect, or pass a folder."
-    return quote(error)
+        reason = "there is no such folder, and the Hub has no such model that you may read."
+        advice = "Check the spelling, or run `hf auth login` if it is private."
+    elif any(word in text for word in ("Connect", "Offline", "LocalEntryNotFound")):
+        reason = "the Hub cannot be reached, and the model is not in the cache."
+        advice = "Connect, or pass a folder."
+    else:
+        reason = quote(error)
+        advice = ""
+    return f"{reason} {_advice_on_types(name) or advice}".strip()
+
+
+def _is_gguf(name: str) -> bool:
+    """Return whether this is a GGUF file, or a folder or a Hub repository of them."""
+    path = Path(name)
+    if path.is_dir():
+        return any(path.glob("*.gguf")) and not (path / "config.json").exists()
+    return bool(re.search(r"[-._]gguf(:\w+)?$", name.lower()))
+
+
+def _advice_on_types(name: str) -> str:
+    """Say what to do if a name that could not be loaded is a model type, or nearly one. Some, as gpt2, are both."""
+    from transformers import CONFIG_MAPPING
+
+    if is_model_type(name):
+        return (
+            f"{name} is a model type, which has no weights or tokenizer. Pass a Hub name or a folder, or check a "
+            f"small random copy of the architecture: python -m probes.leak {name} --tiny"
+        )
+    question = "" if "/" in name else did_you_mean(name, CONFIG_MAPPING.keys())
+    return f"{question} The leak command takes such a model type with --tiny." if question else ""
 
 
 def is_model_type(name: str) -> bool:
@@ -125,6 +163,8 @@ def load_config(name: str, *, trust_remote_code: bool = False, allow_type: bool 
     if allow_type and is_model_type(name):
         with explained(name, "config"):
             return AutoConfig.for_model(name)
+    if name.lower().endswith(".gguf"):  # transformers would read all of it as JSON.
+        raise InputError(f"Cannot load {name}: {_GGUF}")
     adapter = find_adapter(name, **where)
     name = adapter.base if adapter else name
     where = where_base(adapter, where)

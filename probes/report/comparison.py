@@ -15,6 +15,16 @@ _READ_UNDER_EVEN_WEIGHTS = ("loss-trains-other-tokens",)
 #: The measures whose change is listed.
 _WATCHED = ("separation", "arguments", "shared_tokens", "truncated", "split", "tokens_lost")
 _WATCHED_IF_IN_BOTH = ("lost", "repeated", "examples_per_row")
+#: What is said of a result that fails with this verdict in both records.
+_STILL = {
+    "leaks": "still leaks",
+    "differs": "still differs from unpacked",
+    "isolated": "still has an error",
+    "unsupported": "is still refused by the model",
+    "inconclusive": "still has no answer",
+}
+#: More results than this are counted, not named.
+_NAMED = 5
 
 
 def compare_records(old: Record, new: Record) -> tuple[list[str], int]:
@@ -44,6 +54,25 @@ def compare_records(old: Record, new: Record) -> tuple[list[str], int]:
             lines += changes
             statuses.add(status)
     return lines, 1 if 1 in statuses else max(statuses)
+
+
+def lasting_faults(old: Record, new: Record) -> list[str]:
+    """Return a sentence for each way in which results fail in both records, such as "train still leaks."."""
+    if "results" not in old or "results" not in new:
+        return []
+    old_results = {result.name: result for result in Report.from_dict(old)}
+    names_by_verdict: dict[str, list[str]] = {verdict: [] for verdict in _STILL}
+    for result in Report.from_dict(new):
+        before = old_results.get(result.name)
+        if before is not None and before.status and result.status and before.verdict == result.verdict:
+            names_by_verdict[result.verdict].append(result.name)
+    sentences = []
+    for verdict, names in names_by_verdict.items():
+        if len(names) > _NAMED:
+            sentences.append(f"Each of {len(names)} results {_STILL[verdict]}.")
+        else:
+            sentences += [f"{name} {_STILL[verdict]}." for name in names]
+    return sentences
 
 
 def _compare_results(old: Result, new: Result) -> tuple[list[str], int]:

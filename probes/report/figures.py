@@ -14,6 +14,8 @@ from .watch_figure import watch_figure, watched_result
 
 
 def figures_for(record: Record) -> dict[str, Figure]:
+    if record["kind"] == "data" and "evidence" not in record:  # As --json prints it.
+        return {}
     if record["kind"] == "data":
         return {"lengths": lengths_figure(record), "rows": rows_figure(record)}
     if record["kind"] == "ab":

@@ -14,6 +14,7 @@ from ..report.progress import Display
 from ..report.quoting import without_text
 from ..report.text import gaps, printable, reach_sentence, verdict_words
 from ..results import Report, Result
+from .launch.real_run import note_record
 
 _LOGGED = ("examples", "gradient_share", "gradient_gap", "tokens_lost")
 #: Between two writes, the run goes on for at least this many times as long as the last one took.
@@ -69,6 +70,7 @@ class GuardRecord:
         try:
             if whole:
                 write_report(record, self.folder, drawn=self._drawn)
+                note_record(self.folder)
             else:
                 update_report(record, self.folder)
         except Exception as error:  # The verdict must reach every rank all the same, and the run go on.

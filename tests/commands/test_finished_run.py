@@ -239,7 +239,7 @@ def test_flags_that_do_not_fit_are_refused(command, copy):
     status, err = command(copy, "--out", copy / "report")
     assert status == 2 and "Pass another --out" in err
     status, err = command(*SDPA, "fixtures/workers/train.py")
-    assert status == 2 and "--attn is for a finished run" in err
+    assert status == 2 and "--attn is only for a finished run" in err
     with pytest.raises(SystemExit, match="2"):
         command(copy, "fixtures/workers/train.py")
 

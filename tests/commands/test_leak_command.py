@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from probes import leak
+from probes.cli.commands import COMMANDS
 from probes.report import files
 
 CHAT = "fixtures/chat/train.jsonl"
@@ -62,7 +63,8 @@ def test_survey_writes_the_record_and_the_figures(run, model_folder, tmp_path):
 @pytest.mark.sampled(3, rest="long")
 def test_exit_status_and_json(run, argv, status):
     found, out, _ = run(*argv.split(), "--tiny", "--json", "--no-figures")
-    assert found == status and json.loads(out)["environment"]["tiny"]
+    printed = json.loads(out)
+    assert found == printed["status"] == status and printed["environment"]["tiny"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--tiny"], ["--device", "auto"]])
@@ -72,7 +74,8 @@ def test_real_data(run, model_folder, flags):
     record = json.loads(out)
     assert status == 0 and len(record["environment"]["layout"][0]) == 5
     assert CHAT in json.dumps(record["environment"]["read"])
-    assert "".join(record["evidence"]["position-ids"]["tokens"]).startswith("<user>Name a fruit")
+    saved = json.loads(Path(record["report"]).read_text())
+    assert "".join(saved["evidence"]["position-ids"]["tokens"]).startswith("<user>Name a fruit")
 
 
 @pytest.mark.parametrize(
@@ -163,7 +166,7 @@ def hub():
 @pytest.mark.parametrize(
     "name, offline, message",
     [
-        ("a/gated", "0", "gated"),
+        ("a/gated", "0", "hf auth login"),
         pytest.param("a/unknown", "0", "no such", marks=pytest.mark.slow),
         pytest.param("a/b", "1", "cannot be reached", marks=pytest.mark.slow),
     ],
@@ -189,7 +192,7 @@ def test_a_row_past_the_memory_at_hand_is_refused(tmp_path):
     assert done.returncode == 2 and "Lower --length, or use --attn sdpa" in done.stderr
 
 
-@pytest.mark.parametrize("command", ["leak", "trainer", "data", "ab", "census", "compare", "render"])
+@pytest.mark.parametrize("command", ["", *(f".{name}" for name in COMMANDS)])
 def test_help_does_not_wait_for_torch(command):
-    done = python("-X", "importtime", "-m", f"probes.{command}", "--help")
+    done = python("-X", "importtime", "-m", f"probes{command}", "--help")
     assert done.returncode == 0 and "usage" in done.stdout and "torch" not in done.stderr

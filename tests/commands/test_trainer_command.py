@@ -27,6 +27,7 @@ def test_an_unchanged_script(capsys, model_folder, tmp_path, ours, theirs, statu
     found, out, _ = run(capsys, "--out", tmp_path / "out", "--json", *ours, *script)
     record = json.loads(out)
     assert found == status and "s3cret" not in out
+    assert record["environment"]["command"].endswith(" ".join(["--api-key", "REDACTED", *theirs]))
     assert record["results"][0]["measures"]["boundaries"] == ["the source examples"]
     assert record["environment"]["tiny"] == bool(ours)
     assert record["environment"]["backend"] == (theirs[1] if "--attn" in theirs else "sdpa")

@@ -33,7 +33,7 @@ def audit(tmp_path, case, *words, more=None, **variables):
     ours = ["python", "-m", "probes.trainer", "--json", "--no-figures", "--out", tmp_path / "out"]
     done = run(folder, case, *ours, *words, **variables)
     assert snapshot(folder) == before
-    assert done.stdout, done.stderr[-3000:]
+    assert '"results"' in done.stdout, done.stderr[-3000:]
     report = probes.Report.from_dict(json.loads(done.stdout))
     assert done.returncode == report.status
     return report

@@ -1,6 +1,7 @@
 """From what the user typed to a command line that can be started."""
 
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -40,7 +41,14 @@ def command_line(words: Sequence[str]) -> list[str]:
             raise InputError("-m needs the name of a module.")
         return [sys.executable, *words]
     if first.lower().endswith((".yaml", ".yml")):
-        raise InputError(f"{first} is a config. Pass it as --config {first}.")
+        raise InputError(f"{first} is a config, not a script. To check it: python -m probes.trainer --config {first}")
+    notebook = _notebook_in(words)
+    if notebook:
+        raise InputError(
+            f"{notebook} is a notebook, and only a script can be run. In the notebook, call "
+            f"probes.check_trainer(trainer) before trainer.train(). Or make a script of it: "
+            f"jupyter nbconvert --to script {shlex.quote(notebook)}"
+        )
     if Path(first).is_file():
         if Path(first).suffix != ".py" and os.access(first, os.X_OK):
             return [os.path.abspath(first), *rest]
@@ -50,6 +58,12 @@ def command_line(words: Sequence[str]) -> list[str]:
     if program:
         return [program, *rest]
     raise InputError(f"There is no script or folder {first}, and no program of that name.")
+
+
+def _notebook_in(words: Sequence[str]) -> str | None:
+    """Return the notebook that stands where the script should: first, or after `python`."""
+    after_python = Path(words[0]).name.startswith("python")
+    return next((word for word in words[: 2 if after_python else 1] if word.lower().endswith(".ipynb")), None)
 
 
 def config_command(path: str) -> list[str]:
@@ -81,7 +95,7 @@ def whose_config(path: str) -> Framework:
     if len(matches) != 1:
         names = " or ".join(adapter.NAME for adapter in matches or FRAMEWORKS)
         raise InputError(
-            f"Cannot tell whether {path} is a config for {names}. Give the whole command, as in: "
-            f"python -m probes.trainer axolotl train {path}"
+            f"Cannot tell whether {path} is a config for {names}. In place of --config, give the whole command, "
+            f"as in: axolotl train {path}"
         )
     return matches[0]
