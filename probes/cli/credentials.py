@@ -23,6 +23,8 @@ _HARMLESS_PART = re.compile(
 )
 _NAMES_A_FILE = re.compile(r"(file|path|dir)$")
 _NAMES_A_COMMIT = re.compile(r"(revision|commit)$")
+#: A plural, or a name for a user and a password together.
+_TAKES_SEVERAL = re.compile(r"([^s]s|auth|login)$")
 #: These often stand for a password, a key, a token or a header.
 _SHORT_FLAGS = ("-p", "-P", "-k", "-K", "-t", "-T", "-H")
 
@@ -50,13 +52,13 @@ def without_credentials(words: Sequence[str]) -> list[str]:
         is_flag = bool(_FLAG.fullmatch(word))
         if not is_flag and _is_secret_setting(name, word):
             kept.append(BLANK)
-            takes_several = name.lower().endswith("s") and not name.lower().endswith("pass")
-            name = name if takes_several else ""
+            if not _TAKES_SEVERAL.search(_in_parts(name)):
+                name = ""
         elif assignment and not _looks_random(assignment[1]):
             kept.append(f"{assignment[1]}={_value(assignment[1], assignment[2])}")
             name = ""
         else:
-            kept.append(_value(name, word) if not is_flag else word)
+            kept.append(word if is_flag else _value(name, word))
             is_name = _NAME.fullmatch(word) and not os.path.exists(word)
             name = word if is_name else ""
     return kept

@@ -36,6 +36,7 @@ def test_settings_are_kept(line):
         ("--password 1234", "--password REDACTED"),
         ("-p abc", "-p REDACTED"),
         ("--api-keys abc def --lr 1", "--api-keys REDACTED REDACTED --lr 1"),
+        ("--auth me abc --lr 1", "--auth REDACTED REDACTED --lr 1"),
         ("--use-auth-token --lr 1", "--use-auth-token --lr 1"),
         ("env HF_TOKEN=abc python", "env HF_TOKEN=REDACTED python"),
         ("++logger.wandb.key=abc HUB.SECRET abc", "++logger.wandb.key=REDACTED HUB.SECRET REDACTED"),
