@@ -223,7 +223,7 @@ def _offsets(call: Call) -> Iterator[Finding]:
             wrong = ((value.cpu().diff() != 0) != layout.starts[:, 1:]) & layout.real[:, 1:] & layout.real[:, :-1]
             if wrong.any():
                 row, column = wrong.nonzero()[0].tolist()
-                message = f"{key} disagrees with the true boundaries at row {row}, column {column + 1}."
+                message = f"{key} disagrees with the true boundaries in row {row}, at token {column + 1}."
                 yield finding("seq-idx-disagrees", message)
 
 

@@ -55,7 +55,7 @@ _FLATTENING = {
     "position-ids": "data_collator=DataCollatorWithFlattening()",
     "varlen": "data_collator=DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)",
 }
-_CONFIRM = "Versions differ, so confirm it with python -m probes.trainer before your training command."
+_CONFIRM = "Versions differ, so confirm it on your own script: probes trainer train.py ARGS"
 
 
 def collator_code(result: Result, dtype: str) -> str:

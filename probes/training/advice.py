@@ -15,7 +15,7 @@ from .packing_setup import SettingAdvice, Setup
 
 #: Faults in the labels or the loss that come with packing. No way of marking the boundaries mends them.
 _ONLY_WHEN_PACKED = ("labels-cross-boundary", "loss-crosses-boundary")
-_TO_KEEP_PACKING = f"To keep packing, put `python -m probes.guard --repair` before your command, which calls {CALL}"
+_TO_KEEP_PACKING = f"To keep packing, put `probes guard --repair` before your command, which calls {CALL}"
 
 
 def with_advice(

@@ -63,3 +63,16 @@ def test_autocast_is_named_where_it_is_on(enabled):
     record = probes.Report({}, [result]).to_dict()
     assert record["environment"].get("autocast") == ("bfloat16" if enabled else None)
     assert ("autocast to bfloat16" in summarize(record).setting) == enabled
+
+
+@pytest.mark.filterwarnings("ignore::probes.CoverageWarning")
+def test_autocast_is_seen_inside_a_step():
+    model = probes.tiny_twin("llama")
+
+    def step(examples):
+        batch, _ = probes.pack(examples, "position-ids")
+        labels = batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100)
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(**batch, labels=labels).loss
+
+    assert probes.check_step(model, step, EXAMPLES, quick=True).measures["autocast"] == "bfloat16"

@@ -114,7 +114,7 @@ FOR_MEDIA = [
     *FOR_STATED_OWNERS,
     Fix(
         "token-types-lost",
-        "The model tells an image's tokens from text by {types}, which the batch lacks or has lost marks of.",
+        "The model tells an image's tokens from text by {types}, which the batch lacks or has left unmarked.",
         "Pack {types} along with input_ids",
         lambda s: bool(token_types(s.call)),
         lambda call: with_arguments(call, **token_types(call)),

@@ -192,9 +192,8 @@ class Rebuild:
         twin.config._name_or_path = str(self.run.saved)
         for name in self.config.architectures or []:
             if name.removeprefix("FSDP") != type(twin).__name__:
-                self.coverage.append(
-                    not_covered(f"The small random copy is a {name}.", f"The twin is a {type(twin).__name__}.")
-                )
+                note = f"The small random copy is a {type(twin).__name__}."
+                self.coverage.append(not_covered(f"the code of {name}", note))
         return twin
 
     def _with_adapter(self, twin: Any) -> Any:

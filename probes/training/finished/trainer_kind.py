@@ -10,7 +10,7 @@ from .folder import FinishedRun
 
 StockTrainer = Literal["SFTTrainer", "DPOTrainer", "Trainer"]
 FLATTENING = "DataCollatorWithFlattening"
-CHECK_THE_SCRIPT = "Check the training command itself: python -m probes.trainer --tiny train.py ARGS"
+CHECK_THE_SCRIPT = "Check the training command itself: probes trainer --tiny train.py ARGS"
 _BY_CLASS: dict[str, StockTrainer] = {
     "SFTConfig": "SFTTrainer",
     "DPOConfig": "DPOTrainer",

@@ -47,7 +47,7 @@ def version_doubts(versions: Mapping[str, list[str]], needed: list[str]) -> Iter
         ours = ", ".join(f"{name} {installed(name) or 'absent'}" for name in others)
         message = (
             f"The run used {theirs}. What is found here holds for the installed versions ({ours}), and the run "
-            "may have packed otherwise."
+            "may have packed differently."
         )
         yield finding("other-versions", message, fix=_how_to_install(versions, needed))
     unknown = [name for name in needed if name not in versions]

@@ -32,7 +32,7 @@ def callbacks_still_to_run(trainer: Any) -> Iterator[Coverage]:
     callbacks = filter(_may_change_the_model, trainer.callback_handler.callbacks)
     names = ", ".join(type(callback).__name__ for callback in callbacks)
     if names:
-        advice = "Use probes.PackingGuard() or python -m probes.trainer, which check the model after that."
+        advice = "Use probes.PackingGuard() or `probes trainer`, which check the model after that."
         yield not_covered("what callbacks do to the model", f"{names} will run in train(). {advice}")
 
 

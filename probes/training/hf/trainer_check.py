@@ -193,7 +193,7 @@ def _require_placed(trainer: Any) -> None:
     if not all(from_every_rank(is_ready or not will_shard)):
         raise CannotProbe(
             f"The model is not on its {device_type} device until train() shards it. Use probes.PackingGuard(), or put "
-            "`python -m probes.trainer` before your command: both check it after that."
+            "`probes trainer` before your command: both check it after that."
         )
 
 

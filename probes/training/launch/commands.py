@@ -41,7 +41,7 @@ def command_line(words: Sequence[str]) -> list[str]:
             raise InputError("-m needs the name of a module.")
         return [sys.executable, *words]
     if first.lower().endswith((".yaml", ".yml")):
-        raise InputError(f"{first} is a config, not a script. To check it: python -m probes.trainer --config {first}")
+        raise InputError(f"{first} is a config, not a script. To check it: probes trainer --config {first}")
     notebook = _notebook_in(words)
     if notebook:
         raise InputError(

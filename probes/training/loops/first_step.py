@@ -31,7 +31,7 @@ class FirstStepCheck(LoopGuard):
         report = self._first_report(step)
         dry_run.note_old_data(self._changed_unseen())
         gaps = self._gaps | dry_run.LEFT_OUT
-        gaps["later batches"] = "Only the first step was judged. `python -m probes.guard` audits every step."
+        gaps["later batches"] = "Only the first step was judged. `probes guard` audits every step."
         gaps["evaluation"] = "Only a training step was judged. Put an evaluation batch under probes.capture."
         coverage = [not_covered(part, note) for part, note in gaps.items()]
         result = with_evidence(report["train"], [Evidence.from_findings("run", coverage=coverage)])

@@ -71,7 +71,7 @@ def _side_loss(share: float) -> Coupling:
         f"An auxiliary loss, such as a router's balance loss, gives {percent(share)} of the gradient, and makes "
         "examples depend on each other."
     )
-    gap = not_covered("the side loss, and the backward pass beside it", "Check once with its coefficient at 0.")
+    gap = not_covered("the auxiliary loss, and the backward pass beside it", "Check once with its coefficient at 0.")
     evidence = Evidence.from_findings("coupling", [finding("auxiliary-loss", message)], coverage=[gap])
     return Coupling(evidence, frozenset({"gradient"}))
 

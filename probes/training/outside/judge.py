@@ -280,6 +280,8 @@ class _Trial:
             measures.update(item.measures)
         measures["passes"] = {"steps": stepper.runs}
         measures["training"] = stepper.model.training
+        if stepper.autocast is not None:
+            measures["autocast"] = str(stepper.autocast).removeprefix("torch.")
         measures["coverage"] = distinct(coverage)
         measures["stand_ins"] = stand_in_notes(measures["coverage"])
         return Result(self._name, verdict, findings, measures)

@@ -72,6 +72,7 @@ class Stepper:
         self.runs = 0
         #: What the runs so far have shown, on any rank.
         self.half: torch.dtype | None = None
+        self.autocast: torch.dtype | None = None
         self.draws = False
         self.is_pipeline = False
         #: Whether this rank's gradient at the last hidden state comes from the loss, and not from a later stage.
@@ -152,6 +153,7 @@ class Stepper:
         if weights is not None and not self._rescales_weights:
             self._require_same_weights(weights)
         self.kernels |= kernels
+        self.autocast = self.autocast or tap.autocast
         self.runs += 1
 
         failure = None if error is None else quote_without_data(error)

@@ -81,6 +81,8 @@ class StepTap:
     visits: list[Visit] = field(default_factory=list)
     #: The half-precision type that the step computes in, if any.
     half: torch.dtype | None = None
+    #: The type of autocast, if it was on when the tokens were embedded.
+    autocast: torch.dtype | None = None
     #: The last module with weights to run.
     last_module: nn.Module | None = None
 
@@ -122,6 +124,8 @@ class StepTap:
         ids = first_tensor(args, kwargs)
         if ids is None or ids.is_floating_point() or not isinstance(output, Tensor) or not ids.numel():
             return None
+        if torch.is_autocast_enabled(output.device.type):
+            self.autocast = torch.get_autocast_dtype(output.device.type)
         if self.nudge:
             output = perturbed(output, 1, self.nudge)
         if table is self.embedding and torch.is_grad_enabled() and not output.requires_grad:
