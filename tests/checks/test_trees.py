@@ -167,7 +167,7 @@ def test_flat_lengths_that_cut_answers_from_their_prompt_get_no_pass():
 @pytest.mark.parametrize(
     "paths, words",
     [
-        ([], "columns"),
+        ([], "token numbers"),
         ([[0, 1], []], "one or more token numbers"),
         ([[0, 99]], "token 99"),
         ([[0, 1, 2], [0, 3, 2]], "in two ways"),
