@@ -42,7 +42,7 @@ def suggested_paths(layout: Layout, positions: Tensor | None, mask: AnyMask | No
         if positions is not None and not agrees and not bool((positions.diff() == 1).all()):
             parent = by_positions  # The positions may be a tree's under a mask that is none.
             mask = None
-    if parent is None:
+    if parent is None or (mask is None and positions is not None and not _fall_to_a_fork(positions)):
         return None
     real = _with_ancestors(layout.real, parent)
     paths = paths_of(parent, real)
@@ -56,6 +56,11 @@ def suggested_paths(layout: Layout, positions: Tensor | None, mask: AnyMask | No
     )
     has_both = is_described and by_positions is not None and torch.equal(by_positions[real], parent[real])
     return paths if has_both or (shared >= _LEAST_SHARED and (is_described or mask is None)) else None
+
+
+def _fall_to_a_fork(positions: Tensor) -> bool:
+    """Return whether some position falls, and not to the lowest. Those that only repeat may have been rounded."""
+    return bool(((positions.diff() < 0) & (positions[:, 1:] > positions.min())).any())
 
 
 def _are_depths(positions: Tensor, parent: Tensor, layout: Layout) -> bool:

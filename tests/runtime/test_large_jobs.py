@@ -3,6 +3,7 @@
 import random
 
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -89,9 +90,37 @@ def test_a_trainer_with_a_narrow_head(fault, monkeypatch):
     assert not hasattr(model.config, "probes_embedded_ids")
 
 
-def test_only_a_twin_is_narrowed():
-    with narrow_head.narrow_heads([tiny(vocab_size=1000)], 1 << 20) as coverage:
-        assert not coverage
+def test_only_a_twin_is_narrowed_also_under_peft():
+    assert narrow_head.NarrowHeads.if_worthwhile([tiny(vocab_size=1000)], 1 << 20) is None
+    twin = probes.tiny_twin(transformers.LlamaConfig(vocab_size=3000), keep_vocabulary=True)
+    model = peft.get_peft_model(twin, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    with narrow_head.NarrowHeads.if_worthwhile([model], 1 << 20).applied():
+        assert model(input_ids=torch.tensor([[2999, 5]])).logits.shape[-1] == narrow_head.CLASSES
+
+
+@pytest.mark.parametrize(
+    ("loss", "fits", "verdict"),
+    [("drops", True, "leaks"), ("drops", False, "inconclusive"), ("one hot", True, "leaks")],
+)
+@pytest.mark.sampled(3, rest="long")
+def test_a_loss_that_goes_by_the_number_of_classes_gets_the_whole_head(loss, fits, verdict, monkeypatch):
+    class OwnLoss(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = model(inputs["input_ids"], position_ids=inputs["position_ids"], use_cache=False).logits[0, :-1]
+            targets = inputs["input_ids"][0, 1:]
+            if loss == "drops":
+                targets = targets.masked_fill(targets >= logits.shape[-1], -100)
+                return functional.cross_entropy(logits, targets)
+            return functional.cross_entropy(logits, functional.one_hot(targets, logits.shape[-1]).float())
+
+    monkeypatch.setattr(narrow_head, "_MOST_LOGITS", 0)
+    if not fits:
+        monkeypatch.setattr("probes.diagnosis.speeding.available_bytes", lambda device: 0)
+    model = probes.tiny_twin(transformers.LlamaConfig(vocab_size=3000), keep_vocabulary=True)
+    rows = [{"input_ids": [600 + number, 20 + number, 30, 40 + number]} for number in range(8)]
+    trainer = plain_trainer(model, rows, transformers.DataCollatorWithFlattening(), kind=OwnLoss)
+    trainer.eval_dataset = None
+    assert probes.check_trainer(trainer)["train"].verdict == verdict
 
 
 @pytest.mark.parametrize("causal", [False, True])

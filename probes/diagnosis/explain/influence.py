@@ -46,7 +46,9 @@ def _log_probs(runner: Runner, states: Tensor) -> Tensor:
 
 def _token_losses(runner: Runner, states: Tensor, targets: Tensor) -> Tensor:
     def chunk_loss(part: Tensor, wanted: Tensor) -> Tensor:
-        return -_log_probs(runner, part).gather(1, wanted.to(part.device).long()[:, None])[:, 0]
+        log_probs = _log_probs(runner, part)
+        classes = wanted.to(part.device).long() % log_probs.shape[1]  # A twin's head may be narrow.
+        return -log_probs.gather(1, classes[:, None])[:, 0]
 
     pieces = zip(states.split(CHUNK), targets.split(CHUNK), strict=True)
     return torch.cat([checkpoint(chunk_loss, *piece, use_reentrant=False) for piece in pieces])

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...measures import Coverage, not_covered, stand_in
+from ...measures import Coverage, stand_in
 from ...runtime import introspect
 from ...runtime.distributed.sharding import is_sharded
 from ...runtime.state import replaced
@@ -28,39 +28,51 @@ _SCORES_AT = {"nll_loss_forward": 0, "nll_loss2d_forward": 0, "nll_loss_backward
 _SUBSCRIPTS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
-@contextmanager
-def narrow_heads(models: Iterable[nn.Module], tokens: int) -> Iterator[list[Coverage]]:
-    """Narrow the heads for the block, if all these models are twins with too many logits.
+class NarrowHeads:
+    """The heads of twins that have one vocabulary of `size` ids."""
 
-    It gives the coverage, which is complete once the block has ended.
-    """
-    cores: list[Any] = [introspect.find_core(model) for model in models]
-    sizes = {_vocabulary_of_twin(core) for core in cores}
-    size = sizes.pop() if len(sizes) == 1 else 0
-    if size <= CLASSES or tokens * size <= _MOST_LOGITS or torch.accelerator.is_available():
-        yield []
-        return
-    used = f"{CLASSES} logits a token in place of {size:,}, and each target modulo {CLASSES}, to save memory"
-    coverage = [stand_in("the twin's head", used)]
-    targets = _WrappedTargets()
-    with ExitStack() as stack:
-        for module in dict.fromkeys(module for core in cores for module in core.modules()):
-            _narrow(module, size, stack)
-        for core in dict.fromkeys(cores):
-            stack.enter_context(replaced(core, forward=targets.in_labels_of(core.forward)))
-        stack.enter_context(targets)
-        yield coverage
-    if not targets.were_seen:
-        note = "The loss does not look them up in a way that a narrow head can follow. Check shorter rows, or on a GPU."
-        coverage.append(not_covered("which token each position is trained on", note))
+    def __init__(self, cores: list[Any], size: int) -> None:
+        self._cores = cores
+        self.size = size
+        self._targets = _WrappedTargets()
+
+    @classmethod
+    def if_worthwhile(cls, models: Iterable[nn.Module], tokens: int) -> "NarrowHeads | None":
+        """Return None unless all these models are twins, with too many logits for so many tokens."""
+        cores: list[Any] = list(dict.fromkeys(introspect.find_core(model) for model in models))
+        sizes = {_vocabulary_of_twin(core) for core in cores}
+        size = sizes.pop() if len(sizes) == 1 else 0
+        if size <= CLASSES or tokens * size <= _MOST_LOGITS or torch.accelerator.is_available():
+            return None
+        return cls(cores, size)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in dict.fromkeys(module for core in self._cores for module in core.modules()):
+                _narrow(module, self.size, stack)
+            for core in self._cores:
+                stack.enter_context(replaced(core, forward=self._targets.in_labels_of(core.forward)))
+            stack.enter_context(self._targets)
+            yield
+
+    @property
+    def wrapped_targets(self) -> bool:
+        """Whether any target was wrapped. If none was, the loss finds or drops its targets in some other way."""
+        return self._targets.were_seen
+
+    def coverage(self) -> list[Coverage]:
+        used = f"{CLASSES} logits per token in place of {self.size:,}, and each target modulo {CLASSES}, to save memory"
+        return [stand_in("the twin's head", used)]
 
 
 def _vocabulary_of_twin(core: Any) -> int:
-    """Return the width of a twin's head, or 0 for any other model."""
+    """Return the width of a twin's head, or 0 for any other model. PEFT may have wrapped the head."""
     head = introspect.part(core, "get_output_embeddings") if hasattr(core, "probes_stand_ins") else None
-    if not isinstance(head, nn.Linear) or not head.weight.is_cpu or is_sharded(core):
+    if head is None or is_sharded(core):
         return 0
-    return head.out_features
+    layers = [module for module in head.modules() if isinstance(module, nn.Linear) and module.weight.is_cpu]
+    return max((layer.out_features for layer in layers), default=0)
 
 
 def _narrow(module: nn.Module, size: int, stack: ExitStack) -> None:
