@@ -33,16 +33,16 @@ def loss_figure(result: Result) -> Figure:
         sides.append("unpacked")
     if "loss-crosses-boundary" in result.codes or "loss-wrong-offsets" in result.codes:
         wrong_colour = CROSSED
-        wrong_label = "crossed a boundary"
+        wrong_label = "trained across a boundary"
     else:
         wrong_colour = DIFFERS
-        wrong_label = "trained otherwise than it should be"
+        wrong_label = "not trained as it should be"
     with styled():
         figure = new_figure(12, 1.5 + 1.9 * len(sides))
         panels = figure.subplots(len(sides), sharex=True, sharey=True, squeeze=False)[:, 0]
         for axes, side in zip(panels, sides, strict=True):
             _draw_bars(axes, examples, side, wrong_colour)
-            axes.set_ylabel("weight" if data["shows"] == "weight" else "size of gradient")
+            axes.set_ylabel("weight in the loss" if data["shows"] == "weight" else "gradient norm")
         _name_examples(panels[0], examples)
         panels[0].set_title("Packed" if result.measures.get("packed", True) else "As trained", loc="left")
         if len(sides) > 1:
@@ -50,14 +50,14 @@ def loss_figure(result: Result) -> Figure:
         _name_tokens(panels[-1], examples)
         legend = [
             Patch(color=OWN, label="trained"),
-            Patch(facecolor="white", edgecolor=GREY, label="no bar: exactly 0"),
+            Patch(facecolor="white", edgecolor=GREY, label="no bar: not trained (exactly 0)"),
         ]
         if any("shared_by" in example for example in examples):
             legend.append(Patch(facecolor=SHARED, edgecolor=GREY, label="shared: the bar is for all its examples"))
         if _has_wrong_tokens(result):
             legend.append(Patch(color=wrong_colour, label=wrong_label))
         figure.legend(handles=legend, loc="outside lower center", ncols=len(legend))
-        title = f"What the loss trains at each token, in {result.name}"
+        title = f"{result.name}: how much each token counts in the loss"
         if len(examples) != data["of"]:
             title += f" ({len(examples)} of {data['of']} examples)"
         figure.suptitle(drawable(title), fontweight="bold")
@@ -72,14 +72,16 @@ def _edges(examples: list[dict[str, Any]]) -> list[int]:
 def _draw_bars(axes: Axes, examples: list[dict[str, Any]], side: str, wrong_colour: str) -> None:
     edges = _edges(examples)
     heights = np.array([value for example in examples for value in example[side]], dtype=float)
-    marked = []
+    is_marked = np.zeros(len(heights), dtype=bool)
     for example, start in zip(examples, edges, strict=False):
-        marked += [start + place for place in example["marked"]]
-    places = np.flatnonzero(heights)
-    colours = [wrong_colour if side == "packed" and place in marked else OWN for place in places]
-    axes.bar(places + 0.5, heights[places], width=0.85, color=colours)
-    for place in marked:  # A token that is wrongly left out has no bar to colour.
-        axes.axvspan(place, place + 1, color=wrong_colour, alpha=0.18, linewidth=0, zorder=0)
+        is_marked[[start + place for place in example["marked"]]] = True
+    # One shape for all the tokens: gaps between separate bars would read as zeros.
+    axes.stairs(heights, fill=True, color=OWN, linewidth=0, snap=False)
+    for start, end in np.flatnonzero(np.diff(is_marked, prepend=False, append=False)).reshape(-1, 2):
+        # A token that is wrongly left out has no bar to colour.
+        axes.axvspan(start, end, color=wrong_colour, alpha=0.18, linewidth=1, zorder=0)
+        if side == "packed":
+            axes.stairs(heights[start:end], range(start, end + 1), fill=True, color=wrong_colour, linewidth=1)
     for example, start in zip(examples, edges, strict=False):
         shared = sum(count > 1 for count in example.get("shared_by", []))
         if shared:
@@ -95,8 +97,8 @@ def _name_examples(axes: Axes, examples: list[dict[str, Any]]) -> None:
     edges = _edges(examples)
     above = axes.secondary_xaxis("top")
     middles = [(start + end) / 2 for start, end in pairwise(edges)]
-    word = "example " if len(examples) <= 8 else ""
-    above.set_xticks(middles, [f"{word}{example['number']}" for example in examples])
+    above.set_xticks(middles, [str(example["number"]) for example in examples])
+    above.set_xlabel("example")
     above.tick_params(length=0)
     above.spines["top"].set_visible(False)
 
@@ -107,4 +109,4 @@ def _name_tokens(axes: Axes, examples: list[dict[str, Any]]) -> None:
         texts += example["tokens"] or []
     if texts and len(texts) <= _LABELLED:
         axes.set_xticks(np.arange(len(texts)) + 0.5, [drawable(text)[:12] for text in texts], rotation=90, fontsize=7)
-    axes.set_xlabel("token; its bar is for predicting the one after it")
+    axes.set_xlabel("token (its bar is for predicting the next token)")

@@ -1,9 +1,11 @@
 """A record as a short Markdown summary, ready to paste into a bug report."""
 
 import re
+from typing import Any
 
 from ..results import Record
 from .summary import summarize
+from .text import printable
 from .wording import Summary
 
 
@@ -18,10 +20,24 @@ def markdown(record: Record) -> str:
     blocks += _details(summary)
     blocks += [_escaped(note) for note in summary.notes]
     blocks.append(_escaped(summary.setting))
+    blocks.append(_versions(record["environment"]))
     command = record["environment"].get("command")
     if command:
         blocks.append(f"To reproduce:\n\n{_fenced(command)}")
     return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _versions(environment: dict[str, Any]) -> str:
+    """Return every version that the record holds, and which commit of the model was read."""
+    entries = [f"{name} {version}" for name, version in environment.get("versions", {}).items()]
+    for key in ("model", "revision", "base_model", "base_revision"):
+        if environment.get(key):
+            entries.append(f"{key} {environment[key]}")
+    for name, versions in environment.get("run", {}).get("versions", {}).items():
+        entries.append(f"{name} {' or '.join(versions)} (in the finished run)")
+    if not entries:
+        return ""
+    return "Versions:\n\n" + _fenced("\n".join(map(printable, entries)))
 
 
 def _table(summary: Summary) -> str:

@@ -16,6 +16,9 @@ from .keys import influence_quantity
 from .leak_figures import contrast
 from .loss_figure import result_with_loss
 from .markdown import markdown
+from .marks import sink_heads, worst_pair
+from .reach_figure import swapped_input
+from .scales import DECADES, EXPECTED, LOG_LABELS, STOPS, influence_limit
 from .style import CROSSED, FILLED, OWN, SHARED, VERDICT_COLOURS
 from .summary import summarize
 from .text import headline, printable
@@ -49,7 +52,8 @@ def _explorer(record: Record) -> bytes | None:
         "maps": map_data,
         "first": [result.name for result in contrast(report)],
         "code": {"levels": maps.LEVELS, "crossed": maps.CROSSED, "perDecade": maps.PER_DECADE},
-        "colours": {"own": OWN, "crossed": CROSSED, "filled": FILLED, "shared": SHARED},
+        "colours": {"own": OWN, "crossed": CROSSED, "filled": FILLED, "shared": SHARED, "expected": EXPECTED},
+        "scale": {"stops": STOPS, "decades": DECADES, "labels": LOG_LABELS},
     }
     return gzip.compress(to_json(data).encode(), 6, mtime=0)
 
@@ -57,6 +61,15 @@ def _explorer(record: Record) -> bytes | None:
 def _explorer_entry(result: Result, map_data: dict[str, str]) -> dict[str, Any]:
     evidence = _move_maps_out(result.evidence, map_data)
     evidence["influence"]["quantity"] = influence_quantity(result.evidence["influence"])
+    evidence["influence"]["limit"] = influence_limit(result.evidence["influence"])
+    if "attention" in evidence:
+        layers = evidence["attention"]["layers"]
+        evidence["attention"]["layers"] = [layer | {"isSink": sink_heads(layer)} for layer in layers]
+    if "side_reach" in evidence:
+        evidence["side_reach"]["what"] = swapped_input(evidence["side_reach"])
+    worst = worst_pair(result)
+    if worst:
+        evidence["worst"] = worst._asdict()
     if "tree" in evidence:
         evidence |= {"tree": placed(evidence["tree"]), "outlines": outlines(evidence["tree"])}
     return {

@@ -6,7 +6,6 @@ from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from .text import printable
@@ -28,8 +27,6 @@ VERDICT_COLOURS = {
     "unsupported": "#D5D8DC",
     "inconclusive": GREY,
 }
-OWN_SHADES = LinearSegmentedColormap.from_list("own", ["#D3E6F3", OWN, "#003554"])
-CROSSED_SHADES = LinearSegmentedColormap.from_list("crossed", ["#FBCDA6", CROSSED, "#7F3000"])
 _WIDE_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Hiragino Sans", "WenQuanYi Zen Hei")
 
 

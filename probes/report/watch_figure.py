@@ -13,12 +13,12 @@ from .style import GREY, INK, OWN, VERDICT_COLOURS, drawable, new_figure, styled
 
 #: Each kind of event, with its lane from the bottom, its label and its marker.
 _LANES = {
-    "check": (2, "probed", "D"),
-    "probe": (2, "probed", "D"),
+    "check": (2, "full check", "D"),
+    "probe": (2, "full check", "D"),
     "spot check": (1, "spot check", "o"),
-    "doubt": (0, "batches audited", "x"),
+    "doubt": (0, "batch inspected", "x"),
 }
-_LEGEND = {"isolated": "passed", "inconclusive": "unclear", "unsupported": "refused"}
+_LEGEND = {"isolated": "passed", "inconclusive": "inconclusive", "unsupported": "unsupported"}
 
 
 def watched_result(report: Report) -> Result | None:
@@ -76,6 +76,6 @@ def _draw_events(axes: Axes, events: list[dict[str, Any]]) -> None:
 def _title(events: list[dict[str, Any]], steps: int) -> str:
     fault = next((event for event in events if event["verdict"] not in _LEGEND), None)
     if fault is None:
-        return f"{steps:,} step(s) watched, and no fault found"
+        return f"No fault found in {steps:,} {'step' if steps == 1 else 'steps'}"
     reason = f", where {fault['reason']}" if fault["reason"] else ""
     return textwrap.shorten(f"A fault at step {fault['step']:,}{reason}", 95, placeholder=" …")

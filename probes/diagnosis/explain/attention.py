@@ -134,6 +134,7 @@ class _Summary:
                 "sinks": on_sinks,
                 "future": on_future,
                 "strongest": self.strongest.of_each_head(),
+                "ties": self.strongest.ties_of_each_head(),
             }
         )
         self.heads.append(encode(pooled[0], pooled[1]))

@@ -19,6 +19,8 @@ for (const [key, text] of Object.entries(data.maps)) {
   data.maps[key] = new Uint8Array(await (await inflate(text, "deflate")).arrayBuffer());
 }
 
+const sideOf = (box) => Number(box.id.at(-1));
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const range = (count) => Array.from({ length: count }, (_, index) => index);
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
@@ -43,7 +45,7 @@ function spans(owner) {
 
 function namePlace({ owner, width }, first, last) {
   if (owner.length === width) return last > first ? `tokens ${first}–${last}` : `token ${first}`;
-  const place = (token) => `row ${Math.floor(token / width)}, column ${token % width}`;
+  const place = (token) => `row ${Math.floor(token / width)}, token ${token % width}`;
   return last > first ? `${place(first)} to ${place(last)}` : place(first);
 }
 
@@ -65,8 +67,8 @@ function nameTokens(result, start, count = 1) {
 
 // Why attention from one token to another is forbidden.
 function nameFault(result, query, key) {
-  if (!result.owner[key]) return "on padding";
-  return onOnePath(result, query, key) ? "into the future" : "across a boundary";
+  if (!result.owner[key]) return "to padding";
+  return onOnePath(result, query, key) ? "to a later token" : "across a boundary";
 }
 
 // The number of each attention layer in the model. In a hybrid that is not its place among the attention layers.

@@ -49,21 +49,29 @@ function tokenTicks(result, first, size, most) {
 
 function axesFor(result, square, pixels) {
   const { size } = square, isWhole = size === result.owner.length, changes = {};
-  for (const [axis, role] of [["x", "being read"], ["y", "reading"]]) {
+  for (const [axis, role] of [["x", "key"], ["y", "query"]]) {
     const first = square[axis], ends = [first - 0.5, first + size - 0.5];
     const ticks = isWhole ? exampleTicks(result, first, size, 10) : tokenTicks(result, first, size, Math.max(17, (pixels - 110) / 13));
     const given = { ...ticks, range: axis === "x" ? ends : ends.reverse(), tickangle: axis === "x" && (result.tree || !isWhole) ? -90 : 0,
-      "title.text": isWhole ? `example ${role}` : `token ${role} · its example` };
+      "title.text": isWhole ? `${role} tokens, by example` : `${role} token · its example` };
     for (const [key, value] of Object.entries(given)) changes[`${axis}axis.${key}`] = value;
   }
   return changes;
 }
 
+// The worst pair, as the finding names it. Nothing else on the page is called the worst.
+const ringOf = ({ worst }) => worst && { x: worst.key, y: worst.query, size: 1, shape: "ring" };
+
+// A mark's `shape` is "ring", "diamond" or "dot". The dots' trace comes first.
 function markTraces(marks) {
-  const trace = (cells, marker) => ({ x: cells.map((cell) => middleOf(cell).x), y: cells.map((cell) => middleOf(cell).y),
-    mode: "markers", cliponaxis: false, marker });
-  const ring = (color, width) => trace(marks.slice(0, 1), { symbol: "circle-open", size: 2 * RING_RADIUS - 2, color, line: { width } });
-  return [trace(marks.slice(1), { size: 2 * DOT_RADIUS, color: INK, line: { color: "white", width: 1 } }), ring("white", 5), ring(INK, 2)];
+  const trace = (shape, marker) => {
+    const middles = marks.filter((mark) => mark.shape === shape).map(middleOf);
+    return { x: middles.map(({ x }) => x), y: middles.map(({ y }) => y), mode: "markers", cliponaxis: false, name: shape, marker };
+  };
+  const outlined = (shape, symbol) => [["white", 5], [INK, 2]].map(([color, width]) =>
+    trace(shape, { symbol, size: 2 * RING_RADIUS - 2, color, line: { width } }));
+  const dots = trace("dot", { size: 2 * DOT_RADIUS, color: INK, line: { color: "white", width: 1 } });
+  return [dots, ...outlined("diamond", "diamond-open"), ...outlined("ring", "circle-open")];
 }
 
 async function drawMap(parent, result, { cells, side, step }, marks, shade) {
@@ -75,136 +83,52 @@ async function drawMap(parent, result, { cells, side, step }, marks, shade) {
   const z = range(side).map((row) => Array.from(cells.subarray(row * side, (row + 1) * side), signed));
   const ticks = exampleTicks(result, 0, whole.size, 10), ends = [-0.5, whole.size - 0.5];
   const layout = { height, shapes: filledBars(result, ["x", "y"]),
-    ...squareAxes({ range: ends, ...ticks }, { range: [...ends].reverse(), ...ticks }) };
+    ...squareAxes({ title: "key tokens, by example", range: ends, ...ticks },
+      { title: "query tokens, by example", range: [...ends].reverse(), ...ticks }) };
   return plot(parent, [
-    heatmap(z, { x0: (step - 1) / 2, y0: (step - 1) / 2, dx: step, dy: step }),
+    heatmap(z, MAP_SCALE, { x0: (step - 1) / 2, y0: (step - 1) / 2, dx: step, dy: step }),
     { x: outline([0, 1, 1, 0, 0]), y: outline([2, 2, 3, 3, 2]), mode: "lines", line: { color: INK, width: blocks.length > 16 ? 0.5 : 1.5 } },
     ...markTraces(marks),
     ...(result.tree ? treeTraces(result) : []),
   ], result.tree ? withTree(result, layout) : layout);
 }
 
-// The nearest of `marks` that a point is on. The ring comes first, however many cells it covers.
+// The nearest of `marks` that a point is on. A ring or a diamond comes before a dot, however many cells it covers.
 function markAt(node, point, marks) {
   const [left, top] = toPixels(node, point.x, point.y);
-  const distances = marks.map(middleOf).map(({ x, y }) => toPixels(node, x, y)).map(([x, y]) => Math.hypot(x - left, y - top));
-  if (marks[0]?.isRing && distances[0] <= RING_RADIUS + 2) return marks[0];
-  const nearest = Math.min(...distances);
-  return nearest <= DOT_RADIUS + 2 ? marks[distances.indexOf(nearest)] : null;
+  const distance = (mark) => {
+    const [x, y] = toPixels(node, middleOf(mark).x, middleOf(mark).y);
+    return Math.hypot(x - left, y - top);
+  };
+  const nearestFirst = marks.toSorted((a, b) => distance(a) - distance(b));
+  return nearestFirst.find((mark) => mark.shape !== "dot" && distance(mark) <= RING_RADIUS + 2)
+    ?? nearestFirst.find((mark) => distance(mark) <= DOT_RADIUS + 2);
 }
 
 const cellValue = ({ cells, side, step }, { x, y }) => cells[Math.floor(y / step) * side + Math.floor(x / step)];
-const namePair = (result, { x, y, size }) => `${nameTokens(result, y, size)}\nreads ${nameTokens(result, x, size)}`;
+const namePair = (result, { x, y, size }) => `${nameTokens(result, y, size)}\nattends to ${nameTokens(result, x, size)}`;
 
 // A shrunken cell may hold several kinds of pair, and then the map does not say which of them leaked.
 function faultOf(result, { x, y, size }) {
   const owners = (first) => new Set(result.owner.slice(first, first + size));
   const isOneBlock = (first) => owners(first).size === 1 && labelAt(result, first) === labelAt(result, Math.min(first + size, result.owner.length) - 1);
   if (isOneBlock(x) && isOneBlock(y)) return nameFault(result, y, x);
-  return result.attention.layers.some((layer) => layer.future.some(Boolean)) || owners(x).has(0) ? "where none should be" : "across a boundary";
+  return result.attention.layers.some((layer) => layer.future.some(Boolean)) || owners(x).has(0) ? "where it should be masked" : "across a boundary";
 }
 
 // The rows of padding are left blank in every map, whatever the model did there.
 const isPadding = (result, { y, size }) => !result.owner.slice(y, y + size).some(Boolean);
 
-function describeWeight(result, map, cell) {
-  const { levels, crossed, perDecade } = data.code, value = cellValue(map, cell), level = value % crossed;
-  if (isPadding(result, cell)) return `${namePair(result, cell)}\nwhat padding reads is not measured`;
-  const about = `about ${(10 ** ((level - levels) / perDecade)).toPrecision(2)}${level === 1 ? " or less" : ""}`;
-  const exact = cell.size === 1 && (cell.weight ? cell : map.marks.find((mark) => mark.weight && mark.x === cell.x && mark.y === cell.y));
-  const fault = value > crossed ? `, ${faultOf(result, cell)}` : "", lines = [namePair(result, cell)];
-  if (exact) lines.push(`weight ${exact.weight} at ${nameHead(result, exact.layer, exact.head)}${fault}`);
-  else if (!value) lines.push("weight exactly 0");
-  else lines.push(`${cell.size > 1 ? "largest " : ""}${map.isOverall ? "mean " : ""}weight ${about}${fault}`);
-  if (exact && map.isOverall && map.step === 1) lines.push(`mean weight ${about}`);
-  return lines.join("\n");
-}
-
-function zoomByDrag(node, result, zoomTo) {
-  let from = null;
-  const isDrag = (event) => from && Math.hypot(event.clientX - from.clientX, event.clientY - from.clientY) > 6;
-  node.addEventListener("pointerdown", (event) => {
-    from = event.pointerType === "mouse" && event.button === 0 && pointOf(node, event).inside ? event : null;
-    if (from) node.setPointerCapture(event.pointerId);
-  });
-  node.addEventListener("pointermove", (event) => {
-    if (!isDrag(event)) return;
-    stopReading();
-    drawFrame(node, ...[from, event].map((each) => pointOf(node, each)).map(({ x, y }) => [x, y]));
-  });
-  node.addEventListener("pointerup", (event) => {
-    if (isDrag(event)) {
-      const [a, b] = [from, event].map((each) => pointOf(node, each)).map(({ x, y }) => ({ x: Math.round(x), y: Math.round(y) }));
-      zoomTo(squareAround(result, { x: (a.x + b.x) / 2, y: (a.y + b.y) / 2 }, Math.max(Math.abs(a.x - b.x), Math.abs(a.y - b.y)) + 1));
-    }
-    from = null;
-  });
-  node.addEventListener("pointercancel", () => (from = null));
-  node.addEventListener("dblclick", () => zoomTo(null));
-}
-
-// The zoom is null for all, a square, or "strongest". A map with no leak then shows the place that its neighbour does.
-function squareFor(result, map, zoom, neighbour) {
-  if (zoom !== "strongest") return zoom ? squareAround(result, middleOf(zoom), zoom.size) : wholeOf(result);
-  const top = map.marks[0] ?? neighbour?.marks[0];
-  if (!top) return wholeOf(result);
-  return squareAround(result, middleOf(top), Math.min(map.step > 1 ? Math.max(17, 5 * map.step) : 17, result.owner.length * 0.6));
-}
-
-function sayRing(parent, result, map) {
-  const [top] = map.marks, said = describeWeight(result, map, top).split("\n");
-  const what = top.weight ? `the strongest leak of ${map.isOverall ? "any" : "this"} head`
-    : "a darkest leaking cell (this record does not tell apart weights within 26% of each other)";
-  say(parent, `The ring marks ${what}: ${said[0]} ${said[1]}; ${said[2]}.`).classList.add("ring");
-}
-
-// Draws a map from `attentionOf`. The node's `follow` moves it to the zoom that the view then holds.
-async function attentionMap(parent, result, map, view, page) {
-  const marks = map.marks.map((mark, index) => ({ ...mark, isRing: index === 0 })), { levels } = data.code;
-  const node = await drawMap(parent, result, map, marks, (level) => Math.max(0.02, (level - 21) / (levels - 21)));
-  const total = result.owner.length, isSparse = map.cells.filter((cell) => cell > data.code.crossed).length <= FEW;
-  let square = wholeOf(result), hasDots = true;
-  const marksInView = () => marks.filter((mark) => (mark.isRing || hasDots) && holds(square, middleOf(mark)));
-  const zoomBy = (factor) => page.zoom(squareAround(result, middleOf(reader.cell ?? marksInView()[0] ?? square), square.size * factor));
-  const reader = makeReadable(node, { label: "Attention, token by token", columns: total, rows: total, step: map.step,
-    describe: (cell) => describeWeight(result, map, cell),
-    start: () => marksInView()[0] ?? { x: square.x - square.x % map.step, y: square.y - square.y % map.step, size: map.step },
-    snap: (point) => markAt(node, point, marksInView()),
-    reveal: (cell) => overlaps(square, cell) || page.zoom(squareAround(result, middleOf(cell), square.size)) });
-  zoomByDrag(node, result, page.zoom);
-  node.addEventListener("keydown", async (event) => {
-    const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
-    if (!factor || event.ctrlKey || event.metaKey) return;
-    await zoomBy(factor);
-    if (reader.cell) reader.read(reader.cell);
-  });
-  node.follow = async () => {
-    square = squareFor(result, map, view.zoom, page.neighbourOf(result));
-    hasDots = isSparse || (map.step > 1 && square.size < total / 2);
-    if (reader.cell && !overlaps(square, reader.cell)) reader.cell = null;
-    await Plotly.update(node, { visible: hasDots }, axesFor(result, square, node.layout.height), [2]);
-  };
-  await node.follow();
-
-  if (marks.length) button(parent, "Zoom to the strongest leak", () => page.zoom("strongest"));
-  button(parent, "Zoom in", () => zoomBy(0.5));
-  button(parent, "Show all", () => page.zoom(null));
-  if (marks.length) sayRing(parent, result, map);
-  if (result.tree) say(parent, "On the left is the tree, with each branch beside its rows. The outlines are what a branch may read: itself and its ancestors.");
-  if (result.filled) say(parent, "Green bars mark image or audio tokens.");
-  if (map.step > 1) say(parent, `Each cell is the largest of ${map.step} × ${map.step} tokens; a leak always wins.`);
-  if (marks.length > 1 && (isSparse || map.step > 1)) say(parent, `${isSparse ? "Dots" : "In a zoom, dots"} mark other strong leaks at their exact tokens.`);
-}
-
 // A map of which cells are 0 and which are not. `words` say so, in that order.
 async function maskMap(parent, result, map, words, exact = []) {
-  const marks = exact.length <= FEW ? exact.map((mark, index) => ({ ...mark, isRing: index === 0 })) : [];
-  const node = await drawMap(parent, result, map, marks, () => 0.5), total = result.owner.length;
+  const marks = exact.length <= FEW ? exact.map((mark) => ({ ...mark, shape: "dot" })) : [];
+  if (result.worst) marks.unshift(ringOf(result));
+  const node = await drawMap(parent, result, map, marks, () => FULL_COLOUR), total = result.owner.length;
   makeReadable(node, { label: "A mask", columns: total, rows: total, step: map.step, start: () => marks[0],
     snap: (point) => markAt(node, point, marks),
     describe: (cell) => {
       const value = cellValue(map, cell), said = value ? words[1] + (cell.size > 1 ? " for at least one pair" : "") : words[0];
-      if (isPadding(result, cell)) return `${namePair(result, cell)}\nwhat padding reads does not count`;
+      if (isPadding(result, cell)) return `${namePair(result, cell)}\nattention from padding does not count`;
       return `${namePair(result, cell)}\n${said}${value > data.code.crossed ? `, ${faultOf(result, cell)}` : ""}`;
     } });
 }

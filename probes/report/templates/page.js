@@ -91,8 +91,8 @@ function chooseHead(layer, head) {
 const page = {
   // Shows a head, and goes to its map on the side of the page that `box` is on.
   async open(box, layer, head) {
-    const map = byId(`attention-${box.id.at(-1)}`);
-    if (view.zoom) view.zoom = "strongest";
+    const map = byId(`attention-${sideOf(box)}`);
+    if (view.zoom) view.zoom = STRONGEST[sideOf(box)];
     await chooseHead(layer, head);
     map.scrollIntoView({ block: "start" });
     map.querySelector(".plot")?.focus({ preventScroll: true });
@@ -104,17 +104,12 @@ const page = {
       stopReading();
     });
   },
-  shade: (shade) => change({ shade }),
-  // The map on the other side, if it is of the same tokens.
-  neighbourOf(result) {
-    const other = view.results.find((each) => each !== result);
-    return other?.attention && other.owner.join() === result.owner.join() ? attentionOf(other, view) : null;
-  },
+  shade: (side, shade) => change({ shades: view.shades.with(side, shade) }),
 };
 
 async function showAddress() {
   await draw();
-  if (location.hash) byId(view.shade && view.layer < 0 && !view.zoom ? "text-0" : "attention-0").scrollIntoView();
+  if (location.hash) byId(view.shades.some(Boolean) && view.layer < 0 && !view.zoom ? "text-0" : "attention-0").scrollIntoView();
 }
 
 for (const picker of pickers) {

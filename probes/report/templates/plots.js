@@ -1,10 +1,8 @@
 // What the plots share. Plotly only draws them: it takes no events, so that a swipe over one scrolls the page.
 
 const { own: OWN, crossed: CROSSED, filled: FILLED } = data.colours;
-const INK = "#1b1f24", GREY = "#8a8f98", PALE = "#fbcda6", DARK = "#7f3000";
-// Allowed values run from -1 to 0 and forbidden ones from 0 to 1. An exact zero is a gap, and stays white.
-const SCALE = [[0, "#003554"], [0.25, OWN], [0.499, "#d3e6f3"], [0.501, PALE], [0.75, CROSSED], [1, DARK]];
-const heatmap = (z, more) => ({ type: "heatmap", z, zmin: -1, zmax: 1, colorscale: SCALE, showscale: false, ...more });
+const INK = "#1b1f24", GREY = "#8a8f98";
+const heatmap = (z, colorscale, more) => ({ type: "heatmap", z, zmin: -1, zmax: 1, colorscale, showscale: false, ...more });
 
 // Plotly reads tags in its labels, so a user's text goes through this.
 const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -33,10 +31,11 @@ function pointOf(node, { clientX, clientY }) {
   return { x: xaxis.p2l(left), y: yaxis.p2l(top), inside };
 }
 
+const outlineOf = ({ x, y }) => ({ type: "rect", x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, line: { color: INK, width: 3 } });
 const squareHeight = (parent) => Math.min(470, parent.clientWidth);
 const squareAxes = (x, y) => ({
-  xaxis: { title: "example being read", constrain: "domain", mirror: true, ...x },
-  yaxis: { title: "example reading", scaleanchor: "x", constrain: "domain", mirror: true, ...y },
+  xaxis: { constrain: "domain", mirror: true, ...x },
+  yaxis: { scaleanchor: "x", constrain: "domain", mirror: true, ...y },
 });
 
 // Bars beside a plot, at the tokens that an image or a clip fills.

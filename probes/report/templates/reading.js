@@ -53,7 +53,7 @@ function makeReadable(node, { label, columns, rows, step = 1, describe, start, s
   const onGrid = (at, count) => Math.floor(clamp(at + 0.5, 0, count - 1) / step) * step;
   const cellAt = ({ x, y }) => ({ x: onGrid(x, columns), y: onGrid(y, rows ?? 1), size: step });
   const reader = { cell: null, read };
-  const current = () => reader.cell ?? cellAt({ x: 0, y: 0 });
+  const current = () => reader.cell ?? start?.() ?? cellAt({ x: 0, y: 0 });
 
   function read(cell, hint) {
     reader.cell = cell;
@@ -95,6 +95,6 @@ function makeReadable(node, { label, columns, rows, step = 1, describe, start, s
     await reveal?.(reader.cell);
     read(reader.cell);
   });
-  takeFocus(node, label, () => read(reader.cell ?? start?.() ?? current()));
+  takeFocus(node, label, () => read(current()));
   return reader;
 }

@@ -1,62 +1,76 @@
 // Each view draws one result into `box`. `view` is what the address holds, and `page` has the ways to change it.
 
+const UNIFORM = "if spread evenly, ignoring boundaries";
+
 const needsAttention = (draw) => (box, result, ...rest) =>
-  result.attention ? draw(box, result, ...rest) : say(box, "No attention between these tokens was seen in this model.");
+  result.attention ? draw(box, result, ...rest) : say(box, "No attention layer over these tokens was found in this model.");
 
 function overallAttention(result) {
-  const heads = rankedHeads(result), [worst] = heads;
-  if (!worst.leaked) {
+  const heads = rankedHeads(result);
+  if (!heads[0].leaked) {
     const isElsewhere = result.verdict === "leaks" && "worst_pair" in result.measures;
-    return `In all ${heads.length} heads, the attention that crosses is exactly 0.`
-      + (isElsewhere ? " The attention seen here is spotless, yet the examples affect each other: the path is elsewhere." : "");
+    return `In all ${heads.length} heads, the attention across boundaries is exactly 0.`
+      + (isElsewhere ? " Yet the examples affect each other, so the leak is outside these attention weights." : "");
   }
-  return `In the worst head ${percent(worst.leaked)} of attention leaks; the mean over all ${heads.length} heads is `
-    + `${percent(mean(heads.map((head) => head.leaked)))}.`;
+  return `Over all ${heads.length} heads, ${percent(mean(heads.map((head) => head.leaked)))} of attention leaks: `
+    + `it goes to another example or a later token. It should be 0. ${nameTopHead(result)}`;
 }
 
 async function attentionView(box, result, view, page) {
   const map = attentionOf(result, view), { layer, head } = view;
   if (!map.isOverall) {
-    const { module, crossing, sinks, future } = result.attention.layers[layer];
-    say(box, `${visible(module)}, head ${head}. Of its attention, ${percent(crossing[head])} crosses a boundary`
-      + (crossing[head] ? ` (including ${percent(sinks[head])} on others' first tokens and EOS)` : "") + ` and ${percent(future[head])} sees the future.`);
+    const { module } = result.attention.layers[layer];
+    say(box, `${visible(module)}, head ${head}. Its attention ${headShares(result, layer, head).join("; ")}.`);
   } else {
-    say(box, (layer < 0 ? "" : "This result has no such head. ") + overallAttention(result)
-      + " A cell is the mean weight over a layer's heads, in the layer where that is largest.");
+    say(box, (layer < 0 ? "" : "This result has no such head. ") + overallAttention(result));
   }
   await attentionMap(box, result, map, view, page);
-  worstHeads(box, result, view, page);
+  topHeads(box, result, view, page);
 }
 
 async function influenceView(box, result) {
-  const { examples, matrix, unit, quantity, contains } = result.influence, places = range(examples.length);
+  const { examples, matrix, quantity, contains, limit } = result.influence;
+  const places = range(examples.length);
+  const what = quantity === "loss" ? "loss per token" : "output (a fixed random projection of it)";
   const isOwn = (reader, source) => (contains ? contains[reader][source] : reader === source);
-  const largest = Math.max(1e-30, ...matrix.flatMap((row, i) => row.filter((_, j) => !isOwn(i, j)).map(Math.abs)));
-  const z = matrix.map((row, i) => row.map((v, j) => (!v ? null : isOwn(i, j) ? -0.5 : 0.02 + 0.48 * Math.abs(v) / largest)));
-  const label = (v) => (!v ? "0" : Math.abs(v) < 0.005 ? v.toExponential(0) : (v > 0 ? "+" : "") + v.toFixed(2));
+  const crossed = matrix.map((row, y) => row.map((value, x) => (value && !isOwn(y, x) ? signedShade(value / limit) : null)));
+  const own = matrix.map((row, y) => row.map((value, x) => (value && isOwn(y, x) ? 0 : null)));
+  const label = (value) => (!value ? "0" : (value > 0 ? "+" : "") + (Math.abs(value) < 0.005 ? value.toExponential(0) : value.toFixed(2)));
+  const ink = (x, y) => (!matrix[y][x] ? GREY : Math.abs(crossed[y][x]) > 0.7 ? "white" : INK);
   const ticks = { tickvals: places, ticktext: examples.map((example) => inert(String(example))) }, ends = [-0.5, examples.length - 0.5];
   const count = new Set(result.tree?.flatMap((branch) => branch.examples) ?? result.owner.filter(Boolean)).size;
-  say(box, `The change in each reader's ${quantity}, in ${unit}, when one example's tokens are swapped for others.`
-    + (result.tree ? " Only its last branch is swapped. A reader whose path holds that branch should move, and is blue." : "")
+  const worst = { x: examples.indexOf(result.worst?.source), y: examples.indexOf(result.worst?.reader), size: 1 };
+  const hasWorst = worst.x >= 0 && worst.y >= 0;
+  say(box, `One example's ${result.tree ? "last branch is" : "tokens are"} swapped for other tokens, and each example's ${what} is measured again. `
+    + `Only the grey cells should change: there the swapped tokens are the example's own.`
+    + (hasWorst ? " The outline marks the two examples of the worst pair, which need not have the largest number here." : "")
     + (count > examples.length ? ` This was measured for ${examples.length} of the ${count} examples.` : ""));
-  const node = await plot(box, [heatmap(z)], {
-    height: squareHeight(box), ...squareAxes({ ...ticks, range: ends }, { ...ticks, range: [...ends].reverse() }),
+  const node = await plot(box, [heatmap(crossed, SIGNED_SCALE), heatmap(own, [[0, EXPECTED], [1, EXPECTED]])], {
+    height: squareHeight(box),
+    ...squareAxes({ title: "example whose tokens are swapped", ...ticks, range: ends },
+      { title: "example that is measured", ...ticks, range: [...ends].reverse() }),
+    shapes: hasWorst ? [outlineOf(worst)] : [],
     annotations: places.flatMap((y) => places.map((x) => ({ x, y, text: label(matrix[y][x]), showarrow: false,
-      font: { size: examples.length > 5 ? 10 : 14, color: !z[y][x] ? GREY : Math.abs(z[y][x]) > 0.35 ? "white" : INK } }))),
+      font: { size: examples.length > 5 ? 10 : 14, color: ink(x, y) } }))),
   });
-  makeReadable(node, { label: "Who moves whom", columns: examples.length, rows: examples.length,
-    describe: ({ x, y }) => `swapping example ${examples[x]} changes the ${quantity} of example ${examples[y]}\n`
-      + `by ${matrix[y][x] ? `${matrix[y][x]} ${unit}` : "exactly 0"}` });
+  signedScale(box, limit, quantity === "loss" ? "Change in loss per token. Orange: it rises, so the original tokens were helping. Purple: it falls."
+    : "Change in the output. Only its size matters.");
+  const describe = ({ x, y }) => {
+    const value = matrix[y][x];
+    const change = value ? `${value > 0 ? "rises" : "falls"} by ${Math.abs(value)}` : "changes by exactly 0";
+    return `With example ${examples[x]}'s tokens swapped,\nexample ${examples[y]}'s ${what} ${change}`;
+  };
+  makeReadable(node, { label: "Which example affects which", columns: examples.length, rows: examples.length, describe,
+    start: () => (hasWorst ? worst : null) });
 }
 
 async function reachView(box, result) {
-  if (!result.side_reach) return say(box, "No picture, audio or source was swapped for this result.");
+  if (!result.side_reach) return say(box, "No image, audio or encoder input was swapped for this result.");
   const { what, owners, moved } = result.side_reach, blocks = spans(result.owner), total = result.owner.length;
-  const shade = (value) => Math.max(0.02, Math.min(1, 1 + Math.log10(value) / 4) * 0.6);
-  const z = moved.map((row, i) => row.map((v, t) => (!v ? null : result.owner[t] === owners[i] ? -shade(v) : shade(v))));
-  say(box, `How far each token's output moves when one example's ${what} is changed.`
+  const z = moved.map((row, i) => row.map((v, t) => (!v ? null : result.owner[t] === owners[i] ? -logShade(v) : logShade(v))));
+  say(box, `One example's ${what} is swapped for another. Only that example's outputs should change.`
     + (result.filled ? " Green bars mark image or audio tokens." : ""));
-  const node = await plot(box, [heatmap(z, { ygap: 2 })], {
+  const node = await plot(box, [heatmap(z, MAP_SCALE)], {
     height: 110 + 40 * owners.length,
     shapes: [...filledBars(result, ["x"]), ...blocks.slice(1).map(({ start }) => (
       { type: "line", x0: start - 0.5, x1: start - 0.5, yref: "y domain", y0: 0, y1: 1, line: { color: INK, width: 1.5 } }))],
@@ -64,42 +78,47 @@ async function reachView(box, result) {
     yaxis: { title: `${inert(what)} of example`, mirror: true, range: [owners.length - 0.5, -0.5],
       tickvals: range(owners.length), ticktext: owners.map((owner) => inert(String(owner))) },
   });
-  makeReadable(node, { label: "What reaches which token", columns: total, rows: owners.length,
+  logScale(box, "Relative change in the token's output. White is exactly 0.");
+  makeReadable(node, { label: "Which tokens change", columns: total, rows: owners.length,
     describe: ({ x, y }) => `${nameTokens(result, x)}\n`
-      + (result.owner[x] ? `moves by ${percent(moved[y][x])} with the ${what} of example ${owners[y]}` : "padding does not count") });
+      + (result.owner[x] ? `its output changes by ${percent(moved[y][x])} when the ${what} of example ${owners[y]} is swapped` : "padding does not count") });
 }
 
 async function masksView(box, result) {
   const pair = element("div", box, "", "pair"), observed = attentionOf(result, { layer: -1 });
-  const halves = ["Intended", "Observed: any weight at all"].map((name) => {
+  const halves = ["Intended", "Observed"].map((name) => {
     const half = element("div", pair);
     say(half, name);
     return half;
   });
-  await maskMap(halves[0], result, unpackMap(result.intended), ["should be blocked", "may be open"]);
+  await maskMap(halves[0], result, unpackMap(result.intended), ["should be masked", "is allowed"]);
   await maskMap(halves[1], result, observed, ["weight exactly 0 in every head", "some weight"], observed.marks);
+  colourKey(box, [[OWN, "allowed"], [CROSSED, "should be masked, and is not"], ["white", "masked: exactly 0"]]);
+  const [largest] = observed.marks;
+  say(box, "Colour here says only that a weight is not 0, however small."
+    + (largest ? ` The largest weight that should be masked is ${largest.weight}.` : ""));
 }
 
 async function depthView(box, result) {
   const { layers } = result.attention, uniform = result.measures.attention_if_uniform;
   const crossing = layers.map((each) => mean(each.crossing)), sinks = layers.map((each) => mean(each.sinks));
-  say(box, crossing.some(Boolean) ? "The share of attention that lands on other examples, as a mean over each layer's heads."
-    : "Exactly 0 in every layer: the share of attention that lands on other examples.");
+  say(box, crossing.some(Boolean) ? "The share of attention that goes to other examples, as a mean over each layer's heads."
+    : "Exactly 0 in every layer: the share of attention that goes to other examples.");
   const node = await plot(box, [
-    { type: "bar", name: "others' content", y: crossing.map((all, i) => Math.max(0, all - sinks[i])), marker: { color: CROSSED } },
-    { type: "bar", name: "their first tokens and EOS", y: sinks, marker: { color: PALE } },
-    { name: "if uniform", x: [-0.5, layers.length - 0.5], y: [uniform, uniform], mode: "lines", line: { color: INK, dash: "dash", width: 1 } },
+    { type: "bar", name: "to the rest of their tokens", y: crossing.map((all, i) => Math.max(0, all - sinks[i])), marker: { color: CROSSED } },
+    { type: "bar", name: "to sinks: their first token or EOS", y: sinks, marker: { color: STOPS.crossed[2] } },
+    { name: UNIFORM, x: [-0.5, layers.length - 0.5], y: [uniform, uniform], mode: "lines", line: { color: INK, dash: "dash", width: 1 } },
   ], { barmode: "stack", showlegend: true, xaxis: { title: "layer", ...layerTicks(layers, 10) },
     yaxis: { title: "share of attention", range: [0, 1], tickformat: ".0%" } });
-  makeReadable(node, { label: "The leak by depth", columns: layers.length,
-    describe: ({ x }) => `${visible(layers[x].module)}\nmean over heads: ${percent(crossing[x])}\non others' first tokens and EOS: ${percent(sinks[x])}`
-      + `\nworst head: ${percent(Math.max(...layers[x].crossing))}\nif uniform: ${percent(uniform)}` });
+  makeReadable(node, { label: "Leaking attention by layer", columns: layers.length,
+    describe: ({ x }) => `${visible(layers[x].module)}\nmean over heads: ${percent(crossing[x])}\nto sinks (their first token or EOS): ${percent(sinks[x])}`
+      + `\nlargest of any head: ${percent(Math.max(...layers[x].crossing))}\n${UNIFORM}: ${percent(uniform)}` });
 }
 
 // What stands in for a view that has nothing to draw. Only `isolated` and `differs` show that nothing crosses.
 function sayNothingToDraw(box, result, what) {
   const isClean = ["isolated", "differs"].includes(result.verdict);
-  say(box, isClean ? "No token moves any other example." : `No ${what} was recorded. That is no all-clear: see the findings above.`);
+  say(box, isClean ? "No token affects any other example." : `No ${what} was recorded. That does not mean that there is none: see the findings above.`);
 }
 
 async function distanceView(box, result) {
@@ -109,33 +128,33 @@ async function distanceView(box, result) {
   if (result.attention && blocks.length) {
     const longest = Math.max(...blocks.map((span) => span.end - span.start));
     const at = (values) => range(longest).map((d) => mean(blocks.filter((s) => s.start + d < s.end).map((s) => values[s.start + d])));
-    traces.push({ name: "mean attention that crosses", y: at(result.attention.by_token), line: { color: CROSSED } },
-      { name: "if uniform", y: at(result.attention.uniform_by_token), line: { color: INK, dash: "dash", width: 1 } });
+    traces.push({ name: "attention to other examples", y: at(result.attention.by_token), line: { color: CROSSED } },
+      { name: UNIFORM, y: at(result.attention.uniform_by_token), line: { color: INK, dash: "dash", width: 1 } });
   }
-  if (result.reach) {
-    const [reader, source] = result.worst_pair ?? result.measures.worst_pair;
+  if (result.reach && result.worst) {
+    const { reader, source } = result.worst;
     const shared = pathOf(result, reader).filter((token) => belongsTo(result, token, source)).length;
     const y = result.reach.slice(shared);
-    if (y.length) traces.push({ name: inert(`output of ${reader} moved by ${source}`), y, line: { color: DARK, dash: "dot" } });
+    if (y.length) traces.push({ name: inert(`change in example ${reader}'s output when example ${source} is swapped`), y, line: { color: STOPS.crossed.at(-1), dash: "dot" } });
   }
   if (!traces.length) return sayNothingToDraw(box, result, "leak by distance");
   if (result.attention && blocks.length) say(box, `Attention is the mean over all heads, and over the ${result.tree ? "branches" : "examples"} that follow another in their row.`);
   const columns = Math.max(...traces.map((trace) => trace.y.length));
   const tickvals = range(columns).filter((x) => x % Math.ceil(columns / 8) === 0);
-  const node = await plot(box, traces.map((trace) => ({ mode: trace.y.length > 1 ? "lines" : "markers", ...trace })), { showlegend: true,
-    xaxis: { title: `tokens past the ${boundary}`, tickvals, ticktext: tickvals.map((x) => String(x + 1)) },
+  const node = await plot(box, traces.map((trace) => ({ mode: trace.y.length > 1 ? "lines" : "markers", ...trace })), { showlegend: true, height: 320,
+    xaxis: { title: `tokens after the ${boundary}`, tickvals, ticktext: tickvals.map((x) => String(x + 1)) },
     yaxis: { title: "share", rangemode: "tozero", tickformat: ".2~p" } });
   makeReadable(node, { label: "The leak by distance", columns,
-    describe: ({ x }) => [`${x + 1} past the ${boundary}`, ...traces.filter(({ y }) => x < y.length).map(({ name, y }) => `${name}: ${percent(y[x])}`)].join("\n") });
+    describe: ({ x }) => [`${counted(x + 1, "token")} after the ${boundary}`, ...traces.filter(({ y }) => x < y.length).map(({ name, y }) => `${name}: ${percent(y[x])}`)].join("\n") });
 }
 
 const VIEWS = {
   attention: ["Where attention goes", needsAttention(attentionView)],
-  influence: ["Who moves whom", influenceView],
-  ...(data.results.some((result) => result.side_reach) && { reach: ["Whose picture, audio or source reaches which text", reachView] }),
-  heads: ["Every head", needsAttention(headsView)],
-  masks: ["The intended mask against the observed one", needsAttention(masksView)],
-  depth: ["The leak by depth", needsAttention(depthView)],
-  distance: ["The leak by distance from the boundary", distanceView],
-  text: ["The examples, shaded by what moves one of them", textView],
+  influence: ["Which example affects which", influenceView],
+  ...(data.results.some((result) => result.side_reach) && { reach: ["Which tokens an image, audio clip or encoder input affects", reachView] }),
+  heads: ["Leaking attention by head", needsAttention(headsView)],
+  masks: ["The attention mask: intended and observed", needsAttention(masksView)],
+  depth: ["Leaking attention by layer", needsAttention(depthView)],
+  distance: ["How far into an example the leak reaches", distanceView],
+  text: ["Which tokens an example depends on", textView],
 };
