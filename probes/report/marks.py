@@ -37,7 +37,7 @@ def token_name(evidence: dict[str, Any], token: int) -> str:
     row, place = divmod(token, evidence["width"])
     if len(evidence["owner"]) == evidence["width"]:
         return f"token {place}"
-    return f"row {row}, token {place}"
+    return f"token {place} of row {row}"
 
 
 def sink_heads(layer: dict[str, Any]) -> list[bool]:

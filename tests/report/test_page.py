@@ -188,7 +188,7 @@ def test_changing_head_and_mode_and_hovering(open_page, report, hostile):
     assert fits_the_window(page.choose("#mode-1", "nothing"))
 
 
-@in_both(pytest.mark.slow, firefox=pytest.mark.slow)
+@in_both(pytest.mark.long, firefox=pytest.mark.slow)
 def test_the_page_marks_the_pair_that_the_finding_names(open_page):
     record = probes.read_record(RELEASED / "leak.json")
     result = probes.Report.from_dict(record)["naive"]
@@ -390,7 +390,7 @@ def test_a_phone_reads_cells_and_zooms_by_tap_and_by_keys(open_page, report):
         page.press("ArrowRight")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("browser", ["chromium"], indirect=True, scope="module")  # Marionette's touches do not scroll.
 def test_a_swipe_over_a_map_scrolls_the_page(open_page, report):
     page = open_page(report, "#show=naive", PHONE)
@@ -445,7 +445,7 @@ def test_a_trainers_page_gives_its_loss_and_its_rows_and_none_of_its_text(open_p
     assert wrong and page.texts(".weights mark")[0] == wrong[0]
     assert len(page.texts(".weights")) == len(examples)
     assert page.each("img", "image => image.naturalWidth > 0") == [True]
-    assert point_at(page, "attention-0", 200, 300).startswith("row 1, token 1")
+    assert point_at(page, "attention-0", 200, 300).startswith("token 120 of row 1")
     assert set("".join(page.texts("#text-0 .text span"))) == {"·"}
     assert_marks_the_worst_pair(page, result)
     assert_copies_the_bug_report(page, report.to_dict())

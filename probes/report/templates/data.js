@@ -45,7 +45,7 @@ function spans(owner) {
 
 function namePlace({ owner, width }, first, last) {
   if (owner.length === width) return last > first ? `tokens ${first}–${last}` : `token ${first}`;
-  const place = (token) => `row ${Math.floor(token / width)}, token ${token % width}`;
+  const place = (token) => `token ${token % width} of row ${Math.floor(token / width)}`;
   return last > first ? `${place(first)} to ${place(last)}` : place(first);
 }
 
