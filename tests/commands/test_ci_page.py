@@ -1,4 +1,4 @@
-"""The commands of docs/ci.md, as they stand there, in a project that is sound and then starts to leak."""
+"""The commands of "In CI" in docs/reports.md, as they stand there, in a project that is sound and then starts to leak."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def shell(tmp_path):
 
 @pytest.mark.long
 def test_the_workflow_passes_a_sound_script_and_fails_one_that_leaks(shell, tmp_path, model_folder):
-    page = dict(blocks(ROOT / "docs/ci.md"))
+    page = dict(blocks(ROOT / "docs/reports.md")[:2])
     steps = yaml.safe_load(page["yaml"])["jobs"]["packing"]["steps"]
     lines = [step["run"] for step in steps if "run" in step and step["name"] != "Install"]
     (tmp_path / "train.py").write_text(SCRIPT.format(folder=model_folder, is_sound=True))
