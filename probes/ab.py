@@ -39,6 +39,17 @@ def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
     parser.add_argument("--learning-rate", type=float, metavar="LR", help="default: 2e-5, or 2e-4 with --lora")
     parser.add_argument("--config", metavar="YAML", help="also train with this TRL config's packing")
     parser.add_argument("--repair", action="store_true", help="also train packed, repaired by probes.isolate")
+    parser.add_argument(
+        "--order",
+        choices=("shuffled", "data", "groups"),
+        default="shuffled",
+        help="which examples are packed together: random ones (the default), neighbours in the data, or each group",
+    )
+    parser.add_argument(
+        "--group-column",
+        metavar="NAME",
+        help="examples with one value here are a group, and are held out as one (default: those with one prompt)",
+    )
     cli.add_data(parser, required=True)
     cli.add_loss(parser)
     return cli.run(parser, _work, argv)
@@ -63,7 +74,7 @@ def _work(args: argparse.Namespace) -> tuple[Record, int]:
         args.model, attn=args.attn, dtype=args.dtype, device=args.device, trust_remote_code=args.trust_remote_code
     )
     names = ("seeds", "config", "steps", "batch_size", "length", "example_length", "held_out", "lora", "repair")
-    options = {name: getattr(args, name) for name in names}
+    options = {name: getattr(args, name) for name in (*names, "order", "group_column")}
     folder = args.out / "arms"
     try:
         record = run_ab(model, tokenizer, source, learning_rate=rate, folder=folder, progress=cli.progress, **options)

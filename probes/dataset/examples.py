@@ -20,6 +20,8 @@ class Example:
     place: str = ""
     #: (start, end) of each later stretch that is not trained on, such as a user's second turn.
     gaps: tuple[tuple[int, int], ...] = ()
+    #: The row's value in the source's `group_column`.
+    group: str | None = None
 
     @classmethod
     def masked(cls, ids: list[int], trained: np.ndarray) -> "Example":

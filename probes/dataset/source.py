@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..errors import InputError, quote
 from .account import Account
 from .examples import Example
+from .formats.cells import is_blank
 from .formats.columns import COLUMN_FLAGS, FORMATS, Fields, Format, FormatKind, format_of
 from .formats.drafts import drafts_of
 from .formats.histograms import is_histogram
@@ -45,6 +46,8 @@ class Source:
     _: KW_ONLY
     chosen_column: str | None = None
     rejected_column: str | None = None
+    #: Rows with one value in this column belong together, as the answers to one prompt do.
+    group_column: str | None = None
     #: A Hub dataset's config.
     config: str | None = None
     #: As in TRL's SFTConfig.
@@ -105,6 +108,7 @@ class _RenderedRow:
     format: Format
     fields: Fields
     items: list[ExampleText | Example]
+    group: str | None
 
     @property
     def size(self) -> int:
@@ -141,6 +145,7 @@ def examples_in(
             _count_row(row, source)
             for example in examples:
                 example.place = place
+                example.group = row.group
                 account.examples += 1
                 yield example
     account.whole = True
@@ -188,6 +193,7 @@ class _RowRenderer:
         self.loss = {"completion_only": source.completion_only_loss, "assistant_only": source.assistant_only_loss}
         self.renderer = Renderer(tokenizer, **self.loss)
         self.pad = getattr(tokenizer, "pad_token_id", None)
+        self.group_column = source.group_column
         self.previous_format: Format | None = None
 
     def render(self, row: Row | Skipped) -> _RenderedRow | Skipped:
@@ -205,7 +211,15 @@ class _RowRenderer:
             raise InputError("it holds text, and this model has no tokenizer. Name one that has.")
         else:
             items += [self.renderer.render(draft, fields.warnings) for draft in drafts_of(row_format, fields)]
-        return _RenderedRow(row_format, fields, items) if items else BLANK
+        return _RenderedRow(row_format, fields, items, self._group(fields)) if items else BLANK
+
+    def _group(self, fields: Fields) -> str | None:
+        if self.group_column is None:
+            return None
+        name = column_name(self.group_column)
+        if is_blank(fields.row.get(name)):
+            raise InputError(f"--group-column {self.group_column!r} is missing. The row has {list(fields.row)[:10]}.")
+        return str(fields.take(name))
 
 
 def _render_rows(

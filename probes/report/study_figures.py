@@ -33,8 +33,8 @@ def lengths_figure(record: Record) -> Figure:
         figure = new_figure(9, 3.4)
         axes = figure.subplots()
         axes.stairs(histogram["counts"], histogram["edges"], fill=True, color=OWN)
-        axes.axvline(record["length"], color=INK, label=f"your length: {record['length']:,}")
-        axes.axvline(advised, color=GREY, ls="--", label=f"recommended: {advised:,}")
+        axes.axvline(record["length"], color=INK, label=f"your --length: {record['length']:,}")
+        axes.axvline(advised, color=GREY, ls="--", label=f"recommended max_length: {advised:,}")
         title = f"{record['examples']:,} examples of {record['tokens'] / record['examples']:,.0f} tokens on average"
         axes.set(
             title=f"{title}, {record['longest']:,} at most",
@@ -55,17 +55,18 @@ def rows_figure(record: Record) -> Figure:
             rows = record["evidence"]["rows"][strategy["name"]]
             for index, row in enumerate(rows):
                 _draw_row(axes, row, top=index + 0.1)
+            title = f"{drawable(strategy['name'])}: {strategy['rows']:,} rows\n{strategy['efficiency']:.0%} real tokens"
             axes.set(
-                title=f"{drawable(strategy['name'])}\n{strategy['rows']:,} rows, {strategy['efficiency']:.0%} full",
+                title=title,
                 xlim=(0, record["length"]),
                 ylim=(len(rows), 0),
                 yticks=[],
-                xlabel="tokens",
+                xlabel="token in the row",
                 facecolor=_PADDING_COLOUR,
             )
         legend = [
-            Patch(fc=OWN, label="whole examples"),
-            Patch(fc=DIFFERS, label="cut or split"),
+            Patch(fc=OWN, label="whole examples (two shades, by turns)"),
+            Patch(fc=DIFFERS, label="truncated, or split over rows"),
             Patch(fc=_PADDING_COLOUR, label="padding"),
         ]
         figure.legend(handles=legend, loc="outside lower center", ncols=3)
@@ -96,8 +97,8 @@ def losses_figure(record: Record) -> Figure:
             eval_steps, eval_losses = zip(*arm["eval_curve"], strict=True)
             held_out.plot(eval_steps, eval_losses, color=colour, ls=dashes, marker="o")
         _draw_intervals(differences, record["arms"])
-        training.set(title="Training loss", xlabel="step", ylabel="nats a token")
-        held_out.set(title="Held-out loss, one example at a time", xlabel="step")
+        training.set(title="Training loss", xlabel="step", ylabel="loss per token")
+        held_out.set(title="Held-out loss, each example alone", xlabel="step")
         for axes in (training, held_out):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         training.legend()
@@ -114,7 +115,7 @@ def _draw_intervals(axes: Axes, arms: list[dict[str, Any]]) -> None:
                 axes.plot(arm[key], [height, height], color=colour, lw=width)
                 axes.plot(arm["delta"], height, "o", color=colour, mec="white")
     names = [arm["name"] for arm in packed_arms]
-    label = "95% interval over examples"
+    label = "right of 0 is worse than unpacked\n95% interval over examples"
     if baseline["seed_interval"]:
         label += " (thick) and seeds (thin)"
     axes.axvline(0, color=INK, lw=0.8)

@@ -15,6 +15,7 @@ from ..codes import finding
 from ..dataset import strategies
 from ..dataset.examples import MAX_TOKENS, Example
 from ..dataset.formats.histograms import is_histogram, read_histogram
+from ..dataset.overlap import OverlapCount
 from ..dataset.sharing import SharingCount
 from ..dataset.source import Source, read_examples
 from ..errors import InputError, require
@@ -50,13 +51,11 @@ class DatasetLengths:
     #: The exact histogram, which may describe more examples than `sizes` holds.
     values: np.ndarray
     counts: np.ndarray
-    #: What prefix trees would save. A histogram cannot tell.
-    sharing: SharingCount | None = None
 
     @classmethod
-    def of(cls, sizes: Sequence[int], prompts: Sequence[int], sharing: SharingCount | None = None) -> "DatasetLengths":
+    def of(cls, sizes: Sequence[int], prompts: Sequence[int]) -> "DatasetLengths":
         values, counts = np.unique(sizes, return_counts=True)
-        return cls(np.array(sizes), np.array(prompts), values, counts, sharing)
+        return cls(np.array(sizes), np.array(prompts), values, counts)
 
     @property
     def scale(self) -> float:
@@ -87,10 +86,7 @@ def audit_data(
     def record_of(lengths: DatasetLengths, **notes: bool) -> Record:
         environment = loading.environment(data=source.name, context=context) | {"model": model, **notes}
         environment["read"] = [source.account.record()]
-        record = new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
-        if lengths.sharing is not None:
-            record["sharing"] = lengths.sharing.entry()
-        return record
+        return new_record("data", environment, **_audit_lengths(lengths, length, context, batch_size, progress))
 
     sizes = array("i")
     prompts = array("i")
@@ -104,15 +100,22 @@ def audit_data(
         agenda.begin(_READING)
         if is_histogram(source.first_row(), source.formats()):
             lengths = _from_histogram(source)
+            from_tokens = {}
         else:
             sharing = SharingCount(length)
+            overlap = OverlapCount(length)
             for examples in _rows_of_examples(source, tokenizer, progress, agenda):
                 sizes.extend(len(example.ids) for example in examples)
                 prompts.extend(example.first_target for example in examples)
                 sharing.add([example.ids for example in examples])
-            lengths = DatasetLengths.of(sizes, prompts, sharing)
+                for example in examples:
+                    overlap.add(example)
+            lengths = DatasetLengths.of(sizes, prompts)
+            from_tokens = {"sharing": sharing.entry(), "overlap": overlap.entry()}
         agenda.begin(_PACKING)
-        return record_of(lengths)
+        record = record_of(lengths)
+        record.update(from_tokens)
+        return record
 
 
 def _rows_of_examples(
@@ -163,7 +166,7 @@ def _audit_lengths(
     never_trained = int((lengths.sizes <= np.maximum(lengths.prompts, 1)).sum())
     findings = _findings(entries[1], limit, context, lengths.scale, round(never_trained * lengths.scale))
     findings = [*_lost_or_repeated(entries[1:], examples), *findings]
-    findings += strategies.packs_little(entries[1]["examples_per_row"], f"Under {entries[1]['name']},")
+    findings += strategies.packs_little(entries[1]["examples_per_row"], f"{_with_strategy(entries[1])},")
     return {
         "examples": examples,
         "tokens": int(lengths.values @ lengths.counts),
@@ -250,17 +253,17 @@ def _recommend(lengths: DatasetLengths, context: int | None, batch_size: int, na
     dynamic_efficiency = _dynamic_efficiency(lengths, length, batch_size)
     if 1 / dynamic_efficiency < WORTHWHILE:
         strategy = "padding"
-        why = f"batches padded to their longest example are {dynamic_efficiency:.0%} full already"
+        why = f"batches padded to their longest example are already {dynamic_efficiency:.0%} real tokens"
     elif not names:
         strategy = "padding"
         why = "this version of TRL loses or repeats examples when it packs"
     elif lost_share > 0.01 and len(names) > 1:
         strategy = names[1]
-        why = f"cutting would lose {lost_share:.0%} of the tokens, and splitting keeps them"
+        why = f"truncating would lose {lost_share:.0%} of the tokens, and splitting keeps them"
     else:
         strategy = names[0]
         cuts = f"{cut:,}" if cut else "none"
-        why = f"it keeps each example's boundaries and cuts {cuts}"
+        why = f"it keeps each example's boundaries and truncates {cuts} of them"
     return {"length": length, "strategy": strategy, "why": why}
 
 
@@ -268,13 +271,13 @@ def _findings(default: dict[str, Any], limit: int, context: int | None, scale: f
     """Return the findings on TRL's default strategy. `never` counts the examples untrained at any length."""
     findings = []
     if context and limit > context:
-        message = f"A length of {limit:,} is past the model's context of {context:,}."
+        message = f"Rows of {limit:,} tokens are longer than the model's context of {context:,}."
         findings.append(finding("row-past-context", message, fix=f"Pass --length {context} or less."))
     if default["untrained"]:
-        message = f"Under {default['name']}, {default['untrained']:,} example(s) keep no token to train on."
+        message = f"{_with_strategy(default)}, {default['untrained']:,} example(s) keep no token with a label."
         findings.append(finding("examples-untrained", message, fix=_advice_on_untrained(default["untrained"], never)))
     if scale > 1:
-        message = f"Rows and counts are scaled up from a proportional sample of {SAMPLE:,}. The limit is exact."
+        message = f"The table is scaled up from a sample of {SAMPLE:,} examples with the histogram's proportions."
         findings.append(finding("sampled", message))
     return findings
 
@@ -285,13 +288,17 @@ def _lost_or_repeated(entries: list[dict[str, Any]], examples: int) -> Iterator[
     for entry in entries:
         for key, fate in (("lost", "are in no row"), ("repeated", "come more than once")):
             if entry[key]:
-                message = f"Under {entry['name']}, {entry[key]:,} of {examples:,} examples {fate}."
+                message = f"{_with_strategy(entry)}, {entry[key]:,} of {examples:,} examples {fate}."
                 yield finding(f"examples-{key}", message, fix=fix)
+
+
+def _with_strategy(entry: dict[str, Any]) -> str:
+    return f'With packing_strategy="{entry["name"]}"'
 
 
 def _advice_on_untrained(untrained: int, never: int) -> str:
     if not never:
-        return "Raise the length."
+        return "Truncation cuts off their answers. Raise max_length (here, --length)."
     if never >= untrained:
-        return "They have none at any length: remove them, or mend their labels."
-    return f"Raise the length. {never:,} have none at any length: remove those, or mend their labels."
+        return "They have none at any length: remove them, or fix their labels."
+    return f"Raise max_length (here, --length). {never:,} have none at any length: remove those, or fix their labels."

@@ -37,6 +37,8 @@ class Settings:
     example_length: int = 256
     held_out: int = 40
     lora: int = 0
+    #: Which examples share a step: random ones, neighbours in the "data", or whole "groups".
+    order: str = "shuffled"
 
 
 def count_tokens(examples: Iterable[Example]) -> int:

@@ -4,12 +4,11 @@ import copy
 import gc
 import hashlib
 import json
-import random
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain, count, islice
+from itertools import islice
 from math import isfinite
 from pathlib import Path
 from statistics import fmean
@@ -33,6 +32,7 @@ from ...training.hf.trainer_check import check_trainer
 from . import scoring, trl_config
 from .arms import Settings, arm_trainer, collate, count_tokens, on_device, switch_off_noise, train
 from .scoring import ArmScores
+from .splitting import Split
 
 #: The most examples that are read, beyond those that the steps use.
 POOL = 10_000
@@ -50,6 +50,7 @@ def run_ab(
     config: str | None = None,
     repair: bool = False,
     assistant_only_loss: bool = False,
+    group_column: str | None = None,
     folder: Path | None = None,
     progress: Callable[[str], None] = lambda message: None,
     **settings: Any,
@@ -57,12 +58,14 @@ def run_ab(
     """Fine-tune copies of `model` unpacked, isolated and naively packed. `settings` are those of `Settings`.
 
     `repair` adds an arm that is packed with restarting positions, on a copy that `isolate` has repaired.
+    Examples with one value in `group_column`, or else with one prompt, are never both trained on and held out.
     """
     if not introspect.declared_causal(model) or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model, which the A/B needs.")
     source = data if isinstance(data, Source) else Source(str(data))
     arm_settings = Settings(**settings)
     source = replace(source, assistant_only_loss=assistant_only_loss or source.assistant_only_loss)
+    source = replace(source, group_column=group_column or source.group_column)
     vocabulary = introspect.setting(model.config, "vocab_size")
     stream = within_vocabulary(read_examples(source, tokenizer), vocabulary)
     # One token past the length is enough to show that an example is cut.
@@ -73,7 +76,7 @@ def run_ab(
         progress(note)
     experiment = Experiment(model, tokenizer, examples, arm_settings, config=config, folder=folder, progress=progress)
     record = experiment.run(seeds, repair=repair)
-    record["environment"] |= {"data": source.name, "read": accounts}
+    record["environment"] |= {"data": source.name, "read": accounts, "group_column": source.group_column}
     return record
 
 
@@ -107,15 +110,11 @@ class Experiment:
             "truncated": sum(len(example.ids) > settings.example_length for example in examples),
             "untrained": len(examples) - len(usable),
         }
-        held_out = min(settings.held_out, len(usable) // 3)
-        if held_out < 2 or len(usable) - held_out < settings.batch_size:
-            raise InputError(
-                f"{len(usable)} example(s) have a token to train on within {settings.example_length}, too few for "
-                f"batches of {settings.batch_size} and a held-out set. Give more, or lower --batch-size."
-            )
-        random.Random(0).shuffle(usable)
-        self.held_out = usable[:held_out]
-        self.training = usable[held_out:]
+        self.split = Split.of(usable, settings)
+        self.held_out = self.split.held_out
+        self.training = self.split.training
+        self.counts["training_groups"] = len(self.split.groups)
+        self.counts["unscored"] = len(usable) - len(self.training) - len(self.held_out)
         self.environment = environment(model)
         if config:
             trl_config.read_config(config)  # A bad one is refused before any arm is trained.
@@ -124,7 +123,7 @@ class Experiment:
     def _fingerprint(self, examples: list[Example]) -> str:
         """Return a hash of all that the arms depend on, so that only the same experiment resumes."""
         weight_sums = [float(parameter.detach().sum()) for parameter in self.model.parameters()]
-        data = [(example.ids, example.prompt_length, *example.gaps) for example in examples]
+        data = [(example.ids, example.prompt_length, example.group, *example.gaps) for example in examples]
         identity = [self.environment, self.settings, data, weight_sums]
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
@@ -138,14 +137,14 @@ class Experiment:
         missing = [(name, seed) for seed in range(seeds) for name in names if not self._is_saved(name, seed)]
         finished = seeds * len(names) - len(missing)
         if finished:
-            self.progress(f"resuming: {finished} arm(s) are finished")
+            self.progress(f"resuming: {finished} training run(s) are finished")
         stages = {(name, seed): f"seed {seed + 1}, {name}" for name, seed in missing}
         self._agenda = Agenda(dict.fromkeys(stages.values(), 1))
         with reference_kernels(introspect.backend(self.model), self.model.device), self._agenda:
             self._agenda.keep(lambda: None)  # The checks on the way are no part of its record.
-            self._agenda.begin("scoring the model as it is")
+            self._agenda.begin("scoring the model before training")
             if missing:
-                self.progress(f"{len(missing)} arm(s) to train; expect about {self._estimate_minutes(missing)} min")
+                self.progress(f"{len(missing)} training run(s); expect about {self._estimate_minutes(missing)} min")
             start = self._load_or_compute("start", 0, self._start)
             if repair:  # A model that cannot be repaired is refused before any arm is trained.
                 start["repaired"] = self._load_or_compute("start-repaired", 0, self._start_repaired)
@@ -195,18 +194,11 @@ class Experiment:
         unfinished.replace(path)
         return scores
 
-    def _steps(self, seed: int) -> list[list[Example]]:
-        """Return the examples of each step, from as many shuffled epochs as it takes."""
-        rng = random.Random(seed)
-        epochs = (rng.sample(self.training, len(self.training)) for _ in count())
-        stream = chain.from_iterable(epochs)
-        return [list(islice(stream, self.settings.batch_size)) for _ in range(self.settings.steps)]
-
     def _estimate_minutes(self, missing: list[tuple[str, int]]) -> int:
         """Estimate the time that these arms take, from their tokens and the time of one small training pass."""
         tokens = 0.0
         for name, seed in missing:
-            for step in self._steps(seed):
+            for step in self.split.steps(seed):
                 if name == "unpacked":
                     tokens += len(step) * max(len(example.ids) for example in step)
                 else:
@@ -230,11 +222,11 @@ class Experiment:
     def _start(self) -> ArmScores:
         """Score the model before training, and find each packed arm's mode and its verdict on a real step."""
         model = self._copy_model(0).train()
-        self.progress("probing naive")
+        self.progress("checking naive packing for leaks")
         verdicts = {"naive": self._verdict(model, "naive")}
         isolated_mode = _ISOLATING[0]
         for mode in _ISOLATING:
-            self.progress(f"probing {mode}")
+            self.progress(f"checking packing with {mode} for leaks")
             verdicts[mode] = self._verdict(model, mode)
             if verdicts[mode] == "isolated":
                 isolated_mode = mode
@@ -249,7 +241,7 @@ class Experiment:
 
     def _verdict(self, model: PreTrainedModel, mode: str) -> str:
         """Check the smallest step of the first seed, packed under `mode`."""
-        step = min(self._steps(0), key=count_tokens)
+        step = min(self.split.steps(0), key=count_tokens)
         batch, lengths = collate(step, mode, self.settings.length, model.dtype)
         return check(model, on_device(batch, model.device), lengths, diagnose=False).verdict
 
@@ -284,7 +276,7 @@ class Experiment:
             scores["differences"] = trl_config.differences(trainer.args, settings)
             batch_tokens = trl_config.counted_as_collated(trainer)
         else:
-            steps = self._steps(seed)
+            steps = self.split.steps(seed)
             trainer = arm_trainer(model, steps, mode, settings, seed)
             batch_tokens = [count_tokens(step) for step in steps]
 
@@ -301,7 +293,7 @@ class Experiment:
         with reference_kernels(introspect.backend(model), model.device):
             curve = train(trainer, after_step)
             if not all(map(isfinite, scores["losses"])):
-                raise InputError(f"The {name} arm diverged. Lower --learning-rate, or use --dtype float32.")
+                raise InputError(f"The {name} run diverged. Lower --learning-rate, or use --dtype float32.")
             if seed == 0:
                 together = scoring.losses(model, self.held_out, together=settings.batch_size, length=settings.length)
                 scores["packed_eval_loss"] = fmean(together)

@@ -79,7 +79,7 @@ def differences(arguments: TrainingArguments, settings: Settings) -> list[str]:
         lines.append(
             f"its learning rate is {arguments.learning_rate:g} ({schedule}), not a constant {settings.learning_rate:g}"
         )
-    lines.append("TRL sets its labels and weights its loss; the model, data, steps and LoRA are this command's")
+    lines.append("TRL sets its labels and loss weights. The model, data, steps and LoRA come from this command")
     return lines
 
 
