@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from ..diagnosis.explain import maps
+from ..layout.mode_names import ALL_MODES
 from ..results import VERDICTS, Record, Report, Result
 from .figures import figures_for, png
 from .files import to_json
@@ -28,7 +29,7 @@ from .wording import LETTERS
 _TEMPLATES = Environment(loader=PackageLoader("probes.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
 _TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
 _TEMPLATES.filters["printable"] = printable
-_TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS, "letters": LETTERS}
+_TEMPLATES.globals |= {"verdicts": VERDICTS, "colours": VERDICT_COLOURS, "letters": LETTERS, "modes": ALL_MODES}
 
 
 @cache

@@ -13,10 +13,10 @@ from .style import GREY, INK, OWN, VERDICT_COLOURS, drawable, new_figure, styled
 
 #: Each kind of event, with its lane from the bottom, its label and its marker.
 _LANES = {
-    "check": (2, "full check", "D"),
-    "probe": (2, "full check", "D"),
+    "check": (2, "probed\n(model run)", "D"),
+    "probe": (2, "probed\n(model run)", "D"),
     "spot check": (1, "spot check", "o"),
-    "doubt": (0, "batch inspected", "x"),
+    "doubt": (0, "audited\n(batch read)", "x"),
 }
 _LEGEND = {"isolated": "passed", "inconclusive": "inconclusive", "unsupported": "unsupported"}
 

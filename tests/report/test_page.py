@@ -443,7 +443,8 @@ def test_a_trainers_page_gives_its_loss_and_its_rows_and_none_of_its_text(open_p
     examples = result.evidence["loss"]["examples"]
     wrong = [f"{example['packed'][place]:.2g}" for example in examples for place in example["marked"]]
     assert wrong and page.texts(".weights mark")[0] == wrong[0]
-    assert len(page.texts(".weights")) == len(examples)
+    assert len(page.texts(".weights")) == len(examples) and len(page.texts(".weights[open]")) == 1
+    assert page.each(".weights mark", "mark => mark.getBoundingClientRect().right < innerWidth")[0]
     assert page.each("img", "image => image.naturalWidth > 0") == [True]
     assert point_at(page, "attention-0", 200, 300).startswith("token 120 of row 1")
     assert set("".join(page.texts("#text-0 .text span"))) == {"·"}
@@ -462,5 +463,6 @@ def test_a_census_page_gives_every_verdict(open_page):
     shown = {}
     for model_type, verdicts in zip(model_types, rows, strict=True):
         shown |= {f"{model_type}/{mode}": verdict for mode, verdict in zip(modes, verdicts, strict=True)}
+    assert page.each(".modes th", "cell => cell.textContent") == modes
     assert shown == {result["name"]: result["verdict"] for result in record["results"]}
     assert_copies_the_bug_report(page, record)
