@@ -287,7 +287,8 @@ def _draw_by_head(axes: Axes, layers: list[dict[str, Any]]) -> None:
     title = "By head (white: exactly 0)"
     sinks = [(head, row) for row, layer in enumerate(layers) for head in np.flatnonzero(sink_heads(layer))]
     if sinks:
-        axes.scatter(*zip(*sinks, strict=True), s=6, color=INK)
+        heads, rows = zip(*sinks, strict=True)
+        axes.scatter(heads, rows, s=6, color=INK)
         title += "\ndot: only an attention sink"
     axes.set(title=title, xlabel="head", ylabel="attention layer")
 

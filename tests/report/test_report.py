@@ -97,3 +97,9 @@ def test_the_bug_report_gives_every_cause_once():
     text = markdown(probes.Report({}, results).to_dict())
     assert [text.count(f"The {cause} cause.") for cause in causes] == [1] * 5
     assert "varlen, position-ids-cached\nLEAKS    The third" in text
+
+
+def test_the_bug_report_lists_every_version():
+    environment = {"versions": {"peft": "0.1"}, "revision": "abc", "run": {"versions": {"trl": ["0.2", "0.3"]}}}
+    text = markdown(probes.Report(environment, [probes.Result("train", "isolated", [])]).to_dict())
+    assert "\npeft 0.1\nrevision abc\ntrl 0.2 or 0.3 (in the finished run)\n" in text
