@@ -117,7 +117,7 @@ def _draw_intervals(axes: Axes, arms: list[dict[str, Any]]) -> None:
     names = [arm["name"] for arm in packed_arms]
     label = "right of 0 is worse than unpacked\n95% interval over examples"
     if baseline["seed_interval"]:
-        label += " (thick) and seeds (thin)"
+        label += " (thick)\nand over seeds (thin)"
     axes.axvline(0, color=INK, lw=0.8)
     axes.set_yticks(range(len(names)), names)
     axes.set(title="Held-out loss minus unpacked", xlabel=label, ylim=(len(names) - 0.5, -0.5))

@@ -141,9 +141,14 @@ def ab_summary(record: Record) -> Summary:
 
 
 def _held_out_change(arm: dict[str, Any]) -> str:
-    if arm["outcome"] in ("worse", "better"):
-        return f"{_higher_or_lower(arm['delta'])} ({arm['outcome']})"
-    return arm["outcome"]
+    if arm["outcome"] not in ("worse", "better"):
+        return arm["outcome"]
+    meaning = "no leak: probably rounding" if _should_match_unpacked(arm) else arm["outcome"]
+    return f"{_higher_or_lower(arm['delta'])} ({meaning})"
+
+
+def _should_match_unpacked(arm: dict[str, Any]) -> bool:
+    return arm["verdict"] == "isolated" and not arm["differences"]
 
 
 def _higher_or_lower(change: float) -> str:
@@ -213,6 +218,11 @@ def _ab_notes(record: Record) -> list[str]:
     ]
     if any(arm["outcome"] == "no detectable difference" and arm["verdict"] == "leaks" for arm in record["arms"]):
         notes.append('"No detectable difference" does not show that a leak is harmless: the run may be too small.')
+    if any(_should_match_unpacked(arm) and arm["outcome"] in ("worse", "better") for arm in record["arms"]):
+        notes.append(
+            "A run that passed the leak check should match unpacked, but training can amplify rounding. Take its gap "
+            "as the noise of this comparison, or pass --dtype float64 to see whether it goes away."
+        )
     if record["arms"][1]["verdict"] != "isolated":
         notes.append(
             "WARNING: No way of packing passed the leak check on this model, so the run named isolated may not be. "

@@ -76,6 +76,11 @@ def test_the_ab_keeps_groups_together_and_says_so(tmp_path):
     notes = " ".join(summarize(record).notes)
     assert "packed together" in notes and "7 groups were for training" in notes
     assert "Columns read: text, topic" in notes
+    for arm in record["arms"][1:]:
+        arm.update(outcome="worse", delta=0.04)
+    assert "isolated, 0.040 higher (no leak: probably rounding); naive, 0.040 higher (worse)" in (
+        summarize(record).conclusion
+    )
 
 
 def test_only_trained_tokens_that_are_new_to_their_example_can_be_copied():
