@@ -17,10 +17,10 @@ NGRAM = 4
 _SAMPLE_TOKENS = 100_000
 #: Longer rows are measured as rows of this length, so that a sample holds several.
 _LONGEST_ROW = 16_384
-Row = list[Example]
+PackedExamples = list[Example]
 
 
-def copyable_share(rows: Iterable[Row]) -> float:
+def copyable_share(rows: Iterable[PackedExamples]) -> float:
     """Return the share of the trained tokens whose n-gram is new to their example, but not to their row."""
     trained_tokens = 0
     copyable = 0
@@ -44,11 +44,11 @@ class _Sample:
 
     def __init__(self) -> None:
         self._rng = random.Random(0)
-        self._heap: list[tuple[float, int, Row]] = []
+        self._heap: list[tuple[float, int, PackedExamples]] = []
         self._tokens = 0
         self._highest_dropped = 0.0
 
-    def offer(self, row: Row, tokens: int) -> None:
+    def offer(self, row: PackedExamples, tokens: int) -> None:
         draw = self._rng.random()
         if draw < self._highest_dropped:
             return
@@ -58,7 +58,7 @@ class _Sample:
             self._highest_dropped, dropped_tokens, _ = heapq.heappop(self._heap)
             self._tokens -= dropped_tokens
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[PackedExamples]:
         """Return the sample, in random order."""
         return [row for _, _, row in sorted(self._heap)]
 
@@ -69,7 +69,7 @@ class _RowFiller:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._full_rows = _Sample()
-        self._row: Row = []
+        self._row: PackedExamples = []
         self._tokens = 0
 
     def add(self, example: Example) -> None:
@@ -80,7 +80,7 @@ class _RowFiller:
         self._row.append(example)
         self._tokens += len(example.ids)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[PackedExamples]:
         yield from self._full_rows.rows()
         yield self._row
 
