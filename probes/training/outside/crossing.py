@@ -84,7 +84,8 @@ def _choose_hidden_states(packed: Lineup, runs: list[TaggedRun]) -> None:
     subject = packed.subject
     subject.trusts_hidden = True
     is_later_stage = subject.stepper.last_stage is not None
-    for rank in range(subject.stepper.peers.size) if is_later_stage else [None]:
+    ranks = range(subject.stepper.peers.size) if is_later_stage else [None]
+    for rank in ranks:
         subject.ids_from = rank
         if packed.visits_of(packed.first) and all(_follow_their_ids(packed, run) for run in runs):
             return

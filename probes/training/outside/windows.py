@@ -44,7 +44,8 @@ def probe_windows(packed: Lineup, pieces: Pieces, *, trains_next_tokens: bool) -
     if causal is None and trains_next_tokens:  # A prompt that is not trained may be read both ways.
         steady = packed.tables.nonzero("top")
     changes = []
-    for is_last in (False, True) if pieces.split else (False,):
+    ways = (False, True) if pieces.split else (False,)
+    for is_last in ways:
         window = np.zeros(len(examples.ids), dtype=bool)
         for example in subject.everyone:
             window[_window(pieces, example, draw, is_last=is_last)] = True

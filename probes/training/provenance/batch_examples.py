@@ -49,7 +49,8 @@ def _tree_of_rows(inputs: Batch, ids: Tensor, batch: SampledBatch, facts: Datase
     cut = [example[: facts.phase.setup.limit] for example in examples]
     size = int((~padding_of(inputs, ids, facts.hints.pad)).sum())
     is_masked = has_square_mask(inputs, ids.shape[1])  # It may hide padding of any id.
-    for candidates in [examples] if cut == examples else [examples, cut]:
+    readings = [examples] if cut == examples else [examples, cut]
+    for candidates in readings:
         if sum(map(len, candidates)) <= size and not is_masked:
             return None
         layout = TreeFinder(candidates, facts.hints.pad).layout_in(inputs, ids, holds_all=True)

@@ -143,7 +143,8 @@ class _Comparison:
                 if moved.max() > self._limit(channel, floors):
                     words = f"is trained differently than it is {run.words}: its gradients are"
                     return self._evidence("gradients-differ", words, moved)
-        for channel in self._channels if self.parts and not self.has_uneven_weights else ():
+        channels = self._channels if self.parts and not self.has_uneven_weights else ()
+        for channel in channels:
             moved = self._off_the_sum(channel)
             if moved.max() > self._limit(channel, floors):
                 return self._sum_evidence(channel, moved)
