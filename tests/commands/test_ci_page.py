@@ -1,4 +1,4 @@
-"""The commands of "In CI" in docs/reports.md, as they stand there, in a project that is sound and then starts to leak."""
+"""The CI commands of docs/reports.md, as they stand there, in a project that is sound and then starts to leak."""
 
 import os
 import re
