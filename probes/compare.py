@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from . import cli
 from .errors import InputError, quote
-from .report.comparison import compare_records, lasting_faults
+from .report.comparison import compare_records, lasting_faults, newly_lost_tokens
 from .report.text import printable
 from .results import read_record
 
@@ -26,11 +26,11 @@ def _work(args: argparse.Namespace) -> cli.Reply:
     new = read_record(args.new)
     try:
         changes, status = compare_records(old, new)
-        lasting = lasting_faults(old, new)
+        remarks = [*lasting_faults(old, new), *newly_lost_tokens(old, new)]
     except (LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{args.old} or {args.new} is damaged, and cannot be compared. {quote(error)}") from error
     ending = _ENDINGS[status] if changes else "Nothing changed."
-    headline = " ".join([ending, *lasting])
+    headline = " ".join([ending, *remarks])
 
     def show() -> None:
         for line in (*changes, headline):

@@ -47,7 +47,7 @@ def census_summary(record: Record) -> Summary:
         judged_count += any(verdict in _JUDGED for verdict in verdicts)
         isolated_count += "isolated" in verdicts
 
-    conclusion = f"Judged {judged_count} of {len(types)} model types; {isolated_count} have a mode that is isolated."
+    conclusion = f"Judged {judged_count} of {len(types)} model types; some mode is isolated on {isolated_count}."
     if TREE in modes:
         exact = sum(results[TREE].verdict == "isolated" for results in types.values())
         conclusion += f" Under a plain tree mask, {exact} can be tree-packed."

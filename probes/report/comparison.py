@@ -25,6 +25,7 @@ _STILL = {
 }
 #: More results than this are counted, not named.
 _NAMED = 5
+_LONGEST_VALUE = 150
 
 
 def compare_records(old: Record, new: Record) -> tuple[list[str], int]:
@@ -72,6 +73,18 @@ def lasting_faults(old: Record, new: Record) -> list[str]:
             sentences.append(f"Each of {len(names)} results {_STILL[verdict]}.")
         else:
             sentences += [f"{name} {_STILL[verdict]}." for name in names]
+    return sentences
+
+
+def newly_lost_tokens(old: Record, new: Record) -> list[str]:
+    """Return a sentence for each result in which more tokens are never trained on. That changes no verdict."""
+    before = {result["name"]: result.get("measures", {}).get("tokens_lost") for result in old.get("results", [])}
+    sentences = []
+    for result in new.get("results", []):
+        lost = result.get("measures", {}).get("tokens_lost", 0)
+        earlier = before.get(result["name"])
+        if earlier is not None and lost > earlier:
+            sentences.append(f"But {result['name']} now leaves {lost:,} tokens untrained, where it left {earlier:,}.")
     return sentences
 
 
@@ -157,4 +170,9 @@ def _differences(prefix: str, old: dict[str, Any], new: dict[str, Any]) -> Itera
         if isinstance(before, dict) and isinstance(after, dict):
             yield from _differences(f"{prefix}{key}.", before, after)
         elif before != after and key != "command":
-            yield f"changed {prefix}{key}: {str(before)[:100]} -> {str(after)[:100]}"
+            yield f"changed {prefix}{key}: {_shortened(before)} -> {_shortened(after)}"
+
+
+def _shortened(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -60,8 +60,8 @@ def data_summary(record: Record) -> Summary:
         f"Speed-up vs dynamic: against padding each batch of {dynamic['batch_size']} to its longest example, as most "
         f"unpacked runs do ({dynamic['efficiency']:.0%} real tokens). Both are estimated from token counts, and leave "
         "out attention's cost in a longer row.",
-        "Truncated, Split and No labels left count examples. Every token of a chat has a label, unless you pass "
-        "--assistant-only-loss.",
+        "The columns Truncated, Split and No labels left are numbers of examples. If your data holds chats, all their "
+        "tokens have a label unless you pass --assistant-only-loss.",
     ]
     overlap = record.get("overlap")
     if overlap:
@@ -76,22 +76,23 @@ def data_summary(record: Record) -> Summary:
         setting=f"{record['examples']:,} examples, {record['tokens']:,} tokens, {setting_of(environment)}",
         columns=[title for title, _, _ in _STRATEGY_COLUMNS],
         rows=rows,
-        conclusion=_advice_on_packing(record["recommended"]) + _advice_on_sharing(sharing),
+        conclusion=_advice_on_packing(record["recommended"], record["length"]) + _advice_on_sharing(sharing),
         notes=notes,
     )
 
 
-def _advice_on_packing(advice: dict[str, Any]) -> str:
+def _advice_on_packing(advice: dict[str, Any], in_table: int) -> str:
     packing = f'packing=True, packing_strategy="{advice["strategy"]}"'
     if advice["strategy"] == "padding":
         packing = "packing=False"
-    return f"Use {packing}, max_length={advice['length']}: {advice['why']}."
+    other_length = "" if advice["length"] == in_table else f" The table is for max_length={in_table}."
+    return f"Use {packing}, max_length={advice['length']}: {advice['why']}.{other_length}"
 
 
 def _overlap_note(overlap: dict[str, Any]) -> str:
     note = (
         f"Similar neighbours: in rows of {overlap['length']:,} filled in the data's order, {overlap['in_order']:.1%} "
-        f"of the trained tokens could be copied from an earlier example (they end the same {overlap['ngram']} tokens). "
+        f"of the trained tokens could be copied from an earlier example (they end a shared {overlap['ngram']}-gram). "
         f"Shuffled, {overlap['shuffled']:.1%} could."
     )
     if overlap["in_order"] - overlap["shuffled"] < _SIMILAR:

@@ -172,10 +172,21 @@ def _worst_tokens(result: Result) -> str:
     sentence = f"{_name_token(result, *tokens['reader'])} depends on {_name_token(result, *tokens['source'])}"
     sentence += ", counted from 0 in the row"
     if "reach" in result.measures:
-        sentence += f"; the leak reaches {result.measures['reach']} token(s) into the example"
+        sentence += f"; the leak changes {_tokens_reached(result)}"
         if result.measures.get("shared_tokens"):
             sentence += ", including its prefix"
     return sentence
+
+
+def _tokens_reached(result: Result) -> str:
+    reached = result.measures["reach"]
+    reader = result.measures["worst_pair"][0]
+    lengths = [length for row in result.measures.get("lengths", []) for length in row]
+    if reader > len(lengths):
+        return f"the first {reached} token(s) of example {reader}"
+    if reached >= lengths[reader - 1]:
+        return f"all of example {reader}"
+    return f"the first {reached} of the {lengths[reader - 1]} tokens of example {reader}"
 
 
 def _name_token(result: Result, row: int, column: int) -> str:

@@ -24,11 +24,20 @@ _COVERAGE_LABELS = {"not-covered": "not covered", "stand-in": "substitute", "pro
 #: Findings on how a survey was run, which are noted whatever the verdict.
 _ABOUT_THE_SURVEY = ("stand-in", "quick", "crafted-batch")
 _ABOUT_THE_LEAK = (
-    "Leak: the share of the worst example's input gradient that is on other examples' tokens. It should be 0."
+    "Leak: take the gradient of the worst example's outputs with respect to all input embeddings. This is the share "
+    "of it on other examples' tokens. It should be 0."
 )
 _ABOUT_THE_LOSS = (
-    "Loss per token: packed against alone, for the example that changes most. It should be the same. Lower is a "
-    "symptom, not a gain: the example copies from its neighbours."
+    "Loss per token: packed against alone, for the one example that changes most. The batch's mean may move the other "
+    "way. Lower is a symptom, not a gain: a trained model copies from the neighbours."
+)
+_ABOUT_THE_BATCHES = (
+    "Audited: a batch's inputs and labels were compared with its examples. Probed: the model was run on it, which is "
+    "done for one batch of each kind."
+)
+_ABOUT_THE_REPAIR = (
+    "probes.isolate(model) changes the model in place, so that the modules which leak run on one example at a time. "
+    "Call it once, after loading the model and before training."
 )
 
 
@@ -46,6 +55,10 @@ def verdict_summary(record: Record) -> Summary:
         notes.append(_ABOUT_THE_LEAK)
     if has_loss_change:
         notes.append(_ABOUT_THE_LOSS)
+    if any(map(reach, report)):
+        notes.append(_ABOUT_THE_BATCHES)
+    if any(finding.fix_key in ("isolate", "positions-and-isolate") for result in report for finding in result.findings):
+        notes.append(_ABOUT_THE_REPAIR)
     if is_survey:
         notes.append(CALLS_KEY)
         notes += _survey_remarks(report)
@@ -87,6 +100,9 @@ def verdict_summary(record: Record) -> Summary:
         if len(flat) < len(report.results):
             advice = _advice_on_trees(report[TREE])
             summary.conclusion = f"{summary.conclusion} {advice}" if flat else advice
+    else:
+        causes = (cause(result) for result in report if result.status == 1)
+        summary.how = next((printable(f"To fix it: {why.fix}") for why in causes if why is not None), "")
     for finding in report.results[0].findings:
         if finding.code in ("other-versions", "versions-unknown"):  # The last lines must not read as the run's verdict.
             summary.conclusion += f" {finding.message}"
@@ -127,6 +143,8 @@ def _loss_change(result: Result) -> str:
     size = abs(change)
     if size < 5e-4:
         return "same as alone"
+    if result.verdict == "isolated":
+        return "same, within rounding"
     amount = f"{size:.1f}" if size >= 1 else f"{size:.2g}"
     return f"{amount} {'lower' if change < 0 else 'higher'} than alone"
 
@@ -149,10 +167,7 @@ def _shared_diagnosis_notes(report: Report) -> list[str]:
     for result in report:
         if "same_as" in result.measures:
             groups.setdefault(result.measures["same_as"], []).append(result.name)
-    return [
-        f"Diagnosed once, since the model behaves alike under each: {', '.join([first, *others])}."
-        for first, others in groups.items()
-    ]
+    return [f"These leak in just the same way: {', '.join([first, *others])}." for first, others in groups.items()]
 
 
 def _native_kernel_notes(report: Report) -> list[str]:

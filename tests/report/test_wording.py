@@ -6,6 +6,7 @@ import torch
 import probes
 from probes.layout.mode_names import MODES
 from probes.measures import percent
+from probes.report.comparison import newly_lost_tokens
 from probes.report.recipes import CALLS
 from probes.report.summary import summarize
 from probes.report.wording import inputs_in_words, packing_setting
@@ -76,3 +77,11 @@ def test_autocast_is_seen_inside_a_step():
             return model(**batch, labels=labels).loss
 
     assert probes.check_step(model, step, EXAMPLES, quick=True).measures["autocast"] == "bfloat16"
+
+
+def test_compare_says_when_more_tokens_are_lost():
+    def record(lost):
+        return probes.Report({}, [probes.Result("train", "isolated", measures={"tokens_lost": lost})]).to_dict()
+
+    assert newly_lost_tokens(record(0), record(125)) == ["But train now leaves 125 tokens untrained, where it left 0."]
+    assert not newly_lost_tokens(record(125), record(0))
