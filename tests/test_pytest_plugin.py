@@ -44,6 +44,7 @@ def joined(examples):
 
 @pytest.mark.parametrize("collator", [flattening, closed_and_padded(1), closed_and_padded(EOS)])
 @pytest.mark.parametrize("attn", ["sdpa", "flash_attention_2"])
+@pytest.mark.sampled(2, rest="long")
 def test_a_sound_collator_passes_and_its_control_leaks(packing_probe, collator, attn):
     result = packing_probe.assert_isolated(collator, attn=attn)
     assert (result.measures["examples"], result.measures["control"]) == (4, "leaks")
@@ -57,6 +58,7 @@ def test_a_sound_collator_passes_and_its_control_leaks(packing_probe, collator, 
         (joined, "llama", "no-boundaries"),
     ],
 )
+@pytest.mark.sampled(2, rest="long")
 def test_a_fault_fails_until_it_is_accepted(packing_probe, collator, model, code):
     with pytest.raises(AssertionError, match=f"Not accepted: .*{code}"):
         packing_probe.assert_isolated(collator, model)

@@ -167,7 +167,7 @@ def _shared_diagnosis_notes(report: Report) -> list[str]:
     for result in report:
         if "same_as" in result.measures:
             groups.setdefault(result.measures["same_as"], []).append(result.name)
-    return [f"These leak in just the same way: {', '.join([first, *others])}." for first, others in groups.items()]
+    return [f"The model behaves alike under each: {', '.join([first, *others])}." for first, others in groups.items()]
 
 
 def _native_kernel_notes(report: Report) -> list[str]:
@@ -264,7 +264,7 @@ def _advise(summary: Summary, report: Report) -> None:
         )
     elif tried_fixes:
         mode = "position-ids" if "position-ids" in tried_fixes else next(iter(tried_fixes))
-        start = f"Start from {MODES[mode]} (the mode {mode}), and make this change:"
+        start = f"Start from {mode} ({MODES[mode]}), and make this change:"
         summary.conclusion = f"No mode probed here is isolated. {start} {tried_fixes[mode]}"
     else:
         summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."

@@ -90,6 +90,8 @@ def packing_setting(environment: dict[str, Any]) -> str:
     quoted = [f"{name}=True" for name in _PACKING_SWITCHES if settings.get(name)]
     if settings.get("packing") and settings.get("packing_strategy"):
         quoted.insert(1, f'packing_strategy="{settings["packing_strategy"]}"')
+    if "token_budget" in settings:  # It packs by itself, and does not use its collator.
+        quoted.append(f"token_budget={settings['token_budget']}")
     if not quoted and settings.get("collator"):
         quoted = [f"{name}=False" for name in _PACKING_SWITCHES if settings.get(name) is False]
         quoted.append(f"data_collator={settings['collator']}")

@@ -32,6 +32,7 @@ def checked(model, batch, tree, **options):
 
 @pytest.mark.parametrize("examples", [answers, pytest.param(turns, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", TREE_CASES)
+@pytest.mark.sampled(2, rest="long")
 def test_each_fault_is_caught_and_its_twin_passes(name, examples):
     case = TREE_CASES[name]
     tree = Tree(examples())
@@ -149,6 +150,7 @@ def test_a_label_on_a_first_token_is_scored_from_its_neighbour():
 
 @pytest.mark.parametrize("faulty", [False, True])
 @pytest.mark.parametrize("prompt_owner", [0, -1])
+@pytest.mark.sampled(2, rest="long")
 def test_flat_lengths_on_a_tree_are_named_and_get_no_fix_that_parts_it(faulty, prompt_owner):
     tree = Tree(answers())
     owner = torch.tensor([[prompt_owner] * 6 + [0] * 5 + [1] * 4 + [2] * 6])

@@ -44,6 +44,7 @@ WITHOUT_A_FIX = [case for case in FAULTS if not case.tried and case.name not in 
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=COSTLY.get(case.name, ())) for case in FAULTS], ids=lambda case: case.name
 )
+@pytest.mark.sampled(2, rest="long")
 def test_planted_fault(case, request):
     if case in WITHOUT_A_FIX:
         request.getfixturevalue("no_repair_search")
@@ -70,7 +71,7 @@ def assert_diagnosed(case, result):
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
-@pytest.mark.sampled(11, rest="long")
+@pytest.mark.sampled(23, rest="long")
 def test_no_fault_is_lost_by_skipping_zeros(case, monkeypatch):
     monkeypatch.setattr(skip_zeros, "_WORTHWHILE", 0)
     assert run(case, True, diagnose=False).verdict == case.verdict
@@ -83,7 +84,7 @@ def clean_results():
 
 
 @pytest.mark.parametrize("case", FAULTS + CLEAN, ids=lambda case: case.name)
-@pytest.mark.sampled(3, rest="long")
+@pytest.mark.sampled(7, rest="long")
 def test_clean_case_raises_no_alarm(case, clean_results):
     setup = case.build(False)
     key = stock_identity(setup) or case.name
@@ -94,7 +95,7 @@ def test_clean_case_raises_no_alarm(case, clean_results):
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7, rest="long")
 def test_quick_misses_only_what_the_docs_say(case):
     result = run(case, True, quick=True, diagnose=False)
     assert (result.verdict != case.verdict) == case.quick_misses, result

@@ -71,6 +71,7 @@ def test_a_detached_leak_is_traced_to_its_tokens():
 @pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
 class TestAnyBatchAsItStands:
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    @pytest.mark.sampled(2, rest="long")
     def test_autocast(self, mode, verdict, dtype):
         with torch.autocast("cpu", dtype=dtype):
             result = probes.check(MODEL, batch_for(mode), LENGTHS)
@@ -96,6 +97,7 @@ class TestAnyBatchAsItStands:
         assert probes.check(MODEL.model, batch_for(mode), LENGTHS, explain=True).verdict == verdict
 
     @pytest.mark.parametrize("how", ["wrapper", "in place", "forward"])
+    @pytest.mark.sampled(2, rest="long")
     def test_compiled(self, mode, verdict, how):
         model = tiny(num_hidden_layers=1)
         batch = batch_for(mode)
@@ -113,6 +115,7 @@ class TestAnyBatchAsItStands:
         assert torch.equal(model(**batch).logits, expected)
 
     @pytest.mark.parametrize("where", ["cpu", "disk"])
+    @pytest.mark.sampled(2, rest="long")
     def test_offloaded(self, mode, verdict, where, model_folder, tmp_path):
         if where == "cpu":
             from accelerate import cpu_offload

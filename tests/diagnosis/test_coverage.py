@@ -54,6 +54,7 @@ GAPS = {
 
 
 @pytest.mark.parametrize("part", GAPS)
+@pytest.mark.sampled(2, rest="long")
 def test_what_is_not_covered_is_named_everywhere(part, tmp_path):
     with pytest.warns(probes.CoverageWarning) as caught:
         result = check(GAPS[part]())

@@ -72,7 +72,7 @@ def test_clean_twin(case):
 @every_loss
 @pytest.mark.parametrize("fault", [False, True])
 @pytest.mark.parametrize("how", ["bfloat16 with dropout", "costly"])
-@pytest.mark.sampled(13, rest="long")
+@pytest.mark.sampled(27, rest="long")
 def test_the_answer_does_not_turn_on_noise_or_size(case, fault, how, monkeypatch):
     if how == "costly":
         monkeypatch.setattr(budget, "_FREE_ON_A_CPU", 0)
@@ -519,6 +519,7 @@ def test_label_smoothing_hides_nothing():
 @pytest.mark.parametrize(
     "settings", [{"loss_type": "dft"}, {"label_smoothing_factor": 0.1}, {"pad_to_multiple_of": 64}]
 )
+@pytest.mark.sampled(2, rest="long")
 def test_the_losses_of_sft_are_clean(settings):
     result = probes.check_trainer(sft_trainer(packing=True, gradient_accumulation_steps=2, **settings))["train"]
     assert result.status == 0 and not alarms(result), result

@@ -123,6 +123,7 @@ def test_an_encoder_that_has_run_already_is_not_covered():
 
 @pytest.mark.parametrize("shares_its_table", [False, True])
 @pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.sampled(2, rest="long")
 def test_a_captured_step_that_runs_the_encoder_first(is_open, shares_its_table):
     pack = Translations.of(*UNEVEN)
     if shares_its_table:
@@ -193,6 +194,7 @@ def test_a_trainer_that_packs(fault):
 
 
 @pytest.mark.parametrize("opened", [None, "attention_mask", "cross_mask"])
+@pytest.mark.sampled(2, rest="long")
 def test_a_trainer_that_runs_the_encoder_first(opened):
     pack = Translations.of(*UNEVEN)
 

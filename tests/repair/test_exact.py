@@ -99,7 +99,7 @@ def test_each_form_of_marks(name, way):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "llama"])
-@pytest.mark.sampled(3, rest="long")
+@pytest.mark.sampled(7, rest="long")
 def test_the_brute_force_sees_the_fault_and_the_probes_see_the_repair(name):
     plain, repaired = pair(name)
     assert min(gaps(plain, copy.deepcopy(plain), batch_for(), LENGTHS)) > 100 * ROUNDING
@@ -287,6 +287,7 @@ def test_autocast(name):
 
 @pytest.mark.parametrize("name", ["minimax", "leaky mixtral"])
 @pytest.mark.parametrize("way", ["ones", "numbers"])
+@pytest.mark.sampled(2, rest="long")
 def test_router_losses_and_other_outputs_are_those_of_a_padded_batch(name, way):
     plain, repaired = pair(name)
     for model in (plain, repaired):

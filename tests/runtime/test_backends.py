@@ -41,7 +41,7 @@ def second_from_one():
         (second_from_one(), LENGTHS, "leaks", "isolated"),
     ],
 )
-@pytest.mark.sampled(3, rest="long")
+@pytest.mark.sampled(7, rest="long")
 def test_flash_dispatch_against_sdpa(batch, lengths, flash, sdpa):
     result = probes.check(tiny(attn=FLASH), batch, lengths, explain=True)
     assert result.verdict == flash and "reference kernel" in result.measures["stand_ins"][0]
@@ -60,11 +60,13 @@ def test_reference_kernels_compute_what_eager_does(backend, model_type):
 
 
 @pytest.mark.parametrize("mode, verdict", [("naive", "leaks"), ("varlen", "isolated"), ("block-mask", "isolated")])
+@pytest.mark.sampled(2, rest="long")
 def test_flex(mode, verdict):
     assert probes.check(tiny(attn=FLEX), batch_for(mode), LENGTHS).verdict == verdict
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sampled(2, rest="long")
 def test_attention_shares_match_the_models_own_maps(backend):
     batch = batch_for("naive")
     weights = torch.cat(tiny(attn="eager")(**batch, output_attentions=True).attentions).detach()

@@ -83,6 +83,7 @@ def test_the_device_stays_dead_after_an_index_error():
 
 @each_backend
 @pytest.mark.sampled(3, rest="long")
+@pytest.mark.long
 def test_the_leak_command(backend, monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(loading, "choose_device", lambda _: FAR)
     modes = ["--mode", "block-mask", "--mode", "naive", "--quick"] if backend == FLASH else []
@@ -107,6 +108,7 @@ def test_the_guard(backend):
 
 
 @each_backend
+@pytest.mark.long
 def test_isolate(backend):
     with surviving():
         assert probes.isolate(hybrid(attn=backend).to(FAR)).remedy == "modules"

@@ -245,6 +245,7 @@ def test_tf32_is_off_in_the_finer_pass_and_on_again_after_it(owner, setting, val
 
 @pytest.mark.parametrize("model", [tiny, half()], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("fault", [False, True])
+@pytest.mark.sampled(2, rest="long")
 def test_under_tf32_a_model_that_refuses_float64_gets_a_verdict(model, fault, monkeypatch):
     monkeypatch.setattr("probes.runtime.runner.float32_epsilon", lambda _: TF32_EPSILON)
     built = refusing_float64(model)()
@@ -279,6 +280,7 @@ def compiled_flex(monkeypatch):
 
 
 @pytest.mark.parametrize("mode, verdict", [("position-ids", "isolated"), ("naive", "leaks")])
+@pytest.mark.long
 def test_flex_attention_is_compiled_apart_from_transformers_own(mode, verdict, compiled_flex):
     result = probes.check(tiny(attn="flex_attention"), batch_for(mode), LENGTHS)
     assert result.verdict == verdict and not {"probe-failed", "explanation-failed"} & set(result.codes), result

@@ -53,6 +53,7 @@ BUILDS = [
 
 
 @pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.sampled(2, rest="long")
 def test_everything_is_left_as_found(build):
     model = build()
     batch = batch_for("position-ids-masked")

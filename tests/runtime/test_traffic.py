@@ -66,6 +66,7 @@ each_work = pytest.mark.parametrize("work", [loss_probe, whole_check])
 
 @each_work
 @pytest.mark.parametrize("larger", [{"hidden_size": 384}, {"vocab_size": 4160}], ids=["width", "vocabulary"])
+@pytest.mark.sampled(2, rest="long")
 def test_bytes_do_not_grow_with_the_model(work, larger):
     (small, _) = traffic_of(work)
     (large, each) = traffic_of(work, **larger)
@@ -75,6 +76,7 @@ def test_bytes_do_not_grow_with_the_model(work, larger):
 
 
 @pytest.mark.parametrize("larger", [{"num_hidden_layers": 12}, {"buffers": 30}], ids=["layers", "buffers"])
+@pytest.mark.sampled(2, rest="long")
 def test_syncs_do_not_grow_with_the_model(larger):
     (small, _) = traffic_of(whole_check)
     (large, _) = traffic_of(whole_check, **larger)
@@ -162,6 +164,7 @@ def with_lora():
     ids=["leaking", "block mask", "flash in bfloat16", "dropout", "LoRA"],
 )
 @pytest.mark.sampled(2, rest="long")
+@pytest.mark.long
 def test_a_check_finds_the_same_on_the_device(build, mode):
     model = build()
     batch = labelled(mode, dtype=model.dtype)
@@ -182,6 +185,7 @@ def test_a_check_finds_the_same_on_the_device(build, mode):
     ids=["SFT", "DPO", "a faulty loss"],
 )
 @pytest.mark.sampled(2, rest="long")
+@pytest.mark.long
 def test_a_trainers_check_finds_the_same_on_the_device(build):
     wanted = probes.check_trainer(build())["train"]
     with far_device() as traffic, trainers_on_far_device():

@@ -26,6 +26,7 @@ WINDOWED = ("isolated", "differs")
     ],
 )
 @pytest.mark.sampled(9, rest="long")
+@pytest.mark.long
 def test_architectures(model_type, expected):
     results = judge_type(model_type, ["position-ids", "block-mask"])
     assert tuple(result.verdict for result in results) == expected
@@ -83,6 +84,7 @@ def test_the_twin_of_a_saved_encoder_is_an_encoder(model_type, tmp_path):
     assert (result.verdict, result.measures["causal"]) == ("isolated", False)
 
 
+@pytest.mark.long
 def test_the_terminal_shows_each_remedy(capsys):
     results = [*judge_type("cpmant", list(probes.MODES)), *judge_type("lfm2", list(probes.MODES))]
     show(probes.Report({}, results, "census").to_dict())

@@ -235,6 +235,7 @@ def test_a_histogram(capsys, tmp_path, model_folder, monkeypatch):
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the real data is not beside the checkout")
+@pytest.mark.long
 def test_real_files(capsys, tmp_path, model_folder):
     _, record = audit(capsys, tmp_path, model_folder, SHARED / "krell-histograms/wikipedia.csv", 512)
     assert round(record["speedup_limit"], 4) == 2.0013

@@ -33,6 +33,7 @@ def checked(case, **more):
 
 
 @pytest.mark.parametrize("name", STEP_CASES | TREE_STEP_CASES)
+@pytest.mark.sampled(2, rest="long")
 def test_each_step_gets_its_verdict(name):
     case = (STEP_CASES | TREE_STEP_CASES)[name]
     result = checked(case)
@@ -59,6 +60,7 @@ def flattened(model, cache=False):
     return lambda examples: model(**collate([{"input_ids": ids} for ids in examples[::-1]]), use_cache=cache).loss
 
 
+@pytest.mark.long
 def test_the_inner_probes_add_the_module_the_cause_and_the_figures(tmp_path):
     model = tiny()
     assert probes.check_step(model, flattened(model), examples_of(), strict=True).verdict == "isolated"

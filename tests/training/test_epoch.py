@@ -31,6 +31,7 @@ def errors(result):
 
 
 @pytest.mark.parametrize("marks", ["positions", "mask", "offsets"])
+@pytest.mark.sampled(2, rest="long")
 def test_a_sound_epoch_says_how_far_its_verdict_reaches(marks):
     result = checked(own_trainer(ROWS, Collator(marks)), strict=True)
     batches = result.measures["batches"]
@@ -40,7 +41,7 @@ def test_a_sound_epoch_says_how_far_its_verdict_reaches(marks):
     assert (result.measures["lost"], result.measures["repeated"]) == (0, 0)
 
 
-@pytest.mark.sampled(2, rest="long")
+@pytest.mark.sampled(5, rest="long")
 def test_each_fault_in_one_batch_is_found(fault):
     marks, spoil = FAULTS[fault]
     victim = random.Random(fault).choice(ROWS[:-1])

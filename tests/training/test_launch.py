@@ -223,7 +223,7 @@ def test_a_second_run_is_judged_on_the_data_that_it_prepares(dry_run, project, m
 )
 def test_what_cannot_be_followed_is_stopped_with_a_reason(dry_run, script, message):
     status, out, err = dry_run(script)
-    assert (status, out) == (2, "") and message in err.splitlines()[-1] and "Traceback" not in err
+    assert status == json.loads(out)["status"] == 2 and message in err.splitlines()[-1] and "Traceback" not in err
 
 
 @pytest.mark.parametrize(

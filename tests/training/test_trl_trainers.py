@@ -30,7 +30,7 @@ def gap_to_stock(name, lora, fault):
 @with_and_without_lora
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("name", TRAINERS)
-@pytest.mark.sampled(7, rest="long")
+@pytest.mark.sampled(15, rest="long")
 def test_a_clean_trainer_is_isolated(name, flat, lora):
     assert not flat or gap_to_stock(name, lora, None) < 3e-6
     for result in probes.check_trainer(build(name, flat=flat, lora=lora, evaluation=True)):
@@ -42,7 +42,7 @@ def test_a_clean_trainer_is_isolated(name, flat, lora):
 
 @with_and_without_lora
 @pytest.mark.parametrize("name, fault", FAULTS)
-@pytest.mark.sampled(7, rest="long")
+@pytest.mark.sampled(15, rest="long")
 def test_a_planted_fault_is_found_in_its_own_call(name, fault, lora):
     if gap_to_stock(name, lora, fault) < 1e-5:
         assert "KL" in fault  # KTO clamps that estimate at 0, which may hide it from this one step.

@@ -112,6 +112,7 @@ def test_a_callback_that_changes_the_model_midway(change):
     assert change is not cache_on or "model.config.use_cache became True" in str(error)
 
 
+@pytest.mark.long
 def test_a_change_that_only_evaluation_feels():
     trainer = plain_trainer(tiny(num_hidden_layers=1), gradient_checkpointing=True, max_steps=4)
     guarded(trainer, after_step(2, cache_on), budget=0)
