@@ -264,7 +264,7 @@ def _advise(summary: Summary, report: Report) -> None:
         )
     elif tried_fixes:
         mode = "position-ids" if "position-ids" in tried_fixes else next(iter(tried_fixes))
-        start = f"Start from {mode} ({MODES[mode]}), and make this change:"
+        start = f"Start from {MODES[mode]} (the mode {mode}), and make this change:"
         summary.conclusion = f"No mode probed here is isolated. {start} {tried_fixes[mode]}"
     else:
         summary.conclusion = "No mode probed here is shown to be isolated. Put one example in each row."

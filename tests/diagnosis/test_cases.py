@@ -44,7 +44,7 @@ WITHOUT_A_FIX = [case for case in FAULTS if not case.tried and case.name not in 
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=COSTLY.get(case.name, ())) for case in FAULTS], ids=lambda case: case.name
 )
-@pytest.mark.sampled(2, rest="long")
+@pytest.mark.sampled(2)
 def test_planted_fault(case, request):
     if case in WITHOUT_A_FIX:
         request.getfixturevalue("no_repair_search")

@@ -324,5 +324,5 @@ def test_the_guard_takes_off_a_repair_that_does_not_help():
 
 def test_a_survey_ends_on_the_repair_and_names_the_kernel():
     shown = repr(probes.survey(twin("lfm2"), modes=["position-ids", "varlen"], explain=False).to_dict())
-    assert "No mode probed here is isolated. Start from position-ids" in shown
+    assert "No mode probed here is isolated. Start from restarting" in shown and "(the mode position-ids)" in shown
     assert "make this change: Call probes.isolate(model)" in shown and "causal-conv1d" in shown
