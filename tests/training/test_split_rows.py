@@ -8,6 +8,13 @@ from fixtures.workers.split_rows import CASES, PACKED_CASES
 from fixtures.workers.two_ranks import on_two_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+#: In stripes no token stands beside the next of its example, so the targets cannot be read.
+GAPS = {
+    "more: stripes": [
+        "faults of the padding or the split that an example has alone too",
+        "targets that are shifted inside each shard, and so also alone",
+    ]
+}
 
 
 @pytest.mark.parametrize(
@@ -24,7 +31,7 @@ def test_check_step_on_two_ranks(prefixes, tmp_path):
         if name.startswith(tuple(prefixes.split())):
             seen = first[name]
             assert seen["verdict"] == verdict and seen["as found"], seen["text"]
-            assert code in seen["codes"] if code else not seen["gaps"], seen["text"]
+            assert code in seen["codes"] if code else seen["gaps"] == GAPS.get(name, []), seen["text"]
     if "ulysses" in prefixes:
         assert first["ulysses, rolled"]["fault"] == {"example": 3, "tokens": [5], "ranks": [0]}
     elif "packed" in prefixes:
