@@ -47,14 +47,15 @@ def faulty_neighbours(call: Call, options: Options) -> tuple[Call, Evidence] | N
         f"{used}, packed by themselves.{renumbered} Check again after the fix."
     )
     coverage = [stand_in("the whole batch", used)]
-    return few, Evidence.from_findings("neighbours", [finding("smaller-pass", message)], coverage=coverage)
+    # "blind" leaves no pass, should the leak not show again.
+    return few, Evidence("neighbours", "blind", [finding("smaller-pass", message)], coverage=coverage)
 
 
 def _short_neighbours(layout: Layout) -> list[int]:
     """Return a few examples that stand side by side, and take at most half of a row. Empty if there are none."""
     lengths = layout.lengths
+    rows = [layout.examples_in_row(row) for row in range(layout.shape[0])]
     for count in range(_NEIGHBOURS, 1, -1):
-        rows = [layout.examples_in_row(row) for row in range(layout.shape[0])]
         runs = [row[start : start + count] for row in rows for start in range(len(row) - count + 1)]
         sizes = [max(sum(lengths[example] for example in run), _SHORT) for run in runs]
         if sizes and 2 * min(sizes) <= layout.shape[1]:

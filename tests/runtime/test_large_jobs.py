@@ -210,3 +210,21 @@ def test_a_leak_that_only_the_cut_row_has_is_not_reported(monkeypatch):
 
     result = probes.check(tiny(num_hidden_layers=1), *probes.pack(row, "position-ids"), call=call, quick=True)
     assert result.verdict == "isolated"
+
+
+def test_a_few_neighbours_never_earn_a_pass(monkeypatch):
+    """Their leak shows only at the first look, while the whole row always leaks."""
+    monkeypatch.setattr(few_neighbours, "_LONG_ROW", 50)
+    monkeypatch.setattr(few_neighbours, "_SHORT", 10)
+    draw = random.Random(0)
+    row = [draw.choices(range(10, 99), k=length) for length in (30, 20, 5, 4, 6, 5, 20)]
+    whole_rows = []
+
+    def call(model, batch):
+        is_whole = batch["input_ids"].shape[1] == 90
+        whole_rows.append(is_whole)
+        has_mended = any(whole_rows) and not is_whole
+        return model(**batch) if has_mended else model(input_ids=batch["input_ids"])
+
+    result = probes.check(tiny(num_hidden_layers=1), *probes.pack(row, "position-ids"), call=call)
+    assert result.verdict == "inconclusive" and "smaller-pass" in result.codes, result
