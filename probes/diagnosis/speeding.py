@@ -62,7 +62,7 @@ def sped_up(
 def _stands(result: Result, heads: NarrowHeads) -> bool:
     """Return whether a result needs no second look with the whole head. A loss may go by the number of classes."""
     has_answer = result.verdict != "unsupported" and not {"loss-not-probed", "probe-failed"} & set(result.codes)
-    return "crosses-boundary" in result.codes or (has_answer and heads.wrapped_targets)
+    return "crosses-boundary" in result.codes or (has_answer and heads.kept_all_targets)
 
 
 def _with_fast_products(

@@ -123,6 +123,34 @@ def test_a_loss_that_goes_by_the_number_of_classes_gets_the_whole_head(loss, fit
     assert probes.check_trainer(trainer)["train"].verdict == verdict
 
 
+def _masked(logits, targets):
+    return functional.cross_entropy(logits, targets.masked_fill(targets >= logits.shape[-1], -100))
+
+
+def _matched(logits, targets):
+    return -(logits.log_softmax(-1) * (targets[:, None] == torch.arange(logits.shape[-1]))).sum(-1).mean()
+
+
+@pytest.mark.parametrize(("column", "verdict"), [("input_ids", "leaks"), ("labels", "isolated")])
+@pytest.mark.parametrize("loss", [_masked, _matched])
+@pytest.mark.sampled(3, rest="long")
+def test_the_models_own_loss_does_not_vouch_for_another(loss, column, verdict, monkeypatch):
+    """Every example begins with an id past the classes, so a narrow head would hide the targets that cross."""
+
+    class OwnLoss(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return loss(model(**inputs, use_cache=False).logits[0, :-1], inputs[column][0, 1:])
+
+    monkeypatch.setattr(narrow_head, "_MOST_LOGITS", 0)
+    model = probes.tiny_twin(transformers.LlamaConfig(vocab_size=3000), keep_vocabulary=True)
+    rows = [{"input_ids": [600 + number, 20 + number, 900, 40 + number]} for number in range(8)]
+    trainer = plain_trainer(model, rows, transformers.DataCollatorWithFlattening(), kind=OwnLoss)
+    trainer.eval_dataset = None
+    result = probes.check_trainer(trainer, source=rows)["train"]
+    assert result.verdict == verdict
+    assert not any("modulo" in note for note in result.measures["stand_ins"])
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_unmasked_attention_skips_only_zeros(causal):
     states = torch.randn(3, 1, 1100, 4, requires_grad=True)

@@ -2,7 +2,8 @@
 
 The logits of 32,768 tokens over a vocabulary of 128,000 take 16 GiB, however small the model is. Here the twin still
 embeds every id, and the batch stays as it is. The loss is the user's own: where it looks a target up among the
-classes, the target wraps round.
+classes, the target wraps round. A loss that compares its targets with the number of classes would drop most of them,
+and their faults too, so it needs the whole head.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,7 @@ _MOST_LOGITS = 1 << 26
 _ALONG_AN_AXIS = {"gather", "scatter", "scatter_", "scatter_add", "scatter_add_"}
 _SCORES_AT = {"nll_loss_forward": 0, "nll_loss2d_forward": 0, "nll_loss_backward": 1, "nll_loss2d_backward": 1}
 _SUBSCRIPTS = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_BOUNDS = {"lt", "le", "gt", "ge", "clamp", "clamp_", "clamp_max", "clamp_max_"}
 
 
 class NarrowHeads:
@@ -57,9 +59,9 @@ class NarrowHeads:
             yield
 
     @property
-    def wrapped_targets(self) -> bool:
-        """Whether any target was wrapped. If none was, the loss finds or drops its targets in some other way."""
-        return self._targets.were_seen
+    def kept_all_targets(self) -> bool:
+        """Whether targets were wrapped, and none was found or dropped in some other way."""
+        return self._targets.were_seen and not self._targets.were_compared
 
     def coverage(self) -> list[Coverage]:
         used = f"{CLASSES} logits per token in place of {self.size:,}, and each target modulo {CLASSES}, to save memory"
@@ -97,6 +99,8 @@ class _WrappedTargets(TorchDispatchMode):
         super().__init__()
         #: Whether any target has been past the classes. If none has, the loss finds its targets in some other way.
         self.were_seen = False
+        #: Whether any that is past the classes has been compared with them, or with their number.
+        self.were_compared = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -128,14 +132,28 @@ class _WrappedTargets(TorchDispatchMode):
         elif name in _SUBSCRIPTS and len(args[1]) == args[0].ndim and args[0].shape[-1] == CLASSES:
             *others, last = args[1]
             given[1] = [*others, self._wrapped(last) if last is not None and last.dtype == torch.long else last]
+        elif _compares_with_classes(name, args):
+            self.were_compared |= any(map(_is_past_the_classes, args))
         return func(*given, **(kwargs or {}))
 
     def _wrapped(self, indices: Tensor) -> Tensor:
-        self.were_seen |= bool((indices >= CLASSES).any())
-        return torch.where(indices < 0, indices, indices % CLASSES)
+        wrapped = torch.where(indices < 0, indices, indices % CLASSES)
+        self.were_seen |= not torch.equal(wrapped, indices)
+        return wrapped
 
     def _wrapped_targets(self, targets: Tensor, ignored: int) -> Tensor:
         """Wrap the targets. Those that the loss ignores stay, and no other may land on them."""
         wrapped = self._wrapped(targets)
         wrapped = torch.where(wrapped == ignored, (ignored + 1) % CLASSES, wrapped)
         return torch.where(targets == ignored, targets, wrapped)
+
+
+def _compares_with_classes(name: str, args: tuple[Any, ...]) -> bool:
+    """Return whether the operation is like `targets < classes`, or like `targets[:, None] == arange(classes)`."""
+    if name in _BOUNDS:
+        return any(isinstance(bound, int) and bound in (CLASSES - 1, CLASSES) for bound in args[1:])
+    return name in ("eq", "ne") and {getattr(side, "shape", ())[-1:] for side in args} == {(1,), (CLASSES,)}
+
+
+def _is_past_the_classes(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point() and bool((value >= CLASSES).any())
