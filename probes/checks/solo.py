@@ -43,6 +43,8 @@ _WORTH_NAMING = 0.01
 _LEAST_IN_FLOAT64 = 1e-6
 #: An angle's rounding grows by a floor for about this many positions. Faster is a change of behaviour.
 _POSITIONS_A_FLOOR = 8
+#: The floor comes from the fewest of these rounding steps that move an output. A short example's losses may hide one.
+_FLOOR_STEPS = (1, 16, 256)
 
 
 @dataclass(frozen=True)
@@ -252,7 +254,11 @@ def _compare(runner: Runner, packed: Pass) -> _Comparison:
         return output
 
     def floor_of(example: int, output: Pass, draws: range, reseed: bool = False) -> float:
-        floor = rounding_floor(runner, output, draws, solo.batch(example), solo.layout_of(example), reseed=reseed)
+        batch = solo.batch(example)
+        for steps in _FLOOR_STEPS:
+            floor = rounding_floor(runner, output, draws, batch, solo.layout_of(example), reseed=reseed, steps=steps)
+            if floor:
+                break
         return max(floor, _LEAST_IN_FLOAT64) if floor and in_float64 else floor
 
     # Stacked rows share any fault that comes from a neighbour's length, so the shortest runs truly alone.

@@ -64,3 +64,23 @@ def test_capture_reads_the_loss_mask(masks_ends, verdict):
     with probes.capture(model, LENGTHS, causal=True, quick=True, diagnose=False) as seen:
         (model(stream[:, :-1], stream[:, 1:]) * loss_mask).sum().backward()
     assert seen.result.verdict == verdict, seen.result
+
+
+class WithLargeConstant(Model):
+    """Its losses are so large that one rounding step of an embedding is lost in their own rounding."""
+
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids, labels) + self.shift * torch.arange(input_ids.shape[1]) + 16
+
+
+@pytest.mark.parametrize("shift, verdict", [(0.0, "isolated"), (0.01, "differs")])
+def test_a_floor_is_found_where_one_rounding_step_moves_nothing(shift, verdict):
+    stream = torch.randperm(64, generator=torch.Generator().manual_seed(0))[:30].view(5, 6)
+    batch = {"input_ids": stream[:, :-1], "labels": stream[:, 1:]}
+    model = WithLargeConstant(shift)
+    result = probes.check(model, batch, LENGTHS, causal=True, quick=True, diagnose=False)
+    assert result.verdict == verdict, result
