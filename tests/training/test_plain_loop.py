@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import probes
+from fixtures.builders.models import tiny
 from fixtures.builders.plain_loop import EOT, GPT, VOCABULARY, WIDTH, documents, positions_of, stream_batch
 from fixtures.stacks.data import SPECIAL, WORDS, word_tokenizer
 
@@ -180,6 +181,24 @@ def test_a_source_of_text_needs_a_tokenizer(watch):
     guard = watch(model, optimizer, source=texts, tokenizer=word_tokenizer(), quick=True)
     train(model, optimizer)
     assert guard.report
+
+
+@pytest.mark.parametrize(("trained_padding", "error"), [(0, None), (2, "labels-on-padding")])
+@pytest.mark.parametrize("eos", [2, 63])
+def test_a_full_stop_that_ends_every_example_is_not_its_eos(watch, eos, trained_padding, error):
+    """The model's config names the EOS 2. The other shows only by standing between examples."""
+    source = [[10 + number, 30 + number, 20, 5] for number in range(3)]
+    batch, _ = probes.pack([[*tokens, eos] for tokens in source], "position-ids")
+    ids = functional.pad(batch["input_ids"], (0, trained_padding), value=eos)
+    positions = torch.cat([batch["position_ids"], 5 + torch.arange(trained_padding)[None]], 1)
+    model = tiny(eos_token_id=2).train()
+    optimizer = sgd(model)
+    guard = watch(model, optimizer, source=source, warn=True)
+    labels = ids.masked_fill(positions == 0, -100)
+    model(input_ids=ids, position_ids=positions, labels=labels, use_cache=False).loss.backward()
+    optimizer.step()
+    result = guard.report["train"]
+    assert error in result.codes if error else result, result
 
 
 def test_a_source_of_other_tokens_gives_no_verdict(watch):

@@ -78,6 +78,8 @@ class CallBoundaries:
         self._openers = self._hints.bos - self._hints.ends
         #: The token that ends every example, of the source or else of the first packed batch.
         self._own_end: set[int] = set()
+        #: The ids that the packer was seen to put between two examples.
+        self._separators: set[int] = set()
         self._guessed: dict[int, str] = {}
         self._has_looked = False
         self._saw_packed = False
@@ -157,15 +159,19 @@ class CallBoundaries:
     def _aligned(
         self, index: ExampleIndex, ids: np.ndarray, real: np.ndarray, starts: np.ndarray | None
     ) -> np.ndarray | None:
-        owner = np.full(ids.shape, -1)
-        for number, kept in enumerate(real):
-            columns = np.flatnonzero(kept)
-            if not len(columns):
-                continue
-            row = ids[number, columns].tolist()
+        splits = {}
+        for number in np.flatnonzero(real.any(1)):
+            row = ids[number, real[number]].tolist()
             split = split_row(index, row, limit=ids.shape[1], closers=self._closers, openers=self._openers)
             if split is None:
                 return None
+            splits[number] = (row, split)
+            last_start = len(row) - split.lengths[-1]
+            self._separators.update(row[column] for column in split.added if column < last_start)
+
+        owner = np.full(ids.shape, -1)
+        for number, (row, split) in splits.items():
+            columns = np.flatnonzero(real[number])
             numbers = np.arange(len(split.lengths)).repeat(split.lengths)
             end = self._end_of_text(row, split, None if starts is None else starts[number, columns])
             owner[number, columns[:end]] = numbers[:end]
@@ -181,9 +187,15 @@ class CallBoundaries:
             end -= 1
         if end == len(row):
             return end
-        is_padding = row[end] in self._hints.pad - self._hints.ends or row[end - 1] in self._own_end
+        is_padding = row[end] in self._hints.pad - self._hints.ends or self._is_closed_by(row[end - 1], row[end])
         is_set_apart = starts is not None and starts[end]
         return end if is_padding or is_set_apart else end + 1
+
+    def _is_closed_by(self, last: int, added: int) -> bool:
+        """Return whether an example's `last` token is its EOS. Every text may end in a full stop, and get one added."""
+        if last not in self._own_end:
+            return False
+        return last in self._hints.ends or added not in self._hints.ends | self._separators
 
     def _has_whole_example(self, index: ExampleIndex, spans: ExampleSpans) -> bool:
         flat = spans.ids.ravel()
