@@ -16,8 +16,8 @@ _ENDINGS = {0: "Nothing got worse.", 1: "A result got worse.", 3: "A result no l
 def main(argv: Sequence[str] | None = None, prefix: str = cli.AS_MODULE) -> int:
     parser = cli.new_parser("compare", __doc__, prefix, writes=False)
     parser.epilog = "Exit status: 0 nothing got worse; 1 something did; 2 bad input; 3 a result lost its answer."
-    parser.add_argument("old", metavar="OLD.json", help="the earlier report.json, its folder, or what --json printed")
-    parser.add_argument("new", metavar="NEW.json", help="the later one")
+    parser.add_argument("old", metavar="OLD", help="the earlier report.json, its folder, or what --json printed")
+    parser.add_argument("new", metavar="NEW", help="the later one")
     return cli.answer(parser, _work, argv)
 
 

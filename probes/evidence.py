@@ -63,7 +63,7 @@ def numbered(examples: Sequence[int]) -> str:
     """Write [0, 1, 4] as "examples 1, 2 and 5"."""
     names = [str(example + 1) for example in examples]
     if len(names) > 6:
-        names = [*names[:5], f"{len(names) - 5} more"]
+        return f"{len(names):,} examples ({', '.join(names[:5])}, ...)"
     return f"example {names[0]}" if len(names) == 1 else f"examples {', '.join(names[:-1])} and {names[-1]}"
 
 

@@ -229,7 +229,7 @@ def read_record(path: str | Path) -> Record:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
-        raise InputError(f"{path} is not JSON: {error}.") from error
+        raise InputError(f"{path} is not JSON: {error}. Give a report.json, or its folder.") from error
     if not isinstance(record, dict) or not isinstance(record.get("environment"), dict):
         raise InputError(f'{path} is not a probes record: it has no "environment".')
     if record.get("schema") != SCHEMA:

@@ -132,14 +132,16 @@ def _check_command(args: argparse.Namespace, words: list[str], options: dict[str
     tokenizer = cli.source_tokenizer(args)
     config = LaunchConfig(tiny=args.tiny, options=options, sources=cli.source_files(args), tokenizer=tokenizer)
     name = args.config or words[1 if args.module else 0]
+    misplaced = next((word for word in words if word in _OFTEN_MISPLACED), None)
+    hint = f"{misplaced} was passed on to {name}. If it was meant for probes, put it before {name}."
+    if misplaced:  # A script may ignore it, and then load all its weights.
+        cli.progress(hint)
     cli.begin(f"running {name} up to its first step")
     try:
         return dry_run(argv, name, config, keep)
     except InputError as error:
-        misplaced = [word for word in words if word in _OFTEN_MISPLACED]
         if not misplaced:
             raise
-        hint = f"{misplaced[0]} was passed on to {name}. If it was meant for probes, put it before {name}."
         raise InputError(f"{error} {hint}") from error
 
 

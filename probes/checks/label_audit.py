@@ -45,8 +45,8 @@ def audit_labels(call: Call) -> Iterator[Finding]:
     elif crossing:
         yield finding(
             "labels-cross-boundary",
-            f"{crossing} example(s) have a label on their first token, so the model is trained to predict "
-            "them from the example before.",
+            f"In this batch, {crossing} example(s) have a label on their first token, so the model is trained to "
+            "predict them from the example before.",
             fix="Set the label of each example's first token to -100.",
         )
     padded = int((counted & ~layout.real).sum())

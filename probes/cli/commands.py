@@ -48,7 +48,7 @@ COMMANDS = {
     ),
     "compare": Command(
         "See whether anything got worse between two saved reports",
-        "OLD.json NEW.json [FLAGS]",
+        "OLD NEW [FLAGS]",
         "before/report.json after/report.json",
     ),
     "render": Command(

@@ -121,7 +121,8 @@ def _by_gradient(runner: Runner, crossed: list[Violation], plan: Plan) -> Pairs:
         measure(reader)
     if not any(shares.values()):
         measure(_bisect(runner, graph, crossed[0]))
-    reader = max(shares, key=shares.__getitem__)
+    # A piece of one token has no loss, so the figures could show nothing of it.
+    reader = max(shares, key=lambda example: (shares[example] > 0, layout.lengths[example] > 1, shares[example]))
     source = int(_without(draws[reader], reader).argmax())
 
     read = layout.of([source]) & ~layout.of([reader])

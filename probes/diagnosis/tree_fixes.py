@@ -44,7 +44,7 @@ def _with_masks_by_depth(call: Call) -> Call:
 
 
 _WINDOW = (
-    "Count the window in positions, not along the row: block a cell where the two positions are that far apart. A "
+    "Count the window in positions, not along the row: allowed &= pos[:, None] - pos[None, :] < sliding_window. A "
     'model with two kinds of layer takes a dict of two masks, "full_attention" and "sliding_attention"'
 )
 

@@ -44,6 +44,8 @@ _ORDERS = {
     "data": "Each step took examples that are neighbours in the data (--order data).",
     "groups": "The examples of a group were packed together (--order groups).",
 }
+#: Advice to pack needs a word of explanation beside a speed-up under this.
+_SMALL_GAIN = 1.1
 
 
 def data_summary(record: Record) -> Summary:
@@ -76,17 +78,31 @@ def data_summary(record: Record) -> Summary:
         setting=f"{record['examples']:,} examples, {record['tokens']:,} tokens, {setting_of(environment)}",
         columns=[title for title, _, _ in _STRATEGY_COLUMNS],
         rows=rows,
-        conclusion=_advice_on_packing(record["recommended"], record["length"]) + _advice_on_sharing(sharing),
+        conclusion=_advice_on_packing(record) + _advice_on_sharing(sharing),
         notes=notes,
     )
 
 
-def _advice_on_packing(advice: dict[str, Any], in_table: int) -> str:
+def _advice_on_packing(record: Record) -> str:
+    advice = record["recommended"]
     packing = f'packing=True, packing_strategy="{advice["strategy"]}"'
     if advice["strategy"] == "padding":
         packing = "packing=False"
-    other_length = "" if advice["length"] == in_table else f" The table is for max_length={in_table}."
-    return f"Use {packing}, max_length={advice['length']}: {advice['why']}.{other_length}"
+    sentence = f"Use {packing}, max_length={advice['length']}: {advice['why']}."
+    if advice["length"] != record["length"]:
+        return (
+            f"{sentence} That length is the shortest power of two that holds 99.9% of the examples and twice their "
+            f"mean, within the model's context. The table is for max_length={record['length']}."
+        )
+    gains = {strategy["name"]: strategy["speedup_over_dynamic"] for strategy in record["strategies"]}
+    gain = gains.get(advice["strategy"], 1.0)
+    without_padding = 1 / record["dynamic_padding"]["efficiency"]
+    if advice["strategy"] == "padding" or gain >= _SMALL_GAIN:
+        return sentence
+    return (
+        f"{sentence} Expect at most {without_padding:.2f} times the speed of padding each batch. The table's "
+        f"{gain:.2f} counts each row's empty end, which TRL leaves out when it flattens a batch."
+    )
 
 
 def _overlap_note(overlap: dict[str, Any]) -> str:

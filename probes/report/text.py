@@ -67,11 +67,13 @@ def verdict_words(result: Result) -> str:
 
 def all_clear(result: Result) -> str:
     """Say what a verdict of `isolated` has shown, and what it does not cover."""
-    count = result.measures.get("examples", "packed")
-    apart = f"The {count} examples do not affect each other"
+    examples = f"The {result.measures.get('examples', 'packed')} examples"
+    if "batches" in result.measures:
+        examples += " of the probed batch"
+    apart = f"{examples} do not affect each other"
     shared = result.measures.get("shared_tokens")
     if shared:
-        apart = f"The {count} examples share {shared:,} token(s), and do not otherwise affect each other"
+        apart = f"{examples} share {shared:,} token(s), and do not otherwise affect each other"
     loss_was_compared = "gradient_gap" in result.measures or "loss_weight_ratios" in result.measures
     if not is_packed(result):
         sentence = f"This is {NOT_PACKED}: no row was seen to hold two examples. The rows do not affect each other."
@@ -94,7 +96,7 @@ def reach(result: Result) -> str:
     audited = batches["audited"]
     total = batches["total"]
     if total is None:
-        extent = f"{audited:,} {'batch' if audited == 1 else 'batches'} of the stream"
+        extent = "the first batch" if audited == 1 else f"the first {audited:,} batches"
     elif audited != total:
         extent = f"{audited:,} of {total:,} batches"
     else:

@@ -101,6 +101,7 @@ def verdict_summary(record: Record) -> Summary:
             advice = _advice_on_trees(report[TREE])
             summary.conclusion = f"{summary.conclusion} {advice}" if flat else advice
     else:
+        summary.finding_is_setting = True
         causes = (cause(result) for result in report if result.status == 1)
         summary.how = next((printable(f"To fix it: {why.fix}") for why in causes if why is not None), "")
     for finding in report.results[0].findings:
@@ -167,7 +168,7 @@ def _shared_diagnosis_notes(report: Report) -> list[str]:
     for result in report:
         if "same_as" in result.measures:
             groups.setdefault(result.measures["same_as"], []).append(result.name)
-    return [f"The model behaves alike under each: {', '.join([first, *others])}." for first, others in groups.items()]
+    return [f"These modes give the same results: {', '.join([first, *others])}." for first, others in groups.items()]
 
 
 def _native_kernel_notes(report: Report) -> list[str]:
@@ -252,7 +253,7 @@ def _advise(summary: Summary, report: Report) -> None:
     if passing:
         best = passing[0]
         backend = best.measures.get("backend")
-        under = f', with attn_implementation="{backend}"' if backend else ""
+        under = f', and load the model with attn_implementation="{backend}"' if backend else ""
         advice = f"Use {trainer_setting(best)}{under}. That is the mode {best.name}: {MODES[best.name]}."
         summary.conclusion = f"{advice} {gaps(best)}".strip()
         summary.how = next_steps(best)

@@ -62,6 +62,8 @@ class Summary:
     calls: list[list[str]] = field(default_factory=list)
     #: What was found, where the conclusion only says what to do about it.
     finding: str = ""
+    #: Whether `finding` only quotes the user's settings, so that the conclusion holds the verdict.
+    finding_is_setting: bool = False
     #: How to follow the conclusion: the trainer's setting, and a collator to paste.
     how: str = ""
     code: str = ""

@@ -86,6 +86,8 @@ def _with_remedy(cause: Finding, remedy: SettingAdvice, verdict: Verdict) -> Fin
 def _with_hint(cause: Finding, setup: Setup, *, of_other_model: bool) -> Finding:
     """Say where the tried change to the batch is made in a trainer."""
     hints = setup.hints | setup.hints_for_other_models if of_other_model else setup.hints
+    if cause.code in setup.cures:
+        return replace(cause, fix=f"{setup.cures[cause.code]} In a collator of your own: {cause.fix}")
     if cause.code not in hints:
         return cause
     return replace(cause, fix=f"{cause.fix or ''} {hints[cause.code]}".strip())

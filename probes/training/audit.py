@@ -36,8 +36,8 @@ from .window import Window
 _MOST_PROBES = 12
 #: Counting the examples in a dataset's rows may take this many times as long as the audit.
 _COUNTING_TIME = 3
-_FIRST_BATCH = "the most telling batch"
-_OTHER_BATCHES = "batches of other kinds"
+_FIRST_BATCH = "probing a batch in full"
+_OTHER_BATCHES = "probing batches of other kinds"
 
 
 class PhaseAudit:

@@ -44,6 +44,8 @@ class Setup:
     #: Sentences to add to a fix, by the finding's code; and those to use instead for any model but the trained one.
     hints: dict[str, str] = field(default_factory=dict)
     hints_for_other_models: dict[str, str] = field(default_factory=dict)
+    #: By the finding's code, a change of the user's settings that is advised before any change to the batch.
+    cures: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

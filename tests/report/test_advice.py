@@ -6,7 +6,7 @@ import transformers
 
 import probes
 from fixtures.builders.models import LENGTHS, batch_for, tiny
-from fixtures.builders.trainers import plain_trainer
+from fixtures.builders.trainers import plain_trainer, sft_trainer
 from probes.report.recipes import collator_code
 from probes.report.summary import summarize
 
@@ -59,3 +59,16 @@ def test_who_trains_an_image_text_model_on_text_is_told_of_text_only(images):
     model = probes.tiny_twin("gemma3", images=images)
     report = probes.survey(model, modes=["position-ids"], images=images, explain=False, try_fixes=False)
     assert bool(report.status) == images == ("--text-only" in summarize(report.to_dict()).conclusion), report
+
+
+def test_the_worst_example_is_one_that_has_a_loss():
+    result = probes.check(tiny(), *probes.pack([[21, 22, 23, 24, 25], [31, 32, 33], [41]], "naive"))
+    assert result.measures["worst_pair"] == [2, 1]
+    only_a_token = probes.check(tiny(), *probes.pack([[21, 22, 23], [41]], "naive"))
+    assert only_a_token.measures["worst_pair"] == [2, 1]
+
+
+def test_wrapped_rows_are_first_told_trls_own_setting():
+    result = probes.check_trainer(sft_trainer(packing=True, packing_strategy="wrapped"), quick=True)["train"]
+    fixes = [finding.fix for finding in result.findings if finding.severity == "error" and finding.fix]
+    assert len(fixes) > 1 and all(fix.startswith('Set packing_strategy="bfd"') for fix in fixes), result

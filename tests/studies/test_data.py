@@ -18,6 +18,7 @@ from fixtures.builders.models import byte_tokenizer
 from probes import InputError, data
 from probes.dataset import strategies
 from probes.dataset.source import Source, read_examples
+from probes.report.summary import summarize
 from probes.studies.data_audit import audit_data
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
@@ -258,3 +259,13 @@ def test_a_packer_that_loses_and_repeats_examples_is_an_error(model_folder, tmp_
     assert [finding["code"] for finding in faulty["findings"]] == ["examples-lost", "examples-repeated"]
     assert (faulty["strategies"][1]["lost"], faulty["recommended"]["strategy"]) == (1, "bfd_split")
     assert "packs-little" in [finding["code"] for finding in audit_data(model_folder, str(path), 6)["findings"]]
+
+
+def test_advice_to_pack_beside_a_speed_up_under_one_is_explained(model_folder, tmp_path):
+    path = tmp_path / "data.jsonl"
+    path.write_text("".join(f'{{"input_ids": {[9] * (44 + number % 16)}}}\n' for number in range(64)))
+    record = audit_data(model_folder, str(path), 128)
+    gain = record["strategies"][1]["speedup_over_dynamic"]
+    assert gain < 1 and record["recommended"]["strategy"] == "bfd"
+    assert f"The table's {gain:.2f} counts each row's empty end" in summarize(record).conclusion
+    assert "shortest power of two" in summarize(audit_data(model_folder, str(path), 200)).conclusion

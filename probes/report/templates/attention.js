@@ -147,6 +147,7 @@ async function attentionMap(parent, result, map, view, page) {
     say(parent, `${isSparse ? "Dots" : "In a zoom, dots"} mark the largest leaking weights at their exact tokens.`);
   }
   if (result.tree) say(parent, "On the left is the tree, with each branch beside its rows. The outlines are what a branch may attend to: itself and its prefix.");
+  if (!result.owner.every(Boolean)) say(parent, "Padding has no outline, and attention from it is left blank.");
   if (result.filled) say(parent, "Green bars mark image or audio tokens.");
   if (map.step > 1) say(parent, `Each cell covers ${map.step} × ${map.step} tokens. It shows their largest leaking weight, or if none leaks, their largest weight.`);
 }

@@ -70,8 +70,18 @@ def setup(trainer: Any, *, training: bool) -> Setup:
     dataset_options = getattr(args, "dataset_kwargs", None) or {}
     if dataset_options.get("skip_prepare_dataset"):
         packs = False
-    hint = 'In TRL, set packing_strategy="bfd" (it needs a recent version), and check again.'
-    return Setup(packs, limit=max_length(args), hints={"no-boundaries": hint} if packs else {})
+    return Setup(packs, limit=max_length(args), cures=_cures(args) if packs else {})
+
+
+def _cures(args: Any) -> dict[str, str]:
+    """Return the setting that mends rows which are cut from one stream, with no boundaries."""
+    if not hasattr(args, "packing_strategy"):
+        cure = 'Upgrade TRL, set packing_strategy="bfd", and check again.'
+    elif args.packing_strategy == "wrapped":
+        cure = 'Set packing_strategy="bfd", and check again.'
+    else:
+        return {}
+    return dict.fromkeys(("no-boundaries", "loss-crosses-boundary", "labels-cross-boundary"), cure)
 
 
 def find_source(trainer: Any, dataset: Any, *, training: bool) -> FoundSource | None:
