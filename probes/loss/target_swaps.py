@@ -12,7 +12,7 @@ from torch import Tensor
 from ..layout.layout import Layout
 from ..layout.roles import IGNORED, has_tokens, role, token_key
 from ..runtime.call import Call
-from ..runtime.labels import end_tokens
+from ..runtime.labels import closing_targets
 from .compare import compare
 from .rerun import LossRunner
 from .token_grads import ExampleGrads, ExampleKey, TokenMasks
@@ -64,7 +64,7 @@ def _swap_crossing_targets(value: Tensor, ids: Tensor, call: Call) -> Tensor | N
 
     # Each example may end on a target of its own, which the next happens to begin with.
     final_token_is_trained = bool(counted.flatten()[layout.last_tokens[-1]])
-    if final_token_is_trained and set(targets[crossing].tolist()) <= end_tokens(call):
+    if final_token_is_trained and set(targets[crossing].tolist()) <= closing_targets(call):
         return None
     if shift == 1:
         trained_ends = layout.marked(layout.last_tokens) & counted & _reaches_another_example(layout, 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.call import Call
-from ..runtime.labels import end_tokens
+from ..runtime.labels import closing_targets
 from ..runtime.lm_head import scoring_head
 from ..runtime.skip_logits import logits
 from .thresholds import ON_TARGET_COSINE, OTHER_WEIGHT, SAME_WEIGHT
@@ -63,9 +63,16 @@ def cross_entropy_grads(call: Call, hidden: Tensor, targets: Tensor, temperature
 
 def _next_token_weights(forward: ForwardRecord, tokens: Tensor, temperature: float) -> TokenWeights | None:
     """Read these tokens of the flattened batch, taking the token that follows each there for its target."""
+    return weights_towards(forward, tokens, (tokens + 1) % forward.ids.numel(), temperature)
+
+
+def weights_towards(
+    forward: ForwardRecord, tokens: Tensor, places: Tensor, temperature: float = 1.0
+) -> TokenWeights | None:
+    """Read these tokens of the flattened batch, taking the ids at `places` for their targets."""
     if forward.hidden is None or forward.hidden_grad is None or forward.call.causal is False:
         return None
-    targets = forward.ids.flatten().roll(-1)[tokens]
+    targets = forward.ids.flatten()[places]
     expected = cross_entropy_grads(forward.call, forward.hidden.flatten(0, 1)[tokens], targets, temperature)
     if expected is None:
         return None
@@ -93,7 +100,7 @@ def trained_on_next_example(forward: ForwardRecord, temperature: float) -> list[
     if ends_row.any() and _is_cut_from_a_stream(forward, temperature):
         crossing = crossing[~ends_row]  # The next row holds the rest of that document.
     targets = set(forward.ids.flatten()[crossing + 1].tolist())
-    if forward.trained[max(by_last_token)] and targets <= end_tokens(forward.call):
+    if forward.trained[max(by_last_token)] and targets <= closing_targets(forward.call):
         return []  # Each example is trained to end, and the next begins with that same token.
     return [by_last_token[last] for last in crossing.tolist()]
 

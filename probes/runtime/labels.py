@@ -26,3 +26,17 @@ def end_tokens(call: Call) -> set[int]:
     if of_tokenizer is not None:
         ids.add(of_tokenizer)
     return ids
+
+
+def closing_targets(call: Call) -> set[int]:
+    """Return the ids that an example may be trained to end on, though the next one begins with them.
+
+    Where no EOS is declared, those are the delimiters that end no example themselves.
+    """
+    declared = end_tokens(call)
+    if declared or not call.special:
+        return declared
+    layout = call.layout
+    has_successor = layout.marked(layout.last_tokens) & layout.real.roll(-1, 1)
+    has_successor[:, -1] = False
+    return set(call.special) - set(call.tokens.cpu()[has_successor].tolist())

@@ -1,7 +1,6 @@
 """Where the examples lie in a plain loop's model call: by the source, or else by the call's own marks.
 
-Rows may be cut anywhere from a stream. A packer may add up to three ids that no source example holds. Each is taken to
-end the example before it, unless the marks or the rows show that it opens the next.
+Rows may be cut anywhere from a stream.
 """
 
 from collections import Counter
@@ -17,7 +16,7 @@ from ...checks.options import Options
 from ...codes import finding
 from ...errors import InputError, quote_without_data
 from ...evidence import Evidence
-from ...layout.align import ExampleIndex, RowSplit, split_row, unmasked
+from ...layout.align import ExampleIndex, unmasked
 from ...layout.boundary_marks import example_starts
 from ...layout.masks import BLOCKED
 from ...layout.modes import Batch
@@ -31,10 +30,10 @@ from ..epoch.marks import marks_in
 from ..epoch.spans import ExampleSpans
 from ..provenance.basis import CLAIMS, SOURCE
 from ..provenance.hints import ChatShape, hints_of
-from ..provenance.source import given_examples
+from ..provenance.source import SourceExamples, given_examples
+from .added_tokens import AddedTokens
+from .targets import SourceLabels, whole_example
 
-#: A packer may add this many ids that no example holds: an EOS, a BOS and padding.
-_MOST_ADDED = 3
 _NEEDS_TOKENIZER = (
     "The source is text, and the run loaded no transformers tokenizer. Name one with --tokenizer NAME or tokenizer=, "
     "or give each example as input_ids."
@@ -56,6 +55,10 @@ class FoundExamples:
     has_whole_example: bool = False
     #: The ids that no example holds and no tokenizer explains, and which way each was taken.
     guessed: tuple[tuple[int, str], ...] = ()
+    #: Which tokens the source trains, if it says.
+    labels: SourceLabels | None = None
+    #: The rows whose last example is known to end in them.
+    complete_rows: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -73,23 +76,18 @@ class CallBoundaries:
         self.tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         self._hints = hints_of(self.tokenizer, config, [])
         self._chats = ChatShape(self.tokenizer)
-        self.index = None if source is None else _read(source, self.tokenizer)
-        self._closers = self._hints.ends | self._hints.pad
-        self._openers = self._hints.bos - self._hints.ends
+        self._source = None if source is None else _read(source, self.tokenizer)
+        self.index = None if self._source is None else self._source.index
         #: The token that ends every example, of the source or else of the first packed batch.
-        self._own_end: set[int] = set()
-        #: The ids that the packer was seen to put between two examples.
-        self._separators: set[int] = set()
-        self._guessed: dict[int, str] = {}
+        self._own_end = set() if self.index is None else _common(self.index.tokens[self.index.ends - 1])
+        self.added = AddedTokens(self._hints, self._own_end)
         self._has_looked = False
         self._saw_packed = False
-        if self.index is not None:
-            self._own_end = _common(self.index.tokens[self.index.ends - 1])
 
     @property
     def delimiters(self) -> set[int]:
         """The ids that a model may find the boundaries by, and that a probe must leave in place."""
-        return self._closers | self._openers | self._own_end
+        return self.added.closers | self.added.openers | self._own_end
 
     def find(self, batch: Batch) -> FoundExamples | NoExamples:
         """Return the examples of a call whose marks and ids are on the host."""
@@ -106,20 +104,38 @@ class CallBoundaries:
         assert self.index is not None
         if not self._has_looked:
             self._has_looked = self._guess_added(ids, real, starts)
-        owner = self._aligned(self.index, ids, real, starts)
+        owner = self.added.owners(self.index, ids, real, starts)
         if owner is None and self._guess_added(ids, real, starts):
-            owner = self._aligned(self.index, ids, real, starts)
+            owner = self.added.owners(self.index, ids, real, starts)
         index = self.index
         if owner is None:
             index = self._without_last_tokens
-            owner = self._aligned(index, ids, real, starts)
+            owner = self.added.owners(index, ids, real, starts)
         if owner is None:
             fix = "The source must hold every example, one per row, with exactly the tokens that the loop packs."
             return NoExamples("The model's tokens are not those of the source's examples.", fix)
         spans = ExampleSpans.of(ids, owner)
-        has_whole_example = spans.is_packed or (not self._saw_packed and self._has_whole_example(index, spans))
+        added = self.added.closers | self.added.openers
+        is_unknown = not spans.is_packed and not self._saw_packed
+        pieces = (ids.ravel()[start:end] for start, end in zip(spans.starts, spans.ends, strict=True))
+        has_whole_example = spans.is_packed or (is_unknown and any(whole_example(index, one, added) for one in pieces))
         self._saw_packed |= spans.is_packed
-        return FoundExamples(spans, SOURCE, has_whole_example, tuple(self._guessed.items()))
+        labels = None
+        if self._predicts is not None:
+            labels = SourceLabels(index, self._predicts if index is self.index else self._predicts_but_last, added)
+        guessed = tuple(self.added.guessed.items())
+        return FoundExamples(spans, SOURCE, has_whole_example, guessed, labels, self._complete_rows(spans, added))
+
+    def _complete_rows(self, spans: ExampleSpans, added: set[int]) -> frozenset[int]:
+        rows = set(np.flatnonzero(spans.owner[:, -1] < 0).tolist())
+        flat = spans.ids.ravel()
+        for start, end in zip(spans.starts, spans.ends, strict=True):
+            if end % spans.width:
+                continue
+            is_whole = self.index is not None and whole_example(self.index, flat[start:end], added)
+            if is_whole or flat[end - 1] in self._hints.ends:
+                rows.add(start // spans.width)
+        return frozenset(rows)
 
     @cached_property
     def _without_last_tokens(self) -> ExampleIndex:
@@ -128,84 +144,31 @@ class CallBoundaries:
         return ExampleIndex.of_flat(np.delete(self.index.tokens, self.index.ends - 1), self.index.lengths - 1)
 
     @cached_property
+    def _predicts(self) -> np.ndarray | None:
+        """For each token of the source, whether it is trained to predict the next. None if the source does not say."""
+        source = self._source
+        if source is None or source.trained is None:
+            return None
+        number = int(source.index.example_at(np.array(source.trained.argmax())))  # The first that is trained at all.
+        tokens = source.index.tokens[source.index.starts[number] : source.index.ends[number]]
+        labels = np.array(source.columns_at(tuple(tokens.tolist()))[0].get("labels", tokens))
+        if ((labels == IGNORED) | (labels == tokens)).all():
+            return np.roll(source.trained, -1)
+        are_shifted = ((labels[:-1] == IGNORED) | (labels[:-1] == tokens[1:])).all()
+        return source.trained if are_shifted else None
+
+    @cached_property
+    def _predicts_but_last(self) -> np.ndarray:
+        assert self.index is not None and self._predicts is not None
+        return np.delete(self._predicts, self.index.ends - 1)
+
+    @cached_property
     def _vocabulary(self) -> np.ndarray:
         assert self.index is not None
         return np.unique(self.index.tokens)
 
     def _guess_added(self, ids: np.ndarray, real: np.ndarray, starts: np.ndarray | None) -> bool:
-        """Take the few ids that no example holds for a packer's. Return whether they are few enough."""
-        is_added = real & ~np.isin(ids, self._vocabulary)
-        added = set(ids[is_added].tolist())
-        if len(added | self._guessed.keys()) > _MOST_ADDED:
-            return False
-        follows_another = np.zeros_like(real)
-        follows_another[:, 1:] = is_added[:, :-1] & (ids[:, 1:] != ids[:, :-1])
-        precedes_text = np.roll(real & ~is_added, -1, axis=1)
-        precedes_text[:, -1] = False
-        for token in added - self._guessed.keys():
-            is_known = token in self._closers | self._openers
-            if is_known and not (token in self._hints.bos and token in self._hints.ends):  # GPT-2's is both.
-                continue
-            places = (ids == token) & precedes_text
-            if starts is not None and starts[:, 1:].any() and places[:, 1:].any():
-                opens = starts[places].all()
-            else:
-                opens = (ids[:, 0] == token).all() or follows_another[places].any()
-            self._closers.discard(token)
-            (self._openers if opens else self._closers).add(token)
-            self._guessed[token] = "open the example after it" if opens else "end the example before it"
-        return True
-
-    def _aligned(
-        self, index: ExampleIndex, ids: np.ndarray, real: np.ndarray, starts: np.ndarray | None
-    ) -> np.ndarray | None:
-        splits = {}
-        for number in np.flatnonzero(real.any(1)):
-            row = ids[number, real[number]].tolist()
-            split = split_row(index, row, limit=ids.shape[1], closers=self._closers, openers=self._openers)
-            if split is None:
-                return None
-            splits[number] = (row, split)
-            last_start = len(row) - split.lengths[-1]
-            self._separators.update(row[column] for column in split.added if column < last_start)
-
-        owner = np.full(ids.shape, -1)
-        for number, (row, split) in splits.items():
-            columns = np.flatnonzero(real[number])
-            numbers = np.arange(len(split.lengths)).repeat(split.lengths)
-            end = self._end_of_text(row, split, None if starts is None else starts[number, columns])
-            owner[number, columns[:end]] = numbers[:end]
-            if end == len(row) and row[-1] in self._openers and split.added[-1:] == [end - 1]:
-                owner[number, columns[-1]] = len(split.lengths)  # The row is cut just after the next example's BOS.
-        return owner
-
-    def _end_of_text(self, row: list[int], split: RowSplit, starts: np.ndarray | None) -> int:
-        """Return where a row's padding begins. The first token that was added after its text may be an EOS."""
-        added = set(split.added)
-        end = len(row)
-        while end > 1 and end - 1 in added and row[end - 1] not in self._openers:
-            end -= 1
-        if end == len(row):
-            return end
-        is_padding = row[end] in self._hints.pad - self._hints.ends or self._is_closed_by(row[end - 1], row[end])
-        is_set_apart = starts is not None and starts[end]
-        return end if is_padding or is_set_apart else end + 1
-
-    def _is_closed_by(self, last: int, added: int) -> bool:
-        """Return whether an example's `last` token is its EOS. Every text may end in a full stop, and get one added."""
-        if last not in self._own_end:
-            return False
-        return last in self._hints.ends or added not in self._hints.ends | self._separators
-
-    def _has_whole_example(self, index: ExampleIndex, spans: ExampleSpans) -> bool:
-        flat = spans.ids.ravel()
-        for start, end in zip(spans.starts, spans.ends, strict=True):
-            first = start + int(flat[start] in self._openers)
-            last = end - int(flat[end - 1] in self._closers)
-            pieces = (flat[start:end], flat[first:end], flat[start:last], flat[first:last])
-            if any(len(index.places_of(tuple(piece.tolist()), whole=True)) for piece in pieces):
-                return True
-        return False
+        return self.added.guess(ids, real & ~np.isin(ids, self._vocabulary), real, starts)
 
     def _by_marks(
         self, batch: Batch, ids: np.ndarray, real: np.ndarray, starts: np.ndarray | None
@@ -229,24 +192,33 @@ class CallBoundaries:
                 return NoExamples(
                     "What the call's own positions and mask give as one example has an EOS or a similar token inside."
                 )
-        return FoundExamples(spans, CLAIMS)
+        return FoundExamples(spans, CLAIMS, complete_rows=self._complete_rows(spans, set()))
 
     def _without_padding(self, spans: ExampleSpans, labels: object) -> ExampleSpans:
-        """Leave out the runs at each row's end that hold only one id, and that are padding by it or by their labels."""
-        flat = spans.ids.ravel()
-        is_trained = np.ones(len(flat), dtype=bool)
+        """Leave out the runs of one id at either end of a row that are padding, by that id or by their labels."""
+        is_trained = np.ones(spans.ids.shape, dtype=bool)
         if isinstance(labels, Tensor) and labels.shape == spans.ids.shape:
-            is_trained = labels.numpy().ravel() != IGNORED
+            is_trained = labels.numpy() != IGNORED
         owner = spans.owner.copy()
-        row_end = None
-        for start, end in zip(reversed(spans.starts), reversed(spans.ends), strict=True):
-            is_last = end % spans.width == 0 or end == row_end
-            if not is_last or start % spans.width == 0 or (flat[start:end] != flat[start]).any():
-                continue
-            if flat[start] in self._hints.pad or not is_trained[start:end].any():
-                owner.ravel()[start:end] = -1
-                row_end = start
-        return spans if row_end is None else ExampleSpans.of(spans.ids, owner)
+        for ids, trained, own in zip(spans.ids, is_trained, owner, strict=True):
+            for run in self._fillers_at_the_edges(ids, own):
+                if len(run) and (ids[run[0]] in self._hints.pad or not trained[run].any()):
+                    own[run] = -1
+        return spans if np.array_equal(owner, spans.owner) else ExampleSpans.of(spans.ids, owner)
+
+    def _fillers_at_the_edges(self, ids: np.ndarray, owner: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the columns before a row's text that hold one id, and those after it."""
+        real = np.flatnonzero(owner >= 0)
+        if not len(real) or (ids[real] == ids[real[0]]).all():
+            return ()
+        first = real[ids[real] != ids[real[0]]][0]
+        last = real[ids[real] != ids[real[-1]]][-1]
+        before = real[(real < first) & (owner[real] != owner[first])]
+        after = real[real > last]
+        is_joined = owner[after] == owner[last]
+        if ids[real[-1]] in self._hints.pad | self._hints.ends:  # Positions may run on into it, past the example's EOS.
+            is_joined[1:] = False
+        return before if len(before) > 1 else before[:0], after[~is_joined]
 
 
 def unjudged(found: Sequence[FoundExamples | NoExamples], options: Options) -> Result | None:
@@ -288,20 +260,20 @@ def weigh_origins(origins: list[str]) -> Evidence:
     return Evidence.from_findings("boundaries", [trusted], measures=measures, coverage=[gap])
 
 
-def _read(source: Any, tokenizer: Any) -> ExampleIndex:
+def _read(source: Any, tokenizer: Any) -> SourceExamples:
     def unprepared(rows: Any) -> None:
         if tokenizer is None and "input_ids" not in rows[0]:
             raise InputError(_NEEDS_TOKENIZER)
 
     try:
-        index = given_examples(source, tokenizer, unprepared).index
+        examples = given_examples(source, tokenizer, unprepared)
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"The source cannot be read as token lists or texts. {quote_without_data(error)}") from error
-    if not len(index):
+    if not len(examples.index):
         raise InputError("The source holds no tokens.")
-    return index
+    return examples
 
 
 def _common(tokens: np.ndarray, least: int = 1) -> set[int]:

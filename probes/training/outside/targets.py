@@ -65,7 +65,7 @@ def read_targets(packed: Lineup, pieces: Pieces, *, exempt: np.ndarray | None = 
         packed.forget_tables()
     misses = [miss for reader in readers for miss in reader.pooled_with_a_neighbour()]
     if is_next_token:
-        misses += [miss for reader in readers for miss in reader.wrong_targets()]
+        misses += [miss for reader in readers for miss in reader.wrong_targets(pieces.truncated)]
     by_rank = stepper.peers.gather((is_next_token, misses))
     are_next_tokens = any(flag for flag, _ in by_rank)
     misses = [miss for _, of_rank in by_rank for miss in of_rank if exempt is None or not exempt[miss.token]]
@@ -148,7 +148,7 @@ class _VisitTargets:
             self._read.update(zip(some.tolist(), zip(*fits, strict=True), strict=True))
         return np.array([self._read[entry][0] for entry in inner.tolist()])
 
-    def wrong_targets(self) -> Iterator[_Miss]:
+    def wrong_targets(self, truncated: list[int]) -> Iterator[_Miss]:
         examples = self.examples
         openers = examples.ids[examples.starts]
         for entry, (cosine, target, best) in self._read.items():
@@ -157,12 +157,14 @@ class _VisitTargets:
                 continue
             next_token = self.next_token[entry]
             opens_next = next_token >= 0 and not examples.offset[next_token] and target == examples.ids[next_token]
+            is_added = self.next[entry] >= 0 and next_token < 0 and target == self.ids[self.next[entry]]
             if self.expected[entry] >= 0:
+                if is_added and self._is_cut_after(token, truncated):  # It gets its EOS after it is cut.
+                    continue
                 if abs(cosine) < ON_TARGET_COSINE and 1 - abs(best) < _FITS_BETTER * (1 - abs(cosine)):
                     words = f"on the id {target}, and not on its next token, {self.expected[entry]}"
                     yield _Miss("loss-crosses-boundary" if opens_next else "loss-trains-other-tokens", token, words)
             elif token >= 0:
-                is_added = self.next[entry] >= 0 and next_token < 0 and target == self.ids[self.next[entry]]
                 others = np.delete(openers, examples.owner[token])
                 if opens_next or (target in others and not is_added and self.next[entry] < 0):
                     yield _Miss("loss-crosses-boundary", token, "on the first token of another example")
@@ -170,6 +172,10 @@ class _VisitTargets:
                 words = "with an added token after it, which is trained on the first token of the next example"
                 yield _Miss("loss-crosses-boundary", int(self.tokens[self.previous[entry]]), words)
         yield from self._trained_padding()
+
+    def _is_cut_after(self, token: int, truncated: list[int]) -> bool:
+        """Return whether the step drops the rest of this token's example. A last token may be dropped unnoticed."""
+        return self.examples.owner[token] in truncated or token + 2 in self.examples.ends
 
     def _ends_an_example(self, entry: int) -> bool:
         """Return whether this is an example's last token, and what follows it an added EOS rather than a BOS."""

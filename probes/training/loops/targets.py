@@ -1,0 +1,156 @@
+"""What a plain loop trains each token on, beyond what its model calls show one at a time.
+
+Its loss cannot be run again on the examples unpacked. So the trained tokens are compared with the source's own labels,
+and the first step's gradients are read for wrong targets and for the weight of each micro-batch.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...codes import finding
+from ...layout.align import ExampleIndex
+from ...layout.token_search import as_key
+from ...loss.thresholds import SAME_WEIGHT
+from ...loss.token_grads import ForwardRecord
+from ...loss.token_weights import weights_towards
+from ...results import Finding
+from ..epoch.spans import ExampleSpans
+
+#: Equal examples may have unequal labels. This many are looked at.
+_MOST_COPIES = 1000
+#: So many trained tokens of a call are read, and this share of them must agree on a target.
+_SAMPLE = 64
+_MOSTLY = 0.75
+_SHIFT_ONCE = "Shift the labels exactly once. A transformers model shifts `labels` by itself."
+
+
+class Mismatch(NamedTuple):
+    """How many tokens are trained though the source does not train them, and the reverse; of so many compared."""
+
+    extra: int = 0
+    missing: int = 0
+    compared: int = 0
+
+
+class SourceLabels(NamedTuple):
+    examples: ExampleIndex
+    #: For each of their tokens, whether the source trains that token to predict the next.
+    predicts: np.ndarray
+    #: The ids that a packer may have put around an example.
+    added: set[int]
+
+    def compare(self, predicts: np.ndarray, spans: ExampleSpans) -> Mismatch:
+        """Compare the whole examples of a batch. `predicts` has an entry for each of its tokens."""
+        counts = np.zeros(3, dtype=np.int64)
+        for start, size, places in self._whole_examples(spans):
+            own = predicts[start : start + size - 1]
+            copies = (self.predicts[place : place + size - 1] for place in places[:_MOST_COPIES])
+            wanted = min(copies, key=lambda copy: (copy != own).sum())
+            counts += ((own & ~wanted).sum(), (wanted & ~own).sum(), len(own))
+        return Mismatch(*counts.tolist())
+
+    def _whole_examples(self, spans: ExampleSpans) -> Iterator[tuple[int, int, list[int]]]:
+        for start, end in zip(spans.starts, spans.ends, strict=True):
+            found = whole_example(self.examples, spans.ids.ravel()[start:end], self.added)
+            if found is not None:
+                skipped, size, places = found
+                yield start + skipped, size, places
+
+
+def whole_example(index: ExampleIndex, piece: np.ndarray, added: set[int]) -> tuple[int, int, list[int]] | None:
+    """Find the example that this piece is, less an added BOS or EOS. Return its offset there, its size and places."""
+    for first in range(1 + (piece[0] in added)):
+        for dropped in range(1 + (piece[-1] in added)):
+            tokens = piece[first : len(piece) - dropped]
+            places = index.copies.get(as_key(tokens))
+            if places:
+                return first, len(tokens), places
+    return None
+
+
+def mismatch_findings(mismatch: Mismatch, *, by_labels: bool) -> Iterator[Finding]:
+    """Report a mismatch with the source's labels. A loss may skip tokens on purpose, but the labels may not."""
+    fix = "Carry each example's own labels into the pack, as you do its input_ids."
+    extra = f"{mismatch.extra:,} token(s) are trained that the source's labels leave out"
+    missing = f"{mismatch.missing:,} token(s) are not trained, though the source has labels for them"
+    message = " and ".join(text for text, count in ((extra, mismatch.extra), (missing, mismatch.missing)) if count)
+    if mismatch.extra or (mismatch.missing and by_labels):
+        yield finding("loss-trains-other-tokens", f"In this step, {message}.", fix=fix)
+    elif mismatch.missing:
+        yield finding("loss-unlike-source", f"In this step, {message}.", fix=f"Unless the loss skips them: {fix}")
+
+
+def total(mismatches: Iterable[Mismatch | None]) -> Mismatch:
+    return Mismatch(*map(sum, zip(*filter(None, mismatches), strict=True)))
+
+
+def compare_gradient(forward: ForwardRecord, labels: SourceLabels, spans: ExampleSpans) -> Mismatch:
+    """Compare the tokens that get a gradient. One that only a penalty reaches, as a z-loss does, is not trained."""
+    predicts = forward.trained.numpy().copy()
+    mismatch = labels.compare(predicts, spans)
+    if not mismatch.extra:
+        return mismatch
+    tokens = forward.trained.nonzero()[:, 0]
+    reading = weights_towards(forward, tokens, (tokens + 1) % len(predicts))
+    predicts[tokens.numpy()] = False if reading is None else reading.on_target.numpy()
+    return mismatch._replace(extra=labels.compare(predicts, spans).extra)
+
+
+def wrong_shift(forward: ForwardRecord) -> Iterator[Finding]:
+    """Report a loss whose tokens are trained on themselves, or on the token after the next."""
+    tokens = _inner_sample(forward)
+
+    def is_mostly_on(distance: int) -> bool:
+        reading = weights_towards(forward, tokens, tokens + distance)
+        return reading is not None and bool(reading.on_target.float().mean() >= _MOSTLY)
+
+    if not len(tokens) or is_mostly_on(1):
+        return
+    if is_mostly_on(2):
+        yield finding("loss-trains-other-tokens", "Each token is trained on the token after the next.", fix=_SHIFT_ONCE)
+    elif forward.call.causal and is_mostly_on(0):
+        yield finding("loss-trains-other-tokens", "Each token is trained on itself, not the next.", fix=_SHIFT_ONCE)
+
+
+def wraps_round(forward: ForwardRecord, complete_rows: frozenset[int], delimiters: set[int]) -> Iterator[Finding]:
+    """Report rows whose last token is trained on their first. A row that cuts an example may be so by chance."""
+    width = forward.ids.shape[1]
+    rows = [row for row in sorted(complete_rows) if int(forward.ids[row, 0]) not in delimiters]
+    firsts = torch.tensor(rows, dtype=torch.long) * width
+    firsts = firsts[forward.trained[firsts + width - 1]]
+    reading = weights_towards(forward, firsts + width - 1, firsts) if len(firsts) else None
+    if reading is not None and reading.on_target.all():
+        message = "The loss trains the last token of a row to predict that row's first token."
+        yield finding("loss-crosses-boundary", message, fix="After a roll, set the target in the last column to -100.")
+
+
+def uneven_weights(forwards: Sequence[ForwardRecord]) -> Iterator[Finding]:
+    """Warn where all tokens of a micro-batch weigh alike, but otherwise than those of another."""
+    weights = []
+    for forward in forwards:
+        tokens = _inner_sample(forward)
+        reading = weights_towards(forward, tokens, tokens + 1) if len(tokens) else None
+        if reading is None or reading.on_target.float().mean() < _MOSTLY:
+            return
+        low, middle, high = reading.weights.quantile(torch.tensor([0.25, 0.5, 0.75], dtype=torch.double)).tolist()
+        if low <= 0 or high > (1 + SAME_WEIGHT) * low:
+            return
+        weights.append(middle)
+    is_packed = any(len(forward.alignments) > 1 for forward in forwards)  # One example may have a weight of its own.
+    if is_packed and max(weights) > (1 + SAME_WEIGHT) * min(weights):
+        message = (
+            f"A token of one micro-batch weighs {max(weights) / min(weights):.2f} times as much as one of another, as "
+            "in a mean of means."
+        )
+        fix = "Sum each micro-batch's token losses, and divide by the number of trained tokens in the whole step."
+        yield finding("loss-weights", message, fix=fix)
+
+
+def _inner_sample(forward: ForwardRecord) -> torch.Tensor:
+    """Return some trained tokens that have two more of their example after them."""
+    inner = torch.cat([alignment.tokens[:-2] for alignment in forward.alignments])
+    inner = inner[forward.trained[inner]]
+    return inner[:: max(1, len(inner) // _SAMPLE)]

@@ -1,0 +1,169 @@
+"""A plain loop on data as real tokenizers make it: one id for BOS, EOS and padding, empty texts, and masked prompts."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import probes
+from fixtures.builders.models import tiny
+from fixtures.builders.plain_loop import EOT, GPT, documents, stream_batch
+from probes.training.loops.boundaries import CallBoundaries
+
+pytestmark = pytest.mark.usefixtures("no_repair_search")
+EXAMPLES = [[10 + number, 20, 30 + number, 21, 40 + number, EOT][number % 2 :] for number in range(5)]
+LABELS = [[-100, -100, *tokens[2:]] for tokens in EXAMPLES]
+SOURCE = [{"input_ids": tokens, "labels": labels} for tokens, labels in zip(EXAMPLES, LABELS, strict=True)]
+
+
+@pytest.fixture
+def judged(tmp_path, monkeypatch):
+    monkeypatch.setattr("probes.training.guard_record.write_report", lambda *args, **kwargs: None)
+
+    def run(source, *steps, model=None):
+        model = model or tiny(eos_token_id=EOT).train()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        guard = probes.PackingGuard(source=source, warn=True, budget=0).watch(model, optimizer, output_dir=tmp_path)
+        try:
+            for step in steps:
+                step(model).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return guard.report["train"]
+        finally:
+            guard.close()
+
+    return run
+
+
+def row(examples, labels=None):
+    batch, _ = probes.pack(examples, "position-ids")
+    own = [[-100, *targets[1:]] for targets in labels or examples]
+    return batch | {"labels": torch.tensor([sum(own, [])])}
+
+
+def loss_outside(model, batch):
+    targets = functional.pad(batch.pop("labels")[0, 1:], (0, 1), value=-100)
+    return functional.cross_entropy(model(**batch).logits[0], targets)
+
+
+def loss_inside(model, batch):
+    return model(**batch).loss
+
+
+def faults_of(result):
+    return [finding.code for finding in result.findings if finding.severity != "info"]
+
+
+@given(
+    texts=st.lists(st.lists(st.integers(5, 60), max_size=5), min_size=3, max_size=5),
+    layout=st.sampled_from(["eos", "bos", "both"]),
+    source_has_them=st.booleans(),
+    pad=st.sampled_from([EOT, 5]),
+    left=st.sampled_from([0, 3]),
+    right=st.sampled_from([0, 2, 4]),
+)
+def test_the_examples_are_found_among_added_tokens(texts, layout, source_has_them, pad, left, right):
+    """The texts at the row's edges are not empty, since an empty one there is padding for all that matters."""
+    texts = [
+        [61 + number, *text] if text or number in (0, 1, len(texts) - 1) else [] for number, text in enumerate(texts)
+    ]
+    if layout != "eos":
+        texts = [text for text in texts if text]
+    examples = [[EOT] * (layout != "eos") + text + [EOT] * (layout != "bos") for text in texts]
+    others = [[7, 5, 8], []]
+    source = [*examples, [EOT], [7, 5, 8, EOT]] if source_has_them else [*texts, *others]
+    pieces = [[pad] * left, *examples, [pad] * right]
+    batch = {
+        "input_ids": torch.tensor([sum(pieces, [])]),
+        "position_ids": torch.tensor([[position for piece in pieces for position in range(len(piece))]]),
+    }
+    config = transformers.LlamaConfig(bos_token_id=EOT, eos_token_id=EOT)
+    found = CallBoundaries(source, None, config).find(batch)
+    assert found.spans.lengths == [len(example) for example in examples]
+    assert found.spans.starts[0] == left and int(np.sum(~found.spans.real)) == left + right
+
+
+@pytest.mark.parametrize("loss", [loss_inside, loss_outside])
+@pytest.mark.parametrize(
+    ("labels", "faults"),
+    [
+        (LABELS, []),
+        (LABELS[:1] + EXAMPLES[1:], ["loss-trains-other-tokens"]),
+        ([[*labels[1:], -100] for labels in LABELS], ["loss-trains-other-tokens"]),
+    ],
+    ids=["sound", "only the first prompt is masked", "shifted twice"],
+)
+def test_the_trained_tokens_are_compared_with_the_sources_labels(judged, loss, labels, faults):
+    result = judged(SOURCE, lambda model: loss(model, row(EXAMPLES, labels)))
+    assert faults_of(result)[:1] == faults and result.status == len(faults), result
+    assert not faults or "loss-gap" not in result.codes
+
+
+def test_labels_that_go_missing_later_stop_the_run(judged):
+    only_the_last = [[-100] * len(labels) for labels in LABELS[:-1]] + LABELS[-1:]
+    steps = [
+        lambda model, labels=labels: loss_inside(model, row(EXAMPLES, labels)) for labels in (LABELS, only_the_last)
+    ]
+    assert "are not trained, though the source has labels" in repr(judged(SOURCE, *steps))
+
+
+def test_a_mask_or_a_penalty_outside_the_model_is_no_fault(judged):
+    def step(model):
+        logits = model(**row(EXAMPLES)).logits[0, :-1]
+        masked = functional.cross_entropy(logits, row(EXAMPLES, LABELS)["labels"][0, 1:])
+        return masked + 1e-4 * logits.logsumexp(-1).square().mean()
+
+    result = judged(SOURCE, step, step)
+    assert result and not faults_of(result), result
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_roll_must_not_wrap_round(judged, wraps):
+    def step(model):
+        batch = row(EXAMPLES)
+        targets = batch.pop("labels")[0].roll(-1)
+        if wraps:
+            targets[-1] = EXAMPLES[0][0]
+        return functional.cross_entropy(model(**batch).logits[0], targets)
+
+    assert faults_of(judged(EXAMPLES, step)) == ["loss-crosses-boundary"] * wraps
+
+
+@pytest.mark.parametrize("by_tokens", [False, True])
+def test_a_mean_of_means_gets_a_warning(judged, by_tokens):
+    def step(model):
+        batches = [row(EXAMPLES[:4]), row(EXAMPLES[4:])]
+        counts = [(batch["labels"] >= 0).sum() if by_tokens else 1 for batch in batches]
+        return sum(model(**batch).loss * count for batch, count in zip(batches, counts, strict=True)) / sum(counts)
+
+    assert faults_of(judged(EXAMPLES, step)) == ([] if by_tokens else ["loss-weights"])
+
+
+@pytest.mark.parametrize(("masks", "verdict"), [(True, "isolated"), (False, "leaks")])
+def test_the_model_shows_that_an_added_token_opens_each_document(judged, masks, verdict):
+    class OpensAtEOT(GPT):
+        def forward(self, idx, targets):
+            columns = torch.arange(idx.shape[1]).expand_as(idx)
+            positions = columns - torch.where(idx == EOT, columns, 0).cummax(1).values
+            return super().forward(idx, targets.masked_fill(targets == EOT, -100), positions)
+
+    model = OpensAtEOT(masks=masks, ignores_crossing_targets=False)
+    result = judged(documents(), lambda model: model(*stream_batch(0))[1], model=model)
+    assert result.verdict == verdict, result
+    assert ("open the example after it" in repr(result)) == masks
+
+
+@pytest.mark.parametrize("sound", [True, False])
+def test_a_step_may_cut_an_example_and_then_add_its_eos(sound):
+    model = tiny(eos_token_id=EOT).train()
+
+    def step(examples):
+        batch = row([[*tokens[:4], EOT] for tokens in examples])
+        return loss_inside(model, batch if sound else batch | {"labels": batch["input_ids"]})
+
+    examples = [list(range(10 * number, 10 * number + size)) for number, size in enumerate((3, 5, 8, 6), 1)]
+    assert probes.check_step(model, step, examples).verdict == ("isolated" if sound else "leaks")
