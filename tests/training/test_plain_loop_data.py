@@ -152,9 +152,25 @@ def test_the_model_shows_that_an_added_token_opens_each_document(judged, masks, 
             return super().forward(idx, targets.masked_fill(targets == EOT, -100), positions)
 
     model = OpensAtEOT(masks=masks, ignores_crossing_targets=False)
-    result = judged(documents(), lambda model: model(*stream_batch(0))[1], model=model)
+    result = judged(documents(), lambda model: model(*stream_batch(1))[1], model=model)
     assert result.verdict == verdict, result
     assert ("open the example after it" in repr(result)) == masks
+
+
+@pytest.mark.parametrize("off_by_one", [False, True])
+def test_marks_do_not_make_a_bos_of_an_eos(judged, off_by_one):
+    """BOS and EOS are one id, and the source has neither. But the row begins with text, so the id ends examples."""
+    texts = [tokens[:-1] for tokens in EXAMPLES]
+    examples = [texts[0], *([EOT, *text] for text in texts[1:]), [EOT]] if off_by_one else EXAMPLES
+    model = tiny(eos_token_id=EOT, bos_token_id=EOT).train()
+    result = judged(texts, lambda model: loss_inside(model, row(examples)), model=model)
+    assert result.status == off_by_one, result
+
+
+def test_a_row_in_which_only_the_last_example_is_trained_gets_a_warning(judged):
+    labels = [[-100] * len(tokens) for tokens in EXAMPLES[:-1]] + EXAMPLES[-1:]
+    result = judged(EXAMPLES, lambda model: loss_inside(model, row(EXAMPLES, labels)))
+    assert faults_of(result) == ["examples-untrained"]
 
 
 @pytest.mark.parametrize("sound", [True, False])

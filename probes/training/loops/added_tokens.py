@@ -46,8 +46,13 @@ class AddedTokens:
         #: The added ids that were seen to end an example which another follows. None until a row has held two.
         self._separators: set[int] | None = None
 
-    def guess(self, ids: np.ndarray, is_added: np.ndarray, real: np.ndarray, marks: np.ndarray | None) -> bool:
-        """Take the few ids that no example holds for a packer's. Return whether they are few enough."""
+    def guess(
+        self, ids: np.ndarray, is_added: np.ndarray, real: np.ndarray, marks: np.ndarray | None, *, has_no_bos: bool
+    ) -> bool:
+        """Take the few ids that no example holds for a packer's. Return whether they are few enough.
+
+        With `has_no_bos` none opens an example, whatever the marks say: they may be off by one.
+        """
         added = set(ids[is_added].tolist())
         if len(added | self.guessed.keys()) > _MOST_ADDED:
             return False
@@ -60,8 +65,10 @@ class AddedTokens:
             if is_known and not (token in self._hints.bos and token in self._hints.ends):
                 continue
             places = (ids == token) & precedes_text
-            if marks is not None and marks[:, 1:].any() and places[:, 1:].any():
-                opens = marks[places].all()
+            if has_no_bos:
+                opens = False
+            elif marks is not None and marks[:, 1:].any() and places[:, 1:].any():
+                opens = (marks & ~np.roll(marks, -1, axis=1))[places].all()
             else:
                 opens = (ids[:, 0] == token).all() or follows_another[places].any()
                 if marks is None and places[:, 1:].any():
@@ -125,7 +132,7 @@ class AddedTokens:
             inside = slice(run.start + 1, run.stop + 1)
             if row.marks is None:
                 row.starts[run.start + 1 : run.stop] |= np.diff(row.tokens[run.start : run.stop]) == 0
-            elif row.marks[inside].any() and (row.marks[run.stop] or self._may_open(row.tokens[run.stop - 1])):
+            elif row.marks[inside].any() and (row.marks[run.stop] or row.tokens[run.stop - 1] in self.openers):
                 row.starts[inside] = row.marks[inside]
                 row.starts[run.start] &= row.marks[run.start]
 
@@ -136,17 +143,12 @@ class AddedTokens:
             for run in joins:
                 self._separators.update(row.tokens[column] for column in _until_a_start(row, run))
 
-    def _may_open(self, token: int) -> bool:
-        return token in self.openers or token in self._hints.bos
-
     def _start_of_text(self, row: _Row) -> int:
         """Return where the padding on a row's left ends. A single added token may end the row before's last example."""
         if not row.runs or row.runs[0].start:
             return 0
         first = row.runs[0].stop
-        last = row.tokens[first - 1]
-        is_marked_as_one = row.marks is not None and not row.marks[first] and (first == 1 or row.marks[first - 1])
-        if last in self.openers or (is_marked_as_one and self._may_open(last)):
+        if row.tokens[first - 1] in self.openers:
             row.starts[first] = False
             first -= 1
         is_padding = first > 1 or row.tokens[0] in self._hints.pad - self._hints.ends

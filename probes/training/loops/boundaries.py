@@ -21,6 +21,7 @@ from ...layout.boundary_marks import example_starts
 from ...layout.masks import BLOCKED
 from ...layout.modes import Batch
 from ...layout.roles import IGNORED
+from ...layout.token_search import as_key
 from ...loss.tap import ids_of
 from ...measures import Measures, not_covered
 from ...models.model_files import load_tokenizer
@@ -168,7 +169,17 @@ class CallBoundaries:
         return np.unique(self.index.tokens)
 
     def _guess_added(self, ids: np.ndarray, real: np.ndarray, starts: np.ndarray | None) -> bool:
-        return self.added.guess(ids, real & ~np.isin(ids, self._vocabulary), real, starts)
+        is_added = real & ~np.isin(ids, self._vocabulary)
+        return self.added.guess(ids, is_added, real, starts, has_no_bos=self._begins_with_text(ids, real))
+
+    def _begins_with_text(self, ids: np.ndarray, real: np.ndarray) -> bool:
+        """Return whether every row begins with an example, or the first as the source does. One may do so by chance."""
+        index = self.index
+        assert index is not None
+        rows = [as_key(row[kept]) for row, kept in zip(ids, real, strict=True) if kept.any()]
+        prefixes, _ = index.pieces(ids.shape[1])
+        is_the_sources_start = rows[0].startswith(as_key(index.tokens[: index.lengths[0]]))
+        return is_the_sources_start or all(next(prefixes.opening(row), None) for row in rows)
 
     def _by_marks(
         self, batch: Batch, ids: np.ndarray, real: np.ndarray, starts: np.ndarray | None

@@ -33,7 +33,16 @@ from .boundaries import CallBoundaries, FoundExamples, NoExamples, unjudged, wei
 from .call_tap import TappedCall
 from .split_rows import judge_split_rows, splits_rows
 from .step import AuditedBatch, fewest_with_every_trait
-from .targets import Mismatch, compare_gradient, mismatch_findings, total, uneven_weights, wraps_round, wrong_shift
+from .targets import (
+    Mismatch,
+    compare_gradient,
+    mismatch_findings,
+    mostly_untrained,
+    total,
+    uneven_weights,
+    wraps_round,
+    wrong_shift,
+)
 
 _USE_CHECK_STEP = "Give probes.check_step the function that goes from examples to your loss."
 
@@ -200,7 +209,9 @@ class TappedStep:
         forwards = [forward for forward in loss.run.forwards if forward.call.model is self._plain.model]
 
         def read() -> None:
-            findings = list(uneven_weights(forwards)) if len(forwards) > 1 else []
+            findings = list(mostly_untrained(forwards))
+            if len(forwards) > 1:
+                findings += uneven_weights(forwards)
             for forward in forwards:
                 number = numbers[id(forward.call)]
                 found = self._examples[number]

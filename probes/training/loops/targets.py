@@ -149,6 +149,19 @@ def uneven_weights(forwards: Sequence[ForwardRecord]) -> Iterator[Finding]:
         yield finding("loss-weights", message, fix=fix)
 
 
+def mostly_untrained(forwards: Sequence[ForwardRecord]) -> Iterator[Finding]:
+    """Warn where most examples get no gradient, as when only each row's last one has labels."""
+    is_trained = [
+        bool(forward.trained[alignment.tokens].any())
+        for forward in forwards
+        for alignment in forward.alignments
+        if len(alignment.tokens) > 1
+    ]
+    if 0 < 2 * sum(is_trained) < len(is_trained):
+        message = f"The step gives {is_trained.count(False)} of its {len(is_trained)} examples no gradient."
+        yield finding("examples-untrained", message, fix="Unless that is meant, pack each example's own labels.")
+
+
 def _inner_sample(forward: ForwardRecord) -> torch.Tensor:
     """Return some trained tokens that have two more of their example after them."""
     inner = torch.cat([alignment.tokens[:-2] for alignment in forward.alignments])
