@@ -183,3 +183,14 @@ def test_a_step_may_cut_an_example_and_then_add_its_eos(sound):
 
     examples = [list(range(10 * number, 10 * number + size)) for number, size in enumerate((3, 5, 8, 6), 1)]
     assert probes.check_step(model, step, examples).verdict == ("isolated" if sound else "leaks")
+
+
+@pytest.mark.parametrize("masks_prompts", [True, False])
+def test_a_step_that_drops_the_examples_labels_gets_a_warning(masks_prompts):
+    model = tiny(eos_token_id=EOT).train()
+
+    def step(examples):
+        labels = [example["labels"] for example in examples] if masks_prompts else None
+        return loss_inside(model, row([example["input_ids"] for example in examples], labels))
+
+    assert faults_of(probes.check_step(model, step, SOURCE)) == ([] if masks_prompts else ["loss-unlike-source"])

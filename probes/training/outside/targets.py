@@ -172,6 +172,17 @@ class _VisitTargets:
                 words = "with an added token after it, which is trained on the first token of the next example"
                 yield _Miss("loss-crosses-boundary", int(self.tokens[self.previous[entry]]), words)
         yield from self._trained_padding()
+        yield from self._trained_without_a_label()
+
+    def _trained_without_a_label(self) -> Iterator[_Miss]:
+        """Look among the sampled inner tokens. In a tree, another example may have a label for a shared one."""
+        examples = self.examples
+        if examples.depth is not examples.offset:
+            return
+        for entry, (cosine, _, _) in self._read.items():
+            token = int(self.tokens[entry])
+            if self.is_inner[entry] and examples.targets[token] == IGNORED and abs(cosine) > ON_TARGET_COSINE:
+                yield _Miss("loss-unlike-source", token, "on a token that its own labels leave out")
 
     def _is_cut_after(self, token: int, truncated: list[int]) -> bool:
         """Return whether the step drops the rest of this token's example. A last token may be dropped unnoticed."""
@@ -264,13 +275,16 @@ def _evidence(misses: list[_Miss], pieces: Pieces) -> Evidence:
             message += f" It is the same at {len(tokens) - 1} more token(s)."
         fix = _fix(code, is_split=bool(pieces.split), is_tree=examples.depth is not examples.offset)
         findings.append(finding(code, message, fix=fix))
-        measures = measures or pieces.fault(example, marked)
+        if findings[-1].severity == "error":
+            measures = measures or pieces.fault(example, marked)
     return Evidence.from_findings("targets", findings, measures=measures)
 
 
 def _fix(code: str, *, is_split: bool, is_tree: bool) -> str:
     if code == "loss-on-padding":
         return "Give padding the label -100."
+    if code == "loss-unlike-source":
+        return "Unless that is meant, pack each example's own labels."
     if code == "loss-wrong-offsets":
         return "Pool or sum each example between its own offsets."
     if is_tree:
