@@ -133,6 +133,13 @@ def test_a_roll_must_not_wrap_round(judged, wraps):
     assert faults_of(judged(EXAMPLES, step)) == ["loss-crosses-boundary"] * wraps
 
 
+@pytest.mark.parametrize("rolls", [False, True])
+def test_rows_of_a_stream_must_not_wrap_round(judged, rolls):
+    ids, targets = stream_batch(0, rows=3)
+    result = judged(documents(), lambda model: model(ids, ids.roll(-1, 1) if rolls else targets)[1], model=GPT())
+    assert ("loss-crosses-boundary" in result.codes) == rolls == bool(result.status), result
+
+
 @pytest.mark.parametrize("by_tokens", [False, True])
 def test_a_mean_of_means_gets_a_warning(judged, by_tokens):
     def step(model):

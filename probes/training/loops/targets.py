@@ -17,6 +17,7 @@ from ...loss.thresholds import SAME_WEIGHT
 from ...loss.token_grads import ForwardRecord
 from ...loss.token_weights import weights_towards
 from ...results import Finding
+from ...runtime.labels import closing_targets
 from ..epoch.spans import ExampleSpans
 
 #: Equal examples may have unequal labels. This many are looked at.
@@ -115,13 +116,17 @@ def wrong_shift(forward: ForwardRecord) -> Iterator[Finding]:
         yield finding("loss-trains-other-tokens", "Each token is trained on itself, not the next.", fix=_SHIFT_ONCE)
 
 
-def wraps_round(forward: ForwardRecord, complete_rows: frozenset[int], delimiters: set[int]) -> Iterator[Finding]:
-    """Report rows whose last token is trained on their first. A row that cuts an example may be so by chance."""
+def wraps_round(forward: ForwardRecord, complete_rows: frozenset[int]) -> Iterator[Finding]:
+    """Report rows whose last token is trained on their first. One that cuts an example off may be so by chance."""
     width = forward.ids.shape[1]
-    rows = [row for row in sorted(complete_rows) if int(forward.ids[row, 0]) not in delimiters]
-    firsts = torch.tensor(rows, dtype=torch.long) * width
-    firsts = firsts[forward.trained[firsts + width - 1]]
-    reading = weights_towards(forward, firsts + width - 1, firsts) if len(firsts) else None
+    closing = closing_targets(forward.call)
+    first_ids = forward.ids[:, 0].tolist()
+    is_trained = forward.trained[width - 1 :: width].tolist()
+    rows = [row for row, token in enumerate(first_ids) if is_trained[row] and token not in closing]
+    if complete_rows.isdisjoint(rows) and len({first_ids[row] for row in rows}) < 2:
+        return
+    firsts = torch.tensor(rows) * width
+    reading = weights_towards(forward, firsts + width - 1, firsts)
     if reading is not None and reading.on_target.all():
         message = "The loss trains the last token of a row to predict that row's first token."
         yield finding("loss-crosses-boundary", message, fix="After a roll, set the target in the last column to -100.")
