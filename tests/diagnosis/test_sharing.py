@@ -20,7 +20,7 @@ def test_shared_results_are_those_of_each_mode_by_itself(model_type, attn):
     report = survey(model, probes.MODES)
     shared = {result.name: result.measures["same_as"] for result in report if "same_as" in result.measures}
     assert shared == {"position-ids-masked": "position-ids-cached", "segment-mask": "position-ids-cached"}
-    assert "alike under each: position-ids-cached, position-ids-masked, segment-mask." in report._repr_html_()
+    assert "the same results: position-ids-cached, position-ids-masked, segment-mask." in report._repr_html_()
     for mode in shared:
         (alone,), together = survey(model, [mode]), report[mode]
         assert together.verdict == alone.verdict and set(together.codes) ^ set(alone.codes) == {"same-computation"}
