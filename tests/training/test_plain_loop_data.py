@@ -133,11 +133,19 @@ def test_a_roll_must_not_wrap_round(judged, wraps):
     assert faults_of(judged(EXAMPLES, step)) == ["loss-crosses-boundary"] * wraps
 
 
-@pytest.mark.parametrize("rolls", [False, True])
-def test_rows_of_a_stream_must_not_wrap_round(judged, rolls):
-    ids, targets = stream_batch(0, rows=3)
-    result = judged(documents(), lambda model: model(ids, ids.roll(-1, 1) if rolls else targets)[1], model=GPT())
-    assert ("loss-crosses-boundary" in result.codes) == rolls == bool(result.status), result
+@pytest.mark.parametrize("order", [[1], [0, 1, 2], [2, 0, 1]], ids=["one row", "in order", "shuffled"])
+@pytest.mark.parametrize("roll", [None, "each row", "the batch"])
+def test_rows_of_a_stream_must_not_wrap_round(judged, order, roll):
+    ids, targets = (values[order] for values in stream_batch(0, rows=3))
+    targets = {None: targets, "each row": ids.roll(-1, 1), "the batch": ids.roll(-1)}[roll]
+    result = judged(documents(), lambda model: model(ids, targets)[1], model=GPT())
+    assert ("loss-crosses-boundary" in result.codes) == bool(roll) == bool(result.status), result
+
+
+def test_a_row_may_go_on_with_the_token_that_it_begins_with(judged):
+    texts = [[10, 11, 12], [20, 21, 22], [30, 31, 10, 32]]
+    stream = torch.tensor([[token for text in texts for token in (*text, EOT)]])
+    assert judged(texts, lambda model: model(stream[:, :10], stream[:, 1:11])[1], model=GPT())
 
 
 @pytest.mark.parametrize("by_tokens", [False, True])

@@ -58,8 +58,6 @@ class FoundExamples:
     guessed: tuple[tuple[int, str], ...] = ()
     #: Which tokens the source trains, if it says.
     labels: SourceLabels | None = None
-    #: The rows whose last example is known to end in them.
-    complete_rows: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -125,18 +123,26 @@ class CallBoundaries:
         if self._predicts is not None:
             labels = SourceLabels(index, self._predicts if index is self.index else self._predicts_but_last, added)
         guessed = tuple(self.added.guessed.items())
-        return FoundExamples(spans, SOURCE, has_whole_example, guessed, labels, self._complete_rows(spans, added))
+        return FoundExamples(spans, SOURCE, has_whole_example, guessed, labels)
 
-    def _complete_rows(self, spans: ExampleSpans, added: set[int]) -> frozenset[int]:
-        rows = set(np.flatnonzero(spans.owner[:, -1] < 0).tolist())
-        flat = spans.ids.ravel()
+    def after_each_row(self, spans: ExampleSpans) -> dict[int, set[int]]:
+        """Return the ids with which each row's last example may go on, for the rows where that is known."""
+        following: dict[int, set[int]] = {row: set() for row in np.flatnonzero(spans.owner[:, -1] < 0).tolist()}
         for start, end in zip(spans.starts, spans.ends, strict=True):
-            if end % spans.width:
-                continue
-            is_whole = self.index is not None and whole_example(self.index, flat[start:end], added)
-            if is_whole or flat[end - 1] in self._hints.ends:
-                rows.add(start // spans.width)
-        return frozenset(rows)
+            ids = None if end % spans.width else self._after(spans.ids.ravel()[start:end].tolist())
+            if ids is not None:
+                following[start // spans.width] = ids
+        return following
+
+    def _after(self, piece: list[int]) -> set[int] | None:
+        closers = self.added.closers
+        text = piece[1:] if piece[0] in self.added.openers else piece
+        if self.index is not None and text:
+            places = self.index.places_of(tuple(text), whole=False)
+            if len(places):
+                goes_on = places[self.index.room_at(places) > len(text)]
+                return closers | set(self.index.tokens[goes_on + len(text)].tolist())
+        return set() if piece[-1] in closers | self._hints.ends else None
 
     @cached_property
     def _without_last_tokens(self) -> ExampleIndex:
@@ -203,7 +209,7 @@ class CallBoundaries:
                 return NoExamples(
                     "What the call's own positions and mask give as one example has an EOS or a similar token inside."
                 )
-        return FoundExamples(spans, CLAIMS, complete_rows=self._complete_rows(spans, set()))
+        return FoundExamples(spans, CLAIMS)
 
     def _without_padding(self, spans: ExampleSpans, labels: object) -> ExampleSpans:
         """Leave out the runs of one id at either end of a row that are padding, by that id or by their labels."""

@@ -216,7 +216,7 @@ class TappedStep:
                 number = numbers[id(forward.call)]
                 found = self._examples[number]
                 findings += wrong_shift(forward)
-                findings += wraps_round(forward, found.complete_rows)
+                findings += wraps_round(forward, self._plain.boundaries.after_each_row(found.spans))
                 if found.labels is not None and forward.call.causal is not False:
                     by_gradient = compare_gradient(forward, found.labels, found.spans)
                     by_labels = self._by_labels(self._calls[number], found) or by_gradient

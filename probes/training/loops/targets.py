@@ -116,20 +116,28 @@ def wrong_shift(forward: ForwardRecord) -> Iterator[Finding]:
         yield finding("loss-trains-other-tokens", "Each token is trained on itself, not the next.", fix=_SHIFT_ONCE)
 
 
-def wraps_round(forward: ForwardRecord, complete_rows: frozenset[int]) -> Iterator[Finding]:
-    """Report rows whose last token is trained on their first. One that cuts an example off may be so by chance."""
-    width = forward.ids.shape[1]
+def wraps_round(forward: ForwardRecord, following: dict[int, set[int]]) -> Iterator[Finding]:
+    """Report rows whose last token is trained on their own first token, or on the next row's.
+
+    `following` has the ids that may come after a row. Where those are not known, a row may go on with its own first
+    token by chance, and with the next row's because both were cut from one stream.
+    """
+    count, width = forward.ids.shape
     closing = closing_targets(forward.call)
-    first_ids = forward.ids[:, 0].tolist()
-    is_trained = forward.trained[width - 1 :: width].tolist()
-    rows = [row for row, token in enumerate(first_ids) if is_trained[row] and token not in closing]
-    if complete_rows.isdisjoint(rows) and len({first_ids[row] for row in rows}) < 2:
-        return
-    firsts = torch.tensor(rows) * width
-    reading = weights_towards(forward, firsts + width - 1, firsts)
-    if reading is not None and reading.on_target.all():
-        message = "The loss trains the last token of a row to predict that row's first token."
-        yield finding("loss-crosses-boundary", message, fix="After a roll, set the target in the last column to -100.")
+    trained_rows = forward.trained[width - 1 :: width].nonzero()[:, 0].tolist()
+    for distance, which in enumerate(("that row", "another row")):
+        first_ids = forward.ids[:, 0].roll(-distance).tolist()
+        rows = [row for row in trained_rows if first_ids[row] not in closing | following.get(row, set())]
+        is_no_chance = not distance and len({first_ids[row] for row in rows}) > 1
+        if not is_no_chance and following.keys().isdisjoint(rows):
+            continue
+        numbers = torch.tensor(rows)
+        reading = weights_towards(forward, (numbers + 1) * width - 1, (numbers + distance) % count * width)
+        if reading is not None and reading.on_target.all():
+            message = f"The loss trains the last token of a row to predict the first token of {which}."
+            fix = "After a roll, set the target in the last column to -100."
+            yield finding("loss-crosses-boundary", message, fix=fix)
+            return
 
 
 def uneven_weights(forwards: Sequence[ForwardRecord]) -> Iterator[Finding]:
