@@ -58,6 +58,13 @@ def differs_from_solo(call: Call) -> bool:
     return call.run_preserving_state(lambda: _skipping_logits_if_possible(call, 0, compare))
 
 
+def sees_later_tokens(call: Call) -> bool:
+    """Return whether a quick look finds a token that reads a later one of its example. This is no verdict."""
+    as_causal = replace(call, causal=True)
+    state = as_causal.run_preserving_state(lambda: run_probes(as_causal, Options(quick=True), stop_early=True))
+    return any(item.code == "sees-future" for evidence in state.evidence for item in evidence.findings)
+
+
 def _skipping_logits_if_possible(call: Call, seed: int, work: Callable[[Runner], T]) -> T:
     try:
         return work(Runner(call, seed, skips_head=is_plain_linear(call.head)))

@@ -133,6 +133,14 @@ def _was_head_guessed_right(call: Call) -> bool:
 
 def watched_loss(model: nn.Module, placed: list[PlacedCall]) -> LossResult | None:
     """Read the loss from the gradient that the block's own backward pass sent back, if there was one."""
+    forwards = watched_forwards(model, placed)
+    if not forwards:
+        return None
+    return forwards[0].call.run_preserving_state(lambda: read_loss(LossRun(forwards=forwards)))
+
+
+def watched_forwards(model: nn.Module, placed: list[PlacedCall]) -> list[ForwardRecord]:
+    """Return the calls that the block's own backward pass came back to, each with its gradient."""
     head = likely_head(model) if is_sharded(model) else None
     if head is not None:
         callable_head(head)  # Each rank goes on to read its own loss, and they cannot gather it then.
@@ -145,9 +153,7 @@ def watched_loss(model: nn.Module, placed: list[PlacedCall]) -> LossResult | Non
             role = (id(call.model), call.state.signature)
             examples = examples_of(ids, call.layout)
             forwards.append(ForwardRecord(role, call, True, ids, examples, recorded.hidden, recorded.top))
-    if not forwards:
-        return None
-    return forwards[0].call.run_preserving_state(lambda: read_loss(LossRun(forwards=forwards)))
+    return forwards
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import probes
 from fixtures.builders.models import tiny
-from fixtures.builders.plain_loop import EOT, GPT, documents, stream_batch
+from fixtures.builders.plain_loop import EOT, GPT, documents, positions_of, stream_batch
 from probes.training.loops.boundaries import CallBoundaries
 
 pytestmark = pytest.mark.usefixtures("no_repair_search")
@@ -209,3 +209,99 @@ def test_a_step_that_drops_the_examples_labels_gets_a_warning(masks_prompts):
         return loss_inside(model, row([example["input_ids"] for example in examples], labels))
 
     assert faults_of(probes.check_step(model, step, SOURCE)) == ([] if masks_prompts else ["loss-unlike-source"])
+
+
+class Encoder(GPT):
+    """It keeps the documents apart, and lets each token read all of its own."""
+
+    def forward(self, idx):
+        positions = positions_of(idx)
+        numbers = (positions == 0).cumsum(1)
+        hidden = self.wte(idx) + self.wpe(positions)
+        allowed = numbers[:, :, None] == numbers[:, None]
+        return self.head(
+            hidden + functional.scaled_dot_product_attention(*self.qkv(hidden).chunk(3, -1), allowed)
+        ), None
+
+
+def scored(logits, targets):
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+@pytest.mark.parametrize(
+    ("kind", "shifts", "faults"),
+    [
+        (GPT, True, []),
+        (GPT, False, ["loss-trains-other-tokens"]),
+        (Encoder, True, ["sees-future"]),
+        (Encoder, False, ["causality-undeclared"]),
+    ],
+    ids=["sound", "never shifted", "no causal mask", "an autoencoder"],
+)
+def test_the_gradient_shows_whether_a_model_is_meant_to_be_causal(judged, kind, shifts, faults):
+    ids, targets = stream_batch(0, rows=2)
+    targets = (targets if shifts else ids).masked_fill(ids == EOT, -100)
+    result = judged(documents(), lambda model: scored(model(ids)[0], targets), model=kind())
+    assert faults_of(result)[:1] == faults, result
+
+
+@pytest.mark.parametrize("crosses", [False, True])
+def test_a_second_target_that_may_cross_is_named(judged, crosses):
+    def step(model):
+        batch = row(EXAMPLES)
+        first = functional.pad(batch.pop("labels")[:, 1:], (0, 1), value=-100)
+        second = functional.pad(first[:, 1:], (0, 1), value=-100)
+        logits = model(**batch).logits
+        return scored(logits, first) + 0.3 * scored(logits, second if crosses else second.where(first >= 0, -100))
+
+    assert ("the targets of the loss's other terms" in judged(EXAMPLES, step).not_covered) == crosses
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_a_micro_batch_whose_gradients_are_zeroed_gets_a_warning(judged, zeroes):
+    def step(model):
+        batches = [row(EXAMPLES[:2]), row(EXAMPLES[2:4])]
+        loss_inside(model, batches[0]).backward()
+        if zeroes:
+            model.zero_grad()
+        return loss_inside(model, batches[1])
+
+    assert faults_of(judged(EXAMPLES, step)) == ["examples-untrained"] * zeroes
+
+
+@pytest.mark.parametrize("source_has_it", [False, True])
+def test_one_pad_that_is_a_bos_is_no_example(source_has_it):
+    texts = [[10, 11, 12, 13], [20, 21], [30, 31, 32, 33, 34]]
+    ids = torch.tensor([[1, *text, *[1] * (5 - len(text))] for text in texts])
+    source = [[1] * source_has_it + text for text in texts]
+    found = CallBoundaries(source, None, transformers.LlamaConfig(bos_token_id=1)).find({"input_ids": ids})
+    assert found.spans.lengths == [5, 3, 6]
+
+
+def test_a_loss_mask_may_hold_weights(judged):
+    source = [{"input_ids": tokens, "loss_mask": [0.1, 0.1] + [1.0] * (len(tokens) - 2)} for tokens in EXAMPLES]
+    assert not faults_of(judged(source, lambda model: loss_outside(model, row(EXAMPLES))))
+
+
+@pytest.mark.parametrize("trains_prompts", [False, True])
+def test_a_penalty_on_tokens_that_are_learnt_is_no_target(judged, trains_prompts):
+    """The model knows all prompts but one by heart, and has never seen the answers."""
+    prompts = [[10 + number, 20 + number, 30 + number, 40 + number] for number in range(5)]
+    learnt = torch.tensor(prompts[1:])
+    examples = [[*prompt, 50 + number, 55 + number, EOT] for number, prompt in enumerate(prompts)]
+    labels = [[-100] * 4 + tokens[4:] for tokens in examples]
+    model = GPT()
+    optimizer = torch.optim.SGD(model.head.parameters(), lr=2.0)
+    for _ in range(60):
+        model(learnt[:, :-1], learnt[:, 1:])[1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def step(model):
+        batch = row(examples, None if trains_prompts else labels)
+        logits, _ = model(batch["input_ids"])
+        targets = functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+        return scored(logits, targets) + 1e-4 * logits.logsumexp(-1).square().mean()
+
+    source = [{"input_ids": tokens, "labels": own} for tokens, own in zip(examples, labels, strict=True)]
+    assert faults_of(judged(source, step, model=model)) == ["loss-trains-other-tokens"] * trains_prompts

@@ -19,7 +19,9 @@ from ..provenance.hints import BoundaryHints
 
 _MOST_ADDED = 3
 _OPENS = "open the example after it"
-_CLOSES = "end the example before it"
+_CLOSES = "end the example before it, or to be padding"
+#: An id that ends a row so many times over is padding.
+_PADDING_RUN = 3
 
 
 class _Row(NamedTuple):
@@ -45,6 +47,8 @@ class AddedTokens:
         self.in_doubt: set[int] = set()
         #: The added ids that were seen to end an example which another follows. None until a row has held two.
         self._separators: set[int] | None = None
+        #: The ids that were seen to pad a row. Just one at a row's end is padding too, though a text may begin so.
+        self._pads: set[int] = set()
 
     def guess(
         self, ids: np.ndarray, is_added: np.ndarray, real: np.ndarray, marks: np.ndarray | None, *, has_no_bos: bool
@@ -91,6 +95,9 @@ class AddedTokens:
         self, index: ExampleIndex, ids: np.ndarray, real: np.ndarray, marks: np.ndarray | None
     ) -> np.ndarray | None:
         """Return each token's example in its row, and -1 for padding. None unless the rows are made of the examples."""
+        tails = ids[:, -_PADDING_RUN:]
+        if ids.shape[1] > _PADDING_RUN:
+            self._pads.update(tails[(tails == tails[:, :1]).all(1), 0].tolist())
         rows = {}
         for number in np.flatnonzero(real.any(1)):
             kept = real[number]
@@ -111,7 +118,9 @@ class AddedTokens:
 
     def _row(self, index: ExampleIndex, tokens: list[int], marks: np.ndarray | None, width: int) -> _Row | None:
         edges = _runs_at_the_edges(tokens)
-        fillers = self.closers | self.openers | self._own_end
+        if self._ends_in_a_pad(tokens, marks):
+            edges.append(range(len(tokens) - 1, len(tokens)))
+        fillers = self.closers | self.openers | self._own_end | self._pads
         split = split_row(index, tokens, limit=width, closers=self.closers, openers=self.openers)
         if split is None:  # The pad id may be one that some text holds too.
             pads = {tokens[edge.start] for edge in edges} - self.openers
@@ -124,6 +133,9 @@ class AddedTokens:
         spare = {*split.added, *_pieces_within(split, [edge for edge in edges if tokens[edge.start] in fillers])}
         runs = [] if len(spare) == len(tokens) else list(_runs(sorted(spare)))
         return _Row(tokens, starts, marks, runs)
+
+    def _ends_in_a_pad(self, tokens: list[int], marks: np.ndarray | None) -> bool:
+        return tokens[-1] in self._pads and (marks is None or not marks[-1])
 
     def _divide_joins(self, row: _Row) -> None:
         """Divide each run between two texts: an EOS and a BOS, or the EOS of an empty text, may be one id."""
@@ -165,7 +177,8 @@ class AddedTokens:
         while end < size and self._closes(row, end, run):
             row.starts[end] = False
             end += 1
-        if end == size - 1 and row.tokens[end] in self.openers:  # The row is cut just after the next example's BOS.
+        is_cut_after_a_bos = end == size - 1 and row.tokens[end] in self.openers
+        if is_cut_after_a_bos and not self._ends_in_a_pad(row.tokens, row.marks):
             row.starts[end] = True
             return size
         return end

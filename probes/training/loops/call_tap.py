@@ -111,6 +111,8 @@ class FirstStepTap(Recorder):
         super().__init__({} if model is None else {"model": model}, reads_gradients=True)
         self._is_ignored = is_ignored
         self._with_gradients: list[TappedCall] = []
+        #: How many calls lost their gradients to `zero_grad` before any update.
+        self.forgotten = 0
         self._without: deque[TappedCall] = deque(maxlen=4 * MOST_ALIKE)
         self._found: tuple[str, nn.Module, RecordedCall | None] | None = None
         self._running_here = set(self.models.values())
@@ -168,6 +170,7 @@ class FirstStepTap(Recorder):
                 trained = [parameter for parameter in call.model.parameters() if parameter.requires_grad]
                 if not zeroed.isdisjoint(trained):
                     self._with_gradients.remove(call)
+                    self.forgotten += 1
                     self.calls[:] = [recorded for recorded in self.calls if recorded is not call.recorded]
                     self._alike.clear()
             zero_grad(holder, *args, **kwargs)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...checks.loop import differs_from_solo
+from ...checks.loop import differs_from_solo, sees_later_tokens
 from ...checks.options import Options
 from ...codes import finding
 from ...diagnosis.step import all_ranks_together, judge_step
@@ -25,19 +25,21 @@ from ...runtime.distributed.collectives import by_itself
 from ...runtime.distributed.lockstep import from_every_rank
 from ...runtime.distributed.sharding import is_sharded
 from ..calls import PlacedCall, weights_past_embeddings
-from ..capture import step_of, watched_loss
+from ..capture import step_of, watched_forwards, watched_loss
 from ..epoch.kinds import form_of
 from ..epoch.labels import targets_in
 from ..recording import Recorder
 from .boundaries import CallBoundaries, FoundExamples, NoExamples, unjudged, weigh_boundaries
-from .call_tap import TappedCall
+from .call_tap import FirstStepTap, TappedCall
 from .split_rows import judge_split_rows, splits_rows
 from .step import AuditedBatch, fewest_with_every_trait
 from .targets import (
     Mismatch,
     compare_gradient,
+    has_unread_ends,
     mismatch_findings,
     mostly_untrained,
+    target_distance,
     total,
     uneven_weights,
     wraps_round,
@@ -45,6 +47,10 @@ from .targets import (
 )
 
 _USE_CHECK_STEP = "Give probes.check_step the function that goes from examples to your loss."
+_OTHER_TERMS = (
+    "The loss is more than a next-token cross-entropy, and reaches the examples' last tokens. If it predicts several "
+    f"tokens at once, it may be trained on the next example. {_USE_CHECK_STEP}"
+)
 
 
 @dataclass
@@ -77,7 +83,7 @@ class PlainModel:
 class TappedStep:
     """The calls of one step, those that were trained first. `recorder` has seen them if this is the first step."""
 
-    def __init__(self, plain: PlainModel, calls: list[TappedCall], recorder: Recorder | None = None) -> None:
+    def __init__(self, plain: PlainModel, calls: list[TappedCall], recorder: FirstStepTap | None = None) -> None:
         self._plain = plain
         self._calls = calls
         self._recorder = recorder
@@ -139,6 +145,8 @@ class TappedStep:
             return judge_split_rows(plain.model, trained, plain.boundaries, replace(options, causal=plain.causal))
         if self._recorder is not None and not is_sharded(plain.model):
             self._settle_added_tokens()
+            if any(from_every_rank(plain.causal is None and self._is_trained_as_causal())):
+                plain.causal = True
         no_answer = unjudged(self._found, options)
         if no_answer is not None:
             return no_answer
@@ -169,6 +177,17 @@ class TappedStep:
             reverse()
             if not matches_solo():
                 reverse()
+
+    def _is_trained_as_causal(self) -> bool:
+        """Return whether the gradient shows later tokens as targets. An encoder may be trained on its own tokens."""
+        if self._calls[0].recorded is None or not isinstance(self._found[0], FoundExamples):
+            return False
+        placed = self._placed(0, rows_run_on=True)
+        with by_itself():
+            for forward in watched_forwards(self._calls[0].model, [placed]):
+                distance = forward.call.run_preserving_state(partial(target_distance, forward))
+                return not sees_later_tokens(forward.call) if distance == 0 else distance is not None
+        return False
 
     def _ends_inside_an_example(self, found: FoundExamples) -> bool:
         """Return whether some row may be cut where its example goes on."""
@@ -223,6 +242,8 @@ class TappedStep:
                     self._by_gradient[number] = by_gradient
                     if by_labels.extra > by_gradient.extra or by_labels.missing > by_gradient.missing:
                         self._plain.trains_every_label = False
+            if not loss.has_error and any(map(has_unread_ends, forwards)):
+                loss.coverage.append(not_covered("the targets of the loss's other terms", _OTHER_TERMS))
             loss.findings += {item.message: item for item in findings}.values()
 
         if forwards:
@@ -265,6 +286,12 @@ class TappedStep:
             used = f"{count} of the step's {len(self._calls)} model calls, one at least of each kind"
             coverage.append(stand_in("the accumulated batches", used))
         yield Evidence.from_findings("step", measures=Measures(batches=counts), coverage=coverage)
+        if self._recorder is not None and self._recorder.forgotten:
+            message = (
+                f"zero_grad() dropped the gradients of {self._recorder.forgotten} model call(s) before the update."
+            )
+            fix = "Unless that was a warm-up or an overflow, call zero_grad() once an update, not once a micro-batch."
+            yield Evidence.from_findings("step", [finding("examples-untrained", message, fix=fix)])
         if self._recorder is not None:
             yield from _outside_the_models(self._recorder.ran_outside, [call.model for call in self._calls])
 

@@ -13,9 +13,9 @@ import torch
 from ...codes import finding
 from ...layout.align import ExampleIndex
 from ...layout.token_search import as_key
-from ...loss.thresholds import SAME_WEIGHT
+from ...loss.thresholds import OTHER_WEIGHT, PARALLEL_COSINE, SAME_WEIGHT, SMALL_GRADIENT
 from ...loss.token_grads import ForwardRecord
-from ...loss.token_weights import weights_towards
+from ...loss.token_weights import TokenWeights, weights_towards
 from ...results import Finding
 from ...runtime.labels import closing_targets
 from ..epoch.spans import ExampleSpans
@@ -78,6 +78,8 @@ def mismatch_findings(mismatch: Mismatch, *, by_labels: bool) -> Iterator[Findin
     extra = f"{mismatch.extra:,} token(s) are trained that the source's labels leave out"
     missing = f"{mismatch.missing:,} token(s) are not trained, though the source has labels for them"
     message = " and ".join(text for text, count in ((extra, mismatch.extra), (missing, mismatch.missing)) if count)
+    if mismatch.extra == mismatch.missing:
+        fix += " A loss mask in the source must mark the tokens that are predicted, not those that predict them."
     if mismatch.extra or (mismatch.missing and by_labels):
         yield finding("loss-trains-other-tokens", f"In this step, {message}.", fix=fix)
     elif mismatch.missing:
@@ -96,24 +98,51 @@ def compare_gradient(forward: ForwardRecord, labels: SourceLabels, spans: Exampl
         return mismatch
     tokens = forward.trained.nonzero()[:, 0]
     reading = weights_towards(forward, tokens, (tokens + 1) % len(predicts))
-    predicts[tokens.numpy()] = False if reading is None else reading.on_target.numpy()
+    predicts[tokens.numpy()] = False if reading is None else _is_more_than_a_penalty(reading).numpy()
     return mismatch._replace(extra=labels.compare(predicts, spans).extra)
+
+
+def _is_more_than_a_penalty(reading: TokenWeights) -> torch.Tensor:
+    """Where the model is sure of a token, a penalty may point as its target does. It is small, and weighs otherwise."""
+    is_large = _is_large(reading)
+    ratios = reading.weights / reading.weights[is_large].median()
+    return reading.on_target & (is_large | ((ratios - 1).abs() < OTHER_WEIGHT))
+
+
+def _is_large(reading: TokenWeights) -> torch.Tensor:
+    return reading.grad_norms >= SMALL_GRADIENT * reading.grad_norms.max()
+
+
+def target_distance(forward: ForwardRecord) -> int | None:
+    """Return how far ahead most tokens' target is: 1 as is usual, 0 or 2. None if the gradient shows none of these."""
+    tokens = _inner_sample(forward)
+    for distance in (1, 2, 0) if len(tokens) else ():
+        reading = weights_towards(forward, tokens, tokens + distance)
+        if reading is not None and reading.on_target[_is_large(reading)].float().mean() >= _MOSTLY:
+            return distance
+    return None
 
 
 def wrong_shift(forward: ForwardRecord) -> Iterator[Finding]:
     """Report a loss whose tokens are trained on themselves, or on the token after the next."""
-    tokens = _inner_sample(forward)
-
-    def is_mostly_on(distance: int) -> bool:
-        reading = weights_towards(forward, tokens, tokens + distance)
-        return reading is not None and bool(reading.on_target.float().mean() >= _MOSTLY)
-
-    if not len(tokens) or is_mostly_on(1):
-        return
-    if is_mostly_on(2):
+    distance = target_distance(forward)
+    if distance == 2:
         yield finding("loss-trains-other-tokens", "Each token is trained on the token after the next.", fix=_SHIFT_ONCE)
-    elif forward.call.causal and is_mostly_on(0):
+    elif distance == 0 and forward.call.causal:
         yield finding("loss-trains-other-tokens", "Each token is trained on itself, not the next.", fix=_SHIFT_ONCE)
+
+
+def has_unread_ends(forward: ForwardRecord) -> bool:
+    """Return whether a loss of several terms reaches an example's last token. A further head may look past it."""
+    last_tokens = [int(alignment.tokens[-1]) for alignment in forward.alignments[:-1]]
+    tokens = _inner_sample(forward)
+    if not len(tokens) or not forward.trained[last_tokens].any():
+        return False
+    reading = weights_towards(forward, tokens, tokens + 1)
+    if reading is None:
+        return False
+    cosines = (reading.weights * reading.cross_entropy_norms / reading.grad_norms).abs()
+    return bool(cosines.median() < PARALLEL_COSINE)
 
 
 def wraps_round(forward: ForwardRecord, following: dict[int, set[int]]) -> Iterator[Finding]:

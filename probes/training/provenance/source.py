@@ -107,7 +107,8 @@ def _flat_column(rows: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     if is_table(rows) and is_flat(rows, name):
         return flat_column(rows, name)
     lists = [flat_list(row.get(name)) for row in rows]
-    return np.fromiter(chain.from_iterable(lists), np.int32), np.array([len(values) for values in lists])
+    dtype = np.int32 if name == "input_ids" else np.float32  # A loss mask may hold weights.
+    return np.fromiter(chain.from_iterable(lists), dtype), np.array([len(values) for values in lists])
 
 
 def index_of(dataset: Any) -> ExampleIndex:
