@@ -31,10 +31,10 @@ def end_tokens(call: Call) -> set[int]:
 def closing_targets(call: Call) -> set[int]:
     """Return the ids that an example may be trained to end on, though the next one begins with them.
 
-    Where no EOS is declared, those are the delimiters that end no example themselves.
+    Where no EOS is declared, a run's only delimiter may open each example and be the last target of the one before.
     """
     declared = end_tokens(call)
-    if declared or not call.special:
+    if declared or len(call.special) != 1:
         return declared
     layout = call.layout
     has_successor = layout.marked(layout.last_tokens) & layout.real.roll(-1, 1)

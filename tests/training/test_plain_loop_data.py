@@ -305,3 +305,15 @@ def test_a_penalty_on_tokens_that_are_learnt_is_no_target(judged, trains_prompts
 
     source = [{"input_ids": tokens, "labels": own} for tokens, own in zip(examples, labels, strict=True)]
     assert faults_of(judged(source, step, model=model)) == ["loss-trains-other-tokens"] * trains_prompts
+
+
+@pytest.mark.parametrize(
+    ("source_ends", "crosses"), [([], False), ([EOT], True)], ids=["its BOS ends a text", "it has an EOS"]
+)
+def test_only_a_text_with_no_eos_may_be_trained_on_the_next_bos(judged, source_ends, crosses):
+    texts = [tokens[:-1] + source_ends for tokens in EXAMPLES]
+    batch = row([[1, *text] for text in texts])
+    ids = batch["input_ids"]
+    model = GPT(ignores_crossing_targets=False)
+    result = judged(texts, lambda model: model(ids, ids.roll(-1, 1), positions=batch["position_ids"])[1], model=model)
+    assert ("loss-crosses-boundary" in result.codes) == crosses == bool(result.status), result
