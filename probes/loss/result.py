@@ -178,3 +178,10 @@ def _trains_towards_eos(run: LossRun) -> bool:
         if forward.hidden_grad is not None and (forward.trained & is_eos.roll(-1)).any():
             return True
     return False
+
+
+def never_learns_to_stop() -> Finding:
+    """Return the warning for a gradient in which no example's EOS is a target. Its labels may mean that."""
+    message = "No example is trained on its last token, so the model does not learn to stop."
+    fix = "If that is EOS and also the pad token, mask padding by its position in the row, not by its id."
+    return finding("eos-labels-lost", message, severity="warning", fix=fix)

@@ -317,3 +317,10 @@ def test_only_a_text_with_no_eos_may_be_trained_on_the_next_bos(judged, source_e
     model = GPT(ignores_crossing_targets=False)
     result = judged(texts, lambda model: model(ids, ids.roll(-1, 1), positions=batch["position_ids"])[1], model=model)
     assert ("loss-crosses-boundary" in result.codes) == crosses == bool(result.status), result
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_an_eos_that_is_masked_as_padding_gets_a_warning(judged, by_id):
+    labels = [[*tokens[:-1], -100] for tokens in EXAMPLES] if by_id else None
+    result = judged(EXAMPLES, lambda model: loss_outside(model, row(EXAMPLES, labels)))
+    assert faults_of(result) == ["eos-labels-lost"] * by_id

@@ -42,6 +42,7 @@ from .targets import (
     target_distance,
     total,
     uneven_weights,
+    untrained_ends,
     wraps_round,
     wrong_shift,
 )
@@ -236,6 +237,9 @@ class TappedStep:
                 found = self._examples[number]
                 findings += wrong_shift(forward)
                 findings += wraps_round(forward, self._plain.boundaries.after_each_row(found.spans))
+                has_labels = targets_in(_with_labels(self._calls[number]), found.spans) is not None
+                if forward.call.causal and found.labels is None and not has_labels:
+                    findings += untrained_ends(forward)
                 if found.labels is not None and forward.call.causal is not False:
                     by_gradient = compare_gradient(forward, found.labels, found.spans)
                     by_labels = self._by_labels(self._calls[number], found) or by_gradient

@@ -13,6 +13,7 @@ import torch
 from ...codes import finding
 from ...layout.align import ExampleIndex
 from ...layout.token_search import as_key
+from ...loss.result import never_learns_to_stop
 from ...loss.thresholds import OTHER_WEIGHT, PARALLEL_COSINE, SAME_WEIGHT, SMALL_GRADIENT
 from ...loss.token_grads import ForwardRecord
 from ...loss.token_weights import TokenWeights, weights_towards
@@ -202,6 +203,15 @@ def mostly_untrained(forwards: Sequence[ForwardRecord]) -> Iterator[Finding]:
     if 0 < 2 * sum(is_trained) < len(is_trained):
         message = f"The step gives {is_trained.count(False)} of its {len(is_trained)} examples no gradient."
         yield finding("examples-untrained", message, fix="Unless that is meant, pack each example's own labels.")
+
+
+def untrained_ends(forward: ForwardRecord) -> Iterator[Finding]:
+    """Warn where the examples end in a special token that is no target, though the token before it is one."""
+    ends = torch.tensor([int(one.tokens[-1]) for one in forward.alignments if len(one.tokens) > 2], dtype=torch.long)
+    is_special = torch.isin(forward.ids.flatten()[ends], torch.tensor(sorted(forward.call.special)))
+    ends = ends[is_special & forward.trained[ends - 2]]
+    if len(ends) > 1 and not forward.trained[ends - 1].any():
+        yield never_learns_to_stop()
 
 
 def _inner_sample(forward: ForwardRecord) -> torch.Tensor:

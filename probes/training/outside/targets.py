@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...codes import finding
 from ...evidence import Evidence
 from ...layout.roles import IGNORED
+from ...loss.result import never_learns_to_stop
 from ...loss.thresholds import ON_TARGET_COSINE
 from ...measures import Measures
 from ...runtime.distributed import sharding
@@ -76,10 +77,7 @@ def read_targets(packed: Lineup, pieces: Pieces, *, exempt: np.ndarray | None = 
         visit.top = None
     evidence = _evidence(misses, pieces)
     if are_next_tokens and _never_trains_the_end(packed):
-        message = "No example is trained on its last token, so the model does not learn to stop."
-        fix = "If that is EOS and also the pad token, mask padding by its position in the row, not by its id."
-        lost = finding("eos-labels-lost", message, severity="warning", fix=fix)
-        evidence = replace(evidence, findings=[*evidence.findings, lost])
+        evidence = replace(evidence, findings=[*evidence.findings, never_learns_to_stop()])
     return Targets(are_next_tokens, evidence)
 
 
