@@ -65,8 +65,9 @@ def read_targets(packed: Lineup, pieces: Pieces, *, exempt: np.ndarray | None = 
         stepper.holds_the_loss = is_next_token
         packed.forget_tables()
     misses = [miss for reader in readers for miss in reader.pooled_with_a_neighbour()]
+    truncated = pieces.truncated  # The ranks work this out together, also those that hold no loss.
     if is_next_token:
-        misses += [miss for reader in readers for miss in reader.wrong_targets(pieces.truncated)]
+        misses += [miss for reader in readers for miss in reader.wrong_targets(truncated)]
     by_rank = stepper.peers.gather((is_next_token, misses))
     are_next_tokens = any(flag for flag, _ in by_rank)
     misses = [miss for _, of_rank in by_rank for miss in of_rank if exempt is None or not exempt[miss.token]]
