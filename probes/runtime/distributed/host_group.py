@@ -1,7 +1,7 @@
 """Agreeing on a number across the ranks at every step, without waiting for an accelerator."""
 
+import weakref
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,19 +15,21 @@ class HostGroup:
 
     def __init__(self) -> None:
         self.size = dist.get_world_size() if sharding.has_ranks() else 1
-        self._group = _gloo_group(dist.group.WORLD) if self.size > 1 else None
+        group = _gloo_group(dist.group.WORLD) if self.size > 1 else None
+        # Only torch keeps it alive: a group that outlives `destroy_process_group` can abort the exit.
+        self._group = None if group is None else weakref.ref(group)
 
     def largest(self, number: int) -> tuple[int, int]:
         """Return the largest number that any rank passed, and the last rank that passed it."""
         if self.size == 1:
             return number, 0
-        device = "cpu" if self._group is not None else torch.accelerator.current_accelerator()
+        group = None if self._group is None else self._group()
+        device = "cpu" if group is not None else torch.accelerator.current_accelerator()
         packed = torch.tensor([number * self.size + dist.get_rank()], device=device)
-        dist.all_reduce(packed, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(packed, dist.ReduceOp.MAX, group)
         return divmod(int(packed), self.size)
 
 
-@cache
 def _gloo_group(world: Any) -> Any:
     """Return a group of all ranks that takes tensors on the host. None where torch cannot make one."""
     if "gloo" in dist.get_backend() or "mpi" in dist.get_backend():

@@ -1,7 +1,7 @@
 """What the ranks tell each other between two runs of the user's step."""
 
+import weakref
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,9 @@ import torch.distributed as dist
 from ...runtime.distributed.sharding import has_ranks
 
 T = TypeVar("T")
+
+#: Our group for each world. Only torch keeps it alive: one that outlives `destroy_process_group` can abort the exit.
+_OWN_GROUPS: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 class Peers:
@@ -66,6 +69,7 @@ class Peers:
             raise error from None
 
 
-@cache
 def _own_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo")
+    if world not in _OWN_GROUPS:
+        _OWN_GROUPS[world] = weakref.ref(dist.new_group(backend="gloo"))
+    return _OWN_GROUPS[world]()
