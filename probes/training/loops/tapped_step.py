@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,9 @@ from .step import AuditedBatch, fewest_with_every_trait
 from .targets import (
     Mismatch,
     compare_gradient,
-    has_unread_ends,
     mismatch_findings,
     mostly_untrained,
+    other_terms_reach_an_end,
     target_distance,
     total,
     uneven_weights,
@@ -185,10 +185,14 @@ class TappedStep:
             return False
         placed = self._placed(0, rows_run_on=True)
         with by_itself():
-            for forward in watched_forwards(self._calls[0].model, [placed]):
-                distance = forward.call.run_preserving_state(partial(target_distance, forward))
-                return not sees_later_tokens(forward.call) if distance == 0 else distance is not None
-        return False
+            forwards = watched_forwards(self._calls[0].model, [placed])
+            if not forwards:
+                return False
+            call = forwards[0].call
+            distance = call.run_preserving_state(lambda: target_distance(forwards[0]))
+            if distance == 0:
+                return not sees_later_tokens(call)
+            return distance is not None
 
     def _ends_inside_an_example(self, found: FoundExamples) -> bool:
         """Return whether some row may be cut where its example goes on."""
@@ -246,7 +250,7 @@ class TappedStep:
                     self._by_gradient[number] = by_gradient
                     if by_labels.extra > by_gradient.extra or by_labels.missing > by_gradient.missing:
                         self._plain.trains_every_label = False
-            if not loss.has_error and any(map(has_unread_ends, forwards)):
+            if not loss.has_error and any(map(other_terms_reach_an_end, forwards)):
                 loss.coverage.append(not_covered("the targets of the loss's other terms", _OTHER_TERMS))
             loss.findings += {item.message: item for item in findings}.values()
 
@@ -290,14 +294,15 @@ class TappedStep:
             used = f"{count} of the step's {len(self._calls)} model calls, one at least of each kind"
             coverage.append(stand_in("the accumulated batches", used))
         yield Evidence.from_findings("step", measures=Measures(batches=counts), coverage=coverage)
-        if self._recorder is not None and self._recorder.forgotten:
+        if self._recorder is None:
+            return
+        if self._recorder.forgotten:
             message = (
                 f"zero_grad() dropped the gradients of {self._recorder.forgotten} model call(s) before the update."
             )
             fix = "Unless that was a warm-up or an overflow, call zero_grad() once an update, not once a micro-batch."
             yield Evidence.from_findings("step", [finding("examples-untrained", message, fix=fix)])
-        if self._recorder is not None:
-            yield from _outside_the_models(self._recorder.ran_outside, [call.model for call in self._calls])
+        yield from _outside_the_models(self._recorder.ran_outside, [call.model for call in self._calls])
 
 
 def _with_labels(call: TappedCall) -> Batch:

@@ -117,7 +117,9 @@ def _is_large(reading: TokenWeights) -> torch.Tensor:
 def target_distance(forward: ForwardRecord) -> int | None:
     """Return how far ahead most tokens' target is: 1 as is usual, 0 or 2. None if the gradient shows none of these."""
     tokens = _inner_sample(forward)
-    for distance in (1, 2, 0) if len(tokens) else ():
+    if not len(tokens):
+        return None
+    for distance in (1, 2, 0):
         reading = weights_towards(forward, tokens, tokens + distance)
         if reading is not None and reading.on_target[_is_large(reading)].float().mean() >= _MOSTLY:
             return distance
@@ -133,7 +135,7 @@ def wrong_shift(forward: ForwardRecord) -> Iterator[Finding]:
         yield finding("loss-trains-other-tokens", "Each token is trained on itself, not the next.", fix=_SHIFT_ONCE)
 
 
-def has_unread_ends(forward: ForwardRecord) -> bool:
+def other_terms_reach_an_end(forward: ForwardRecord) -> bool:
     """Return whether a loss of several terms reaches an example's last token. A further head may look past it."""
     last_tokens = [int(alignment.tokens[-1]) for alignment in forward.alignments[:-1]]
     tokens = _inner_sample(forward)
@@ -158,11 +160,14 @@ def wraps_round(forward: ForwardRecord, following: dict[int, set[int]]) -> Itera
     for distance, which in enumerate(("that row", "another row")):
         first_ids = forward.ids[:, 0].roll(-distance).tolist()
         rows = [row for row in trained_rows if first_ids[row] not in closing | following.get(row, set())]
-        is_no_chance = not distance and len({first_ids[row] for row in rows}) > 1
-        if not is_no_chance and following.keys().isdisjoint(rows):
+        is_known = any(row in following for row in rows)
+        is_beyond_chance = distance == 0 and len({first_ids[row] for row in rows}) > 1
+        if not (is_known or is_beyond_chance):
             continue
         numbers = torch.tensor(rows)
-        reading = weights_towards(forward, (numbers + 1) * width - 1, (numbers + distance) % count * width)
+        last_tokens = (numbers + 1) * width - 1
+        first_tokens = (numbers + distance) % count * width
+        reading = weights_towards(forward, last_tokens, first_tokens)
         if reading is not None and reading.on_target.all():
             message = f"The loss trains the last token of a row to predict the first token of {which}."
             fix = "After a roll, set the target in the last column to -100."
