@@ -48,6 +48,12 @@ def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
         ] * 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["check", "check_step"])
+def test_a_rank_exits_cleanly_while_gloo_still_frees_a_collective(use, tmp_path):
+    assert on_two_ranks("fixtures.workers.late_exit", tmp_path, use) == ["isolated"] * 2
+
+
 @pytest.mark.stack
 @pytest.mark.parametrize(
     "kind", ["fsdp2", "fsdp2-mixed", "fsdp1", "fsdp1-own-parameters", "tensor-parallel", "zero2", "zero3"]

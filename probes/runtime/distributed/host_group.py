@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from . import sharding
+from .exiting import wait_for_gloo_at_exit
 
 
 class HostGroup:
@@ -16,7 +17,7 @@ class HostGroup:
     def __init__(self) -> None:
         self.size = dist.get_world_size() if sharding.has_ranks() else 1
         group = _gloo_group(dist.group.WORLD) if self.size > 1 else None
-        # Only torch keeps it alive: a group that outlives `destroy_process_group` can abort the exit.
+        # Only torch keeps it alive, so that `destroy_process_group` ends its threads and sockets.
         self._group = None if group is None else weakref.ref(group)
 
     def largest(self, number: int) -> tuple[int, int]:
@@ -32,6 +33,7 @@ class HostGroup:
 
 def _gloo_group(world: Any) -> Any:
     """Return a group of all ranks that takes tensors on the host. None where torch cannot make one."""
+    wait_for_gloo_at_exit()
     if "gloo" in dist.get_backend() or "mpi" in dist.get_backend():
         return world
     group = None

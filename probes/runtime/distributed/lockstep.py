@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...errors import CannotProbe, quote
 from ...layout.mark_objects import as_data, from_data
 from . import sharding
+from .exiting import wait_for_gloo_at_exit
 
 T = TypeVar("T")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
@@ -82,6 +83,7 @@ def current() -> Lockstep | None:
 
 def _are_alike(number: int) -> bool:
     """Return whether every rank passed the same number."""
+    wait_for_gloo_at_exit()
     on_the_host = "gloo" in dist.get_backend() or "mpi" in dist.get_backend()
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         device = "cpu" if on_the_host else torch.accelerator.current_accelerator()
@@ -91,6 +93,7 @@ def _are_alike(number: int) -> bool:
 
 
 def _gathered(value: Any) -> list[Any]:
+    wait_for_gloo_at_exit()
     values: list[Any] = [None] * dist.get_world_size()
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         dist.all_gather_object(values, value)

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ...runtime.distributed.exiting import wait_for_gloo_at_exit
 from ...runtime.distributed.sharding import has_ranks
 
 T = TypeVar("T")
 
-#: Our group for each world. Only torch keeps it alive: one that outlives `destroy_process_group` can abort the exit.
+#: Our group for each world. Only torch keeps it alive, so that `destroy_process_group` ends its threads and sockets.
 _OWN_GROUPS: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -26,6 +27,8 @@ class Peers:
         self.size = dist.get_world_size() if has_ranks() else 1
         self.rank = dist.get_rank() if has_ranks() else 0
         self._group = _own_group(dist.group.WORLD) if self.size > 1 else None
+        if has_ranks():
+            wait_for_gloo_at_exit()
 
     def gather(self, value: T) -> list[T]:
         """Return each rank's value."""
