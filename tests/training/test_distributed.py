@@ -49,6 +49,16 @@ def test_a_row_that_is_split_over_ranks_gets_no_verdict(tmp_path):
 
 
 @pytest.mark.slow
+def test_all_ranks_go_on_together_after_one_failed(tmp_path):
+    reasons = {"guarded_step": "no room for the loss", "checked_trainer": "no room for the epoch"}
+    for seen in on_two_ranks("fixtures.workers.one_rank_fails", tmp_path):
+        for judge, reason in reasons.items():
+            failed, again = seen[judge]
+            assert failed["verdict"] == "inconclusive" and reason in failed["text"], failed
+            assert again["verdict"] == "isolated", again
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["check", "check_step"])
 def test_a_rank_exits_cleanly_while_gloo_still_frees_a_collective(use, tmp_path):
     assert on_two_ranks("fixtures.workers.late_exit", tmp_path, use) == ["isolated"] * 2

@@ -8,6 +8,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...errors import CannotProbe, quote
+from ...errors import CannotProbe, quote, quote_without_data
 from ...layout.mark_objects import as_data, from_data
 from . import sharding
 from .exiting import wait_for_gloo_at_exit
@@ -27,6 +28,13 @@ _NOTHING = object()
 
 class _OutOfStep(BaseException):
     """The ranks have parted ways. This is not an Exception, so that no probe carries on after it."""
+
+
+@dataclass(frozen=True)
+class _Leaving:
+    """What a rank sends in place of a value, as it leaves a `leaving_together` block."""
+
+    reason: str = "The ranks did not make the same passes."
 
 
 class Lockstep(TorchDispatchMode):
@@ -105,7 +113,32 @@ def from_every_rank(value: Any) -> list[Any]:
     step = current()
     if step:
         return step.meet("exchange", value)
-    return _gathered(value) if sharding.has_ranks() else [value]
+    if not sharding.has_ranks():
+        return [value]
+    values = _gathered(value)
+    for sent in values:
+        if isinstance(sent, _Leaving):
+            raise _OutOfStep(sent.reason)
+    return values
+
+
+@contextmanager
+def leaving_together() -> Iterator[None]:
+    """Let a rank fail anywhere in a block in which the ranks call `from_every_rank`. Such blocks do not nest.
+
+    The others learn of it at their next exchange, and raise `CannotProbe`. All are then ready for the same exchange.
+    """
+    if not sharding.has_ranks() or current() is not None:
+        yield
+        return
+    try:
+        yield
+    except _OutOfStep as error:
+        raise CannotProbe(str(error)) from None
+    except Exception as error:
+        _gathered(_Leaving(f"Rank {dist.get_rank()} failed: {quote_without_data(error)}"))
+        raise
+    _gathered(_Leaving())
 
 
 @contextmanager

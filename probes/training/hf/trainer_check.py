@@ -13,7 +13,7 @@ from ...models.loading import environment
 from ...progress import Agenda, found
 from ...report.wording import inputs_in_words
 from ...results import Report, Result, warn_of_gaps
-from ...runtime.distributed.lockstep import from_every_rank
+from ...runtime.distributed.lockstep import from_every_rank, leaving_together
 from ...runtime.distributed.sharding import is_sharded
 from ...runtime.introspect import input_device
 from ..adapters import adapter_for, sentence_transformers
@@ -152,8 +152,9 @@ class TrainerCheck:
         audit = PhaseAudit(loop, source, self._options, audit_all=self._audit_all, is_watched=is_watched)
         has_failed = False
         try:
-            _require_placed(loop.trainer)
-            own = audit.run()
+            with leaving_together():
+                _require_placed(loop.trainer)
+                own = audit.run()
         except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
             own = failed_audit("train" if loop.training else "eval", error)
             has_failed = True

@@ -18,7 +18,7 @@ from ...measures import stand_in
 from ...models.loading import environment
 from ...progress import Agenda
 from ...results import Report, Result
-from ...runtime.distributed.lockstep import from_every_rank
+from ...runtime.distributed.lockstep import from_every_rank, leaving_together
 from ...runtime.distributed.sharding import has_ranks
 from ..advice import in_own_settings
 from ..audit import failed_audit
@@ -195,7 +195,8 @@ class LoopGuard:
         refusal = None
         self.is_probing = True
         try:
-            own = replace(step.judge(options), name="train")
+            with leaving_together():
+                own = replace(step.judge(options), name="train")
         except Exception as error:  # Whatever the user's step raises, every rank must arrive at the exchange below.
             own = failed_audit("train", error)
             if isinstance(error, InputError) and not self.settings.warn and self._watch is None:
