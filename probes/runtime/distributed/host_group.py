@@ -1,6 +1,5 @@
 """Agreeing on a number across the ranks at every step, without waiting for an accelerator."""
 
-import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch.distributed as dist
 
 from . import sharding
 from .exiting import wait_for_gloo_at_exit
+from .own_groups import once_per_world
 
 
 class HostGroup:
@@ -16,26 +16,26 @@ class HostGroup:
 
     def __init__(self) -> None:
         self.size = dist.get_world_size() if sharding.has_ranks() else 1
-        group = _gloo_group(dist.group.WORLD) if self.size > 1 else None
-        # Only torch keeps it alive, so that `destroy_process_group` ends its threads and sockets.
-        self._group = None if group is None else weakref.ref(group)
+        if self.size > 1:
+            _gloo_group()  # Made here, where all ranks are at the same point.
 
     def largest(self, number: int) -> tuple[int, int]:
         """Return the largest number that any rank passed, and the last rank that passed it."""
         if self.size == 1:
             return number, 0
-        group = None if self._group is None else self._group()
+        group = _gloo_group()
         device = "cpu" if group is not None else torch.accelerator.current_accelerator()
         packed = torch.tensor([number * self.size + dist.get_rank()], device=device)
         dist.all_reduce(packed, dist.ReduceOp.MAX, group)
         return divmod(int(packed), self.size)
 
 
-def _gloo_group(world: Any) -> Any:
+@once_per_world
+def _gloo_group() -> Any:
     """Return a group of all ranks that takes tensors on the host. None where torch cannot make one."""
     wait_for_gloo_at_exit()
     if "gloo" in dist.get_backend() or "mpi" in dist.get_backend():
-        return world
+        return dist.group.WORLD
     group = None
     with suppress(RuntimeError):
         group = dist.new_group(backend="gloo")

@@ -24,6 +24,7 @@ from .exiting import wait_for_gloo_at_exit
 T = TypeVar("T")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _NOTHING = object()
+_OTHER_PASSES = "The ranks did not make the same passes."
 
 
 class _OutOfStep(BaseException):
@@ -34,7 +35,7 @@ class _OutOfStep(BaseException):
 class _Leaving:
     """What a rank sends in place of a value, as it leaves a `leaving_together` block."""
 
-    reason: str = "The ranks did not make the same passes."
+    reason: str = _OTHER_PASSES
 
 
 class Lockstep(TorchDispatchMode):
@@ -77,7 +78,7 @@ class Lockstep(TorchDispatchMode):
         if alike:
             return [sent for _, sent in reports]
         failures = [f"Rank {rank} failed: {failed}" for rank, (failed, _) in enumerate(reports) if failed]
-        self._stopped = failures[0] if failures else "The ranks did not make the same passes."
+        self._stopped = failures[0] if failures else _OTHER_PASSES
         raise _OutOfStep(self._stopped)
 
 

@@ -241,8 +241,7 @@ class TappedStep:
                 found = self._examples[number]
                 findings += wrong_shift(forward)
                 findings += wraps_round(forward, self._plain.boundaries.after_each_row(found.spans))
-                has_labels = targets_in(_with_labels(self._calls[number]), found.spans) is not None
-                if forward.call.causal and found.labels is None and not has_labels:
+                if forward.call.causal and found.labels is None and not _has_targets(self._calls[number], found):
                     findings += untrained_ends(forward)
                 if found.labels is not None and forward.call.causal is not False:
                     by_gradient = compare_gradient(forward, found.labels, found.spans)
@@ -303,6 +302,10 @@ class TappedStep:
             fix = "Unless that was a warm-up or an overflow, call zero_grad() once an update, not once a micro-batch."
             yield Evidence.from_findings("step", [finding("examples-untrained", message, fix=fix)])
         yield from _outside_the_models(self._recorder.ran_outside, [call.model for call in self._calls])
+
+
+def _has_targets(call: TappedCall, found: FoundExamples) -> bool:
+    return targets_in(_with_labels(call), found.spans) is not None
 
 
 def _with_labels(call: TappedCall) -> Batch:

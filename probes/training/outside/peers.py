@@ -1,6 +1,5 @@
 """What the ranks tell each other between two runs of the user's step."""
 
-import weakref
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,12 +8,10 @@ import torch
 import torch.distributed as dist
 
 from ...runtime.distributed.exiting import wait_for_gloo_at_exit
+from ...runtime.distributed.own_groups import once_per_world
 from ...runtime.distributed.sharding import has_ranks
 
 T = TypeVar("T")
-
-#: Our group for each world. Only torch keeps it alive, so that `destroy_process_group` ends its threads and sockets.
-_OWN_GROUPS: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 class Peers:
@@ -26,7 +23,7 @@ class Peers:
     def __init__(self) -> None:
         self.size = dist.get_world_size() if has_ranks() else 1
         self.rank = dist.get_rank() if has_ranks() else 0
-        self._group = _own_group(dist.group.WORLD) if self.size > 1 else None
+        self._group = _own_group() if self.size > 1 else None
         if has_ranks():
             wait_for_gloo_at_exit()
 
@@ -72,7 +69,6 @@ class Peers:
             raise error from None
 
 
-def _own_group(world: Any) -> Any:
-    if world not in _OWN_GROUPS:
-        _OWN_GROUPS[world] = weakref.ref(dist.new_group(backend="gloo"))
-    return _OWN_GROUPS[world]()
+@once_per_world
+def _own_group() -> Any:
+    return dist.new_group(backend="gloo")
